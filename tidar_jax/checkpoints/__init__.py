@@ -1,0 +1,1 @@
+"""Models on disk: Hugging Face folders, run folders and drafter files."""

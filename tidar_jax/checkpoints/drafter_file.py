@@ -1,0 +1,59 @@
+"""A trained drafter as one safetensors file, which names the backbone that it belongs to."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+from flax import traverse_util
+
+from tidar_jax import files
+from tidar_jax.checkpoints.stored import StoredDrafter, read_safetensors
+from tidar_jax.errors import UsageError
+from tidar_jax.model.config import DrafterConfig
+
+FORMAT_VERSION = 1
+FILE_NAME = "drafter.safetensors"
+
+
+class DrafterFile(NamedTuple):
+    drafter: StoredDrafter
+    backbone: str
+    """A hub name or an absolute path."""
+    fingerprint: str
+
+
+def write(path: Path, contents: DrafterFile) -> None:
+    """Rounds the weights to bfloat16. That can change a draft, but never the output."""
+    drafter = contents.drafter
+    flat = traverse_util.flatten_dict(drafter.weights, sep="/")
+    tensors = {name: np.asarray(weight).astype(jnp.bfloat16) for name, weight in flat.items()}
+    if drafter.shortlist is not None:
+        tensors["shortlist"] = drafter.shortlist
+    description = {
+        "format_version": FORMAT_VERSION,
+        "config": dataclasses.asdict(drafter.config),
+        "backbone": contents.backbone,
+        "fingerprint": contents.fingerprint,
+    }
+    with files.replacing(path) as partial:
+        partial.write_bytes(safetensors.numpy.save(tensors, {"drafter": json.dumps(description)}))
+
+
+def read(path: Path) -> DrafterFile:
+    """`path` is the file, or a run folder that holds one."""
+    path = path / FILE_NAME if path.is_dir() else path
+    if not path.exists():
+        raise UsageError(f"there is no drafter at {path}")
+    tensors, metadata = read_safetensors(path)
+    if "drafter" not in metadata:
+        raise UsageError(f"{path} is not a drafter")
+    description = json.loads(metadata["drafter"])
+    files.check_version(description["format_version"], FORMAT_VERSION, path)
+    shortlist = tensors.pop("shortlist", None)
+    weights = traverse_util.unflatten_dict(tensors, "/")
+    drafter = StoredDrafter(DrafterConfig(**description["config"]), weights, shortlist)
+    return DrafterFile(drafter, description["backbone"], description["fingerprint"])

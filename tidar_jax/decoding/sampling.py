@@ -1,0 +1,95 @@
+"""Coupled sampling: a token is `argmax(filtered logits / T + Gumbel(seed, output index, token id))`.
+
+The noise depends on nothing else. So AR and TiDAR pick the same token from the same logits, and a
+drafter that uses the same noise often picks it too (Daliri et al., arXiv 2408.07978).
+"""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, UInt32
+
+from tidar_jax.decoding.state import Settings
+
+Scores = Float[Array, "batch tokens vocab"]
+
+
+def sample(
+    logits: Scores,
+    token_ids: Int[Array, " vocab"],
+    output_index: Int[Array, "batch tokens"],
+    settings: Settings,
+) -> Int[Array, "batch tokens"]:
+    """Picks one of `token_ids` for each index. A batch pays only for what one of its rows uses."""
+    sampled = settings.temperature > 0
+
+    def perturbed() -> Scores:
+        temperature = jnp.where(sampled, settings.temperature, 1.0)[:, None, None]
+        scores = (logits - logits.max(-1, keepdims=True)) / temperature
+        scores = keep_top(scores, settings.top_k, settings.top_p)
+        noise = gumbel(settings.seed, output_index, token_ids)
+        return jnp.where(sampled[:, None, None], scores + noise, logits)
+
+    choice = jax.lax.cond(sampled.any(), lambda: _argmax(perturbed()), lambda: _argmax(logits))
+    return token_ids[choice]
+
+
+def keep_top(scores: Scores, top_k: Int[Array, " batch"], top_p: Float[Array, " batch"]) -> Scores:
+    """Applies top-k and then top-p, setting the other scores to minus infinity. Ties stay."""
+
+    def apply(scores: Scores, used: Array, weights: Array, target: Array) -> Scores:
+        def filtered() -> Scores:
+            kept = _leaders(scores, weights, target[:, None, None]) | ~used[:, None, None]
+            return jnp.where(kept, scores, -jnp.inf)
+
+        return jax.lax.cond(used.any(), filtered, lambda: scores)
+
+    scores = apply(scores, top_k > 0, jnp.ones(()), top_k)
+    return apply(scores, top_p < 1, jax.nn.softmax(scores), top_p)
+
+
+def gumbel(
+    seed: UInt32[Array, " batch"],
+    output_index: Int[Array, "batch tokens"],
+    token_ids: Int[Array, " vocab"],
+) -> Scores:
+    """Noise for each token id, which is the same in a shortlist as in the whole vocabulary."""
+
+    def key_words(seed: Array, index: Array) -> Array:
+        key = jax.random.key(seed, impl="threefry2x32")
+        return jax.random.key_data(jax.random.fold_in(key, index))
+
+    words = jax.vmap(jax.vmap(key_words, (None, 0)))(seed, output_index)
+    bits = _scramble(_scramble(token_ids.astype(jnp.uint32) ^ words[..., :1]) + words[..., 1:])
+    # The large Gumbel values decide the winner. They come from small numbers, where floats are fine.
+    uniform = jnp.minimum((bits.astype(jnp.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+    return -jnp.log(-jnp.log1p(-uniform))
+
+
+def _scramble(bits: Array) -> Array:
+    """An integer hash in which each input bit flips each output bit half of the time."""
+    bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)
+    return bits ^ (bits >> 16)
+
+
+def _leaders(scores: Scores, weights: Array, target: Array) -> Array:
+    """Marks the fewest top scores whose weights reach `target`.
+
+    The cut-off is found bit by bit, since 32 sums cost far less than sorting the vocabulary.
+    """
+    bits = jax.lax.bitcast_convert_type(scores, jnp.uint32)
+    rank = jnp.where(scores < 0, ~bits, bits | jnp.uint32(1 << 31))  # ordered as the floats are
+
+    def try_bit(index: Array, cutoff: Array) -> Array:
+        raised = cutoff | (jnp.uint32(1 << 31) >> index.astype(jnp.uint32))
+        enough = jnp.where(rank >= raised, weights, 0).sum(-1, keepdims=True) >= target
+        return jnp.where(enough, raised, cutoff)
+
+    cutoff = jax.lax.fori_loop(jnp.int32(0), 32, try_bit, jnp.zeros_like(rank[..., :1]))
+    return rank >= jnp.minimum(cutoff, rank.max(-1, keepdims=True))
+
+
+def _argmax(scores: Scores) -> Int[Array, "batch tokens"]:
+    """Two plain reductions vectorise on a CPU; `jnp.argmax`, which reduces pairs, does not."""
+    last = scores.shape[-1] - 1
+    return jnp.where(scores == scores.max(-1, keepdims=True), jnp.arange(last + 1), last).min(-1)

@@ -1,0 +1,1 @@
+"""`load` and `decode`: from requests to rows of a batch, and back."""

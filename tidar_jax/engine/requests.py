@@ -1,0 +1,110 @@
+"""From the caller's prompts to requests, and from finished rows to completions."""
+
+import numbers
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from tidar_jax.engine.model import Model
+from tidar_jax.engine.options import DecodeOptions
+from tidar_jax.errors import UsageError
+from tidar_jax.text.chat import Messages
+from tidar_jax.text.stop import cut_at_stop
+
+Prompt = str | Sequence[int] | Messages
+
+# No token is longer than this, so longer text is refused without the wait for the tokenizer.
+MAX_CHARACTERS_A_TOKEN = 256
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: np.ndarray
+    options: DecodeOptions
+    seed: int
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    """Without the end token or stop string. Empty for a model with no tokenizer."""
+    token_ids: list[int]
+    """With the end token, or the token that completed the stop string."""
+    finish_reason: Literal["stop", "length"]
+    steps: int
+    """Full-depth forward passes after the prefill."""
+
+
+def make_requests(model: Model, prompts: Any, options: DecodeOptions) -> list[Request]:
+    if not isinstance(prompts, Iterable) or isinstance(prompts, Mapping):
+        raise UsageError("prompts must be a string or a list of prompts")
+    prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+    if options.stop and model.tokenizer is None:
+        raise UsageError("stop needs a tokenizer, and this model has none")
+    seeds = secrets.randbits(32) if options.seed is None else options.seed
+    seeds = list(range(seeds, seeds + len(prompts))) if isinstance(seeds, int) else seeds
+    if len(seeds) != len(prompts):
+        raise UsageError(f"seed has {len(seeds)} values for {len(prompts)} prompts")
+
+    requests = []
+    for index, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True)):
+        try:
+            requests.append(Request(encode(model, prompt), options, seed % 2**32))
+        except UsageError as error:
+            raise UsageError(f"prompts[{index}]: {error}") from None
+    return requests
+
+
+def encode(model: Model, prompt: Any) -> np.ndarray:
+    """Any form of prompt as token ids that fit the model."""
+    config = model.params.config
+    prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    if isinstance(prompt, str) or _is_list_of(Mapping, prompt):
+        prompt = _tokenize(model, prompt)
+    elif not _is_list_of(numbers.Integral, prompt) and prompt != []:
+        raise UsageError("a prompt is a string, a list of token ids or a list of chat messages")
+    if not prompt:
+        raise UsageError("the prompt is empty")
+    if len(prompt) > config.context_len:
+        raise UsageError(
+            f"the prompt has {len(prompt)} tokens, and the context holds {config.context_len}"
+        )
+    if not 0 <= min(prompt) <= max(prompt) < config.vocab_size:
+        raise UsageError(f"token ids must be from 0 to {config.vocab_size - 1}")
+    return np.array(prompt, np.int32)
+
+
+def complete(
+    model: Model, request: Request, token_ids: list[int], step_of_token: list[int]
+) -> Completion:
+    """The completion that these tokens make, cut at a stop string if they hold one."""
+    stopped = bool(token_ids) and token_ids[-1] in model.params.config.end_tokens
+    text = ""
+    if model.tokenizer:
+        spoken = token_ids[:-1] if stopped else token_ids
+        if cut := cut_at_stop(model.tokenizer, spoken, request.options.stop):
+            (token_ids, text), stopped = cut, True
+        else:
+            text = model.tokenizer.decode(spoken)
+    steps = step_of_token[len(token_ids) - 1] if token_ids else 0
+    return Completion(text, token_ids, "stop" if stopped else "length", steps)
+
+
+def _tokenize(model: Model, prompt: Any) -> list[int]:
+    if model.tokenizer is None:
+        raise UsageError("this model has no tokenizer, so a prompt must be token ids")
+    raw, context_len = isinstance(prompt, str), model.params.config.context_len
+    text = prompt if raw else model.tokenizer.render_chat(prompt)
+    if len(text) > MAX_CHARACTERS_A_TOKEN * context_len:
+        raise UsageError(
+            f"the prompt has {len(text)} characters, and the context holds {context_len} tokens"
+        )
+    return model.tokenizer.encode(text, add_special_tokens=raw)
+
+
+def _is_list_of(kind: type, prompt: Any) -> bool:
+    is_list = isinstance(prompt, list | tuple | range) and len(prompt) > 0
+    return is_list and all(isinstance(item, kind) and not isinstance(item, bool) for item in prompt)

@@ -1,0 +1,39 @@
+"""Choices that follow from the machine: the default dtype, memory, and the compilation cache."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import platformdirs
+
+from tidar_jax.errors import UsageError
+
+HOST_CACHE_BYTES = 2 << 30
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def compute_dtype(requested: Any) -> Any:
+    if requested is None:
+        return jnp.float32 if on_cpu() else jnp.bfloat16
+    for dtype in (jnp.float32, jnp.bfloat16):
+        if requested in (dtype.dtype.name, dtype):
+            return dtype
+    raise UsageError(f"dtype must be 'float32' or 'bfloat16', not {requested!r}")
+
+
+def cache_budget() -> int:
+    """Bytes that one batch's KV cache may take. Growing it briefly needs half as much again."""
+    stats = jax.local_devices()[0].memory_stats()
+    if not stats or "bytes_limit" not in stats:
+        return HOST_CACHE_BYTES
+    return (stats["bytes_limit"] - stats["bytes_in_use"]) // 3
+
+
+def keep_compilations() -> None:
+    """Lets later processes reuse what this one compiles, unless the user chose a folder."""
+    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        folder = platformdirs.user_cache_path("tidar-jax") / "xla"
+        jax.config.update("jax_compilation_cache_dir", str(folder))

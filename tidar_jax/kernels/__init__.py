@@ -1,0 +1,1 @@
+"""Device-specific fast paths, each behind the signature of its plain JAX twin."""

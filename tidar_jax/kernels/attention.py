@@ -1,0 +1,63 @@
+"""Masked grouped-query attention: the plain version, and its fast twins for a GPU and a CPU."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from tidar_jax.kernels import native
+from tidar_jax.kernels.matmul import precision_for
+
+Queries = Float[Array, "batch tokens heads head_dim"]
+Keys = Float[Array, "batch slots kv_heads head_dim"]
+Visible = Bool[Array, "batch tokens slots"]
+
+
+def attend(
+    queries: Queries, keys: Keys, values: Keys, visible: Visible, *, cpu_kernel: bool = False
+) -> Queries:
+    """Runs the fastest version that fits. Every token must see at least one slot."""
+    if cpu_kernel and queries.shape[-1] % 8 == 0:
+        return cpu_attention(queries, keys, values, visible)
+    if _cudnn_fits(queries, keys):
+        return fused_attention(queries, keys, values, visible)
+    return plain_attention(queries, keys, values, visible)
+
+
+def plain_attention(queries: Queries, keys: Keys, values: Keys, visible: Visible) -> Queries:
+    batch, tokens, _, head_dim = queries.shape
+    precision = precision_for(queries.dtype)
+    grouped = queries.reshape(batch, tokens, keys.shape[2], -1, head_dim)
+    scores = jnp.einsum(
+        "btkgd,bskd->bkgts", grouped, keys, precision=precision, preferred_element_type=jnp.float32
+    )
+    scores = jnp.where(visible[:, None, None], scores * head_dim**-0.5, -1e30)
+    weights = jax.nn.softmax(scores).astype(values.dtype)
+    mixed = jnp.einsum("bkgts,bskd->btkgd", weights, values, precision=precision)
+    return mixed.reshape(queries.shape)
+
+
+def cpu_attention(queries: Queries, keys: Keys, values: Keys, visible: Visible) -> Queries:
+    """Reads the visible slots only. It takes float32 and has no gradient."""
+    result = jax.ShapeDtypeStruct(queries.shape, queries.dtype)
+    return native.kernel("attend", result)(queries, keys, values, visible)
+
+
+def fused_attention(queries: Queries, keys: Keys, values: Keys, visible: Visible) -> Queries:
+    """cuDNN's flash attention, which never stores the scores."""
+    return jax.nn.dot_product_attention(
+        queries, keys, values, mask=visible[:, None], implementation="cudnn"
+    )
+
+
+def _cudnn_fits(queries: Queries, keys: Keys) -> bool:
+    _, tokens, _, head_dim = queries.shape
+    # Only NVIDIA cards give their capability as "major.minor"; flash attention starts at 8.0.
+    major, dot, _ = str(getattr(jax.local_devices()[0], "compute_capability", "")).partition(".")
+    return (
+        bool(dot and int(major) >= 8)
+        and queries.dtype == jnp.bfloat16
+        and head_dim % 8 == 0
+        and head_dim <= 128
+        and tokens % 2 == 0  # with a mask, cuDNN differentiates even lengths only
+        and keys.shape[1] % 2 == 0
+    )

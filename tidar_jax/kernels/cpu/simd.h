@@ -1,0 +1,57 @@
+// Eight floats at a time, in the vector extension of GCC and Clang. The compiler turns it into
+// AVX2, NEON or scalar code, so each kernel is written once.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+namespace tidar {
+
+constexpr int kLanes = 8;
+using Floats = float __attribute__((vector_size(32)));
+using Words = uint32_t __attribute__((vector_size(32)));
+
+template <typename Vector = Floats>
+inline Vector Load(const void* from) {
+  Vector vector;
+  std::memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+inline void Store(float* to, Floats vector) { std::memcpy(to, &vector, sizeof vector); }
+
+inline Floats Splat(float x) { return Floats{x, x, x, x, x, x, x, x}; }
+
+inline Floats Max(Floats a, Floats b) { return a > b ? a : b; }
+
+#ifdef __clang__
+#define TIDAR_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define TIDAR_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, Words{__VA_ARGS__})
+#endif
+
+// Lane i of the result is the sum of the lanes of v[i].
+inline Floats SumEach(const Floats (&v)[kLanes]) {
+  auto pairs = [](Floats a, Floats b) {
+    return TIDAR_SHUFFLE(a, b, 0, 2, 8, 10, 4, 6, 12, 14) +
+           TIDAR_SHUFFLE(a, b, 1, 3, 9, 11, 5, 7, 13, 15);
+  };
+  Floats low = pairs(pairs(v[0], v[1]), pairs(v[2], v[3]));
+  Floats high = pairs(pairs(v[4], v[5]), pairs(v[6], v[7]));
+  return TIDAR_SHUFFLE(low, high, 0, 1, 2, 3, 8, 9, 10, 11) +
+         TIDAR_SHUFFLE(low, high, 4, 5, 6, 7, 12, 13, 14, 15);
+}
+
+// e^x for x <= 0, as 2^n * e^r with |r| <= ln(2)/2. The floor keeps denormals out of later sums.
+inline Floats Exp(Floats x) {
+  constexpr float kRound = 12582912.0f;  // 1.5 * 2^23: adding it leaves an integer in the low bits
+  x = Max(Splat(-60.0f), x);
+  Floats rounded = x * 1.44269504f + kRound;
+  Floats n = rounded - kRound;
+  Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln(2) in two parts
+  Floats series = Splat(1.0f);
+  for (int term = 7; term > 0; --term) series = series * (r * (1.0f / term)) + 1.0f;
+  return (Floats)((Words)series + ((Words)rounded << 23));
+}
+
+}  // namespace tidar

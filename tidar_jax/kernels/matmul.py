@@ -1,0 +1,80 @@
+"""Products with weight matrices: plain ones run on XLA, packed ones on the CPU kernel."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Float, Int
+
+from tidar_jax.kernels import native
+
+PANEL_WIDTH = 16
+HALF = PANEL_WIDTH // 2
+
+
+class Packed(struct.PyTreeNode):
+    """An `[outputs, inputs]` matrix in the order in which the CPU kernel reads it.
+
+    `panels` is `[outputs / 16, inputs, 16]` in float32. Weights that are exactly bfloat16 take
+    half the bytes: `[outputs / 16, inputs, 8]` words, with outputs j and j + 8 in word j.
+    """
+
+    panels: Any
+    shape: tuple[int, int] = struct.field(pytree_node=False)
+
+
+Matrix = Float[Array, "_ _"] | Packed
+
+
+def pack(matrix: np.ndarray) -> Packed:
+    """Packs a matrix without rounding any weight."""
+    outputs, inputs = matrix.shape
+    narrow = matrix.astype(jnp.bfloat16, copy=False)
+    exact = narrow is matrix or np.array_equal(narrow.astype(np.float32), matrix)
+    rows = narrow.view(np.uint16) if exact else matrix.astype(np.float32, copy=False)
+    rows = np.pad(rows, ((0, -outputs % (2 * PANEL_WIDTH)), (0, 0)))  # panels are read in pairs
+    panels = rows.reshape(-1, PANEL_WIDTH, inputs)
+    if exact:
+        panels = panels[:, :HALF] | (panels[:, HALF:].astype(np.uint32) << 16)
+    return Packed(jax.device_put(np.ascontiguousarray(panels.swapaxes(1, 2))), (outputs, inputs))
+
+
+def project(
+    x: Float[Array, "*batch inputs"], matrices: Sequence[Matrix], dtype: Any = None
+) -> list[Float[Array, "*batch _"]]:
+    """Returns `x @ matrix.T` for each matrix, in `dtype` or else the type of `x`."""
+    if any(matrix.shape[1] != x.shape[-1] for matrix in matrices):
+        raise ValueError(f"cannot project {x.shape} with {[matrix.shape for matrix in matrices]}")
+    if packed := [matrix for matrix in matrices if isinstance(matrix, Packed)]:
+        shapes = [jax.ShapeDtypeStruct((*x.shape[:-1], m.shape[0]), jnp.float32) for m in packed]
+        return list(native.kernel("project", shapes)(x, *(matrix.panels for matrix in packed)))
+    return [
+        jnp.einsum(
+            "...i,oi->...o",
+            x,
+            jnp.asarray(matrix, x.dtype),
+            precision=precision_for(x.dtype),
+            preferred_element_type=dtype or x.dtype,
+        )
+        for matrix in matrices
+    ]
+
+
+def take_rows(matrix: Matrix, rows: Int[Array, "*batch"]) -> Float[Array, "*batch inputs"]:
+    """Returns `matrix[rows]`, so that one copy of a tied embedding serves both of its uses."""
+    if not isinstance(matrix, Packed):
+        return matrix[rows]
+    panel, lane = rows // PANEL_WIDTH, rows % PANEL_WIDTH
+    if matrix.panels.dtype == jnp.float32:
+        return matrix.panels[panel, :, lane]
+    words = matrix.panels[panel, :, lane % HALF]
+    bits = jnp.where(lane[..., None] < HALF, words, words >> 16) << 16
+    return jax.lax.bitcast_convert_type(bits, jnp.float32)
+
+
+def precision_for(dtype: Any) -> jax.lax.Precision | None:
+    """float32 is the exact mode, and accelerators would otherwise multiply it in fewer bits."""
+    return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None

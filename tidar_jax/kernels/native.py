@@ -1,0 +1,61 @@
+"""Finds the compiled CPU kernels, picks an instruction set and registers them with XLA."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from tidar_jax.errors import UsageError
+
+# A few cores already use all the memory bandwidth; more only add hand-offs.
+MAX_DEFAULT_THREADS = 8
+
+
+def instruction_set() -> str | None:
+    """Returns "avx2" or "portable", or None if the kernels are not built or are switched off."""
+    choice = os.environ.get("TIDAR_KERNELS", "auto")
+    if choice not in ("auto", "portable", "off"):
+        raise UsageError(f"TIDAR_KERNELS must be auto, portable or off, not {choice!r}")
+    if choice == "off" or not _path("portable").exists():
+        return None
+    if choice == "auto" and _path("avx2").exists() and _library("portable").tidar_cpu_has_avx2():
+        return "avx2"
+    return "portable"
+
+
+def kernel(name: str, result_shapes: Any) -> Callable[..., Any]:
+    """Returns the kernel `name` as a function of JAX arrays."""
+    target = _register(name, instruction_set())
+    return jax.ffi.ffi_call(target, result_shapes, vmap_method="sequential")
+
+
+def _path(instructions: str) -> Path:
+    return Path(__file__).with_name(f"libtidar_{instructions}.so")
+
+
+@functools.cache
+def _library(instructions: str) -> ctypes.CDLL:
+    return ctypes.CDLL(str(_path(instructions)))
+
+
+@functools.cache
+def _register(name: str, instructions: str) -> str:
+    library = _library(instructions)
+    library.tidar_start(_thread_count())
+    target = f"tidar_{name}_{instructions}"
+    handler = jax.ffi.pycapsule(getattr(library, f"tidar_{name}"))
+    jax.ffi.register_ffi_target(target, handler, platform="cpu")
+    return target
+
+
+def _thread_count() -> int:
+    if chosen := os.environ.get("TIDAR_THREADS"):
+        if not chosen.isdecimal() or not 1 <= int(chosen) <= 256:
+            raise UsageError(f"TIDAR_THREADS must be a number from 1 to 256, not {chosen!r}")
+        return int(chosen)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, MAX_DEFAULT_THREADS)

@@ -1,0 +1,56 @@
+"""What a model is: the backbone's architecture and, if it can draft, the drafter's."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    """Llama 3's context extension: slow rotations are slowed further by `factor`."""
+
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_context_len: int
+
+
+@dataclass(frozen=True)
+class BackboneConfig:
+    """A Llama-style decoder. Qwen2 adds biases, and Qwen3 a norm on queries and keys."""
+
+    vocab_size: int
+    width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    mlp_width: int
+    context_len: int
+    rope_theta: float = 10_000.0
+    rope_scaling: RopeScaling | None = None
+    norm_eps: float = 1e-5
+    tied_embeddings: bool = True
+    biases: tuple[str, ...] = ()
+    """The projections that have a bias, by their names in `layer.projection_specs`."""
+    query_key_norm: bool = False
+    end_tokens: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class DrafterConfig:
+    """How masks enter the backbone, and how their final states become drafts."""
+
+    draft_len: int
+    """The K that it was trained for, the anchor included."""
+    shift: int
+    """The mask at position p predicts token p + shift: 0 in the joint recipe, else 1."""
+    mask_embeddings: int = 1
+    """One for each slot of a block; later slots reuse the last."""
+    entry_layer: int = 0
+    adapter_rank: int = 0
+    head_width: int = 0
+    shortlist_size: int = 0
+    """Drafts come from this many frequent tokens, or from all if 0."""
+
+    def block_len(self, draft_len: int) -> int:
+        """Masks in a block. Without a shift, the first predicts the anchor and drafts nothing."""
+        return draft_len - self.shift

@@ -1,0 +1,73 @@
+"""The weights that only masks use: their embeddings, adapters and previous-token head."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from tidar_jax.kernels.matmul import project, take_rows
+from tidar_jax.model.config import BackboneConfig, DrafterConfig
+from tidar_jax.model.layer import GROUPS, Hidden, projection_specs
+from tidar_jax.model.weights import Weights, declare, fan_in_normal, rms_norm
+
+# Hidden states grow with depth, so a late mask's embedding is measured in units of their size.
+LATE_MASK_GAIN = 3.0
+zeros = nn.initializers.zeros
+
+
+class Adapters(nn.Module):
+    """One layer's low-rank factors: one into the rank for each group, one out for each member."""
+
+    backbone: BackboneConfig
+    rank: int
+
+    @nn.compact
+    def __call__(self) -> Weights:
+        specs, factors = projection_specs(self.backbone), {}
+        for group, names in GROUPS.items():
+            (_, inputs), (_, axis) = specs[names[0]]
+            factors[group] = declare(self, group, fan_in_normal, (self.rank, inputs), (None, axis))
+            for name in names:
+                (outputs, _), (axis, _) = specs[name]
+                factors[name] = declare(self, name, zeros, (outputs, self.rank), (axis, None))
+        return factors
+
+
+class Drafter(nn.Module):
+    backbone: BackboneConfig
+    config: DrafterConfig
+
+    def setup(self) -> None:
+        config, width = self.config, self.backbone.width
+        self.masks = declare(self, "masks", zeros, (config.mask_embeddings, width), (None, "embed"))
+        adapted = range(config.entry_layer, self.backbone.layers) if config.adapter_rank else ()
+        self.adapters = {str(i): Adapters(self.backbone, config.adapter_rank) for i in adapted}
+        if size := config.head_width:
+            self.head_in = declare(self, "head_in", fan_in_normal, (size, 2 * width), ("mlp", None))
+            self.head_out = declare(self, "head_out", zeros, (width, size), (None, "mlp"))
+
+    def enter(self, origin_state: Hidden, slot: Int[Array, "batch tokens"]) -> Hidden:
+        """The masks' states at the entry layer. Late masks start from their origin's state."""
+        embedding = take_rows(self.masks, jnp.minimum(slot, self.config.mask_embeddings - 1))
+        if self.config.entry_layer:
+            embedding = origin_state + LATE_MASK_GAIN * _rms(origin_state) * embedding
+        return embedding.astype(origin_state.dtype)
+
+    def layer_adapters(self, layer: int) -> Weights | None:
+        return self.adapters[str(layer)]() if str(layer) in self.adapters else None
+
+    def correct(
+        self, state: Float[Array, "*batch width"], previous: Float[Array, "*batch width"]
+    ) -> Float[Array, "*batch width"]:
+        """Tells a mask's final state the embedding of the token just before its target."""
+        if not self.config.head_width:
+            return state
+        eps = self.backbone.norm_eps
+        both = jnp.concatenate([rms_norm(state, eps), rms_norm(previous, eps)], axis=-1)
+        [inner] = project(both, [self.head_in])
+        [correction] = project(jax.nn.silu(inner), [self.head_out])
+        return state + correction
+
+
+def _rms(x: Hidden) -> Float[Array, "batch tokens 1"]:
+    return jnp.sqrt(jnp.mean(jnp.square(x.astype(jnp.float32)), axis=-1, keepdims=True))

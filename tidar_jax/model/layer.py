@@ -1,0 +1,111 @@
+"""One decoder layer: attention and a gated MLP, with optional adapters on the drafting side."""
+
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from tidar_jax.kernels.attention import attend
+from tidar_jax.kernels.matmul import project
+from tidar_jax.model import rope
+from tidar_jax.model.cache import LayerCache
+from tidar_jax.model.config import BackboneConfig
+from tidar_jax.model.weights import Weights, declare, rms_norm, small_normal
+
+Hidden = Float[Array, "batch tokens width"]
+
+GROUPS = {
+    "attention_in": ("query", "key", "value"),
+    "attention_out": ("output",),
+    "mlp_in": ("gate", "up"),
+    "mlp_out": ("down",),
+}
+"""Projections that read the same input. A group runs as one product."""
+
+
+class ProjectionSpec(NamedTuple):
+    shape: tuple[int, int]
+    axes: tuple[str, str]
+
+
+def projection_specs(config: BackboneConfig) -> dict[str, ProjectionSpec]:
+    width, mlp = config.width, config.mlp_width
+    heads, kv_heads = config.heads * config.head_dim, config.kv_heads * config.head_dim
+    return {
+        "query": ProjectionSpec((heads, width), ("heads", "embed")),
+        "key": ProjectionSpec((kv_heads, width), ("heads", "embed")),
+        "value": ProjectionSpec((kv_heads, width), ("heads", "embed")),
+        "output": ProjectionSpec((width, heads), ("embed", "heads")),
+        "gate": ProjectionSpec((mlp, width), ("mlp", "embed")),
+        "up": ProjectionSpec((mlp, width), ("mlp", "embed")),
+        "down": ProjectionSpec((width, mlp), ("embed", "mlp")),
+    }
+
+
+class Layer(nn.Module):
+    config: BackboneConfig
+    cpu_kernels: bool
+
+    @nn.compact
+    def __call__(
+        self,
+        x: Hidden,
+        rotation: rope.Rotation,
+        visible: Bool[Array, "batch tokens slots"],
+        cache: LayerCache | None,
+        cache_length: Int[Array, " batch"] | None,
+        adapters: Weights | None,
+        clean_len: int,
+    ) -> tuple[Hidden, LayerCache]:
+        config = self.config
+
+        def linear(group: str, inputs: Array) -> list[Array]:
+            outputs = self._project(group, inputs)
+            return _adapt(outputs, inputs, adapters, group, clean_len) if adapters else outputs
+
+        queries, keys, values = (
+            projected.reshape(*x.shape[:2], -1, config.head_dim)
+            for projected in linear("attention_in", self._norm("attention_norm", x))
+        )
+        if config.query_key_norm:
+            queries, keys = self._norm("query_norm", queries), self._norm("key_norm", keys)
+        queries, keys = rope.rotate(queries, rotation), rope.rotate(keys, rotation)
+        seen = LayerCache(keys, values)
+        if cache is not None and cache_length is not None:
+            seen = cache.write(seen, cache_length)
+        mixed = attend(queries, seen.keys, seen.values, visible, cpu_kernel=self.cpu_kernels)
+        x = x + linear("attention_out", mixed.reshape(*x.shape[:2], -1))[0]
+
+        gate, up = linear("mlp_in", self._norm("mlp_norm", x))
+        x = x + linear("mlp_out", jax.nn.silu(gate) * up)[0]
+        return nn.with_logical_constraint(x, ("batch", None, None)), seen
+
+    @nn.nowrap
+    def _norm(self, name: str, x: Array) -> Array:
+        scale = declare(self, name, nn.initializers.ones, x.shape[-1:], (None,))
+        return rms_norm(x, self.config.norm_eps, scale)
+
+    @nn.nowrap
+    def _project(self, group: str, x: Array) -> list[Array]:
+        specs, names = projection_specs(self.config), GROUPS[group]
+        outputs = project(x, [declare(self, name, small_normal, *specs[name]) for name in names])
+        for index, name in enumerate(names):
+            if name in self.config.biases:
+                shape, axes = specs[name]
+                bias = declare(self, f"{name}_bias", nn.initializers.zeros, shape[:1], axes[:1])
+                outputs[index] += bias.astype(x.dtype)
+        return outputs
+
+
+def _adapt(
+    outputs: list[Array], inputs: Array, adapters: Weights, group: str, clean_len: int
+) -> list[Array]:
+    """Adds low-rank corrections to the drafting side. Clean tokens pass through untouched."""
+    [low_rank] = project(inputs[:, clean_len:], [adapters[group]])
+    corrections = project(low_rank, [adapters[name] for name in GROUPS[group]])
+    return [
+        output + jnp.pad(correction, ((0, 0), (clean_len, 0), (0, 0)))
+        for output, correction in zip(outputs, corrections, strict=True)
+    ]

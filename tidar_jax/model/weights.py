@@ -1,0 +1,38 @@
+"""How modules declare their weights, and the norm that they all use."""
+
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+Weights = dict[str, Any]
+"""A nested dictionary of arrays. Matrices are `[outputs, inputs]`, as in Hugging Face's files."""
+
+Axes = tuple[str | None, ...]
+small_normal = nn.initializers.normal(0.02)
+fan_in_normal = nn.initializers.lecun_normal(in_axis=-1, out_axis=-2)
+
+
+def declare(
+    module: nn.Module, name: str, init: Callable[..., Any], shape: tuple[int, ...], axes: Axes
+) -> Any:
+    """A parameter with logical sharding axes.
+
+    `module.param` would refuse a matrix that is packed for the CPU kernel, for its other shape.
+    """
+
+    def create() -> nn.LogicallyPartitioned:
+        return nn.LogicallyPartitioned(init(module.make_rng("params"), shape, jnp.float32), axes)
+
+    return module.variable("params", name, create).value
+
+
+def rms_norm(
+    x: Float[Array, "*batch width"], eps: float, scale: Float[Array, " width"] | None = None
+) -> Float[Array, "*batch width"]:
+    wide = x.astype(jnp.float32)
+    normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
+    return (normed if scale is None else normed * scale).astype(x.dtype)

@@ -1,0 +1,92 @@
+"""A tokenizer with its chat template, in Hugging Face's files."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import tokenizers
+
+from tidar_jax import files
+from tidar_jax.errors import UsageError
+from tidar_jax.text import chat
+
+END_OF_TEXT = "<|endoftext|>"
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    backend: tokenizers.Tokenizer
+    chat_template: str | None = None
+    special_tokens: dict[str, str] = field(default_factory=dict)
+    """By the names that templates use, such as `bos_token`."""
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """Raw text, after a start token if the model wants one."""
+        return self.encode_all([text], add_special_tokens=add_special_tokens)[0]
+
+    def encode_all(self, texts: list[str], *, add_special_tokens: bool = True) -> list[list[int]]:
+        try:
+            encoded = self.backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+        except (TypeError, UnicodeError):
+            raise UsageError("the text is not valid Unicode: it has a lone surrogate") from None
+        return [encoding.ids for encoding in encoded]
+
+    def render_chat(self, messages: chat.Messages) -> str:
+        if self.chat_template is None:
+            raise UsageError("this model has no chat template; give the prompt as raw text")
+        return chat.render(self.chat_template, messages, self.special_tokens)
+
+    def encode_chat(self, messages: chat.Messages) -> list[int]:
+        return self.encode(self.render_chat(messages), add_special_tokens=False)
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return self.backend.decode(list(token_ids), skip_special_tokens=True)
+
+    def save(self, folder: Path) -> None:
+        settings = {"chat_template": self.chat_template, **self.special_tokens}
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
+        with files.replacing(folder / "tokenizer.json") as partial:
+            self.backend.save(str(partial))
+
+
+def read_tokenizer(folder: Path) -> Tokenizer | None:
+    path = folder / "tokenizer.json"
+    if not path.exists():
+        return None
+    text = files.read_text(path)
+    try:
+        backend = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise UsageError(f"{path} is not a tokenizer: {error}") from None
+    backend.no_truncation()
+    backend.no_padding()
+
+    settings = files.read_json(folder / "special_tokens_map.json", optional=True)
+    settings |= files.read_json(folder / "tokenizer_config.json", optional=True)
+    template = settings.get("chat_template")
+    if (template_file := folder / "chat_template.jinja").exists():
+        template = files.read_text(template_file)
+    elif isinstance(template, list):
+        template = {named["name"]: named["template"] for named in template}.get("default")
+    special_tokens = {
+        name: token["content"] if isinstance(token, dict) else token
+        for name, token in settings.items()
+        if name.endswith("_token") and isinstance(token, str | dict)
+    }
+    return Tokenizer(backend, template, special_tokens)
+
+
+def train_tokenizer(documents: Iterable[str], vocab_size: int) -> Tokenizer:
+    """A byte-level BPE, which can spell any text. Token 0 ends a document."""
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        special_tokens=[END_OF_TEXT],
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator(documents, trainer)
+    return Tokenizer(backend, special_tokens={"eos_token": END_OF_TEXT})
