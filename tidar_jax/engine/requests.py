@@ -20,6 +20,10 @@ Prompt = str | Sequence[int] | Messages
 MAX_CHARACTERS_A_TOKEN = 256
 
 
+class PromptTooLongError(UsageError):
+    pass
+
+
 @dataclass(frozen=True)
 class Request:
     prompt: np.ndarray
@@ -58,20 +62,19 @@ def make_requests(model: Model, prompts: Any, options: DecodeOptions) -> list[Re
     return requests
 
 
-def encode(model: Model, prompt: Any) -> np.ndarray:
-    """Any form of prompt as token ids that fit the model."""
+def encode(model: Model, prompt: Any, most: int | None = None) -> np.ndarray:
+    """Any form of prompt as token ids: as many as the context holds, or at most `most`."""
     config = model.params.config
+    most = most or config.context_len
     prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     if isinstance(prompt, str) or _is_list_of(Mapping, prompt):
-        prompt = _tokenize(model, prompt)
+        prompt = _tokenize(model, prompt, most)
     elif not _is_list_of(numbers.Integral, prompt) and prompt != []:
         raise UsageError("a prompt is a string, a list of token ids or a list of chat messages")
     if not prompt:
         raise UsageError("the prompt is empty")
-    if len(prompt) > config.context_len:
-        raise UsageError(
-            f"the prompt has {len(prompt)} tokens, and the context holds {config.context_len}"
-        )
+    if len(prompt) > most:
+        raise PromptTooLongError(f"the prompt has {len(prompt)} tokens; the context holds {most}")
     if not 0 <= min(prompt) <= max(prompt) < config.vocab_size:
         raise UsageError(f"token ids must be from 0 to {config.vocab_size - 1}")
     return np.array(prompt, np.int32)
@@ -93,14 +96,14 @@ def complete(
     return Completion(text, token_ids, "stop" if stopped else "length", steps)
 
 
-def _tokenize(model: Model, prompt: Any) -> list[int]:
+def _tokenize(model: Model, prompt: Any, most: int) -> list[int]:
     if model.tokenizer is None:
         raise UsageError("this model has no tokenizer, so a prompt must be token ids")
-    raw, context_len = isinstance(prompt, str), model.params.config.context_len
+    raw = isinstance(prompt, str)
     text = prompt if raw else model.tokenizer.render_chat(prompt)
-    if len(text) > MAX_CHARACTERS_A_TOKEN * context_len:
-        raise UsageError(
-            f"the prompt has {len(text)} characters, and the context holds {context_len} tokens"
+    if len(text) > MAX_CHARACTERS_A_TOKEN * most:
+        raise PromptTooLongError(
+            f"the prompt has {len(text)} characters; the context holds {most} tokens"
         )
     return model.tokenizer.encode(text, add_special_tokens=raw)
 

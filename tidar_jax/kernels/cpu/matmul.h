@@ -24,22 +24,31 @@ struct Product {
   bool bfloat16;
 };
 
+// While a tile reads input i of a panel, it asks for the byte `ahead + i * stride` past its start.
+struct Prefetch {
+  int64_t ahead, stride;
+};
+
+template <bool Bfloat16>
+constexpr int kLine = kPanelWidth * (Bfloat16 ? 2 : 4);  // bytes of one input's weights in a panel
+
 template <bool Bfloat16, int Rows>
-__attribute__((noinline)) void MultiplyTile(const Product& p, int64_t row, int64_t first_panel) {
+__attribute__((noinline)) void MultiplyTile(const Product& p, int64_t row, int64_t first_panel,
+                                            Prefetch prefetch) {
   // Few rows take both panels at once, to have enough independent sums in flight.
   constexpr int kPanels = 2 * Rows <= kMaxRows ? 2 : 1;
-  constexpr int kLine = kPanelWidth * (Bfloat16 ? 2 : 4);  // bytes of one input's weights
+  const int64_t panel_bytes = p.inputs * kLine<Bfloat16>;
   const int64_t inputs = p.inputs;
   const float* x = p.x + row * inputs;
 
   for (int64_t panel = first_panel; panel < first_panel + kTaskPanels; panel += kPanels) {
-    const char* weights = static_cast<const char*>(p.weights) + panel * inputs * kLine;
+    const char* weights = static_cast<const char*>(p.weights) + panel * panel_bytes;
     Floats sums[Rows][2 * kPanels] = {};
     for (int64_t i = 0; i < inputs; ++i) {
 #pragma GCC unroll 2
       for (int j = 0; j < kPanels; ++j) {
-        const char* line = weights + (j * inputs + i) * kLine;
-        __builtin_prefetch(line + kPrefetchBytes);
+        const char* line = weights + j * panel_bytes + i * kLine<Bfloat16>;
+        __builtin_prefetch(weights + j * panel_bytes + prefetch.ahead + i * prefetch.stride);
         Floats low, high;
         if constexpr (Bfloat16) {  // a bfloat16 is the upper half of a float32
           Words pairs = Load<Words>(line);
@@ -73,13 +82,19 @@ __attribute__((noinline)) void MultiplyTile(const Product& p, int64_t row, int64
 // All rows against one pair of panels, in tiles of even height: seven rows run as 3 + 4.
 template <bool Bfloat16>
 void MultiplyPanels(const Product& p, int64_t first_panel) {
-  static constexpr void (*kByHeight[kMaxRows])(const Product&, int64_t, int64_t) = {
+  static constexpr void (*kByHeight[kMaxRows])(const Product&, int64_t, int64_t, Prefetch) = {
       MultiplyTile<Bfloat16, 1>, MultiplyTile<Bfloat16, 2>, MultiplyTile<Bfloat16, 3>,
       MultiplyTile<Bfloat16, 4>, MultiplyTile<Bfloat16, 5>, MultiplyTile<Bfloat16, 6>};
   const int64_t tiles = (p.rows + kMaxRows - 1) / kMaxRows;
+  const int64_t panel_bytes = p.inputs * kLine<Bfloat16>;
   for (int64_t tile = 0; tile < tiles; ++tile) {
+    // Several tiles each fetch a part of the next pair, so that memory works during all of them.
+    const Prefetch prefetch =
+        tiles == 1 ? Prefetch{kPrefetchBytes, kLine<Bfloat16>}
+                   : Prefetch{kTaskPanels * panel_bytes + panel_bytes * tile / tiles,
+                              (kLine<Bfloat16> + tiles - 1) / tiles};
     const int64_t begin = p.rows * tile / tiles, end = p.rows * (tile + 1) / tiles;
-    kByHeight[end - begin - 1](p, begin, first_panel);
+    kByHeight[end - begin - 1](p, begin, first_panel, prefetch);
   }
 }
 

@@ -1,0 +1,1 @@
+"""Measurements. Only ratios within one run mean anything, so variants take turns."""

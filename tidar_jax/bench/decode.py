@@ -1,0 +1,100 @@
+"""AR against TiDAR on the same prompts, one at a time, with compilation and prefill left out."""
+
+import functools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from tqdm import tqdm
+
+from tidar_jax.engine import plan
+from tidar_jax.engine.batch import Batch
+from tidar_jax.engine.model import Model
+from tidar_jax.engine.options import DecodeOptions
+from tidar_jax.engine.requests import Completion, Request, make_requests
+from tidar_jax.errors import validated
+
+
+class Lap(NamedTuple):
+    completion: Completion
+    prefill_seconds: float
+    decode_seconds: float
+
+
+Runner = Callable[[Request], Lap]
+
+
+def race(
+    model: Model, prompts: list[Any], options: DecodeOptions, draft_lens: list[int] | None
+) -> dict[str, list[Lap]]:
+    runners: dict[str, Runner] = {"AR": functools.partial(run_lap, model, 1)}
+    for wanted in draft_lens or [0]:
+        tidar = validated(DecodeOptions, {"mode": "tidar", "draft_len": wanted or None})
+        draft_len = plan.draft_len_for(model, tidar, rows=1)
+        runners[f"TiDAR K={draft_len}"] = functools.partial(run_lap, model, draft_len)
+    return take_turns(runners, make_requests(model, prompts, options))
+
+
+def take_turns(runners: dict[str, Runner], requests: list[Request]) -> dict[str, list[Lap]]:
+    """Runs each request on each runner. A lap during which JAX compiled is run again."""
+    compilations = []
+
+    def note(event: str, duration_secs: float, **_: Any) -> None:
+        if event.startswith("/jax/core/compile/"):
+            compilations.append(event)
+
+    laps: dict[str, list[Lap]] = {name: [] for name in runners}
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        for request in tqdm(requests, "Decoding"):
+            for name, runner in runners.items():
+                compilations.clear()
+                lap = runner(request)
+                laps[name].append(runner(request) if compilations else lap)
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+    return laps
+
+
+def run_lap(model: Model, draft_len: int, request: Request) -> Lap:
+    batch = Batch(model, 1, draft_len)
+    start = time.perf_counter()
+    batch.add(0, request)
+    jax.block_until_ready(batch.state)
+    prefilled = time.perf_counter()
+    while not (finished := batch.advance()):
+        pass
+    return Lap(finished[0][1], prefilled - start, time.perf_counter() - prefilled)
+
+
+def summarise(laps: dict[str, list[Lap]]) -> list[dict[str, Any]]:
+    """A row for each runner. Speed and output are compared with the first runner's."""
+    rows: list[dict[str, Any]] = []
+    baseline = [lap.completion.token_ids for lap in next(iter(laps.values()))]
+    for name, own in laps.items():
+        replies = [lap.completion.token_ids for lap in own]
+        tokens = sum(len(reply[1:]) for reply in replies)  # the first comes from the prefill
+        steps = max(sum(lap.completion.steps for lap in own), 1)
+        seconds = sum(lap.decode_seconds for lap in own)
+        speed = tokens / seconds
+        first_speed = rows[0]["tokens/s"] if rows else speed
+        rows.append(
+            {
+                "mode": name,
+                "tokens_per_step": tokens / steps,
+                "ms_per_step": 1e3 * seconds / steps,
+                "tokens/s": speed,
+                "speed-up": speed / first_speed if first_speed else 1.0,
+                "prefill_s": sum(lap.prefill_seconds for lap in own) / len(own),
+                "repeated_4-grams": sum(map(repetition, replies)) / len(replies),
+                "identical": f"{sum(map(list.__eq__, replies, baseline))}/{len(replies)}",
+            }
+        )
+    return rows
+
+
+def repetition(token_ids: Sequence[int]) -> float:
+    """The share of a reply's 4-grams that occur earlier in it. Looping text is easy to draft."""
+    grams = [tuple(token_ids[at : at + 4]) for at in range(len(token_ids) - 3)]
+    return 1 - len(set(grams)) / len(grams) if grams else 0.0

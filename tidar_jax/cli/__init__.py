@@ -1,0 +1,1 @@
+"""The `tidar` command: argument parsing and printing, nothing else."""

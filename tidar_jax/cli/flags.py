@@ -1,0 +1,42 @@
+"""Flags that several commands share."""
+
+import argparse
+from collections.abc import Collection
+from typing import Any
+
+from tidar_jax.engine.model import Model, load
+from tidar_jax.engine.options import DecodeOptions
+
+
+def add_model_flags(parser: argparse.ArgumentParser, default: str | None = None) -> None:
+    parser.add_argument(
+        "--model",
+        default=default,
+        required=default is None,
+        help="a Hugging Face name or folder, or a run folder",
+    )
+    parser.add_argument("--drafter", help="a drafter file for the model, or its run folder")
+    parser.add_argument("--dtype", help="float32, the exact mode, or bfloat16")
+
+
+def load_model(args: argparse.Namespace) -> Model:
+    return load(args.model, dtype=args.dtype, drafter=args.drafter)
+
+
+def add_decode_flags(parser: argparse.ArgumentParser, names: Collection[str]) -> None:
+    for name in names:
+        parser.add_argument(
+            f"--{name.replace('_', '-')}",
+            action="append" if name == "stop" else "store",
+            help=DecodeOptions.model_fields[name].description,
+        )
+
+
+def decode_options(args: argparse.Namespace, names: Collection[str]) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(args, name)) is not None}
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)

@@ -1,0 +1,1 @@
+"""Training data: from users' files to batches."""

@@ -1,0 +1,1 @@
+"""Training: both recipes, through one loop and one sharded step."""

@@ -1,0 +1,100 @@
+"""The text that a drafter learns from: the backbone's own answers, kept in the run folder."""
+
+import json
+import logging
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from tidar_jax import files
+from tidar_jax.data.sources import read_prompts
+from tidar_jax.engine.decode import as_finished, decode
+from tidar_jax.engine.model import Model
+from tidar_jax.engine.options import DecodeOptions
+from tidar_jax.engine.requests import PromptTooLongError, encode
+from tidar_jax.errors import UsageError
+from tidar_jax.training.config import TrainConfig
+
+log = logging.getLogger(__name__)
+INVENTED_QUESTION_LEN, INVENTED_OPENING_LEN = 40, 12
+
+
+class Answer(NamedTuple):
+    tokens: np.ndarray
+    """The prompt and then the reply."""
+    prompt_len: int
+
+
+def read_prompt_file(model: Model, config: TrainConfig) -> list[list[int]] | None:
+    """The first prompts of `data.train` that leave room for an answer, or None without a file."""
+    if config.data.train is None:
+        return None
+    room = config.data.seq_len - config.answers.max_new_tokens
+    prompts, too_long = [], 0
+    for where, prompt in read_prompts(config.data.train):
+        try:
+            prompts.append(encode(model, prompt, room).tolist())
+        except PromptTooLongError:
+            too_long += 1
+        except UsageError as error:
+            raise UsageError(f"{where}: {error}") from None
+        if len(prompts) == config.answers.count:
+            break
+    problem = f"over the {room} tokens that data.seq_len leaves beside answers.max_new_tokens"
+    if not prompts:
+        raise UsageError(f"every prompt in {config.data.train} is {problem}")
+    if too_long:
+        log.warning("Skipped %d prompts %s", too_long, problem)
+    return prompts
+
+
+def write_answers(
+    model: Model, prompts: list[list[int]] | None, config: TrainConfig, path: Path
+) -> list[Answer]:
+    """Answers the prompts that `path` has no answer to yet, appending each as it ends."""
+    rows = files.read_log(path)
+    files.write_log(path, rows)
+    count = config.answers.count if prompts is None else len(prompts)
+    if missing := sorted(set(range(count)) - {row["index"] for row in rows}):
+        asked = [prompts[i] for i in missing] if prompts else _invent(model, config, missing)
+        options = DecodeOptions(
+            max_new_tokens=config.answers.max_new_tokens,
+            temperature=config.answers.temperature,
+            seed=[config.seed + index for index in missing],
+        )
+        finished = as_finished(model, asked, options)
+        with path.open("a", buffering=1) as file:
+            for at, reply in tqdm(finished, "Answering", count, initial=len(rows), smoothing=0):
+                rows.append({"index": missing[at], "prompt": asked[at], "reply": reply.token_ids})
+                file.write(json.dumps(rows[-1]) + "\n")
+    return [
+        Answer(np.array(row["prompt"] + row["reply"], np.int32), len(row["prompt"]))
+        for row in sorted(rows, key=lambda row: row["index"])
+    ]
+
+
+def _invent(model: Model, config: TrainConfig, indices: list[int]) -> list[list[int]]:
+    """Has the model write prompts: a chat model goes on from an empty user turn, and any other
+    from the start of a document."""
+    log.info("No data.train: the model writes %d prompts of its own", len(indices))
+    tokenizer, room = model.tokenizer, config.data.seq_len - config.answers.max_new_tokens
+    # The seeds count down, to share no noise with the answers'.
+    options = {"temperature": 1.0, "top_p": 0.95, "seed": [config.seed - 1 - i for i in indices]}
+
+    if tokenizer is None or tokenizer.chat_template is None:
+        start = (tokenizer and tokenizer.encode("")) or [*model.params.config.end_tokens, 0][:1]
+        openings = decode(
+            model, [start] * len(indices), max_new_tokens=INVENTED_OPENING_LEN, **options
+        )
+        return [(start + opening.token_ids)[:room] for opening in openings]
+
+    before, _, after = tokenizer.render_chat([{"role": "user", "content": "\0"}]).partition("\0")
+    start = tokenizer.encode(before, add_special_tokens=False)
+    end = tokenizer.encode(after, add_special_tokens=False)
+    if (longest := min(INVENTED_QUESTION_LEN, room - len(start) - len(end))) < 1:
+        raise UsageError("data.seq_len leaves no room for a question beside answers.max_new_tokens")
+    questions = decode(model, [start] * len(indices), max_new_tokens=longest, **options)
+    end_tokens = model.params.config.end_tokens
+    return [start + [t for t in asked.token_ids if t not in end_tokens] + end for asked in questions]
