@@ -3,10 +3,10 @@ recipe: drafter
 model: {pretrained: HuggingFaceTB/SmolLM2-135M-Instruct}
 drafter: {draft_len: 4, layers: 8, adapter_rank: 16, head_width: 1024, shortlist_size: 8192}
 data: {seq_len: 288}
-answers: {count: 1200, max_new_tokens: 128}
+answers: {count: 1000, max_new_tokens: 128}
 stages:
   draft:
-    steps: 2400
+    steps: 1300
     batch_size: 4
     blocks: 16
     learning_rate: 2.0e-3

@@ -52,5 +52,8 @@ def race(
 
     requests = make_requests(model, prompts, options)
     generate(requests[0])  # warms it up
-    runners: dict[str, Runner] = {"transformers": generate, "AR": functools.partial(run_lap, model, 1)}
+    runners: dict[str, Runner] = {
+        "transformers": generate,
+        "AR": functools.partial(run_lap, model, 1),
+    }
     return take_turns(runners, requests)

@@ -39,7 +39,9 @@ def measure(model: Model, token_counts: list[int]) -> list[dict[str, Any]]:
     for count in counts:
         # The first round compiles.
         low, median, high = statistics.quantiles(times[count][1:])
-        ratio = statistics.median(a / b for a, b in zip(times[count][1:], times[1][1:], strict=True))
+        ratio = statistics.median(
+            a / b for a, b in zip(times[count][1:], times[1][1:], strict=True)
+        )
         spread = f"{low:.2f}-{high:.2f}"
         rows.append({"tokens": count, "ms": median, "quartiles": spread, "times_one_token": ratio})
     return rows

@@ -27,11 +27,9 @@ class Checkpoints(ocp.CheckpointManager):
 
     def __init__(self, run_dir: Path, keep: int | None = None) -> None:
         """Without `keep`, it only reads, and so can open a run that is still training."""
+        writes = keep is not None
         options = ocp.CheckpointManagerOptions(
-            max_to_keep=keep,
-            read_only=keep is None,
-            create=keep is not None,
-            cleanup_tmp_directories=keep is not None,
+            max_to_keep=keep, create=writes, cleanup_tmp_directories=writes
         )
         super().__init__(run_dir.resolve() / "checkpoints", options=options)
 
@@ -77,5 +75,7 @@ def read(run_dir: Path) -> StoredModel:
         shapes = nn.unbox(jax.eval_shape(lambda: init_weights(module, jax.random.key(0))))
         on_host = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), shapes)
         weights = checkpoints.read(step, "weights", on_host)
-    drafter = StoredDrafter(module.drafting, weights["drafter"]) if description["can_draft"] else None
+    drafter = (
+        StoredDrafter(module.drafting, weights["drafter"]) if description["can_draft"] else None
+    )
     return StoredModel(config, weights["backbone"], read_tokenizer(run_dir), drafter)

@@ -9,7 +9,7 @@ from tidar_jax.errors import UsageError
 
 
 def read_model(source: str | Path, drafter: str | Path | None = None) -> StoredModel:
-    """Reads a hub name, a Hugging Face folder or a run folder, with `drafter` in place of its own."""
+    """Reads a hub name, a Hugging Face folder or a run folder. `drafter` replaces its own."""
     folder = Path(source).expanduser()
     attached = None if drafter is None else drafter_file.read(Path(drafter).expanduser())
     if folder.is_file():

@@ -43,6 +43,8 @@ def read_safetensors(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]
     """A file's tensors and its metadata."""
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
-            return {name: file.get_tensor(name) for name in file.offset_keys()}, file.metadata() or {}
+            return {
+                name: file.get_tensor(name) for name in file.offset_keys()
+            }, file.metadata() or {}
     except safetensors.SafetensorError as error:
         raise UsageError(f"{path} is damaged or cut short: {error}") from None

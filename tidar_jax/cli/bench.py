@@ -62,7 +62,9 @@ def run(args: argparse.Namespace) -> None:
 
 def table(rows: list[dict[str, Any]]) -> str:
     lines = [[name.replace("_", " ") for name in rows[0]]]
-    lines += [[f"{v:.2f}" if isinstance(v, float) else str(v) for v in row.values()] for row in rows]
+    lines += [
+        [f"{v:.2f}" if isinstance(v, float) else str(v) for v in row.values()] for row in rows
+    ]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.rjust, line, widths)) for line in lines)
 

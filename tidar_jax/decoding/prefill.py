@@ -1,4 +1,4 @@
-"""Reads prompts into a fresh decode state, with the first token sampled and the first draft made."""
+"""Reads prompts into a fresh decode state, with a first token and a first draft."""
 
 import functools
 

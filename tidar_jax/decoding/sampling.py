@@ -1,4 +1,4 @@
-"""Coupled sampling: a token is `argmax(filtered logits / T + Gumbel(seed, output index, token id))`.
+"""Coupled sampling: `argmax(filtered logits / T + Gumbel(seed, output index, token id))`.
 
 The noise depends on nothing else. So AR and TiDAR pick the same token from the same logits, and a
 drafter that uses the same noise often picks it too (Daliri et al., arXiv 2408.07978).
@@ -60,7 +60,7 @@ def gumbel(
 
     words = jax.vmap(jax.vmap(key_words, (None, 0)))(seed, output_index)
     bits = _scramble(_scramble(token_ids.astype(jnp.uint32) ^ words[..., :1]) + words[..., 1:])
-    # The large Gumbel values decide the winner. They come from small numbers, where floats are fine.
+    # Large Gumbel values decide the winner. They come from near 0, where floats are densest.
     uniform = jnp.minimum((bits.astype(jnp.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
     return -jnp.log(-jnp.log1p(-uniform))
 

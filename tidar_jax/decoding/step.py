@@ -43,7 +43,9 @@ def step(params: Params, state: DecodeState) -> DecodeState:
     accepted = count_accepted(state.drafts, chosen)
 
     stepped = emit(params, state.replace(steps=state.steps + state.active), chosen, accepted + 1)
-    stepped = stepped.replace(cache=output.cache.commit(layout, stepped.reply_len - state.reply_len))
+    stepped = stepped.replace(
+        cache=output.cache.commit(layout, stepped.reply_len - state.reply_len)
+    )
     blocks = output.hidden[:, draft_len:].reshape(len(rows), draft_len, masks, params.config.width)
     return redraft(params, stepped, blocks[rows, accepted])
 

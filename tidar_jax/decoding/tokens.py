@@ -34,7 +34,8 @@ def decode_tokens(
     """Decodes a batch of prompts, padded on the right. A row of length 0 gets an empty reply.
 
     `output_len` and `draft_len` set shapes, so they are static. A reply ends at `output_len` or at
-    its row's `max_new_tokens`, whichever is less. `draft_len=1` is AR; the default is the trained K.
+    its row's `max_new_tokens`, whichever is less. `draft_len` is the trained K unless given,
+    and 1 is AR.
     """
     draft_len = params.drafting.draft_len if draft_len is None else draft_len
     for name, value in (("output_len", output_len), ("draft_len", draft_len)):

@@ -16,7 +16,7 @@ STEPS_BETWEEN_INTERRUPT_CHECKS = 256
 
 
 class Batch:
-    """A fixed number of rows, each refilled when its request ends. The cache grows with the text."""
+    """Rows that are refilled as their requests end. The cache grows with the text."""
 
     def __init__(self, model: Model, rows: int, draft_len: int) -> None:
         self.model, self.rows, self.draft_len = model, rows, draft_len
@@ -25,7 +25,7 @@ class Batch:
         """For each busy row, the caller's key and the request."""
 
     def add(self, key: int, request: Request) -> None:
-        """Prefills a request alone, so that it pays for no other prompt's length, and inserts it."""
+        """Prefills a request alone, to pay for no other prompt's length, and inserts it."""
         row = next(row for row in range(self.rows) if row not in self.running)
         prefilled = self._prefill(request)
         if not self.running:
@@ -52,7 +52,9 @@ class Batch:
             if active[row] and not request.options.stop:
                 continue
             reply = (row, slice(starts[row], starts[row] + counts[row]))
-            completion = complete(self.model, request, tokens[reply].tolist(), steps[reply].tolist())
+            completion = complete(
+                self.model, request, tokens[reply].tolist(), steps[reply].tolist()
+            )
             if not active[row] or completion.finish_reason == "stop":
                 finished.append((key, completion))
                 del self.running[row]

@@ -35,7 +35,9 @@ class Layout(struct.PyTreeNode):
         return self.position.shape[1] - self.drafting_len
 
 
-def causal(start: Int[Array, " batch"], size: int, real: Int[Array, " batch"] | None = None) -> Layout:
+def causal(
+    start: Int[Array, " batch"], size: int, real: Int[Array, " batch"] | None = None
+) -> Layout:
     """`size` tokens after `start` cached ones. Only the first `real` are not padding."""
     index = jnp.broadcast_to(jnp.arange(size), (len(start), size))
     nothing = index[:, :0]
@@ -61,14 +63,14 @@ def packed(document: Int[Array, "batch tokens"]) -> Layout:
 def add_blocks(clean: Layout, origins: Int[Array, "batch blocks"], block_len: int) -> Layout:
     """Adds a block of masks after each origin. With origins a and b, and blocks of two:
 
-            a b c M M M M     position
-        a   x . . . . . .     0
-        b   x x . . . . .     1
-        c   x x x . . . .     2
-        M   x . . x x . .     1
-        M   x . . x x . .     2
-        M   x x . . . x x     2
-        M   x x . . . x x     3
+        a b c M M M M     position
+    a   x . . . . . .     0
+    b   x x . . . . .     1
+    c   x x x . . . .     2
+    M   x . . x x . .     1
+    M   x . . x x . .     2
+    M   x x . . . x x     2
+    M   x x . . . x x     3
     """
     origin, slot, same_block = _blocks(origins, block_len)
     rows = jnp.arange(len(origins))[:, None]

@@ -39,9 +39,13 @@ class Backbone(nn.Module):
         config = self.config
         table = (small_normal, (config.vocab_size, config.width), ("vocab", "embed"))
         self.embedding = declare(self, "embedding", *table)
-        self.readout = self.embedding if config.tied_embeddings else declare(self, "readout", *table)
+        self.readout = (
+            self.embedding if config.tied_embeddings else declare(self, "readout", *table)
+        )
         self.layer = [Layer(config, self.cpu_kernels) for _ in range(config.layers)]
-        self.final_norm = declare(self, "final_norm", nn.initializers.ones, (config.width,), (None,))
+        self.final_norm = declare(
+            self, "final_norm", nn.initializers.ones, (config.width,), (None,)
+        )
 
 
 class Transformer(nn.Module):

@@ -97,4 +97,6 @@ def _invent(model: Model, config: TrainConfig, indices: list[int]) -> list[list[
         raise UsageError("data.seq_len leaves no room for a question beside answers.max_new_tokens")
     questions = decode(model, [start] * len(indices), max_new_tokens=longest, **options)
     end_tokens = model.params.config.end_tokens
-    return [start + [t for t in asked.token_ids if t not in end_tokens] + end for asked in questions]
+    return [
+        start + [t for t in asked.token_ids if t not in end_tokens] + end for asked in questions
+    ]

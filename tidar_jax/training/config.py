@@ -8,7 +8,15 @@ from pydantic import NonNegativeInt as Count
 from pydantic import PositiveFloat as Positive
 from pydantic import PositiveInt as Size
 
-MASK_TERMS = ("diffusion", "kl_forward", "kl_reverse", "greedy", "greedy_prefix", "distill", "top_k")
+MASK_TERMS = (
+    "diffusion",
+    "kl_forward",
+    "kl_reverse",
+    "greedy",
+    "greedy_prefix",
+    "distill",
+    "top_k",
+)
 
 
 class Section(BaseModel):

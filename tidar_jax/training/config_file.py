@@ -32,7 +32,9 @@ def _locate(source: str, folder: Path) -> Path:
     for path in (folder / Path(source).expanduser(), SHIPPED / f"{source}.yaml"):
         if path.is_file():
             return path.resolve()
-    names = sorted(str(path.relative_to(SHIPPED).with_suffix("")) for path in SHIPPED.rglob("*.yaml"))
+    names = sorted(
+        str(path.relative_to(SHIPPED).with_suffix("")) for path in SHIPPED.rglob("*.yaml")
+    )
     raise UsageError(f"there is no config {source}; the shipped ones are {', '.join(names)}")
 
 

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,14 +23,14 @@ from tidar_jax.training.losses import Metrics
 from tidar_jax.training.placement import initial_weights
 from tidar_jax.training.recipe import Recipe
 from tidar_jax.training.run_folder import RunFolder
-from tidar_jax.training.step import TrainState, make_step, schedule, start_stage
+from tidar_jax.training.step import make_step, schedule, start_stage
 
 log = logging.getLogger(__name__)
 RECIPES = {"joint": joint.prepare, "drafter": drafter.prepare}
 
 
 def train(config: TrainConfig, run_dir: Path) -> None:
-    """Trains to the end of the last stage, from the newest checkpoint in `run_dir` if it has one."""
+    """Trains to the end of the last stage, from the newest checkpoint in `run_dir`, if any."""
     mesh = sharding.make_mesh(config.mesh.fsdp, config.mesh.tensor)
     _check_batch_sizes(config, mesh)
     run = RunFolder(run_dir, config)
@@ -43,61 +42,68 @@ def train(config: TrainConfig, run_dir: Path) -> None:
         nn.logical_axis_rules(sharding.rules_for(recipe.module.config, mesh)),
         Checkpoints(run_dir, config.keep_checkpoints) as checkpoints,
     ):
-        done = checkpoints.latest_step() or 0
-        run.rewind_metrics(done)
-        with tqdm(desc="Training", total=config.total_steps, initial=done, smoothing=0) as progress:
-            can_draft = done > 0 and checkpoints.description(done)["can_draft"]
-            for step, stage, state, row in _steps(config, recipe, mesh, checkpoints):
-                can_draft |= bool(stage.loss.mask_terms)
-                progress.update()
-                if row is None:
-                    continue
-                if _due(config, step, config.log_every):
-                    run.log(row)
-                    progress.set_postfix(stage=row["stage"], loss=row["loss"], refresh=False)
-                if _due(config, step, config.checkpoint_every):
-                    recipe.on_checkpoint(state.weights)
-                    checkpoints.write(step, recipe.module, *state, can_draft)
+        trainer = Trainer(config, recipe, mesh, run, checkpoints)
+        end = 0
+        for name, stage in config.stages.items():
+            begin, end = end, end + stage.steps
+            if trainer.step < end:
+                trainer.run_stage(name, stage, begin)
 
 
-def _steps(
-    config: TrainConfig, recipe: Recipe, mesh: Mesh, checkpoints: Checkpoints
-) -> Iterator[tuple[int, Stage, TrainState, dict[str, Any] | None]]:
-    """Yields after each step that is left, with its metrics if it is logged or saved."""
-    step = checkpoints.latest_step() or 0
-    weights, frozen = initial_weights(recipe, mesh, config.seed)
-    if step:
-        log.info("Resuming after step %d of %d", step, config.total_steps)
-        weights = checkpoints.read(step, "weights", weights)
+class Trainer:
+    """What passes from one stage to the next: the weights and the step count."""
 
-    end = 0
-    for number, (name, stage) in enumerate(config.stages.items()):
-        begin, end = end, end + stage.steps
-        if step >= end:
-            continue
-        state = start_stage(stage, weights)
-        if step > begin:
-            state = state._replace(optimizer=checkpoints.read(step, "optimizer", state.optimizer))
+    def __init__(
+        self,
+        config: TrainConfig,
+        recipe: Recipe,
+        mesh: Mesh,
+        run: RunFolder,
+        checkpoints: Checkpoints,
+    ) -> None:
+        self.config, self.recipe, self.mesh = config, recipe, mesh
+        self.run, self.checkpoints = run, checkpoints
+        self.step, self.can_draft = checkpoints.latest_step() or 0, False
+        self.weights, self.frozen = initial_weights(recipe, mesh, config.seed)
+        if self.step:
+            log.info("Resuming after step %d of %d", self.step, config.total_steps)
+            self.can_draft = checkpoints.description(self.step)["can_draft"]
+            self.weights = checkpoints.read(self.step, "weights", self.weights)
+        run.rewind_metrics(self.step)
+
+    def run_stage(self, name: str, stage: Stage, begin: int) -> None:
+        config, recipe, done = self.config, self.recipe, self.step - begin
+        self.can_draft |= bool(stage.loss.mask_terms)
+        state = start_stage(stage, self.weights)
+        if done:
+            moments = self.checkpoints.read(self.step, "optimizer", state.optimizer)
+            state = state._replace(optimizer=moments)
         train_step = make_step(recipe.module, recipe.objective, stage, config.seed, state)
-        data = batches(recipe.rows, stage.batch_size, config.seed + number, step - begin)
-        with contextlib.closing(data):
-            timed_step, timed_at = step, time.perf_counter()
-            while step < end:
-                batch = jax.device_put(next(data), sharding.batch_sharding(mesh))
-                state, metrics = train_step(state, frozen, batch, step)
-                step, row = step + 1, None
-                if _due(config, step, config.log_every) or _due(config, step, config.checkpoint_every):
-                    row = {"step": step, "stage": name, **_finite(metrics, step)}
-                    row["learning_rate"] = float(schedule(stage)(step - begin - 1))
+        data = batches(recipe.rows, stage.batch_size, config.seed + begin, done)
+        progress = tqdm(range(done, stage.steps), f"Stage {name}", stage.steps, initial=done)
+
+        with contextlib.closing(data), progress:
+            logged_step, logged_at = self.step, time.perf_counter()
+            for index in progress:
+                batch = jax.device_put(next(data), sharding.batch_sharding(self.mesh))
+                state, metrics = train_step(state, self.frozen, batch, self.step)
+                self.step += 1
+                if self._due(config.log_every):
+                    row = {"step": self.step, "stage": name, **_finite(metrics, self.step)}
                     now = time.perf_counter()
-                    row["seconds_per_step"] = (now - timed_at) / (step - timed_step)
-                    timed_step, timed_at = step, now
-                yield step, stage, state, row
-        weights = state.weights
+                    row["learning_rate"] = float(schedule(stage)(index))
+                    row["seconds_per_step"] = (now - logged_at) / (self.step - logged_step)
+                    logged_step, logged_at = self.step, now
+                    self.run.log(row)
+                    progress.set_postfix(loss=row["loss"], refresh=False)
+                if self._due(config.checkpoint_every):
+                    _finite(metrics, self.step)
+                    recipe.on_checkpoint(state.weights)
+                    self.checkpoints.write(self.step, recipe.module, *state, self.can_draft)
+        self.weights = state.weights
 
-
-def _due(config: TrainConfig, step: int, every: int) -> bool:
-    return step % every == 0 or step == config.total_steps
+    def _due(self, every: int) -> bool:
+        return self.step % every == 0 or self.step == self.config.total_steps
 
 
 def _finite(metrics: Metrics, step: int) -> dict[str, Any]:

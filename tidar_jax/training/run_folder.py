@@ -24,7 +24,11 @@ class RunFolder:
         self.started = (path / "config.yaml").exists()
         if self.started:
             self._refuse_changes(read_config(path / "config.yaml"))
-        elif clashes := [*path.glob("*config.json"), *path.glob("checkpoints"), *path.glob("metrics.*")]:
+        elif clashes := [
+            *path.glob("*config.json"),
+            *path.glob("checkpoints"),
+            *path.glob("metrics.*"),
+        ]:
             raise UsageError(f"{path} is not a run folder, but has {clashes[0].name}; use another")
 
     def start(self, tokenizer: Tokenizer | None) -> None:
@@ -44,7 +48,9 @@ class RunFolder:
             file.write(json.dumps(row) + "\n")
 
     def _refuse_changes(self, saved: TrainConfig) -> None:
-        old, new = (traverse_util.flatten_dict(c.model_dump(), sep=".") for c in (saved, self.config))
+        old, new = (
+            traverse_util.flatten_dict(c.model_dump(), sep=".") for c in (saved, self.config)
+        )
         changes = [
             f"{key} was {old.get(key)} and is now {new.get(key)}"
             for key in old | new

@@ -38,7 +38,7 @@ class StateRows:
         self.kept = int(np.searchsorted(self.starts * width * 2, budget_bytes, "right")) - 1
         if self.kept < len(answers):
             log.warning(
-                "answers.state_budget_gb holds the states of %d of %d answers; %.2f GB would hold all",
+                "answers.state_budget_gb holds the states of %d of %d answers; all need %.2f GB",
                 self.kept,
                 len(answers),
                 self.starts[-1] * width * 2 / 1e9,

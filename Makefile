@@ -1,0 +1,27 @@
+PYTHON ?= python3
+VENV ?= .venv
+# On an accelerator, add its build of JAX: make demo EXTRAS=dev,cuda
+EXTRAS ?= dev
+
+INSTALLED := $(VENV)/installed-$(EXTRAS)
+
+.PHONY: demo test lint install
+
+demo: $(INSTALLED)
+	$(VENV)/bin/tidar train --config demo --run-dir runs/demo
+	$(VENV)/bin/tidar bench decode --model runs/demo --max-new-tokens 80 --show
+
+test: $(INSTALLED)
+	$(VENV)/bin/pytest
+
+lint: $(INSTALLED)
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml $(wildcard tidar_jax/kernels/cpu/*.*)
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet --editable ".[$(EXTRAS)]"
+	touch $@
