@@ -30,9 +30,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_parser(commands)
     _log_to_stderr()
     try:
-        args, args.overrides = parser.parse_known_args(argv)
-        if args.overrides and args.command != "train":
-            parser.error(f"unrecognized arguments: {' '.join(args.overrides)}")
+        args, unknown = parser.parse_known_args(argv)
+        if unknown and args.command != "train":
+            parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+        args.overrides = unknown
         args.run(args)
     except (UsageError, OSError) as error:
         print(f"tidar: error: {' '.join(str(error).splitlines())}", file=sys.stderr)

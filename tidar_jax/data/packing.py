@@ -22,10 +22,12 @@ def pack(documents: Sequence[str], tokenizer: Tokenizer, end: list[int], seq_len
         for first in range(0, len(documents), DOCUMENTS_AT_ONCE)
         for ids in tokenizer.encode_all(list(documents[first : first + DOCUMENTS_AT_ONCE]))
     ]
-    document = np.repeat(np.arange(1, len(encoded) + 1, dtype=np.int32), list(map(len, encoded)))
-    tokens, document = (
-        np.pad(flat, (0, -len(flat) % seq_len)).reshape(-1, seq_len)
-        for flat in (np.concatenate(encoded), document)
-    )
-    columns = zip(tokens, document, document > 0, strict=True)
-    return [dict(zip(("tokens", "document", "scored"), row, strict=True)) for row in columns]
+    owners = np.repeat(np.arange(1, len(encoded) + 1, dtype=np.int32), list(map(len, encoded)))
+
+    def in_rows(flat: np.ndarray) -> np.ndarray:
+        return np.pad(flat, (0, -len(flat) % seq_len)).reshape(-1, seq_len)
+
+    return [
+        {"tokens": tokens, "document": document, "scored": document > 0}
+        for tokens, document in zip(in_rows(np.concatenate(encoded)), in_rows(owners), strict=True)
+    ]

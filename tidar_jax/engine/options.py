@@ -11,23 +11,29 @@ class DecodeOptions(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     mode: Literal["tidar", "ar"] | None = Field(
-        None, description="tidar or ar; by default tidar if the model can draft"
+        default=None, description="tidar or ar; by default tidar if the model can draft"
     )
-    max_new_tokens: int = Field(256, ge=1, description="the longest reply")
-    temperature: float = Field(0, ge=0, description="0 is greedy")
-    top_k: int | None = Field(None, ge=0, description="sample from the k likeliest tokens")
+    max_new_tokens: int = Field(default=256, ge=1, description="the longest reply")
+    temperature: float = Field(default=0, ge=0, description="0 is greedy")
+    top_k: int | None = Field(default=None, ge=0, description="sample from the k likeliest tokens")
     top_p: float | None = Field(
-        None, gt=0, le=1, description="then from the likeliest that make up this mass"
+        default=None, gt=0, le=1, description="then from the likeliest that make up this mass"
     )
-    seed: list[int] | int | None = Field(None, description="prompt i gets seed + i; fresh if unset")
+    seed: list[int] | int | None = Field(
+        default=None, description="prompt i gets seed + i; fresh if unset"
+    )
     stop: list[Annotated[str, Field(min_length=1)]] = Field(
-        [], description="a string that ends the reply"
+        default=[], description="a string that ends the reply"
     )
     draft_len: int | None = Field(
-        None, ge=1, le=MAX_DRAFT_LEN, description="K, the anchor included"
+        default=None, ge=1, le=MAX_DRAFT_LEN, description="K, the anchor included"
     )
-    layout: Literal["quadratic"] | None = Field(None, description="how a step spends its tokens")
-    verify: Literal["coupled"] = Field("coupled", description="the rule that accepts drafts")
+    layout: Literal["quadratic"] | None = Field(
+        default=None, description="how a step spends its tokens"
+    )
+    verify: Literal["coupled"] = Field(
+        default="coupled", description="the rule that accepts drafts"
+    )
 
     @field_validator("stop", mode="before")
     @classmethod

@@ -34,9 +34,9 @@ def pack(matrix: np.ndarray) -> Packed:
     outputs, inputs = matrix.shape
     narrow = matrix.astype(jnp.bfloat16, copy=False)
     exact = narrow is matrix or np.array_equal(narrow.astype(np.float32), matrix)
-    rows = narrow.view(np.uint16) if exact else matrix.astype(np.float32, copy=False)
+    rows: np.ndarray = narrow.view(np.uint16) if exact else matrix.astype(np.float32, copy=False)
     rows = np.pad(rows, ((0, -outputs % (2 * PANEL_WIDTH)), (0, 0)))  # panels are read in pairs
-    panels = rows.reshape(-1, PANEL_WIDTH, inputs)
+    panels: np.ndarray = rows.reshape(-1, PANEL_WIDTH, inputs)
     if exact:
         panels = panels[:, :HALF] | (panels[:, HALF:].astype(np.uint32) << 16)
     return Packed(jax.device_put(np.ascontiguousarray(panels.swapaxes(1, 2))), (outputs, inputs))

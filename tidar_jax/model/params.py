@@ -74,7 +74,7 @@ def mean_mask(backbone: Weights, count: int = 1) -> np.ndarray:
 
 def shortlist_weights(backbone: Weights, token_ids: np.ndarray) -> Weights:
     """The rows of the output matrix that a drafter predicts over."""
-    readout = backbone.get("readout", backbone["embedding"])
+    readout = backbone["readout" if "readout" in backbone else "embedding"]
     return {"token_ids": token_ids.astype(np.int32), "readout": readout[token_ids]}
 
 

@@ -70,7 +70,7 @@ class Transformer(nn.Module):
         clean_len = layout.clean_len
         rotation = rope.rotation(layout.position, self.config)
         visible = layout.sees if cache is None else cache.visible(layout)
-        layer_caches = list(cache.layers) if cache else [None] * self.config.layers
+        layer_caches = list(cache.layers if cache else (None,) * self.config.layers)
         embedded = self.embed(tokens)
 
         x = embedded[:, :clean_len]

@@ -1,6 +1,6 @@
 """The training config. Unknown keys are refused, and so are settings that cannot work together."""
 
-from typing import Literal, Self
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic import NonNegativeFloat as Weight
@@ -27,7 +27,9 @@ class ModelSection(Section):
     """A pretrained model, or the shape of a new one."""
 
     pretrained: str | None = None
-    vocab_size: int = Field(2048, ge=260)  # the 256 bytes and the end token always have an id
+    vocab_size: int = Field(
+        default=2048, ge=260
+    )  # the 256 bytes and the end token always have an id
     width: Size = 192
     layers: Size = 4
     heads: Size = 6
@@ -36,7 +38,7 @@ class ModelSection(Section):
     context_len: Size = 1024
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check(self) -> "ModelSection":
         if self.pretrained:
             for key, field in type(self).model_fields.items():
                 if key != "pretrained" and getattr(self, key) != field.default:
@@ -47,7 +49,7 @@ class ModelSection(Section):
 
 
 class DrafterSection(Section):
-    draft_len: int = Field(4, ge=2, le=32)
+    draft_len: int = Field(default=4, ge=2, le=32)
     layers: Size | None = None
     """Masks run through this many of the last layers, or through all."""
     adapter_rank: Count = 0
@@ -58,14 +60,14 @@ class DrafterSection(Section):
 class DataSection(Section):
     train: str | None = None
     """Documents for the joint recipe; prompts for the drafter recipe, which can do without."""
-    seq_len: int = Field(256, ge=8)
+    seq_len: int = Field(default=256, ge=8)
 
 
 class AnswersSection(Section):
     """What the frozen backbone writes for its drafter to learn from."""
 
     count: Size = 1000
-    max_new_tokens: int = Field(128, ge=4)
+    max_new_tokens: int = Field(default=128, ge=4)
     temperature: Weight = 0
     state_budget_gb: Weight = 8
 
@@ -90,7 +92,7 @@ class Loss(Section):
     greedy_temperature: Weight = 0
     distill_temperature: Positive = 2
     top_k_tokens: Size = 8
-    slot_decay: float = Field(1, gt=0, le=1)
+    slot_decay: float = Field(default=1, gt=0, le=1)
     """Slot j of a block has the weight `slot_decay ** j`."""
 
     @property
@@ -113,7 +115,7 @@ class Stage(Section):
     clip_norm: Positive = 1
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check(self) -> "Stage":
         if 0 < self.steps <= self.warmup_steps:
             raise ValueError(f"warmup_steps {self.warmup_steps} must be below steps {self.steps}")
         if not (self.loss.ar or self.loss.mask_terms):
@@ -124,7 +126,7 @@ class Stage(Section):
 class TrainConfig(Section):
     format_version: Literal[1] = 1
     recipe: Literal["joint", "drafter"] = "joint"
-    seed: int = Field(0, ge=0, lt=2**31)
+    seed: int = Field(default=0, ge=0, lt=2**31)
     dtype: Literal["float32", "bfloat16"] | None = None
     model: ModelSection = ModelSection()
     drafter: DrafterSection = DrafterSection()
@@ -141,7 +143,7 @@ class TrainConfig(Section):
         return sum(stage.steps for stage in self.stages.values())
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check(self) -> "TrainConfig":
         if not self.total_steps:
             raise ValueError("stages has no steps")
         if self.recipe == "drafter":

@@ -1,0 +1,38 @@
+import json
+import shutil
+
+import pytest
+
+import tidar_jax
+from tests.support import REFERENCES
+from tidar_jax.checkpoints import drafter_file
+
+
+def test_a_drafter_loads_by_its_file_or_its_run(joint_run, drafter_run, drafter_model):
+    for drafter in (drafter_run, drafter_run / "drafter.safetensors"):
+        model = tidar_jax.load(joint_run, drafter=drafter, dtype="float32")
+        assert tidar_jax.decode(model, "One day") == tidar_jax.decode(drafter_model, "One day")
+
+
+def test_a_wrong_drafter_is_refused(drafter_run, joint_run):
+    with pytest.raises(ValueError, match="another backbone"):
+        tidar_jax.load(REFERENCES / "qwen2", drafter=drafter_run)
+    with pytest.raises(ValueError, match="not a drafter"):
+        tidar_jax.load(joint_run, drafter=REFERENCES / "qwen2" / "model.safetensors")
+
+
+def test_a_newer_drafter_format_is_refused(drafter_run, tmp_path, monkeypatch):
+    contents = drafter_file.read(drafter_run)
+    with monkeypatch.context() as later:
+        later.setattr(drafter_file, "FORMAT_VERSION", 2)
+        drafter_file.write(tmp_path / "drafter.safetensors", contents)
+    with pytest.raises(ValueError, match="format version 2"):
+        tidar_jax.load(tmp_path)
+
+
+def test_a_newer_checkpoint_format_is_refused(joint_run, tmp_path):
+    run = shutil.copytree(joint_run, tmp_path / "run")
+    [path] = run.glob("checkpoints/*/description/metadata")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
+    with pytest.raises(ValueError, match="format version 2"):
+        tidar_jax.load(run)

@@ -1,0 +1,133 @@
+import json
+import shutil
+
+import huggingface_hub
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import tidar_jax
+from tests.support import REFERENCES, causal_logits, require
+from tidar_jax.checkpoints.hf_config import read_config
+from tidar_jax.checkpoints.huggingface import EMBEDDING, READOUT, download
+from tidar_jax.checkpoints.sources import read_model
+from tidar_jax.errors import UsageError
+
+
+def assert_equals_transformers(model, name, vocabulary_stride=1):
+    reference = load_file(REFERENCES / f"{name}.safetensors")
+    logits = causal_logits(model.params, reference["prompt"].astype(np.int32))
+    np.testing.assert_allclose(
+        logits[:, ::vocabulary_stride], reference["logits"], atol=1e-3, rtol=0
+    )
+    [completion] = tidar_jax.decode(model, [reference["prompt"]], max_new_tokens=32)
+    assert completion.token_ids == reference["greedy"].tolist()
+
+
+def edited(tmp_path, name, tensors=None, **settings):
+    """A copy of a reference model. A setting or a tensor that is given as None is removed."""
+    folder = shutil.copytree(REFERENCES / name, tmp_path / name)
+
+    def without_none(values):
+        return {key: value for key, value in values.items() if value is not None}
+
+    config = json.loads((folder / "config.json").read_text()) | settings
+    (folder / "config.json").write_text(json.dumps(without_none(config)), encoding="utf-8-sig")
+    if tensors:
+        weights = load_file(folder / "model.safetensors") | tensors
+        save_file(without_none(weights), folder / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize("kernels", ["auto", "off"])
+@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3"])
+def test_tiny_models_equal_transformers(monkeypatch, name, kernels):
+    monkeypatch.setenv("TIDAR_KERNELS", kernels)
+    assert_equals_transformers(tidar_jax.load(REFERENCES / name, dtype="float32"), name)
+
+
+def test_smollm2_equals_transformers():
+    try:
+        folder = download("HuggingFaceTB/SmolLM2-135M-Instruct")
+    except UsageError as error:
+        require(False, str(error))
+    model = tidar_jax.load(folder, dtype="float32")
+    chat = [{"role": "user", "content": "Why is the sky blue? Answer for a naïve child."}]
+    prompt = load_file(REFERENCES / "smollm2.safetensors")["prompt"]
+    assert model.tokenizer.encode_chat(chat) == prompt.tolist()
+    assert_equals_transformers(model, "smollm2", vocabulary_stride=128)
+
+
+@pytest.mark.parametrize(("name", "theta"), [("llama", 500), ("qwen2", 300)])
+def test_old_and_new_config_styles_agree(tmp_path, name, theta):
+    rope = json.loads((REFERENCES / name / "config.json").read_text())["rope_parameters"]
+    old_style = {
+        "rope_theta": rope.pop("rope_theta"),
+        "rope_scaling": rope if name == "llama" else None,
+    }
+    old = read_config(edited(tmp_path, name, rope_parameters=None, **old_style))
+    assert old == read_config(REFERENCES / name) and old.rope_theta == theta
+
+
+def test_every_end_token_is_used_and_the_pad_token_is_an_ordinary_one(tmp_path):
+    reference = load_file(REFERENCES / "qwen3.safetensors")
+    prompt, greedy = reference["prompt"].tolist(), reference["greedy"].tolist()
+    in_prompt = next(token for token in prompt if token not in greedy)
+    folder = edited(tmp_path, "qwen3", eos_token_id=in_prompt, pad_token_id=in_prompt)
+    assert read_config(folder).end_tokens == (in_prompt,)
+    generation = {"eos_token_id": [in_prompt, greedy[5]], "pad_token_id": in_prompt}
+    (folder / "generation_config.json").write_text(json.dumps(generation))
+    completion, _ = tidar_jax.decode(tidar_jax.load(folder, dtype="float32"), [prompt, [1]])
+    assert completion.token_ids == greedy[: greedy.index(greedy[5]) + 1]
+    assert completion.finish_reason == "stop"
+
+
+def test_tied_embeddings_with_a_copy_in_the_file(tmp_path):
+    embedding = load_file(REFERENCES / "qwen2" / "model.safetensors")[EMBEDDING]
+    folder = edited(tmp_path, "qwen2", {READOUT: embedding.copy()})
+    assert "readout" not in read_model(folder).backbone
+    assert_equals_transformers(tidar_jax.load(folder, dtype="float32"), "qwen2")
+
+
+def test_tied_embeddings_with_another_matrix_in_the_file_use_it(tmp_path):
+    folder = edited(tmp_path, "qwen3", tie_word_embeddings=True)
+    assert_equals_transformers(tidar_jax.load(folder, dtype="float32"), "qwen3")
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"tensors": {READOUT: None}}, "no lm_head.weight"),
+        ({"tensors": {"model.layers.0.mlp.up_proj.bias": np.zeros(40)}}, "up_proj.bias"),
+        ({"intermediate_size": 41}, "config.json implies"),
+        ({"hidden_size": None}, "hidden_size"),
+        ({"model_type": "gpt2"}, "gpt2"),
+        ({"architectures": ["Qwen3ForSequenceClassification"]}, "SequenceClassification"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+    ],
+)
+def test_what_is_wrong_or_not_implemented_is_refused_by_name(tmp_path, changes, cause):
+    with pytest.raises(ValueError, match=cause):
+        tidar_jax.load(edited(tmp_path, "qwen3", **changes))
+
+
+def test_cut_or_pickled_weights_are_refused(tmp_path):
+    weights = edited(tmp_path, "qwen3") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(ValueError, match="cut short"):
+        tidar_jax.load(weights.parent)
+    weights.rename(weights.with_name("pytorch_model.bin"))
+    with pytest.raises(ValueError, match="pickled"):
+        tidar_jax.load(weights.parent)
+
+
+def test_an_unknown_name_is_refused(monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    for name in ("nobody/no-such-model", "/no/such/folder"):
+        with pytest.raises(ValueError, match="is not a folder, and not a model"):
+            tidar_jax.load(name)

@@ -1,0 +1,84 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT
+from tidar_jax import decode
+from tidar_jax.cli.main import main
+from tidar_jax.cli.train import parse_overrides
+
+
+def test_serve_prints_the_text_and_says_what_it_ran_on(joint_run, joint_model):
+    flags = ["--max-new-tokens", "12", "--temperature", "1", "--seed", "3", "--dtype", "float32"]
+    command = [
+        sys.executable,
+        "serve/serve.py",
+        "--model",
+        joint_run,
+        "--prompt",
+        "One day",
+        *flags,
+    ]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+    [expected] = decode(joint_model, "One day", max_new_tokens=12, temperature=1, seed=3)
+    assert result.stdout == expected.text + "\n"
+    assert joint_model.compute_path in result.stderr
+
+
+def test_decoding_imports_no_training_library():
+    code = "import sys, tidar_jax.cli.main; print({'grain', 'orbax.checkpoint'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"
+
+
+def test_the_train_launcher_reports_a_mistake_in_one_line():
+    command = [sys.executable, "train/train.py", "--config", "smoke", "--model.widht", "8"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 2
+    assert result.stderr.endswith("tidar: error: smoke: model.widht: unknown key\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("", "command"),
+        ("train --config smoke --data.train missing.txt", "missing.txt"),
+        ("train --config smoke --mesh.fsdp 4096", "devices"),
+        ("train --config smoke --data.seq_len 9999", "context"),
+        ("train --config smoke --seed", "--seed needs a value"),
+        ("serve --model . --prompt a", "no config.json"),
+        ("serve --model . --prompt a --top-p 2", "top_p"),
+        ("serve --model . --prompt a --dtype int8", "dtype"),
+        ("serve --model . --prompt a --temprature 1", "temprature"),
+        ("bench decode --limit 0", "--limit"),
+    ],
+)
+def test_a_mistake_is_one_line_and_leaves_nothing(arguments, cause, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(arguments.split()) == 2
+    out, error = capsys.readouterr()
+    assert cause in error and error.count("\n") == 1 and not out
+    assert not list(tmp_path.iterdir())
+
+
+def test_overrides():
+    arguments = ["--a.b-c", "1e-3", "--d=--e", "--f", "null"]
+    assert parse_overrides(arguments) == {"a.b_c": "1e-3", "d": "--e", "f": None}
+
+
+def test_bench_decode_races_both_modes(joint_run, tmp_path, capsys):
+    (tmp_path / "prompts.txt").write_text("Mina had a red\nOtto the bear\n")
+    command = f"bench decode --model {joint_run} --prompts {tmp_path}/prompts.txt --draft-len 3"
+    assert main(f"{command} --dtype float32 --show --json {tmp_path}/out.json".split()) == 0
+    ar, tidar = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert ar["tokens_per_step"] == 1 < tidar["tokens_per_step"] and tidar["identical"] == "2/2"
+    assert "| TiDAR K=3" in capsys.readouterr().out
+
+
+def test_bench_slots_times_each_count_against_one_token(joint_run, tmp_path):
+    assert (
+        main(f"bench slots --model {joint_run} --tokens 4 --json {tmp_path}/out.json".split()) == 0
+    )
+    one, four = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert (one["tokens"], one["times_one_token"], four["tokens"]) == (1, 1, 4) and four["ms"] > 0

@@ -1,0 +1,112 @@
+"""The promise: whatever the drafter, K or batch, a seed gives AR's tokens."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import tidar_jax
+from tests.support import causal_logits, padded, story_prompts
+from tidar_jax import Settings, decode, decode_tokens
+from tidar_jax.decoding.loop import advance
+from tidar_jax.decoding.prefill import prefill
+
+ROWS, NEW_TOKENS = 32, 60
+SAMPLING = {"greedy": {}, "sampled": {"temperature": 1.3, "top_k": 40, "top_p": 0.98}}
+
+
+@pytest.fixture(params=["joint_model", "drafter_model"])
+def model(request):
+    return request.getfixturevalue(request.param)
+
+
+@functools.cache
+def ar_alone(model, sampling):
+    options = {"mode": "ar", "max_new_tokens": NEW_TOKENS, **SAMPLING[sampling]}
+    prompts = story_prompts(model, ROWS)
+    return [decode(model, [p], seed=row, **options)[0].token_ids for row, p in enumerate(prompts)]
+
+
+def started(model, draft_len, sampling):
+    settings = Settings.create(ROWS, max_new_tokens=NEW_TOKENS, **SAMPLING[sampling])
+    return prefill(model.params, *padded(story_prompts(model, ROWS), 256), settings, draft_len)
+
+
+def each_reply(state, values):
+    rows = zip(np.asarray(values), state.prompt_len.tolist(), state.reply_len.tolist(), strict=True)
+    return [row[start : start + count].tolist() for row, start, count in rows]
+
+
+def test_ar_equals_a_slow_pass_with_no_cache(joint_model):
+    prompts, replies = story_prompts(joint_model, ROWS), ar_alone(joint_model, "greedy")
+    for prompt, reply in zip(prompts, replies, strict=True):
+        [text], [length] = padded([prompt + reply], 128)
+        best = np.argmax(causal_logits(joint_model.params, text), -1)
+        assert best[len(prompt) - 1 : length - 1].tolist() == reply
+
+
+@pytest.mark.parametrize("draft_len", range(2, 9))
+def test_tidar_equals_ar_in_a_ragged_batch_at_every_acceptance_count(model, draft_len):
+    for sampling in SAMPLING:
+        state = advance(model.params, started(model, draft_len, sampling), NEW_TOKENS)
+        assert each_reply(state, state.tokens) == ar_alone(model, sampling)
+        # The last step of a reply may be cut short, so it tells nothing.
+        emitted = [np.bincount(steps)[1:-1] for steps in each_reply(state, state.step_of_token)]
+        assert set(np.concatenate(emitted) - 1) == set(range(draft_len)), sampling
+
+
+@pytest.mark.parametrize("draft_len", range(2, 9))
+def test_tidar_equals_ar_alone(request, draft_len):
+    model = request.getfixturevalue("joint_model" if draft_len % 2 else "drafter_model")
+    for sampling, options in SAMPLING.items():
+        options = options | {"draft_len": draft_len, "max_new_tokens": NEW_TOKENS}
+        for row, prompt in enumerate(story_prompts(model, ROWS)):
+            [completion] = decode(model, [prompt], seed=row, **options)
+            assert completion.token_ids == ar_alone(model, sampling)[row]
+
+
+@pytest.mark.parametrize("kernels", ["auto", "off"])
+def test_garbage_in_every_invalid_slot_changes_nothing(
+    drafter_run, drafter_model, monkeypatch, kernels
+):
+    monkeypatch.setenv("TIDAR_KERNELS", kernels)
+    model = tidar_jax.load(drafter_run, dtype="float32")
+    assert kernels == "auto" or model.compute_path.startswith("XLA")
+
+    @jax.jit
+    def spoil(state):
+        invalid = (jnp.arange(state.capacity) >= state.cache.length[:, None])[..., None, None]
+        garbage = 1e6 * jax.random.normal(jax.random.key(0), state.cache.layers[0].keys.shape)
+        layers = jax.tree.map(lambda half: jnp.where(invalid, garbage, half), state.cache.layers)
+        return state.replace(cache=state.cache.replace(layers=layers))
+
+    clean = advance(model.params, started(model, 4, "sampled"), NEW_TOKENS)
+    state = started(model, 4, "sampled")
+    while state.active.any():
+        state = advance(model.params, spoil(state), 1)
+    assert each_reply(state, state.tokens) == ar_alone(drafter_model, "sampled")
+    np.testing.assert_array_equal(state.step_of_token, clean.step_of_token)  # so the drafts too
+
+
+def test_decode_tokens_runs_inside_a_callers_jit_with_settings_for_each_row(joint_model):
+    tokens, lengths = padded([*story_prompts(joint_model, ROWS)[:2], [0]], 40)
+    lengths[2] = 0
+
+    @jax.jit
+    def mine(params, tokens, lengths, temperature):
+        settings = Settings.create(
+            3, temperature=temperature, top_k=40, top_p=0.98, max_new_tokens=[9, 99, 9]
+        )
+        return decode_tokens(params, tokens, lengths, settings, output_len=20, draft_len=3)
+
+    ids, counts, steps = mine(joint_model.params, tokens, lengths, jnp.array([0, 1.3, 0]))
+    expected = [
+        ar_alone(joint_model, "greedy")[0][:9],
+        ar_alone(joint_model, "sampled")[1][:20],
+        [],
+    ]
+    np.testing.assert_array_equal(ids, padded(expected, 20)[0])
+    assert counts.tolist() == [len(reply) for reply in expected]
+    assert 0 < steps[1] < counts[1] - 1 and steps[2] == 0

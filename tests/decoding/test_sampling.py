@@ -1,0 +1,60 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import special, stats
+
+from tidar_jax import Settings
+from tidar_jax.decoding.sampling import gumbel, keep_top, sample
+
+
+def law(logits, temperature, top_k, top_p):
+    """The filtered distribution, by sorting."""
+    order = np.argsort(-logits)[: top_k or None]
+    mass = special.softmax(logits[order].astype(np.float64) / temperature)
+    kept = np.cumsum(mass) - mass < top_p
+    probabilities = np.zeros(len(logits))
+    probabilities[order[kept]] = mass[kept] / mass[kept].sum()
+    return probabilities
+
+
+def test_filters_equal_sorting_with_settings_for_each_row():
+    logits = np.random.default_rng(0).normal(size=(7, 1, 300)).astype(np.float32)
+    top_k, top_p = [0, 1, 40, 0, 40, 999, 0], [1, 1, 1, 0.8, 0.5, 1, 1e-9]
+    kept = np.isfinite(keep_top(jnp.asarray(logits), jnp.array(top_k), jnp.array(top_p)))
+    for row in range(7):
+        np.testing.assert_array_equal(
+            kept[row, 0], law(logits[row, 0], 1, top_k[row], top_p[row]) > 0
+        )
+
+
+@pytest.mark.parametrize(("temperature", "top_k", "top_p"), [(1, 0, 1), (0.6, 8, 0.9), (2, 5, 1)])
+def test_successive_samples_follow_the_exact_joint_law(temperature, top_k, top_p):
+    logits, rows = np.random.default_rng(1).normal(0, 0.7, 12).astype(np.float32), 60_000
+    settings = Settings.create(rows, temperature=temperature, top_k=top_k, top_p=top_p)
+    index = jnp.tile(jnp.arange(2), (rows, 1))
+    first, second = jax.jit(sample)(
+        jnp.tile(logits, (rows, 2, 1)), jnp.arange(12), index, settings
+    ).T
+    counts = np.bincount(first * 12 + second, minlength=144)
+    one = law(logits, temperature, top_k, top_p)
+    expected = rows * np.outer(one, one).ravel()
+    assert not counts[expected == 0].any()
+    assert stats.chisquare(counts[expected > 0], expected[expected > 0]).pvalue > 1e-3
+
+
+def test_noise_is_gumbel_and_belongs_to_the_token_id():
+    seed, index = jnp.array([7], jnp.uint32), jnp.array([[3]])
+    whole = gumbel(seed, index, jnp.arange(50_000))[0, 0]
+    assert stats.kstest(whole, "gumbel_r").pvalue > 1e-3
+    shortlist = jnp.array([40_000, 5, 77])
+    np.testing.assert_allclose(gumbel(seed, index, shortlist)[0, 0], whole[shortlist], rtol=1e-5)
+
+
+def test_a_greedy_row_stays_greedy_beside_a_sampled_one():
+    logits, index = (
+        jnp.tile(jnp.array([0.0, 0.1, 0.1]), (2, 50, 1)),
+        jnp.tile(jnp.arange(50), (2, 1)),
+    )
+    tokens = sample(logits, jnp.array([7, 8, 9]), index, Settings.create(2, temperature=[0, 1]))
+    assert set(tokens[0].tolist()) == {8} and set(tokens[1].tolist()) == {7, 8, 9}

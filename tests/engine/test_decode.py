@@ -1,0 +1,129 @@
+import numpy as np
+import pytest
+
+import tidar_jax
+from tests.support import REFERENCES, story_prompts, traces
+from tidar_jax import decode
+from tidar_jax.engine import plan, runtime
+from tidar_jax.engine.batch import Batch
+
+
+def test_many_prompts_share_a_few_rows_and_give_what_they_give_alone(joint_model, monkeypatch):
+    prompts = story_prompts(joint_model, 20)
+    prompts[3] = (prompts[1] * 20)[:520]  # in a larger cache bucket than the rest
+    options = {"max_new_tokens": 30, "temperature": 1.0, "stop": "."}
+    alone = [
+        decode(joint_model, [p], seed=5 + i, mode="ar", **options)[0] for i, p in enumerate(prompts)
+    ]
+
+    cache_bytes, advance = [], Batch.advance
+
+    def watched(batch, **settings):
+        cache_bytes.append(sum(2 * layer.keys.nbytes for layer in batch.state.cache.layers))
+        return advance(batch, **settings)
+
+    monkeypatch.setattr(Batch, "advance", watched)
+    monkeypatch.setattr(runtime, "cache_budget", lambda: 2_000_000)
+    together = decode(joint_model, prompts, seed=5, draft_len=3, **options)
+    assert [(c.text, c.token_ids) for c in together] == [(c.text, c.token_ids) for c in alone]
+    assert 1_000_000 < max(cache_bytes) <= 2_000_000
+    assert all(c.steps == len(c.token_ids) - 1 for c in alone)
+
+
+def test_settings_and_lengths_within_a_bucket_do_not_recompile(joint_model):
+    with traces() as first:
+        decode(joint_model, ["One", "Two"], max_new_tokens=3, draft_len=2)
+    with traces() as later:
+        decode(joint_model, ["A b c " * 20, "x"], max_new_tokens=200, draft_len=2)
+        options = {"temperature": 0.7, "top_k": 5, "top_p": 0.9, "seed": 2**40, "stop": "e"}
+        decode(joint_model, ["One", "Two"], max_new_tokens=10**12, draft_len=2, **options)
+    assert first and not later
+
+
+def test_seeds(joint_model):
+    def texts(seed):
+        options = {"mode": "ar", "temperature": 3, "max_new_tokens": 20, "seed": seed}
+        return [c.token_ids for c in decode(joint_model, ["One", "One"], **options)]
+
+    assert texts(7) == texts([7, 8]) == texts([8, 7])[::-1] != texts([7, 7])
+    assert texts(None) != texts(None)
+
+
+def test_forms_of_prompt(joint_model):
+    ids = joint_model.tokenizer.encode("One day")
+    [expected] = decode(joint_model, "One day", max_new_tokens=8)
+    for prompts in ([ids], [tuple(ids)], np.array([ids]), iter(["One day"])):
+        assert decode(joint_model, prompts, max_new_tokens=np.int64(8)) == [expected]
+    assert expected.steps < 7  # it drafts without being asked to
+    assert decode(joint_model, []) == []
+
+
+def test_an_untrained_model_warns_and_is_still_exact():
+    model = tidar_jax.load(REFERENCES / "qwen2", dtype="float32")
+    [ar] = decode(model, [[1, 2, 3]], max_new_tokens=20)
+    with pytest.warns(UserWarning, match="not trained to draft"):
+        [tidar] = decode(model, [[1, 2, 3]], max_new_tokens=20, mode="tidar")
+    assert tidar.token_ids == ar.token_ids and (ar.steps, ar.text) == (19, "")
+    with pytest.raises(ValueError, match="no tokenizer"):
+        decode(model, "text")
+
+
+def test_bfloat16_stays_close_to_float32(drafter_run, drafter_model):
+    narrow = tidar_jax.load(drafter_run, dtype="bfloat16")
+    assert narrow.params.weights["backbone"]["embedding"].dtype == "bfloat16"
+    prompt, options = "Mina had a red kite. One windy", {"max_new_tokens": 8, "draft_len": 4}
+    assert (
+        decode(narrow, prompt, **options)[0].text
+        == decode(drafter_model, prompt, **options)[0].text
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("mode", "fast"),
+        ("max_new_tokens", 0),
+        ("max_new_tokens", 2.5),
+        ("temperature", -1),
+        ("temperature", float("nan")),
+        ("top_k", -1),
+        ("top_p", 0),
+        ("seed", [1, 2]),
+        ("stop", [""]),
+        ("draft_len", 10**6),
+        ("layout", "spiral"),
+        ("verify", "never"),
+        ("temprature", 1),
+    ],
+)
+def test_a_bad_option_is_named(joint_model, name, value):
+    with pytest.raises(ValueError, match=name):
+        decode(joint_model, "One", **{name: value})
+
+
+@pytest.mark.parametrize(
+    ("prompts", "cause"),
+    [
+        ([""], "empty"),
+        (["fine", []], r"prompts\[1\]: the prompt is empty"),
+        ([[1, 512]], "from 0 to 511"),
+        ([[-1]], "from 0 to 511"),
+        ([1, 2], "a prompt is"),
+        ([[1.5]], "a prompt is"),
+        (None, "prompts must be"),
+        ([[{"role": "user", "content": "Hi"}]], "no chat template"),
+        (["x" * 10**7], "characters"),
+        (["\ud800"], "Unicode"),
+    ],
+    ids=range(10),
+)
+def test_a_bad_prompt_is_named(joint_model, prompts, cause):
+    with pytest.raises(ValueError, match=cause):
+        decode(joint_model, prompts)
+
+
+def test_rows_are_bucketed_and_bounded(joint_model, monkeypatch):
+    assert [plan.rows_for(joint_model.params, count, 100) for count in (1, 3, 4, 5)] == [1, 4, 4, 8]
+    assert plan.rows_for(joint_model.params, 10**6, 100) <= plan.MAX_ROWS_ACCELERATOR
+    monkeypatch.setattr(runtime, "cache_budget", lambda: 0)
+    assert plan.rows_for(joint_model.params, 100, 100) == 1

@@ -1,0 +1,75 @@
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tidar_jax.kernels import attention
+
+
+def inputs(head_dim, heads=6, tokens=5, slots=70):
+    rng = np.random.default_rng(0)
+    queries = 3 * rng.normal(size=(2, tokens, heads, head_dim))
+    keys, values = rng.normal(size=(2, 2, slots, 2, head_dim))
+    visible = rng.random((2, tokens, slots)) < rng.random((2, tokens, 1))
+    visible[0, 0] = False
+    visible[..., 3] = True
+    return (*(jnp.asarray(x, jnp.float32) for x in (queries, keys, values)), jnp.asarray(visible))
+
+
+def test_plain_attention_equals_jax_own():
+    queries, keys, values, visible = inputs(16)
+    with jax.default_matmul_precision("highest"):
+        expected = jax.nn.dot_product_attention(queries, keys, values, mask=visible[:, None])
+    actual = attention.plain_attention(queries, keys, values, visible)
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(("head_dim", "heads"), [(8, 2), (64, 6), (80, 4), (128, 8), (12, 2)])
+def test_cpu_kernel_equals_its_plain_twin(each_kernel_build, head_dim, heads):
+    arrays = inputs(head_dim, heads)
+    actual = attention.attend(*arrays, cpu_kernel=True)
+    np.testing.assert_allclose(actual, attention.plain_attention(*arrays), atol=2e-5)
+
+
+def test_cpu_kernel_never_uses_hidden_slots(each_kernel_build):
+    queries, keys, values, visible = inputs(64)
+    visible = visible.at[..., 0].set(False).at[..., 40:].set(False)
+    hidden = ~visible.any(1)[..., None, None]
+    poisoned = (jnp.where(hidden, jnp.nan, x) for x in (keys, values))
+    np.testing.assert_array_equal(
+        attention.cpu_attention(queries, *poisoned, visible),
+        attention.cpu_attention(queries, keys, values, visible),
+    )
+
+
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs an NVIDIA GPU")
+def test_fused_attention_equals_its_plain_twin():
+    *arrays, visible = inputs(64, tokens=6)
+    arrays = [x.astype(jnp.bfloat16) for x in arrays]
+    fused, plain = (
+        version(*arrays, visible).astype(jnp.float32)
+        for version in (attention.fused_attention, attention.plain_attention)
+    )
+    np.testing.assert_allclose(fused, plain, atol=0.05)
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "tokens", "fused"),
+    [
+        ("9.0", jnp.bfloat16, 6, True),
+        ("9.0", jnp.float32, 6, False),
+        ("9.0", jnp.bfloat16, 5, False),
+        ("7.5", jnp.bfloat16, 6, False),
+        ("gfx942", jnp.bfloat16, 6, False),
+    ],
+)
+def test_cudnn_is_chosen_only_where_it_runs(monkeypatch, capability, dtype, tokens, fused):
+    *arrays, visible = inputs(64, tokens=tokens)
+    arrays, calls = [x.astype(dtype) for x in arrays], []
+    card = types.SimpleNamespace(compute_capability=capability)
+    monkeypatch.setattr(jax, "local_devices", lambda: [card])
+    monkeypatch.setattr(attention, "fused_attention", lambda q, *_: calls.append(q) or q)
+    attention.attend(*arrays, visible)
+    assert bool(calls) == fused

@@ -1,0 +1,82 @@
+"""What several test files share."""
+
+import contextlib
+import dataclasses
+import os
+from pathlib import Path
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tidar_jax.data.sources import read_documents
+from tidar_jax.model import layout as layouts
+from tidar_jax.model.config import BackboneConfig
+from tidar_jax.model.params import Params, init_weights, shortlist_weights
+from tidar_jax.model.transformer import Transformer
+
+ROOT = Path(__file__).parents[1]
+REFERENCES = ROOT / "tests" / "references"
+TINY = BackboneConfig(
+    vocab_size=50, width=32, layers=2, heads=4, kv_heads=2, head_dim=8, mlp_width=48, context_len=64
+)
+
+
+def require(present, reason):
+    """Skips on a machine that lacks something, except in CI, which must have it."""
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def random_params(drafting):
+    """Every weight is random, also those that start at zero, so that each one matters."""
+    module, rng = Transformer(TINY, drafting), np.random.default_rng(0)
+    shapes = nn.unbox(jax.eval_shape(lambda: init_weights(module, jax.random.key(0))))
+    weights = jax.tree.map(lambda s: rng.normal(s.ndim == 1, 0.2, s.shape).astype("f4"), shapes)
+    if size := drafting.shortlist_size:
+        shortlist = rng.permutation(TINY.vocab_size)[:size]
+        weights["shortlist"] = shortlist_weights(weights["backbone"], shortlist)
+    return Params(module, jax.tree.map(jnp.asarray, weights))
+
+
+@jax.jit
+def causal_logits(params, tokens):
+    """One plain pass, with no cache and no masks."""
+    layout = layouts.causal(jnp.zeros(1, jnp.int32), len(tokens))
+    return params.logits(params.forward(tokens[None], layout).hidden[0])
+
+
+def story_prompts(model, count):
+    """Pieces of the shipped stories, from 1 to 40 tokens long."""
+    rng = np.random.default_rng(0)
+    stories = [model.tokenizer.encode(story) for story in read_documents("builtin:stories")]
+    starts, lengths = rng.integers(0, 30, count), [1, 40, *rng.integers(2, 30, count)]
+    return [stories[i % len(stories)][at : at + lengths[i]] for i, at in enumerate(starts)]
+
+
+def padded(prompts, width):
+    tokens = np.array([np.pad(prompt, (0, width - len(prompt))) for prompt in prompts], np.int32)
+    return tokens, np.array([len(prompt) for prompt in prompts], np.int32)
+
+
+def with_config(model, **changes):
+    module = model.params.module.clone(config=dataclasses.replace(model.params.config, **changes))
+    return dataclasses.replace(model, params=model.params.replace(module=module))
+
+
+@contextlib.contextmanager
+def traces():
+    """Collects an entry for each function that JAX lowers for compilation."""
+    events = []
+
+    def note(event, duration, **details):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            events.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        yield events
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)

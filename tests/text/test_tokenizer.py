@@ -1,0 +1,62 @@
+import json
+
+import pytest
+from tokenizers.processors import TemplateProcessing
+
+from tidar_jax.errors import UsageError
+from tidar_jax.text.chat import render
+from tidar_jax.text.stop import cut_at_stop
+from tidar_jax.text.tokenizer import END_OF_TEXT, read_tokenizer, train_tokenizer
+
+CHAT = [{"role": "user", "content": "<b>{{ 7 * 7 }}"}]
+TEMPLATE = "{{ bos_token }}{% generation %}{{ messages[0].content }}{% endgeneration %}"
+
+
+@pytest.fixture
+def tokenizer():
+    return train_tokenizer(["the cat sat on the mat"] * 3, 300)
+
+
+def test_a_trained_tokenizer_spells_any_text(tokenizer, tmp_path):
+    tokenizer.save(tmp_path)
+    text = " naïve 猫\n"
+    assert read_tokenizer(tmp_path).decode(tokenizer.encode(text)) == text
+    assert len(tokenizer.encode("the cat")) == 2
+
+
+@pytest.mark.parametrize("kept_as", ["string", "list", "file"])
+def test_templates_wherever_they_are_kept_add_the_start_token_once(tokenizer, tmp_path, kept_as):
+    tokenizer.backend.post_processor = TemplateProcessing(
+        f"{END_OF_TEXT} $A", special_tokens=[(END_OF_TEXT, 0)]
+    )
+    tokenizer.backend.enable_truncation(2)
+    tokenizer.save(tmp_path)
+    named = [{"name": "tools", "template": "no"}, {"name": "default", "template": TEMPLATE}]
+    template = {"string": TEMPLATE, "list": named, "file": "outdated"}[kept_as]
+    settings = {"chat_template": template, "bos_token": {"content": END_OF_TEXT}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    if kept_as == "file":
+        (tmp_path / "chat_template.jinja").write_text(TEMPLATE)
+    loaded = read_tokenizer(tmp_path)
+    ids = loaded.encode_chat(CHAT)
+    assert ids == loaded.encode(CHAT[0]["content"]) and ids.count(0) == 1
+    assert loaded.decode(ids) == CHAT[0]["content"]
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        ("{{ messages.__class__.__name__ }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+    ],
+)
+def test_templates_run_in_a_sandbox_and_may_refuse(template, cause):
+    with pytest.raises(UsageError, match=cause):
+        render(template, CHAT, {})
+
+
+def test_the_earliest_stop_string_wins(tokenizer):
+    ids = tokenizer.encode("the cat sat on the mat")
+    assert cut_at_stop(tokenizer, ids, ["mat", "t s"]) == (ids[:3], "the ca")
+    assert cut_at_stop(tokenizer, ids, ["dog"]) is None

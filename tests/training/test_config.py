@@ -1,0 +1,48 @@
+import pytest
+
+from tidar_jax.errors import UsageError
+from tidar_jax.training.config_file import SHIPPED, dump_config, read_config
+
+
+@pytest.mark.parametrize("path", sorted(SHIPPED.rglob("*.yaml")), ids=lambda path: path.stem)
+def test_shipped_configs_survive_being_resolved_and_saved(path, tmp_path):
+    config = read_config(path, {"data.train": "stories.txt"})
+    (tmp_path / "config.yaml").write_text(dump_config(config))
+    again = read_config(tmp_path / "config.yaml")
+    assert again == config and list(again.stages) == list(config.stages)
+
+
+def test_a_file_overrides_its_base_and_flags_override_both(tmp_path):
+    text = "base: smoke\r\n\r\nstages:\r\n  ar: {learning_rate: 3e-4, steps: 5}\r\n"
+    (tmp_path / "mine.yaml").write_bytes(text.encode("utf-8-sig"))
+    stage = read_config(tmp_path / "mine.yaml", {"stages.ar.steps": "7"}).stages["ar"]
+    assert (stage.learning_rate, stage.steps, stage.loss.ar) == (3e-4, 7, 1)
+
+
+@pytest.mark.parametrize(
+    ("config", "overrides", "cause"),
+    [
+        ("smoke", {"model.widht": 8}, "model.widht: unknown key"),
+        ("smoke", {"stages.ar.steps": "many"}, "stages.ar.steps"),
+        ("smoke", {"stages.ar.warmup_steps": 31}, "warmup_steps 31"),
+        ("smoke", {"stages.ar.loss": {"ar": 0, "greedy": 1}}, "collapsing"),
+        ("smoke", {"model.heads": 5}, "heads"),
+        ("smoke", {"model.pretrained": "any"}, "cannot be set for a pretrained"),
+        ("smoke", {"format_version": 2}, "format_version"),
+        ("drafter", {"stages.draft.loss.ar": 1}, "frozen"),
+        ("tinystories/cpu", {}, "data.train"),
+        ("smok", {}, "shipped ones are .*smoke"),
+    ],
+)
+def test_mistakes_are_named(config, overrides, cause):
+    with pytest.raises(UsageError, match=cause):
+        read_config(config, overrides)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"), [("base: bad.yaml", "its own base"), ("a: [", "YAML"), ("", "keys")]
+)
+def test_broken_files_are_named(tmp_path, text, cause):
+    (tmp_path / "bad.yaml").write_text(text)
+    with pytest.raises(UsageError, match=cause):
+        read_config(tmp_path / "bad.yaml")

@@ -1,0 +1,83 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import tidar_jax
+from tests.support import REFERENCES, random_params
+from tidar_jax.errors import UsageError
+from tidar_jax.files import read_log
+from tidar_jax.model.config import DrafterConfig
+from tidar_jax.training import states
+from tidar_jax.training.answers import Answer, read_prompt_file, write_answers
+from tidar_jax.training.config import DataSection
+from tidar_jax.training.config_file import read_config
+from tidar_jax.training.loop import train
+
+
+def test_the_answers_are_the_backbones_own_and_the_drafter_learns_them(drafter_run, drafter_model):
+    rows = read_log(drafter_run / "answers.jsonl")[:16]
+    completions = tidar_jax.decode(
+        drafter_model, [row["prompt"] for row in rows], max_new_tokens=40, draft_len=4
+    )
+    assert [c.token_ids for c in completions] == [row["reply"] for row in rows]
+    assert sum(len(c.token_ids) - 1 for c in completions) > 2 * sum(c.steps for c in completions)
+
+
+def test_answering_goes_on_where_a_kill_stopped_it(
+    drafter_run, drafter_config, joint_model, tmp_path
+):
+    whole = write_answers(
+        joint_model,
+        None,
+        drafter_config,
+        shutil.copy(drafter_run / "answers.jsonl", tmp_path / "a"),
+    )
+    lines = (tmp_path / "a").read_text().splitlines(keepends=True)
+    (tmp_path / "b").write_text("".join(lines[:48]) + lines[48][:20])
+    resumed = write_answers(joint_model, None, drafter_config, tmp_path / "b")
+    assert [a.tokens.tolist() for a in resumed] == [a.tokens.tolist() for a in whole]
+    assert len(read_log(tmp_path / "b")) == 64
+
+
+def test_prompts_from_a_file_skip_the_long_and_name_the_bad(drafter_config, joint_model, tmp_path):
+    path = tmp_path / "prompts.jsonl"
+    config = drafter_config.model_copy(update={"data": DataSection(train=str(path), seq_len=64)})
+    rows = [{"prompt": "One day"}, {"prompt": "long " * 99}, {"prompt": [5, 6]}]
+    path.write_text("\n".join(map(json.dumps, rows)))
+    assert read_prompt_file(joint_model, config) == [
+        joint_model.tokenizer.encode("One day"),
+        [5, 6],
+    ]
+    path.write_text('{"prompt": "fine"}\n{"prompt": [99999]}')
+    with pytest.raises(UsageError, match="line 2: token ids"):
+        read_prompt_file(joint_model, config)
+
+
+def test_states_stay_within_the_budget_and_are_reused(tmp_path, monkeypatch):
+    params = random_params(DrafterConfig(3, 1, entry_layer=1))
+    answers = [Answer(np.arange(start, start + 10, dtype=np.int32), 3) for start in range(3)]
+    all_kept = states.StateRows(params, answers, 16, tmp_path / "all.npy", 10**6)
+    one_kept = states.StateRows(params, answers, 16, tmp_path / "one.npy", 3000)
+    assert one_kept.kept == 1 and (tmp_path / "one.npy").stat().st_size <= 3000
+    np.testing.assert_equal(one_kept[2], all_kept[2])
+
+    monkeypatch.setattr(states, "_read_chunk", None)
+    reopened = states.StateRows(params, answers, 16, tmp_path / "all.npy", 10**6)
+    np.testing.assert_equal(reopened[2], all_kept[2])
+
+
+def test_a_full_depth_drafter_for_a_folder_with_no_tokenizer(tmp_path):
+    overrides = {
+        "model.pretrained": str(REFERENCES / "qwen3"),
+        "data.seq_len": 32,
+        "drafter": {"head_width": 0, "shortlist_size": 0},
+        "answers": {"count": 1, "max_new_tokens": 16},
+        "stages.draft": {"steps": 60, "learning_rate": 2e-2, "warmup_steps": 0},
+    }
+    train(read_config("drafter", overrides), tmp_path)
+    [answer] = read_log(tmp_path / "answers.jsonl")
+    model = tidar_jax.load(REFERENCES / "qwen3", drafter=tmp_path / "drafter.safetensors")
+    [completion] = tidar_jax.decode(model, [answer["prompt"]], max_new_tokens=16, draft_len=4)
+    assert completion.token_ids == answer["reply"] and completion.steps <= 6
