@@ -63,6 +63,8 @@ def test_an_untrained_model_warns_and_is_still_exact():
     [ar] = decode(model, [[1, 2, 3]], max_new_tokens=20)
     with pytest.warns(UserWarning, match="not trained to draft"):
         [tidar] = decode(model, [[1, 2, 3]], max_new_tokens=20, mode="tidar")
+    with pytest.warns(UserWarning, match="not trained to draft"):
+        assert decode(model, [[1, 2, 3]], max_new_tokens=20, draft_len=2) == [tidar]
     assert tidar.token_ids == ar.token_ids and (ar.steps, ar.text) == (19, "")
     with pytest.raises(ValueError, match="no tokenizer"):
         decode(model, "text")

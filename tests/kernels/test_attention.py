@@ -44,9 +44,14 @@ def test_cpu_kernel_never_uses_hidden_slots(each_kernel_build):
     )
 
 
-@pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs an NVIDIA GPU")
-def test_fused_attention_equals_its_plain_twin():
-    *arrays, visible = inputs(64, tokens=6)
+@pytest.mark.parametrize("tokens", [1, 6])
+def test_fused_attention_equals_its_plain_twin(monkeypatch, tokens):
+    if jax.default_backend() != "gpu":  # checks our call, with XLA standing in for cuDNN
+        real = jax.nn.dot_product_attention
+        monkeypatch.setattr(
+            jax.nn, "dot_product_attention", lambda *x, mask, implementation: real(*x, mask=mask)
+        )
+    *arrays, visible = inputs(64, tokens=tokens)
     arrays = [x.astype(jnp.bfloat16) for x in arrays]
     fused, plain = (
         version(*arrays, visible).astype(jnp.float32)
@@ -56,7 +61,7 @@ def test_fused_attention_equals_its_plain_twin():
 
 
 @pytest.mark.parametrize(
-    ("capability", "dtype", "tokens", "fused"),
+    ("capability", "dtype", "slots", "fused"),
     [
         ("9.0", jnp.bfloat16, 6, True),
         ("9.0", jnp.float32, 6, False),
@@ -65,8 +70,8 @@ def test_fused_attention_equals_its_plain_twin():
         ("gfx942", jnp.bfloat16, 6, False),
     ],
 )
-def test_cudnn_is_chosen_only_where_it_runs(monkeypatch, capability, dtype, tokens, fused):
-    *arrays, visible = inputs(64, tokens=tokens)
+def test_cudnn_is_chosen_only_where_it_runs(monkeypatch, capability, dtype, slots, fused):
+    *arrays, visible = inputs(64, tokens=1, slots=slots)
     arrays, calls = [x.astype(dtype) for x in arrays], []
     card = types.SimpleNamespace(compute_capability=capability)
     monkeypatch.setattr(jax, "local_devices", lambda: [card])

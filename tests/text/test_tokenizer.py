@@ -60,3 +60,4 @@ def test_the_earliest_stop_string_wins(tokenizer):
     ids = tokenizer.encode("the cat sat on the mat")
     assert cut_at_stop(tokenizer, ids, ["mat", "t s"]) == (ids[:3], "the ca")
     assert cut_at_stop(tokenizer, ids, ["dog"]) is None
+    assert cut_at_stop(tokenizer, [ids[0], 0, ids[1]], [END_OF_TEXT]) == ([ids[0], 0], "the")

@@ -41,6 +41,21 @@ def test_answering_goes_on_where_a_kill_stopped_it(
     assert len(read_log(tmp_path / "b")) == 64
 
 
+def test_a_further_stage_costs_only_the_drafters_work(drafter_run, tmp_path, monkeypatch):
+    run = shutil.copytree(drafter_run, tmp_path / "run")
+    (run / "drafter.safetensors").unlink()
+    monkeypatch.setattr(states, "_read_chunk", None)
+    monkeypatch.setattr("tidar_jax.training.answers.as_finished", None)
+    train(read_config(run / "config.yaml"), run)
+    trained = (drafter_run / "drafter.safetensors").read_bytes()
+    assert (run / "drafter.safetensors").read_bytes() == trained
+
+    more = {"stages.more": {"steps": 10, "blocks": 4, "loss": {"greedy": 1}}}
+    train(read_config(run / "config.yaml", more), run)
+    assert read_log(run / "metrics.jsonl")[-1]["stage"] == "more"
+    assert (run / "drafter.safetensors").read_bytes() != trained
+
+
 def test_prompts_from_a_file_skip_the_long_and_name_the_bad(drafter_config, joint_model, tmp_path):
     path = tmp_path / "prompts.jsonl"
     config = drafter_config.model_copy(update={"data": DataSection(train=str(path), seq_len=64)})

@@ -64,9 +64,13 @@ def test_another_config_or_another_folder_is_refused_untouched(smoke_run, tmp_pa
     with pytest.raises(UsageError, match=r"model\.width was 64 and is now 32"):
         train(read_config("smoke", {"model.width": 32}), smoke_run)
     assert (smoke_run / "config.yaml").read_text() == before
-    (tmp_path / "config.json").write_text("{}")
-    with pytest.raises(UsageError, match="not a run folder"):
-        train(read_config("smoke"), tmp_path)
+    with pytest.raises(UsageError, match=r"stages\.ar\.steps was 30 and is now 40"):
+        train(read_config("smoke", {"stages.ar.steps": 40}), smoke_run)
+    for name in ("config.json", "config.yaml", "tokenizer.json"):
+        (tmp_path / name).write_text("{}")
+        with pytest.raises(UsageError, match=f"not a run folder, but has {name}"):
+            train(read_config("smoke"), tmp_path)
+        (tmp_path / name).unlink()
 
 
 def test_a_pretrained_model_trains_on_in_bfloat16(joint_run, tmp_path):
@@ -81,15 +85,18 @@ def test_a_pretrained_model_trains_on_in_bfloat16(joint_run, tmp_path):
     )
     train(read_config(tmp_path / "more.yaml"), tmp_path / "run")
     first, *_, last = read_log(tmp_path / "run" / "metrics.jsonl")
-    assert first["ar"] < 1 and last["diffusion"] < first["diffusion"]
+    assert first["ar"] < 1 and last["loss"] < first["loss"]
+    assert first["diffusion"] < 4  # it kept its trained mask: a new one scores over 6
     assert read_model(tmp_path / "run").backbone["embedding"].dtype == np.float32
 
 
-def test_a_run_that_diverges_saves_nothing(tmp_path):
+def test_a_run_that_diverges_saves_nothing_and_can_be_corrected(tmp_path):
     with pytest.raises(UsageError, match="not finite"):
         train(read_config("smoke", {"stages.ar.learning_rate": 1e30, "log_every": 100}), tmp_path)
     with pytest.raises(UsageError, match="no checkpoint"):
         tidar_jax.load(tmp_path)
+    train(read_config("smoke", {"stages.tidar.steps": 0}), tmp_path)
+    assert len(losses(tmp_path)) == 30
 
 
 ON_FOUR_DEVICES = """

@@ -2,6 +2,7 @@
 
 import functools
 import time
+from pathlib import Path
 from typing import Any
 
 from tidar_jax.bench.decode import Lap, Runner, run_lap, take_turns
@@ -27,6 +28,8 @@ class _Clock:
 def race(
     model: Model, source: str, prompts: list[Any], options: DecodeOptions
 ) -> dict[str, list[Lap]]:
+    if Path(source, "config.yaml").exists():
+        raise UsageError(f"transformers cannot load the run folder {source}; name its backbone")
     try:
         import torch
         import transformers

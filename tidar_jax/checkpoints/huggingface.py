@@ -36,14 +36,15 @@ HUB_FILES = [
 def download(name: str) -> Path:
     """The model's folder in the hub's cache. What we cannot run is refused before its weights."""
     try:
-        config = Path(huggingface_hub.hf_hub_download(name, "config.json"))
-    except (OSError, ValueError, huggingface_hub.errors.EntryNotFoundError) as error:
-        reason = str(error).strip().splitlines()[0]
+        read_config(Path(huggingface_hub.hf_hub_download(name, "config.json")).parent)
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=HUB_FILES))
+    except UsageError:
+        raise
+    except Exception as error:  # the hub's errors and its HTTP client's share no base class
+        reason = str(error).strip().partition("\n")[0]
         raise UsageError(
             f"{name!r} is not a folder, and not a model that Hugging Face gave us: {reason}"
         ) from None
-    read_config(config.parent)
-    return Path(huggingface_hub.snapshot_download(name, allow_patterns=HUB_FILES))
 
 
 def read(folder: Path) -> StoredModel:

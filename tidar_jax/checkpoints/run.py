@@ -61,12 +61,19 @@ class Checkpoints(ocp.CheckpointManager):
         return self.restore(step, args=args)[item]
 
 
+def latest_step(run_dir: Path) -> int:
+    """The step of the newest whole checkpoint, or 0."""
+    if not (run_dir / "checkpoints").exists():
+        return 0
+    with Checkpoints(run_dir) as checkpoints:
+        return checkpoints.latest_step() or 0
+
+
 def read(run_dir: Path) -> StoredModel:
     """The newest checkpoint of a joint run."""
-    checkpoints = Checkpoints(run_dir) if (run_dir / "checkpoints").exists() else None
-    if checkpoints is None or (step := checkpoints.latest_step()) is None:
+    if not (step := latest_step(run_dir)):
         raise UsageError(f"the run in {run_dir} has no checkpoint yet")
-    with checkpoints:
+    with Checkpoints(run_dir) as checkpoints:
         description = checkpoints.description(step)
         if description["drafter"]["shift"]:
             raise UsageError(f"the run in {run_dir} has no drafter.safetensors; resume it")

@@ -15,7 +15,7 @@ def add_parser(commands: Any) -> None:
         "Running the same command again resumes.",
     )
     parser.add_argument("--config", required=True, help="a YAML file, or a shipped config's name")
-    parser.add_argument("--run-dir", type=Path, help="by default runs/<the config's name>")
+    parser.add_argument("--run-dir", type=Path, help="by default runs/<the config file's stem>")
     parser.set_defaults(run=run)
 
 
@@ -40,5 +40,6 @@ def parse_overrides(arguments: list[str]) -> dict[str, str | None]:
         key, equals, value = argument[2:].partition("=")
         if not equals and (value := next(rest, "--")).startswith("--"):
             raise UsageError(f"--{key} needs a value")
-        overrides[key.replace("-", "_")] = None if value == "null" else value
+        section, dot, name = key.rpartition(".")  # a stage's name may have a hyphen of its own
+        overrides[section + dot + name.replace("-", "_")] = None if value == "null" else value
     return overrides

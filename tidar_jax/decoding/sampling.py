@@ -4,6 +4,8 @@ The noise depends on nothing else. So AR and TiDAR pick the same token from the 
 drafter that uses the same noise often picks it too (Daliri et al., arXiv 2408.07978).
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt32
@@ -36,15 +38,15 @@ def sample(
 def keep_top(scores: Scores, top_k: Int[Array, " batch"], top_p: Float[Array, " batch"]) -> Scores:
     """Applies top-k and then top-p, setting the other scores to minus infinity. Ties stay."""
 
-    def apply(scores: Scores, used: Array, weights: Array, target: Array) -> Scores:
+    def apply(scores: Scores, used: Array, weigh: Callable, target: Array) -> Scores:
         def filtered() -> Scores:
-            kept = _leaders(scores, weights, target[:, None, None]) | ~used[:, None, None]
+            kept = _leaders(scores, weigh(scores), target[:, None, None]) | ~used[:, None, None]
             return jnp.where(kept, scores, -jnp.inf)
 
         return jax.lax.cond(used.any(), filtered, lambda: scores)
 
-    scores = apply(scores, top_k > 0, jnp.ones(()), top_k)
-    return apply(scores, top_p < 1, jax.nn.softmax(scores), top_p)
+    scores = apply(scores, top_k > 0, jnp.ones_like, top_k)
+    return apply(scores, top_p < 1, jax.nn.softmax, top_p)
 
 
 def gumbel(

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
@@ -39,7 +40,8 @@ class Settings(struct.PyTreeNode):
         def per_row(value: Any, dtype: Any) -> Array:
             return jnp.broadcast_to(jnp.asarray(value, dtype), (batch,))
 
-        seeds = jnp.asarray(seed, jnp.uint32)
+        wrapped = jax.tree.map(lambda s: s % 2**32 if isinstance(s, int) else s, seed)
+        seeds = jnp.asarray(wrapped, jnp.uint32)
         return cls(
             max_new_tokens=per_row(max_new_tokens, jnp.int32),
             temperature=per_row(temperature, jnp.float32),

@@ -43,6 +43,7 @@ def decode_tokens(
             raise UsageError(f"{name} must be at least 1, not {value}")
     lengths = jnp.clip(lengths, 0, token_ids.shape[1]).astype(jnp.int32)
     room = output_len + headroom(params, draft_len)
+    room += -(token_ids.shape[1] + room) % 8  # fused attention wants a round capacity
     tokens = jnp.pad(token_ids.astype(jnp.int32), ((0, 0), (0, room)))
     settings = settings.replace(max_new_tokens=jnp.minimum(settings.max_new_tokens, output_len))
 

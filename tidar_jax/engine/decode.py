@@ -35,7 +35,7 @@ def as_finished(
     # Short prompts go first, so that the cache grows late.
     waiting = deque(sorted(enumerate(requests), key=lambda item: len(item[1].prompt)))
     longest_text = len(waiting[-1][1].prompt) + options.max_new_tokens
-    rows = plan.rows_for(model.params, len(requests), longest_text)
+    rows = plan.rows_for(model.params, len(requests), longest_text, options.draft_len or 1)
     batch = Batch(model, rows, plan.draft_len_for(model, options, rows))
     while waiting or batch.running:
         while waiting and len(batch.running) < rows:

@@ -46,7 +46,7 @@ def place(stored: StoredModel, dtype: Any) -> Model:
     runtime.keep_compilations()
     # An untrained mask is used as the backbone is used to: to predict the next token.
     drafter = stored.drafter or StoredDrafter(
-        DrafterConfig(draft_len=2, shift=1), {"masks": mean_mask(stored.backbone)}
+        DrafterConfig(draft_len=1, shift=1), {"masks": mean_mask(stored.backbone)}
     )
     weights = {"backbone": stored.backbone, "drafter": drafter.weights}
     if drafter.shortlist is not None:
@@ -64,4 +64,4 @@ def _choose_path(dtype: Any) -> tuple[bool, str]:
         return False, "XLA on the CPU (the kernels take float32 only)"
     if instructions := native.instruction_set():
         return True, f"CPU kernels ({instructions})"
-    return False, "XLA on the CPU (the kernels are not built, or TIDAR_KERNELS is off)"
+    return False, "XLA on the CPU (the kernels are not available, or TIDAR_KERNELS is off)"

@@ -30,19 +30,20 @@ def capacity_for(params: Params, length: int, draft_len: int) -> int:
     return min(max(MIN_CAPACITY, bucket(length + room)), whole_context)
 
 
-def rows_for(params: Params, prompts: int, longest_text: int) -> int:
+def rows_for(params: Params, prompts: int, longest_text: int, draft_len: int = 1) -> int:
     """A bucket of rows whose cache fits the memory budget even if every row runs to its limit."""
     config = params.config
     slot_bytes = 2 * config.layers * config.kv_heads * config.head_dim
     slot_bytes *= jnp.dtype(params.module.dtype).itemsize
-    fitting = runtime.cache_budget() // (slot_bytes * capacity_for(params, longest_text, 1))
+    fitting = runtime.cache_budget() // (slot_bytes * capacity_for(params, longest_text, draft_len))
     most = MAX_ROWS_CPU if runtime.on_cpu() else MAX_ROWS_ACCELERATOR
     return min(bucket(prompts), max(bucket(fitting + 1) // 2, 1), most)
 
 
 def draft_len_for(model: Model, options: DecodeOptions, rows: int) -> int:
     """1 for AR. Else the user's K, or the longest trained one that fits the device's free slots."""
-    if (options.mode or ("tidar" if model.can_draft else "ar")) == "ar":
+    wanted = model.can_draft or options.draft_len or options.layout
+    if options.mode == "ar" or not (options.mode or wanted):
         return 1
     if not model.can_draft:
         warnings.warn(

@@ -56,7 +56,7 @@ def make_requests(model: Model, prompts: Any, options: DecodeOptions) -> list[Re
     requests = []
     for index, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True)):
         try:
-            requests.append(Request(encode(model, prompt), options, seed % 2**32))
+            requests.append(Request(encode(model, prompt), options, seed))
         except UsageError as error:
             raise UsageError(f"prompts[{index}]: {error}") from None
     return requests

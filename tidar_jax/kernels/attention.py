@@ -44,13 +44,15 @@ def cpu_attention(queries: Queries, keys: Keys, values: Keys, visible: Visible) 
 
 def fused_attention(queries: Queries, keys: Keys, values: Keys, visible: Visible) -> Queries:
     """cuDNN's flash attention, which never stores the scores."""
+    tokens = queries.shape[1]
+    even = jnp.minimum(jnp.arange(tokens + tokens % 2), tokens - 1)  # see _cudnn_fits
     return jax.nn.dot_product_attention(
-        queries, keys, values, mask=visible[:, None], implementation="cudnn"
-    )
+        queries[:, even], keys, values, mask=visible[:, None, even], implementation="cudnn"
+    )[:, :tokens]
 
 
 def _cudnn_fits(queries: Queries, keys: Keys) -> bool:
-    _, tokens, _, head_dim = queries.shape
+    head_dim = queries.shape[-1]
     # Only NVIDIA cards give their capability as "major.minor"; flash attention starts at 8.0.
     major, dot, _ = str(getattr(jax.local_devices()[0], "compute_capability", "")).partition(".")
     return (
@@ -58,6 +60,6 @@ def _cudnn_fits(queries: Queries, keys: Keys) -> bool:
         and queries.dtype == jnp.bfloat16
         and head_dim % 8 == 0
         and head_dim <= 128
-        and tokens % 2 == 0  # with a mask, cuDNN differentiates even lengths only
+        # With a mask, cuDNN differentiates even lengths only. An odd query is cheap to repeat.
         and keys.shape[1] % 2 == 0
     )

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,15 +17,18 @@ MAX_DEFAULT_THREADS = 8
 
 
 def instruction_set() -> str | None:
-    """Returns "avx2" or "portable", or None if the kernels are not built or are switched off."""
+    """Returns "avx2" or "portable", or None if the kernels are missing or switched off."""
     choice = os.environ.get("TIDAR_KERNELS", "auto")
     if choice not in ("auto", "portable", "off"):
         raise UsageError(f"TIDAR_KERNELS must be auto, portable or off, not {choice!r}")
     if choice == "off" or not _path("portable").exists():
         return None
-    if choice == "auto" and _path("avx2").exists() and _library("portable").tidar_cpu_has_avx2():
-        return "avx2"
-    return "portable"
+    try:
+        has_avx2 = _library("portable").tidar_cpu_has_avx2()
+    except OSError as error:  # built against another C++ runtime, say
+        warnings.warn(f"the CPU kernels do not load: {error}", stacklevel=2)
+        return None
+    return "avx2" if choice == "auto" and has_avx2 and _path("avx2").exists() else "portable"
 
 
 def kernel(name: str, result_shapes: Any) -> Callable[..., Any]:

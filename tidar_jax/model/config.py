@@ -40,7 +40,7 @@ class DrafterConfig:
     """How masks enter the backbone, and how their final states become drafts."""
 
     draft_len: int
-    """The K that it was trained for, the anchor included."""
+    """The K that it was trained for, the anchor included; 1 if it is untrained."""
     shift: int
     """The mask at position p predicts token p + shift: 0 in the joint recipe, else 1."""
     mask_embeddings: int = 1

@@ -75,7 +75,11 @@ class Layer(nn.Module):
         seen = LayerCache(keys, values)
         if cache is not None and cache_length is not None:
             seen = cache.write(seen, cache_length)
-        mixed = attend(queries, seen.keys, seen.values, visible, cpu_kernel=self.cpu_kernels)
+        queries, keys, values = (  # cuDNN wants all three sharded alike
+            nn.with_logical_constraint(part, ("batch", None, "heads", None))
+            for part in (queries, seen.keys, seen.values)
+        )
+        mixed = attend(queries, keys, values, visible, cpu_kernel=self.cpu_kernels)
         x = x + linear("attention_out", mixed.reshape(*x.shape[:2], -1))[0]
 
         gate, up = linear("mlp_in", self._norm("mlp_norm", x))

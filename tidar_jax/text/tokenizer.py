@@ -40,8 +40,8 @@ class Tokenizer:
     def encode_chat(self, messages: chat.Messages) -> list[int]:
         return self.encode(self.render_chat(messages), add_special_tokens=False)
 
-    def decode(self, token_ids: Sequence[int]) -> str:
-        return self.backend.decode(list(token_ids), skip_special_tokens=True)
+    def decode(self, token_ids: Sequence[int], *, special_tokens: bool = False) -> str:
+        return self.backend.decode(list(token_ids), skip_special_tokens=not special_tokens)
 
     def save(self, folder: Path) -> None:
         settings = {"chat_template": self.chat_template, **self.special_tokens}

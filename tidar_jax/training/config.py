@@ -142,6 +142,15 @@ class TrainConfig(Section):
     def total_steps(self) -> int:
         return sum(stage.steps for stage in self.stages.values())
 
+    def timeline(self) -> list[tuple[str, Stage, int]]:
+        """Each stage that has steps, with its name and the number of steps before it."""
+        stages, begin = [], 0
+        for name, stage in self.stages.items():
+            if stage.steps:
+                stages.append((name, stage, begin))
+                begin += stage.steps
+        return stages
+
     @model_validator(mode="after")
     def _check(self) -> "TrainConfig":
         if not self.total_steps:

@@ -1,5 +1,6 @@
 """The drafter recipe: a frozen backbone answers prompts, and only the masks learn from that."""
 
+import logging
 from pathlib import Path
 
 import jax
@@ -23,6 +24,8 @@ from tidar_jax.training.recipe import Recipe, drafter_config
 from tidar_jax.training.run_folder import RunFolder
 from tidar_jax.training.states import StateRows
 
+log = logging.getLogger(__name__)
+
 
 def prepare(config: TrainConfig, run: RunFolder, mesh: Mesh) -> Recipe:
     source = config.model.pretrained
@@ -34,8 +37,9 @@ def prepare(config: TrainConfig, run: RunFolder, mesh: Mesh) -> Recipe:
     model = place(stored, dtype)
     prompts = read_prompt_file(model, config)
     run.start(stored.tokenizer)
+    log.info("The backbone runs on %s", model.compute_path)
 
-    answers = write_answers(model, prompts, config, run.path / "answers.jsonl")
+    answers = write_answers(model, prompts, config, run.answers)
     reader = Params(model.params.module.clone(drafting=drafting), model.params.weights)
     budget = int(config.answers.state_budget_gb * 1e9)
     rows = StateRows(reader, answers, config.data.seq_len, run.path / "states.npy", budget)

@@ -43,10 +43,8 @@ def train(config: TrainConfig, run_dir: Path) -> None:
         Checkpoints(run_dir, config.keep_checkpoints) as checkpoints,
     ):
         trainer = Trainer(config, recipe, mesh, run, checkpoints)
-        end = 0
-        for name, stage in config.stages.items():
-            begin, end = end, end + stage.steps
-            if trainer.step < end:
+        for name, stage, begin in config.timeline():
+            if trainer.step < begin + stage.steps:
                 trainer.run_stage(name, stage, begin)
 
 
@@ -69,6 +67,7 @@ class Trainer:
             log.info("Resuming after step %d of %d", self.step, config.total_steps)
             self.can_draft = checkpoints.description(self.step)["can_draft"]
             self.weights = checkpoints.read(self.step, "weights", self.weights)
+            recipe.on_checkpoint(self.weights)
         run.rewind_metrics(self.step)
 
     def run_stage(self, name: str, stage: Stage, begin: int) -> None:

@@ -25,7 +25,7 @@ def initial_weights(recipe: Recipe, mesh: Mesh, seed: int) -> tuple[Weights, Wei
         if path[0] in recipe.trained and path not in given
     }
 
-    def create(key: jax.Array) -> Weights:
+    def create(key: jax.Array) -> dict[tuple[str, ...], jax.Array]:
         everything = traverse_util.flatten_dict(nn.unbox(init_weights(module, key)))
         return {path: everything[path] for path in fresh}
 

@@ -1,0 +1,17 @@
+import ctypes
+
+import pytest
+
+import tidar_jax
+from tests.support import REFERENCES
+from tidar_jax.kernels import native
+
+
+@pytest.mark.filterwarnings("ignore:the CPU kernels do not load")
+@pytest.mark.parametrize("content", [None, b"not a library"], ids=["missing", "broken"])
+def test_without_the_kernels_a_model_runs_on_xla_and_says_so(monkeypatch, tmp_path, content):
+    if content:
+        (tmp_path / "kernels.so").write_bytes(content)
+    monkeypatch.setattr(native, "_path", lambda _: tmp_path / "kernels.so")
+    monkeypatch.setattr(native, "_library", lambda name: ctypes.CDLL(native._path(name)))
+    assert tidar_jax.load(REFERENCES / "qwen2", dtype="float32").compute_path.startswith("XLA")
