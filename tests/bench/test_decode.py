@@ -1,9 +1,11 @@
 import jax
-import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from tidar_jax import Completion
 from tidar_jax.bench.decode import Lap, repetition, summarise, take_turns
+from tidar_jax.engine.options import DecodeOptions
+from tidar_jax.engine.requests import Request
 
 
 def test_figures_leave_out_the_prefill_and_its_token():
@@ -26,8 +28,9 @@ def test_a_lap_that_compiled_is_run_again():
     double, calls = jax.jit(lambda x: 2 * x), []
 
     def runner(request):
-        calls.append(double(jnp.ones(request)))
+        calls.append(double(request.prompt))
         return Lap(Completion("", [], "length", len(calls)), 0.0, 0.0)
 
-    laps = take_turns({"only": runner}, [3, 3])["only"]
+    request = Request(np.arange(3), DecodeOptions(), seed=0)
+    laps = take_turns({"only": runner}, [request, request])["only"]
     assert [lap.completion.steps for lap in laps] == [2, 3]

@@ -12,6 +12,7 @@ AR is the same step with K = 1 and no masks.
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from tidar_jax.decoding.copying import continuation
 from tidar_jax.decoding.sampling import sample
 from tidar_jax.decoding.state import DecodeState
 from tidar_jax.model import layout as layouts
@@ -108,9 +109,17 @@ def redraft(
         logits = params.draft_logits(block[:, slots], previous)
         return sample(logits, params.draft_vocabulary, output_index[:, slots], state.settings)
 
-    if not params.drafting.head_width:  # no mask needs its neighbour's draft: one product
+    copy_match = params.drafting.copy_match
+    if not (params.drafting.head_width or copy_match):  # no draft needs the one before it
         return state.replace(drafts=draft(slice(None), state.drafts))
-    chain = [jnp.take_along_axis(state.tokens, state.cache.length[:, None], axis=1)]
+
+    rows, text, drafts = jnp.arange(len(block)), state.tokens, []
     for slot in range(count):
-        chain.append(draft(slice(slot, slot + 1), chain[-1]))
-    return state.replace(drafts=jnp.hstack(chain[1:]))
+        known = state.cache.length + 1 + slot
+        guess = draft(slice(slot, slot + 1), text[rows, known - 1][:, None])[:, 0]
+        if copy_match:
+            copied, matched = continuation(text, known)
+            guess = jnp.where(matched >= copy_match, copied, guess)
+        text = text.at[rows, known].set(guess, mode="drop")
+        drafts.append(guess)
+    return state.replace(drafts=jnp.stack(drafts, axis=1))

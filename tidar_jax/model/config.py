@@ -50,6 +50,8 @@ class DrafterConfig:
     head_width: int = 0
     shortlist_size: int = 0
     """Drafts come from this many frequent tokens, or from all if 0."""
+    copy_match: int = 0
+    """A draft is copied where this many of the last tokens occur earlier; 0 is never."""
 
     def block_len(self, draft_len: int) -> int:
         """Masks in a block. Without a shift, the first predicts the anchor and drafts nothing."""

@@ -8,6 +8,8 @@ from pydantic import NonNegativeInt as Count
 from pydantic import PositiveFloat as Positive
 from pydantic import PositiveInt as Size
 
+from tidar_jax.decoding.copying import LONGEST_MATCH
+
 MASK_TERMS = (
     "diffusion",
     "kl_forward",
@@ -55,6 +57,7 @@ class DrafterSection(Section):
     adapter_rank: Count = 0
     head_width: Count = 0
     shortlist_size: Count = 0
+    copy_match: int = Field(default=0, ge=0, le=LONGEST_MATCH)
 
 
 class DataSection(Section):
@@ -164,8 +167,8 @@ class TrainConfig(Section):
     def _check_joint(self) -> None:
         if self.data.train is None:
             raise ValueError("data.train is not set: give --data.train FILE")
-        if self.drafter.shortlist_size:
-            raise ValueError("drafter.shortlist_size needs recipe: drafter")
+        if self.drafter.shortlist_size or self.drafter.copy_match:
+            raise ValueError("drafter.shortlist_size and drafter.copy_match need recipe: drafter")
         for name, stage in self.stages.items():
             if not (stage.loss.ar or stage.loss.diffusion):
                 raise ValueError(

@@ -41,4 +41,5 @@ def drafter_config(config: TrainConfig, backbone: BackboneConfig) -> DrafterConf
         adapter_rank=section.adapter_rank,
         head_width=section.head_width,
         shortlist_size=min(section.shortlist_size, backbone.vocab_size),
+        copy_match=section.copy_match,
     )

@@ -13,8 +13,15 @@ from tidar_jax.text.tokenizer import Tokenizer
 from tidar_jax.training.config import TrainConfig
 from tidar_jax.training.config_file import dump_config, read_config
 
-# These change how a run is computed or recorded, and not what it learns.
-FREE_ON_RESUME = ("mesh.", "log_every", "checkpoint_every", "keep_checkpoints", "answers.state_")
+# These change how a run is computed, recorded or decoded, and not what it learns.
+FREE_ON_RESUME = (
+    "mesh.",
+    "log_every",
+    "checkpoint_every",
+    "keep_checkpoints",
+    "answers.state_budget_gb",
+    "drafter.copy_match",
+)
 OWN_FILES = (
     "config.yaml",
     "config.json",

@@ -1,0 +1,39 @@
+import dataclasses
+
+import jax
+import numpy as np
+
+from tests.support import random_params
+from tidar_jax import Settings
+from tidar_jax.decoding.copying import LONGEST_MATCH, continuation
+from tidar_jax.decoding.prefill import prefill
+from tidar_jax.decoding.step import redraft
+from tidar_jax.model.config import DrafterConfig
+
+
+def slow_continuation(text):
+    for size in range(LONGEST_MATCH, 0, -1):
+        for at in range(len(text) - 1, size - 1, -1):
+            if text[at - size : at] == text[-size:]:
+                return text[at], size
+    return None, 0
+
+
+def test_the_longest_then_latest_match_equals_a_search():
+    rng = np.random.default_rng(0)
+    texts, lengths = rng.integers(0, 3, (300, 60), np.int32), rng.integers(1, 60, 300, np.int32)
+    tokens, counts = jax.device_get(jax.jit(continuation)(texts, lengths))
+    assert set(counts) == set(range(LONGEST_MATCH + 1))
+    for text, length, token, count in zip(texts.tolist(), lengths, tokens, counts, strict=True):
+        assert (token if count else None, count) == slow_continuation(text[:length])
+
+
+def test_a_long_enough_match_replaces_the_masks_drafts():
+    drafting = DrafterConfig(draft_len=5, shift=1)
+    masks_only = random_params(drafting)
+    copying = random_params(dataclasses.replace(drafting, copy_match=3))
+    texts = np.pad([[1, 2, 3, 1, 2, 3], [9, 2, 3, 1, 2, 3]], ((0, 0), (0, 74))).astype(np.int32)
+    state = prefill(masks_only, texts, np.array([5, 5], np.int32), Settings.create(2), 5)
+    state, block = state.replace(tokens=jax.device_put(texts)), np.ones((2, 4, 32), np.float32)
+    guessed, copied = (jax.jit(redraft)(p, state, block).drafts for p in (masks_only, copying))
+    assert copied.tolist() == [[1, 2, 3, 1], guessed[1].tolist()]
