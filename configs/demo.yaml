@@ -3,4 +3,4 @@ base: drafter.yaml
 data: {seq_len: 160}
 answers: {count: 128, max_new_tokens: 80}
 stages:
-  draft: {steps: 300}
+  draft: {steps: 200}

@@ -6,7 +6,8 @@ import jax
 import pytest
 
 import tidar_jax
-from tests.support import require
+from tests.support import require, story_prompts
+from tidar_jax.files import write_log
 from tidar_jax.kernels import native
 from tidar_jax.training.config_file import read_config
 from tidar_jax.training.loop import train
@@ -35,7 +36,7 @@ def joint_run(tmp_path_factory):
         "drafter.draft_len": 8,
         "model.context_len": 640,
         "stages.ar.steps": 0,
-        "stages.tidar.steps": 200,
+        "stages.tidar.steps": 300,
         "stages.tidar.learning_rate": 5e-3,
         "stages.tidar.blocks": 8,
         "log_every": 20,
@@ -46,15 +47,17 @@ def joint_run(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def drafter_config(joint_run):
+def drafter_config(tmp_path_factory, joint_run, joint_model):
+    prompts = tmp_path_factory.mktemp("prompts") / "prompts.jsonl"
+    write_log(prompts, [{"prompt": prompt} for prompt in story_prompts(joint_model, 32)])
     overrides = {
         "dtype": "float32",
         "model.pretrained": str(joint_run),
         "drafter": {"draft_len": 8, "layers": 1, "head_width": 64, "shortlist_size": 240},
-        "data.seq_len": 64,
-        "answers": {"count": 64, "max_new_tokens": 40},
+        "data": {"train": str(prompts), "seq_len": 80},
+        "answers": {"count": 32, "max_new_tokens": 40},
         "stages.draft": {
-            "steps": 200,
+            "steps": 300,
             "blocks": 8,
             "learning_rate": 1e-2,
             "loss": {"slot_decay": 1},

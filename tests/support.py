@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from tidar_jax.data.packing import pack
 from tidar_jax.data.sources import read_documents
 from tidar_jax.model import layout as layouts
 from tidar_jax.model.config import BackboneConfig
@@ -49,11 +50,10 @@ def causal_logits(params, tokens):
 
 
 def story_prompts(model, count):
-    """Pieces of the shipped stories, from 1 to 40 tokens long."""
-    rng = np.random.default_rng(0)
-    stories = [model.tokenizer.encode(story) for story in read_documents("builtin:stories")]
-    starts, lengths = rng.integers(0, 30, count), [1, 40, *rng.integers(2, 30, count)]
-    return [stories[i % len(stories)][at : at + lengths[i]] for i, at in enumerate(starts)]
+    """Openings of the rows that the test models trained on, from 1 to 40 tokens long."""
+    rows = pack(read_documents("builtin:stories"), model.tokenizer, [0], seq_len=64)
+    lengths = [1, 40, *np.random.default_rng(0).integers(2, 16, count)]
+    return [rows[index % len(rows)]["tokens"][: lengths[index]].tolist() for index in range(count)]
 
 
 def padded(prompts, width):

@@ -14,7 +14,7 @@ from tidar_jax.decoding.loop import advance
 from tidar_jax.decoding.prefill import prefill
 
 ROWS, NEW_TOKENS = 32, 60
-SAMPLING = {"greedy": {}, "sampled": {"temperature": 1.0, "top_k": 40, "top_p": 0.98}}
+SAMPLING = {"greedy": {}, "sampled": {"temperature": 0.8, "top_k": 40, "top_p": 0.98}}
 
 
 @pytest.fixture(params=["joint_model", "drafter_model"])
@@ -45,6 +45,7 @@ def test_ar_equals_a_slow_pass_with_no_cache(joint_model):
         [text], [length] = padded([prompt + reply], 128)
         best = np.argmax(causal_logits(joint_model.params, text), -1)
         assert best[len(prompt) - 1 : length - 1].tolist() == reply
+    assert replies != ar_alone(joint_model, "sampled")
 
 
 @pytest.mark.parametrize("draft_len", range(2, 9))
@@ -54,7 +55,7 @@ def test_tidar_equals_ar_in_a_ragged_batch_at_every_acceptance_count(model, draf
         # These drafters tend to be right or wrong throughout, so we also spoil a random draft.
         state = started(model, draft_len, sampling)
         while np.asarray(state.active).any():
-            spoiled = np.arange(draft_len - 1) == rng.integers(0, draft_len, (ROWS, 1))
+            spoiled = np.arange(draft_len - 1) == rng.integers(0, draft_len + 2, (ROWS, 1))
             drafts = jnp.asarray(np.asarray(state.drafts) ^ spoiled)
             state = advance(model.params, state.replace(drafts=drafts), 1)
         assert each_reply(state, state.tokens) == ar_alone(model, sampling)
@@ -107,7 +108,7 @@ def test_decode_tokens_runs_inside_a_callers_jit_with_settings_for_each_row(join
         )
         return decode_tokens(params, tokens, lengths, settings, output_len=20, draft_len=3)
 
-    ids, counts, steps = mine(joint_model.params, tokens, lengths, jnp.array([0, 1.0, 0]))
+    ids, counts, steps = mine(joint_model.params, tokens, lengths, jnp.array([0, 0.8, 0]))
     expected = [
         ar_alone(joint_model, "greedy")[0][:9],
         ar_alone(joint_model, "sampled")[1][:20],

@@ -17,7 +17,7 @@ from tidar_jax.training.loop import train
 
 
 def test_the_answers_are_the_backbones_own_and_the_drafter_learns_them(drafter_run, drafter_model):
-    rows = read_log(drafter_run / "answers.jsonl")[:16]
+    rows = read_log(drafter_run / "answers.jsonl")
     completions = tidar_jax.decode(
         drafter_model, [row["prompt"] for row in rows], max_new_tokens=40, draft_len=4
     )
@@ -25,20 +25,14 @@ def test_the_answers_are_the_backbones_own_and_the_drafter_learns_them(drafter_r
     assert sum(len(c.token_ids) - 1 for c in completions) > 2 * sum(c.steps for c in completions)
 
 
-def test_answering_goes_on_where_a_kill_stopped_it(
-    drafter_run, drafter_config, joint_model, tmp_path
-):
-    whole = write_answers(
-        joint_model,
-        None,
-        drafter_config,
-        shutil.copy(drafter_run / "answers.jsonl", tmp_path / "a"),
-    )
+def test_answering_its_own_prompts_goes_on_after_a_kill(drafter_config, joint_model, tmp_path):
+    whole = write_answers(joint_model, None, drafter_config, tmp_path / "a")
+    assert len({tuple(answer.tokens[: answer.prompt_len]) for answer in whole}) > 24
     lines = (tmp_path / "a").read_text().splitlines(keepends=True)
-    (tmp_path / "b").write_text("".join(lines[:48]) + lines[48][:20])
+    (tmp_path / "b").write_text("".join(lines[:8]) + lines[8][:20])
     resumed = write_answers(joint_model, None, drafter_config, tmp_path / "b")
     assert [a.tokens.tolist() for a in resumed] == [a.tokens.tolist() for a in whole]
-    assert len(read_log(tmp_path / "b")) == 64
+    assert len(read_log(tmp_path / "b")) == 32
 
 
 def test_a_further_stage_costs_only_the_drafters_work(drafter_run, tmp_path, monkeypatch):

@@ -77,26 +77,28 @@ def write_answers(
 
 def _invent(model: Model, config: TrainConfig, indices: list[int]) -> list[list[int]]:
     """Has the model write prompts: a chat model goes on from an empty user turn, and any other
-    from the start of a document."""
+    from its start token or, if it has none, from a random token."""
     log.info("No data.train: the model writes %d prompts of its own", len(indices))
-    tokenizer, room = model.tokenizer, config.data.seq_len - config.answers.max_new_tokens
-    # The seeds count down, to share no noise with the answers'.
-    options = {"temperature": 1.0, "top_p": 0.95, "seed": [config.seed - 1 - i for i in indices]}
+    tokenizer, backbone = model.tokenizer, model.params.config
+    before, after = tokenizer.encode("") if tokenizer else [], []
+    longest = INVENTED_OPENING_LEN
+    if tokenizer and tokenizer.chat_template:
+        halves = tokenizer.render_chat([{"role": "user", "content": "\0"}]).split("\0", 1)
+        before, after = tokenizer.encode_all(halves, add_special_tokens=False)
+        longest = INVENTED_QUESTION_LEN
+    anywhere = np.random.default_rng(config.seed).integers(
+        backbone.vocab_size, size=max(indices) + 1
+    )
+    starts = [before or [int(anywhere[index])] for index in indices]
 
-    if tokenizer is None or tokenizer.chat_template is None:
-        start = (tokenizer and tokenizer.encode("")) or [*model.params.config.end_tokens, 0][:1]
-        openings = decode(
-            model, [start] * len(indices), max_new_tokens=INVENTED_OPENING_LEN, **options
-        )
-        return [(start + opening.token_ids)[:room] for opening in openings]
-
-    before, _, after = tokenizer.render_chat([{"role": "user", "content": "\0"}]).partition("\0")
-    start = tokenizer.encode(before, add_special_tokens=False)
-    end = tokenizer.encode(after, add_special_tokens=False)
-    if (longest := min(INVENTED_QUESTION_LEN, room - len(start) - len(end))) < 1:
-        raise UsageError("data.seq_len leaves no room for a question beside answers.max_new_tokens")
-    questions = decode(model, [start] * len(indices), max_new_tokens=longest, **options)
-    end_tokens = model.params.config.end_tokens
+    room = config.data.seq_len - config.answers.max_new_tokens - len(starts[0]) - len(after)
+    if room < 1:
+        raise UsageError("data.seq_len leaves no room for a prompt beside answers.max_new_tokens")
+    seeds = [config.seed - 1 - index for index in indices]  # no noise in common with the answers
+    written = decode(
+        model, starts, max_new_tokens=min(longest, room), temperature=1, top_p=0.95, seed=seeds
+    )
     return [
-        start + [t for t in asked.token_ids if t not in end_tokens] + end for asked in questions
+        start + [token for token in text.token_ids if token not in backbone.end_tokens] + after
+        for start, text in zip(starts, written, strict=True)
     ]
