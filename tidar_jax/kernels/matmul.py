@@ -51,6 +51,9 @@ def project(
     if packed := [matrix for matrix in matrices if isinstance(matrix, Packed)]:
         shapes = [jax.ShapeDtypeStruct((*x.shape[:-1], m.shape[0]), jnp.float32) for m in packed]
         return list(native.kernel("project", shapes)(x, *(matrix.panels for matrix in packed)))
+    if x.size == x.shape[-1] and x.dtype == jnp.bfloat16 and jax.default_backend() == "cpu":
+        # XLA takes ten times longer over one such row than over two, which would flatter TiDAR.
+        return [y[0] for y in project(jnp.stack([x, jnp.zeros_like(x)]), matrices, dtype)]
     return [
         jnp.einsum(
             "...i,oi->...o",

@@ -1,5 +1,6 @@
 """One decoder layer: attention and a gated MLP, with optional adapters on the drafting side."""
 
+import functools
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -60,10 +61,7 @@ class Layer(nn.Module):
         clean_len: int,
     ) -> tuple[Hidden, LayerCache]:
         config = self.config
-
-        def linear(group: str, inputs: Array) -> list[Array]:
-            outputs = self._project(group, inputs)
-            return _adapt(outputs, inputs, adapters, group, clean_len) if adapters else outputs
+        linear = functools.partial(self._linear, adapters=adapters, clean_len=clean_len)
 
         queries, keys, values = (
             projected.reshape(*x.shape[:2], -1, config.head_dim)
@@ -92,24 +90,25 @@ class Layer(nn.Module):
         return rms_norm(x, self.config.norm_eps, scale)
 
     @nn.nowrap
-    def _project(self, group: str, x: Array) -> list[Array]:
+    def _linear(
+        self, group: str, x: Array, adapters: Weights | None, clean_len: int
+    ) -> list[Array]:
+        """A group's projections. Adapters correct the drafting side, and never a clean token."""
         specs, names = projection_specs(self.config), GROUPS[group]
-        outputs = project(x, [declare(self, name, small_normal, *specs[name]) for name in names])
+        matrices = [declare(self, name, small_normal, *specs[name]) for name in names]
+        if adapters:
+            # In one call with the rest: XLA would run a second call beside it, on the same cores.
+            *outputs, low_rank = project(x, [*matrices, adapters[group]])
+            corrections = project(low_rank[:, clean_len:], [adapters[name] for name in names])
+            outputs = [
+                output + jnp.pad(correction, ((0, 0), (clean_len, 0), (0, 0)))
+                for output, correction in zip(outputs, corrections, strict=True)
+            ]
+        else:
+            outputs = project(x, matrices)
         for index, name in enumerate(names):
             if name in self.config.biases:
                 shape, axes = specs[name]
                 bias = declare(self, f"{name}_bias", nn.initializers.zeros, shape[:1], axes[:1])
                 outputs[index] += bias.astype(x.dtype)
         return outputs
-
-
-def _adapt(
-    outputs: list[Array], inputs: Array, adapters: Weights, group: str, clean_len: int
-) -> list[Array]:
-    """Adds low-rank corrections to the drafting side. Clean tokens pass through untouched."""
-    [low_rank] = project(inputs[:, clean_len:], [adapters[group]])
-    corrections = project(low_rank, [adapters[name] for name in GROUPS[group]])
-    return [
-        output + jnp.pad(correction, ((0, 0), (clean_len, 0), (0, 0)))
-        for output, correction in zip(outputs, corrections, strict=True)
-    ]
