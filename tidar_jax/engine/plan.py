@@ -14,7 +14,7 @@ from tidar_jax.model.params import Params
 
 MIN_CAPACITY = 512
 # How many tokens a pass holds before arithmetic, and not reading the weights, sets its cost.
-FREE_SLOTS_CPU, FREE_SLOTS_ACCELERATOR = 6, 128
+FREE_SLOTS_CPU, FREE_SLOTS_ACCELERATOR = 4, 128
 MAX_ROWS_CPU, MAX_ROWS_ACCELERATOR = 32, 256
 
 

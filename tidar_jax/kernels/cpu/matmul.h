@@ -14,7 +14,6 @@ namespace tidar {
 constexpr int kPanelWidth = 16;  // outputs in a panel; matmul.py describes the packing
 constexpr int kTaskPanels = 2;
 constexpr int kMaxRows = 6;  // 12 sums, 2 weights, 1 input and 1 bit mask fill AVX2's registers
-constexpr int kPrefetchBytes = 1024;
 
 struct Product {
   const float* x;       // [rows, inputs]
@@ -35,8 +34,8 @@ constexpr int kLine = kPanelWidth * (Bfloat16 ? 2 : 4);  // bytes of one input's
 template <bool Bfloat16, int Rows>
 __attribute__((noinline)) void MultiplyTile(const Product& p, int64_t row, int64_t first_panel,
                                             Prefetch prefetch) {
-  // Few rows take both panels at once, to have enough independent sums in flight.
-  constexpr int kPanels = 2 * Rows <= kMaxRows ? 2 : 1;
+  // Few rows take both panels at once, to have enough sums in flight. Three would spill one.
+  constexpr int kPanels = Rows <= 2 ? 2 : 1;
   const int64_t panel_bytes = p.inputs * kLine<Bfloat16>;
   const int64_t inputs = p.inputs;
   const float* x = p.x + row * inputs;
@@ -88,11 +87,9 @@ void MultiplyPanels(const Product& p, int64_t first_panel) {
   const int64_t tiles = (p.rows + kMaxRows - 1) / kMaxRows;
   const int64_t panel_bytes = p.inputs * kLine<Bfloat16>;
   for (int64_t tile = 0; tile < tiles; ++tile) {
-    // Several tiles each fetch a part of the next pair, so that memory works during all of them.
-    const Prefetch prefetch =
-        tiles == 1 ? Prefetch{kPrefetchBytes, kLine<Bfloat16>}
-                   : Prefetch{kTaskPanels * panel_bytes + panel_bytes * tile / tiles,
-                              (kLine<Bfloat16> + tiles - 1) / tiles};
+    // Each tile fetches its part of the next pair, so that memory works during all of them.
+    const Prefetch prefetch = {kTaskPanels * panel_bytes + panel_bytes * tile / tiles,
+                               (kLine<Bfloat16> + tiles - 1) / tiles};
     const int64_t begin = p.rows * tile / tiles, end = p.rows * (tile + 1) / tiles;
     kByHeight[end - begin - 1](p, begin, first_panel, prefetch);
   }
