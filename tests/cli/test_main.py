@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -10,7 +11,10 @@ from tidar_jax.cli.main import main
 from tidar_jax.cli.train import parse_overrides
 
 
-def test_serve_prints_the_text_and_says_what_it_ran_on(joint_run, joint_model):
+def test_serve_prints_text_and_path_and_keeps_compilations(joint_run, joint_model, tmp_path):
+    environment = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
+    environment |= {"HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
+    environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     flags = ["--max-new-tokens", "12", "--temperature", "1", "--seed", "3", "--dtype", "float32"]
     command = [
         sys.executable,
@@ -21,10 +25,13 @@ def test_serve_prints_the_text_and_says_what_it_ran_on(joint_run, joint_model):
         "One day",
         *flags,
     ]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+    result = subprocess.run(
+        command, cwd=ROOT, env=environment, capture_output=True, text=True, check=True
+    )
     [expected] = decode(joint_model, "One day", max_new_tokens=12, temperature=1, seed=3)
     assert result.stdout == expected.text + "\n"
     assert joint_model.compute_path in result.stderr
+    assert list(tmp_path.rglob("tidar-jax/xla/jit_advance-*"))
 
 
 def test_decoding_imports_no_training_library():
