@@ -12,7 +12,7 @@ demo: $(INSTALLED)
 	$(VENV)/bin/tidar bench decode --model runs/demo --max-new-tokens 80 --show
 
 test: $(INSTALLED)
-	$(VENV)/bin/pytest
+	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile
 
 lint: $(INSTALLED)
 	$(VENV)/bin/ruff check .

@@ -98,22 +98,19 @@ def test_garbage_in_every_invalid_slot_changes_nothing(
 
 
 def test_decode_tokens_runs_inside_a_callers_jit_with_settings_for_each_row(joint_model):
-    tokens, lengths = padded([*story_prompts(joint_model, ROWS)[:2], [0]], 40)
-    lengths[2] = 0
+    tokens, lengths = padded(story_prompts(joint_model, ROWS)[:4], 40)
+    lengths[1] = 0
 
     @jax.jit
     def mine(params, tokens, lengths, temperature):
         settings = Settings.create(
-            3, temperature=temperature, top_k=40, top_p=0.98, max_new_tokens=[9, 99, 9]
+            4, temperature=temperature, top_k=40, top_p=0.98, max_new_tokens=[9, 9, 99, 99]
         )
         return decode_tokens(params, tokens, lengths, settings, output_len=20, draft_len=3)
 
-    ids, counts, steps = mine(joint_model.params, tokens, lengths, jnp.array([0, 0.8, 0]))
-    expected = [
-        ar_alone(joint_model, "greedy")[0][:9],
-        ar_alone(joint_model, "sampled")[1][:20],
-        [],
-    ]
+    ids, counts, steps = mine(joint_model.params, tokens, lengths, jnp.array([0, 0, 0.8, 0]))
+    greedy, sampled = (ar_alone(joint_model, sampling) for sampling in SAMPLING)
+    expected = [greedy[0][:9], [], sampled[2][:20], greedy[3][:20]]
     np.testing.assert_array_equal(ids, padded(expected, 20)[0])
     assert counts.tolist() == [len(reply) for reply in expected]
-    assert 0 < steps[1] < counts[1] - 1 and steps[2] == 0
+    assert steps[1] == 0 < steps.sum() < counts.sum() - 3
