@@ -1,6 +1,5 @@
-import itertools
-
 import numpy as np
+import pytest
 
 from tidar_jax.data.batches import batches
 from tidar_jax.data.packing import pack
@@ -16,12 +15,12 @@ def test_packing_loses_nothing_and_marks_documents_and_padding():
     assert scored.tolist() == [True] * 9 + [False] * 3
 
 
-def test_each_epoch_has_every_row_and_any_batch_can_be_the_first():
-    def take(first, count):
-        return np.concatenate(
-            list(itertools.islice(batches(range(12), 4, 0, first), count))
-        ).tolist()
+@pytest.mark.parametrize("batch_size", [1, 5, 30])
+def test_each_epoch_has_every_row_and_any_batch_can_be_the_first(batch_size):
+    def take(first):
+        return np.concatenate(list(batches(range(12), batch_size, 0, first, 25))).tolist()
 
-    both = take(0, 6)
-    assert sorted(both[:12]) == sorted(both[12:]) == list(range(12)) and both[:12] != both[12:]
-    assert take(4, 2) == both[16:]
+    rows = take(0)
+    assert len(rows) == 25 * batch_size
+    assert sorted(rows[:12]) == sorted(rows[12:24]) == list(range(12)) and rows[:12] != rows[12:24]
+    assert take(4) == rows[4 * batch_size :]

@@ -71,6 +71,8 @@ def test_states_stay_within_the_budget_and_are_reused(tmp_path, monkeypatch):
     one_kept = states.StateRows(params, answers, 16, tmp_path / "one.npy", 3000)
     assert one_kept.kept == 1 and (tmp_path / "one.npy").stat().st_size <= 3000
     np.testing.assert_equal(one_kept[2], all_kept[2])
+    none_kept = states.StateRows(params, answers, 16, tmp_path / "none.npy", 0)
+    np.testing.assert_equal(none_kept[0], all_kept[0])
 
     monkeypatch.setattr(states, "_read_chunk", None)
     reopened = states.StateRows(params, answers, 16, tmp_path / "all.npy", 10**6)

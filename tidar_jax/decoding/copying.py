@@ -1,5 +1,8 @@
-"""Drafts copied from earlier in the text. Answers quote names, numbers and code from their context,
-which masks that trained for minutes cannot, and which lie outside their shortlist."""
+"""Drafts copied from earlier in the text.
+
+Answers quote names, numbers and code from their context. Masks are slow to learn that, and such
+tokens often lie outside their shortlist.
+"""
 
 import jax.numpy as jnp
 from jaxtyping import Array, Int

@@ -78,7 +78,7 @@ class Trainer:
             moments = self.checkpoints.read(self.step, "optimizer", state.optimizer)
             state = state._replace(optimizer=moments)
         train_step = make_step(recipe.module, recipe.objective, stage, config.seed, state)
-        data = batches(recipe.rows, stage.batch_size, config.seed + begin, done)
+        data = batches(recipe.rows, stage.batch_size, config.seed + begin, done, stage.steps)
         progress = tqdm(range(done, stage.steps), f"Stage {name}", stage.steps, initial=done)
 
         with contextlib.closing(data), progress:
