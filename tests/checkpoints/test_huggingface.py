@@ -11,6 +11,7 @@ from tests.support import REFERENCES, causal_logits, require
 from tidar_jax.checkpoints.hf_config import read_config
 from tidar_jax.checkpoints.huggingface import EMBEDDING, READOUT, download
 from tidar_jax.checkpoints.sources import read_model
+from tidar_jax.engine.requests import encode
 from tidar_jax.errors import UsageError
 
 
@@ -54,7 +55,7 @@ def test_smollm2_equals_transformers():
     model = tidar_jax.load(folder, dtype="float32")
     chat = [{"role": "user", "content": "Why is the sky blue? Answer for a naïve child."}]
     prompt = load_file(REFERENCES / "smollm2.safetensors")["prompt"]
-    assert model.tokenizer.encode_chat(chat) == prompt.tolist()
+    assert model.tokenizer.encode_chat(chat) == encode(model, chat).tolist() == prompt.tolist()
     assert_equals_transformers(model, "smollm2", vocabulary_stride=128)
 
 

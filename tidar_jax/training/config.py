@@ -9,6 +9,7 @@ from pydantic import PositiveFloat as Positive
 from pydantic import PositiveInt as Size
 
 from tidar_jax.decoding.copying import LONGEST_MATCH
+from tidar_jax.engine.options import MAX_DRAFT_LEN
 
 MASK_TERMS = (
     "diffusion",
@@ -51,7 +52,7 @@ class ModelSection(Section):
 
 
 class DrafterSection(Section):
-    draft_len: int = Field(default=4, ge=2, le=32)
+    draft_len: int = Field(default=4, ge=2, le=MAX_DRAFT_LEN)
     layers: Size | None = None
     """Masks run through this many of the last layers, or through all."""
     adapter_rank: Count = 0
