@@ -1,8 +1,17 @@
+import importlib.metadata
 import os
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # test processes share a GPU
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # `datasets` would report each use of a local folder
+if os.environ["JAX_PLATFORMS"] == "cpu":
+    # Most of the time goes on compiling tiny models. `XLA_FLAGS= make test` optimises them in full.
+    quick = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    if importlib.metadata.version("jaxlib").startswith("0.10."):
+        quick += " --xla_cpu_use_fusion_emitters=false"
+    os.environ.setdefault("XLA_FLAGS", quick)
 
+import filelock
 import jax
 import pytest
 
@@ -11,14 +20,30 @@ from tests.support import require, story_prompts
 from tidar_jax.files import write_log
 from tidar_jax.kernels import native
 from tidar_jax.training.config_file import read_config
-from tidar_jax.training.loop import train
+from tidar_jax.training.train import train
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_compilation_cache(tmp_path_factory):
-    folder = str(tmp_path_factory.mktemp("xla"))
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
-    jax.config.update("jax_compilation_cache_dir", folder)
+def shared(tmp_path_factory):
+    """A folder for what all the test processes share: compiled programs, data and trained runs."""
+    folder = tmp_path_factory.getbasetemp()
+    folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+    os.environ["TIDAR_DATA_CACHE"] = str(folder / "data")
+    settings = {
+        "jax_compilation_cache_dir": str(folder / "xla"),
+        "jax_persistent_cache_min_compile_time_secs": 0.1,
+    }
+    for name, value in settings.items():
+        os.environ[name.upper()] = str(value)
+        jax.config.update(name, value)
+    return folder
+
+
+def trained_once(config, folder):
+    with filelock.FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            train(config, folder)
+    return folder
 
 
 @pytest.fixture(params=["auto", "portable"])
@@ -30,9 +55,13 @@ def each_kernel_build(request, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def joint_run(tmp_path_factory):
+def smoke_run(shared):
+    return trained_once(read_config("smoke", {"keep_checkpoints": 10}), shared / "smoke")
+
+
+@pytest.fixture(scope="session")
+def joint_run(shared):
     """Half-learns the shipped stories, so that its drafts are sometimes right up to K = 8."""
-    folder = tmp_path_factory.mktemp("joint")
     overrides = {
         "drafter.draft_len": 8,
         "model.context_len": 640,
@@ -43,8 +72,7 @@ def joint_run(tmp_path_factory):
         "log_every": 20,
         "checkpoint_every": 1000,
     }
-    train(read_config("smoke", overrides), folder)
-    return folder
+    return trained_once(read_config("smoke", overrides), shared / "joint")
 
 
 @pytest.fixture(scope="session")
@@ -68,11 +96,9 @@ def drafter_config(tmp_path_factory, joint_run, joint_model):
 
 
 @pytest.fixture(scope="session")
-def drafter_run(tmp_path_factory, drafter_config):
+def drafter_run(shared, drafter_config):
     """A late-entry drafter with a head and a shortlist, on the joint run's frozen backbone."""
-    folder = tmp_path_factory.mktemp("drafter")
-    train(drafter_config, folder)
-    return folder
+    return trained_once(drafter_config, shared / "drafter")
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import shutil
 from pathlib import Path
 
 import flax.linen as nn
@@ -11,8 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from tidar_jax.checkpoints.sources import read_model
+from tidar_jax.data.encoding import encode
 from tidar_jax.data.packing import pack
-from tidar_jax.data.sources import read_documents
+from tidar_jax.data.sources import Source, read_documents
+from tidar_jax.files import read_log, write_log
 from tidar_jax.model import layout as layouts
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.params import Params, init_weights, shortlist_weights
@@ -51,7 +55,8 @@ def causal_logits(params, tokens):
 
 def story_prompts(model, count):
     """Openings of the rows that the test models trained on, from 1 to 40 tokens long."""
-    rows = pack(read_documents("builtin:stories"), model.tokenizer, [0], seq_len=64)
+    stories = read_documents(Source(source="builtin:stories"))
+    rows = list(pack(encode(stories, model.tokenizer, [0]), seq_len=64))
     lengths = [1, 40, *np.random.default_rng(0).integers(2, 16, count)]
     return [rows[index % len(rows)]["tokens"][: lengths[index]].tolist() for index in range(count)]
 
@@ -64,6 +69,37 @@ def padded(prompts, width):
 def with_config(model, **changes):
     module = model.params.module.clone(config=dataclasses.replace(model.params.config, **changes))
     return dataclasses.replace(model, params=model.params.replace(module=module))
+
+
+def losses(run):
+    return [row["loss"] for row in read_log(run / "metrics.jsonl")]
+
+
+def cut_back(run, copy, step):
+    """A copy of a run, as if it was killed some steps after this checkpoint."""
+    shutil.copytree(run, copy)
+    for checkpoint in (copy / "checkpoints").iterdir():
+        if int(checkpoint.name) > step:
+            shutil.rmtree(checkpoint)
+    with (copy / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 6')
+    return copy
+
+
+def assert_same_run(run, other):
+    assert losses(run) == losses(other)
+    ours, theirs = read_model(run), read_model(other)
+    jax.tree.map(np.testing.assert_array_equal, ours.backbone, theirs.backbone)
+    jax.tree.map(np.testing.assert_array_equal, ours.drafter.weights, theirs.drafter.weights)
+
+
+def write_stories(path, count=80):
+    """The shipped stories' sentences, as documents enough to hold some out."""
+    text = " ".join(story.content for story in read_documents(Source(source="builtin:stories")))
+    sentences = text.split(". ")
+    starts = np.random.default_rng(0).integers(len(sentences) - 2, size=count)
+    write_log(path, [{"text": ". ".join(sentences[at : at + 2])} for at in starts])
+    return str(path)
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The one exception that means "the caller asked for something that cannot be done"."""
+"""The exception that means "the caller asked for what cannot be done", and how to word it."""
 
 from typing import Any, TypeVar
 
@@ -9,6 +9,19 @@ Schema = TypeVar("Schema", bound=pydantic.BaseModel)
 
 class UsageError(ValueError):
     """A bad argument, file or config. The command line prints it as one line and exits 2."""
+
+
+class Section(pydantic.BaseModel):
+    """A group of a user's settings, in which an unknown key is a mistake."""
+
+    model_config = pydantic.ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, validate_default=True
+    )
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote."""
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
 
 
 def validated(schema: type[Schema], values: Any, context: str = "") -> Schema:

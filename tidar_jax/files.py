@@ -2,9 +2,12 @@
 
 import contextlib
 import json
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from tidar_jax.errors import UsageError
 
@@ -13,7 +16,11 @@ def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        raise UsageError(f"{path} is not UTF-8 text ({error}); save it as UTF-8") from None
+        raise not_utf8(path, error) from None
+
+
+def not_utf8(path: Path, error: UnicodeDecodeError) -> UsageError:
+    return UsageError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8")
 
 
 def parse_object(text: str, where: str) -> dict[str, Any]:
@@ -28,6 +35,16 @@ def parse_object(text: str, where: str) -> dict[str, Any]:
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     return {} if optional and not path.exists() else parse_object(read_text(path), str(path))
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        values = yaml.safe_load(read_text(path))
+    except yaml.YAMLError as error:
+        raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(values, dict):
+        raise UsageError(f"{path} does not hold keys and values")
+    return values
 
 
 def read_log(path: Path) -> list[dict[str, Any]]:
@@ -49,7 +66,25 @@ def replacing(path: Path) -> Iterator[Path]:
     partial.replace(path)
 
 
-def check_version(found: Any, supported: int, where: Path) -> None:
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yields a folder to fill, which becomes `path` once it is whole."""
+    partial = path.with_name(f"{path.name}.tidar-partial")
+    shutil.rmtree(partial, ignore_errors=True)  # left by a kill
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with replacing(path) as partial:
+        partial.write_text(json.dumps(value, indent=2) + "\n")
+
+
+def check_version(found: Any, supported: int, where: Any) -> None:
     if found != supported:
         raise UsageError(
             f"{where} has format version {found}, and this tidar-jax reads version {supported}"

@@ -3,9 +3,10 @@ import numpy as np
 import pytest
 
 from tidar_jax import Completion
-from tidar_jax.bench.decode import Lap, repetition, summarise, take_turns
+from tidar_jax.bench.decode import Lap, summarise, take_turns
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.requests import Request
+from tidar_jax.text.repetition import repetition
 
 
 def test_figures_leave_out_the_prefill_and_its_token():

@@ -55,7 +55,7 @@ def test_smollm2_equals_transformers():
     model = tidar_jax.load(folder, dtype="float32")
     chat = [{"role": "user", "content": "Why is the sky blue? Answer for a naïve child."}]
     prompt = load_file(REFERENCES / "smollm2.safetensors")["prompt"]
-    assert model.tokenizer.encode_chat(chat) == encode(model, chat).tolist() == prompt.tolist()
+    assert encode(chat, model.tokenizer, model.params.config).tolist() == prompt.tolist()
     assert_equals_transformers(model, "smollm2", vocabulary_stride=128)
 
 

@@ -5,14 +5,15 @@ import sys
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, traces
 from tidar_jax import decode
 from tidar_jax.cli.main import main
 from tidar_jax.cli.train import parse_overrides
 
 
 def test_serve_prints_text_and_path_and_keeps_compilations(joint_run, joint_model, tmp_path):
-    environment = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
+    ours = ("JAX_COMPILATION_CACHE_DIR", "XLA_FLAGS")
+    environment = {k: v for k, v in os.environ.items() if k not in ours}
     environment |= {"HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
     environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     flags = ["--max-new-tokens", "12", "--temperature", "1", "--seed", "3", "--dtype", "float32"]
@@ -35,7 +36,8 @@ def test_serve_prints_text_and_path_and_keeps_compilations(joint_run, joint_mode
 
 
 def test_decoding_imports_no_training_library():
-    code = "import sys, tidar_jax.cli.main; print({'grain', 'orbax.checkpoint'} & set(sys.modules))"
+    code = "import sys, tidar_jax.cli.main;"
+    code += "print({'grain', 'orbax.checkpoint', 'tensorflow_datasets'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"
 
 
@@ -54,6 +56,20 @@ def test_the_train_launcher_reports_a_mistake_in_one_line():
         ("train --config smoke --mesh.fsdp 4096", "devices"),
         ("train --config smoke --data.seq_len 9999", "context"),
         ("train --config smoke --seed", "--seed needs a value"),
+        ("train --config smoke --stages.ar.warmup_steps 99", "warmup_steps 99"),
+        ("train --config smoke --stages.ar.microbatches 3", "does not divide"),
+        ("train --config smoke --data.train {inputs}/empty.txt", "empty.txt is empty"),
+        ("train --config smoke --data.train {inputs}/bad.jsonl", "bad.jsonl line 3"),
+        ("train --config smoke --stages.tidar.data.train {inputs}/bad.jsonl", "bad.jsonl line 3"),
+        ("train --config smoke --data.valid missing.txt", "missing.txt"),
+        ("train --config smoke --data.held_out 5", "fewer than ten"),
+        ("train --config smoke --processes 2", "--coordinator"),
+        ("sweep --config smoke", "no sweep section"),
+        ("sweep --config tinystories/heads_cpu --data.train missing.txt", "missing.txt"),
+        ("sweep --config tinystories/heads_cpu --only wide", "there are heads_6"),
+        ("report .", "neither a run nor a sweep"),
+        ("export missing out", "no run at missing"),
+        ("eval --model . --data missing.txt", "missing.txt"),
         ("serve --model . --prompt a", "no config.json"),
         ("serve --model . --prompt a --top-p 2", "top_p"),
         ("serve --model . --prompt a --dtype int8", "dtype"),
@@ -61,9 +77,16 @@ def test_the_train_launcher_reports_a_mistake_in_one_line():
         ("bench decode --limit 0", "--limit"),
     ],
 )
-def test_a_mistake_is_one_line_and_leaves_nothing(arguments, cause, capsys, tmp_path, monkeypatch):
+def test_a_mistake_is_one_line_before_any_compiling_and_leaves_nothing(
+    arguments, cause, capsys, tmp_path, tmp_path_factory, monkeypatch
+):
+    inputs = tmp_path_factory.mktemp("inputs")
+    (inputs / "empty.txt").write_text("\n")
+    (inputs / "bad.jsonl").write_text('{"text": "a"}\n\n{"text": "b')
     monkeypatch.chdir(tmp_path)
-    assert main(arguments.split()) == 2
+    with traces() as compiled:
+        assert main(arguments.format(inputs=inputs).split()) == 2
+    assert not compiled
     out, error = capsys.readouterr()
     assert cause in error and error.count("\n") == 1 and not out
     assert not list(tmp_path.iterdir())
@@ -72,6 +95,7 @@ def test_a_mistake_is_one_line_and_leaves_nothing(arguments, cause, capsys, tmp_
 def test_overrides():
     arguments = ["--a.b-c", "1e-3", "--d=--e", "--f", "null"]
     assert parse_overrides(arguments) == {"a.b_c": "1e-3", "d": "--e", "f": None}
+    assert parse_overrides(["--a", '["x"]', "--b", "[xy].txt"]) == {"a": ["x"], "b": "[xy].txt"}
 
 
 def test_bench_decode_races_both_modes(joint_run, tmp_path, capsys):

@@ -1,9 +1,27 @@
-import pytest
+import gzip
+import json
 
-from tidar_jax.data.sources import read_documents, read_prompts
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+import tensorflow_datasets as tfds
+
+from tidar_jax.data import readers
+from tidar_jax.data.sources import Source, held_out, not_held_out, read_documents, read_prompts
 from tidar_jax.errors import UsageError
 
 DOCUMENTS = ["One\nday", "Café\u2028two"]
+CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+
+
+def read(source, reader=read_documents, **keys):
+    return [document.content for document in reader(Source(source=str(source), **keys))]
+
+
+def write_parquet(path, **columns):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pyarrow.parquet.write_table(pyarrow.table(columns), path)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
@@ -11,32 +29,117 @@ DOCUMENTS = ["One\nday", "Café\u2028two"]
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("a.JSONL", '\n{"text": "One\\nday"}\n \n{"id": 1, "text": "Café\u2028two"}'),
+        (
+            "a.JSONL",
+            '\n{"text": "One\\nday"}\n \n{"text": null}\n{"id": 1, "Text": "Café\u2028two"}',
+        ),
         ("a.txt", "One\nday\n<|endoftext|>\n\nCafé\u2028two\n<|endoftext|>\n"),
     ],
 )
 def test_files_as_people_save_them(tmp_path, name, text, newline, encoding):
     (tmp_path / name).write_text(text, encoding, newline=newline)
-    assert read_documents(str(tmp_path / name)) == DOCUMENTS
+    (tmp_path / f"{name}.GZ").write_bytes(gzip.compress((tmp_path / name).read_bytes()))
+    assert read(tmp_path / name) == read(tmp_path / f"{name}.GZ") == DOCUMENTS
+
+
+def test_parquet_holds_text_or_chats_in_any_column(tmp_path):
+    path = tmp_path / "a.parquet"
+    write_parquet(path, messages=[None, CHAT], text=["a", None], content=DOCUMENTS)
+    path.with_suffix(".parquet.gz").write_bytes(gzip.compress(path.read_bytes()))
+    assert read(path) == read(path.with_suffix(".parquet.gz")) == ["a", CHAT]
+    assert read(path, column="content") == DOCUMENTS
+
+
+def test_a_folder_or_a_pattern_is_its_files_in_order(tmp_path):
+    for name in ("b/2.txt", "a.txt", "README.md", ".cache/3.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    assert read(tmp_path) == ["a.txt", "b/2.txt"]
+    assert read(tmp_path / "*" / "*.txt") == ["b/2.txt"]
+
+
+def test_a_long_text_is_cut_at_line_ends_and_loses_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(readers, "LONGEST_TEXT", 64)
+    lines = [f"line {number}" for number in range(100)]
+    (tmp_path / "a.txt").write_text("\n".join(lines) + "<|endoftext|>" + "x" * 200)
+    pieces = read(tmp_path / "a.txt")
+    assert max(map(len, pieces)) <= 72
+    assert "\n".join(piece for piece in pieces if "line" in piece).split("\n") == lines
+    assert "".join(piece for piece in pieces if "line" not in piece) == "x" * 200
 
 
 @pytest.mark.parametrize(
-    ("content", "cause"),
+    ("name", "content", "cause"),
     [
-        (b'{"text": "a"}\n{"text": ', "line 2 is not valid JSON"),
-        (b'{"text": "a"}\n\n{"story": "b"}', "line 3 has no 'text'"),
-        (b'{"text": 5}', "line 1: 'text' cannot be of type int"),
-        (b"[1]", "line 1 is not a JSON object"),
-        (b"\n\n", "empty"),
-        ('{"text": "a"}'.encode("utf-16"), "not UTF-8"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": ', "line 2 is not valid JSON"),
+        ("a.jsonl", b'{"text": "a"}\n\n{"story": "b"}', "line 3 has no 'messages' or 'text'"),
+        ("a.jsonl", b'{"text": 5}', "line 1: 'text' must be text"),
+        ("a.jsonl", b'{"text": "\\ud800"}', "line 1: 'text' is not valid Unicode"),
+        ("a.jsonl", b"[1]", "line 1 is not a JSON object"),
+        ("a.jsonl", b"\n\n", "empty"),
+        ("a.jsonl", '{"text": "a"}'.encode("utf-16"), "not UTF-8"),
+        ("a.txt.gz", gzip.compress(b"story" * 99, mtime=0)[:-9], "cut short"),
+        ("a.parquet", b"PAR1", "not a whole Parquet file"),
+        ("a.csv", b"text\na", "JSONL or Parquet"),
     ],
 )
-def test_bad_files_are_named(tmp_path, content, cause):
-    (tmp_path / "a.jsonl").write_bytes(content)
+def test_bad_files_are_named(tmp_path, name, content, cause):
+    (tmp_path / name).write_bytes(content)
     with pytest.raises(UsageError, match=cause):
-        read_documents(str(tmp_path / "a.jsonl"))
+        read(tmp_path / name)
 
 
-def test_a_text_file_holds_a_prompt_on_each_line(tmp_path):
+def test_prompts_are_lines_or_conversations_before_their_last_reply(tmp_path):
     (tmp_path / "p.txt").write_bytes(b"\xef\xbb\xbfOne\r\n\r\nTwo\r\n")
-    assert [prompt for _, prompt in read_prompts(str(tmp_path / "p.txt"))] == ["One", "Two"]
+    assert read(tmp_path / "p.txt", read_prompts) == ["One", "Two"]
+    (tmp_path / "p.jsonl").write_text(json.dumps({"messages": CHAT}))
+    assert read(tmp_path / "p.jsonl", read_prompts) == [CHAT[:1]]
+
+
+def test_held_out_documents_are_exactly_those_not_trained_on():
+    kept = list(held_out(iter(range(50)), 3))
+    assert kept == [9, 19, 29]
+    assert list(not_held_out(iter(range(50)), 3)) == [n for n in range(50) if n not in kept]
+
+
+def test_a_data_set_in_the_hubs_layout_is_read_by_subset_and_split(tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    hub = tmp_path / "web"
+    write_parquet(hub / "sample" / "train-00000-of-00002.parquet", text=DOCUMENTS)
+    write_parquet(hub / "sample" / "test-00000-of-00001.parquet", text=["held"])
+    write_parquet(hub / "chat" / "train_sft-00000-of-00001.parquet", prompt=["Hi"], messages=[CHAT])
+    (hub / "sample" / "train-00001-of-00002.parquet").write_text("never downloaded")
+    configs = [
+        {"config_name": name, "data_files": [{"split": s, "path": f"{name}/{s}-*"} for s in splits]}
+        for name, splits in {"sample": ["train", "test"], "chat": ["train_sft"]}.items()
+    ]
+    (hub / "README.md").write_text(f"---\nconfigs: {json.dumps(configs)}\n---\n")
+    assert read(f"hf:{hub}", subset="sample", split="test") == ["held"]
+    assert read(f"hf:{hub}", subset="chat", split="train_sft") == [CHAT]
+    documents = read_documents(Source(source=f"hf:{hub}", subset="sample"))
+    assert [next(documents).content for _ in DOCUMENTS] == DOCUMENTS
+    with pytest.raises(UsageError, match="cannot read hf:"):
+        next(documents)
+    with pytest.raises(UsageError, match="train_sft"):
+        read(f"hf:{hub}", subset="chat")
+
+
+def test_a_tfds_data_set_is_read_by_name_or_folder(tmp_path, monkeypatch):
+    class TidarFables(tfds.core.GeneratorBasedBuilder):
+        VERSION = tfds.core.Version("1.0.0")
+
+        def _info(self):
+            features = tfds.features.FeaturesDict({"text": np.str_})
+            return tfds.core.DatasetInfo(builder=self, features=features, disable_shuffling=True)
+
+        def _split_generators(self, manager):
+            return {"train": self._generate_examples()}
+
+        def _generate_examples(self):
+            yield from enumerate({"text": text} for text in DOCUMENTS)
+
+    monkeypatch.setattr(tfds.core.constants, "DATA_DIR", str(tmp_path))
+    assert read("tfds:tidar_fables") == DOCUMENTS
+    assert read(f"tfds:{tmp_path}/tidar_fables/1.0.0") == DOCUMENTS
+    with pytest.raises(UsageError, match=r"cannot read tfds:.*nothing"):
+        read("tfds:tidar_fables", split="nothing")

@@ -29,6 +29,7 @@ def test_training_blocks_see_their_document_before_them_and_no_other_block():
         . . . x .  . . . . x x
     """
     np.testing.assert_array_equal(layout.sees[0], drawn(expected))
+    np.testing.assert_array_equal(layout.spans.dense(range(11), np.arange(11)), layout.sees)
     assert layout.position[0].tolist() == [0, 1, 2, 0, 1, 1, 2, 3, 4, 1, 2]
     assert layout.cacheable[0].tolist() == [True] * 5 + [False] * 6
 

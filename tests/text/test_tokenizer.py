@@ -1,8 +1,11 @@
+import dataclasses
 import json
 
 import pytest
 from tokenizers.processors import TemplateProcessing
 
+from tests.support import TINY
+from tidar_jax.engine.requests import encode
 from tidar_jax.errors import UsageError
 from tidar_jax.text.chat import render
 from tidar_jax.text.stop import cut_at_stop
@@ -38,7 +41,7 @@ def test_templates_wherever_they_are_kept_add_the_start_token_once(tokenizer, tm
     if kept_as == "file":
         (tmp_path / "chat_template.jinja").write_text(TEMPLATE)
     loaded = read_tokenizer(tmp_path)
-    ids = loaded.encode_chat(CHAT)
+    ids = encode(CHAT, loaded, dataclasses.replace(TINY, vocab_size=300)).tolist()
     assert ids == loaded.encode(CHAT[0]["content"]) and ids.count(0) == 1
     assert loaded.decode(ids) == CHAT[0]["content"]
 

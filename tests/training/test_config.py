@@ -1,12 +1,12 @@
 import pytest
 
 from tidar_jax.errors import UsageError
-from tidar_jax.training.config_file import SHIPPED, dump_config, read_config
+from tidar_jax.training.config_file import dump_config, read_config
 
 
-@pytest.mark.parametrize("path", sorted(SHIPPED.rglob("*.yaml")), ids=lambda path: path.stem)
-def test_shipped_configs_survive_being_resolved_and_saved(path, tmp_path):
-    config = read_config(path, {"data.train": "stories.txt"})
+@pytest.mark.parametrize("name", ["smoke", "drafter_full", "tinystories/cpu", "smollm/360m"])
+def test_a_config_survives_being_resolved_and_saved(name, tmp_path):
+    config = read_config(name)
     (tmp_path / "config.yaml").write_text(dump_config(config))
     again = read_config(tmp_path / "config.yaml")
     assert again == config and list(again.stages) == list(config.stages)
@@ -17,6 +17,20 @@ def test_a_file_overrides_its_base_and_flags_override_both(tmp_path):
     (tmp_path / "mine.yaml").write_bytes(text.encode("utf-8-sig"))
     stage = read_config(tmp_path / "mine.yaml", {"stages.ar.steps": "7"}).stages["ar"]
     assert (stage.learning_rate, stage.steps, stage.loss.ar) == (3e-4, 7, 1)
+
+
+def test_a_stage_inherits_what_it_does_not_override():
+    changes = {"stages.tidar": {"draft_len": 6, "data": {"train": ["a", "b"], "seq_len": 32}}}
+    first, second = read_config("smoke", changes | {"data.max_tokens": 99}).timeline()
+    assert (first.begin, first.draft_len, first.data.seq_len, len(first.data.train)) == (
+        0,
+        4,
+        64,
+        1,
+    )
+    assert (second.begin, second.draft_len, second.data.seq_len) == (30, 6, 32)
+    assert [part.source for part in second.data.train] == ["a", "b"]
+    assert second.data.max_tokens == 99
 
 
 @pytest.mark.parametrize(
@@ -30,7 +44,11 @@ def test_a_file_overrides_its_base_and_flags_override_both(tmp_path):
         ("smoke", {"model.pretrained": "any"}, "cannot be set for a pretrained"),
         ("smoke", {"format_version": 2}, "format_version"),
         ("drafter", {"stages.draft.loss.ar": 1}, "frozen"),
-        ("tinystories/cpu", {}, "data.train"),
+        ("smoke", {"data.train": None}, "data.train"),
+        ("smoke", {"data.train": [{"source": "a", "wieght": 2}]}, "train.0.wieght: unknown key"),
+        ("smoke", {"eval.every": 5}, "data.valid"),
+        ("drafter", {"stages.draft.reveal": 0.5}, "recipe: joint"),
+        ("tinystories/losses", {}, "tidar sweep"),
         ("smok", {}, "shipped ones are .*smoke"),
     ],
 )

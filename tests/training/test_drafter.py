@@ -13,7 +13,7 @@ from tidar_jax.training import states
 from tidar_jax.training.answers import Answer, read_prompt_file, write_answers
 from tidar_jax.training.config import DataSection
 from tidar_jax.training.config_file import read_config
-from tidar_jax.training.loop import train
+from tidar_jax.training.train import train
 
 
 def test_the_answers_are_the_backbones_own_and_the_drafter_learns_them(drafter_run, drafter_model):
@@ -44,9 +44,13 @@ def test_a_further_stage_costs_only_the_drafters_work(drafter_run, tmp_path, mon
     trained = (drafter_run / "drafter.safetensors").read_bytes()
     assert (run / "drafter.safetensors").read_bytes() == trained
 
-    more = {"stages.more": {"steps": 10, "blocks": 4, "loss": {"greedy": 1}}}
+    more = {"stages.more": {"steps": 10, "blocks": 4, "draft_len": 3, "loss": {"greedy": 1}}}
+    more |= {"eval": {"prompts": 2, "max_new_tokens": 8}}
+    more["data.valid"] = read_config(run / "config.yaml").data.train[0].source
     train(read_config(run / "config.yaml", more), run)
-    assert read_log(run / "metrics.jsonl")[-1]["stage"] == "more"
+    last = read_log(run / "metrics.jsonl")[-1]
+    assert last["stage"] == "more" and last["eval_tokens_per_step"] > 1.5
+    assert tidar_jax.load(run).params.drafting.draft_len == 3
     assert (run / "drafter.safetensors").read_bytes() != trained
 
 
@@ -62,6 +66,14 @@ def test_prompts_from_a_file_skip_the_long_and_name_the_bad(drafter_config, join
     path.write_text('{"prompt": "fine"}\n{"prompt": [99999]}')
     with pytest.raises(UsageError, match="line 2: token ids"):
         read_prompt_file(joint_model, config)
+
+
+def test_other_prompts_than_those_answered_are_refused(
+    drafter_run, drafter_config, joint_model, tmp_path
+):
+    answers = shutil.copy(drafter_run / "answers.jsonl", tmp_path / "answers.jsonl")
+    with pytest.raises(UsageError, match="prompt 1 is not the one answered"):
+        write_answers(joint_model, [[7, 7]], drafter_config, answers)
 
 
 def test_states_stay_within_the_budget_and_are_reused(tmp_path, monkeypatch):

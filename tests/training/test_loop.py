@@ -1,43 +1,13 @@
-import os
-import shutil
-import subprocess
-import sys
-
-import jax
 import numpy as np
 import pytest
 
 import tidar_jax
-from tests.support import ROOT
+from tests.support import losses
 from tidar_jax.checkpoints.sources import read_model
-from tidar_jax.errors import UsageError
-from tidar_jax.files import read_log
+from tidar_jax.files import read_log, write_log
+from tidar_jax.training import loop
 from tidar_jax.training.config_file import read_config
-from tidar_jax.training.loop import train
-
-KEEP_ALL = {"keep_checkpoints": 10}
-
-
-def losses(run):
-    return [row["loss"] for row in read_log(run / "metrics.jsonl")]
-
-
-def cut_back(run, copy, step):
-    """A copy of a run, as if it was killed some steps after this checkpoint."""
-    shutil.copytree(run, copy)
-    for checkpoint in (copy / "checkpoints").iterdir():
-        if int(checkpoint.name) > step:
-            shutil.rmtree(checkpoint)
-    with (copy / "metrics.jsonl").open("a") as file:
-        file.write('{"step": 6')
-    return copy
-
-
-@pytest.fixture(scope="module")
-def smoke_run(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("smoke")
-    train(read_config("smoke", KEEP_ALL), folder)
-    return folder
+from tidar_jax.training.train import train
 
 
 def test_smoke_logs_every_step_and_learns_in_both_stages(smoke_run):
@@ -45,81 +15,75 @@ def test_smoke_logs_every_step_and_learns_in_both_stages(smoke_run):
     assert [row["step"] for row in rows] == list(range(1, 61))
     assert rows[29]["ar"] < rows[0]["ar"] - 1
     assert rows[59]["diffusion"] < rows[30]["diffusion"] - 0.5
-    assert sorted(int(path.name) for path in smoke_run.glob("checkpoints/*")) == [
-        *range(10, 61, 10)
-    ]
+    assert len(rows[59]["agreement"]) == 4 and rows[59]["gradient_norm"] > 0
+    tokens = rows[59]["tokens"] - rows[58]["tokens"]
+    assert rows[59]["tokens_per_second"] * rows[59]["seconds_per_step"] == pytest.approx(tokens)
+    assert 400 < tokens <= 8 * 64 and rows[59]["mfu"] > 0
+    saved = sorted(int(path.name) for path in smoke_run.glob("checkpoints/*"))
+    assert saved == [*range(10, 61, 10)]
 
 
-@pytest.mark.parametrize("step", [30, 40], ids=["between stages", "within a stage"])
-def test_resuming_gives_the_unbroken_run(smoke_run, tmp_path, step):
-    run = cut_back(smoke_run, tmp_path / "run", step)
-    assert tidar_jax.load(run).can_draft == (step > 30)
-    train(read_config("smoke", KEEP_ALL), run)
-    assert losses(run) == losses(smoke_run)
-    jax.tree.map(np.testing.assert_array_equal, *(read_model(r).backbone for r in (run, smoke_run)))
-
-
-def test_another_config_or_another_folder_is_refused_untouched(smoke_run, tmp_path):
-    before = (smoke_run / "config.yaml").read_text()
-    with pytest.raises(UsageError, match=r"model\.width was 64 and is now 32"):
-        train(read_config("smoke", {"model.width": 32}), smoke_run)
-    assert (smoke_run / "config.yaml").read_text() == before
-    with pytest.raises(UsageError, match=r"stages\.ar\.steps was 30 and is now 40"):
-        train(read_config("smoke", {"stages.ar.steps": 40}), smoke_run)
-    for name in ("config.json", "config.yaml", "tokenizer.json"):
-        (tmp_path / name).write_text("{}")
-        with pytest.raises(UsageError, match=f"not a run folder, but has {name}"):
-            train(read_config("smoke"), tmp_path)
-        (tmp_path / name).unlink()
-
-
-def test_a_pretrained_model_trains_on_in_bfloat16(joint_run, tmp_path):
+def test_a_pretrained_model_trains_on_in_bfloat16_with_other_data_in_its_second_stage(
+    joint_run, tmp_path
+):
+    chat = [{"role": "user", "content": "Who?"}, {"role": "assistant", "content": "Otto."}]
+    write_log(tmp_path / "chat.jsonl", [{"messages": chat}] * 9)
     (tmp_path / "more.yaml").write_text(
         f"""
         dtype: bfloat16
         model: {{pretrained: {joint_run}}}
         data: {{train: "builtin:stories", seq_len: 64}}
-        stages: {{tidar: {{steps: 20, learning_rate: 3e-3, loss: {{ar: 0.5, diffusion: 0.5}}}}}}
+        stages:
+          tidar: {{steps: 20, learning_rate: 3e-3, reveal: 0.1, loss: {{ar: 0.5, diffusion: 0.5}}}}
+          chat:
+            steps: 30
+            learning_rate: 3e-3
+            loss: {{ar: 1}}
+            data:
+              seq_len: 32
+              train: [{{source: {tmp_path}/chat.jsonl, weight: 3}}, "builtin:stories"]
         log_every: 1
         """
     )
     train(read_config(tmp_path / "more.yaml"), tmp_path / "run")
-    first, *_, last = read_log(tmp_path / "run" / "metrics.jsonl")
-    assert first["ar"] < 1 and last["loss"] < first["loss"]
-    assert first["diffusion"] < 4  # it kept its trained mask: a new one scores over 6
-    assert read_model(tmp_path / "run").backbone["embedding"].dtype == np.float32
+    rows = read_log(tmp_path / "run" / "metrics.jsonl")
+    assert rows[0]["ar"] < 1 and rows[19]["loss"] < rows[0]["loss"]
+    assert rows[0]["diffusion"] < 4  # it kept its trained mask: a new one scores over 6
+    assert rows[-1]["tokens"] - rows[-2]["tokens"] <= 8 * 32
+    stored = read_model(tmp_path / "run")
+    assert stored.backbone["embedding"].dtype == np.float32
+    assert stored.drafter.config.revealed_blocks and stored.drafter.config.draft_len == 4
+    [reply] = tidar_jax.decode(tidar_jax.load(tmp_path / "run"), [chat[:1]], mode="ar")
+    assert (reply.text, reply.finish_reason) == ("Otto.", "stop")
 
 
-def test_a_run_that_diverges_saves_nothing_and_can_be_corrected(tmp_path):
-    with pytest.raises(UsageError, match="not finite"):
-        train(read_config("smoke", {"stages.ar.learning_rate": 1e30, "log_every": 100}), tmp_path)
-    with pytest.raises(UsageError, match="no checkpoint"):
-        tidar_jax.load(tmp_path)
-    train(read_config("smoke", {"stages.tidar.steps": 0}), tmp_path)
-    assert len(losses(tmp_path)) == 30
+def test_a_second_stage_on_the_same_data_goes_on_with_the_next_rows(tmp_path, monkeypatch):
+    starts, batches = [], loop.batches
+    monkeypatch.setattr(loop, "batches", lambda r, s, own: starts.extend(s) or batches(r, s, own))
+    stage = {"steps": 2, "warmup_steps": 0, "loss": {"ar": 1, "diffusion": 0}}
+    train(read_config("smoke", {"stages": {"ar": stage, "tidar": stage}}), tmp_path)
+    assert starts == [0, 8, 16, 24]
 
 
-ON_FOUR_DEVICES = """
-import sys
-from pathlib import Path
-from tidar_jax.training import config_file, loop
+def test_tensorboard_a_profile_a_borrowed_tokenizer_and_checkpoints_kept_elsewhere(
+    smoke_run, tmp_path
+):
+    from tensorboardX.proto.event_pb2 import Event
 
-def spy(module, objective, stage, seed, state, make_step=loop.make_step):
-    moments = state.optimizer[1][0].mu
-    for tree in (state.weights, moments):
-        print(tree["backbone"]["layer_0"]["up"].addressable_shards[0].data.shape)
-    return make_step(module, objective, stage, seed, state)
+    overrides = {"stages.tidar.steps": 0, "model.tokenizer": str(smoke_run)}
+    overrides |= {"tensorboard": True, "profile_steps": 1, "checkpoint_dir": str(tmp_path / "far")}
+    overrides |= {"checkpoint_every": 5, "keep_checkpoints": 1, "keep_every": 20}
+    run = tmp_path / "run"
+    train(read_config("smoke", overrides), run)
+    assert losses(run) == losses(smoke_run)[:30]
+    assert sorted(path.name for path in (tmp_path / "far").iterdir()) == ["20", "30"]
+    assert not tidar_jax.load(run).can_draft
+    assert list(run.glob("profile/**/*.xplane.pb"))
 
-loop.make_step = spy
-loop.train(config_file.read_config("smoke", {"mesh.fsdp": 2, "mesh.tensor": 2}), Path(sys.argv[1]))
-"""
-
-
-def test_a_mesh_shards_the_weights_and_gives_the_same_losses(smoke_run, tmp_path):
-    run = cut_back(smoke_run, tmp_path / "run", 50)
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
-    command = [sys.executable, "-c", ON_FOUR_DEVICES, run]
-    result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
-    assert result.stdout.splitlines() == ["(64, 32)"] * 2, result.stderr  # of (128, 64)
-    np.testing.assert_allclose(losses(run), losses(smoke_run), atol=1e-3)
-    assert tidar_jax.load(run).can_draft
+    [events], logged = run.glob("tensorboard/*"), []
+    records = events.read_bytes()
+    while records:  # a length and its checksum, the event, and its checksum
+        size = int.from_bytes(records[:8], "little")
+        event, records = Event.FromString(records[12 : 12 + size]), records[16 + size :]
+        logged += [value.simple_value for value in event.summary.value if value.tag == "loss"]
+    assert logged == losses(run)

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ from tidar_jax.engine.model import Model
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.requests import Completion, Request, make_requests
 from tidar_jax.errors import validated
+from tidar_jax.text.repetition import repetition
 
 
 class Lap(NamedTuple):
@@ -92,9 +93,3 @@ def summarise(laps: dict[str, list[Lap]]) -> list[dict[str, Any]]:
             }
         )
     return rows
-
-
-def repetition(token_ids: Sequence[int]) -> float:
-    """The share of a reply's 4-grams that occur earlier in it. Looping text is easy to draft."""
-    grams = [tuple(token_ids[at : at + 4]) for at in range(len(token_ids) - 3)]
-    return 1 - len(set(grams)) / len(grams) if grams else 0.0

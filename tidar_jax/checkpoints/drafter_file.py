@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +17,8 @@ from tidar_jax.model.config import DrafterConfig
 
 FORMAT_VERSION = 1
 FILE_NAME = "drafter.safetensors"
+# Apart from the model's own file, since some loaders read every safetensors file beside that.
+IN_EXPORT = f"tidar/{FILE_NAME}"
 
 
 class DrafterFile(NamedTuple):
@@ -26,11 +28,11 @@ class DrafterFile(NamedTuple):
     fingerprint: str
 
 
-def write(path: Path, contents: DrafterFile) -> None:
-    """Rounds the weights to bfloat16. That can change a draft, but never the output."""
+def write(path: Path, contents: DrafterFile, dtype: Any = jnp.bfloat16) -> None:
+    """Rounds the weights to `dtype`, if any. That can change a draft, but never the output."""
     drafter = contents.drafter
     flat = traverse_util.flatten_dict(drafter.weights, sep="/")
-    tensors = {name: np.asarray(weight).astype(jnp.bfloat16) for name, weight in flat.items()}
+    tensors = {name: np.ascontiguousarray(weight, dtype) for name, weight in flat.items()}
     if drafter.shortlist is not None:
         tensors["shortlist"] = drafter.shortlist
     description = {

@@ -9,6 +9,7 @@ from tidar_jax import files
 from tidar_jax.errors import UsageError, validated
 from tidar_jax.model.config import BackboneConfig, RopeScaling
 
+EXPORT_VERSION = 1
 ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
@@ -56,6 +57,7 @@ class _Llama3Rope(BaseModel):
 
 def read_config(folder: Path) -> BackboneConfig:
     raw = files.read_json(folder / "config.json")
+    files.check_version(raw.get("tidar_format_version", EXPORT_VERSION), EXPORT_VERSION, folder)
     # Old files have rope_theta beside rope_scaling; new ones hold both in rope_parameters.
     rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     _refuse_unimplemented(raw, rope)
@@ -94,6 +96,43 @@ def read_config(folder: Path) -> BackboneConfig:
         query_key_norm=family == "qwen3",
         end_tokens=tuple(ends or ()),
     )
+
+
+def write_config(folder: Path, config: BackboneConfig, dtype: str) -> None:
+    """The inverse of `read_config`, in the keys that both old and new transformers read."""
+    only_qkv_biases = config.biases == ("query", "key", "value")
+    family = "qwen3" if config.query_key_norm else "qwen2" if only_qkv_biases else "llama"
+    # transformers would fill in token ids that are missing with those of the family's first model.
+    tokens = {"bos_token_id": None, "eos_token_id": list(config.end_tokens) or None}
+    raw = {
+        "architectures": [ARCHITECTURES[family]],
+        "model_type": family,
+        "tidar_format_version": EXPORT_VERSION,
+        "dtype": dtype,
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.width,
+        "intermediate_size": config.mlp_width,
+        "num_hidden_layers": config.layers,
+        "num_attention_heads": config.heads,
+        "num_key_value_heads": config.kv_heads,
+        "head_dim": config.head_dim,
+        "max_position_embeddings": config.context_len,
+        "hidden_act": "silu",
+        "rms_norm_eps": config.norm_eps,
+        "rope_theta": config.rope_theta,
+        "tie_word_embeddings": config.tied_embeddings,
+        "attention_bias": "output" in config.biases,
+        "mlp_bias": "gate" in config.biases,
+    }
+    if scaling := config.rope_scaling:
+        raw["rope_scaling"] = _Llama3Rope(
+            factor=scaling.factor,
+            low_freq_factor=scaling.low_freq_factor,
+            high_freq_factor=scaling.high_freq_factor,
+            original_max_position_embeddings=scaling.original_context_len,
+        ).model_dump()
+    files.write_json(folder / "config.json", raw | tokens)
+    files.write_json(folder / "generation_config.json", tokens)
 
 
 def _refuse_unimplemented(raw: dict[str, Any], rope: dict[str, Any]) -> None:

@@ -8,9 +8,10 @@ import numpy as np
 from flax import traverse_util
 
 from tidar_jax import files
+from tidar_jax.checkpoints.drafter_file import IN_EXPORT
 from tidar_jax.checkpoints.hf_config import read_config
 from tidar_jax.checkpoints.stored import StoredModel, read_safetensors
-from tidar_jax.errors import UsageError
+from tidar_jax.errors import UsageError, first_line
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.layer import GROUPS, projection_specs
 from tidar_jax.text.tokenizer import read_tokenizer
@@ -23,25 +24,26 @@ PROJECTIONS = {
     "output": "self_attn.o_proj",
     **{name: f"mlp.{name}_proj" for name in GROUPS["mlp_in"] + GROUPS["mlp_out"]},
 }
-HUB_FILES = [
-    "*config.json",
-    "model*.safetensors",
-    "model.safetensors.index.json",
+CONFIG_FILES = ("*config.json",)
+TOKENIZER_FILES = (
+    *CONFIG_FILES,
     "tokenizer.json",
     "special_tokens_map.json",
     "chat_template.jinja",
-]
+)
+MODEL_FILES = (*TOKENIZER_FILES, "model*.safetensors", "model.safetensors.index.json", IN_EXPORT)
 
 
-def download(name: str) -> Path:
+def download(name: str, wanted: tuple[str, ...] = MODEL_FILES) -> Path:
     """The model's folder in the hub's cache. What we cannot run is refused before its weights."""
     try:
-        read_config(Path(huggingface_hub.hf_hub_download(name, "config.json")).parent)
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=HUB_FILES))
+        if wanted == MODEL_FILES:
+            read_config(Path(huggingface_hub.hf_hub_download(name, "config.json")).parent)
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(wanted)))
     except UsageError:
         raise
     except Exception as error:  # the hub's errors and its HTTP client's share no base class
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         raise UsageError(
             f"{name!r} is not a folder, and not a model that Hugging Face gave us: {reason}"
         ) from None

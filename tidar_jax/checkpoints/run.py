@@ -1,88 +1,170 @@
 """A run's Orbax checkpoints: the trained weights, the optimizer state and a description."""
 
 import dataclasses
+import json
+import logging
+import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pydantic
+from etils import epath
 
 from tidar_jax import files
 from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
-from tidar_jax.errors import UsageError
+from tidar_jax.errors import UsageError, first_line
 from tidar_jax.model.config import BackboneConfig, DrafterConfig
-from tidar_jax.model.params import init_weights
+from tidar_jax.model.params import weight_shapes
 from tidar_jax.model.transformer import Transformer
-from tidar_jax.model.weights import Weights
 from tidar_jax.text.tokenizer import read_tokenizer
 
+log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
+Items = dict[str, Any]
+"""The trees of a checkpoint, by name: "weights" and "optimizer"."""
 
 
-class Checkpoints(ocp.CheckpointManager):
+class Checkpoint(NamedTuple):
+    step: int
+    description: dict[str, Any]
+    items: Items
+
+
+class Writer(ocp.CheckpointManager):
     """Saves in the background and atomically. Leaving its `with` block waits for the last save."""
 
-    def __init__(self, run_dir: Path, keep: int | None = None) -> None:
-        """Without `keep`, it only reads, and so can open a run that is still training."""
-        writes = keep is not None
+    def __init__(self, folder: epath.Path, keep: int, keep_every: int | None) -> None:
         options = ocp.CheckpointManagerOptions(
-            max_to_keep=keep, create=writes, cleanup_tmp_directories=writes
+            max_to_keep=keep, keep_period=keep_every, cleanup_tmp_directories=True
         )
-        super().__init__(run_dir.resolve() / "checkpoints", options=options)
+        super().__init__(folder, options=options)
 
-    def write(
-        self, step: int, module: Transformer, weights: Weights, optimizer: Any, can_draft: bool
-    ) -> None:
+    def write(self, step: int, module: Transformer, items: Items, training: dict[str, Any]) -> None:
+        finite, checksums = jax.device_get(_inspect(items))
+        if not finite:
+            raise UsageError(f"the weights are not finite at step {step}, and were not saved")
         description = {
             "format_version": FORMAT_VERSION,
             "backbone": dataclasses.asdict(module.config),
             "drafter": dataclasses.asdict(module.drafting),
-            "can_draft": can_draft,
+            "checksums": {name: int(checksum) for name, checksum in checksums.items()},
+            "training": training,
         }
-        items = ocp.args.Composite(
-            description=ocp.args.JsonSave(description),
-            weights=ocp.args.StandardSave(weights),
-            optimizer=ocp.args.StandardSave(optimizer),
-        )
-        self.save(step, args=items, force=True)
-
-    def description(self, step: int) -> dict[str, Any]:
-        items = self.restore(step, args=ocp.args.Composite(description=ocp.args.JsonRestore()))
-        description = items["description"]
-        files.check_version(description["format_version"], FORMAT_VERSION, Path(self.directory))
-        return description
-
-    def read(self, step: int, item: str, like: Any) -> Any:
-        """The "weights" or the "optimizer", with the types and shardings of `like`."""
-        args = ocp.args.Composite(**{item: ocp.args.StandardRestore(like)})
-        return self.restore(step, args=args)[item]
+        trees = {name: ocp.args.StandardSave(tree) for name, tree in items.items()}
+        everything = ocp.args.Composite(description=ocp.args.JsonSave(description), **trees)
+        self.save(step, args=everything, force=True)
 
 
-def latest_step(run_dir: Path) -> int:
-    """The step of the newest whole checkpoint, or 0."""
-    if not (run_dir / "checkpoints").exists():
-        return 0
-    with Checkpoints(run_dir) as checkpoints:
-        return checkpoints.latest_step() or 0
+def folder_of(run_dir: Path, checkpoint_dir: str | None) -> epath.Path:
+    return epath.Path(checkpoint_dir or run_dir.resolve() / "checkpoints")
+
+
+def saved_folder_of(run_dir: Path) -> epath.Path:
+    """Where the run's own config puts its checkpoints."""
+    return folder_of(run_dir, files.read_yaml(run_dir / "config.yaml").get("checkpoint_dir"))
+
+
+def steps(folder: epath.Path) -> list[int]:
+    """Those whose save has ended, newest first."""
+    saved = ocp.step.standard_name_format().find_all(folder) if folder.exists() else ()
+    return sorted((checkpoint.step for checkpoint in saved), reverse=True)
+
+
+def newest_description(folder: epath.Path) -> tuple[int, dict[str, Any]] | None:
+    for step in steps(folder):
+        try:
+            description = _description(folder, step)
+        except (OSError, ValueError):
+            continue  # `restore` says so
+        files.check_version(description.get("format_version"), FORMAT_VERSION, folder)
+        return step, description
+    return None
+
+
+def restore(
+    folder: epath.Path, like: Items, failed: Callable[[bool], bool] = bool
+) -> Checkpoint | None:
+    """The newest checkpoint that is whole, with the types and shardings of `like`.
+
+    Hosts that restore together say through `failed` whether any of them could not.
+    """
+    for step in (candidates := steps(folder)):
+        problem = None
+        try:
+            description = _description(folder, step)
+            items = {
+                name: ocp.StandardCheckpointHandler().restore(
+                    folder / str(step) / name, args=ocp.args.StandardRestore(tree)
+                )
+                for name, tree in like.items()
+            }
+        except Exception as error:  # Orbax raises a bare Exception for a file that it cannot read
+            problem = first_line(error)
+        if failed(problem is not None):
+            problem = problem or "another host cannot read it"
+        elif any(_checksum(items[name]) != description["checksums"][name] for name in items):
+            problem = "its numbers are not those that were saved"
+        else:
+            return Checkpoint(step, description, items)
+        log.warning("WARNING: checkpoint %d in %s is damaged: %s", step, folder, problem)
+    if candidates:
+        raise UsageError(f"every checkpoint in {folder} is damaged")
+    return None
+
+
+def set_aside(folder: epath.Path, after: int) -> None:
+    """Renames the damaged checkpoints after a whole one, so that their steps can be saved again."""
+    for step in steps(folder):
+        if step > after:
+            (folder / str(step)).rename(folder / f"damaged-{step}-at-{int(time.time())}s")
+
+
+def read_module(run_dir: Path) -> Transformer:
+    folder = saved_folder_of(run_dir)
+    if (newest := newest_description(folder)) is None:
+        raise UsageError(f"the run in {run_dir} has no checkpoint yet")
+    backbone = pydantic.TypeAdapter(BackboneConfig).validate_python(newest[1]["backbone"])
+    return Transformer(backbone, DrafterConfig(**newest[1]["drafter"]))
 
 
 def read(run_dir: Path) -> StoredModel:
-    """The newest checkpoint of a joint run."""
-    if not (step := latest_step(run_dir)):
-        raise UsageError(f"the run in {run_dir} has no checkpoint yet")
-    with Checkpoints(run_dir) as checkpoints:
-        description = checkpoints.description(step)
-        if description["drafter"]["shift"]:
-            raise UsageError(f"the run in {run_dir} has no drafter.safetensors; resume it")
-        config = pydantic.TypeAdapter(BackboneConfig).validate_python(description["backbone"])
-        module = Transformer(config, DrafterConfig(**description["drafter"]))
-        shapes = nn.unbox(jax.eval_shape(lambda: init_weights(module, jax.random.key(0))))
-        on_host = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), shapes)
-        weights = checkpoints.read(step, "weights", on_host)
-    drafter = (
-        StoredDrafter(module.drafting, weights["drafter"]) if description["can_draft"] else None
-    )
-    return StoredModel(config, weights["backbone"], read_tokenizer(run_dir), drafter)
+    """The newest whole checkpoint of a joint run."""
+    module = read_module(run_dir)
+    if module.drafting.shift:
+        raise UsageError(f"the run in {run_dir} has no drafter.safetensors; resume it")
+    shapes = nn.unbox(weight_shapes(module))
+    on_host = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), shapes)
+    checkpoint = restore(saved_folder_of(run_dir), {"weights": on_host})
+    assert checkpoint is not None
+    weights = checkpoint.items["weights"]
+    drafting = DrafterConfig(**checkpoint.description["drafter"])
+    drafter = StoredDrafter(drafting, weights["drafter"]) if drafting.draft_len > 1 else None
+    return StoredModel(module.config, weights["backbone"], read_tokenizer(run_dir), drafter)
+
+
+def _description(folder: epath.Path, step: int) -> dict[str, Any]:
+    return json.loads((folder / str(step) / "description" / "metadata").read_text())
+
+
+@jax.jit
+def _inspect(items: Items) -> tuple[jax.Array, dict[str, jax.Array]]:
+    finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(items)]).all()
+    return finite, {name: _sum_of_bits(jnp, tree) for name, tree in items.items()}
+
+
+def _checksum(tree: Any) -> int:
+    if isinstance(jax.tree.leaves(tree)[0], np.ndarray):
+        return int(_sum_of_bits(np, tree))
+    return int(_inspect({"tree": tree})[1]["tree"])
+
+
+def _sum_of_bits(xp: Any, tree: Any) -> Any:
+    """Orbax has no checksum of its own. A wrapping sum is the same in any order, so on any mesh."""
+    sums = [leaf.view(np.uint32).sum(dtype=np.uint32) for leaf in jax.tree.leaves(tree)]
+    return xp.stack(sums).sum(dtype=np.uint32)

@@ -10,7 +10,8 @@ from typing import Any
 from tidar_jax.bench import decode, peers, slots
 from tidar_jax.bench.machine import describe
 from tidar_jax.cli import flags
-from tidar_jax.data.sources import read_prompts
+from tidar_jax.cli.printing import table
+from tidar_jax.data.sources import Source, read_prompts
 from tidar_jax.engine.model import Model
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.errors import validated
@@ -60,15 +61,6 @@ def run(args: argparse.Namespace) -> None:
         args.json.write_text(json.dumps(report, indent=2) + "\n")
 
 
-def table(rows: list[dict[str, Any]]) -> str:
-    lines = [[name.replace("_", " ") for name in rows[0]]]
-    lines += [
-        [f"{v:.2f}" if isinstance(v, float) else str(v) for v in row.values()] for row in rows
-    ]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.rjust, line, widths)) for line in lines)
-
-
 def side_by_side(texts: dict[str, str]) -> str:
     columns = [
         [title, "-" * COLUMN_WIDTH]
@@ -80,7 +72,8 @@ def side_by_side(texts: dict[str, str]) -> str:
 
 
 def _prompts(args: argparse.Namespace) -> list[Any]:
-    return [prompt for _, prompt in read_prompts(args.prompts)[: args.limit]]
+    prompts = read_prompts(validated(Source, {"source": args.prompts}))
+    return [prompt.content for prompt in itertools.islice(prompts, args.limit)]
 
 
 def _slots(model: Model, args: argparse.Namespace) -> list[dict[str, Any]]:
@@ -88,7 +81,7 @@ def _slots(model: Model, args: argparse.Namespace) -> list[dict[str, Any]]:
 
 
 def _decode(model: Model, args: argparse.Namespace) -> list[dict[str, Any]]:
-    options = validated(DecodeOptions, flags.decode_options(args, SAMPLING))
+    options = validated(DecodeOptions, flags.given(args, SAMPLING))
     laps = decode.race(model, _prompts(args), options, args.draft_len)
     if args.show:
         first = {name: lap[0].completion for name, lap in laps.items()}

@@ -32,7 +32,7 @@ def add_decode_flags(parser: argparse.ArgumentParser, names: Collection[str]) ->
         )
 
 
-def decode_options(args: argparse.Namespace, names: Collection[str]) -> dict[str, Any]:
+def given(args: argparse.Namespace, names: Collection[str]) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(args, name)) is not None}
 
 

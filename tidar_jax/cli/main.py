@@ -9,8 +9,9 @@ from typing import Any, NoReturn
 
 import huggingface_hub.utils
 
-from tidar_jax.cli import bench, serve, train
+from tidar_jax.cli import bench, evaluate, results, serve, train
 from tidar_jax.errors import UsageError
+from tidar_jax.stopping import Stopped
 
 log = logging.getLogger("tidar_jax")
 
@@ -26,21 +27,23 @@ class Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="tidar", description="Train TiDAR models and decode with them.")
     commands = parser.add_subparsers(dest="command", required=True)
-    for command in (train, serve, bench):
+    for command in (train, evaluate, results, serve, bench):
         command.add_parser(commands)
+    parser.set_defaults(takes_overrides=False)
     _log_to_stderr()
     try:
         args, unknown = parser.parse_known_args(argv)
-        if unknown and args.command != "train":
+        if unknown and not args.takes_overrides:
             parser.error(f"unrecognized arguments: {' '.join(unknown)}")
         args.overrides = unknown
-        args.run(args)
+        return args.run(args) or 0
     except (UsageError, OSError) as error:
         print(f"tidar: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
-    return 0
+    except Stopped as stop:
+        return stop.exit_status
 
 
 def _log_to_stderr() -> None:

@@ -23,7 +23,7 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    options = flags.decode_options(args, DecodeOptions.model_fields)
+    options = flags.given(args, DecodeOptions.model_fields)
     validated(DecodeOptions, options)  # before the wait for the model
     model = flags.load_model(args)
     prompt = args.prompt if args.chat is None else [{"role": "user", "content": args.chat}]

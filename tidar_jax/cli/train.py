@@ -1,37 +1,91 @@
-"""`tidar train`."""
+"""`tidar train` and `tidar sweep`. They import late, since decoding needs none of it."""
 
 import argparse
+import json
+import logging
+import re
 from pathlib import Path
 from typing import Any
 
+from tidar_jax import hosts
+from tidar_jax.cli.printing import table
+from tidar_jax.engine import runtime
 from tidar_jax.errors import UsageError
+
+log = logging.getLogger(__name__)
 
 
 def add_parser(commands: Any) -> None:
+    _add_command(commands, "train", "train a model, or teach one to draft", run_train)
+    sweep = _add_command(commands, "sweep", "train the variants of a config", run_sweep)
+    sweep.add_argument("--only", nargs="+", metavar="VARIANT", help="leave the other variants out")
+
+
+def _add_command(commands: Any, name: str, purpose: str, run: Any) -> argparse.ArgumentParser:
     parser = commands.add_parser(
-        "train",
-        help="train a model, or teach one to draft",
+        name,
+        help=purpose,
         epilog="Any config key can be set as a flag: --data.train FILE, --stages.ar.steps 100. "
         "Running the same command again resumes.",
     )
     parser.add_argument("--config", required=True, help="a YAML file, or a shipped config's name")
-    parser.add_argument("--run-dir", type=Path, help="by default runs/<the config file's stem>")
-    parser.set_defaults(run=run)
+    parser.add_argument("--run-dir", type=Path, help="by default runs/<the config's name>")
+    parser.add_argument("--dry-run", action="store_true", help="compile, and print the costs")
+    many = parser.add_argument_group("many hosts")
+    many.add_argument("--distributed", action="store_true", help="find them by Slurm or the pod")
+    many.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
+    many.add_argument("--processes", type=int, help="how many there are")
+    many.add_argument("--process", type=int, help="which this is, from 0")
+    parser.set_defaults(run=run, takes_overrides=True)
+    return parser
 
 
-def run(args: argparse.Namespace) -> None:
+def run_train(args: argparse.Namespace) -> None:
     from tidar_jax.training.config_file import read_config
 
     config = read_config(args.config, parse_overrides(args.overrides))
-    run_dir = args.run_dir or Path("runs", Path(args.config).stem)
+    run_dir = _begin(args)
+    if args.dry_run:
+        from tidar_jax.training.dry_run import dry_run
 
-    from tidar_jax.training.loop import train  # the other commands need neither Grain nor Orbax
+        print(table(dry_run(config), decimals=3))
+    else:
+        from tidar_jax.training.train import train
 
-    train(config, run_dir)
-    print(run_dir)
+        train(config, run_dir)
+        print(run_dir)
 
 
-def parse_overrides(arguments: list[str]) -> dict[str, str | None]:
+def run_sweep(args: argparse.Namespace) -> int:
+    from tidar_jax.training import sweep
+    from tidar_jax.training.dry_run import dry_run
+
+    variants = sweep.read_sweep(args.config, parse_overrides(args.overrides))
+    chosen, folder = sweep.choose(variants, args.only), _begin(args)
+    if args.dry_run:
+        rows = [{"variant": v.name, **row} for v in chosen for row in dry_run(v.config)]
+        print(table(rows, decimals=3))
+        return 0
+    failures = sweep.run_sweep(variants, chosen, folder)
+    for name, cause in failures.items():
+        log.error("Variant %s failed: %s", name, cause)
+    print(folder)
+    return 1 if failures else 0
+
+
+def _begin(args: argparse.Namespace) -> Path:
+    """Joins the other hosts, if asked to, and returns the run's folder."""
+    given = (args.coordinator, args.processes, args.process)
+    if args.distributed or None not in given:
+        hosts.join(*given)
+    elif given != (None, None, None):
+        raise UsageError("give all of --coordinator, --processes and --process, or --distributed")
+    runtime.keep_freed_memory()
+    path = Path(args.config).expanduser()
+    return args.run_dir or Path("runs", path.stem if path.is_file() else args.config)
+
+
+def parse_overrides(arguments: list[str]) -> dict[str, Any]:
     """`--key value` or `--key=value`. Values stay text: the config's types convert them."""
     overrides, rest = {}, iter(arguments)
     for argument in rest:
@@ -41,5 +95,15 @@ def parse_overrides(arguments: list[str]) -> dict[str, str | None]:
         if not equals and (value := next(rest, "--")).startswith("--"):
             raise UsageError(f"--{key} needs a value")
         section, dot, name = key.rpartition(".")  # a stage's name may have a hyphen of its own
-        overrides[section + dot + name.replace("-", "_")] = None if value == "null" else value
+        overrides[section + dot + name.replace("-", "_")] = _value(key, value)
     return overrides
+
+
+def _value(key: str, text: str) -> Any:
+    """`null`, a list and a mapping are written in JSON."""
+    if text != "null" and not re.match(r'\[\s*["{]|\{', text):
+        return text
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise UsageError(f"--{key} is not valid JSON: {error}") from None

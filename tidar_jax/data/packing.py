@@ -1,33 +1,44 @@
 """Packs documents end to end into rows of one length."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from tidar_jax.text.tokenizer import Tokenizer
+from tidar_jax.data.encoding import Encoded
 
 Row = dict[str, np.ndarray]
-DOCUMENTS_AT_ONCE = 1024
+COLUMNS = {"tokens": np.int32, "document": np.int32, "scored": np.bool_}
 
 
-def pack(documents: Sequence[str], tokenizer: Tokenizer, end: list[int], seq_len: int) -> list[Row]:
-    """A document that does not fit goes on in the next row. Each row has:
+def pack(documents: Iterable[Encoded], seq_len: int, *, whole: bool = False) -> Iterator[Row]:
+    """Each row has:
 
-    tokens    the ids, with `end` after each document and zeros after the last
-    document  which document each token is in: this alone decides what it attends to
+    tokens    the ids, and zeros after the last
+    document  which document each token is in, or 0: this alone decides what it attends to
     scored    whether predicting it counts in the loss
+
+    A text that does not fit goes on in the next row. A chat, or with `whole` any document, starts
+    a new row instead, so that a reply keeps its question. Rows with no scored token are dropped.
     """
-    encoded = [
-        np.array(ids + end, np.int32)
-        for first in range(0, len(documents), DOCUMENTS_AT_ONCE)
-        for ids in tokenizer.encode_all(list(documents[first : first + DOCUMENTS_AT_ONCE]))
-    ]
-    owners = np.repeat(np.arange(1, len(encoded) + 1, dtype=np.int32), list(map(len, encoded)))
 
-    def in_rows(flat: np.ndarray) -> np.ndarray:
-        return np.pad(flat, (0, -len(flat) % seq_len)).reshape(-1, seq_len)
+    def rows() -> Iterator[Row]:
+        row, used = empty_row(seq_len), 0
+        for tokens, scored, is_chat in documents:
+            if used and (whole or is_chat) and used + len(tokens) > seq_len:
+                yield row
+                row, used = empty_row(seq_len), 0
+            while size := min(len(tokens), seq_len - used):
+                span = slice(used, used + size)
+                row["tokens"][span], row["scored"][span] = tokens[:size], scored[:size]
+                row["document"][span] = row["document"][used - 1] + 1
+                tokens, scored, used = tokens[size:], scored[size:], used + size
+                if used == seq_len:
+                    yield row
+                    row, used = empty_row(seq_len), 0
+        yield row
 
-    return [
-        {"tokens": tokens, "document": document, "scored": document > 0}
-        for tokens, document in zip(in_rows(np.concatenate(encoded)), in_rows(owners), strict=True)
-    ]
+    return (row for row in rows() if row["scored"][1:].any())
+
+
+def empty_row(seq_len: int) -> Row:
+    return {name: np.zeros(seq_len, dtype) for name, dtype in COLUMNS.items()}

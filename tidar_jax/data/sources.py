@@ -1,66 +1,117 @@
-"""Reads documents and prompts from local JSONL or text files."""
+"""A source of data, as a config names it, and the documents or prompts in it."""
 
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, NamedTuple
 
-from tidar_jax import files
-from tidar_jax.errors import UsageError
-from tidar_jax.text.tokenizer import END_OF_TEXT
+from pydantic import BeforeValidator, Field, PositiveFloat
 
-BUILTIN = {
-    "builtin:stories": Path(__file__).with_name("stories.txt"),
-    "builtin:prompts": Path(__file__).with_name("prompts.jsonl"),
-}
-JSONL_SUFFIXES = (".jsonl", ".ndjson", ".json")
+from tidar_jax.data import readers
+from tidar_jax.errors import Section, UsageError
+
+SERVICES = {"hf": readers.hub_rows, "tfds": readers.tfds_rows}
+DOCUMENT_KEYS, PROMPT_KEYS = ("messages", "text"), ("messages", "prompt", "text")
+HELD_OUT_EVERY = 10
 
 
-def read_documents(source: str) -> list[str]:
-    """JSONL with a "text" in each row, or text with `<|endoftext|>` between documents."""
-    path = _locate(source)
-    if path.suffix.lower() in JSONL_SUFFIXES:
-        documents = [text for _, text in _values(path, {"text": str})]
+class Source(Section):
+    source: str = Field(min_length=1)
+    """A file, folder or pattern; `hf:NAME`; or `tfds:NAME`."""
+    subset: str | None = None
+    split: str = "train"
+    column: str | None = None
+    """The key that holds the text or the messages, if it is none of the usual ones."""
+    weight: PositiveFloat = 1
+
+    @property
+    def is_local(self) -> bool:
+        return self.source.partition(":")[0] not in SERVICES
+
+
+def _as_mixture(value: Any) -> Any:
+    parts = value if isinstance(value, list | tuple) else [value]
+    return [{"source": part} if isinstance(part, str) else part for part in parts]
+
+
+Mixture = Annotated[tuple[Source, ...], BeforeValidator(_as_mixture), Field(min_length=1)]
+"""A config gives a name, a source's keys, or a list of either."""
+
+
+class Document(NamedTuple):
+    where: str
+    key: str
+    content: Any
+    """Text or chat messages. A prompt may also be token ids."""
+
+
+def shares(mixture: Sequence[Source], total: int) -> list[int]:
+    """`total` divided by weight, and rounded up."""
+    return [math.ceil(total * part.weight / sum(s.weight for s in mixture)) for part in mixture]
+
+
+def read_documents(source: Source, keys: Sequence[str] = DOCUMENT_KEYS) -> Iterator[Document]:
+    """From each row that is not blank, the value of the first of these keys that it has."""
+    return _read(source, keys, by_line=False)
+
+
+def read_prompts(source: Source) -> Iterator[Document]:
+    """A text file has a prompt on each line. A conversation is cut before its last reply."""
+    for prompt in _read(source, PROMPT_KEYS, by_line=True):
+        yield prompt._replace(content=before_reply(prompt.content))
+
+
+def before_reply(content: Any) -> Any:
+    answered = is_chat(content) and len(content) > 1 and content[-1].get("role") == "assistant"
+    return content[:-1] if answered else content
+
+
+def is_chat(content: Any) -> bool:
+    return isinstance(content, list) and all(isinstance(turn, dict) for turn in content)
+
+
+def held_out(documents: Iterator[Document], count: int) -> Iterator[Document]:
+    """Every tenth document until there are `count`, so that small sources keep most of theirs."""
+    return itertools.islice(documents, HELD_OUT_EVERY - 1, HELD_OUT_EVERY * count, HELD_OUT_EVERY)
+
+
+def not_held_out(documents: Iterator[Document], count: int) -> Iterator[Document]:
+    for number, document in enumerate(documents, 1):
+        if number % HELD_OUT_EVERY or number > HELD_OUT_EVERY * count:
+            yield document
+
+
+def _read(source: Source, keys: Sequence[str], by_line: bool) -> Iterator[Document]:
+    keys, empty = [source.column] if source.column else keys, True
+    for where, row in _rows(source, by_line):
+        by_key = {name.lower(): value for name, value in row.items()} | row
+        if not (present := [key for key in keys if key in by_key]):
+            raise UsageError(f"{where} has no {' or '.join(map(repr, keys))}, only {list(row)}")
+        key = next((key for key in present if by_key[key] is not None), present[0])
+        if content := _checked(by_key[key], f"{where}: {key!r}", may_be_ids=key == "prompt"):
+            empty = False
+            yield Document(where, key, content)
+    if empty:
+        raise UsageError(f"{source.source} is empty")
+
+
+def _rows(source: Source, by_line: bool) -> readers.Rows:
+    if source.is_local:
+        for path in readers.local_files(source.source):
+            yield from readers.file_rows(path, by_line=by_line)
     else:
-        documents = [text.strip() for text in files.read_text(path).split(END_OF_TEXT)]
-    return _not_empty([text for text in documents if text.strip()], path)
+        service, _, name = source.source.partition(":")
+        yield from SERVICES[service](name, source.subset, source.split)
 
 
-def read_prompts(source: str) -> list[tuple[str, Any]]:
-    """Each prompt after the words for where it is: JSONL, or text with a prompt on each line."""
-    path = _locate(source)
-    if path.suffix.lower() in JSONL_SUFFIXES:
-        kinds = {"messages": list, "prompt": (str, list), "text": str}
-        return _not_empty(list(_values(path, kinds)), path)
-    return _not_empty(list(_lines(path)), path)
-
-
-def _locate(source: str) -> Path:
-    path = BUILTIN.get(source) or Path(source).expanduser()
-    if not path.is_file():
-        raise UsageError(f"there is no data file at {source}")
-    return path
-
-
-def _lines(path: Path) -> Iterator[tuple[str, str]]:
-    # Not splitlines(), which also splits at characters that a JSON string may hold.
-    for number, line in enumerate(files.read_text(path).split("\n"), 1):
-        if line.strip():
-            yield f"{path} line {number}", line
-
-
-def _values(path: Path, kinds: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """From each row, the value of the first of these keys that it has."""
-    for where, line in _lines(path):
-        row = files.parse_object(line, where)
-        key = next((key for key in kinds if row.get(key) is not None), None)
-        if key is None:
-            raise UsageError(f"{where} has no {' or '.join(map(repr, kinds))}, only {list(row)}")
-        if not isinstance(row[key], kinds[key]):
-            raise UsageError(f"{where}: {key!r} cannot be of type {type(row[key]).__name__}")
-        yield where, row[key]
-
-
-def _not_empty(items: list[Any], path: Path) -> list[Any]:
-    if not items:
-        raise UsageError(f"{path} is empty")
-    return items
+def _checked(content: Any, what: str, may_be_ids: bool) -> Any:
+    """The content, or None if it is blank."""
+    if isinstance(content, str | bytes):  # TFDS gives bytes
+        try:
+            text = (content.encode() if isinstance(content, str) else content).decode()
+        except UnicodeError:
+            raise UsageError(f"{what} is not valid Unicode") from None
+        return text if text.strip() else None
+    if content is None or is_chat(content) or (may_be_ids and isinstance(content, list)):
+        return content
+    raise UsageError(f"{what} must be text or a list of messages, not {content!r:.40}")

@@ -9,7 +9,7 @@ from jaxtyping import Array, Int
 
 from tidar_jax.decoding.loop import advance
 from tidar_jax.decoding.prefill import headroom, prefill
-from tidar_jax.decoding.state import Settings
+from tidar_jax.decoding.state import DecodeState, Settings
 from tidar_jax.errors import UsageError
 from tidar_jax.model.params import Params
 
@@ -41,15 +41,24 @@ def decode_tokens(
     for name, value in (("output_len", output_len), ("draft_len", draft_len)):
         if value < 1:
             raise UsageError(f"{name} must be at least 1, not {value}")
+    state = run_to_end(params, token_ids, lengths, settings, output_len, draft_len)
+    index = jnp.arange(output_len)
+    replies = jnp.take_along_axis(state.tokens, state.prompt_len[:, None] + index, axis=1)
+    replies = jnp.where(index < state.reply_len[:, None], replies, 0)
+    return Decoded(replies, state.reply_len, state.steps)
+
+
+def run_to_end(
+    params: Params,
+    token_ids: Int[Array, "batch prompt_len"],
+    lengths: Int[Array, " batch"],
+    settings: Settings,
+    output_len: int,
+    draft_len: int,
+) -> DecodeState:
     lengths = jnp.clip(lengths, 0, token_ids.shape[1]).astype(jnp.int32)
     room = output_len + headroom(params, draft_len)
     room += -(token_ids.shape[1] + room) % 8  # fused attention wants a round capacity
     tokens = jnp.pad(token_ids.astype(jnp.int32), ((0, 0), (0, room)))
     settings = settings.replace(max_new_tokens=jnp.minimum(settings.max_new_tokens, output_len))
-
-    state = advance(params, prefill(params, tokens, lengths, settings, draft_len), output_len)
-
-    index = jnp.arange(output_len)
-    replies = jnp.take_along_axis(state.tokens, lengths[:, None] + index, axis=1)
-    replies = jnp.where(index < state.reply_len[:, None], replies, 0)
-    return Decoded(replies, state.reply_len, state.steps)
+    return advance(params, prefill(params, tokens, lengths, settings, draft_len), output_len)

@@ -2,14 +2,14 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import Field, field_validator
+
+from tidar_jax.errors import Section
 
 MAX_DRAFT_LEN = 32
 
 
-class DecodeOptions(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
+class DecodeOptions(Section):
     mode: Literal["tidar", "ar"] | None = Field(
         default=None, description="tidar or ar; by default tidar if the model can draft"
     )

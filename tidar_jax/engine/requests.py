@@ -11,8 +11,10 @@ import numpy as np
 from tidar_jax.engine.model import Model
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.errors import UsageError
+from tidar_jax.model.config import BackboneConfig
 from tidar_jax.text.chat import Messages
 from tidar_jax.text.stop import cut_at_stop
+from tidar_jax.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Messages
 
@@ -53,22 +55,23 @@ def make_requests(model: Model, prompts: Any, options: DecodeOptions) -> list[Re
     if len(seeds) != len(prompts):
         raise UsageError(f"seed has {len(seeds)} values for {len(prompts)} prompts")
 
-    requests = []
+    requests, config = [], model.params.config
     for index, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True)):
         try:
-            requests.append(Request(encode(model, prompt), options, seed))
+            requests.append(Request(encode(prompt, model.tokenizer, config), options, seed))
         except UsageError as error:
             raise UsageError(f"prompts[{index}]: {error}") from None
     return requests
 
 
-def encode(model: Model, prompt: Any, most: int | None = None) -> np.ndarray:
+def encode(
+    prompt: Any, tokenizer: Tokenizer | None, config: BackboneConfig, most: int | None = None
+) -> np.ndarray:
     """Any form of prompt as token ids: as many as the context holds, or at most `most`."""
-    config = model.params.config
     most = most or config.context_len
     prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     if isinstance(prompt, str) or _is_list_of(Mapping, prompt):
-        prompt = _tokenize(model, prompt, most)
+        prompt = _tokenize(tokenizer, prompt, most)
     elif not _is_list_of(numbers.Integral, prompt) and prompt != []:
         raise UsageError("a prompt is a string, a list of token ids or a list of chat messages")
     if not prompt:
@@ -96,16 +99,16 @@ def complete(
     return Completion(text, token_ids, "stop" if stopped else "length", steps)
 
 
-def _tokenize(model: Model, prompt: Any, most: int) -> list[int]:
-    if model.tokenizer is None:
+def _tokenize(tokenizer: Tokenizer | None, prompt: Any, most: int) -> list[int]:
+    if tokenizer is None:
         raise UsageError("this model has no tokenizer, so a prompt must be token ids")
     raw = isinstance(prompt, str)
-    text = prompt if raw else model.tokenizer.render_chat(prompt)
+    text = prompt if raw else tokenizer.render_chat(prompt)
     if len(text) > MAX_CHARACTERS_A_TOKEN * most:
         raise PromptTooLongError(
             f"the prompt has {len(text)} characters; the context holds {most} tokens"
         )
-    return model.tokenizer.encode(text, add_special_tokens=raw)
+    return tokenizer.encode(text, add_special_tokens=raw)
 
 
 def _is_list_of(kind: type, prompt: Any) -> bool:

@@ -1,5 +1,7 @@
 """Choices that follow from the machine: the default dtype, memory, and the compilation cache."""
 
+import ctypes
+import platform
 from typing import Any
 
 import jax
@@ -9,6 +11,7 @@ import platformdirs
 from tidar_jax.errors import UsageError
 
 HOST_CACHE_BYTES = 2 << 30
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from malloc.h
 
 
 def on_cpu() -> bool:
@@ -30,6 +33,19 @@ def cache_budget() -> int:
     if not stats or "bytes_limit" not in stats:
         return HOST_CACHE_BYTES
     return (stats["bytes_limit"] - stats["bytes_in_use"]) // 3
+
+
+def keep_freed_memory() -> None:
+    """Lets a training step on a CPU reuse the last one's scratch memory. Call it before any JAX.
+
+    glibc hands a large block back to the system when it is freed, and faulting it in again takes a
+    quarter of each step. It can keep one for the main thread only, so the steps must run there.
+    """
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    if on_cpu() and platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_TRIM_THRESHOLD, -1)
 
 
 def keep_compilations() -> None:

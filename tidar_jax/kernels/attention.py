@@ -1,5 +1,7 @@
 """Masked grouped-query attention: the plain version, and its fast twins for a GPU and a CPU."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
@@ -24,16 +26,20 @@ def attend(
 
 
 def plain_attention(queries: Queries, keys: Keys, values: Keys, visible: Visible) -> Queries:
-    batch, tokens, _, head_dim = queries.shape
-    precision = precision_for(queries.dtype)
-    grouped = queries.reshape(batch, tokens, keys.shape[2], -1, head_dim)
-    scores = jnp.einsum(
-        "btkgd,bskd->bkgts", grouped, keys, precision=precision, preferred_element_type=jnp.float32
+    """The heads that share a KV head are rows of one product, so no scores are ever transposed."""
+    batch, tokens, heads, head_dim = queries.shape
+    product = functools.partial(
+        jnp.einsum, precision=precision_for(queries.dtype), preferred_element_type=jnp.float32
     )
-    scores = jnp.where(visible[:, None, None], scores * head_dim**-0.5, -1e30)
-    weights = jax.nn.softmax(scores).astype(values.dtype)
-    mixed = jnp.einsum("bkgts,bskd->btkgd", weights, values, precision=precision)
-    return mixed.reshape(queries.shape)
+    rows = queries.swapaxes(1, 2).reshape(batch, keys.shape[2], -1, head_dim)
+    scores = product("bkrd,bksd->bkrs", rows, keys.swapaxes(1, 2)) * head_dim**-0.5
+    by_head = scores.reshape(batch, heads, tokens, -1)
+    scores = jnp.where(visible[:, None], by_head, -1e30).reshape(scores.shape)
+    # A softmax, with the division left until after the product, where there are fewer numbers.
+    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
+    mixed = product("bkrs,bksd->bkrd", weights.astype(values.dtype), values.swapaxes(1, 2))
+    mixed = (mixed / weights.sum(-1, keepdims=True)).astype(queries.dtype)
+    return mixed.reshape(batch, heads, tokens, head_dim).swapaxes(1, 2)
 
 
 def cpu_attention(queries: Queries, keys: Keys, values: Keys, visible: Visible) -> Queries:

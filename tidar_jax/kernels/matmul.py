@@ -54,14 +54,16 @@ def project(
     if x.size == x.shape[-1] and x.dtype == jnp.bfloat16 and jax.default_backend() == "cpu":
         # XLA takes ten times longer over one such row than over two, which would flatter TiDAR.
         return [y[0] for y in project(jnp.stack([x, jnp.zeros_like(x)]), matrices, dtype)]
+    # With more axes, XLA on a CPU copies each gradient to transpose it.
+    rows = x.reshape(-1, x.shape[-1])
     return [
         jnp.einsum(
-            "...i,oi->...o",
-            x,
+            "ri,oi->ro",
+            rows,
             jnp.asarray(matrix, x.dtype),
             precision=precision_for(x.dtype),
             preferred_element_type=dtype or x.dtype,
-        )
+        ).reshape(*x.shape[:-1], matrix.shape[0])
         for matrix in matrices
     ]
 

@@ -52,6 +52,8 @@ class DrafterConfig:
     """Drafts come from this many frequent tokens, or from all if 0."""
     copy_match: int = 0
     """A draft is copied where this many of the last tokens occur earlier; 0 is never."""
+    revealed_blocks: bool = False
+    """Whether it has trained on partly revealed blocks."""
 
     def block_len(self, draft_len: int) -> int:
         """Masks in a block. Without a shift, the first predicts the anchor and drafts nothing."""

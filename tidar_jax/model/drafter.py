@@ -43,8 +43,9 @@ class Drafter(nn.Module):
         adapted = range(config.entry_layer, self.backbone.layers) if config.adapter_rank else ()
         self.adapters = {str(i): Adapters(self.backbone, config.adapter_rank) for i in adapted}
         if size := config.head_width:
-            self.head_in = declare(self, "head_in", fan_in_normal, (size, 2 * width), ("mlp", None))
-            self.head_out = declare(self, "head_out", zeros, (width, size), (None, "mlp"))
+            axes = ("draft_head", None)
+            self.head_in = declare(self, "head_in", fan_in_normal, (size, 2 * width), axes)
+            self.head_out = declare(self, "head_out", zeros, (width, size), axes[::-1])
 
     def enter(self, origin_state: Hidden, slot: Int[Array, "batch tokens"]) -> Hidden:
         """The masks' states at the entry layer. Late masks start from their origin's state."""

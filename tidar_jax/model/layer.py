@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from tidar_jax.kernels.attention import attend
 from tidar_jax.kernels.matmul import project
+from tidar_jax.kernels.spans import Spans, attend_spans
 from tidar_jax.model import rope
 from tidar_jax.model.cache import LayerCache
 from tidar_jax.model.config import BackboneConfig
@@ -54,7 +55,7 @@ class Layer(nn.Module):
         self,
         x: Hidden,
         rotation: rope.Rotation,
-        visible: Bool[Array, "batch tokens slots"],
+        visible: Bool[Array, "batch tokens slots"] | Spans,
         cache: LayerCache | None,
         cache_length: Int[Array, " batch"] | None,
         adapters: Weights | None,
@@ -77,7 +78,10 @@ class Layer(nn.Module):
             nn.with_logical_constraint(part, ("batch", None, "heads", None))
             for part in (queries, seen.keys, seen.values)
         )
-        mixed = attend(queries, keys, values, visible, cpu_kernel=self.cpu_kernels)
+        if isinstance(visible, Spans):
+            mixed = attend_spans(queries, keys, values, visible, cpu_kernel=self.cpu_kernels)
+        else:
+            mixed = attend(queries, keys, values, visible, cpu_kernel=self.cpu_kernels)
         x = x + linear("attention_out", mixed.reshape(*x.shape[:2], -1))[0]
 
         gate, up = linear("mlp_in", self._norm("mlp_norm", x))

@@ -4,9 +4,12 @@ A forward pass holds clean tokens and, after them, the drafting side: blocks of 
 places every block. It follows a clean token, its origin; it sees what the origin sees, and itself.
 """
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Int
+
+from tidar_jax.kernels.spans import Spans
 
 
 class Layout(struct.PyTreeNode):
@@ -25,6 +28,9 @@ class Layout(struct.PyTreeNode):
     """Its place within its block."""
     origin: Int[Array, "batch drafting"]
     """The index of the clean token that its block follows."""
+
+    spans: Spans | None = None
+    """For training rows: `sees` in brief. Attention reads this, and `sees` is never computed."""
 
     @property
     def drafting_len(self) -> int:
@@ -56,11 +62,15 @@ def packed(document: Int[Array, "batch tokens"]) -> Layout:
     """Training rows. Each document counts its positions from 0 and sees no other."""
     batch, size = document.shape
     layout = causal(jnp.zeros(batch, jnp.int32), size)
-    sees = layout.sees & (document[:, None, :] == document[:, :, None])
-    return layout.replace(sees=sees, position=sees.sum(-1) - 1)
+    index = layout.position
+    first = jax.lax.cummax(jnp.where(document != jnp.roll(document, 1, axis=1), index, 0), axis=1)
+    sees = layout.sees & (index[:, None, :] >= first[:, :, None])
+    return layout.replace(sees=sees, position=index - first, spans=Spans(first, index, size))
 
 
-def add_blocks(clean: Layout, origins: Int[Array, "batch blocks"], block_len: int) -> Layout:
+def add_blocks(
+    clean: Layout, origins: Int[Array, "batch blocks"], block_len: int, stride: int | None = None
+) -> Layout:
     """Adds a block of masks after each origin. With origins a and b, and blocks of two:
 
         a b c M M M M     position
@@ -71,11 +81,16 @@ def add_blocks(clean: Layout, origins: Int[Array, "batch blocks"], block_len: in
     M   x . . x x . .     2
     M   x x . . . x x     2
     M   x x . . . x x     3
+
+    `stride` promises that the origins are its multiples, in order, so that kernels can skip more.
     """
     origin, slot, same_block = _blocks(origins, block_len)
     rows = jnp.arange(len(origins))[:, None]
     clean_sees = jnp.pad(clean.sees, ((0, 0), (0, 0), (0, slot.shape[1])))
     masks_see = jnp.concatenate([clean.sees[rows, origin], same_block], axis=2)
+    if spans := clean.spans:
+        first = jnp.hstack([spans.first, spans.first[rows, origin]])
+        spans = Spans(first, jnp.hstack([spans.last, origin]), clean.clean_len, block_len, stride)
     return Layout(
         position=jnp.hstack([clean.position, clean.position[rows, origin] + 1 + slot]),
         sees=jnp.concatenate([clean_sees, masks_see], axis=1),
@@ -84,6 +99,7 @@ def add_blocks(clean: Layout, origins: Int[Array, "batch blocks"], block_len: in
         masked=jnp.ones(slot.shape, bool),
         slot=slot,
         origin=origin,
+        spans=spans,
     )
 
 

@@ -8,11 +8,11 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Int
 
-from tidar_jax.kernels.matmul import pack
+from tidar_jax.kernels.matmul import Matrix, pack
 from tidar_jax.model import layout as layouts
 from tidar_jax.model.cache import Cache
 from tidar_jax.model.config import BackboneConfig, DrafterConfig
-from tidar_jax.model.transformer import Logits, Output, States, Transformer
+from tidar_jax.model.transformer import Logits, Output, States, Transformer, read_out
 from tidar_jax.model.weights import Weights
 
 
@@ -28,6 +28,17 @@ class Params(struct.PyTreeNode):
     @property
     def drafting(self) -> DrafterConfig:
         return self.module.drafting
+
+    @property
+    def readout(self) -> Matrix:
+        return self.weights["backbone"]["embedding" if self.config.tied_embeddings else "readout"]
+
+    @property
+    def draft_readout(self) -> Matrix:
+        """The rows of `readout` for the tokens that the drafter may propose."""
+        return (
+            self.weights["shortlist"]["readout"] if self.drafting.shortlist_size else self.readout
+        )
 
     @property
     def draft_vocabulary(self) -> Int[Array, " vocab"]:
@@ -46,13 +57,15 @@ class Params(struct.PyTreeNode):
         return self._apply("__call__", tokens, layout, cache, entry_states)
 
     def logits(self, hidden: States) -> Logits:
-        return self._apply("logits", hidden)
+        """A clean token's prediction of the next one."""
+        return read_out(hidden, self.readout)
 
-    def shortlist_logits(self, hidden: States) -> Logits:
-        return self._apply("shortlist_logits", hidden)
+    def draft_states(self, hidden: States, previous: Int[Array, "*batch"]) -> States:
+        return self._apply("draft_states", hidden, previous)
 
     def draft_logits(self, hidden: States, previous: Int[Array, "*batch"]) -> Logits:
-        return self._apply("draft_logits", hidden, previous)
+        """A mask's prediction, given the token just before its target."""
+        return read_out(self.draft_states(hidden, previous), self.draft_readout)
 
     def empty_cache(self, batch: int, capacity: int) -> Cache:
         return Cache.empty(self.config, batch, capacity, self.module.dtype)
@@ -65,6 +78,11 @@ def init_weights(module: Transformer, key: Array) -> Weights:
     """Fresh backbone and drafter weights, each boxed with its logical axes."""
     layout = layouts.quadratic(jnp.zeros(1, jnp.int32), draft_len=1, block_len=1)
     return dict(module.init(key, jnp.zeros((1, 2), jnp.int32), layout)["params"])
+
+
+def weight_shapes(module: Transformer) -> Weights:
+    """The same as shapes, which takes no memory and compiles nothing."""
+    return jax.eval_shape(lambda: init_weights(module, jax.random.key(0)))
 
 
 def mean_mask(backbone: Weights, count: int = 1) -> np.ndarray:

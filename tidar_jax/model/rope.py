@@ -19,9 +19,9 @@ def rotate(
     x: Float[Array, "batch tokens heads head_dim"], by: Rotation
 ) -> Float[Array, "batch tokens heads head_dim"]:
     cos, sin = by
-    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
-    return rotated.astype(x.dtype)
+    halves = x.astype(jnp.float32).reshape(*x.shape[:-1], 2, x.shape[-1] // 2)
+    rotated = halves * cos[..., None, :] + halves[..., ::-1, :] * jnp.stack([-sin, sin], axis=-2)
+    return rotated.reshape(x.shape).astype(x.dtype)
 
 
 def _frequencies(config: BackboneConfig) -> np.ndarray:

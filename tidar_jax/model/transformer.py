@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int
 
-from tidar_jax.kernels.matmul import project, take_rows
+from tidar_jax.kernels.matmul import Matrix, project, take_rows
 from tidar_jax.model import rope
 from tidar_jax.model.cache import Cache
 from tidar_jax.model.config import BackboneConfig, DrafterConfig
@@ -34,15 +34,16 @@ class Backbone(nn.Module):
 
     config: BackboneConfig
     cpu_kernels: bool
+    remat: bool
 
     def setup(self) -> None:
         config = self.config
         table = (small_normal, (config.vocab_size, config.width), ("vocab", "embed"))
         self.embedding = declare(self, "embedding", *table)
-        self.readout = (
-            self.embedding if config.tied_embeddings else declare(self, "readout", *table)
-        )
-        self.layer = [Layer(config, self.cpu_kernels) for _ in range(config.layers)]
+        if not config.tied_embeddings:
+            self.readout = declare(self, "readout", *table)
+        layer = nn.remat(Layer, static_argnums=(7,)) if self.remat else Layer  # 7 is clean_len
+        self.layer = [layer(config, self.cpu_kernels) for _ in range(config.layers)]
         self.final_norm = declare(
             self, "final_norm", nn.initializers.ones, (config.width,), (None,)
         )
@@ -54,9 +55,11 @@ class Transformer(nn.Module):
     dtype: Any = jnp.float32
     """The type of the activations and the cache. Weights are cast to it where they are used."""
     cpu_kernels: bool = False
+    remat: bool = False
+    """The backward pass computes each layer's activations again, and so need not store them."""
 
     def setup(self) -> None:
-        self.backbone = Backbone(self.config, self.cpu_kernels)
+        self.backbone = Backbone(self.config, self.cpu_kernels, self.remat)
         self.drafter = Drafter(self.config, self.drafting)
 
     def __call__(
@@ -69,9 +72,15 @@ class Transformer(nn.Module):
         """`entry_states` stands in for the clean tokens, where an earlier pass computed them."""
         clean_len = layout.clean_len
         rotation = rope.rotation(layout.position, self.config)
-        visible = layout.sees if cache is None else cache.visible(layout)
+        slot_mask = cache.visible(layout) if cache else None
         layer_caches = list(cache.layers if cache else (None,) * self.config.layers)
         embedded = self.embed(tokens)
+
+        def visible(size: int) -> Any:
+            """What the first tokens see: before the entry layer, the masks are not there yet."""
+            if slot_mask is not None:
+                return slot_mask[:, :size]
+            return layout.spans.head(size) if layout.spans else layout.sees[:, :size, :size]
 
         x = embedded[:, :clean_len]
         for index, layer in enumerate(self.backbone.layer):
@@ -86,7 +95,7 @@ class Transformer(nn.Module):
                 x, layer_caches[index] = layer(
                     x,
                     rotation[:, :, :size],
-                    visible[:, :size] if cache else visible[:, :size, :size],
+                    visible(size),
                     layer_caches[index],
                     cache.length if cache else None,
                     self.drafter.layer_adapters(index) if size > clean_len else None,
@@ -101,16 +110,10 @@ class Transformer(nn.Module):
     def embed(self, tokens: Int[Array, "*batch"]) -> States:
         return take_rows(self.backbone.embedding, tokens).astype(self.dtype)
 
-    def logits(self, hidden: States) -> Logits:
-        """A clean token's prediction of the next one."""
-        return project(hidden, [self.backbone.readout], jnp.float32)[0]
+    def draft_states(self, hidden: States, previous: Int[Array, "*batch"]) -> States:
+        """A mask's final state, once it knows the token just before its target."""
+        return self.drafter.correct(hidden, self.embed(previous))
 
-    def shortlist_logits(self, hidden: States) -> Logits:
-        """The same, over the tokens that the drafter may propose."""
-        if not self.drafting.shortlist_size:
-            return self.logits(hidden)
-        return project(hidden, [self.variables["params"]["shortlist"]["readout"]], jnp.float32)[0]
 
-    def draft_logits(self, hidden: States, previous: Int[Array, "*batch"]) -> Logits:
-        """A mask's prediction, given the token just before its target."""
-        return self.shortlist_logits(self.drafter.correct(hidden, self.embed(previous)))
+def read_out(states: States, readout: Matrix) -> Logits:
+    return project(states, [readout], jnp.float32)[0]

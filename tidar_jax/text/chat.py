@@ -15,18 +15,55 @@ from tidar_jax.errors import UsageError
 
 Messages = Sequence[Mapping[str, Any]]
 
+PLAIN_TEMPLATE = (
+    "{% for turn in messages %}{{ turn.role }}:\n{{ turn.content }}"
+    "{{ eos_token if turn.role == 'assistant' }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:\n{% endif %}"
+)
+"""For training on chats when the model has no template of its own."""
+END_MARK = "\U0010fffe"  # a code point that Unicode reserves for a program's internal use
 
-def render(template: str, messages: Messages, special_tokens: Mapping[str, str]) -> str:
-    """The conversation as text, up to where the assistant's reply begins."""
+
+def render(
+    template: str, messages: Messages, special_tokens: Mapping[str, str], *, ask: bool = True
+) -> str:
+    """The conversation as text. With `ask`, it runs on to where the assistant's reply begins."""
     for message in messages:
         if not all(isinstance(message.get(key), str) for key in ("role", "content")):
             raise UsageError("each chat message needs a string 'role' and a string 'content'")
     try:
         return _compile(template).render(
-            messages=messages, add_generation_prompt=True, tools=None, **special_tokens
+            messages=messages, add_generation_prompt=ask, tools=None, **special_tokens
         )
     except jinja2.TemplateError as error:
         raise UsageError(f"the chat template failed: {error}") from None
+
+
+def transcript(
+    template: str, messages: Messages, special_tokens: Mapping[str, str]
+) -> tuple[str, list[tuple[int, int]]]:
+    """A whole conversation as text and, for each of the assistant's turns, where it begins and
+    where the token that closes it does.
+
+    Templates rewrite turns: they trim them, or drop the reasoning of all but the last. So the
+    template itself shows both places: by its prompt for the turn, and by a mark after the turn.
+    """
+    text = render(template, messages, special_tokens, ask=False)
+    replies = []
+    for index, turn in enumerate(messages):
+        if turn["role"] != "assistant" or not index:
+            continue
+        prompt = render(template, messages[:index], special_tokens)
+        marked = [*messages]
+        marked[index] = {**turn, "content": turn["content"].rstrip() + END_MARK}
+        end = render(template, marked, special_tokens, ask=False).find(END_MARK)
+        if end < 0:
+            raise UsageError("the chat template leaves out one of the assistant's turns")
+        first = len(prompt)
+        while not text.startswith(prompt[:first]):
+            first -= 1
+        replies.append((first, len(text) - len(text[end:].lstrip())))
+    return text, replies
 
 
 class _GenerationTag(jinja2.ext.Extension):

@@ -1,9 +1,9 @@
 """A tokenizer with its chat template, in Hugging Face's files."""
 
-import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
@@ -26,28 +26,36 @@ class Tokenizer:
         return self.encode_all([text], add_special_tokens=add_special_tokens)[0]
 
     def encode_all(self, texts: list[str], *, add_special_tokens: bool = True) -> list[list[int]]:
-        try:
-            encoded = self.backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
-        except (TypeError, UnicodeError):
-            raise UsageError("the text is not valid Unicode: it has a lone surrogate") from None
-        return [encoding.ids for encoding in encoded]
+        encodings = _encode(self.backend.encode_batch_fast, texts, add_special_tokens)
+        return [encoding.ids for encoding in encodings]
+
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """A rendered chat's ids, and the characters that each one covers."""
+        [encoding] = _encode(self.backend.encode_batch, [text], add_special_tokens=False)
+        return encoding.ids, encoding.offsets
 
     def render_chat(self, messages: chat.Messages) -> str:
         if self.chat_template is None:
             raise UsageError("this model has no chat template; give the prompt as raw text")
         return chat.render(self.chat_template, messages, self.special_tokens)
 
-    def encode_chat(self, messages: chat.Messages) -> list[int]:
-        return self.encode(self.render_chat(messages), add_special_tokens=False)
-
     def decode(self, token_ids: Sequence[int], *, special_tokens: bool = False) -> str:
         return self.backend.decode(list(token_ids), skip_special_tokens=not special_tokens)
 
     def save(self, folder: Path) -> None:
-        settings = {"chat_template": self.chat_template, **self.special_tokens}
-        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
+        # Without a class, transformers would rebuild the tokenizer that the model type suggests.
+        settings = {"tokenizer_class": "PreTrainedTokenizerFast", **self.special_tokens}
+        settings |= {"chat_template": self.chat_template} if self.chat_template else {}
+        files.write_json(folder / "tokenizer_config.json", settings)
         with files.replacing(folder / "tokenizer.json") as partial:
             self.backend.save(str(partial))
+
+
+def _encode(encoder: Any, texts: list[str], add_special_tokens: bool) -> list[Any]:
+    try:
+        return encoder(texts, add_special_tokens=add_special_tokens)
+    except (TypeError, UnicodeError):
+        raise UsageError("the text is not valid Unicode: it has a lone surrogate") from None
 
 
 def read_tokenizer(folder: Path) -> Tokenizer | None:

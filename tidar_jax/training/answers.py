@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 from tidar_jax import files
-from tidar_jax.data.sources import read_prompts
+from tidar_jax.data import sources
 from tidar_jax.engine.decode import as_finished, decode
 from tidar_jax.engine.model import Model
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.requests import PromptTooLongError, encode
 from tidar_jax.errors import UsageError
+from tidar_jax.progress import progress
 from tidar_jax.training.config import TrainConfig
 
 log = logging.getLogger(__name__)
@@ -32,19 +32,25 @@ def read_prompt_file(model: Model, config: TrainConfig) -> list[list[int]] | Non
     if config.data.train is None:
         return None
     room = config.data.seq_len - config.answers.max_new_tokens
-    prompts, too_long = [], 0
-    for where, prompt in read_prompts(config.data.train):
-        try:
-            prompts.append(encode(model, prompt, room).tolist())
-        except PromptTooLongError:
-            too_long += 1
-        except UsageError as error:
-            raise UsageError(f"{where}: {error}") from None
-        if len(prompts) == config.answers.count:
-            break
+    prompts: list[list[int]] = []
+    too_long = 0
+    mixture = config.data.train
+    for source, share in zip(mixture, sources.shares(mixture, config.answers.count), strict=True):
+        enough = len(prompts) + share
+        for where, _, prompt in sources.not_held_out(
+            sources.read_prompts(source), config.data.held_out
+        ):
+            try:
+                prompts.append(encode(prompt, model.tokenizer, model.params.config, room).tolist())
+            except PromptTooLongError:
+                too_long += 1
+            except UsageError as error:
+                raise UsageError(f"{where}: {error}") from None
+            if len(prompts) == enough:
+                break
     problem = f"over the {room} tokens that data.seq_len leaves beside answers.max_new_tokens"
     if not prompts:
-        raise UsageError(f"every prompt in {config.data.train} is {problem}")
+        raise UsageError(f"every prompt in data.train is {problem}")
     if too_long:
         log.warning("Skipped %d prompts %s", too_long, problem)
     return prompts
@@ -55,8 +61,14 @@ def write_answers(
 ) -> list[Answer]:
     """Answers the prompts that `path` has no answer to yet, appending each as it ends."""
     rows = files.read_log(path)
-    files.write_log(path, rows)
     count = config.answers.count if prompts is None else len(prompts)
+    for row in rows:
+        if prompts and row["index"] < count and row["prompt"] != prompts[row["index"]]:
+            raise UsageError(
+                f"data.train has changed: prompt {row['index'] + 1} is not the one answered in "
+                f"{path}; put it back, or give another --run-dir"
+            )
+    files.write_log(path, rows)
     if missing := sorted(set(range(count)) - {row["index"] for row in rows}):
         asked = [prompts[i] for i in missing] if prompts else _invent(model, config, missing)
         options = DecodeOptions(
@@ -66,12 +78,12 @@ def write_answers(
         )
         finished = as_finished(model, asked, options)
         with path.open("a", buffering=1) as file:
-            for at, reply in tqdm(finished, "Answering", count, initial=len(rows), smoothing=0):
+            for at, reply in progress(finished, "Answering", count, initial=len(rows), smoothing=0):
                 rows.append({"index": missing[at], "prompt": asked[at], "reply": reply.token_ids})
                 file.write(json.dumps(rows[-1]) + "\n")
     return [
         Answer(np.array(row["prompt"] + row["reply"], np.int32), len(row["prompt"]))
-        for row in sorted(rows, key=lambda row: row["index"])
+        for row in sorted(rows, key=lambda row: row["index"])[:count]
     ]
 
 

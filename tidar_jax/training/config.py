@@ -1,15 +1,18 @@
 """The training config. Unknown keys are refused, and so are settings that cannot work together."""
 
-from typing import Literal
+from pathlib import Path
+from typing import Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, field_validator, model_validator
 from pydantic import NonNegativeFloat as Weight
 from pydantic import NonNegativeInt as Count
 from pydantic import PositiveFloat as Positive
 from pydantic import PositiveInt as Size
 
+from tidar_jax.data.sources import Mixture
 from tidar_jax.decoding.copying import LONGEST_MATCH
 from tidar_jax.engine.options import MAX_DRAFT_LEN
+from tidar_jax.errors import Section
 
 MASK_TERMS = (
     "diffusion",
@@ -22,17 +25,14 @@ MASK_TERMS = (
 )
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-
 class ModelSection(Section):
     """A pretrained model, or the shape of a new one."""
 
     pretrained: str | None = None
-    vocab_size: int = Field(
-        default=2048, ge=260
-    )  # the 256 bytes and the end token always have an id
+    tokenizer: str | None = None
+    """A new model borrows this model's tokenizer. Without one, a BPE is trained on the data."""
+    vocab_size: int = Field(default=2048, ge=260)
+    """At least the 256 bytes and the end token."""
     width: Size = 192
     layers: Size = 4
     heads: Size = 6
@@ -62,9 +62,31 @@ class DrafterSection(Section):
 
 
 class DataSection(Section):
-    train: str | None = None
+    train: Mixture | None = None
     """Documents for the joint recipe; prompts for the drafter recipe, which can do without."""
     seq_len: int = Field(default=256, ge=8)
+    max_tokens: Size | None = None
+    """Reading stops after this many tokens, which the sources share by weight."""
+    valid: Mixture | None = None
+    held_out: Count = 0
+    """Documents of each training source that are kept for evaluation, for want of `valid`."""
+
+
+class StageData(Section):
+    """What differs from the run's `data` in one stage."""
+
+    train: Mixture | None = None
+    seq_len: int | None = Field(default=None, ge=8)
+    max_tokens: Size | None = None
+
+
+class EvalSection(Section):
+    every: Size | None = Field(default=None, description="also at the end of each stage")
+    documents: Size = Field(default=256, description="the most documents to read")
+    prompts: Count = Field(default=64, description="how many of them to decode from")
+    prompt_len: Size = Field(default=16, description="a text's first tokens are its prompt")
+    max_new_tokens: int = Field(default=64, ge=2, description="the longest reply")
+    batch_size: Size = Field(default=16, description="rows at once")
 
 
 class AnswersSection(Section):
@@ -109,10 +131,17 @@ class Stage(Section):
 
     steps: Count
     loss: Loss
+    data: StageData = StageData()
     batch_size: Size = 8
+    """Rows in an optimizer step, over all devices and microbatches."""
+    microbatches: Size = 1
+    draft_len: int | None = Field(default=None, ge=2, le=MAX_DRAFT_LEN)
+    reveal: float = Field(default=0, ge=0, le=1)
+    """The share of blocks in which a random part of the masks show their tokens."""
     blocks: Size | None = None
     """Blocks in a row, at random starts. By default, the paper's block every K tokens."""
     learning_rate: Positive = 3e-4
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
     warmup_steps: Count = 0
     final_rate_fraction: float = Field(0.1, ge=0, le=1)
     weight_decay: Weight = 0.01
@@ -127,6 +156,21 @@ class Stage(Section):
         return self
 
 
+class Phase(NamedTuple):
+    """A stage in its place in the run, with what it inherits filled in."""
+
+    name: str
+    stage: Stage
+    begin: int
+    """The number of steps before it."""
+    data: DataSection
+    draft_len: int
+
+    @property
+    def end(self) -> int:
+        return self.begin + self.stage.steps
+
+
 class TrainConfig(Section):
     format_version: Literal[1] = 1
     recipe: Literal["joint", "drafter"] = "joint"
@@ -138,27 +182,52 @@ class TrainConfig(Section):
     answers: AnswersSection = AnswersSection()
     mesh: MeshSection = MeshSection()
     stages: dict[str, Stage]
+    eval: EvalSection = EvalSection()
+
+    remat: bool = False
+    loss_chunk: Size = 1024
+    """Each device holds the logits of about this many tokens at a time."""
+    max_skipped_steps: Size = 10
+    """This many steps in a row that are not finite end the job."""
     log_every: Size = 10
+    tensorboard: bool = False
+    profile_steps: Count = 0
+    checkpoint_dir: str | None = None
     checkpoint_every: Size = 500
     keep_checkpoints: Size = 3
+    keep_every: Size | None = None
+    """Checkpoints at multiples of this step are never deleted."""
 
     @property
     def total_steps(self) -> int:
         return sum(stage.steps for stage in self.stages.values())
 
-    def timeline(self) -> list[tuple[str, Stage, int]]:
-        """Each stage that has steps, with its name and the number of steps before it."""
-        stages, begin = [], 0
+    @property
+    def evaluates(self) -> bool:
+        return bool(self.data.valid or (self.data.held_out and self.timeline()[0].data.train))
+
+    def timeline(self) -> list[Phase]:
+        """The stages that have steps."""
+        phases, begin = [], 0
         for name, stage in self.stages.items():
             if stage.steps:
-                stages.append((name, stage, begin))
+                data = self.data.model_copy(update={k: v for k, v in stage.data if v is not None})
+                draft_len = stage.draft_len or self.drafter.draft_len
+                phases.append(Phase(name, stage, begin, data, draft_len))
                 begin += stage.steps
-        return stages
+        return phases
+
+    @field_validator("checkpoint_dir")
+    @classmethod
+    def _absolute(cls, path: str | None) -> str | None:
+        return path if path is None or "://" in path else str(Path(path).expanduser().resolve())
 
     @model_validator(mode="after")
     def _check(self) -> "TrainConfig":
         if not self.total_steps:
             raise ValueError("stages has no steps")
+        if self.eval.every and not self.evaluates:
+            raise ValueError("eval.every needs data.valid, or data.held_out with data.train")
         if self.recipe == "drafter":
             self._check_drafter()
         else:
@@ -166,7 +235,7 @@ class TrainConfig(Section):
         return self
 
     def _check_joint(self) -> None:
-        if self.data.train is None:
+        if any(phase.data.train is None for phase in self.timeline()):
             raise ValueError("data.train is not set: give --data.train FILE")
         if self.drafter.shortlist_size or self.drafter.copy_match:
             raise ValueError("drafter.shortlist_size and drafter.copy_match need recipe: drafter")
@@ -178,6 +247,8 @@ class TrainConfig(Section):
                 )
 
     def _check_drafter(self) -> None:
+        if self.data.max_tokens:
+            raise ValueError("data.max_tokens needs recipe: joint; here answers.count is the limit")
         if self.model.pretrained is None:
             raise ValueError("the drafter recipe needs model.pretrained")
         if self.answers.max_new_tokens >= self.data.seq_len:
@@ -185,3 +256,5 @@ class TrainConfig(Section):
         for name, stage in self.stages.items():
             if stage.loss.ar:
                 raise ValueError(f"stages.{name}.loss.ar trains nothing: the backbone is frozen")
+            if stage.reveal or stage.data != StageData():
+                raise ValueError(f"stages.{name}.reveal and stages.{name}.data need recipe: joint")

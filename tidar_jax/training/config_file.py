@@ -1,4 +1,4 @@
-"""Reads a YAML config: its `base`, then the file itself, then dotted overrides."""
+"""Reads a YAML config: its `base` or list of bases, then the file itself, then dotted overrides."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,18 +14,30 @@ from tidar_jax.training.config import TrainConfig
 PACKAGE = Path(__file__).parents[1]
 # A checkout keeps the configs beside the package, and a wheel inside it.
 SHIPPED = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.parent / "configs"
+Values = dict[str, Any]
 
 
 def read_config(source: str | Path, overrides: Mapping[str, Any] | None = None) -> TrainConfig:
     """`source` is a path, or the name of a shipped config."""
-    values = _read_with_bases(_locate(str(source), Path()), ())
-    for key, value in (overrides or {}).items():
-        values = _merge(values, traverse_util.unflatten_dict({key: value}, "."))
+    values = override(read_values(source), overrides or {})
+    if "sweep" in values:
+        raise UsageError(f"{source} is a sweep; run it with tidar sweep")
     return validated(TrainConfig, values, f"{source}: ")
 
 
+def read_values(source: str | Path) -> Values:
+    return _read_with_bases(_locate(str(source), Path()), ())
+
+
+def override(values: Values, changes: Mapping[str, Any]) -> Values:
+    """Keys may be dotted. Mappings merge, and any other value replaces what was there."""
+    for key, value in changes.items():
+        values = _merge(values, traverse_util.unflatten_dict({str(key): value}, "."))
+    return values
+
+
 def dump_config(config: TrainConfig) -> str:
-    return yaml.safe_dump(config.model_dump(), sort_keys=False)
+    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False)
 
 
 def _locate(source: str, folder: Path) -> Path:
@@ -38,18 +50,16 @@ def _locate(source: str, folder: Path) -> Path:
     raise UsageError(f"there is no config {source}; the shipped ones are {', '.join(names)}")
 
 
-def _read_with_bases(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+def _read_with_bases(path: Path, children: tuple[Path, ...]) -> Values:
     if path in children:
         raise UsageError(f"{path} is its own base")
-    try:
-        values = yaml.safe_load(files.read_text(path))
-    except yaml.YAMLError as error:
-        raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(values, dict):
-        raise UsageError(f"{path} does not hold keys and values")
-    if (base := values.pop("base", None)) is None:
-        return values
-    return _merge(_read_with_bases(_locate(str(base), path.parent), (*children, path)), values)
+    values = files.read_yaml(path)
+    bases, merged = values.pop("base", None) or [], Values()
+    for base in bases if isinstance(bases, list) else [bases]:
+        merged = _merge(
+            merged, _read_with_bases(_locate(str(base), path.parent), (*children, path))
+        )
+    return override(merged, values)
 
 
 def _merge(base: Any, changes: Any) -> Any:

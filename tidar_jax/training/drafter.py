@@ -1,52 +1,52 @@
 """The drafter recipe: a frozen backbone answers prompts, and only the masks learn from that."""
 
+import dataclasses
+import hashlib
 import logging
 from pathlib import Path
 
-import jax
+import filelock
 import numpy as np
-from jax.sharding import Mesh
 
+from tidar_jax import hosts
 from tidar_jax.checkpoints import drafter_file
 from tidar_jax.checkpoints.sources import read_model
-from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
+from tidar_jax.checkpoints.stored import StoredDrafter
 from tidar_jax.engine.model import place
-from tidar_jax.engine.runtime import compute_dtype
-from tidar_jax.model import sharding
 from tidar_jax.model.config import DrafterConfig
 from tidar_jax.model.params import Params, mean_mask, shortlist_weights
-from tidar_jax.model.transformer import Transformer
 from tidar_jax.model.weights import Weights
+from tidar_jax.training import held_out
 from tidar_jax.training.answers import Answer, read_prompt_file, write_answers
 from tidar_jax.training.config import TrainConfig
-from tidar_jax.training.objective import drafter_metrics
-from tidar_jax.training.recipe import Recipe, drafter_config
-from tidar_jax.training.run_folder import RunFolder
+from tidar_jax.training.recipe import Part, Recipe, build_module
+from tidar_jax.training.run_folder import ANSWERS, STATES, RunFolder
 from tidar_jax.training.states import StateRows
 
 log = logging.getLogger(__name__)
 
 
-def prepare(config: TrainConfig, run: RunFolder, mesh: Mesh) -> Recipe:
+def prepare(config: TrainConfig, run: RunFolder) -> Recipe:
     source = config.model.pretrained
     assert source is not None
-    whole = read_model(source)
-    stored = StoredModel(whole.config, whole.backbone, whole.tokenizer)
-    drafting, dtype = drafter_config(config, stored.config), compute_dtype(config.dtype)
-    sharding.rules_for(stored.config, mesh)
-    model = place(stored, dtype)
+    stored = dataclasses.replace(read_model(source), drafter=None)
+    module = build_module(config, stored.config)
+    drafting, model = module.drafting, place(stored, module.dtype)
     prompts = read_prompt_file(model, config)
+    kept = held_out.for_training(config, stored.tokenizer, stored.config)
     run.start(stored.tokenizer)
     log.info("The backbone runs on %s", model.compute_path)
 
-    answers = write_answers(model, prompts, config, run.answers)
-    reader = Params(model.params.module.clone(drafting=drafting), model.params.weights)
-    budget = int(config.answers.state_budget_gb * 1e9)
-    rows = StateRows(reader, answers, config.data.seq_len, run.path / "states.npy", budget)
+    # Of the hosts or branches that share these files, the first to come here writes them.
+    home = run.answers_home
+    with filelock.FileLock(home / "answers.lock"):
+        answers = write_answers(model, prompts, config, home / ANSWERS)
+        reader = Params(model.params.module.clone(drafting=drafting), model.params.weights)
+        budget = int(config.answers.state_budget_gb * 1e9)
+        rows = StateRows(reader, answers, config.data.seq_len, home / STATES, budget)
+    digest = hashlib.sha256(b"".join(answer.tokens.tobytes() for answer in answers)).hexdigest()
 
-    # Masks never run through the layers before their entry.
-    unused = {f"layer_{index}" for index in range(drafting.entry_layer)}
-    given = {"backbone": {k: v for k, v in stored.backbone.items() if k not in unused}}
+    given = {"backbone": stored.backbone}
     if not drafting.entry_layer:
         given["drafter"] = {"masks": mean_mask(stored.backbone, drafting.mask_embeddings)}
     shortlist = _frequent_tokens(answers, stored.config.vocab_size, drafting)
@@ -56,13 +56,14 @@ def prepare(config: TrainConfig, run: RunFolder, mesh: Mesh) -> Recipe:
     folder, fingerprint = Path(source).expanduser(), stored.fingerprint()
     backbone = str(folder.resolve()) if folder.exists() else source
 
-    def write_drafter(weights: Weights) -> None:
-        drafter = StoredDrafter(drafting, jax.device_get(weights["drafter"]), shortlist)
-        contents = drafter_file.DrafterFile(drafter, backbone, fingerprint)
-        drafter_file.write(run.path / drafter_file.FILE_NAME, contents)
+    def write_drafter(drafting: DrafterConfig, weights: Weights) -> None:
+        drafter = StoredDrafter(drafting, hosts.fetch(weights["drafter"]), shortlist)
+        if hosts.is_primary():
+            contents = drafter_file.DrafterFile(drafter, backbone, fingerprint)
+            drafter_file.write(run.path / drafter_file.FILE_NAME, contents)
 
-    module = Transformer(stored.config, drafting, dtype)
-    return Recipe(module, drafter_metrics, rows, ("drafter",), given, write_drafter)
+    data = {name: [Part(ANSWERS, rows, 1.0, digest)] for name in config.stages}
+    return Recipe(module, data, kept, given, write_drafter)
 
 
 def _frequent_tokens(

@@ -2,62 +2,96 @@
 
 import dataclasses
 import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-from jax.sharding import Mesh
-
+from tidar_jax.checkpoints import huggingface
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.checkpoints.stored import StoredModel
-from tidar_jax.data.packing import pack
-from tidar_jax.data.sources import read_documents
-from tidar_jax.engine.runtime import compute_dtype
+from tidar_jax.data import prepared, sources
+from tidar_jax.data.encoding import for_chat
 from tidar_jax.errors import UsageError
-from tidar_jax.model import sharding
-from tidar_jax.model.config import BackboneConfig, DrafterConfig
 from tidar_jax.model.params import mean_mask
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.model.weights import Weights
-from tidar_jax.text.tokenizer import read_tokenizer, train_tokenizer
-from tidar_jax.training.config import ModelSection, TrainConfig
-from tidar_jax.training.objective import joint_metrics
-from tidar_jax.training.recipe import Recipe, drafter_config
+from tidar_jax.text.tokenizer import Tokenizer, read_tokenizer, train_tokenizer
+from tidar_jax.training import held_out
+from tidar_jax.training.config import DataSection, TrainConfig
+from tidar_jax.training.recipe import Part, Recipe, build_module, new_backbone
 from tidar_jax.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
+TOKENIZER_SAMPLE = 30_000_000
+"""A new tokenizer learns from the first characters of the first stage's data."""
 
 
-def prepare(config: TrainConfig, run: RunFolder, mesh: Mesh) -> Recipe:
-    assert config.data.train is not None
-    documents = read_documents(config.data.train)
-    stored = read_model(config.model.pretrained) if config.model.pretrained else None
-    backbone = stored.config if stored else _new_backbone(config.model)
-    drafting = drafter_config(config, backbone)
-    sharding.rules_for(backbone, mesh)
-
-    given = {}
-    if stored is None:
-        saved = read_tokenizer(run.path) if run.has_work else None
-        tokenizer = saved or train_tokenizer(documents, backbone.vocab_size)
-    elif stored.tokenizer is None:
-        raise UsageError(f"{config.model.pretrained} has no tokenizer.json to read the data with")
+def prepare(config: TrainConfig, run: RunFolder) -> Recipe:
+    phases, given = config.timeline(), {}
+    if config.model.pretrained:
+        stored = read_model(config.model.pretrained)
+        tokenizer = _required(stored.tokenizer, config.model.pretrained)
+        module, drafter = _with_own_drafter(build_module(config, stored.config), stored)
+        given = {"backbone": stored.backbone, "drafter": drafter}
     else:
-        tokenizer, given["backbone"] = stored.tokenizer, stored.backbone
-        given["drafter"] = _starting_drafter(stored, drafting)
+        tokenizer = run.saved_tokenizer() or _new_tokenizer(config, phases[0].data)
+        end = tokenizer.backend.token_to_id(tokenizer.special_tokens.get("eos_token", ""))
+        module = build_module(config, new_backbone(config.model, () if end is None else (end,)))
+    if (needed := tokenizer.backend.get_vocab_size()) > module.config.vocab_size:
+        raise UsageError(f"the tokenizer has {needed} tokens, more than model.vocab_size")
 
-    rows = pack(documents, tokenizer, list(backbone.end_tokens[:1]), config.data.seq_len)
+    kept = held_out.for_training(config, for_chat(tokenizer), module.config)
+    end_token = list(module.config.end_tokens[:1])
+    packed = {phase.name: list(_pack(phase.data, tokenizer, end_token)) for phase in phases}
+    if not tokenizer.chat_template and any(chats for ps in packed.values() for _, chats in ps):
+        log.info("The model has no chat template, so it learns a plain one")
+        tokenizer = for_chat(tokenizer)
     run.start(tokenizer)
-    module = Transformer(backbone, drafting, compute_dtype(config.dtype))
-    return Recipe(module, joint_metrics, rows, ("backbone", "drafter"), given)
+    return Recipe(module, {name: [p for p, _ in ps] for name, ps in packed.items()}, kept, given)
 
 
-def _starting_drafter(stored: StoredModel, drafting: DrafterConfig) -> Weights:
-    """The model's own drafter, if it differs from the config's in K at most."""
+def _pack(data: DataSection, tokenizer: Tokenizer, end: list[int]) -> Iterator[tuple[Part, bool]]:
+    """Each source's part, and whether it holds chats."""
+    assert data.train is not None
+    caps: Sequence[int | None] = [None] * len(data.train)
+    if data.max_tokens:
+        caps = sources.shares(data.train, data.max_tokens)
+    for source, cap in zip(data.train, caps, strict=True):
+        cut = prepared.Cut(data.seq_len, cap, data.held_out)
+        rows, digest, has_chats = prepared.prepare(source, tokenizer, end, cut)
+        facts = source.model_dump(exclude={"source", "weight"}) | cut._asdict()
+        name = f"{source.source} ({', '.join(f'{k} {v}' for k, v in facts.items() if v)})"
+        yield Part(name, rows, source.weight, digest), has_chats
+
+
+def _new_tokenizer(config: TrainConfig, data: DataSection) -> Tokenizer:
+    if name := config.model.tokenizer:
+        folder = Path(name).expanduser()
+        if not folder.exists():
+            folder = huggingface.download(name, huggingface.TOKENIZER_FILES)
+        return _required(read_tokenizer(folder), name)
+
+    assert data.train is not None
+    # A token is about four characters, and a cap on them is a cap on the download.
+    size, sample = min(TOKENIZER_SAMPLE, 4 * (data.max_tokens or TOKENIZER_SAMPLE)), []
+    for source, left in zip(data.train, sources.shares(data.train, size), strict=True):
+        for _, _, content in sources.not_held_out(sources.read_documents(source), data.held_out):
+            is_text = isinstance(content, str)
+            sample.append(content if is_text else "\n".join(str(t.get("content")) for t in content))
+            if (left := left - len(sample[-1])) <= 0:
+                break
+    return train_tokenizer(sample, config.model.vocab_size)
+
+
+def _required(tokenizer: Tokenizer | None, model: str) -> Tokenizer:
+    if tokenizer is None:
+        raise UsageError(f"{model} has no tokenizer.json to read the data with")
+    return tokenizer
+
+
+def _with_own_drafter(module: Transformer, stored: StoredModel) -> tuple[Transformer, Weights]:
+    """The model's own drafter goes on, if it has the config's shape."""
     if own := stored.drafter:
-        if dataclasses.replace(own.config, draft_len=drafting.draft_len) == drafting:
-            return own.weights
+        if dataclasses.replace(own.config, draft_len=1, revealed_blocks=False) == module.drafting:
+            return module.clone(drafting=own.config), own.weights
         log.warning("The model's drafter has another shape than this config's; a new one starts")
-    return {} if drafting.entry_layer else {"masks": mean_mask(stored.backbone)}
-
-
-def _new_backbone(model: ModelSection) -> BackboneConfig:
-    shape = model.model_dump(exclude={"pretrained"})
-    return BackboneConfig(**shape, head_dim=model.width // model.heads, end_tokens=(0,))
+    return module, {} if module.drafting.entry_layer else {"masks": mean_mask(stored.backbone)}

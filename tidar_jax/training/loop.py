@@ -1,122 +1,159 @@
-"""The training loop: stages of steps, with logging, checkpoints and resuming."""
+"""The training loop: a stage's steps, with logging, evaluation, checkpoints and stopping."""
 
 import contextlib
+import dataclasses
 import logging
-import math
-import time
-from pathlib import Path
+import signal
 from typing import Any
 
-import flax.linen as nn
 import jax
+import numpy as np
 from jax.sharding import Mesh
-from tqdm import tqdm
 
-from tidar_jax.checkpoints.run import Checkpoints
-from tidar_jax.data.batches import batches
-from tidar_jax.engine import runtime
+from tidar_jax import hosts
+from tidar_jax.checkpoints.run import Writer
+from tidar_jax.data.batches import batches, stream
 from tidar_jax.errors import UsageError
-from tidar_jax.model import sharding
-from tidar_jax.training import drafter, joint
-from tidar_jax.training.config import Stage, TrainConfig
+from tidar_jax.model.params import Params
+from tidar_jax.model.transformer import Transformer
+from tidar_jax.model.weights import Weights
+from tidar_jax.progress import progress as progress_bar
+from tidar_jax.stopping import Stopped
+from tidar_jax.training import evaluation, placement
+from tidar_jax.training.config import Phase, TrainConfig
+from tidar_jax.training.flops import peak_flops
 from tidar_jax.training.losses import Metrics
-from tidar_jax.training.placement import initial_weights
-from tidar_jax.training.recipe import Recipe
-from tidar_jax.training.run_folder import RunFolder
-from tidar_jax.training.step import make_step, schedule, start_stage
+from tidar_jax.training.meter import Meter, Profile
+from tidar_jax.training.optimizer import TrainState, fresh_state, learning_rate
+from tidar_jax.training.recipe import Recipe, module_at
+from tidar_jax.training.records import Records
+from tidar_jax.training.resuming import Progress
+from tidar_jax.training.step import compile_step
 
 log = logging.getLogger(__name__)
-RECIPES = {"joint": joint.prepare, "drafter": drafter.prepare}
 
 
-def train(config: TrainConfig, run_dir: Path) -> None:
-    """Trains to the end of the last stage, from the newest checkpoint in `run_dir`, if any."""
-    mesh = sharding.make_mesh(config.mesh.fsdp, config.mesh.tensor)
-    _check_batch_sizes(config, mesh)
-    run = RunFolder(run_dir, config)
-    runtime.keep_compilations()
-    recipe = RECIPES[config.recipe](config, run, mesh)
-
-    with (
-        jax.set_mesh(mesh),
-        nn.logical_axis_rules(sharding.rules_for(recipe.module.config, mesh)),
-        Checkpoints(run_dir, config.keep_checkpoints) as checkpoints,
-    ):
-        trainer = Trainer(config, recipe, mesh, run, checkpoints)
-        for name, stage, begin in config.timeline():
-            if trainer.step < begin + stage.steps:
-                trainer.run_stage(name, stage, begin)
-
-
+@dataclasses.dataclass
 class Trainer:
-    """What passes from one stage to the next: the weights and the step count."""
+    config: TrainConfig
+    recipe: Recipe
+    mesh: Mesh
+    state: TrainState
+    frozen: Weights
+    progress: Progress
+    checkpoints: Writer
+    records: Records
+    signals: list[int]
+    stop_agreed: bool = False
+    """Every host has heard of a signal, at the same step."""
 
-    def __init__(
-        self,
-        config: TrainConfig,
-        recipe: Recipe,
-        mesh: Mesh,
-        run: RunFolder,
-        checkpoints: Checkpoints,
-    ) -> None:
-        self.config, self.recipe, self.mesh = config, recipe, mesh
-        self.run, self.checkpoints = run, checkpoints
-        self.step, self.can_draft = checkpoints.latest_step() or 0, False
-        self.weights, self.frozen = initial_weights(recipe, mesh, config.seed)
-        if self.step:
-            log.info("Resuming after step %d of %d", self.step, config.total_steps)
-            self.can_draft = checkpoints.description(self.step)["can_draft"]
-            self.weights = checkpoints.read(self.step, "weights", self.weights)
-            recipe.on_checkpoint(self.weights)
-        run.rewind_metrics(self.step)
+    def run_stage(self, phase: Phase) -> None:
+        config, progress, stage = self.config, self.progress, phase.stage
+        done = progress.step - phase.begin
+        progress.data |= {part.name: part.digest for part in self.recipe.data[phase.name]}
+        if progress.step and not done:
+            self.state = fresh_state(self.state.weights, self.state)
+        module = module_at(config, self.recipe.module, phase.end)
+        shapes = placement.batch_shapes(self.mesh, module, phase)
+        train_step = compile_step(config, stage, module, self.state, self.frozen, shapes)
 
-    def run_stage(self, name: str, stage: Stage, begin: int) -> None:
-        config, recipe, done = self.config, self.recipe, self.step - begin
-        self.can_draft |= bool(stage.loss.mask_terms)
-        state = start_stage(stage, self.weights)
-        if done:
-            moments = self.checkpoints.read(self.step, "optimizer", state.optimizer)
-            state = state._replace(optimizer=moments)
-        train_step = make_step(recipe.module, recipe.objective, stage, config.seed, state)
-        data = batches(recipe.rows, stage.batch_size, config.seed + begin, done, stage.steps)
-        progress = tqdm(range(done, stage.steps), f"Stage {name}", stage.steps, initial=done)
+        meter = Meter(lambda: peak_flops(self.mesh, module.dtype))
+        profile = Profile(self.records.folder / "profile", config.profile_steps, stage.steps - done)
+        quiet = not hosts.is_primary()
+        bar = progress_bar(None, f"Stage {phase.name}", stage.steps, initial=done, disable=quiet)
+        unread: list[Metrics] = []
+        save_due = False
+        with contextlib.closing(self._batches(phase, done)) as data, profile, bar:
+            for index in range(done, stage.steps):
+                profile.before_step(index - done, self.state)
+                with meter.waiting():
+                    rows = next(data)
+                batch = placement.place_batch(rows, bool(self.signals), shapes)
+                step, rate = phase.begin + index + 1, learning_rate(stage, index)
+                self.state, metrics = train_step(
+                    self.state, self.frozen, batch, np.int32(step), np.float32(rate)
+                )
+                bar.update()
 
-        with contextlib.closing(data), progress:
-            logged_step, logged_at = self.step, time.perf_counter()
-            for index in progress:
-                batch = jax.device_put(next(data), sharding.batch_sharding(self.mesh))
-                state, metrics = train_step(state, self.frozen, batch, self.step)
-                self.step += 1
-                if self._due(config.log_every):
-                    row = {"step": self.step, "stage": name, **_finite(metrics, self.step)}
-                    now = time.perf_counter()
-                    row["learning_rate"] = float(schedule(stage)(index))
-                    row["seconds_per_step"] = (now - logged_at) / (self.step - logged_step)
-                    logged_step, logged_at = self.step, now
-                    self.run.log(row)
-                    progress.set_postfix(loss=row["loss"], refresh=False)
-                if self._due(config.checkpoint_every):
-                    _finite(metrics, self.step)
-                    recipe.on_checkpoint(state.weights)
-                    self.checkpoints.write(self.step, recipe.module, *state, self.can_draft)
-        self.weights = state.weights
+                # The host reads a step's results a step late, so that the device never idles.
+                if unread:
+                    self._account(unread.pop(), meter)
+                last = step == phase.end
+                eval_due = config.evaluates and (last or _due(step, config.eval.every))
+                log_due = last or eval_due or _due(step, config.log_every)
+                save_due |= _due(step, config.checkpoint_every)
+                if not (log_due or save_due or self.stop_agreed):
+                    unread.append(metrics)
+                    continue
 
-    def _due(self, every: int) -> bool:
-        return self.step % every == 0 or self.step == self.config.total_steps
+                values = self._account(metrics, meter)
+                if log_due:
+                    row = {"step": step, "stage": phase.name, **values, "learning_rate": rate}
+                    row |= {"tokens": progress.tokens, "skipped_steps": progress.skipped_steps}
+                    row |= meter.read()
+                    self.records.log(row | (self._evaluate(module) if eval_due else {}))
+                    bar.set_postfix(loss=values["loss"], refresh=False)
+                    meter.restart()
+                # Weights that have just failed a step must not push out checkpoints that work.
+                if last or self.stop_agreed or (save_due and not progress.skipped_in_a_row):
+                    self._save(module)
+                    save_due = False
+                if self.stop_agreed:
+                    break
 
+        if hosts.on_any(bool(self.signals)):
+            self.checkpoints.wait_until_finished()
+            log.info("Saved step %d and stopped; the same command resumes", progress.step)
+            raise Stopped(self.signals[0] if self.signals else signal.SIGTERM)
 
-def _finite(metrics: Metrics, step: int) -> dict[str, Any]:
-    """The metrics as plain numbers. A step that diverged ends the run before it can be saved."""
-    values = {name: value.tolist() for name, value in jax.device_get(metrics).items()}
-    if not math.isfinite(values["loss"] + values["gradient_norm"]):
-        raise UsageError(f"the loss is not finite at step {step}; try a lower learning_rate")
-    return values
+    def _batches(self, phase: Phase, done: int) -> Any:
+        """A stage goes on where earlier stages with the same data left off."""
+        earlier = [
+            p for p in self.config.timeline() if p.end <= phase.begin and p.data == phase.data
+        ]
+        first, size = (
+            sum(p.stage.steps * p.stage.batch_size for p in earlier),
+            phase.stage.batch_size,
+        )
+        starts = range(first, first + phase.stage.steps * size, size)[done:]
+        parts = [(part.rows, part.weight) for part in self.recipe.data[phase.name]]
+        return batches(stream(parts, self.config.seed), starts, placement.own_rows(self.mesh, size))
 
-
-def _check_batch_sizes(config: TrainConfig, mesh: Mesh) -> None:
-    shards = math.prod(mesh.shape[axis] for axis in sharding.BATCH_AXES)
-    for name, stage in config.stages.items():
-        if stage.batch_size % shards:
+    def _account(self, metrics: Metrics, meter: Meter) -> dict[str, Any]:
+        """Waits for a step and counts it. Returns those of its metrics that are logged."""
+        values = {name: value.tolist() for name, value in jax.device_get(metrics).items()}
+        progress, tokens = self.progress, values.pop("tokens")
+        progress.step, progress.tokens = progress.step + 1, progress.tokens + tokens
+        meter.count(tokens, values.pop("flops"))
+        self.stop_agreed |= values.pop("stop")
+        if values.pop("finite"):
+            progress.skipped_in_a_row = 0
+            return values
+        progress.skipped_steps += 1
+        progress.skipped_in_a_row += 1
+        if progress.skipped_in_a_row >= self.config.max_skipped_steps:
             raise UsageError(
-                f"stages.{name}.batch_size {stage.batch_size} does not divide over {shards} devices"
+                f"the loss or its gradient was not finite in {progress.skipped_in_a_row} steps in "
+                f"a row, up to step {progress.step}; try a lower learning_rate"
             )
+        log.warning("Step %d is not finite, and was skipped", progress.step)
+        return values
+
+    def _evaluate(self, module: Transformer) -> dict[str, Any]:
+        assert self.recipe.held_out is not None
+        params, config = Params(module, self.frozen | self.state.weights), self.config
+        result = evaluation.evaluate(
+            params, self.recipe.held_out, config.eval, module.drafting.draft_len, config.loss_chunk
+        )
+        self.records.keep_evaluation({"step": self.progress.step} | result)
+        return {f"eval_{name}": result[name] for name in evaluation.SCORES if name in result}
+
+    def _save(self, module: Transformer) -> None:
+        progress = dataclasses.asdict(self.progress)
+        training = {"config": self.config.model_dump(mode="json"), "progress": progress}
+        self.checkpoints.write(self.progress.step, module, self.state._asdict(), training)
+        self.recipe.on_checkpoint(module.drafting, self.state.weights)
+
+
+def _due(step: int, every: int | None) -> bool:
+    return every is not None and step % every == 0

@@ -3,45 +3,43 @@
 import jax
 import jax.numpy as jnp
 from jax.nn import log_softmax, logsumexp, softmax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from tidar_jax.training.config import Loss
 
 Logits = Float[Array, "batch blocks slots vocab"]
+PerMask = Float[Array, "batch blocks slots"]
 Metrics = dict[str, Array]
 
 
 def cross_entropy(
     logits: Float[Array, "*batch vocab"], target: Int[Array, "*batch"]
 ) -> Float[Array, "*batch"]:
-    return logsumexp(logits, -1) - jnp.take_along_axis(logits, target[..., None], -1)[..., 0]
+    # A select and not a gather, which would have to cross the shards of the vocabulary.
+    is_target = target[..., None] == jnp.arange(logits.shape[-1])
+    return logsumexp(logits, -1) - jnp.where(is_target, logits, 0).sum(-1)
 
 
-def kl(p: Logits, q: Logits) -> Float[Array, "batch blocks slots"]:
+def kl(p: Logits, q: Logits) -> PerMask:
     return (softmax(p) * (log_softmax(p) - log_softmax(q))).sum(-1)
-
-
-def weighted_mean(values: Array, weights: Array) -> Float[Array, ""]:
-    """0, and not NaN, when nothing has weight."""
-    return jnp.where(weights > 0, values * weights, 0).sum() / jnp.maximum(weights.sum(), 1e-9)
 
 
 def mask_losses(
     p: Logits,
     q: Logits,
     target: Int[Array, "batch blocks slots"],
-    counts: Bool[Array, "batch blocks slots"],
+    weight: PerMask,
+    agreement_weight: PerMask,
     loss: Loss,
 ) -> Metrics:
-    """Each term that has a weight, and how often each slot's top token is the AR side's.
+    """Each term that the loss has, and how often each slot's top token is the AR side's.
 
     A target of -1 is outside the draft vocabulary.
     """
     p = jax.lax.stop_gradient(p)
-    weights = counts * loss.slot_decay ** jnp.arange(q.shape[2])
     best = p.argmax(-1)
     agrees = q.argmax(-1) == best
-    misses = ~agrees & counts
+    misses = ~agrees & (weight > 0)
     through_first_miss = jnp.cumsum(misses, axis=-1) == misses
 
     def greedy() -> Array:
@@ -55,18 +53,13 @@ def mask_losses(
 
     heat = loss.distill_temperature
     terms = {
-        "diffusion": lambda: (cross_entropy(q, target), weights * (target >= 0)),
-        "kl_forward": lambda: (kl(p, q), weights),
-        "kl_reverse": lambda: (kl(q, p), weights),
-        "greedy": lambda: (greedy(), weights),
-        "greedy_prefix": lambda: (greedy(), weights * through_first_miss),
-        "distill": lambda: (heat**2 * kl(p / heat, q / heat), weights),
-        "top_k": lambda: (top_k(), weights),
+        "diffusion": lambda: cross_entropy(q, target) * (target >= 0),
+        "kl_forward": lambda: kl(p, q),
+        "kl_reverse": lambda: kl(q, p),
+        "greedy": greedy,
+        "greedy_prefix": lambda: greedy() * through_first_miss,
+        "distill": lambda: heat**2 * kl(p / heat, q / heat),
+        "top_k": top_k,
     }
-    metrics = {name: weighted_mean(*terms[name]()) for name in loss.mask_terms}
-    return metrics | {"agreement": jax.vmap(weighted_mean, in_axes=2)(agrees, counts)}
-
-
-def total(metrics: Metrics, loss: Loss) -> Float[Array, ""]:
-    weights = loss.mask_terms | ({"ar": loss.ar} if loss.ar else {})
-    return jnp.sum(jnp.stack([weight * metrics[name] for name, weight in weights.items()]))
+    metrics = {name: (terms[name]() * weight).sum() for name in loss.mask_terms}
+    return metrics | {"agreement": (agrees * agreement_weight).sum((0, 1))}

@@ -1,53 +1,56 @@
-"""A batch's loss under each recipe: where the blocks go, and what each mask must predict.
+"""A batch's loss under each recipe: one forward pass, then the vocabulary in chunks."""
 
-The recipes differ by one offset, `shift`. For a block that follows the clean token at s - 1:
+from collections.abc import Callable
+from typing import Any
 
-                masks at        targets             teachers
-    joint       s ... s+K-1     s ... s+K-1         the clean token before each target
-    drafter     s ... s+K-2     s+1 ... s+K-1       the same
-"""
-
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array
 
 from tidar_jax.model import layout as layouts
+from tidar_jax.model import sharding
 from tidar_jax.model.cache import Cache, LayerCache
 from tidar_jax.model.params import Params
-from tidar_jax.training.config import Stage
-from tidar_jax.training.losses import Metrics, cross_entropy, mask_losses, weighted_mean
+from tidar_jax.model.transformer import read_out
+from tidar_jax.training.chunks import Scored, in_chunks
+from tidar_jax.training.config import Loss
+from tidar_jax.training.losses import Metrics, cross_entropy, mask_losses
+from tidar_jax.training.targets import Batch, Blocks, Targets, at
 
-Batch = dict[str, Array]
-"""`tokens`, `document` and `scored`, as in `data.packing`; for a drafter, also stored states."""
+Objective = Callable[[Params, Batch, Targets, Loss, int], Scored]
+"""The last argument is the number of tokens whose logits a device holds at once."""
 
 
-def joint_metrics(params: Params, batch: Batch, stage: Stage, key: Array) -> Metrics:
+def joint_loss(params: Params, batch: Batch, targets: Targets, loss: Loss, chunk: int) -> Scored:
     """Clean tokens and, if the loss has a term for them, masks, in one pass."""
-    tokens, seq_len = batch["tokens"], batch["tokens"].shape[1]
-    layout = layouts.packed(batch["document"])
-    if stage.loss.mask_terms:
-        origins, targets, counts = place_blocks(params, batch, stage, key)
-        layout = layouts.add_blocks(layout, origins, targets.shape[2])
-    hidden = params.forward(jnp.pad(tokens, ((0, 0), (0, layout.drafting_len))), layout).hidden
-    logits = params.logits(hidden[:, :seq_len])
+    tokens, blocks, (rows, seq_len) = batch["tokens"], targets.blocks, batch["tokens"].shape
+    layout, inputs = layouts.packed(batch["document"]), tokens
+    if blocks:
+        layout = layouts.add_blocks(layout, blocks.origin, blocks.target.shape[2], blocks.stride)
+        layout = layout.replace(masked=~blocks.revealed.reshape(rows, -1))
+        inputs = jnp.hstack([tokens, at(tokens, blocks.target).reshape(rows, -1)])
+    clean, masks = jnp.split(params.forward(inputs, layout).hidden, [seq_len], axis=1)
 
-    metrics = {}
-    if stage.loss.ar:
-        next_token, next_counts = jnp.roll(tokens, -1, axis=1), _counts_after(batch, 1)
-        metrics["ar"] = weighted_mean(cross_entropy(logits, next_token), next_counts)
-    if stage.loss.mask_terms:
-        masks = hidden[:, seq_len:].reshape(*targets.shape, -1)
-        teacher = _at(logits, targets - 1)
-        student = params.draft_logits(masks, _at(tokens, targets - 1))
-        metrics |= mask_losses(teacher, student, _at(tokens, targets), counts, stage.loss)
-    return metrics
+    total, metrics = jnp.zeros(()), Metrics()
+    if blocks:
+        total, metrics = _score_masks(params, tokens, clean, masks, blocks, loss, chunk)
+    if loss.ar:
+
+        def score(readout: Any, states: Array, facts: Any) -> Scored:
+            next_token, weight = facts
+            value = (cross_entropy(read_out(states, readout), next_token) * weight).sum()
+            return loss.ar * value, {"ar": value}
+
+        facts = (jnp.roll(tokens, -1, axis=1), targets.next_weight)
+        ar, more = in_chunks(score, params.readout, clean, facts, _places(chunk, rows))
+        total, metrics = total + ar, metrics | more
+    return total, metrics
 
 
-def drafter_metrics(params: Params, batch: Batch, stage: Stage, key: Array) -> Metrics:
+def drafter_loss(params: Params, batch: Batch, targets: Targets, loss: Loss, chunk: int) -> Scored:
     """Masks alone, against the backbone's stored states, which stand in for its cache."""
-    tokens, dtype = batch["tokens"], params.module.dtype
-    origins, targets, counts = place_blocks(params, batch, stage, key)
-    layout = layouts.blocks_alone(origins, targets.shape[2])
+    tokens, blocks, dtype = batch["tokens"], targets.blocks, params.module.dtype
+    assert blocks is not None
+    layout = layouts.blocks_alone(blocks.origin, blocks.target.shape[2])
 
     room = ((0, 0), (0, layout.drafting_len), (0, 0), (0, 0))
     stored = [
@@ -58,42 +61,38 @@ def drafter_metrics(params: Params, batch: Batch, stage: Stage, key: Array) -> M
     cache = Cache((*skipped, *stored), jnp.full(len(tokens), tokens.shape[1], jnp.int32))
     no_tokens = jnp.zeros_like(layout.position)
     masks = params.forward(no_tokens, layout, cache, batch["entry"].astype(dtype)).hidden
+    return _score_masks(params, tokens, batch["final"].astype(dtype), masks, blocks, loss, chunk)
 
-    teacher = params.shortlist_logits(_at(batch["final"], targets - 1).astype(dtype))
-    student = params.draft_logits(masks.reshape(*targets.shape, -1), _at(tokens, targets - 1))
+
+def _score_masks(
+    params: Params,
+    tokens: Array,
+    clean: Array,
+    masks: Array,
+    blocks: Blocks,
+    loss: Loss,
+    chunk: int,
+) -> Scored:
+    """Compares each mask's final state with its teacher's: the clean token before its target."""
+
+    def score(readout: Any, students: Array, facts: Any) -> Scored:
+        teachers, target, weight, agreement_weight = facts
+        p, q = read_out(teachers, readout), read_out(students, readout)
+        metrics = mask_losses(p, q, target, weight, agreement_weight, loss)
+        terms = [share * metrics[name] for name, share in loss.mask_terms.items()]
+        return jnp.stack(terms).sum(), metrics
+
+    rows, _, slots = shape = blocks.target.shape
+    students = params.draft_states(masks.reshape(*shape, -1), at(tokens, blocks.target - 1))
     vocabulary = params.draft_vocabulary
     column = jnp.full(params.config.vocab_size, -1).at[vocabulary].set(jnp.arange(len(vocabulary)))
-    return mask_losses(teacher, student, column[_at(tokens, targets)], counts, stage.loss)
+    teachers, target = at(clean, blocks.target - 1), column[at(tokens, blocks.target)]
+    facts = (teachers, target, blocks.weight, blocks.agreement_weight)
+    return in_chunks(score, params.draft_readout, students, facts, _places(chunk, rows * slots))
 
 
-def place_blocks(
-    params: Params, batch: Batch, stage: Stage, key: Array
-) -> tuple[
-    Int[Array, "batch blocks"], Int[Array, "batch blocks slots"], Bool[Array, "batch blocks slots"]
-]:
-    """Each block's origin, each mask's target as an index into the row, and whether it counts."""
-    drafting, (rows, seq_len) = params.drafting, batch["tokens"].shape
-    first_target = 1 + drafting.shift
-    if stage.blocks is None:
-        grid = jnp.arange(0, seq_len, drafting.draft_len)
-        origins = jnp.broadcast_to(grid, (rows, len(grid)))
-    else:
-        useful = _counts_after(batch, first_target)
-        lottery = jnp.where(useful, jax.random.uniform(key, useful.shape), -1)
-        _, origins = jax.lax.top_k(lottery, min(stage.blocks, seq_len))
-    distances = range(first_target, first_target + drafting.block_len(drafting.draft_len))
-    counts = jnp.stack([_at(_counts_after(batch, d), origins) for d in distances], axis=-1)
-    return origins, jnp.minimum(origins[..., None] + jnp.array(distances), seq_len - 1), counts
+def _places(chunk: int, tokens_a_place: int) -> int:
+    return max(chunk * sharding.batch_shards() // tokens_a_place, 1)
 
 
-def _counts_after(batch: Batch, distance: int) -> Bool[Array, "batch tokens"]:
-    """Whether the token this far ahead is scored, and in the same document."""
-    document, seq_len = batch["document"], batch["document"].shape[1]
-    same_document = jnp.roll(document, -distance, axis=1) == document
-    in_row = jnp.arange(seq_len) + distance < seq_len
-    return in_row & same_document & jnp.roll(batch["scored"], -distance, axis=1)
-
-
-def _at(values: Array, index: Array) -> Array:
-    """`values[row, index[row]]` for each row."""
-    return jax.vmap(lambda row, at: row[at])(values, index)
+OBJECTIVES: dict[str, Objective] = {"joint": joint_loss, "drafter": drafter_loss}

@@ -1,41 +1,91 @@
-"""Creates a recipe's weights on the mesh, each already in its shards."""
+"""Puts weights and batches on the mesh, each straight into its shards."""
+
+from typing import Any
 
 import flax.linen as nn
 import jax
 import numpy as np
 from flax import traverse_util
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
+from tidar_jax.data.packing import Row, empty_row
+from tidar_jax.errors import UsageError
 from tidar_jax.model import sharding
-from tidar_jax.model.params import init_weights
+from tidar_jax.model.params import init_weights, weight_shapes
+from tidar_jax.model.transformer import Transformer
 from tidar_jax.model.weights import Weights
-from tidar_jax.training.recipe import Recipe
+from tidar_jax.training import states
+from tidar_jax.training.config import Phase, TrainConfig
 
 
-def initial_weights(recipe: Recipe, mesh: Mesh, seed: int) -> tuple[Weights, Weights]:
+def mesh_for(config: TrainConfig) -> Mesh:
+    mesh = sharding.make_mesh(config.mesh.fsdp, config.mesh.tensor)
+    shards = mesh.size // config.mesh.tensor
+    for name, stage, *_ in config.timeline():
+        if stage.batch_size % (shards * stage.microbatches):
+            raise UsageError(
+                f"stages.{name}.batch_size {stage.batch_size} does not divide over "
+                f"{shards} devices x {stage.microbatches} microbatches"
+            )
+    return mesh
+
+
+def shapes_on(mesh: Mesh, module: Transformer) -> tuple[Weights, Weights]:
     """The weights that train, in float32, and the frozen ones, in the compute dtype."""
-    module, key = recipe.module, jax.random.key(seed)
-    boxed = jax.eval_shape(lambda key: init_weights(module, key), key)
-    rules = sharding.rules_for(module.config, mesh)
-    shardings = traverse_util.flatten_dict(sharding.shardings_of(boxed, mesh, rules))
-    given = traverse_util.flatten_dict(recipe.given)
-    fresh = {
-        path: where
-        for path, where in shardings.items()
-        if path[0] in recipe.trained and path not in given
-    }
+    shapes = sharding.sharded_shapes(weight_shapes(module), mesh)
+    if not module.drafting.shift:
+        return shapes, {}
+    if size := module.drafting.shortlist_size:
+        whole = sharding.replicated(mesh)
+        shapes["shortlist"] = {
+            "token_ids": jax.ShapeDtypeStruct((size,), np.int32, sharding=whole),
+            "readout": jax.ShapeDtypeStruct((size, module.config.width), "f4", sharding=whole),
+        }
+    trained = {"drafter": shapes.pop("drafter")}
+    return trained, jax.tree.map(
+        lambda x: x.update(dtype=module.dtype) if x.ndim == 2 else x, shapes
+    )
 
-    def create(key: jax.Array) -> dict[tuple[str, ...], jax.Array]:
+
+def create(shapes: Weights, given: Weights, module: Transformer, seed: int) -> Weights:
+    """Weights of these shapes: those given, and fresh ones for the rest."""
+    wanted, on_host = traverse_util.flatten_dict(shapes), traverse_util.flatten_dict(given)
+    fresh = {path: shape.sharding for path, shape in wanted.items() if path not in on_host}
+
+    def initialise() -> dict[tuple[str, ...], jax.Array]:
+        key = jax.random.key(seed)
         everything = traverse_util.flatten_dict(nn.unbox(init_weights(module, key)))
         return {path: everything[path] for path in fresh}
 
-    weights = jax.jit(create, out_shardings=fresh)(key)
-    for path, weight in given.items():
-        if weight.dtype != np.int32:
-            narrow = weight.ndim == 2 and path[0] not in recipe.trained
-            weight = weight.astype(module.dtype if narrow else np.float32)
-        where = shardings.get(path, NamedSharding(mesh, PartitionSpec()))
-        weights[path] = jax.device_put(weight, where)
+    def place(weight: np.ndarray, like: Any) -> jax.Array:
+        return jax.make_array_from_callback(
+            like.shape, like.sharding, lambda shard: weight[shard].astype(like.dtype)
+        )
 
-    groups = traverse_util.unflatten_dict(weights)
-    return {name: groups.pop(name) for name in recipe.trained}, groups
+    weights = jax.jit(initialise, out_shardings=fresh)() if fresh else {}
+    weights |= {path: place(on_host[path], wanted[path]) for path in wanted if path not in fresh}
+    return traverse_util.unflatten_dict(weights)
+
+
+def batch_shapes(mesh: Mesh, module: Transformer, phase: Phase) -> dict[str, Any]:
+    where, size, seq_len = sharding.batch_sharding(mesh), phase.stage.batch_size, phase.data.seq_len
+    row = states.empty_row(module, seq_len) if module.drafting.shift else empty_row(seq_len)
+    return {
+        name: jax.ShapeDtypeStruct((size, *column.shape), column.dtype, sharding=where)
+        for name, column in (row | {"stop": np.array(False)}).items()
+    }
+
+
+def own_rows(mesh: Mesh, size: int) -> list[int]:
+    """The rows of a batch that this host's devices hold."""
+    shards = sharding.batch_sharding(mesh).addressable_devices_indices_map((size,))
+    return sorted({row for index in shards.values() if index for row in range(size)[index[0]]})
+
+
+def place_batch(own: Row, stop: bool, shapes: dict[str, Any]) -> dict[str, jax.Array]:
+    """`stop` rides with the rows, so that the step tells every host of a signal to any one."""
+    own = own | {"stop": np.full(len(own["tokens"]), stop)}
+    return {
+        name: jax.make_array_from_process_local_data(like.sharding, own[name], like.shape)
+        for name, like in shapes.items()
+    }

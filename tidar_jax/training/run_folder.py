@@ -1,85 +1,99 @@
-"""A run folder's config, tokenizer and `metrics.jsonl`."""
+"""A run folder: who may write it, and what it starts with. Only the first host writes it."""
 
-import json
+import contextlib
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from flax import traverse_util
+import filelock
+from etils import epath
 
-from tidar_jax import files
-from tidar_jax.checkpoints.run import latest_step
-from tidar_jax.errors import UsageError
-from tidar_jax.text.tokenizer import Tokenizer
+from tidar_jax import files, hosts
+from tidar_jax.checkpoints import run as checkpoints
+from tidar_jax.errors import UsageError, validated
+from tidar_jax.text.tokenizer import Tokenizer, read_tokenizer
 from tidar_jax.training.config import TrainConfig
 from tidar_jax.training.config_file import dump_config, read_config
+from tidar_jax.training.resuming import refuse_changes
 
-# These change how a run is computed, recorded or decoded, and not what it learns.
-FREE_ON_RESUME = (
-    "mesh.",
-    "log_every",
-    "checkpoint_every",
-    "keep_checkpoints",
-    "answers.state_budget_gb",
-    "drafter.copy_match",
-)
+CONFIG, METRICS, EVALUATION = "config.yaml", "metrics.jsonl", "eval.json"
+ANSWERS, STATES = "answers.jsonl", "states.npy"
 OWN_FILES = (
-    "config.yaml",
-    "config.json",
-    "tokenizer*.json",
-    "metrics.jsonl",
-    "checkpoints",
-    "answers.jsonl",
-    "states.npy",
-    "drafter.safetensors",
+    *(CONFIG, METRICS, EVALUATION, ANSWERS, STATES),
+    *("config.json", "tokenizer*.json", "checkpoints", "drafter.safetensors"),
 )
 
 
 class RunFolder:
-    def __init__(self, path: Path, config: TrainConfig) -> None:
-        """Checks that `config` may use the folder. Nothing is written before `start`."""
+    def __init__(self, path: Path, config: TrainConfig, trunk: "RunFolder | None" = None) -> None:
+        """Until it has a checkpoint of its own, the run goes on from `trunk`, if any."""
         self.path, self.config = path, config
-        self.metrics, self.answers = path / "metrics.jsonl", path / "answers.jsonl"
-        saved = path / "config.yaml"
-        if not (saved.exists() and files.read_text(saved).startswith("format_version:")):
-            for clash in (found for pattern in OWN_FILES for found in path.glob(pattern)):
-                raise UsageError(f"{path} is not a run folder, but has {clash.name}; use another")
-        step = latest_step(path)
-        self.has_work = step > 0 or bool(files.read_log(self.answers))
-        if self.has_work:
-            self._refuse_changes(read_config(saved), step)
+        self.checkpoints = checkpoints.folder_of(path, config.checkpoint_dir)
+        self.trunk = None if checkpoints.steps(self.checkpoints) else trunk
+        self.answers_home = trunk.path if trunk and not (path / ANSWERS).exists() else path
+        self._lock = filelock.FileLock(path / "run.lock", blocking=False)
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator["RunFolder"]:
+        """Checks that the config may use the folder. A new one is not made before `start`."""
+        try:
+            with hosts.together():
+                if hosts.is_primary():
+                    self._claim() if self.path.exists() else self._check()
+            yield self
+        finally:
+            self._lock.release(force=True)
+
+    @property
+    def resumes_from(self) -> epath.Path:
+        return (self.trunk or self).checkpoints
+
+    def saved_tokenizer(self) -> Tokenizer | None:
+        trained = checkpoints.steps(self.resumes_from)
+        return read_tokenizer((self.trunk or self).path) if trained else None
 
     def start(self, tokenizer: Tokenizer | None) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
-        with files.replacing(self.path / "config.yaml") as partial:
-            partial.write_text(dump_config(self.config))
-        if tokenizer and not self.has_work:
-            tokenizer.save(self.path)
+        hosts.meet()
+        if hosts.is_primary():
+            self._claim()
+            with files.replacing(self.path / CONFIG) as partial:
+                partial.write_text(dump_config(self.config))
+            if tokenizer:
+                tokenizer.save(self.path)
+            if self.trunk and (self.trunk.path / METRICS).exists():
+                shutil.copyfile(self.trunk.path / METRICS, self.path / METRICS)
+        hosts.meet()
 
-    def rewind_metrics(self, step: int) -> None:
-        """Forgets the steps after a checkpoint, since they are about to run again."""
-        rows = files.read_log(self.metrics)
-        files.write_log(self.metrics, [row for row in rows if row["step"] <= step])
+    def _claim(self) -> None:
+        """The system drops the lock with the process, so a kill leaves none behind."""
+        if self._lock.is_locked:
+            return
+        self._refuse_foreign_files()
+        try:
+            self._lock.acquire()
+        except filelock.Timeout:
+            raise UsageError(f"another job is writing {self.path}") from None
+        self._check()
 
-    def log(self, row: dict[str, Any]) -> None:
-        with self.metrics.open("a") as file:
-            file.write(json.dumps(row) + "\n")
+    def _refuse_foreign_files(self) -> None:
+        saved = self.path / CONFIG
+        if not (saved.exists() and files.read_text(saved).startswith("format_version:")):
+            for clash in (found for pattern in OWN_FILES for found in self.path.glob(pattern)):
+                raise UsageError(
+                    f"{self.path} is not a run folder, but has {clash.name}; use another"
+                )
 
-    def _refuse_changes(self, saved: TrainConfig, step: int) -> None:
-        old, new = _settled(saved, step), _settled(self.config, step)
-        changes = [
-            f"{key} was {old.get(key)} and is now {new.get(key)}"
-            for key in old | new
-            if old.get(key) != new.get(key) and not key.startswith(FREE_ON_RESUME)
-        ]
-        if changes:
-            raise UsageError(
-                f"{self.path} holds a run with another config ({'; '.join(changes[:3])}); "
-                "give another --run-dir, or add a stage to train on"
-            )
-
-
-def _settled(config: TrainConfig, step: int) -> dict[str, Any]:
-    """The config by dotted key, less the stages that begin after `step` and so may still change."""
-    begun = {name: stage.model_dump() for name, stage, begin in config.timeline() if begin < step}
-    values = config.model_dump() | {"stages": begun, "the order of the stages": list(begun)}
-    return traverse_util.flatten_dict(values, sep=".")
+    def _check(self) -> None:
+        if newest := checkpoints.newest_description(self.checkpoints):
+            step, description = newest
+            saved = validated(TrainConfig, description["training"]["config"], "the checkpoint: ")
+            refuse_changes(saved, self.config, step, self.config.checkpoint_dir or self.path)
+        elif (self.path / CONFIG).exists():
+            if checkpoints.steps(before := checkpoints.saved_folder_of(self.path)):
+                raise UsageError(
+                    f"every checkpoint in {before} is damaged"
+                    if before == self.checkpoints
+                    else f"this run's checkpoints are in {before}, not in {self.checkpoints}"
+                )
+            if files.read_log(self.path / ANSWERS):
+                refuse_changes(read_config(self.path / CONFIG), self.config, 0, self.path)

@@ -11,17 +11,31 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
-from tqdm import tqdm
 
 from tidar_jax import files
+from tidar_jax.data import packing
 from tidar_jax.data.packing import Row
 from tidar_jax.decoding.prefill import chunk_len
 from tidar_jax.model import layout as layouts
 from tidar_jax.model.cache import Cache
 from tidar_jax.model.params import Params
+from tidar_jax.model.transformer import Transformer
+from tidar_jax.progress import progress
 from tidar_jax.training.answers import Answer
 
 log = logging.getLogger(__name__)
+
+
+def empty_row(module: Transformer, seq_len: int) -> Row:
+    config = module.config
+    layers = config.layers - module.drafting.entry_layer
+    shapes = {
+        "entry": (seq_len, config.width),
+        "final": (seq_len, config.width),
+        "keys_values": (layers, 2, seq_len, config.kv_heads, config.head_dim),
+    }
+    states = {name: np.zeros(shape, jnp.bfloat16) for name, shape in shapes.items()}
+    return packing.empty_row(seq_len) | states
 
 
 class StateRows:
@@ -32,8 +46,8 @@ class StateRows:
     ) -> None:
         self.params, self.answers, self.seq_len = params, answers, seq_len
         config = params.config
-        self.layers = config.layers - params.drafting.entry_layer
-        width = 2 * config.width + 2 * self.layers * config.kv_heads * config.head_dim
+        layers = config.layers - params.drafting.entry_layer
+        width = 2 * config.width + 2 * layers * config.kv_heads * config.head_dim
         self.starts = np.cumsum([0] + [len(answer.tokens) for answer in answers])
         self.kept = int(np.searchsorted(self.starts * width * 2, budget_bytes, "right")) - 1
         if self.kept < len(answers):
@@ -57,27 +71,22 @@ class StateRows:
             states = self.stored[self.starts[index] : self.starts[index + 1]]
         else:
             states = self._compute(tokens)
-        config, padding = self.params.config, self.seq_len - len(tokens)
-        states = np.pad(states, ((0, padding), (0, 0)))
+        config, size = self.params.config, len(tokens)
+        row = empty_row(self.params.module, self.seq_len)
+        row["tokens"][:size], row["document"][:size] = tokens, 1
+        row["scored"][prompt_len + 1 : size] = True  # the reply's first token is never a draft
         entry, final, keys_values = np.split(states, [config.width, 2 * config.width], axis=1)
-        keys_values = keys_values.reshape(self.seq_len, self.layers, 2, config.kv_heads, -1)
-        position = np.arange(self.seq_len)
-        return {
-            "tokens": np.pad(tokens, (0, padding)),
-            "document": (position < len(tokens)).astype(np.int32),
-            # The reply's first token is always an anchor, never a draft.
-            "scored": (prompt_len < position) & (position < len(tokens)),
-            "entry": entry,
-            "final": final,
-            "keys_values": np.moveaxis(keys_values, 0, 2),
-        }
+        keys_values = keys_values.reshape(size, -1, 2, config.kv_heads, config.head_dim)
+        row["entry"][:size], row["final"][:size] = entry, final
+        row["keys_values"][:, :, :size] = np.moveaxis(keys_values, 0, 2)
+        return row
 
     def _write(self, path: Path, shape: tuple[int, int]) -> None:
         # NumPy's format has no bfloat16, so the file holds its bits.
         header = {"descr": "<u2", "fortran_order": False, "shape": shape}
         with files.replacing(path) as partial, partial.open("wb") as file:
             np.lib.format.write_array_header_1_0(file, header)
-            for answer in tqdm(self.answers[: self.kept], "Storing states", smoothing=0):
+            for answer in progress(self.answers[: self.kept], "Storing states", None, smoothing=0):
                 file.write(self._compute(answer.tokens).tobytes())
 
     def _compute(self, tokens: np.ndarray) -> np.ndarray:

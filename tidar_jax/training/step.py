@@ -1,82 +1,84 @@
-"""The optimizer, and the one jitted, sharded, donated step that both recipes take."""
+"""The one jitted, sharded, donated step that both recipes take."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import functools
+from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import optax
-from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from tidar_jax.model.params import Params
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.model.weights import Weights
-from tidar_jax.training import losses
-from tidar_jax.training.config import Stage
+from tidar_jax.training import optimizer
+from tidar_jax.training.config import Stage, TrainConfig
+from tidar_jax.training.flops import needed_flops
 from tidar_jax.training.losses import Metrics
-from tidar_jax.training.objective import Batch
-
-Objective = Callable[[Params, Batch, Stage, Array], Metrics]
-NO_DECAY = ("embedding", "masks")
-
-
-class TrainState(NamedTuple):
-    weights: Weights
-    """Those that train."""
-    optimizer: Any
+from tidar_jax.training.objective import OBJECTIVES
+from tidar_jax.training.optimizer import TrainState
+from tidar_jax.training.targets import Batch, choose_targets
 
 
-def schedule(stage: Stage) -> optax.Schedule:
-    """A linear warm-up, then a cosine."""
-    peak, warmup = stage.learning_rate, stage.warmup_steps
-    return optax.warmup_cosine_decay_schedule(
-        peak / (warmup + 1), peak, warmup, stage.steps, peak * stage.final_rate_fraction
-    )
+def compile_step(
+    config: TrainConfig,
+    stage: Stage,
+    module: Transformer,
+    state: TrainState,
+    frozen: Weights,
+    batch: dict[str, Any],
+) -> jax.stages.Compiled:
+    """Takes arrays or just their shapes and shardings. The step updates its state in place."""
+    shardings = jax.tree.map(lambda leaf: leaf.sharding, state)
+    step = functools.partial(train_step, config, stage, module)
+    jitted = jax.jit(step, donate_argnums=0, out_shardings=(shardings, None))
+    return jitted.lower(state, frozen, batch, np.int32(0), np.float32(0)).compile()
 
 
-def optimizer(stage: Stage) -> optax.GradientTransformation:
-    def decays(weights: Weights) -> Weights:
-        return jax.tree.map_with_path(
-            lambda path, weight: weight.ndim == 2 and path[-1].key not in NO_DECAY, weights
-        )
+def train_step(
+    config: TrainConfig,
+    stage: Stage,
+    module: Transformer,
+    state: TrainState,
+    frozen: Weights,
+    batch: Batch,
+    step: Array,
+    rate: Array,
+) -> tuple[TrainState, Metrics]:
+    """A step whose loss or gradient is not finite leaves the state as it was."""
+    key = jax.random.fold_in(jax.random.key(config.seed), step)
+    targets = choose_targets(batch, module.drafting, stage, key)
 
-    return optax.chain(
-        optax.clip_by_global_norm(stage.clip_norm),
-        optax.adamw(schedule(stage), b2=0.95, weight_decay=stage.weight_decay, mask=decays),
-    )
+    def loss(weights: Weights, part: Any) -> Any:
+        params = Params(module, frozen | weights)
+        return OBJECTIVES[config.recipe](params, part[0], part[1], stage.loss, config.loss_chunk)
+
+    with_gradients = functools.partial(jax.value_and_grad(loss, has_aux=True), state.weights)
+    (value, metrics), gradients = _accumulate(with_gradients, (batch, targets), stage.microbatches)
+    norm = optax.tree.norm(gradients)
+    finite = jnp.isfinite(value + norm)
+    updated = optimizer.update(state, gradients, norm, rate, stage)
+    metrics |= {
+        "loss": value,
+        "gradient_norm": norm,
+        "finite": finite,
+        "tokens": (batch["document"] > 0).sum(),
+        "flops": needed_flops(module, batch["document"], targets.blocks),
+        "stop": batch["stop"].any(),
+    }
+    return optax.tree.where(finite, updated, state), metrics
 
 
-def start_stage(stage: Stage, weights: Weights) -> TrainState:
-    """A fresh optimizer state, created with the shardings of the weights."""
-    transform, shardings = optimizer(stage), jax.tree.map(lambda leaf: leaf.sharding, weights)
-    replicated = NamedSharding(jax.tree.leaves(shardings)[0].mesh, PartitionSpec())
-    state_shardings = optax.tree_map_params(
-        transform,
-        lambda _, sharding: sharding,
-        jax.eval_shape(transform.init, weights),
-        shardings,
-        transform_non_params=lambda _: replicated,
-    )
-    return TrainState(weights, jax.jit(transform.init, out_shardings=state_shardings)(weights))
+def _accumulate(function: Any, rows: Any, count: int) -> Any:
+    """The sum of `function` over microbatches, each of which has some rows of every device."""
+    if count == 1:
+        return function(rows)
 
+    @jax.jit  # traced once, for its shapes and for the loop
+    def on_part(index: Array) -> Any:
+        return function(jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:])[:, index], rows))
 
-def make_step(
-    module: Transformer, objective: Objective, stage: Stage, seed: int, like: TrainState
-) -> Callable[[TrainState, Weights, Batch, int], tuple[TrainState, Metrics]]:
-    """The step keeps the shardings of `like`, and updates its state in place."""
-
-    def train_step(
-        state: TrainState, frozen: Weights, batch: Batch, step: Any
-    ) -> tuple[TrainState, Metrics]:
-        def loss(weights: Weights) -> tuple[Array, Metrics]:
-            key = jax.random.fold_in(jax.random.key(seed), step)
-            metrics = objective(Params(module, frozen | weights), batch, stage, key)
-            return losses.total(metrics, stage.loss), metrics
-
-        (value, metrics), gradients = jax.value_and_grad(loss, has_aux=True)(state.weights)
-        updates, moments = optimizer(stage).update(gradients, state.optimizer, state.weights)
-        metrics |= {"loss": value, "gradient_norm": optax.tree.norm(gradients)}
-        return TrainState(optax.apply_updates(state.weights, updates), moments), metrics
-
-    shardings = jax.tree.map(lambda leaf: leaf.sharding, like)
-    return jax.jit(train_step, donate_argnames="state", out_shardings=(shardings, None))
+    indices = jnp.arange(count)
+    zeros = optax.tree.zeros_like(on_part.eval_shape(indices[0]))
+    return jax.lax.scan(lambda sum_, i: (optax.tree.add(sum_, on_part(i)), None), zeros, indices)[0]

@@ -1,0 +1,1 @@
+base: [losses.yaml, small.yaml]

@@ -1,0 +1,1 @@
+base: [stable_vs_kl.yaml, small.yaml]

@@ -1,0 +1,53 @@
+import matplotlib.image
+import numpy as np
+import pytest
+import scipy.stats
+
+from tidar_jax.bench.report import compare, read_runs
+from tidar_jax.cli.main import main
+from tidar_jax.files import write_json, write_log
+
+HARDNESS = np.random.default_rng(0).integers(20, 60, 80)
+
+
+def make_run(folder, steps_by_prompt, prompts="the same"):
+    folder.mkdir()
+    (folder / "config.yaml").touch()
+    rows = [{"step": s, "loss": 1 / s, "ar": 2 / s, "agreement": [0.6, 0.3]} for s in range(1, 500)]
+    write_log(folder / "metrics.jsonl", [*rows, {"step": 500, "loss": None, "ar": None}])
+    scores = {
+        "format_version": 1,
+        "tokens_per_step": 63 / np.mean(steps_by_prompt),
+        "acceptance": [0.5, 0.2],
+        "max_new_tokens": 64,
+        "prompts_digest": prompts,
+        "tokens_by_prompt": [63] * 80,
+        "steps_by_prompt": steps_by_prompt.tolist(),
+    }
+    write_json(folder / "eval.json", scores)
+    return folder
+
+
+def test_pairing_finds_a_gain_that_each_runs_own_interval_hides(tmp_path):
+    better = HARDNESS - np.random.default_rng(1).integers(-1, 4, 80)
+    runs = [make_run(tmp_path / "base", HARDNESS), make_run(tmp_path / "better", better)]
+    base, new, other = compare(read_runs([*runs, make_run(tmp_path / "other", better, "others")]))
+    assert base["interval"][0] < new["tokens_per_step"] < base["interval"][1]
+    expected = scipy.stats.bootstrap(
+        (better, HARDNESS),
+        lambda a, b, axis: 63 / a.mean(axis) - 63 / b.mean(axis),
+        paired=True,
+        method="percentile",
+        rng=np.random.default_rng(2),
+    )
+    assert new["paired_interval"] == pytest.approx(expected.confidence_interval, abs=2e-3)
+    assert 0 < new["paired_interval"][0] < new["over_baseline"] < new["paired_interval"][1]
+    assert other["paired_interval"] is None and other["interval"] == new["interval"]
+
+
+def test_the_report_is_a_table_and_three_pictures_whatever_the_names(tmp_path, capsys):
+    runs = [make_run(tmp_path / name, HARDNESS) for name in ("_base", r"$\bad{$")]
+    assert main(["report", *map(str, runs), "--out", str(tmp_path / "out")]) == 0
+    assert r"$\bad{$" in capsys.readouterr().out
+    for name in ("curves", "difference", "acceptance"):
+        assert matplotlib.image.imread(tmp_path / "out" / f"{name}.png").std() > 0

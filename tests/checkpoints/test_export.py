@@ -1,0 +1,61 @@
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import tidar_jax
+from tests.support import REFERENCES, causal_logits
+from tidar_jax.checkpoints.export import export
+from tidar_jax.checkpoints.sources import read_model
+from tidar_jax.cli.main import main
+from tidar_jax.errors import UsageError
+from tidar_jax.files import read_json, write_json
+
+
+@pytest.mark.parametrize("run", ["joint_run", "drafter_run"])
+def test_an_export_holds_the_whole_run_unrounded(run, request, tmp_path):
+    run = request.getfixturevalue(run)
+    assert main(["export", str(run), str(tmp_path)]) == 0
+    ours, theirs = read_model(run), read_model(tmp_path)
+    assert (ours.config, ours.drafter.config) == (theirs.config, theirs.drafter.config)
+    arrays = ([m.backbone, m.drafter.weights, m.drafter.shortlist] for m in (ours, theirs))
+    jax.tree.map(np.testing.assert_array_equal, *arrays)
+    assert ours.tokenizer.backend.to_str() == theirs.tokenizer.backend.to_str()
+    assert str(run.parent) not in (tmp_path / "tidar/drafter.safetensors").read_text("latin-1")
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3"])
+def test_it_writes_what_transformers_wrote(name, tmp_path):
+    export(REFERENCES / name, tmp_path)
+    shards = (REFERENCES / name).glob("*.safetensors")
+    tensors = {key: tensor for shard in shards for key, tensor in load_file(shard).items()}
+    np.testing.assert_equal(load_file(tmp_path / "model.safetensors"), tensors)
+    ours, theirs = (read_json(folder / "config.json") for folder in (tmp_path, REFERENCES / name))
+    shared = ours.keys() & theirs.keys() - {"bos_token_id", "eos_token_id"}
+    assert {key: ours[key] for key in shared} == {key: theirs[key] for key in shared}
+    assert read_model(tmp_path).config == read_model(REFERENCES / name).config
+
+
+def test_it_overwrites_nothing_and_a_newer_format_is_refused(tmp_path):
+    export(REFERENCES / "qwen2", tmp_path)
+    with pytest.raises(UsageError, match="already holds"):
+        export(REFERENCES / "qwen3", tmp_path)
+    config = read_json(tmp_path / "config.json")
+    write_json(tmp_path / "config.json", config | {"tidar_format_version": 2})
+    with pytest.raises(UsageError, match="format version 2"):
+        tidar_jax.load(tmp_path)
+
+
+def test_transformers_gives_the_same_tokens_and_logits(joint_run, joint_model, tmp_path):
+    torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
+    export(joint_run, tmp_path)
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, output_loading_info=True
+    )
+    assert not any(report.values())
+    ids = transformers.AutoTokenizer.from_pretrained(tmp_path).encode("Mina had a naïve kite.")
+    assert ids == joint_model.tokenizer.encode("Mina had a naïve kite.")
+    expected = model(torch.tensor([ids])).logits[0].detach().numpy()
+    np.testing.assert_allclose(
+        causal_logits(joint_model.params, np.array(ids)), expected, atol=1e-3
+    )

@@ -1,0 +1,51 @@
+import pytest
+
+from tests.support import REFERENCES
+from tidar_jax.cli.main import main
+from tidar_jax.files import read_json, read_log, write_json
+from tidar_jax.training.config_file import SHIPPED, read_config, read_values
+from tidar_jax.training.dry_run import dry_run
+from tidar_jax.training.sweep import read_sweep
+
+NAMES = sorted(str(path.relative_to(SHIPPED).with_suffix("")) for path in SHIPPED.rglob("*.yaml"))
+
+
+@pytest.fixture(scope="module")
+def no_weights(tmp_path_factory):
+    """Stands in for the pretrained models: a config.json of one small layer, and nothing else."""
+    folder = tmp_path_factory.mktemp("model")
+    sizes = {"num_hidden_layers": 1, "max_position_embeddings": 2048}
+    write_json(folder / "config.json", read_json(REFERENCES / "llama" / "config.json") | sizes)
+    return folder
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_shipped_config_passes(name, no_weights, tmp_path, monkeypatch, capsys):
+    """Cut to one layer and to short rows. A sweep reads every variant and compiles its last."""
+    values = read_values(name)
+    pretrained = "pretrained" in values["model"]
+    flags = ["--model.pretrained", str(no_weights)] if pretrained else ["--model.layers", "1"]
+    flags += ["--data.seq_len", "32", "--answers.max_new_tokens", "8", "--data.train", "not read"]
+    flags += ["--only", read_sweep(name)[-1].name] if "sweep" in values else []
+    monkeypatch.chdir(tmp_path)
+    assert (
+        main(["sweep" if "sweep" in values else "train", "--config", name, "--dry-run", *flags])
+        == 0
+    )
+    header, *stages = capsys.readouterr().out.splitlines()
+    assert "memory per device" in header and len(stages) == len(values["stages"])
+    assert not list(tmp_path.iterdir())
+
+
+def test_its_figures_are_those_of_the_real_run(smoke_run):
+    ar, tidar = dry_run(read_config("smoke"))
+    layer = 2 * 64 * 64 + 2 * 32 * 64 + 3 * 128 * 64 + 2 * 64
+    assert ar["parameters"] == ar["trained"] == 2 * layer + 512 * 64 + 64 + 64
+    assert (
+        12 * ar["parameters"]
+        < 1e9 * ar["memory_per_device_GB"]
+        < 1e9 * tidar["memory_per_device_GB"]
+    )
+    last = read_log(smoke_run / "metrics.jsonl")[-1]
+    flops = last["mfu"] * last["peak_flops"] * last["seconds_per_step"]
+    assert 0.8 < flops / tidar["FLOPs_per_step"] <= 1

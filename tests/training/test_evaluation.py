@@ -1,0 +1,59 @@
+import math
+
+import numpy as np
+import pytest
+from scipy.special import log_softmax
+
+from tests.support import causal_logits, padded, write_stories
+from tidar_jax import decode
+from tidar_jax.cli.main import main
+from tidar_jax.files import read_json, read_log, write_log
+from tidar_jax.text.repetition import repetition
+from tidar_jax.training.config_file import read_config
+from tidar_jax.training.train import train
+
+
+def test_eval_equals_each_document_alone_and_the_engines_decoding(
+    joint_run, joint_model, tmp_path, capsys
+):
+    data = write_stories(tmp_path / "stories.jsonl", 5)
+    flags = "--dtype float32 --seq-len 128 --batch-size 3 --prompt-len 6 --max-new-tokens 20"
+    flags += " --draft-len 4"
+    assert (
+        main(f"eval --model {joint_run} --data {data} {flags} --json {tmp_path}/out".split()) == 0
+    )
+    result, surprises = read_json(tmp_path / "out"), []
+    texts = [
+        [*joint_model.tokenizer.encode(row["text"]), 0]
+        for row in read_log(tmp_path / "stories.jsonl")
+    ]
+    for text, length in zip(*padded(texts, 128), strict=True):
+        scores = log_softmax(causal_logits(joint_model.params, text), -1)
+        surprises += list(-scores[np.arange(length - 1), text[1:length]])
+    assert result["scored_tokens"] == len(surprises)
+    assert result["perplexity"] == pytest.approx(math.exp(np.mean(surprises)), rel=1e-4)
+    assert f"{result['perplexity']:.4f}" in capsys.readouterr().out
+
+    replies = [decode(joint_model, [text[:6]], max_new_tokens=20, draft_len=4)[0] for text in texts]
+    assert result["steps_by_prompt"] == [reply.steps for reply in replies]
+    tokens = sum(len(reply.token_ids) - 1 for reply in replies)
+    assert result["tokens_per_step"] == pytest.approx(tokens / sum(r.steps for r in replies))
+    assert result["tokens_per_step"] == pytest.approx(1 + sum(result["acceptance"]))
+    assert result["repetition"] == pytest.approx(
+        np.mean([repetition(r.token_ids) for r in replies])
+    )
+
+
+def test_training_evaluates_on_documents_that_it_never_sees(tmp_path):
+    write_stories(tmp_path / "stories.jsonl", 20)
+    rows = read_log(tmp_path / "stories.jsonl")
+    rows[9] = rows[19] = {"text": "qzx" * 9}
+    write_log(tmp_path / "stories.jsonl", rows)
+    overrides = {"data": {"train": str(tmp_path / "stories.jsonl"), "held_out": 2}, "log_every": 7}
+    overrides |= {"eval": {"every": 20, "prompts": 0}, "stages.tidar.steps": 0}
+    train(read_config("smoke", overrides), tmp_path / "run")
+    logged = {row["step"]: row for row in read_log(tmp_path / "run" / "metrics.jsonl")}
+    assert list(logged) == [7, 14, 20, 21, 28, 30]
+    assert [step for step, row in logged.items() if "eval_ar_loss" in row] == [20, 30]
+    assert logged[30]["eval_ar_loss"] > math.log(512) > logged[30]["ar"] + 1
+    assert read_json(tmp_path / "run" / "eval.json")["scored_tokens"] == 2 * 27

@@ -1,0 +1,61 @@
+"""`tidar eval`."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from tidar_jax import files
+from tidar_jax.cli import flags
+from tidar_jax.cli.printing import cell
+from tidar_jax.data import sources
+from tidar_jax.engine.options import DecodeOptions
+from tidar_jax.errors import UsageError, validated
+from tidar_jax.training.config import EvalSection
+
+SETTINGS = [name for name in EvalSection.model_fields if name != "every"]
+SOURCE_KEYS = ("subset", "split", "column")
+DEFAULT_SEQ_LEN = 1024
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser("eval", help="measure perplexity and tokens per step")
+    flags.add_model_flags(parser)
+    parser.add_argument("--data", required=True, help="a file, folder, hf:NAME or tfds:NAME")
+    for name in SOURCE_KEYS:
+        parser.add_argument(f"--{name}", help=f"the data's {name}")
+    for name in SETTINGS:
+        field = EvalSection.model_fields[name]
+        parser.add_argument(
+            f"--{name.replace('_', '-')}", help=f"{field.description} ({field.default})"
+        )
+    parser.add_argument("--seq-len", type=flags.positive, help="longer documents are cut in pieces")
+    parser.add_argument("--draft-len", help="K; by default the trained one")
+    parser.add_argument("--json", type=Path, help="also write the results to this file")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    from tidar_jax.training import evaluation, held_out
+
+    settings = validated(EvalSection, flags.given(args, SETTINGS))
+    wanted = validated(DecodeOptions, flags.given(args, ["draft_len"])).draft_len
+    source = validated(sources.Source, {"source": args.data} | flags.given(args, SOURCE_KEYS))
+    keys = (*sources.DOCUMENT_KEYS, "prompt")
+    documents = held_out.take(
+        [source], lambda s: sources.read_documents(s, keys), settings.documents
+    )
+    model = flags.load_model(args)
+    backbone = model.params.config
+    if (
+        seq_len := args.seq_len or min(DEFAULT_SEQ_LEN, backbone.context_len)
+    ) > backbone.context_len:
+        raise UsageError(f"--seq-len {seq_len} is past the context of {backbone.context_len}")
+
+    text = held_out.prepare(documents, model.tokenizer, backbone, settings, seq_len)
+    draft_len = wanted or model.params.drafting.draft_len
+    result = {"documents": len(documents)}
+    result |= evaluation.evaluate(model.params, text, settings, draft_len)
+    for name in ("documents", "scored_tokens", "draft_len", *evaluation.SCORES):
+        print(f"{name.replace('_', ' '):16}{cell(result.get(name), 4)}")
+    if args.json:
+        files.write_json(args.json, result)

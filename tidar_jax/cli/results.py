@@ -1,0 +1,42 @@
+"""`tidar report` and `tidar export`: what is made from finished runs."""
+
+import argparse
+import logging
+from pathlib import Path
+from typing import Any
+
+from tidar_jax import files
+from tidar_jax.checkpoints.export import export
+from tidar_jax.cli.printing import table
+
+log = logging.getLogger(__name__)
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser("report", help="compare runs, in a table and in plots")
+    parser.add_argument("folders", metavar="DIR", type=Path, nargs="+", help="runs or sweeps")
+    parser.add_argument("--baseline", help="the run to compare with; by default the first")
+    parser.add_argument("--out", type=Path, help="by default report/ in the first DIR")
+    parser.set_defaults(run=run_report)
+
+    parser = commands.add_parser("export", help="write a run as a Hugging Face folder")
+    parser.add_argument("run_dir", metavar="RUN_DIR", type=Path)
+    parser.add_argument("out_dir", metavar="OUT_DIR", type=Path, help="a new or empty folder")
+    parser.set_defaults(run=run_export)
+
+
+def run_report(args: argparse.Namespace) -> None:
+    from tidar_jax.bench import report, report_plots
+
+    runs = report.read_runs(args.folders, args.baseline)
+    rows, folder = report.compare(runs), args.out or args.folders[0] / "report"
+    print(table(rows, decimals=3))
+    folder.mkdir(parents=True, exist_ok=True)
+    files.write_json(folder / "table.json", {"runs": rows})
+    for path in [folder / "table.json", *report_plots.draw(runs, folder)]:
+        log.info("Wrote %s", path)
+
+
+def run_export(args: argparse.Namespace) -> None:
+    export(args.run_dir, args.out_dir)
+    print(args.out_dir)

@@ -1,0 +1,128 @@
+"""Tokenizes and packs a source once, into a cached TFDS data set of ArrayRecord files."""
+
+import contextlib
+import hashlib
+import itertools
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import filelock
+import platformdirs
+import tensorflow_datasets as tfds
+
+from tidar_jax import files
+from tidar_jax.data import readers
+from tidar_jax.data.encoding import Encoded, encode, for_chat
+from tidar_jax.data.packing import COLUMNS, pack
+from tidar_jax.data.sources import Source, not_held_out, read_documents
+from tidar_jax.errors import UsageError
+from tidar_jax.progress import progress
+from tidar_jax.text.tokenizer import Tokenizer
+
+FORMAT_VERSION = 1
+MANIFEST = "tidar.json"
+TOKENS_A_SHARD = 1 << 27
+ROWS_AT_ONCE = 512  # the writer rewrites its metadata at each call
+
+
+class Prepared(NamedTuple):
+    rows: Any
+    """Packed rows, by index."""
+    digest: str
+    """Changes with any token of any row."""
+    has_chats: bool
+
+
+class Cut(NamedTuple):
+    """Which of a source's tokens become rows, and how long the rows are."""
+
+    seq_len: int
+    max_tokens: int | None = None
+    held_out: int = 0
+
+
+def prepare(source: Source, tokenizer: Tokenizer, end: list[int], cut: Cut) -> Prepared:
+    """Jobs that share the cache wait for whichever of them starts on a source first."""
+    folder = cache_folder() / _cache_key(source, tokenizer, end, cut)
+    with filelock.FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            documents = not_held_out(read_documents(source), cut.held_out)
+            with files.new_folder(folder) as partial:
+                _write(partial, source, encode(documents, tokenizer, end), cut)
+    return read(folder)
+
+
+def read(folder: Path) -> Prepared:
+    manifest = files.read_json(folder / MANIFEST)
+    files.check_version(manifest["format_version"], FORMAT_VERSION, folder)
+    rows = tfds.builder_from_directory(folder).as_data_source("train")
+    return Prepared(rows, manifest["digest"], manifest["has_chats"])
+
+
+def cache_folder() -> Path:
+    chosen = os.environ.get("TIDAR_DATA_CACHE")
+    return Path(chosen) if chosen else platformdirs.user_cache_path("tidar-jax") / "data"
+
+
+def _cache_key(source: Source, tokenizer: Tokenizer, end: list[int], cut: Cut) -> str:
+    origin = source.source.partition(":")[2]  # hf: and tfds: may name a folder too
+    if source.is_local:
+        paths = readers.local_files(source.source)
+    else:
+        paths = sorted(Path(origin).rglob("*")) if origin and Path(origin).is_dir() else []
+    facts = [
+        FORMAT_VERSION,
+        source.model_dump(exclude={"weight"}),
+        [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in paths],
+        [tokenizer.backend.to_str(), for_chat(tokenizer).chat_template, tokenizer.special_tokens],
+        [end, cut],
+    ]
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def _write(folder: Path, source: Source, documents: Iterator[Encoded], cut: Cut) -> None:
+    manifest: dict[str, Any] = {"format_version": FORMAT_VERSION, "source": source.source}
+    manifest |= {"tokens": 0, "rows": 0, "has_chats": False}
+    bar = progress(None, f"Packing {source.source}", cut.max_tokens, unit="token", unit_scale=True)
+
+    def capped() -> Iterator[Encoded]:
+        for document in documents:
+            yield document
+            bar.update(len(document.tokens))
+            manifest["tokens"] += len(document.tokens)
+            manifest["has_chats"] |= document.is_chat
+            if cut.max_tokens and manifest["tokens"] >= cut.max_tokens:
+                return
+
+    digest = hashlib.sha256()
+    with bar, _writer(folder, cut.seq_len) as writer:
+        packed = pack(capped(), cut.seq_len)
+        while rows := list(itertools.islice(packed, ROWS_AT_ONCE)):
+            writer.add_examples({"train": rows})
+            digest.update(b"".join(column.tobytes() for row in rows for column in row.values()))
+            manifest["rows"] += len(rows)
+    if not manifest["rows"]:
+        hint = ": its chats have no assistant's turn" if manifest["has_chats"] else ""
+        raise UsageError(f"{source.source} has nothing to learn from{hint}")
+    (folder / MANIFEST).write_text(json.dumps(manifest | {"digest": digest.hexdigest()}))
+
+
+@contextlib.contextmanager
+def _writer(folder: Path, seq_len: int) -> Iterator[Any]:
+    """A TFDS builder would hold up to 1 GB of rows to shuffle them, and Grain shuffles anyway."""
+    features = {
+        name: tfds.features.Tensor(shape=(seq_len,), dtype=dtype, encoding="bytes")
+        for name, dtype in COLUMNS.items()
+    }
+    version = tfds.core.Version(f"{FORMAT_VERSION}.0.0")
+    identity = tfds.core.DatasetIdentity("tidar_rows", version, str(folder), __name__)
+    info = tfds.core.DatasetInfo(builder=identity, features=tfds.features.FeaturesDict(features))
+    writer = tfds.core.SequentialWriter(info, TOKENS_A_SHARD // seq_len, file_format="array_record")
+    writer.initialize_splits(["train"])
+    try:
+        yield writer
+    finally:
+        writer.close_all()

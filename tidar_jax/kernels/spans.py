@@ -1,0 +1,140 @@
+"""Attention for the training layout, which skips the parts of the scores that no token sees.
+
+Each token sees one span of clean tokens, and a mask also sees its own block. With a block after
+every second clean token, that is a quarter of the scores:
+
+        a b c d  M M M M
+    a   x . . .  . . . .
+    b   x x . .  . . . .
+    c   x x x .  . . . .
+    d   x x x x  . . . .
+    M   x . . .  x x . .
+    M   x . . .  x x . .
+    M   x x x .  . . x x
+    M   x x x .  . . x x
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Bool, Int
+
+from tidar_jax.kernels.attention import Keys, Queries, attend
+
+MOST_BANDS = 4
+SPLASH_TILE, TPU_LANES = 512, 128
+
+
+class Spans(struct.PyTreeNode):
+    """A description of the mask, which is made dense only where a kernel wants that."""
+
+    first: Int[Array, "batch tokens"]
+    """The first clean token that each token sees: the start of its document."""
+    last: Int[Array, "batch tokens"]
+    """The last: itself, or a mask's origin."""
+    clean_len: int = struct.field(pytree_node=False)
+    block_len: int = struct.field(pytree_node=False, default=1)
+    stride: int | None = struct.field(pytree_node=False, default=None)
+    """If set, block b follows the clean token `b * stride` in every row."""
+
+    def head(self, size: int) -> "Spans":
+        return self.replace(first=self.first[:, :size], last=self.last[:, :size])
+
+    def dense(self, queries: range, keys: np.ndarray) -> Bool[Array, "batch queries keys"]:
+        first, last = (x[:, queries.start : queries.stop, None] for x in (self.first, self.last))
+        return (first <= keys) & (keys <= last) | self.same_block(jnp.array(queries), keys)
+
+    def same_block(self, queries: Any, keys: Any) -> Any:
+        query_block, key_block = ((x - self.clean_len) // self.block_len for x in (queries, keys))
+        return (query_block[:, None] == key_block) & (key_block >= 0)
+
+
+def attend_spans(
+    queries: Queries, keys: Keys, values: Keys, spans: Spans, *, cpu_kernel: bool = False
+) -> Queries:
+    has_masks = queries.shape[1] > spans.clean_len
+    if jax.default_backend() == "tpu" and (spans.stride or not has_masks):
+        return splash_attention(queries, keys, values, spans)
+    return banded_attention(queries, keys, values, spans, cpu_kernel=cpu_kernel)
+
+
+def banded_attention(
+    queries: Queries, keys: Keys, values: Keys, spans: Spans, *, cpu_kernel: bool = False
+) -> Queries:
+    """One call of `attend`, which a GPU fuses, for each band of queries and the keys it may see."""
+    mixed = []
+    for band, seen in bands(spans):
+        odd = sum(map(len, seen)) % 2  # cuDNN takes an even number of keys, so add a hidden one
+        band_keys, band_values = (
+            jnp.concatenate([x[:, run.start : run.stop] for run in [*seen, range(odd)]], axis=1)
+            for x in (keys, values)
+        )
+        visible = spans.dense(band, np.concatenate([*seen, np.full(odd, -1)]))
+        own = queries[:, band.start : band.stop]
+        mixed.append(attend(own, band_keys, band_values, visible, cpu_kernel=cpu_kernel))
+    return jnp.concatenate(mixed, axis=1)
+
+
+def bands(spans: Spans) -> Iterator[tuple[range, list[range]]]:
+    """Runs of queries, each with the runs of keys outside which it sees nothing."""
+    clean_len, size = spans.clean_len, spans.first.shape[1]
+    shortest = 128 if jax.default_backend() == "cpu" else 512
+
+    def split(start: int, stop: int, unit: int) -> list[range]:
+        step = unit * math.ceil(max(shortest, (stop - start) / MOST_BANDS) / unit)
+        return [range(at, min(at + step, stop)) for at in range(start, stop, step)]
+
+    for band in split(0, clean_len, 1):
+        yield band, [range(band.stop)]
+    for band in split(clean_len, size, spans.block_len):
+        blocks = (band.stop - clean_len) // spans.block_len
+        reach = (blocks - 1) * spans.stride + 1 if spans.stride else clean_len
+        yield band, [range(reach), band]
+
+
+def splash_attention(
+    queries: Queries, keys: Keys, values: Keys, spans: Spans, *, interpret: bool = False
+) -> Queries:
+    """The TPU's kernel skips the tiles that a static mask hides; segment ids part the documents."""
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
+    _, size, _, head_dim = queries.shape
+    tile = min(SPLASH_TILE, size + -size % TPU_LANES)
+    padded = size + -size % tile
+    mask = splash.NumpyMask(_grid_mask(padded, spans))
+
+    def one_row(queries: Array, keys: Array, values: Array, segments: Array) -> Array:
+        kernel = splash.make_splash_mha_single_device(
+            splash.MultiHeadMask([mask] * queries.shape[1]),
+            block_sizes=splash.BlockSizes(tile, tile, tile, tile, tile, tile, tile, tile),
+            interpret=interpret,
+        )
+        by_head = (x.swapaxes(0, 1) for x in (queries, keys, values))
+        return kernel(*by_head, splash.SegmentIds(segments, segments)).swapaxes(0, 1)
+
+    def pad(x: Array, value: int = 0) -> Array:
+        room = [(0, 0), (0, padded - size)] + [(0, 0)] * (x.ndim - 2)
+        return jnp.pad(x, room, constant_values=value)
+
+    run = jax.vmap(one_row)
+    if not jax.sharding.get_abstract_mesh().empty:  # XLA cannot partition a Pallas kernel
+        heads = nn.logical_to_mesh_axes(("batch", None, "heads", None))
+        specs = (heads, heads, heads, nn.logical_to_mesh_axes(("batch", None)))
+        run = jax.shard_map(run, in_specs=specs, out_specs=heads, check_vma=False)
+    return run(pad(queries * head_dim**-0.5), pad(keys), pad(values), pad(spans.first, -1))[
+        :, :size
+    ]
+
+
+def _grid_mask(size: int, spans: Spans) -> np.ndarray:
+    """The mask of a row that holds one document. Padding counts as further blocks."""
+    index = np.arange(size)
+    origin = (index - spans.clean_len) // spans.block_len * (spans.stride or 0)
+    last = np.where(index < spans.clean_len, index, np.minimum(origin, spans.clean_len - 1))
+    return (index <= last[:, None]) | spans.same_block(index, index)

@@ -1,0 +1,66 @@
+"""Compiles each stage's step from shapes alone, to find its cost before a job is launched."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from tidar_jax.checkpoints.sources import read_architecture
+from tidar_jax.engine import runtime
+from tidar_jax.model import sharding
+from tidar_jax.model.transformer import Transformer
+from tidar_jax.training import placement
+from tidar_jax.training.config import Phase, TrainConfig
+from tidar_jax.training.flops import needed_flops
+from tidar_jax.training.optimizer import state_shapes
+from tidar_jax.training.recipe import build_module, module_at, new_backbone
+from tidar_jax.training.step import compile_step
+from tidar_jax.training.targets import choose_targets
+
+
+def dry_run(config: TrainConfig) -> list[dict[str, Any]]:
+    """A row for each stage. It reads no data and no weights, and writes no run."""
+    mesh, pretrained = placement.mesh_for(config), config.model.pretrained
+    backbone = read_architecture(pretrained) if pretrained else new_backbone(config.model)
+    untrained, rows = build_module(config, backbone), []
+    runtime.keep_compilations()
+    with sharding.on_mesh(mesh, untrained):
+        trained, frozen = placement.shapes_on(mesh, untrained)
+        state = state_shapes(trained, mesh)
+        for phase in config.timeline():
+            module, stage = module_at(config, untrained, phase.end), phase.stage
+            batch = placement.batch_shapes(mesh, module, phase)
+            memory: Any = compile_step(
+                config, stage, module, state, frozen, batch
+            ).memory_analysis()
+            outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
+            needed = memory.argument_size_in_bytes + memory.temp_size_in_bytes + outputs
+            rows.append(
+                {
+                    "stage": phase.name,
+                    "parameters": _size(trained) + _size(frozen.get("backbone")),
+                    "trained": _size(trained),
+                    "steps": stage.steps,
+                    "tokens_per_step": stage.batch_size * phase.data.seq_len,
+                    "FLOPs_per_step": stage.batch_size * _flops_of_a_full_row(module, phase),
+                    "memory_per_device_GB": needed / 1e9,
+                }
+            )
+    return rows
+
+
+def _size(weights: Any) -> int:
+    return sum(math.prod(weight.shape) for weight in jax.tree.leaves(weights))
+
+
+def _flops_of_a_full_row(module: Transformer, phase: Phase) -> float:
+    """One document that fills the row: shorter ones need less attention."""
+
+    def count() -> jax.Array:
+        ones = jnp.ones((1, phase.data.seq_len), jnp.int32)
+        batch = {"tokens": ones, "document": ones, "scored": ones > 0}
+        targets = choose_targets(batch, module.drafting, phase.stage, jax.random.key(0))
+        return needed_flops(module, ones, targets.blocks)
+
+    return float(jax.jit(count)())

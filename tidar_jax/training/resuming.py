@@ -1,0 +1,93 @@
+"""What may change when a run resumes, and the record that a checkpoint keeps to check it."""
+
+import json
+import logging
+from dataclasses import dataclass, field
+from typing import Any
+
+from flax import traverse_util
+
+from tidar_jax.errors import UsageError
+from tidar_jax.training.config import TrainConfig
+
+log = logging.getLogger(__name__)
+FREE_ON_RESUME = (
+    "answers.state_budget_gb",
+    "checkpoint_dir",
+    "checkpoint_every",
+    "data.valid",
+    "drafter.copy_match",
+    "eval",
+    "keep_checkpoints",
+    "keep_every",
+    "log_every",
+    "loss_chunk",
+    "max_skipped_steps",
+    "mesh",
+    "profile_steps",
+    "remat",
+    "tensorboard",
+)
+"""These change how a run is computed, recorded or decoded, and not what it learns."""
+TUNABLE = (
+    *("steps", "learning_rate", "schedule", "warmup_steps", "final_rate_fraction"),
+    *("weight_decay", "clip_norm"),
+)
+MOST_SHOWN = 6
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    tokens: int = 0
+    skipped_steps: int = 0
+    skipped_in_a_row: int = 0
+    data: dict[str, str] = field(default_factory=dict)
+    """The digest of each source that it has trained on."""
+
+    def refuse_changed(self, digests: dict[str, str]) -> None:
+        for name, digest in digests.items():
+            if self.data.get(name, digest) != digest:
+                raise UsageError(
+                    f"the data has changed since step {self.step}: {name} gave rows with the "
+                    f"digest {self.data[name][:12]}, and now {digest[:12]}; put it back, "
+                    "or give another --run-dir"
+                )
+
+
+def settled(config: TrainConfig, step: int) -> dict[str, Any]:
+    """By dotted key, all that decides the weights at `step`. Later stages may still change."""
+    values = config.model_dump(mode="json")
+    begun = [phase.name for phase in config.timeline() if phase.begin < step]
+    values["stages"] = {name: values["stages"][name] for name in begun}
+    for stage in values["stages"].values():
+        del stage["microbatches"]  # a smaller mesh needs more of them, for the same sums
+    flat = traverse_util.flatten_dict(values | {"the order of the stages": begun}, sep=".")
+    free = tuple(f"{key}." for key in FREE_ON_RESUME)
+    return {key: value for key, value in flat.items() if not f"{key}.".startswith(free)}
+
+
+def refuse_changes(saved: TrainConfig, config: TrainConfig, step: int, where: Any) -> None:
+    """A stage that is under way may change its schedule, say after diverging, with a notice."""
+    old, new = settled(saved, step), settled(config, step)
+    changes = {
+        key: f"{key} was {_shown(old.get(key))} and is now {_shown(new.get(key))}"
+        for key in old | new
+        if old.get(key) != new.get(key)
+    }
+    before, now = (
+        {p.name for p in c.timeline() if p.begin < step < p.end} for c in (saved, config)
+    )
+    tunable = [f"stages.{name}.{key}" for name in before & now for key in TUNABLE]
+    if refused := [change for key, change in changes.items() if key not in tunable]:
+        more = [f"{len(refused) - MOST_SHOWN} more"] if len(refused) > MOST_SHOWN else []
+        raise UsageError(
+            f"{where} holds a run with another config ({'; '.join(refused[:MOST_SHOWN] + more)}); "
+            "give another --run-dir, or add a stage to train on"
+        )
+    if changes:
+        log.warning("From step %d on, training changes: %s", step + 1, "; ".join(changes.values()))
+
+
+def _shown(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

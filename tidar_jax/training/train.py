@@ -1,0 +1,94 @@
+"""`train`: checks and data first, then the newest checkpoint or new weights, then the stages."""
+
+import contextlib
+import json
+import logging
+from pathlib import Path
+
+from tidar_jax import hosts
+from tidar_jax.checkpoints import run as checkpoints
+from tidar_jax.data.readers import local_files
+from tidar_jax.engine import runtime
+from tidar_jax.errors import UsageError
+from tidar_jax.model import sharding
+from tidar_jax.stopping import caught_signals
+from tidar_jax.training import drafter, joint, placement
+from tidar_jax.training.config import TrainConfig
+from tidar_jax.training.loop import Trainer
+from tidar_jax.training.optimizer import TrainState, fresh_state, state_shapes
+from tidar_jax.training.recipe import Recipe, build_module, module_at, new_backbone
+from tidar_jax.training.records import Records, require_tensorboard
+from tidar_jax.training.resuming import Progress, settled
+from tidar_jax.training.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+RECIPES = {"joint": joint.prepare, "drafter": drafter.prepare}
+
+
+def train(config: TrainConfig, run_dir: Path, trunk: RunFolder | None = None) -> None:
+    """Trains to the end of the last stage, from the newest checkpoint in `run_dir`, if any.
+
+    `trunk` is a finished run of this config's first stages, to branch from.
+    """
+    check_inputs(config)
+    mesh = placement.mesh_for(config)
+    runtime.keep_compilations()
+    with contextlib.ExitStack() as stack:
+        run = stack.enter_context(RunFolder(run_dir, config, trunk).claimed())
+        with hosts.together():
+            recipe = RECIPES[config.recipe](config, run)
+        digests = {part.name: part.digest for parts in recipe.data.values() for part in parts}
+        if not hosts.same_on_all(json.dumps([settled(config, config.total_steps), digests])):
+            raise UsageError("the hosts have different configs or data")
+
+        stack.enter_context(sharding.on_mesh(mesh, recipe.module))
+        trained, frozen = placement.shapes_on(mesh, recipe.module)
+        state, progress = _starting_point(recipe, run, state_shapes(trained, mesh), digests)
+        frozen = placement.create(frozen, recipe.given, recipe.module, config.seed)
+        recipe.given.clear()  # the host's copy of the weights
+
+        signals = stack.enter_context(caught_signals())
+        keep = (config.keep_checkpoints, config.keep_every)
+        writer = stack.enter_context(checkpoints.Writer(run.checkpoints, *keep))
+        records = Records(run_dir, progress.step, config.tensorboard)
+        stack.callback(records.close)
+        trainer = Trainer(config, recipe, mesh, state, frozen, progress, writer, records, signals)
+        del state
+        for phase in config.timeline():
+            if progress.step < phase.end:
+                trainer.run_stage(phase)
+
+
+def check_inputs(config: TrainConfig) -> None:
+    """The mistakes that can be found at once, before any long work."""
+    placement.mesh_for(config)
+    if config.tensorboard:
+        require_tensorboard()
+    if not config.model.pretrained:
+        build_module(config, new_backbone(config.model))
+    for mixture in (config.data.valid, *(phase.data.train for phase in config.timeline())):
+        for source in mixture or ():
+            if source.is_local:
+                local_files(source.source)
+
+
+def _starting_point(
+    recipe: Recipe, run: RunFolder, like: TrainState, digests: dict[str, str]
+) -> tuple[TrainState, Progress]:
+    config, folder = run.config, run.resumes_from
+    if not hosts.same_on_all(str(checkpoints.steps(folder))):
+        raise UsageError(f"the hosts do not share {folder}; set checkpoint_dir to a place they do")
+    saved = checkpoints.restore(folder, like._asdict(), hosts.on_any)
+    if saved is None:
+        weights = placement.create(like.weights, recipe.given, recipe.module, config.seed)
+        return fresh_state(weights, like), Progress()
+
+    progress = Progress(**saved.description["training"]["progress"])
+    progress.refuse_changed(digests)
+    log.info("Resuming after step %d of %d", progress.step, config.total_steps)
+    if hosts.is_primary():
+        checkpoints.set_aside(folder, after=saved.step)
+    hosts.meet()
+    state = TrainState(**saved.items)
+    recipe.on_checkpoint(module_at(config, recipe.module, progress.step).drafting, state.weights)
+    return state, progress
