@@ -59,7 +59,7 @@ def together() -> Iterator[None]:
     except (UsageError, OSError) as error:
         if not isinstance(error, OtherHostError):
             on_any(True)
-        raise
+        raise error if isinstance(error, UsageError) else UsageError(str(error)) from None
     meet()
 
 

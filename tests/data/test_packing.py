@@ -59,6 +59,12 @@ def test_a_chat_is_one_document_in_one_row_and_the_users_turn_is_part_of_it():
     assert BYTES.decode(row["tokens"][row["scored"]].tolist()) == "So."
 
 
+def test_a_template_that_writes_the_date_gives_the_same_rows_on_any_day():
+    dated = dataclasses.replace(BYTES, chat_template="{{ strftime_now('%Y') }}" + REWRITING)
+    [(tokens, _, _)] = encoded(chat("a", "b"), tokenizer=dated)
+    assert BYTES.decode(tokens.tolist())[:4] == "2025" != dated.render_chat(chat("a"))[:4]
+
+
 def test_a_bad_chat_is_named():
     with pytest.raises(UsageError, match="line 7: each chat message needs"):
         encoded([{"from": "human", "value": "Hi"}])

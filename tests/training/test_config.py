@@ -46,6 +46,7 @@ def test_a_stage_inherits_what_it_does_not_override():
         ("drafter", {"stages.draft.loss.ar": 1}, "frozen"),
         ("smoke", {"data.train": None}, "data.train"),
         ("smoke", {"data.train": [{"source": "a", "wieght": 2}]}, "train.0.wieght: unknown key"),
+        ("smoke", {"checkpoint_dir": "ftp://a"}, "gs://"),
         ("smoke", {"eval.every": 5}, "data.valid"),
         ("drafter", {"stages.draft.reveal": 0.5}, "recipe: joint"),
         ("tinystories/losses", {}, "tidar sweep"),

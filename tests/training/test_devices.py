@@ -63,8 +63,9 @@ def test_four_devices_shard_the_state_and_train_and_evaluate_as_one(smoke_run, t
 
 
 def test_two_processes_stop_together_and_one_goes_on(smoke_run, tmp_path):
-    jobs = two_processes("--run-dir", tmp_path, *MESH, events=("", "SIGTERM after 12"))
-    assert [shards for shards, _ in finish(*jobs, status=143)] == [[SHARDS]] * 2
+    jobs = two_processes("--run-dir", tmp_path, *MESH[:2], events=("", "SIGTERM after 12"))
+    over_data_and_fsdp = [[128, 32]] * 3 + [[2, 64]]
+    assert [shards for shards, _ in finish(*jobs, status=143)] == [[over_data_and_fsdp]] * 2
     assert len(losses(tmp_path)) == 13 and (tmp_path / "checkpoints" / "13").exists()
     assert main(["train", "--config", "smoke", "--run-dir", str(tmp_path)]) == 0
     np.testing.assert_allclose(losses(tmp_path), losses(smoke_run), atol=1e-3)

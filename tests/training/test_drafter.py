@@ -26,11 +26,11 @@ def test_the_answers_are_the_backbones_own_and_the_drafter_learns_them(drafter_r
 
 
 def test_answering_its_own_prompts_goes_on_after_a_kill(drafter_config, joint_model, tmp_path):
-    whole = write_answers(joint_model, None, drafter_config, tmp_path / "a")
+    whole = write_answers(joint_model, None, drafter_config, tmp_path / "a", "ours")
     assert len({tuple(answer.tokens[: answer.prompt_len]) for answer in whole}) > 24
     lines = (tmp_path / "a").read_text().splitlines(keepends=True)
     (tmp_path / "b").write_text("".join(lines[:8]) + lines[8][:20])
-    resumed = write_answers(joint_model, None, drafter_config, tmp_path / "b")
+    resumed = write_answers(joint_model, None, drafter_config, tmp_path / "b", "ours")
     assert [a.tokens.tolist() for a in resumed] == [a.tokens.tolist() for a in whole]
     assert len(read_log(tmp_path / "b")) == 32
 
@@ -68,12 +68,15 @@ def test_prompts_from_a_file_skip_the_long_and_name_the_bad(drafter_config, join
         read_prompt_file(joint_model, config)
 
 
-def test_other_prompts_than_those_answered_are_refused(
+def test_answers_to_other_prompts_or_by_other_weights_are_refused(
     drafter_run, drafter_config, joint_model, tmp_path
 ):
     answers = shutil.copy(drafter_run / "answers.jsonl", tmp_path / "answers.jsonl")
+    backbone = read_log(answers)[0]["backbone"]
     with pytest.raises(UsageError, match="prompt 1 is not the one answered"):
-        write_answers(joint_model, [[7, 7]], drafter_config, answers)
+        write_answers(joint_model, [[7, 7]], drafter_config, answers, backbone)
+    with pytest.raises(UsageError, match=r"the weights of .* have changed"):
+        write_answers(joint_model, None, drafter_config, answers, backbone[::-1])
 
 
 def test_states_stay_within_the_budget_and_are_reused(tmp_path, monkeypatch):

@@ -21,20 +21,32 @@ def no_weights(tmp_path_factory):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_every_shipped_config_passes(name, no_weights, tmp_path, monkeypatch, capsys):
-    """Cut to one layer and to short rows. A sweep reads every variant and compiles its last."""
+    """Cut to one layer and to short rows."""
     values = read_values(name)
     pretrained = "pretrained" in values["model"]
     flags = ["--model.pretrained", str(no_weights)] if pretrained else ["--model.layers", "1"]
     flags += ["--data.seq_len", "32", "--answers.max_new_tokens", "8", "--data.train", "not read"]
-    flags += ["--only", read_sweep(name)[-1].name] if "sweep" in values else []
+    expected = list(values["stages"])
+    if name.endswith("_cpu"):  # its variants are those of the full sweep
+        flags += ["--only", read_sweep(name)[-1].name]
+    elif "sweep" in values:
+        expected += [variant.name for variant in read_sweep(name)]
     monkeypatch.chdir(tmp_path)
     assert (
         main(["sweep" if "sweep" in values else "train", "--config", name, "--dry-run", *flags])
         == 0
     )
-    header, *stages = capsys.readouterr().out.splitlines()
-    assert "memory per device" in header and len(stages) == len(values["stages"])
+    printed = capsys.readouterr().out
+    assert "memory per device" in printed and set(expected) <= set(printed.split())
     assert not list(tmp_path.iterdir())
+
+
+def test_remat_saves_memory():
+    sizes = {"model.layers": 4, "data.seq_len": 128, "stages.tidar.steps": 0}
+    [plain], [remat] = (
+        dry_run(read_config("smoke", sizes | {"remat": on})) for on in (False, True)
+    )
+    assert remat["memory_per_device_GB"] < 0.7 * plain["memory_per_device_GB"]
 
 
 def test_its_figures_are_those_of_the_real_run(smoke_run):

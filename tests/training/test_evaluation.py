@@ -44,7 +44,7 @@ def test_eval_equals_each_document_alone_and_the_engines_decoding(
     )
 
 
-def test_training_evaluates_on_documents_that_it_never_sees(tmp_path):
+def test_training_evaluates_on_documents_that_it_never_sees(tmp_path, monkeypatch):
     write_stories(tmp_path / "stories.jsonl", 20)
     rows = read_log(tmp_path / "stories.jsonl")
     rows[9] = rows[19] = {"text": "qzx" * 9}
@@ -57,3 +57,6 @@ def test_training_evaluates_on_documents_that_it_never_sees(tmp_path):
     assert [step for step, row in logged.items() if "eval_ar_loss" in row] == [20, 30]
     assert logged[30]["eval_ar_loss"] > math.log(512) > logged[30]["ar"] + 1
     assert read_json(tmp_path / "run" / "eval.json")["scored_tokens"] == 2 * 27
+
+    monkeypatch.setattr("tidar_jax.data.sources._rows", None)  # resuming reads no source
+    train(read_config("smoke", overrides), tmp_path / "run")

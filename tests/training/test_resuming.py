@@ -95,6 +95,17 @@ def test_damaged_checkpoints_fall_back_loudly_and_are_kept(smoke_run, tmp_path, 
     assert_same_run(run, smoke_run)
 
 
+def test_a_want_of_memory_is_not_taken_for_damage(smoke_run, tmp_path, monkeypatch):
+    def restore(*arguments, **keywords):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+    run = cut_back(smoke_run, tmp_path / "run", 20)
+    monkeypatch.setattr("orbax.checkpoint.StandardCheckpointHandler.restore", restore)
+    with pytest.raises(UsageError, match=r"checkpoint 20 .* may be whole.*Out of memory"):
+        train(read_config("smoke"), run)
+    assert saved_steps(run) == [10, 20]
+
+
 def test_numbers_that_differ_from_those_saved_count_as_damage(smoke_run, tmp_path):
     run = cut_back(smoke_run, tmp_path / "run", 10)
     path = run / "checkpoints/10/description/metadata"
@@ -179,7 +190,9 @@ def test_checkpoints_kept_elsewhere_outlive_the_run_folder(smoke_run, tmp_path):
     far = cut_back(smoke_run, tmp_path / "old", 50) / "checkpoints"
     with pytest.raises(UsageError, match="seed was 0"):
         train(read_config("smoke", {"checkpoint_dir": str(far), "seed": 1}), tmp_path / "new")
+    (far / "notes").mkdir()
     train(read_config("smoke", {"checkpoint_dir": str(far)}), tmp_path / "new")
+    assert (far / "notes").exists()
     assert losses(tmp_path / "new") == losses(smoke_run)[50:]
 
 

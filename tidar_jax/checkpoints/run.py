@@ -3,7 +3,9 @@
 import dataclasses
 import json
 import logging
+import re
 import time
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,6 +28,11 @@ from tidar_jax.text.tokenizer import read_tokenizer
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
+NOT_DAMAGE = re.compile(
+    "RESOURCE_EXHAUSTED|MemoryError|PERMISSION_DENIED|PermissionError|UNAUTHENTICATED|"
+    "UNAVAILABLE|DEADLINE_EXCEEDED"
+)
+"""Failures of the machine or the network, as XLA, TensorStore and Python name them."""
 Items = dict[str, Any]
 """The trees of a checkpoint, by name: "weights" and "optimizer"."""
 
@@ -40,9 +47,8 @@ class Writer(ocp.CheckpointManager):
     """Saves in the background and atomically. Leaving its `with` block waits for the last save."""
 
     def __init__(self, folder: epath.Path, keep: int, keep_every: int | None) -> None:
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=keep, keep_period=keep_every, cleanup_tmp_directories=True
-        )
+        # Not cleanup_tmp_directories: in a bucket it deletes every folder that is no checkpoint.
+        options = ocp.CheckpointManagerOptions(max_to_keep=keep, keep_period=keep_every)
         super().__init__(folder, options=options)
 
     def write(self, step: int, module: Transformer, items: Items, training: dict[str, Any]) -> None:
@@ -72,8 +78,11 @@ def saved_folder_of(run_dir: Path) -> epath.Path:
 
 def steps(folder: epath.Path) -> list[int]:
     """Those whose save has ended, newest first."""
-    saved = ocp.step.standard_name_format().find_all(folder) if folder.exists() else ()
-    return sorted((checkpoint.step for checkpoint in saved), reverse=True)
+    try:
+        saved = ocp.step.standard_name_format().find_all(folder) if folder.exists() else ()
+        return sorted((checkpoint.step for checkpoint in saved), reverse=True)
+    except Exception as error:  # each kind of storage has its own
+        raise UsageError(f"cannot list the checkpoints in {folder}: {first_line(error)}") from None
 
 
 def newest_description(folder: epath.Path) -> tuple[int, dict[str, Any]] | None:
@@ -95,7 +104,7 @@ def restore(
     Hosts that restore together say through `failed` whether any of them could not.
     """
     for step in (candidates := steps(folder)):
-        problem = None
+        problem, out_of_reach = None, False
         try:
             description = _description(folder, step)
             items = {
@@ -106,6 +115,12 @@ def restore(
             }
         except Exception as error:  # Orbax raises a bare Exception for a file that it cannot read
             problem = first_line(error)
+            out_of_reach = bool(NOT_DAMAGE.search("".join(traceback.format_exception(error))))
+        if failed(out_of_reach):
+            cause = problem or "see the other hosts' logs"
+            raise UsageError(
+                f"checkpoint {step} in {folder} may be whole, but did not load: {cause}"
+            )
         if failed(problem is not None):
             problem = problem or "another host cannot read it"
         elif any(_checksum(items[name]) != description["checksums"][name] for name in items):
@@ -118,11 +133,15 @@ def restore(
     return None
 
 
-def set_aside(folder: epath.Path, after: int) -> None:
-    """Renames the damaged checkpoints after a whole one, so that their steps can be saved again."""
-    for step in steps(folder):
-        if step > after:
-            (folder / str(step)).rename(folder / f"damaged-{step}-at-{int(time.time())}s")
+def clear_after(folder: epath.Path, step: int) -> None:
+    """Lets later steps be saved again: unfinished saves go, and damaged ones are renamed."""
+    finished = set(map(str, steps(folder)))
+    for path in list(folder.iterdir()) if folder.exists() else ():
+        if path.name in finished:
+            if int(path.name) > step:
+                path.rename(folder / f"damaged-{path.name}-at-{int(time.time())}s")
+        elif re.fullmatch(r"\d+(\.orbax-checkpoint-tmp.*)?", path.name):
+            path.rmtree()
 
 
 def read_module(run_dir: Path) -> Transformer:

@@ -58,13 +58,11 @@ def run_train(args: argparse.Namespace) -> None:
 
 def run_sweep(args: argparse.Namespace) -> int:
     from tidar_jax.training import sweep
-    from tidar_jax.training.dry_run import dry_run
 
     variants = sweep.read_sweep(args.config, parse_overrides(args.overrides))
     chosen, folder = sweep.choose(variants, args.only), _begin(args)
     if args.dry_run:
-        rows = [{"variant": v.name, **row} for v in chosen for row in dry_run(v.config)]
-        print(table(rows, decimals=3))
+        print(table(sweep.dry_run_sweep(chosen), decimals=3))
         return 0
     failures = sweep.run_sweep(variants, chosen, folder)
     for name, cause in failures.items():

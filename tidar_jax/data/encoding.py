@@ -2,7 +2,8 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from datetime import datetime
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from tidar_jax.text import chat
 from tidar_jax.text.tokenizer import Tokenizer
 
 CHARACTERS_AT_ONCE = 1 << 18
+FIXED_DAY = datetime(2025, 1, 1)
 
 
 class Encoded(NamedTuple):
@@ -24,6 +26,18 @@ def for_chat(tokenizer: Tokenizer) -> Tokenizer:
     """The tokenizer with its own chat template or, if it has none, with a plain one."""
     template = tokenizer.chat_template or chat.PLAIN_TEMPLATE
     return dataclasses.replace(tokenizer, chat_template=template)
+
+
+def undated(tokenizer: Tokenizer | None) -> Tokenizer | None:
+    """Some templates write today's date, and a run's data must be the same on any day."""
+    return tokenizer and dataclasses.replace(tokenizer, today=FIXED_DAY)
+
+
+def tokenizer_facts(tokenizer: Tokenizer | None) -> Any:
+    """All that decides its tokens, for a cache key."""
+    if tokenizer is None:
+        return None
+    return [tokenizer.backend.to_str(), for_chat(tokenizer).chat_template, tokenizer.special_tokens]
 
 
 def encode(
@@ -53,9 +67,8 @@ def _encode_texts(texts: list[str], tokenizer: Tokenizer, end: list[int]) -> Ite
 def _encode_chat(document: Document, tokenizer: Tokenizer) -> Encoded:
     assert tokenizer.chat_template is not None
     try:
-        text, replies = chat.transcript(
-            tokenizer.chat_template, document.content, tokenizer.special_tokens
-        )
+        variables = tokenizer.template_variables(FIXED_DAY)
+        text, replies = chat.transcript(tokenizer.chat_template, document.content, variables)
         ids, offsets = tokenizer.encode_with_offsets(text)
     except UsageError as error:
         raise UsageError(f"{document.where}: {error}") from None

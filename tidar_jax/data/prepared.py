@@ -4,25 +4,22 @@ import contextlib
 import hashlib
 import itertools
 import json
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import filelock
-import platformdirs
 import tensorflow_datasets as tfds
 
 from tidar_jax import files
-from tidar_jax.data import readers
-from tidar_jax.data.encoding import Encoded, encode, for_chat
+from tidar_jax.data import cache
+from tidar_jax.data.cache import FORMAT_VERSION
+from tidar_jax.data.encoding import Encoded, encode, tokenizer_facts
 from tidar_jax.data.packing import COLUMNS, pack
 from tidar_jax.data.sources import Source, not_held_out, read_documents
 from tidar_jax.errors import UsageError
 from tidar_jax.progress import progress
 from tidar_jax.text.tokenizer import Tokenizer
 
-FORMAT_VERSION = 1
 MANIFEST = "tidar.json"
 TOKENS_A_SHARD = 1 << 27
 ROWS_AT_ONCE = 512  # the writer rewrites its metadata at each call
@@ -45,9 +42,7 @@ class Cut(NamedTuple):
 
 
 def prepare(source: Source, tokenizer: Tokenizer, end: list[int], cut: Cut) -> Prepared:
-    """Jobs that share the cache wait for whichever of them starts on a source first."""
-    folder = cache_folder() / _cache_key(source, tokenizer, end, cut)
-    with filelock.FileLock(folder.with_suffix(".lock")):
+    with cache.entry([source], ["rows", tokenizer_facts(tokenizer), end, cut]) as folder:
         if not folder.exists():
             documents = not_held_out(read_documents(source), cut.held_out)
             with files.new_folder(folder) as partial:
@@ -60,27 +55,6 @@ def read(folder: Path) -> Prepared:
     files.check_version(manifest["format_version"], FORMAT_VERSION, folder)
     rows = tfds.builder_from_directory(folder).as_data_source("train")
     return Prepared(rows, manifest["digest"], manifest["has_chats"])
-
-
-def cache_folder() -> Path:
-    chosen = os.environ.get("TIDAR_DATA_CACHE")
-    return Path(chosen) if chosen else platformdirs.user_cache_path("tidar-jax") / "data"
-
-
-def _cache_key(source: Source, tokenizer: Tokenizer, end: list[int], cut: Cut) -> str:
-    origin = source.source.partition(":")[2]  # hf: and tfds: may name a folder too
-    if source.is_local:
-        paths = readers.local_files(source.source)
-    else:
-        paths = sorted(Path(origin).rglob("*")) if origin and Path(origin).is_dir() else []
-    facts = [
-        FORMAT_VERSION,
-        source.model_dump(exclude={"weight"}),
-        [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in paths],
-        [tokenizer.backend.to_str(), for_chat(tokenizer).chat_template, tokenizer.special_tokens],
-        [end, cut],
-    ]
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:24]
 
 
 def _write(folder: Path, source: Source, documents: Iterator[Encoded], cut: Cut) -> None:

@@ -8,6 +8,8 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from tidar_jax.errors import UsageError
@@ -19,16 +21,30 @@ BATCH_AXES = ("data", "fsdp")
 
 def make_mesh(fsdp: int, tensor: int) -> Mesh:
     """A data x FSDP x tensor mesh; the data axis takes the devices that are left."""
-    devices, needed = jax.device_count(), fsdp * tensor
-    if devices % needed:
+    # Under Explicit axes, logical constraints fail inside Linen's transforms.
+    return Mesh(arrange(jax.devices(), fsdp, tensor), (*BATCH_AXES, "tensor"), (AxisType.Auto,) * 3)
+
+
+def arrange(devices: list[Any], fsdp: int, tensor: int) -> np.ndarray:
+    """Only the data axis crosses the slow links between a TPU's slices."""
+    needed = fsdp * tensor
+    # jax.make_mesh refuses several nodes or slices, and a mesh axis that is part of a torus's.
+    slices = (
+        len({getattr(device, "slice_index", 0) for device in devices})
+        if devices[0].platform == "tpu"
+        else 1
+    )
+    if len(devices) // slices % needed:
         raise UsageError(
             f"mesh.fsdp {fsdp} x mesh.tensor {tensor} needs a multiple of {needed} devices, "
-            f"and there are {devices}"
+            f"and there are {len(devices) // slices}{' in a slice' if slices > 1 else ''}"
         )
-    # Under Explicit axes, the default, logical constraints fail inside Linen's transforms.
-    return jax.make_mesh(
-        (devices // needed, fsdp, tensor), (*BATCH_AXES, "tensor"), (AxisType.Auto,) * 3
-    )
+    shape = (len(devices) // slices // needed, fsdp, tensor)
+    if slices > 1:
+        return mesh_utils.create_hybrid_device_mesh(
+            shape, (slices, 1, 1), devices, allow_split_physical_axes=True
+        )
+    return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
 
 
 @contextlib.contextmanager

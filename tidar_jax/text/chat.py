@@ -3,7 +3,6 @@
 import functools
 import json
 from collections.abc import Mapping, Sequence
-from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
@@ -25,7 +24,7 @@ END_MARK = "\U0010fffe"  # a code point that Unicode reserves for a program's in
 
 
 def render(
-    template: str, messages: Messages, special_tokens: Mapping[str, str], *, ask: bool = True
+    template: str, messages: Messages, variables: Mapping[str, Any], *, ask: bool = True
 ) -> str:
     """The conversation as text. With `ask`, it runs on to where the assistant's reply begins."""
     for message in messages:
@@ -33,14 +32,14 @@ def render(
             raise UsageError("each chat message needs a string 'role' and a string 'content'")
     try:
         return _compile(template).render(
-            messages=messages, add_generation_prompt=ask, tools=None, **special_tokens
+            messages=messages, add_generation_prompt=ask, tools=None, **variables
         )
     except jinja2.TemplateError as error:
         raise UsageError(f"the chat template failed: {error}") from None
 
 
 def transcript(
-    template: str, messages: Messages, special_tokens: Mapping[str, str]
+    template: str, messages: Messages, variables: Mapping[str, Any]
 ) -> tuple[str, list[tuple[int, int]]]:
     """A whole conversation as text and, for each of the assistant's turns, where it begins and
     where the token that closes it does.
@@ -48,15 +47,15 @@ def transcript(
     Templates rewrite turns: they trim them, or drop the reasoning of all but the last. So the
     template itself shows both places: by its prompt for the turn, and by a mark after the turn.
     """
-    text = render(template, messages, special_tokens, ask=False)
+    text = render(template, messages, variables, ask=False)
     replies = []
     for index, turn in enumerate(messages):
         if turn["role"] != "assistant" or not index:
             continue
-        prompt = render(template, messages[:index], special_tokens)
+        prompt = render(template, messages[:index], variables)
         marked = [*messages]
         marked[index] = {**turn, "content": turn["content"].rstrip() + END_MARK}
-        end = render(template, marked, special_tokens, ask=False).find(END_MARK)
+        end = render(template, marked, variables, ask=False).find(END_MARK)
         if end < 0:
             raise UsageError("the chat template leaves out one of the assistant's turns")
         first = len(prompt)
@@ -88,5 +87,4 @@ def _compile(template: str) -> jinja2.Template:
     # Jinja's own tojson escapes HTML, which no model was trained on.
     environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     environment.globals["raise_exception"] = _refuse
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     return environment.from_string(template)

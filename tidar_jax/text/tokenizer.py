@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ class Tokenizer:
     chat_template: str | None = None
     special_tokens: dict[str, str] = field(default_factory=dict)
     """By the names that templates use, such as `bos_token`."""
+    today: datetime | None = None
+    """The date for a template that writes one, if not the real one."""
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Raw text, after a start token if the model wants one."""
@@ -37,7 +40,11 @@ class Tokenizer:
     def render_chat(self, messages: chat.Messages) -> str:
         if self.chat_template is None:
             raise UsageError("this model has no chat template; give the prompt as raw text")
-        return chat.render(self.chat_template, messages, self.special_tokens)
+        return chat.render(self.chat_template, messages, self.template_variables(self.today))
+
+    def template_variables(self, today: datetime | None) -> dict[str, Any]:
+        day = today or datetime.now()
+        return self.special_tokens | {"strftime_now": lambda pattern: day.strftime(pattern)}
 
     def decode(self, token_ids: Sequence[int], *, special_tokens: bool = False) -> str:
         return self.backend.decode(list(token_ids), skip_special_tokens=not special_tokens)

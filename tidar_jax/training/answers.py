@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tidar_jax import files
-from tidar_jax.data import sources
+from tidar_jax.data import cache, sources
+from tidar_jax.data.encoding import tokenizer_facts, undated
 from tidar_jax.engine.decode import as_finished, decode
 from tidar_jax.engine.model import Model
 from tidar_jax.engine.options import DecodeOptions
@@ -29,25 +30,29 @@ class Answer(NamedTuple):
 
 def read_prompt_file(model: Model, config: TrainConfig) -> list[list[int]] | None:
     """The first prompts of `data.train` that leave room for an answer, or None without a file."""
-    if config.data.train is None:
+    if (mixture := config.data.train) is None:
         return None
-    room = config.data.seq_len - config.answers.max_new_tokens
-    prompts: list[list[int]] = []
-    too_long = 0
-    mixture = config.data.train
-    for source, share in zip(mixture, sources.shares(mixture, config.answers.count), strict=True):
-        enough = len(prompts) + share
-        for where, _, prompt in sources.not_held_out(
-            sources.read_prompts(source), config.data.held_out
-        ):
-            try:
-                prompts.append(encode(prompt, model.tokenizer, model.params.config, room).tolist())
-            except PromptTooLongError:
-                too_long += 1
-            except UsageError as error:
-                raise UsageError(f"{where}: {error}") from None
-            if len(prompts) == enough:
-                break
+    room, tokenizer = config.data.seq_len - config.answers.max_new_tokens, undated(model.tokenizer)
+    shares, held_out = sources.shares(mixture, config.answers.count), config.data.held_out
+
+    def read() -> tuple[list[list[int]], int]:
+        prompts: list[list[int]] = []
+        too_long = 0
+        for source, share in zip(mixture, shares, strict=True):
+            enough = len(prompts) + share
+            for where, _, prompt in sources.not_held_out(sources.read_prompts(source), held_out):
+                try:
+                    prompts.append(encode(prompt, tokenizer, model.params.config, room).tolist())
+                except PromptTooLongError:
+                    too_long += 1
+                except UsageError as error:
+                    raise UsageError(f"{where}: {error}") from None
+                if len(prompts) == enough:
+                    break
+        return prompts, too_long
+
+    facts = [tokenizer_facts(tokenizer), model.params.config.vocab_size, room, shares, held_out]
+    prompts, too_long = cache.remembered(mixture, ["prompts", *facts], read)
     problem = f"over the {room} tokens that data.seq_len leaves beside answers.max_new_tokens"
     if not prompts:
         raise UsageError(f"every prompt in data.train is {problem}")
@@ -57,12 +62,20 @@ def read_prompt_file(model: Model, config: TrainConfig) -> list[list[int]] | Non
 
 
 def write_answers(
-    model: Model, prompts: list[list[int]] | None, config: TrainConfig, path: Path
+    model: Model, prompts: list[list[int]] | None, config: TrainConfig, path: Path, backbone: str
 ) -> list[Answer]:
-    """Answers the prompts that `path` has no answer to yet, appending each as it ends."""
+    """Answers the prompts that `path` has no answer to yet, appending each as it ends.
+
+    `backbone` is the model's fingerprint, which each answer keeps.
+    """
     rows = files.read_log(path)
     count = config.answers.count if prompts is None else len(prompts)
     for row in rows:
+        if row["backbone"] != backbone:
+            raise UsageError(
+                f"the weights of {config.model.pretrained} have changed since they wrote {path}; "
+                "give another --run-dir"
+            )
         if prompts and row["index"] < count and row["prompt"] != prompts[row["index"]]:
             raise UsageError(
                 f"data.train has changed: prompt {row['index'] + 1} is not the one answered in "
@@ -80,7 +93,7 @@ def write_answers(
         with path.open("a", buffering=1) as file:
             for at, reply in progress(finished, "Answering", count, initial=len(rows), smoothing=0):
                 rows.append({"index": missing[at], "prompt": asked[at], "reply": reply.token_ids})
-                file.write(json.dumps(rows[-1]) + "\n")
+                file.write(json.dumps(rows[-1] | {"backbone": backbone}) + "\n")
     return [
         Answer(np.array(row["prompt"] + row["reply"], np.int32), len(row["prompt"]))
         for row in sorted(rows, key=lambda row: row["index"])[:count]

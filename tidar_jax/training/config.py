@@ -220,7 +220,11 @@ class TrainConfig(Section):
     @field_validator("checkpoint_dir")
     @classmethod
     def _absolute(cls, path: str | None) -> str | None:
-        return path if path is None or "://" in path else str(Path(path).expanduser().resolve())
+        if path is None or path.startswith(("gs://", "s3://")):
+            return path
+        if "://" in path:
+            raise ValueError("must be a local path, or begin with gs:// or s3://")
+        return str(Path(path).expanduser().resolve())
 
     @model_validator(mode="after")
     def _check(self) -> "TrainConfig":

@@ -38,9 +38,9 @@ def prepare(config: TrainConfig, run: RunFolder) -> Recipe:
     log.info("The backbone runs on %s", model.compute_path)
 
     # Of the hosts or branches that share these files, the first to come here writes them.
-    home = run.answers_home
+    home, fingerprint = run.answers_home, stored.fingerprint()
     with filelock.FileLock(home / "answers.lock"):
-        answers = write_answers(model, prompts, config, home / ANSWERS)
+        answers = write_answers(model, prompts, config, home / ANSWERS, fingerprint[:16])
         reader = Params(model.params.module.clone(drafting=drafting), model.params.weights)
         budget = int(config.answers.state_budget_gb * 1e9)
         rows = StateRows(reader, answers, config.data.seq_len, home / STATES, budget)
@@ -53,7 +53,7 @@ def prepare(config: TrainConfig, run: RunFolder) -> Recipe:
     if shortlist is not None:
         given["shortlist"] = shortlist_weights(stored.backbone, shortlist)
 
-    folder, fingerprint = Path(source).expanduser(), stored.fingerprint()
+    folder = Path(source).expanduser()
     backbone = str(folder.resolve()) if folder.exists() else source
 
     def write_drafter(drafting: DrafterConfig, weights: Weights) -> None:

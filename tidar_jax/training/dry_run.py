@@ -19,8 +19,8 @@ from tidar_jax.training.step import compile_step
 from tidar_jax.training.targets import choose_targets
 
 
-def dry_run(config: TrainConfig) -> list[dict[str, Any]]:
-    """A row for each stage. It reads no data and no weights, and writes no run."""
+def dry_run(config: TrainConfig, after: int = 0) -> list[dict[str, Any]]:
+    """A row for each stage `after` a step. It reads no data and no weights, and writes no run."""
     mesh, pretrained = placement.mesh_for(config), config.model.pretrained
     backbone = read_architecture(pretrained) if pretrained else new_backbone(config.model)
     untrained, rows = build_module(config, backbone), []
@@ -28,7 +28,7 @@ def dry_run(config: TrainConfig) -> list[dict[str, Any]]:
     with sharding.on_mesh(mesh, untrained):
         trained, frozen = placement.shapes_on(mesh, untrained)
         state = state_shapes(trained, mesh)
-        for phase in config.timeline():
+        for phase in (phase for phase in config.timeline() if phase.begin >= after):
             module, stage = module_at(config, untrained, phase.end), phase.stage
             batch = placement.batch_shapes(mesh, module, phase)
             memory: Any = compile_step(

@@ -5,8 +5,8 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from tidar_jax.data import sources
-from tidar_jax.data.encoding import encode
+from tidar_jax.data import cache, sources
+from tidar_jax.data.encoding import encode, undated
 from tidar_jax.data.packing import Row, pack
 from tidar_jax.data.sources import Document, Source
 from tidar_jax.engine import requests
@@ -32,13 +32,20 @@ def for_training(
         return None
 
     def read(source: Source) -> Iterator[Document]:
+        documents = sources.read_documents(source)
         if config.recipe == "drafter":
             documents = (prompt._replace(key="prompt") for prompt in sources.read_prompts(source))
-        else:
-            documents = sources.read_documents(source)  # type: ignore[assignment]
         return documents if data.valid else sources.held_out(documents, data.held_out)
 
-    documents = take(data.valid or first.train or (), read, config.eval.documents)
+    mixture, count = data.valid or first.train or (), config.eval.documents
+    facts = [
+        "held out",
+        config.recipe,
+        not data.valid and data.held_out,
+        sources.shares(mixture, count),
+    ]
+    kept = cache.remembered(mixture, facts, lambda: take(mixture, read, count))
+    documents = [Document(*document) for document in kept]
     if not documents:
         raise UsageError(
             "data.held_out keeps every tenth document, and there are fewer than ten; "
@@ -82,7 +89,9 @@ def prepare(
         if tokenizer and key != "prompt" and isinstance(content, str):
             content = tokenizer.encode(content)[: settings.prompt_len]
         try:
-            prompt = requests.encode(sources.before_reply(content), tokenizer, backbone, longest)
+            prompt = requests.encode(
+                sources.before_reply(content), undated(tokenizer), backbone, longest
+            )
             prompts.append(prompt.tolist())
         except requests.PromptTooLongError:
             too_long += 1

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import logging
-import signal
 from typing import Any
 
 import jax
@@ -18,7 +17,6 @@ from tidar_jax.model.params import Params
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.model.weights import Weights
 from tidar_jax.progress import progress as progress_bar
-from tidar_jax.stopping import Stopped
 from tidar_jax.training import evaluation, placement
 from tidar_jax.training.config import Phase, TrainConfig
 from tidar_jax.training.flops import peak_flops
@@ -48,6 +46,7 @@ class Trainer:
     """Every host has heard of a signal, at the same step."""
 
     def run_stage(self, phase: Phase) -> None:
+        """Ends with a save, at the stage's last step or soon after a signal."""
         config, progress, stage = self.config, self.progress, phase.stage
         done = progress.step - phase.begin
         progress.data |= {part.name: part.digest for part in self.recipe.data[phase.name]}
@@ -100,11 +99,6 @@ class Trainer:
                     save_due = False
                 if self.stop_agreed:
                     break
-
-        if hosts.on_any(bool(self.signals)):
-            self.checkpoints.wait_until_finished()
-            log.info("Saved step %d and stopped; the same command resumes", progress.step)
-            raise Stopped(self.signals[0] if self.signals else signal.SIGTERM)
 
     def _batches(self, phase: Phase, done: int) -> Any:
         """A stage goes on where earlier stages with the same data left off."""

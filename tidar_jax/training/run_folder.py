@@ -34,13 +34,15 @@ class RunFolder:
         self._lock = filelock.FileLock(path / "run.lock", blocking=False)
 
     @contextlib.contextmanager
-    def claimed(self) -> Iterator["RunFolder"]:
+    def claimed(self) -> Iterator[None]:
         """Checks that the config may use the folder. A new one is not made before `start`."""
         try:
             with hosts.together():
-                if hosts.is_primary():
-                    self._claim() if self.path.exists() else self._check()
-            yield self
+                if hosts.is_primary() and self.path.exists():
+                    self._claim()
+                elif hosts.is_primary():
+                    self._check()
+            yield
         finally:
             self._lock.release(force=True)
 

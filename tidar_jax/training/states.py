@@ -61,6 +61,8 @@ class StateRows:
         if not path.exists() or np.load(path, mmap_mode="r").shape != shape:
             self._write(path, shape)
         self.stored = np.load(path, mmap_mode="r").view(jnp.bfloat16)
+        if self.kept == len(answers):  # the device's second copy of the backbone can go
+            self.params = params.replace(weights={})
 
     def __len__(self) -> int:
         return len(self.answers)

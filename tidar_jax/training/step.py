@@ -9,6 +9,7 @@ import numpy as np
 import optax
 from jaxtyping import Array
 
+from tidar_jax.engine.runtime import on_cpu
 from tidar_jax.model.params import Params
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.model.weights import Weights
@@ -33,7 +34,11 @@ def compile_step(
     shardings = jax.tree.map(lambda leaf: leaf.sharding, state)
     step = functools.partial(train_step, config, stage, module)
     jitted = jax.jit(step, donate_argnums=0, out_shardings=(shardings, None))
-    return jitted.lower(state, frozen, batch, np.int32(0), np.float32(0)).compile()
+    # On a CPU, JAX 0.10 drops remat's barriers and then recomputes all the layers at once.
+    options: Any = (
+        {"xla_disable_hlo_passes": "cse_barrier_expander"} if module.remat and on_cpu() else None
+    )
+    return jitted.lower(state, frozen, batch, np.int32(0), np.float32(0)).compile(options)
 
 
 def train_step(

@@ -7,15 +7,19 @@ import logging
 import math
 import re
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import filelock
+import jax
 from pydantic import Field, model_validator
 
 from tidar_jax import files, hosts
 from tidar_jax.errors import Section, UsageError, first_line, validated
 from tidar_jax.training.config import TrainConfig
 from tidar_jax.training.config_file import override, read_values
+from tidar_jax.training.dry_run import dry_run
 from tidar_jax.training.resuming import settled
 from tidar_jax.training.run_folder import RunFolder
 from tidar_jax.training.train import check_inputs, train
@@ -77,11 +81,16 @@ def run_sweep(variants: list[Variant], chosen: list[Variant], folder: Path) -> d
     names = [variant.name for variant in variants]
     if (folder / "config.yaml").exists():
         raise UsageError(f"{folder} holds a run; give a sweep another --run-dir")
-    for variant in chosen:
-        check_inputs(variant.config)
-    if hosts.is_primary():
-        folder.mkdir(parents=True, exist_ok=True)
-        files.write_json(folder / INDEX, {"format_version": FORMAT_VERSION, "variants": names})
+    # Jobs that train other variants of this sweep take turns at its index and its trunks.
+    shared = filelock.FileLock(folder / "sweep.lock") if hosts.is_primary() else nullcontext()
+    with hosts.together():
+        for variant in chosen:
+            check_inputs(variant.config)
+        with shared:
+            if hosts.is_primary():
+                files.write_json(
+                    folder / INDEX, {"format_version": FORMAT_VERSION, "variants": names}
+                )
 
     outcomes: dict[str, str | None] = {}
 
@@ -92,16 +101,30 @@ def run_sweep(variants: list[Variant], chosen: list[Variant], folder: Path) -> d
                 train(config, folder / name, trunk)
                 outcomes[name] = None
             except Exception as error:  # out of memory, say: the next variant may fit
+                if jax.process_count() > 1 and not isinstance(error, UsageError):
+                    raise  # the other hosts may know nothing of it
                 mistake = isinstance(error, UsageError | OSError)
                 log.error("%s failed: %s", name, error, exc_info=not mistake)
                 outcomes[name] = first_line(error)
         return outcomes[name]
 
     for name, config, trunk in chosen:
-        if trunk and (cause := attempt(*trunk)):
-            outcomes[name] = f"its shared stages failed: {cause}"
+        if trunk:
+            with shared:
+                if cause := attempt(*trunk):
+                    outcomes[name] = f"its shared stages failed: {cause}"
         attempt(name, config, RunFolder(folder / trunk[0], trunk[1]) if trunk else None)
     return {name: cause for name in names if (cause := outcomes.get(name))}
+
+
+def dry_run_sweep(variants: list[Variant]) -> list[dict[str, Any]]:
+    """A row for each stage that would train."""
+    trunks = dict(variant.trunk for variant in variants if variant.trunk)
+    runs = [(name, config, 0) for name, config in trunks.items()]
+    runs += [
+        (name, config, trunk[1].total_steps if trunk else 0) for name, config, trunk in variants
+    ]
+    return [{"run": name, **row} for name, config, after in runs for row in dry_run(config, after)]
 
 
 def runs_in(folder: Path) -> list[Path]:

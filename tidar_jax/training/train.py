@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import signal
 from pathlib import Path
 
 from tidar_jax import hosts
@@ -11,7 +12,7 @@ from tidar_jax.data.readers import local_files
 from tidar_jax.engine import runtime
 from tidar_jax.errors import UsageError
 from tidar_jax.model import sharding
-from tidar_jax.stopping import caught_signals
+from tidar_jax.stopping import Stopped, caught_signals
 from tidar_jax.training import drafter, joint, placement
 from tidar_jax.training.config import TrainConfig
 from tidar_jax.training.loop import Trainer
@@ -30,11 +31,13 @@ def train(config: TrainConfig, run_dir: Path, trunk: RunFolder | None = None) ->
 
     `trunk` is a finished run of this config's first stages, to branch from.
     """
-    check_inputs(config)
+    with hosts.together():
+        check_inputs(config)
+        run = RunFolder(run_dir, config, trunk)
     mesh = placement.mesh_for(config)
     runtime.keep_compilations()
     with contextlib.ExitStack() as stack:
-        run = stack.enter_context(RunFolder(run_dir, config, trunk).claimed())
+        stack.enter_context(run.claimed())
         with hosts.together():
             recipe = RECIPES[config.recipe](config, run)
         digests = {part.name: part.digest for parts in recipe.data.values() for part in parts}
@@ -57,6 +60,12 @@ def train(config: TrainConfig, run_dir: Path, trunk: RunFolder | None = None) ->
         for phase in config.timeline():
             if progress.step < phase.end:
                 trainer.run_stage(phase)
+            if phase.end == config.total_steps:
+                writer.wait_until_finished()  # a signal during the last save must end a sweep too
+            if hosts.on_any(bool(signals)):
+                writer.wait_until_finished()
+                log.info("Saved step %d and stopped; the same command resumes", progress.step)
+                raise Stopped(signals[0] if signals else signal.SIGTERM)
 
 
 def check_inputs(config: TrainConfig) -> None:
@@ -79,16 +88,16 @@ def _starting_point(
     if not hosts.same_on_all(str(checkpoints.steps(folder))):
         raise UsageError(f"the hosts do not share {folder}; set checkpoint_dir to a place they do")
     saved = checkpoints.restore(folder, like._asdict(), hosts.on_any)
+    progress = Progress(**saved.description["training"]["progress"]) if saved else Progress()
+    progress.refuse_changed(digests)
+    with hosts.together():
+        if hosts.is_primary():
+            checkpoints.clear_after(run.checkpoints, progress.step)
     if saved is None:
         weights = placement.create(like.weights, recipe.given, recipe.module, config.seed)
-        return fresh_state(weights, like), Progress()
+        return fresh_state(weights, like), progress
 
-    progress = Progress(**saved.description["training"]["progress"])
-    progress.refuse_changed(digests)
     log.info("Resuming after step %d of %d", progress.step, config.total_steps)
-    if hosts.is_primary():
-        checkpoints.set_aside(folder, after=saved.step)
-    hosts.meet()
     state = TrainState(**saved.items)
     recipe.on_checkpoint(module_at(config, recipe.module, progress.step).drafting, state.weights)
     return state, progress
