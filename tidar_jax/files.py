@@ -81,7 +81,7 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 def write_json(path: Path, value: Any) -> None:
     with replacing(path) as partial:
-        partial.write_text(json.dumps(value, indent=2) + "\n")
+        partial.write_text(json.dumps(value, indent=2, default=str) + "\n")
 
 
 def check_version(found: Any, supported: int, where: Any) -> None:

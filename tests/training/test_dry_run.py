@@ -5,7 +5,7 @@ from tidar_jax.cli.main import main
 from tidar_jax.files import read_json, read_log, write_json
 from tidar_jax.training.config_file import SHIPPED, read_config, read_values
 from tidar_jax.training.dry_run import dry_run
-from tidar_jax.training.sweep import read_sweep
+from tidar_jax.training.sweep_config import read_sweep
 
 NAMES = sorted(str(path.relative_to(SHIPPED).with_suffix("")) for path in SHIPPED.rglob("*.yaml"))
 

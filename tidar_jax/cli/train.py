@@ -36,13 +36,15 @@ def _add_command(commands: Any, name: str, purpose: str, run: Any) -> argparse.A
     many.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
     many.add_argument("--processes", type=int, help="how many there are")
     many.add_argument("--process", type=int, help="which this is, from 0")
-    parser.set_defaults(run=run, takes_overrides=True)
+    parser.set_defaults(run=run, takes_overrides=True, only=None)
     return parser
 
 
-def run_train(args: argparse.Namespace) -> None:
-    from tidar_jax.training.config_file import read_config
+def run_train(args: argparse.Namespace) -> int:
+    from tidar_jax.training.config_file import read_config, read_values
 
+    if args.dry_run and "sweep" in read_values(args.config):
+        return run_sweep(args)
     config = read_config(args.config, parse_overrides(args.overrides))
     run_dir = _begin(args)
     if args.dry_run:
@@ -54,13 +56,14 @@ def run_train(args: argparse.Namespace) -> None:
 
         train(config, run_dir)
         print(run_dir)
+    return 0
 
 
 def run_sweep(args: argparse.Namespace) -> int:
-    from tidar_jax.training import sweep
+    from tidar_jax.training import sweep, sweep_config
 
-    variants = sweep.read_sweep(args.config, parse_overrides(args.overrides))
-    chosen, folder = sweep.choose(variants, args.only), _begin(args)
+    variants = sweep_config.read_sweep(args.config, parse_overrides(args.overrides))
+    chosen, folder = sweep_config.choose(variants, args.only), _begin(args)
     if args.dry_run:
         print(table(sweep.dry_run_sweep(chosen), decimals=3))
         return 0

@@ -41,16 +41,16 @@ def prepare(config: TrainConfig, run: RunFolder) -> Recipe:
 
     kept = held_out.for_training(config, for_chat(tokenizer), module.config)
     end_token = list(module.config.end_tokens[:1])
-    packed = {phase.name: list(_pack(phase.data, tokenizer, end_token)) for phase in phases}
-    if not tokenizer.chat_template and any(chats for ps in packed.values() for _, chats in ps):
+    data = {phase.name: list(_pack(phase.data, tokenizer, end_token)) for phase in phases}
+    has_chats = any(part.has_chats for parts in data.values() for part in parts)
+    if has_chats and not tokenizer.chat_template:
         log.info("The model has no chat template, so it learns a plain one")
         tokenizer = for_chat(tokenizer)
     run.start(tokenizer)
-    return Recipe(module, {name: [p for p, _ in ps] for name, ps in packed.items()}, kept, given)
+    return Recipe(module, data, kept, given)
 
 
-def _pack(data: DataSection, tokenizer: Tokenizer, end: list[int]) -> Iterator[tuple[Part, bool]]:
-    """Each source's part, and whether it holds chats."""
+def _pack(data: DataSection, tokenizer: Tokenizer, end: list[int]) -> Iterator[Part]:
     assert data.train is not None
     caps: Sequence[int | None] = [None] * len(data.train)
     if data.max_tokens:
@@ -60,7 +60,7 @@ def _pack(data: DataSection, tokenizer: Tokenizer, end: list[int]) -> Iterator[t
         rows, digest, has_chats = prepared.prepare(source, tokenizer, end, cut)
         facts = source.model_dump(exclude={"source", "weight"}) | cut._asdict()
         name = f"{source.source} ({', '.join(f'{k} {v}' for k, v in facts.items() if v)})"
-        yield Part(name, rows, source.weight, digest), has_chats
+        yield Part(name, rows, source.weight, digest, has_chats)
 
 
 def _new_tokenizer(config: TrainConfig, data: DataSection) -> Tokenizer:

@@ -102,13 +102,10 @@ class Trainer:
 
     def _batches(self, phase: Phase, done: int) -> Any:
         """A stage goes on where earlier stages with the same data left off."""
-        earlier = [
-            p for p in self.config.timeline() if p.end <= phase.begin and p.data == phase.data
-        ]
-        first, size = (
-            sum(p.stage.steps * p.stage.batch_size for p in earlier),
-            phase.stage.batch_size,
-        )
+        first, size = 0, phase.stage.batch_size
+        for earlier in self.config.timeline():
+            if earlier.end <= phase.begin and earlier.data == phase.data:
+                first += earlier.stage.steps * earlier.stage.batch_size
         starts = range(first, first + phase.stage.steps * size, size)[done:]
         parts = [(part.rows, part.weight) for part in self.recipe.data[phase.name]]
         return batches(stream(parts, self.config.seed), starts, placement.own_rows(self.mesh, size))

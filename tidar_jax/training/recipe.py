@@ -22,6 +22,7 @@ class Part(NamedTuple):
     weight: float
     digest: str
     """Changes with the rows."""
+    has_chats: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,79 +1,24 @@
 """Trains variants of one config. First stages that variants have in common are trained once."""
 
-import hashlib
-import itertools
-import json
 import logging
-import math
-import re
-from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import filelock
 import jax
-from pydantic import Field, model_validator
 
 from tidar_jax import files, hosts
-from tidar_jax.errors import Section, UsageError, first_line, validated
+from tidar_jax.errors import UsageError, first_line
 from tidar_jax.training.config import TrainConfig
-from tidar_jax.training.config_file import override, read_values
 from tidar_jax.training.dry_run import dry_run
-from tidar_jax.training.resuming import settled
 from tidar_jax.training.run_folder import RunFolder
+from tidar_jax.training.sweep_config import Variant
 from tidar_jax.training.train import check_inputs, train
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
-INDEX, TRUNKS = "sweep.json", "_shared"
-MOST_VARIANTS = 1000
-
-
-class SweepSection(Section):
-    variants: dict[str, dict[str, Any] | None] = Field(default={})
-    """What each one changes. The first is a report's baseline."""
-    grid: dict[str, list[Any]] = Field(default={})
-    """Values for dotted keys. Each variant is trained with every combination."""
-
-    @model_validator(mode="after")
-    def _check(self) -> "SweepSection":
-        count = math.prod(map(len, self.grid.values())) * max(len(self.variants), 1)
-        if not (self.variants or self.grid) or not 1 <= count <= MOST_VARIANTS:
-            raise ValueError(f"variants and grid must make from 1 to {MOST_VARIANTS} runs")
-        return self
-
-
-class Variant(NamedTuple):
-    name: str
-    config: TrainConfig
-    trunk: tuple[str, TrainConfig] | None
-    """The folder and config of the shared run that it branches from."""
-
-
-def read_sweep(source: str | Path, overrides: Mapping[str, Any] | None = None) -> list[Variant]:
-    """Every variant's config is checked before any trains. `overrides` apply to them all."""
-    values = read_values(source)
-    if "sweep" not in values:
-        raise UsageError(f"{source} has no sweep section; run it with tidar train")
-    section = validated(SweepSection, values.pop("sweep"), f"{source}: sweep: ")
-    configs: dict[str, TrainConfig] = {}
-    for name, changes in _expand(section):
-        if name.lower() in map(str.lower, configs):
-            raise UsageError(f"{source}: two variants would have the folder {name}")
-        merged = override(override(values, changes), overrides or {})
-        configs[name] = validated(TrainConfig, merged, f"{source}, variant {name}: ")
-    return [
-        Variant(name, _saving_under(config, name), _trunk(config, list(configs.values())))
-        for name, config in configs.items()
-    ]
-
-
-def choose(variants: list[Variant], only: list[str] | None) -> list[Variant]:
-    names = [variant.name for variant in variants]
-    if unknown := set(only or ()) - set(names):
-        raise UsageError(f"there is no variant {min(unknown)}; there are {', '.join(names)}")
-    return [variant for variant in variants if not only or variant.name in only]
+INDEX = "sweep.json"
 
 
 def run_sweep(variants: list[Variant], chosen: list[Variant], folder: Path) -> dict[str, str]:
@@ -88,9 +33,8 @@ def run_sweep(variants: list[Variant], chosen: list[Variant], folder: Path) -> d
             check_inputs(variant.config)
         with shared:
             if hosts.is_primary():
-                files.write_json(
-                    folder / INDEX, {"format_version": FORMAT_VERSION, "variants": names}
-                )
+                index = {"format_version": FORMAT_VERSION, "variants": names}
+                files.write_json(folder / INDEX, index)
 
     outcomes: dict[str, str | None] = {}
 
@@ -113,7 +57,7 @@ def run_sweep(variants: list[Variant], chosen: list[Variant], folder: Path) -> d
             with shared:
                 if cause := attempt(*trunk):
                     outcomes[name] = f"its shared stages failed: {cause}"
-        attempt(name, config, RunFolder(folder / trunk[0], trunk[1]) if trunk else None)
+        attempt(name, config, RunFolder(folder / trunk.name, trunk.config) if trunk else None)
     return {name: cause for name in names if (cause := outcomes.get(name))}
 
 
@@ -122,7 +66,7 @@ def dry_run_sweep(variants: list[Variant]) -> list[dict[str, Any]]:
     trunks = dict(variant.trunk for variant in variants if variant.trunk)
     runs = [(name, config, 0) for name, config in trunks.items()]
     runs += [
-        (name, config, trunk[1].total_steps if trunk else 0) for name, config, trunk in variants
+        (name, config, trunk.config.total_steps if trunk else 0) for name, config, trunk in variants
     ]
     return [{"run": name, **row} for name, config, after in runs for row in dry_run(config, after)]
 
@@ -133,47 +77,3 @@ def runs_in(folder: Path) -> list[Path]:
         return [folder]
     files.check_version(index.get("format_version"), FORMAT_VERSION, folder / INDEX)
     return [folder / name for name in index["variants"]]
-
-
-def _expand(section: SweepSection) -> list[tuple[str, dict[str, Any]]]:
-    ends = [key.rpartition(".")[2] for key in section.grid]
-    labels = [
-        key if ends.count(end) > 1 else end for key, end in zip(section.grid, ends, strict=True)
-    ]
-    expanded = []
-    for name, changes in (section.variants or {"": None}).items():
-        for point in itertools.product(*section.grid.values()):
-            words = [
-                name,
-                *(f"{label}={value}" for label, value in zip(labels, point, strict=True)),
-            ]
-            folder = re.sub(r"[^\w.=,+-]+", "-", ",".join(filter(None, words))).lstrip("._-")
-            expanded.append(
-                (folder or "variant", (changes or {}) | dict(zip(section.grid, point, strict=True)))
-            )
-    return expanded
-
-
-def _trunk(config: TrainConfig, everyone: list[TrainConfig]) -> tuple[str, TrainConfig] | None:
-    """The first stages of all the variants that begin as this one does, if there are others."""
-    trunk, kin = None, None
-    for phase in config.timeline()[:-1]:  # a variant always has a stage of its own
-        shared = settled(config, phase.end)
-        alike = [
-            c for c in everyone if c.total_steps > phase.end and settled(c, phase.end) == shared
-        ]
-        if len(alike) < 2 or (kin and alike != kin):
-            break
-        stages = {p.name: p.stage for p in alike[0].timeline() if p.begin < phase.end}
-        digest = hashlib.sha256(json.dumps(shared, sort_keys=True).encode()).hexdigest()
-        name, kin = f"{TRUNKS}/{digest[:8]}", alike
-        trunk = name, _saving_under(alike[0].model_copy(update={"stages": stages}), name)
-    return trunk
-
-
-def _saving_under(config: TrainConfig, name: str) -> TrainConfig:
-    if config.checkpoint_dir is None:
-        return config
-    return config.model_copy(
-        update={"checkpoint_dir": f"{config.checkpoint_dir.rstrip('/')}/{name}"}
-    )
