@@ -4,6 +4,7 @@ import pytest
 import tidar_jax
 from tests.support import losses
 from tidar_jax.checkpoints.sources import read_model
+from tidar_jax.cli.main import main
 from tidar_jax.files import read_log, write_log
 from tidar_jax.training import loop
 from tidar_jax.training.config_file import read_config
@@ -55,6 +56,14 @@ def test_a_pretrained_model_trains_on_in_bfloat16_with_other_data_in_its_second_
     assert stored.drafter.config.revealed_blocks and stored.drafter.config.draft_len == 4
     [reply] = tidar_jax.decode(tidar_jax.load(tmp_path / "run"), [chat[:1]], mode="ar")
     assert (reply.text, reply.finish_reason) == ("Otto.", "stop")
+
+
+def test_data_can_be_packed_ahead_of_training(tmp_path, monkeypatch):
+    monkeypatch.setenv("TIDAR_DATA_CACHE", str(tmp_path / "cache"))
+    for run in ("one", "another"):  # each trains its tokenizer, and they must come out alike
+        assert main(f"train --config smoke --run-dir {tmp_path}/{run} --prepare-only".split()) == 0
+    assert len(list(tmp_path.glob("cache/*/tidar.json"))) == 1
+    assert not list(tmp_path.glob("*/metrics.jsonl"))
 
 
 def test_a_second_stage_on_the_same_data_goes_on_with_the_next_rows(tmp_path, monkeypatch):

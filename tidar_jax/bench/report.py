@@ -70,7 +70,7 @@ def compare(runs: list[Run]) -> list[dict[str, Any]]:
             ):
                 row["over_baseline"] = scores["tokens_per_step"] - baseline["tokens_per_step"]
                 row["paired_interval"] = _interval(_resampled(scores) - _resampled(baseline))
-            else:
+            elif "tokens_per_step" in baseline:
                 log.warning("%s and the baseline did not decode the same prompts", run.name)
         rows.append(row)
     return rows

@@ -13,7 +13,7 @@ def add_model_flags(parser: argparse.ArgumentParser, default: str | None = None)
         "--model",
         default=default,
         required=default is None,
-        help="a Hugging Face name or folder, or a run folder",
+        help="a Hugging Face name or folder, an export, or a run folder",
     )
     parser.add_argument("--drafter", help="a drafter file for the model, or its run folder")
     parser.add_argument("--dtype", help="float32, the exact mode, or bfloat16")

@@ -16,7 +16,8 @@ log = logging.getLogger(__name__)
 
 
 def add_parser(commands: Any) -> None:
-    _add_command(commands, "train", "train a model, or teach one to draft", run_train)
+    train = _add_command(commands, "train", "train a model, or teach one to draft", run_train)
+    train.add_argument("--prepare-only", action="store_true", help="make the data ready, and stop")
     sweep = _add_command(commands, "sweep", "train the variants of a config", run_sweep)
     sweep.add_argument("--only", nargs="+", metavar="VARIANT", help="leave the other variants out")
 
@@ -54,7 +55,7 @@ def run_train(args: argparse.Namespace) -> int:
     else:
         from tidar_jax.training.train import train
 
-        train(config, run_dir)
+        train(config, run_dir, prepare_only=args.prepare_only)
         print(run_dir)
     return 0
 

@@ -29,7 +29,7 @@ class Model:
 
 
 def load(source: str | Path, *, dtype: Any = None, drafter: str | Path | None = None) -> Model:
-    """Loads a Hugging Face name or folder, or a run folder.
+    """Loads a Hugging Face name or folder, an export, or a run folder.
 
     Args:
         source: A drafter's run folder stands for its backbone with that drafter.

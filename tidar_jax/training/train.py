@@ -26,7 +26,9 @@ log = logging.getLogger(__name__)
 RECIPES = {"joint": joint.prepare, "drafter": drafter.prepare}
 
 
-def train(config: TrainConfig, run_dir: Path, trunk: RunFolder | None = None) -> None:
+def train(
+    config: TrainConfig, run_dir: Path, trunk: RunFolder | None = None, prepare_only: bool = False
+) -> None:
     """Trains to the end of the last stage, from the newest checkpoint in `run_dir`, if any.
 
     `trunk` is a finished run of this config's first stages, to branch from.
@@ -43,6 +45,8 @@ def train(config: TrainConfig, run_dir: Path, trunk: RunFolder | None = None) ->
         digests = {part.name: part.digest for parts in recipe.data.values() for part in parts}
         if not hosts.same_on_all(json.dumps([settled(config, config.total_steps), digests])):
             raise UsageError("the hosts have different configs or data")
+        if prepare_only:
+            return
 
         stack.enter_context(sharding.on_mesh(mesh, recipe.module))
         trained, frozen = placement.shapes_on(mesh, recipe.module)
