@@ -1,6 +1,7 @@
 """`tidar eval`."""
 
 import argparse
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.errors import UsageError, validated
 from tidar_jax.training.config import EvalSection
 
+log = logging.getLogger(__name__)
 SETTINGS = [name for name in EvalSection.model_fields if name != "every"]
 SOURCE_KEYS = ("subset", "split", "column")
 DEFAULT_SEQ_LEN = 1024
@@ -44,6 +46,8 @@ def run(args: argparse.Namespace) -> None:
     documents = held_out.take(
         [source], lambda s: sources.read_documents(s, keys), settings.documents
     )
+    if len(documents) == settings.documents:
+        log.info("Only the first %d documents are read; --documents sets that", len(documents))
     model = flags.load_model(args)
     backbone = model.params.config
     if (
