@@ -27,10 +27,10 @@ def test_every_shipped_config_passes(name, no_weights, tmp_path, monkeypatch, ca
     flags = ["--model.pretrained", str(no_weights)] if pretrained else ["--model.layers", "1"]
     flags += ["--data.seq_len", "32", "--answers.max_new_tokens", "8", "--data.train", "not read"]
     expected = list(values["stages"])
-    if name.endswith("_cpu"):  # its variants are those of the full sweep
-        flags += ["--only", read_sweep(name)[-1].name]
-    elif "sweep" in values:
-        expected += [variant.name for variant in read_sweep(name)]
+    if "sweep" in values:  # every variant is checked; those of other shapes, and the last, compile
+        variants = [variant.name for variant in read_sweep(name)]
+        expected += (chosen := variants if name == "tinystories/heads" else variants[-1:])
+        flags += ["--only", *chosen]
     monkeypatch.chdir(tmp_path)
     assert (
         main(["sweep" if "sweep" in values else "train", "--config", name, "--dry-run", *flags])

@@ -30,12 +30,15 @@ def capacity_for(params: Params, length: int, draft_len: int) -> int:
     return min(max(MIN_CAPACITY, bucket(length + room)), whole_context)
 
 
+def slots_in_budget(params: Params) -> int:
+    config = params.config
+    numbers = 2 * config.layers * config.kv_heads * config.head_dim
+    return runtime.cache_budget() // (numbers * jnp.dtype(params.module.dtype).itemsize)
+
+
 def rows_for(params: Params, prompts: int, longest_text: int, draft_len: int = 1) -> int:
     """A bucket of rows whose cache fits the memory budget even if every row runs to its limit."""
-    config = params.config
-    slot_bytes = 2 * config.layers * config.kv_heads * config.head_dim
-    slot_bytes *= jnp.dtype(params.module.dtype).itemsize
-    fitting = runtime.cache_budget() // (slot_bytes * capacity_for(params, longest_text, draft_len))
+    fitting = slots_in_budget(params) // capacity_for(params, longest_text, draft_len)
     most = MAX_ROWS_CPU if runtime.on_cpu() else MAX_ROWS_ACCELERATOR
     return min(bucket(prompts), max(bucket(fitting + 1) // 2, 1), most)
 
@@ -48,7 +51,7 @@ def draft_len_for(model: Model, options: DecodeOptions, rows: int) -> int:
     if not model.can_draft:
         warnings.warn(
             "this model is not trained to draft: TiDAR mode is still exact, but slower than AR",
-            stacklevel=4,
+            stacklevel=1,  # one place, so that Python shows it once
         )
     if options.draft_len:
         return options.draft_len

@@ -48,20 +48,24 @@ def make_requests(model: Model, prompts: Any, options: DecodeOptions) -> list[Re
     if not isinstance(prompts, Iterable) or isinstance(prompts, Mapping):
         raise UsageError("prompts must be a string or a list of prompts")
     prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-    if options.stop and model.tokenizer is None:
-        raise UsageError("stop needs a tokenizer, and this model has none")
     seeds = secrets.randbits(32) if options.seed is None else options.seed
     seeds = list(range(seeds, seeds + len(prompts))) if isinstance(seeds, int) else seeds
     if len(seeds) != len(prompts):
         raise UsageError(f"seed has {len(seeds)} values for {len(prompts)} prompts")
 
-    requests, config = [], model.params.config
+    requests = []
     for index, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True)):
         try:
-            requests.append(Request(encode(prompt, model.tokenizer, config), options, seed))
+            requests.append(make_request(model, prompt, options, seed))
         except UsageError as error:
             raise UsageError(f"prompts[{index}]: {error}") from None
     return requests
+
+
+def make_request(model: Model, prompt: Any, options: DecodeOptions, seed: int) -> Request:
+    if options.stop and model.tokenizer is None:
+        raise UsageError("stop needs a tokenizer, and this model has none")
+    return Request(encode(prompt, model.tokenizer, model.params.config), options, seed)
 
 
 def encode(

@@ -1,0 +1,1 @@
+"""Ways to put work through the engine from outside Python."""

@@ -1,0 +1,75 @@
+"""The rows of a batch file, as requests. A row that cannot be one becomes an error."""
+
+import logging
+import re
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tidar_jax import files
+from tidar_jax.engine.model import Model
+from tidar_jax.engine.options import DecodeOptions
+from tidar_jax.engine.requests import Request, make_request
+from tidar_jax.errors import UsageError, validated
+
+log = logging.getLogger(__name__)
+JSONL = (".jsonl", ".ndjson", ".json")
+PROMPT_KEYS = ("prompt", "messages")
+INPUT_KEYS = ("id", *PROMPT_KEYS, *DecodeOptions.model_fields)
+RESULT_KEYS = ("text", "token_ids", "finish_reason", "steps", "error")
+MOST_KEYS_NAMED = 100
+NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+"""What UTF-16 and bad bytes leave in a line that is read as UTF-8."""
+
+
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, with their numbers. A bad byte spoils only its own line."""
+    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        for number, line in enumerate(file, 1):
+            if line.strip():
+                yield number, line.removesuffix("\n")
+
+
+class RowParser:
+    def __init__(self, model: Model, path: Path, options: dict[str, Any]) -> None:
+        """`options` hold for each row that does not give its own."""
+        self.model, self.options, self.is_jsonl = model, options, path.suffix.lower() in JSONL
+        self.first_seed = options.get("seed", secrets.randbits(32))
+        self.named: set[str] = set()
+
+    def parse(self, index: int, number: int, line: str) -> tuple[dict[str, Any], Request | None]:
+        """The start of the output row and a request; or the whole of it, with an error."""
+        output: dict[str, Any] = {"id": number}
+        try:
+            if NOT_TEXT.search(line):
+                raise UsageError(f"line {number} is not UTF-8 text")
+            row = files.parse_object(line, f"line {number}") if self.is_jsonl else {"prompt": line}
+            known = {
+                k.lower(): v for k, v in row.items() if k.lower() in INPUT_KEYS and v is not None
+            }
+            output = {"id": known.pop("id", number), **self._passed_through(row)}
+            return output, self._request(known, index)
+        except UsageError as error:
+            return output | {"error": str(error)}, None
+
+    def _request(self, row: dict[str, Any], index: int) -> Request:
+        if len(prompts := [row.pop(key) for key in PROMPT_KEYS if key in row]) != 1:
+            raise UsageError("a row needs either 'prompt' or 'messages'")
+        options = validated(DecodeOptions, self.options | {"seed": self.first_seed + index} | row)
+        if not isinstance(options.seed, int):
+            raise UsageError("seed: a row takes one seed")
+        return make_request(self.model, prompts[0], options, options.seed)
+
+    def _passed_through(self, row: dict[str, Any]) -> dict[str, Any]:
+        others = {key: value for key, value in row.items() if key.lower() not in INPUT_KEYS}
+        for key in others:
+            if key not in self.named and len(self.named) < MOST_KEYS_NAMED:
+                self.named.add(key)
+                fate = (
+                    "is dropped, since results have it"
+                    if key in RESULT_KEYS
+                    else "is passed through"
+                )
+                log.warning("The key %r is not an option, and %s", key, fate)
+        return {key: value for key, value in others.items() if key not in RESULT_KEYS}
