@@ -46,12 +46,14 @@ def trained_once(config, folder):
     return folder
 
 
-@pytest.fixture(params=["auto", "portable"])
+@pytest.fixture(params=native.INSTRUCTION_SETS)
 def each_kernel_build(request, monkeypatch):
     monkeypatch.setenv("TIDAR_KERNELS", request.param)
     if jax.default_backend() != "cpu":
         pytest.skip("the kernels are for a CPU")
     require(native.instruction_set(), "the CPU kernels are not built")
+    if native.instruction_set() != request.param:
+        pytest.skip(f"this processor has no {request.param}")
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,7 @@ def normal(*shape, dtype=np.float32):
     return rng.normal(size=shape).astype(dtype)
 
 
-@pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 6, 7, 13, 40])
+@pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 6, 7, 12, 17, 21])
 def test_kernel_equals_its_plain_twin(rows):
     x = jnp.asarray(normal(1, rows, 131))
     matrices = [normal(1000, 131, dtype=jnp.bfloat16), normal(77, 131), normal(3, 131)]

@@ -14,21 +14,23 @@ from tidar_jax.errors import UsageError
 
 # A few cores already use all the memory bandwidth; more only add hand-offs.
 MAX_DEFAULT_THREADS = 8
+INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 
 
 def instruction_set() -> str | None:
-    """Returns "avx2" or "portable", or None if the kernels are missing or switched off."""
+    """The best that the processor has and TIDAR_KERNELS allows, or None for no kernels."""
     choice = os.environ.get("TIDAR_KERNELS", "auto")
-    if choice not in ("auto", "portable", "off"):
-        raise UsageError(f"TIDAR_KERNELS must be auto, portable or off, not {choice!r}")
+    if choice not in (choices := ("auto", *INSTRUCTION_SETS, "off")):
+        raise UsageError(f"TIDAR_KERNELS must be one of {', '.join(choices)}, not {choice!r}")
     if choice == "off" or not _path("portable").exists():
         return None
     try:
-        has_avx2 = _library("portable").tidar_cpu_has_avx2()
+        level = _library("portable").tidar_cpu_level()
     except OSError as error:  # built against another C++ runtime, say
         warnings.warn(f"the CPU kernels do not load: {error}", stacklevel=2)
         return None
-    return "avx2" if choice == "auto" and has_avx2 and _path("avx2").exists() else "portable"
+    level = level if choice == "auto" else min(level, INSTRUCTION_SETS.index(choice))
+    return [name for name in INSTRUCTION_SETS[: level + 1] if _path(name).exists()][-1]
 
 
 def kernel(name: str, result_shapes: Any) -> Callable[..., Any]:

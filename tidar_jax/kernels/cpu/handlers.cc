@@ -66,9 +66,11 @@ extern "C" void tidar_start(int threads) {
   if (!pool) pool = new Pool(threads);
 }
 
-extern "C" int tidar_cpu_has_avx2() {
+// An index into native.py's INSTRUCTION_SETS.
+extern "C" int tidar_cpu_level() {
 #ifdef __x86_64__
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
+  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") ? 2 : 1;
 #else
   return 0;
 #endif

@@ -1,11 +1,15 @@
 // The streaming product. Decoding is bound by reading the weights, so each is read once and used
-// for up to six token rows whose sums stay in registers: five of those rows are nearly free.
+// for several token rows whose sums stay in registers: all but the first are nearly free.
 //
 // Every sum runs over the inputs in order, so a row's result does not depend on the other rows.
 #pragma once
 
 #include <algorithm>
-#include <type_traits>
+#include <array>
+#include <utility>
+#ifdef __AVX512F__
+#include <immintrin.h>
+#endif
 
 #include "simd.h"
 
@@ -13,7 +17,25 @@ namespace tidar {
 
 constexpr int kPanelWidth = 16;  // outputs in a panel; matmul.py describes the packing
 constexpr int kTaskPanels = 2;
-constexpr int kMaxRows = 6;  // 12 sums, 2 weights, 1 input and 1 bit mask fill AVX2's registers
+
+// A vector of sums holds half a panel's outputs or, with AVX-512, half of each of two panels'.
+#ifdef __AVX512F__
+constexpr int kVectorPanels = 2, kMaxRows = 12;
+#else
+constexpr int kVectorPanels = 1, kMaxRows = 6;  // 12 sums, 2 weights, 1 input and 1 bit mask
+#endif
+using Sums = float __attribute__((vector_size(kVectorPanels * sizeof(Floats))));
+using Bits = uint32_t __attribute__((vector_size(sizeof(Sums))));
+
+// 32 bytes from each of a vector's panels.
+inline Bits LoadAcross(const char* line, int64_t panel_bytes) {
+#ifdef __AVX512F__
+  const __m512i first = _mm512_castsi256_si512(Load<__m256i>(line));
+  return (Bits)_mm512_inserti64x4(first, Load<__m256i>(line + panel_bytes), 1);
+#else
+  return Load<Bits>(line);
+#endif
+}
 
 struct Product {
   const float* x;       // [rows, inputs]
@@ -35,55 +57,67 @@ template <bool Bfloat16, int Rows>
 __attribute__((noinline)) void MultiplyTile(const Product& p, int64_t row, int64_t first_panel,
                                             Prefetch prefetch) {
   // Few rows take both panels at once, to have enough sums in flight. Three would spill one.
-  constexpr int kPanels = Rows <= 2 ? 2 : 1;
+  constexpr int kPanels = Rows <= 2 ? 2 : kVectorPanels, kPairs = kPanels / kVectorPanels;
   const int64_t panel_bytes = p.inputs * kLine<Bfloat16>;
   const int64_t inputs = p.inputs;
   const float* x = p.x + row * inputs;
 
   for (int64_t panel = first_panel; panel < first_panel + kTaskPanels; panel += kPanels) {
     const char* weights = static_cast<const char*>(p.weights) + panel * panel_bytes;
-    Floats sums[Rows][2 * kPanels] = {};
+    Sums sums[Rows][2 * kPairs] = {};
     for (int64_t i = 0; i < inputs; ++i) {
 #pragma GCC unroll 2
       for (int j = 0; j < kPanels; ++j) {
-        const char* line = weights + j * panel_bytes + i * kLine<Bfloat16>;
         __builtin_prefetch(weights + j * panel_bytes + prefetch.ahead + i * prefetch.stride);
-        Floats low, high;
+      }
+#pragma GCC unroll 2
+      for (int j = 0; j < kPairs; ++j) {
+        const char* line = weights + j * panel_bytes + i * kLine<Bfloat16>;
+        Bits low = LoadAcross(line, panel_bytes), high;
         if constexpr (Bfloat16) {  // a bfloat16 is the upper half of a float32
-          Words pairs = Load<Words>(line);
-          low = (Floats)(pairs << 16), high = (Floats)(pairs & 0xffff0000u);
+          high = low & 0xffff0000u, low <<= 16;
         } else {
-          low = Load(line), high = Load(line + sizeof(Floats));
+          high = LoadAcross(line + sizeof(Floats), panel_bytes);
         }
-#pragma GCC unroll 6
+#pragma GCC unroll 12
         for (int r = 0; r < Rows; ++r) {
-          Floats input = Splat(x[r * inputs + i]);
-          sums[r][2 * j] += input * low;
-          sums[r][2 * j + 1] += input * high;
+          const float input = x[r * inputs + i];
+          sums[r][2 * j] += input * (Sums)low;
+          sums[r][2 * j + 1] += input * (Sums)high;
         }
       }
     }
     // Stored one by one: taking the address of `sums` would push it out of the registers.
-    float tile[Rows][kPanels * kPanelWidth];
-#pragma GCC unroll 6
+    float tile[Rows][2 * kPairs][kVectorPanels * kLanes];
+#pragma GCC unroll 12
     for (int r = 0; r < Rows; ++r) {
 #pragma GCC unroll 4
-      for (int j = 0; j < 2 * kPanels; ++j) Store(tile[r] + j * kLanes, sums[r][j]);
+      for (int j = 0; j < 2 * kPairs; ++j) Store(tile[r][j], sums[r][j]);
     }
-    const int64_t column = panel * kPanelWidth;
-    const int64_t width = std::min<int64_t>(p.outputs - column, kPanels * kPanelWidth);
-    for (int r = 0; r < Rows && width > 0; ++r) {
-      std::memcpy(p.y + (row + r) * p.outputs + column, tile[r], width * sizeof(float));
+    for (int r = 0; r < Rows; ++r) {
+      for (int half = 0; half < 2 * kPanels; ++half) {
+        const int64_t column = panel * kPanelWidth + half * kLanes;
+        const float* from = kVectorPanels == 1 ? tile[r][half] : tile[r][half % 2] + half / 2 * kLanes;
+        float* to = p.y + (row + r) * p.outputs + column;
+        if (column + kLanes <= p.outputs) {
+          Store(to, Load(from));
+        } else if (column < p.outputs) {
+          std::memcpy(to, from, (p.outputs - column) * sizeof(float));
+        }
+      }
     }
   }
+}
+
+template <bool Bfloat16, int... Height>
+constexpr auto Tiles(std::integer_sequence<int, Height...>) {
+  return std::array{&MultiplyTile<Bfloat16, Height + 1>...};
 }
 
 // All rows against one pair of panels, in tiles of even height: seven rows run as 3 + 4.
 template <bool Bfloat16>
 void MultiplyPanels(const Product& p, int64_t first_panel) {
-  static constexpr void (*kByHeight[kMaxRows])(const Product&, int64_t, int64_t, Prefetch) = {
-      MultiplyTile<Bfloat16, 1>, MultiplyTile<Bfloat16, 2>, MultiplyTile<Bfloat16, 3>,
-      MultiplyTile<Bfloat16, 4>, MultiplyTile<Bfloat16, 5>, MultiplyTile<Bfloat16, 6>};
+  static constexpr auto kByHeight = Tiles<Bfloat16>(std::make_integer_sequence<int, kMaxRows>());
   const int64_t tiles = (p.rows + kMaxRows - 1) / kMaxRows;
   const int64_t panel_bytes = p.inputs * kLine<Bfloat16>;
   for (int64_t tile = 0; tile < tiles; ++tile) {

@@ -18,7 +18,10 @@ inline Vector Load(const void* from) {
   return vector;
 }
 
-inline void Store(float* to, Floats vector) { std::memcpy(to, &vector, sizeof vector); }
+template <typename Vector>
+inline void Store(float* to, Vector vector) {
+  std::memcpy(to, &vector, sizeof vector);
+}
 
 inline Floats Splat(float x) { return Floats{x, x, x, x, x, x, x, x}; }
 
