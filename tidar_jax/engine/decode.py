@@ -5,7 +5,7 @@ from typing import Any
 
 from tidar_jax.engine.model import Model
 from tidar_jax.engine.options import DecodeOptions
-from tidar_jax.engine.requests import Completion, make_requests
+from tidar_jax.engine.requests import Completion, Request, make_requests
 from tidar_jax.engine.scheduler import Scheduler
 from tidar_jax.errors import validated
 
@@ -19,15 +19,14 @@ def decode(model: Model, prompts: Any, **options: Any) -> list[Completion]:
             ids, or a list of chat messages.
         **options: The fields of `DecodeOptions`.
     """
-    finished = dict(as_finished(model, prompts, validated(DecodeOptions, options)))
+    requests = make_requests(model, prompts, validated(DecodeOptions, options))
+    finished = dict(as_finished(model, requests))
     return [finished[index] for index in range(len(finished))]
 
 
-def as_finished(
-    model: Model, prompts: Any, options: DecodeOptions
-) -> Iterator[tuple[int, Completion]]:
-    """Yields each prompt's index and completion as soon as it ends."""
-    scheduler, requests = Scheduler(model), make_requests(model, prompts, options)
+def as_finished(model: Model, requests: list[Request]) -> Iterator[tuple[int, Completion]]:
+    """Yields each request's index and completion as soon as it ends."""
+    scheduler = Scheduler(model)
     # Short prompts go first, so that the cache grows late.
     for index, request in sorted(enumerate(requests), key=lambda item: len(item[1].prompt)):
         scheduler.submit(index, request)

@@ -13,7 +13,7 @@ from tidar_jax.data.encoding import tokenizer_facts, undated
 from tidar_jax.engine.decode import as_finished, decode
 from tidar_jax.engine.model import Model
 from tidar_jax.engine.options import DecodeOptions
-from tidar_jax.engine.requests import PromptTooLongError, encode
+from tidar_jax.engine.requests import PromptTooLongError, encode, make_request
 from tidar_jax.errors import UsageError
 from tidar_jax.progress import progress
 from tidar_jax.training.config import TrainConfig
@@ -84,12 +84,11 @@ def write_answers(
     files.write_log(path, rows)
     if missing := sorted(set(range(count)) - {row["index"] for row in rows}):
         asked = [prompts[i] for i in missing] if prompts else _invent(model, config, missing)
-        options = DecodeOptions(
-            max_new_tokens=config.answers.max_new_tokens,
-            temperature=config.answers.temperature,
-            seed=[config.seed + index for index in missing],
-        )
-        finished = as_finished(model, asked, options)
+        requests = [
+            make_request(model, prompt, _options(config, index), config.seed + index)
+            for index, prompt in zip(missing, asked, strict=True)
+        ]
+        finished = as_finished(model, requests)
         with path.open("a", buffering=1) as file:
             for at, reply in progress(finished, "Answering", count, initial=len(rows), smoothing=0):
                 rows.append({"index": missing[at], "prompt": asked[at], "reply": reply.token_ids})
@@ -98,6 +97,14 @@ def write_answers(
         Answer(np.array(row["prompt"] + row["reply"], np.int32), len(row["prompt"]))
         for row in sorted(rows, key=lambda row: row["index"])[:count]
     ]
+
+
+def _options(config: TrainConfig, index: int) -> DecodeOptions:
+    """The sampled answers are spread evenly, so that which they are does not depend on the count."""
+    answers = config.answers
+    sampled = int((index + 1) * answers.sampled_share) > int(index * answers.sampled_share)
+    temperature = answers.temperature if sampled else 0
+    return DecodeOptions(max_new_tokens=answers.max_new_tokens, temperature=temperature)
 
 
 def _invent(model: Model, config: TrainConfig, indices: list[int]) -> list[list[int]]:

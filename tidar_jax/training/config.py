@@ -95,6 +95,8 @@ class AnswersSection(Section):
     count: Size = 1000
     max_new_tokens: int = Field(default=128, ge=4)
     temperature: Weight = 0
+    sampled_share: float = Field(default=1, ge=0, le=1)
+    """The answers that `temperature` applies to. The others are greedy."""
     state_budget_gb: Weight = 8
 
 
