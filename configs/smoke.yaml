@@ -12,6 +12,7 @@ stages:
     steps: 30
     learning_rate: 3.0e-3
     warmup_steps: 2
+    reveal: 0.25
     loss: {ar: 0.5, diffusion: 0.5}
 log_every: 1
 checkpoint_every: 10

@@ -16,6 +16,9 @@ from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.data.encoding import encode
 from tidar_jax.data.packing import pack
 from tidar_jax.data.sources import Source, read_documents
+from tidar_jax.decoding.guidance import Guidance
+from tidar_jax.decoding.prefill import prefill
+from tidar_jax.decoding.state import DecodeState
 from tidar_jax.files import read_log, write_log
 from tidar_jax.model import layout as layouts
 from tidar_jax.model.config import BackboneConfig
@@ -64,6 +67,16 @@ def story_prompts(model, count):
 def padded(prompts, width):
     tokens = np.array([np.pad(prompt, (0, width - len(prompt))) for prompt in prompts], np.int32)
     return tokens, np.array([len(prompt) for prompt in prompts], np.int32)
+
+
+def prefilled(params, prompts, settings, plan, capacity):
+    """A state that is ready for its first step."""
+    tokens, lengths = padded(prompts, capacity)
+    cache = prefill(params, params.empty_cache(*tokens.shape), tokens, lengths - 1)
+    unguided = Guidance.off(len(prompts))
+    return jax.device_put(
+        DecodeState.start(params, plan, tokens, lengths, cache, settings, unguided)
+    )
 
 
 def with_config(model, **changes):

@@ -2,8 +2,8 @@
 
 from tidar_jax.decoding.state import Settings
 from tidar_jax.decoding.tokens import decode_tokens
-from tidar_jax.engine.decode import decode
+from tidar_jax.engine.decode import decode, stream
 from tidar_jax.engine.model import Model, load
-from tidar_jax.engine.requests import Completion
+from tidar_jax.engine.reply import Chunk, Completion
 
-__all__ = ["Completion", "Model", "Settings", "decode", "decode_tokens", "load"]
+__all__ = ["Chunk", "Completion", "Model", "Settings", "decode", "decode_tokens", "load", "stream"]

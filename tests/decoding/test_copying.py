@@ -3,11 +3,11 @@ import dataclasses
 import jax
 import numpy as np
 
-from tests.support import random_params
+from tests.support import prefilled, random_params
 from tidar_jax import Settings
 from tidar_jax.decoding.copying import LONGEST_MATCH, continuation
-from tidar_jax.decoding.prefill import prefill
-from tidar_jax.decoding.step import redraft
+from tidar_jax.decoding.drafting import redraft
+from tidar_jax.decoding.state import Plan
 from tidar_jax.model.config import DrafterConfig
 
 
@@ -32,8 +32,10 @@ def test_a_long_enough_match_replaces_the_masks_drafts():
     drafting = DrafterConfig(draft_len=5, shift=1)
     masks_only = random_params(drafting)
     copying = random_params(dataclasses.replace(drafting, copy_match=3))
-    texts = np.pad([[1, 2, 3, 1, 2, 3], [9, 2, 3, 1, 2, 3]], ((0, 0), (0, 74))).astype(np.int32)
-    state = prefill(masks_only, texts, np.array([5, 5], np.int32), Settings.create(2), 5)
-    state, block = state.replace(tokens=jax.device_put(texts)), np.ones((2, 4, 32), np.float32)
-    guessed, copied = (jax.jit(redraft)(p, state, block).drafts for p in (masks_only, copying))
+    texts = [[1, 2, 3, 1, 2, 3], [9, 2, 3, 1, 2, 3]]
+    state = prefilled(masks_only, texts, Settings.create(2), Plan(5), 80)
+    block = np.ones((2, 4, 32), np.float32)
+    guessed, copied = (
+        jax.jit(redraft)(p, state, block).draft.tokens for p in (masks_only, copying)
+    )
     assert copied.tolist() == [[1, 2, 3, 1], guessed[1].tolist()]

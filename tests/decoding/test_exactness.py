@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import tidar_jax
-from tests.support import causal_logits, padded, story_prompts
+from tests.support import causal_logits, padded, prefilled, story_prompts
 from tidar_jax import Settings, decode, decode_tokens
 from tidar_jax.decoding.loop import advance
-from tidar_jax.decoding.prefill import prefill
+from tidar_jax.decoding.state import Plan
 
 ROWS, NEW_TOKENS = 32, 60
 SAMPLING = {"greedy": {}, "sampled": {"temperature": 0.8, "top_k": 40, "top_p": 0.98}}
@@ -31,7 +31,7 @@ def ar_alone(model, sampling):
 
 def started(model, draft_len, sampling):
     settings = Settings.create(ROWS, max_new_tokens=NEW_TOKENS, **SAMPLING[sampling])
-    return prefill(model.params, *padded(story_prompts(model, ROWS), 256), settings, draft_len)
+    return prefilled(model.params, story_prompts(model, ROWS), settings, Plan(draft_len), 256)
 
 
 def each_reply(state, values):
@@ -53,15 +53,17 @@ def test_tidar_equals_ar_in_a_ragged_batch_at_every_acceptance_count(model, draf
     rng = np.random.default_rng(0)
     for sampling in SAMPLING:
         # These drafters tend to be right or wrong throughout, so we also spoil a random draft.
-        state = started(model, draft_len, sampling)
+        state, counts = started(model, draft_len, sampling), set()
         while np.asarray(state.active).any():
             spoiled = np.arange(draft_len - 1) == rng.integers(0, draft_len + 2, (ROWS, 1))
-            drafts = jnp.asarray(np.asarray(state.drafts) ^ spoiled)
-            state = advance(model.params, state.replace(drafts=drafts), 1)
+            drafts = np.asarray(state.draft.tokens)
+            draft = state.draft.replace(tokens=jnp.asarray(drafts ^ (spoiled & (drafts >= 0))))
+            state, emitted = advance(model.params, state.replace(draft=draft), 1)
+            # A reply's first step has no drafts and its last may be cut short: they tell nothing.
+            telling = np.asarray(state.active) & (np.asarray(state.steps) > 0)
+            counts |= set(np.asarray(emitted.count)[0, telling])
         assert each_reply(state, state.tokens) == ar_alone(model, sampling)
-        # The last step of a reply may be cut short, so it tells nothing.
-        emitted = [np.bincount(steps)[1:-1] for steps in each_reply(state, state.step_of_token)]
-        assert set(np.concatenate(emitted) - 1) == set(range(draft_len)), sampling
+        assert counts == set(range(1, draft_len + 1)), sampling
 
 
 @pytest.mark.parametrize("draft_len", range(2, 9))
@@ -89,12 +91,12 @@ def test_garbage_in_every_invalid_slot_changes_nothing(
         layers = jax.tree.map(lambda half: jnp.where(invalid, garbage, half), state.cache.layers)
         return state.replace(cache=state.cache.replace(layers=layers))
 
-    clean = advance(model.params, started(model, 4, "sampled"), NEW_TOKENS)
+    clean, _ = advance(model.params, started(model, 4, "sampled"), NEW_TOKENS)
     state = started(model, 4, "sampled")
     while state.active.any():
-        state = advance(model.params, spoil(state), 1)
+        state, _ = advance(model.params, spoil(state), 1)
     assert each_reply(state, state.tokens) == ar_alone(drafter_model, "sampled")
-    np.testing.assert_array_equal(state.step_of_token, clean.step_of_token)  # so the drafts too
+    np.testing.assert_array_equal(state.steps, clean.steps)  # so the drafts too
 
 
 def test_decode_tokens_runs_inside_a_callers_jit_with_settings_for_each_row(joint_model):

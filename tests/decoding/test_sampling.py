@@ -56,5 +56,6 @@ def test_a_greedy_row_stays_greedy_beside_a_sampled_one():
         jnp.tile(jnp.array([0.0, 0.1, 0.1]), (2, 50, 1)),
         jnp.tile(jnp.arange(50), (2, 1)),
     )
-    tokens = sample(logits, jnp.array([7, 8, 9]), index, Settings.create(2, temperature=[0, 1]))
+    settings = jax.device_put(Settings.create(2, temperature=[0, 1]))
+    tokens = sample(logits, jnp.array([7, 8, 9]), index, settings)
     assert set(tokens[0].tolist()) == {8} and set(tokens[1].tolist()) == {7, 8, 9}

@@ -4,7 +4,7 @@ import pytest
 import tidar_jax
 from tests.support import REFERENCES, story_prompts, traces
 from tidar_jax import decode
-from tidar_jax.engine import plan, runtime
+from tidar_jax.engine import runtime
 from tidar_jax.engine.batch import Batch
 
 
@@ -18,9 +18,9 @@ def test_many_prompts_share_a_few_rows_and_give_what_they_give_alone(joint_model
 
     cache_bytes, advance = [], Batch.advance
 
-    def watched(batch, **settings):
-        cache_bytes.append(sum(2 * layer.keys.nbytes for layer in batch.state.cache.layers))
-        return advance(batch, **settings)
+    def watched(batch, steps, **settings):
+        cache_bytes.append(sum(2 * layer.keys.nbytes for layer in batch.layers))
+        return advance(batch, steps, **settings)
 
     monkeypatch.setattr(Batch, "advance", watched)
     monkeypatch.setattr(runtime, "cache_budget", lambda: 2_000_000)
@@ -96,6 +96,12 @@ def test_bfloat16_stays_close_to_float32(drafter_run, drafter_model):
         ("layout", "spiral"),
         ("verify", "never"),
         ("temprature", 1),
+        ("logprobs", 21),
+        ("guidance_scale", float("inf")),
+        ("negative_prompt", [[1]]),
+        ("entropy_bound", 0.1),
+        ("ar_weight", 2),
+        ("cache", "huge"),
     ],
 )
 def test_a_bad_option_is_named(joint_model, name, value):
@@ -122,10 +128,3 @@ def test_a_bad_option_is_named(joint_model, name, value):
 def test_a_bad_prompt_is_named(joint_model, prompts, cause):
     with pytest.raises(ValueError, match=cause):
         decode(joint_model, prompts)
-
-
-def test_rows_are_bucketed_and_bounded(joint_model, monkeypatch):
-    assert [plan.rows_for(joint_model.params, count, 100) for count in (1, 3, 4, 5)] == [1, 4, 4, 8]
-    assert plan.rows_for(joint_model.params, 10**6, 100) <= plan.MAX_ROWS_ACCELERATOR
-    monkeypatch.setattr(runtime, "cache_budget", lambda: 0)
-    assert plan.rows_for(joint_model.params, 100, 100) == 1

@@ -4,7 +4,6 @@ import pytest
 
 from tests.support import with_config
 from tidar_jax import decode
-from tidar_jax.decoding.prefill import headroom
 from tidar_jax.engine import plan
 
 PROMPT, K = "Mina had a red kite. One windy day she", 5
@@ -66,9 +65,8 @@ def test_the_end_of_the_context(joint_model, reply):
 
 def test_the_end_of_a_cache_bucket_ends_nothing(joint_model, reply, monkeypatch):
     monkeypatch.setattr(plan, "MIN_CAPACITY", 1)
-    model, prompt = with_config(joint_model, end_tokens=()), joint_model.tokenizer.encode(PROMPT)
-    first_bucket = plan.capacity_for(model.params, len(prompt), K)
-    count = first_bucket - len(prompt) + headroom(model.params, K)
-    grown = one(model, max_new_tokens=count).token_ids
+    model = with_config(joint_model, end_tokens=())
+    grown = one(model, max_new_tokens=50).token_ids
+    assert {capacity for _, (_, capacity) in model.compiled} == {64, 128}
     monkeypatch.undo()
-    assert grown == one(model, max_new_tokens=count, mode="ar").token_ids and len(grown) == count
+    assert grown == one(model, max_new_tokens=50, mode="ar").token_ids and len(grown) == 50

@@ -1,4 +1,3 @@
-import dataclasses
 import json
 
 import pytest
@@ -28,7 +27,7 @@ def serve(joint_model, tmp_path, monkeypatch):
 def alone(model, prompt, **options):
     """What a row must hold. Its steps depend on the batch's draft length, and its text does not."""
     [completion] = decode(model, [prompt], **SAMPLING | options | {"mode": "ar"})
-    return {key: value for key, value in dataclasses.asdict(completion).items() if key != "steps"}
+    return {key: getattr(completion, key) for key in ("text", "token_ids", "finish_reason")}
 
 
 def test_rows_have_their_own_options_and_a_bad_one_costs_no_other(
@@ -72,12 +71,12 @@ def test_it_writes_as_it_goes_and_resumes_with_no_row_lost_or_doubled(
     (tmp_path / "in.txt").write_text("\n".join(prompts))
     out, add, added = tmp_path / "out.jsonl", Batch.add, []
 
-    def add_until_interrupted(batch, key, request):
-        added.append(key)
-        assert key < len(read_log(out)) + 4  # it reads no further ahead than its window
+    def add_until_interrupted(batch, job):
+        added.append(job.key)
+        assert job.key < len(read_log(out)) + 4  # it reads no further ahead than its window
         if len(added) == 10:
             raise KeyboardInterrupt
-        add(batch, key, request)
+        add(batch, job)
 
     with monkeypatch.context() as watched:
         watched.setattr(Batch, "add", add_until_interrupted)

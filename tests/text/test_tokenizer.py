@@ -8,7 +8,6 @@ from tests.support import TINY
 from tidar_jax.engine.requests import encode
 from tidar_jax.errors import UsageError
 from tidar_jax.text.chat import render
-from tidar_jax.text.stop import cut_at_stop
 from tidar_jax.text.tokenizer import END_OF_TEXT, read_tokenizer, train_tokenizer
 
 CHAT = [{"role": "user", "content": "<b>{{ 7 * 7 }}"}]
@@ -57,10 +56,3 @@ def test_templates_wherever_they_are_kept_add_the_start_token_once(tokenizer, tm
 def test_templates_run_in_a_sandbox_and_may_refuse(template, cause):
     with pytest.raises(UsageError, match=cause):
         render(template, CHAT, {})
-
-
-def test_the_earliest_stop_string_wins(tokenizer):
-    ids = tokenizer.encode("the cat sat on the mat")
-    assert cut_at_stop(tokenizer, ids, ["mat", "t s"]) == (ids[:3], "the ca")
-    assert cut_at_stop(tokenizer, ids, ["dog"]) is None
-    assert cut_at_stop(tokenizer, [ids[0], 0, ids[1]], [END_OF_TEXT]) == ([ids[0], 0], "the")

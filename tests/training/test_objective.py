@@ -1,17 +1,16 @@
 """A mistake here leaves the output exact and only ruins acceptance, so no other test sees it."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from tests.support import TINY, causal_logits, random_params
+from tests.support import TINY, causal_logits, prefilled, random_params
 from tidar_jax import Settings
 from tidar_jax.decoding import step
-from tidar_jax.decoding.prefill import prefill
+from tidar_jax.decoding.drafting import draft_scores
+from tidar_jax.decoding.state import Plan
 from tidar_jax.model import layout as layouts
 from tidar_jax.model.config import DrafterConfig
 from tidar_jax.training import objective
@@ -57,27 +56,25 @@ def training_view(monkeypatch, loss_of, params, row, stage=EVERYWHERE):
 
 def decoding_view(monkeypatch, params):
     """The drafts' logits, by origin: after the prefill, and after a step with each outcome."""
-    seen = []
 
     def follow_the_text(logits, token_ids, output_index, settings):
-        seen.append(logits[0])
         return jnp.asarray(TEXT)[PROMPT_LEN + output_index]
 
-    def with_draft_logits(function):
-        def run(*arguments):
-            seen.clear()
-            return function(*arguments), jnp.concatenate(seen[1:])
-
-        return jax.jit(run)
+    @jax.jit
+    def take_step(state):
+        state, _ = step.step(params, state)
+        return state, draft_scores(params, state.draft.states, state.guidance)[0]
 
     monkeypatch.setattr(step, "sample", follow_the_text)
-    tokens, lengths = np.pad(TEXT[None, :PROMPT_LEN], ((0, 0), (0, 80))), np.array([PROMPT_LEN])
-    start = with_draft_logits(functools.partial(prefill.__wrapped__, draft_len=K))
-    state, logits = start(params, tokens, lengths, Settings.create(1))
-    by_origin, take_step = {PROMPT_LEN - 1: logits}, with_draft_logits(step.step)
+    monkeypatch.setattr("tidar_jax.decoding.drafting.sample", follow_the_text)
+    state, logits = take_step(
+        prefilled(params, [TEXT[:PROMPT_LEN]], Settings.create(1), Plan(K), 80)
+    )
+    by_origin = {PROMPT_LEN - 1: logits}
     for accepted in range(K):
-        drafts = (state.drafts + (jnp.arange(K - 1) == accepted)) % TINY.vocab_size
-        after, by_origin[PROMPT_LEN + accepted] = take_step(params, state.replace(drafts=drafts))
+        drafts = (state.draft.tokens + (jnp.arange(K - 1) == accepted)) % TINY.vocab_size
+        spoiled = state.replace(draft=state.draft.replace(tokens=drafts))
+        after, by_origin[PROMPT_LEN + accepted] = take_step(spoiled)
         assert after.reply_len[0] == 2 + accepted
     return by_origin
 

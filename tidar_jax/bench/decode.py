@@ -1,5 +1,6 @@
 """AR against TiDAR on the same prompts, one at a time, with compilation and prefill left out."""
 
+import dataclasses
 import functools
 import time
 from collections.abc import Callable
@@ -8,11 +9,14 @@ from typing import Any, NamedTuple
 import jax
 from tqdm import tqdm
 
+from tidar_jax.decoding.loop import HISTORY
 from tidar_jax.engine import plan
 from tidar_jax.engine.batch import Batch
+from tidar_jax.engine.job import Job
 from tidar_jax.engine.model import Model
 from tidar_jax.engine.options import DecodeOptions
-from tidar_jax.engine.requests import Completion, Request, make_requests
+from tidar_jax.engine.reply import Completion
+from tidar_jax.engine.requests import Request, make_requests
 from tidar_jax.errors import validated
 from tidar_jax.text.repetition import repetition
 
@@ -32,7 +36,7 @@ def race(
     runners: dict[str, Runner] = {"AR": functools.partial(run_lap, model, 1)}
     for wanted in draft_lens or [0]:
         tidar = validated(DecodeOptions, {"mode": "tidar", "draft_len": wanted or None})
-        draft_len = plan.draft_len_for(model, tidar, rows=1)
+        draft_len = (plan.fixed_plan(model, tidar) or plan.best_plan(model.params, 1)).draft_len
         runners[f"TiDAR K={draft_len}"] = functools.partial(run_lap, model, draft_len)
     return take_turns(runners, make_requests(model, prompts, options))
 
@@ -59,14 +63,19 @@ def take_turns(runners: dict[str, Runner], requests: list[Request]) -> dict[str,
 
 
 def run_lap(model: Model, draft_len: int, request: Request) -> Lap:
-    batch = Batch(model, 1, draft_len)
+    """No cache is reused, so that every runner reads the whole prompt."""
+    changes = {"mode": "ar" if draft_len == 1 else "tidar", "draft_len": draft_len}
+    options = request.options.model_copy(update=changes | {"reuse_cache": False})
+    job = Job(model, 0, dataclasses.replace(request, options=options))
+    batch = Batch(model, job.fixed_plan, plan.slots_in_budget(model.params))
     start = time.perf_counter()
-    batch.add(0, request)
-    jax.block_until_ready(batch.state)
+    job.prefill(max_chunks=model.params.config.context_len)
+    batch.add(job)
+    [(_, chunk)] = batch.advance(1)
     prefilled = time.perf_counter()
-    while not (finished := batch.advance()):
-        pass
-    return Lap(finished[0][1], prefilled - start, time.perf_counter() - prefilled)
+    while not chunk.completion:
+        [(_, chunk)] = batch.advance(HISTORY)
+    return Lap(chunk.completion, prefilled - start, time.perf_counter() - prefilled)
 
 
 def summarise(laps: dict[str, list[Lap]]) -> list[dict[str, Any]]:

@@ -8,7 +8,8 @@ from typing import Any
 from tidar_jax.bench.decode import Lap, Runner, run_lap, take_turns
 from tidar_jax.engine.model import Model
 from tidar_jax.engine.options import DecodeOptions
-from tidar_jax.engine.requests import Request, complete, make_requests
+from tidar_jax.engine.reply import Reply
+from tidar_jax.engine.requests import Request, make_requests
 from tidar_jax.errors import UsageError
 
 
@@ -50,8 +51,9 @@ def race(
             streamer=clock,
         ).tolist()
         reply, (start, first, *_) = tokens[len(request.prompt) :], clock.times
-        completion = complete(model, request, reply, list(range(len(reply))))
-        return Lap(completion, first - start, time.perf_counter() - first)
+        chunk = Reply(model, options).extend(reply, list(range(len(reply))), ended=True)
+        assert chunk.completion
+        return Lap(chunk.completion, first - start, time.perf_counter() - first)
 
     requests = make_requests(model, prompts, options)
     generate(requests[0])  # warms it up

@@ -6,6 +6,7 @@ from typing import Any
 
 from tidar_jax.engine.model import Model, load
 from tidar_jax.engine.options import DecodeOptions
+from tidar_jax.model.sharding import MeshSection
 
 
 def add_model_flags(parser: argparse.ArgumentParser, default: str | None = None) -> None:
@@ -19,11 +20,18 @@ def add_model_flags(parser: argparse.ArgumentParser, default: str | None = None)
     parser.add_argument("--dtype", help="float32, the exact mode, or bfloat16")
 
 
+def add_mesh_flags(parser: argparse.ArgumentParser) -> None:
+    for axis in MeshSection.model_fields:
+        parser.add_argument(f"--mesh.{axis}", metavar="N", help="split the model, as in training")
+
+
 def load_model(args: argparse.Namespace) -> Model:
-    return load(args.model, dtype=args.dtype, drafter=args.drafter)
+    sizes = {axis: getattr(args, f"mesh.{axis}", None) for axis in MeshSection.model_fields}
+    mesh = {axis: size for axis, size in sizes.items() if size is not None}
+    return load(args.model, dtype=args.dtype, drafter=args.drafter, mesh=mesh or None)
 
 
-def add_decode_flags(parser: argparse.ArgumentParser, names: Collection[str]) -> None:
+def add_decode_flags(parser: Any, names: Collection[str]) -> None:
     for name in names:
         parser.add_argument(
             f"--{name.replace('_', '-')}",

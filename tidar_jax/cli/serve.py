@@ -1,29 +1,43 @@
 """`tidar serve`."""
 
 import argparse
+import json
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
 from tidar_jax.cli import flags
-from tidar_jax.engine.decode import decode
+from tidar_jax.cli.trace import Trace
+from tidar_jax.engine.decode import stream
 from tidar_jax.engine.options import DecodeOptions
+from tidar_jax.engine.warming import check_warmable
 from tidar_jax.errors import UsageError, validated
 from tidar_jax.serving import batch_output
 from tidar_jax.serving.batch_file import decode_file
+from tidar_jax.serving.batch_rows import result_row
+from tidar_jax.serving.server_options import ServerOptions
+from tidar_jax.stopping import caught_signals
 
 log = logging.getLogger(__name__)
 
 
 def add_parser(commands: Any) -> None:
-    parser = commands.add_parser("serve", help="decode a prompt, or a file of them")
+    parser = commands.add_parser("serve", help="decode a prompt or a file, or serve HTTP")
     flags.add_model_flags(parser)
+    flags.add_mesh_flags(parser)
     prompt = parser.add_mutually_exclusive_group(required=True)
     prompt.add_argument("--prompt", help="raw text to continue")
     prompt.add_argument("--chat", help="a user's message, for the model's chat template")
     prompt.add_argument("--input", type=Path, help="JSONL, or text with a prompt on each line")
+    prompt.add_argument("--http", action="store_true", help="serve OpenAI's API")
     parser.add_argument("--output", type=Path, help="JSONL; the same command resumes it")
-    flags.add_decode_flags(parser, DecodeOptions.model_fields)
+    parser.add_argument("--trace", action="store_true", help="colour anchors and drafts")
+    flags.add_decode_flags(parser.add_argument_group("decoding"), DecodeOptions.model_fields)
+    http = parser.add_argument_group("with --http")
+    for name, field in ServerOptions.model_fields.items():
+        default = f" ({field.default})" if field.default else ""
+        http.add_argument(f"--{name.replace('_', '-')}", help=f"{field.description}{default}")
     parser.set_defaults(run=run)
 
 
@@ -32,14 +46,28 @@ def run(args: argparse.Namespace) -> int:
     options = validated(DecodeOptions, given).model_dump(exclude_unset=True)
     if (args.input is None) != (args.output is None):
         raise UsageError("--input and --output go together")
-    return _serve_file(args, options) if args.input else _serve_prompt(args, options)
+    if not args.http and (stray := flags.given(args, ServerOptions.model_fields)):
+        raise UsageError(f"--{next(iter(stray)).replace('_', '-')} needs --http")
+    if args.trace and (args.http or args.input or "logprobs" in options):
+        raise UsageError("--trace needs --prompt or --chat, and no --logprobs")
+    return (_serve_http if args.http else _serve_file if args.input else _serve_prompt)(
+        args, options
+    )
 
 
 def _serve_prompt(args: argparse.Namespace, options: dict[str, Any]) -> int:
     model = flags.load_model(args)
     prompt = args.prompt if args.chat is None else [{"role": "user", "content": args.chat}]
-    [completion] = decode(model, [prompt], **options)
-    print(completion.text)
+    chunks = stream(model, prompt, **options)
+    trace = Trace(model.tokenizer) if args.trace and model.tokenizer else None
+    if trace:
+        log.info(trace.legend())
+    for chunk in chunks:
+        if "logprobs" not in options:
+            print(trace.show(chunk) if trace else chunk.text, end="", flush=True)
+    completion = chunk.completion
+    assert completion
+    print(json.dumps(result_row(completion)) if "logprobs" in options else "", flush=True)
     log.info(
         "%d tokens in %d steps after the prefill (%s), on %s",
         len(completion.token_ids),
@@ -63,3 +91,18 @@ def _serve_file(args: argparse.Namespace, options: dict[str, Any]) -> int:
         *(done.tokens, done.seconds, done.tokens_per_step, model.compute_path),
     )
     return 1 if done.errors else 0
+
+
+def _serve_http(args: argparse.Namespace, options: dict[str, Any]) -> int:
+    key = {"api_key": os.environ.get("TIDAR_API_KEY")}
+    settings = validated(ServerOptions, key | flags.given(args, ServerOptions.model_fields))
+    check_warmable(DecodeOptions(**options))
+    try:
+        from tidar_jax.serving import server
+    except ModuleNotFoundError as error:
+        raise UsageError(f'{error}; --http needs the extra: pip install ".[http]"') from None
+    with server.listen(settings) as listener:
+        model = flags.load_model(args)
+        with caught_signals() as signals:
+            server.serve(model, args.model, options, settings, listener, lambda: bool(signals))
+    return 0

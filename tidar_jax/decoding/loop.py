@@ -1,65 +1,57 @@
-"""What runs a decode state: `insert` a prefilled row, `advance` all rows, `resize` the batch."""
+"""`advance`: steps in a loop on the device."""
 
 import functools
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool
+from jaxtyping import Array
 
-from tidar_jax.decoding.state import DecodeState
-from tidar_jax.decoding.step import step, step_len
+from tidar_jax.decoding import diffusion, step
+from tidar_jax.decoding.emitting import Emitted, verified_drafts
+from tidar_jax.decoding.logprobs import Logprobs
+from tidar_jax.decoding.state import DecodeState, Plan
 from tidar_jax.model.params import Params
 
-
-@functools.partial(jax.jit, donate_argnames="state")
-def insert(state: DecodeState, row: ArrayLike, prefilled: DecodeState) -> DecodeState:
-    """Puts prefilled rows in place from `row` on. Their capacity may be the smaller."""
-    return jax.tree.map(
-        lambda old, new: jax.lax.dynamic_update_slice(old, new, (row, *[0] * (old.ndim - 1))),
-        state,
-        prefilled,
-    )
+HISTORY = 32
+Carry = tuple[Array, DecodeState, Emitted]
 
 
-@functools.partial(jax.jit, donate_argnames="state")
+def headroom(params: Params, plan: Plan) -> int:
+    """The slots that a step needs beyond a row's cached length."""
+    blocks = 1 if plan.diffusion else step.block_len(params, plan.draft_len)
+    return plan.draft_len * (1 + blocks) + 1
+
+
+@functools.partial(jax.jit, static_argnames="history", donate_argnames="state")
 def advance(
-    params: Params, state: DecodeState, max_steps: ArrayLike, min_active: ArrayLike = 1
-) -> DecodeState:
-    """Takes steps on the device, with the cache updated in place.
+    params: Params,
+    state: DecodeState,
+    max_steps: ArrayLike,
+    min_active: ArrayLike = 1,
+    history: int = HISTORY,
+) -> tuple[DecodeState, Emitted]:
+    """Returns the state, its cache updated in place, and what the first `history` steps emitted.
 
     It returns after `max_steps`, once fewer than `min_active` rows are left, or when a row has no
     room for another step.
     """
+    take = diffusion.step if state.plan.diffusion else step.step
 
-    def go_on(carry: tuple[Array, DecodeState]) -> Array:
-        taken, state = carry
+    def go_on(carry: Carry) -> Array:
+        taken, state, _ = carry
+        cramped = state.cache.length + headroom(params, state.plan) > state.capacity
         wanted = (taken < max_steps) & (state.active.sum() >= min_active)
-        return wanted & ~out_of_room(params, state)
+        return wanted & ~(state.active & cramped).any()
 
-    def take_step(carry: tuple[Array, DecodeState]) -> tuple[Array, DecodeState]:
-        return carry[0] + 1, step(params, carry[1])
+    def take_step(carry: Carry) -> Carry:
+        taken, state, record = carry
+        state, emitted = take(params, state)
+        record = jax.tree.map(lambda old, new: old.at[taken].set(new, mode="drop"), record, emitted)
+        return taken + 1, state, record
 
-    return jax.lax.while_loop(go_on, take_step, (jnp.int32(0), state))[1]
-
-
-def out_of_room(params: Params, state: DecodeState) -> Bool[Array, ""]:
-    needed = state.cache.length + step_len(params, state.draft_len) + 1
-    return (state.active & (needed > state.capacity)).any()
-
-
-@functools.partial(jax.jit, static_argnames=("batch", "capacity"))
-def resize(state: DecodeState, batch: int, capacity: int) -> DecodeState:
-    """A copy with more rows, all inactive, or with more slots."""
-
-    def pad(array: Array, *sizes: int) -> Array:
-        shape = (*sizes, *array.shape[len(sizes) :])
-        return jnp.pad(array, [(0, new - old) for new, old in zip(shape, array.shape, strict=True)])
-
-    tokens, step_of_token, layers = jax.tree.map(
-        lambda array: pad(array, len(array), capacity),
-        (state.tokens, state.step_of_token, state.cache.layers),
-    )
-    cache = state.cache.replace(layers=layers)
-    longer = state.replace(tokens=tokens, step_of_token=step_of_token, cache=cache)
-    return jax.tree.map(lambda array: pad(array, batch), longer)
+    tokens = jnp.zeros((len(state.tokens), state.plan.draft_len), jnp.int32)
+    logprobs = Logprobs.zeros(tokens.shape, params.config.vocab_size)
+    like = Emitted(state.steps, tokens, logprobs, verified_drafts(state), state.steps)
+    record = jax.tree.map(lambda x: jnp.zeros((history, *x.shape), x.dtype), like)
+    return jax.lax.while_loop(go_on, take_step, (jnp.int32(0), state, record))[1:]

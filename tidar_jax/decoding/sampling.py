@@ -10,9 +10,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt32
 
+from tidar_jax.decoding.guidance import Scores
 from tidar_jax.decoding.state import Settings
-
-Scores = Float[Array, "batch tokens vocab"]
 
 
 def sample(
@@ -25,25 +24,29 @@ def sample(
     sampled = settings.temperature > 0
 
     def perturbed() -> Scores:
-        temperature = jnp.where(sampled, settings.temperature, 1.0)[:, None, None]
-        scores = (logits - logits.max(-1, keepdims=True)) / temperature
-        scores = keep_top(scores, settings.top_k, settings.top_p)
-        noise = gumbel(settings.seed, output_index, token_ids)
-        return jnp.where(sampled[:, None, None], scores + noise, logits)
+        scores = filtered(logits, settings) + gumbel(settings.seed, output_index, token_ids)
+        return jnp.where(sampled[:, None, None], scores, logits)
 
-    choice = jax.lax.cond(sampled.any(), lambda: _argmax(perturbed()), lambda: _argmax(logits))
+    choice = jax.lax.cond(sampled.any(), lambda: argmax(perturbed()), lambda: argmax(logits))
     return token_ids[choice]
+
+
+def filtered(logits: Scores, settings: Settings) -> Scores:
+    """Scores whose softmax is the distribution that a row samples from."""
+    temperature = jnp.where(settings.temperature > 0, settings.temperature, 1.0)[:, None, None]
+    scores = (logits - logits.max(-1, keepdims=True)) / temperature
+    return keep_top(scores, settings.top_k, settings.top_p)
 
 
 def keep_top(scores: Scores, top_k: Int[Array, " batch"], top_p: Float[Array, " batch"]) -> Scores:
     """Applies top-k and then top-p, setting the other scores to minus infinity. Ties stay."""
 
     def apply(scores: Scores, used: Array, weigh: Callable, target: Array) -> Scores:
-        def filtered() -> Scores:
+        def cut() -> Scores:
             kept = _leaders(scores, weigh(scores), target[:, None, None]) | ~used[:, None, None]
             return jnp.where(kept, scores, -jnp.inf)
 
-        return jax.lax.cond(used.any(), filtered, lambda: scores)
+        return jax.lax.cond(used.any(), cut, lambda: scores)
 
     scores = apply(scores, top_k > 0, jnp.ones_like, top_k)
     return apply(scores, top_p < 1, jax.nn.softmax, top_p)
@@ -55,6 +58,15 @@ def gumbel(
     token_ids: Int[Array, " vocab"],
 ) -> Scores:
     """Noise for each token id, which is the same in a shortlist as in the whole vocabulary."""
+    # Large Gumbel values decide the winner. They come from near 0, where floats are densest.
+    return -jnp.log(-jnp.log1p(-uniform(seed, output_index, token_ids)))
+
+
+def uniform(
+    seed: UInt32[Array, " batch"],
+    output_index: Int[Array, "batch tokens"],
+    token_ids: Int[Array, " vocab"],
+) -> Scores:
 
     def key_words(seed: Array, index: Array) -> Array:
         key = jax.random.key(seed, impl="threefry2x32")
@@ -62,9 +74,7 @@ def gumbel(
 
     words = jax.vmap(jax.vmap(key_words, (None, 0)))(seed, output_index)
     bits = _scramble(_scramble(token_ids.astype(jnp.uint32) ^ words[..., :1]) + words[..., 1:])
-    # Large Gumbel values decide the winner. They come from near 0, where floats are densest.
-    uniform = jnp.minimum((bits.astype(jnp.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
-    return -jnp.log(-jnp.log1p(-uniform))
+    return jnp.minimum((bits.astype(jnp.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
 
 
 def _scramble(bits: Array) -> Array:
@@ -91,7 +101,7 @@ def _leaders(scores: Scores, weights: Array, target: Array) -> Array:
     return rank >= jnp.minimum(cutoff, rank.max(-1, keepdims=True))
 
 
-def _argmax(scores: Scores) -> Int[Array, "batch tokens"]:
+def argmax(scores: Scores) -> Int[Array, "batch tokens"]:
     """Two plain reductions vectorise on a CPU; `jnp.argmax`, which reduces pairs, does not."""
     last = scores.shape[-1] - 1
     return jnp.where(scores == scores.max(-1, keepdims=True), jnp.arange(last + 1), last).min(-1)

@@ -1,6 +1,9 @@
-"""The one decode state, with its settings held per row."""
+"""The one decode state, with its settings held per row.
 
-from typing import Any
+A fresh state is made of NumPy arrays, so the host can edit rows without compiling anything.
+"""
+
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,71 +12,160 @@ from flax import struct
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from tidar_jax.decoding.guidance import Guidance
+from tidar_jax.decoding.logprobs import Logprobs
+from tidar_jax.model.arrays import AnyArray
 from tidar_jax.model.cache import Cache
+from tidar_jax.model.params import Params
+
+NO_TOKEN = -1
+PerRow = ArrayLike | list
+
+
+class Plan(NamedTuple):
+    """What sets the shape of a step. AR is `Plan(1)`."""
+
+    draft_len: int
+    """K or, in diffusion mode, the length of a block."""
+    diffusion: bool = False
 
 
 class Settings(struct.PyTreeNode):
     """One value a row. They are all traced, so changing them never recompiles."""
 
-    max_new_tokens: Int[Array, " batch"]
-    temperature: Float[Array, " batch"]
+    max_new_tokens: Int[AnyArray, " batch"]
+    temperature: Float[AnyArray, " batch"]
     """0 is greedy."""
-    top_k: Int[Array, " batch"]
+    top_k: Int[AnyArray, " batch"]
     """0 is off."""
-    top_p: Float[Array, " batch"]
+    top_p: Float[AnyArray, " batch"]
     """1 is off."""
-    seed: UInt32[Array, " batch"]
+    seed: UInt32[AnyArray, " batch"]
+    rejection: Bool[AnyArray, " batch"]
+    """Verifies by rejection, and not by coupling."""
+    ar_weight: Float[AnyArray, " batch"]
+    """Below 1, a joint model's masks have a say in each token."""
+    logprobs: Bool[AnyArray, " batch"]
+    entropy_bound: Float[AnyArray, " batch"]
+    max_passes: Int[AnyArray, " batch"]
 
     @classmethod
     def create(
         cls,
         batch: int,
         *,
-        max_new_tokens: ArrayLike | list = 256,
-        temperature: ArrayLike | list = 0.0,
-        top_k: ArrayLike | list = 0,
-        top_p: ArrayLike | list = 1.0,
-        seed: ArrayLike | list = 0,
+        max_new_tokens: PerRow = 256,
+        temperature: PerRow = 0.0,
+        top_k: PerRow = 0,
+        top_p: PerRow = 1.0,
+        seed: PerRow = 0,
+        rejection: PerRow = False,
+        ar_weight: PerRow = 1.0,
+        logprobs: PerRow = False,
+        entropy_bound: PerRow = 0.1,
+        max_passes: PerRow = 2**30,
     ) -> "Settings":
         """Each argument is one value, or one a row. A single seed s gives row i the seed s + i."""
 
-        def per_row(value: Any, dtype: Any) -> Array:
-            return jnp.broadcast_to(jnp.asarray(value, dtype), (batch,))
+        def per_row(value: Any, dtype: Any) -> Any:
+            on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+            return (jnp if on_device else np).asarray(value, dtype) + np.zeros(batch, dtype)
 
-        wrapped = jax.tree.map(lambda s: s % 2**32 if isinstance(s, int) else s, seed)
-        seeds = jnp.asarray(wrapped, jnp.uint32)
+        seed = jax.tree.map(lambda s: s % 2**32 if isinstance(s, int) else s, seed)
+        shared = not isinstance(seed, list | tuple) and not np.ndim(seed)
         return cls(
-            max_new_tokens=per_row(max_new_tokens, jnp.int32),
-            temperature=per_row(temperature, jnp.float32),
-            top_k=per_row(top_k, jnp.int32),
-            top_p=per_row(top_p, jnp.float32),
-            seed=seeds if seeds.ndim else seeds + np.arange(batch, dtype=np.uint32),
+            max_new_tokens=per_row(max_new_tokens, np.int32),
+            temperature=per_row(temperature, np.float32),
+            top_k=per_row(top_k, np.int32),
+            top_p=per_row(top_p, np.float32),
+            seed=per_row(seed, np.uint32) + np.arange(batch, dtype=np.uint32) * shared,
+            rejection=per_row(rejection, bool),
+            ar_weight=per_row(ar_weight, np.float32),
+            logprobs=per_row(logprobs, bool),
+            entropy_bound=per_row(entropy_bound, np.float32),
+            max_passes=per_row(max_passes, np.int32),
         )
+
+
+class Draft(struct.PyTreeNode):
+    """Guesses at the K - 1 tokens after the anchor. AR is the case with none."""
+
+    tokens: Int[AnyArray, "*batch drafts"]
+    """NO_TOKEN until a row's first step."""
+    states: Float[AnyArray, "*batch drafts width"]
+    """What each was drawn from. Rejection needs that distribution, and this is it in brief."""
+    copied: Bool[AnyArray, "*batch drafts"]
+
+
+class Block(struct.PyTreeNode):
+    """In diffusion mode, the block that is being filled."""
+
+    tokens: Int[AnyArray, "batch slots"]
+    """NO_TOKEN where it is still masked."""
+    logprobs: Logprobs
+    passes: Int[AnyArray, " batch"]
+
+
+def empty_draft(params: Params, batch: int, plan: Plan) -> Draft | Block:
+    shape = (batch, plan.draft_len if plan.diffusion else plan.draft_len - 1)
+    tokens: Any = np.full(shape, NO_TOKEN, np.int32)
+    zeros: Any = np.zeros
+    if plan.diffusion:
+        return Block(tokens, Logprobs.zeros(shape, params.config.vocab_size), zeros(batch, "i4"))
+    states = zeros((*shape, params.config.width), params.module.dtype)
+    return Draft(tokens, states, zeros(shape, bool))
 
 
 class DecodeState(struct.PyTreeNode):
     """With n = `cache.length`: the cache holds positions 0 to n - 1, and `tokens[n]` is the anchor.
 
-    The anchor was sampled by the AR side, so it is part of the reply and needs no check.
+    The anchor needs no check: it is the prompt's last token, or the AR side sampled it.
     """
 
-    tokens: Int[Array, "batch slots"]
+    tokens: Int[AnyArray, "batch slots"]
     """The prompt, then the reply."""
-    step_of_token: Int[Array, "batch slots"]
-    """The step that emitted each token of the reply; the prefill is step 0."""
     cache: Cache
-    drafts: Int[Array, "batch drafts"]
-    """Guesses at the K - 1 tokens after the anchor. AR is the case with none."""
-    prompt_len: Int[Array, " batch"]
-    reply_len: Int[Array, " batch"]
-    steps: Int[Array, " batch"]
-    active: Bool[Array, " batch"]
+    draft: Draft | Block
+    prompt_len: Int[AnyArray, " batch"]
+    reply_len: Int[AnyArray, " batch"]
+    steps: Int[AnyArray, " batch"]
+    active: Bool[AnyArray, " batch"]
     settings: Settings
+    guidance: Guidance
+
+    @classmethod
+    def start(
+        cls,
+        params: Params,
+        plan: Plan,
+        tokens: Any,
+        lengths: Any,
+        cache: Cache,
+        settings: Settings,
+        guidance: Guidance,
+    ) -> "DecodeState":
+        """Prompts that `prefill` has read. A row of length 0 is idle."""
+        return cls(
+            tokens=tokens,
+            cache=cache,
+            draft=empty_draft(params, len(tokens), plan),
+            prompt_len=lengths,
+            reply_len=0 * lengths,
+            steps=0 * lengths,
+            active=lengths > 0,
+            settings=settings,
+            guidance=guidance,
+        )
 
     @property
-    def draft_len(self) -> int:
-        return self.drafts.shape[1] + 1
+    def plan(self) -> Plan:
+        diffusion = isinstance(self.draft, Block)
+        return Plan(self.draft.tokens.shape[1] + (not diffusion), diffusion)
 
     @property
     def capacity(self) -> int:
         return self.tokens.shape[1]
+
+    def next_indices(self, count: int) -> Int[Array, "batch count"]:
+        """The output indices of the reply's next tokens."""
+        return self.reply_len[:, None] + jnp.arange(count)

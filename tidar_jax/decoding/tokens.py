@@ -5,13 +5,19 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 from jaxtyping import Array, Int
 
-from tidar_jax.decoding.loop import advance
-from tidar_jax.decoding.prefill import headroom, prefill
-from tidar_jax.decoding.state import DecodeState, Settings
+from tidar_jax.decoding.emitting import Emitted
+from tidar_jax.decoding.guidance import Guidance
+from tidar_jax.decoding.loop import advance, headroom
+from tidar_jax.decoding.prefill import prefill
+from tidar_jax.decoding.state import DecodeState, Plan, Settings
 from tidar_jax.errors import UsageError
 from tidar_jax.model.params import Params
+
+Padded = tuple[Int[Array, "batch _"], Int[Array, " batch"]]
+"""Token ids, padded on the right, and their lengths."""
 
 
 class Decoded(NamedTuple):
@@ -21,7 +27,7 @@ class Decoded(NamedTuple):
     steps: Array
 
 
-@functools.partial(jax.jit, static_argnames=("output_len", "draft_len"))
+@functools.partial(jax.jit, static_argnames=("output_len", "draft_len", "diffusion"))
 def decode_tokens(
     params: Params,
     token_ids: Int[Array, "batch prompt_len"],
@@ -30,35 +36,79 @@ def decode_tokens(
     *,
     output_len: int = 256,
     draft_len: int | None = None,
+    diffusion: bool = False,
+    guidance_scale: ArrayLike | None = None,
+    negative: Padded | None = None,
 ) -> Decoded:
     """Decodes a batch of prompts, padded on the right. A row of length 0 gets an empty reply.
 
-    `output_len` and `draft_len` set shapes, so they are static. A reply ends at `output_len` or at
-    its row's `max_new_tokens`, whichever is less. `draft_len` is the trained K unless given,
-    and 1 is AR.
+    `output_len`, `draft_len` and `diffusion` set shapes, so they are static. A reply ends at
+    `output_len` or at its row's `max_new_tokens`, whichever is less. `draft_len` is the trained K
+    unless given, and 1 is AR; with `diffusion` it is the block length. A `guidance_scale`, one or
+    one a row, doubles the batch. A row with no `negative` prompt uses its own last token.
     """
     draft_len = params.drafting.draft_len if draft_len is None else draft_len
     for name, value in (("output_len", output_len), ("draft_len", draft_len)):
         if value < 1:
             raise UsageError(f"{name} must be at least 1, not {value}")
-    state = run_to_end(params, token_ids, lengths, settings, output_len, draft_len)
+    if diffusion:
+        check_diffusion(params)
+    batch, prompts = len(lengths), _clipped((token_ids, lengths))
+    guidance = Guidance.off(batch)
+    if guidance_scale is not None:
+        prompts = _with_unconditional(prompts, negative)
+        settings = jax.tree.map(lambda x: jnp.tile(x, 2), settings)
+        own = jnp.tile(jnp.arange(batch), 2)
+        guidance = Guidance(own, own + batch, jnp.full(batch, guidance_scale, jnp.float32)[own])
+    elif negative is not None:
+        raise UsageError("negative needs a guidance_scale")
+
+    plan = Plan(draft_len, diffusion)
+    state, _ = run_to_end(params, prompts, settings, guidance, output_len, plan)
     index = jnp.arange(output_len)
     replies = jnp.take_along_axis(state.tokens, state.prompt_len[:, None] + index, axis=1)
     replies = jnp.where(index < state.reply_len[:, None], replies, 0)
-    return Decoded(replies, state.reply_len, state.steps)
+    return Decoded(replies[:batch], state.reply_len[:batch], state.steps[:batch])
 
 
 def run_to_end(
     params: Params,
-    token_ids: Int[Array, "batch prompt_len"],
-    lengths: Int[Array, " batch"],
+    prompts: Padded,
     settings: Settings,
+    guidance: Guidance,
     output_len: int,
-    draft_len: int,
-) -> DecodeState:
-    lengths = jnp.clip(lengths, 0, token_ids.shape[1]).astype(jnp.int32)
-    room = output_len + headroom(params, draft_len)
+    plan: Plan,
+) -> tuple[DecodeState, Emitted]:
+    token_ids, lengths = prompts
+    room = output_len + headroom(params, plan)
     room += -(token_ids.shape[1] + room) % 8  # fused attention wants a round capacity
-    tokens = jnp.pad(token_ids.astype(jnp.int32), ((0, 0), (0, room)))
+    tokens = jnp.pad(token_ids, ((0, 0), (0, room)))
+    cache = prefill(params, params.empty_cache(*tokens.shape), tokens, jnp.maximum(lengths - 1, 0))
     settings = settings.replace(max_new_tokens=jnp.minimum(settings.max_new_tokens, output_len))
-    return advance(params, prefill(params, tokens, lengths, settings, draft_len), output_len)
+    state = DecodeState.start(params, plan, tokens, lengths, cache, settings, guidance)
+    return advance(params, state, output_len + plan.draft_len, history=output_len)
+
+
+def check_diffusion(params: Params) -> None:
+    if not params.drafting.revealed_blocks:
+        raise UsageError(
+            "mode: diffusion needs a model that has seen partly masked blocks; "
+            "train it with the joint recipe and stages.NAME.reveal above 0"
+        )
+
+
+def _clipped(prompts: Padded) -> Padded:
+    token_ids, lengths = prompts
+    return token_ids.astype(jnp.int32), jnp.clip(lengths, 0, token_ids.shape[1]).astype(jnp.int32)
+
+
+def _with_unconditional(prompts: Padded, negative: Padded | None) -> tuple[Array, Array]:
+    """The prompts, and after them the unconditional context of each."""
+    token_ids, lengths = prompts
+    last = jnp.take_along_axis(token_ids, lengths[:, None] - 1, axis=1)
+    other, other_lengths = (last, 0 * lengths) if negative is None else _clipped(negative)
+    other = jnp.where(other_lengths[:, None] > 0, other, last)
+    other_lengths = jnp.maximum(other_lengths, 1) * (lengths > 0)
+    width = max(token_ids.shape[1], other.shape[1])
+    both = [jnp.pad(ids, ((0, 0), (0, width - ids.shape[1]))) for ids in (token_ids, other)]
+    return jnp.vstack(both), jnp.hstack([lengths, other_lengths])

@@ -1,85 +1,157 @@
-"""The host's side of a decode state: which request is in which row."""
+"""The host's side of a decode state: which job is in which rows, and what shape they need."""
+
+import itertools
+from collections.abc import Hashable
+from typing import Any
 
 import jax
 import numpy as np
 
 from tidar_jax.decoding import loop
-from tidar_jax.decoding.prefill import prefill
-from tidar_jax.decoding.state import DecodeState, Settings
-from tidar_jax.engine import plan
+from tidar_jax.decoding import rows as moving
+from tidar_jax.decoding.emitting import Emitted
+from tidar_jax.decoding.guidance import Guidance
+from tidar_jax.decoding.state import NO_TOKEN, DecodeState, Plan, Settings, empty_draft
+from tidar_jax.engine import plan as plans
+from tidar_jax.engine.job import Job
 from tidar_jax.engine.model import Model
-from tidar_jax.engine.requests import Completion, Request, complete
-
-# Stop strings are found on the host. Tokens decoded past one are thrown away.
-STEPS_BETWEEN_STOP_CHECKS = 8
-STEPS_BETWEEN_INTERRUPT_CHECKS = 256
+from tidar_jax.engine.reply import Chunk
+from tidar_jax.model.cache import Cache
+from tidar_jax.model.params import Params
 
 
 class Batch:
-    """Rows that are refilled as their requests end. The cache grows with the text."""
+    """Jobs that step together. Keys and values stay on the device; between steps the rest of the
+    state is NumPy, which is free to edit."""
 
-    def __init__(self, model: Model, rows: int, draft_len: int) -> None:
-        self.model, self.rows, self.draft_len = model, rows, draft_len
-        self.state: DecodeState | None = None
-        self.running: dict[int, tuple[int, Request]] = {}
-        """For each busy row, the caller's key and the request."""
+    def __init__(self, model: Model, fixed_plan: Plan | None, slots: int) -> None:
+        """Without a fixed plan, K follows the number of rows. `slots` is the memory budget."""
+        self.model, self.fixed_plan, self.slots = model, fixed_plan, slots
+        self.jobs: dict[Hashable, Job] = {}
+        self.state: Any = None
+        self.layers: moving.Layers = None
 
-    def add(self, key: int, request: Request) -> None:
-        """Prefills a request alone, to pay for no other prompt's length, and inserts it."""
-        row = next(row for row in range(self.rows) if row not in self.running)
-        prefilled = self._prefill(request)
-        if not self.running:
-            self.state = None  # frees the old cache before the new one is made
-            self.state = self._resized(prefilled, prefilled.capacity)
+    @property
+    def rows_in_use(self) -> int:
+        return sum(len(job.contexts) for job in self.jobs.values())
+
+    def add(self, job: Job) -> None:
+        """Inserts a job that is prefilled."""
+        self.jobs[job.key] = job
+        self._fit(shrink=False)
+        state = self.state
+        job.rows = np.flatnonzero(state.prompt_len == 0)[: len(job.contexts)].tolist()
+        for row, context in zip(job.rows, job.contexts, strict=True):
+            self.layers = moving.insert(self.model.params, self.layers, row, job.caches.pop(0))
+            state.tokens[row, : len(context)] = context
+            state.prompt_len[row], state.cache.length[row] = len(context), len(context) - 1
+        state.active[job.rows] = True
+        _assign(state.settings, job.rows, job.settings())
+        self._pair(job)
+
+    def remove(self, key: Hashable) -> None:
+        """Frees a job's rows, and keeps their cache for a next turn."""
+        job, params, state = self.jobs.pop(key), self.model.params, self.state
+        for row in job.rows if job.options.reuse_cache else ():
+            capacity = job.capacity(job.plan_alone)
+            text = state.tokens[row, : min(state.cache.length[row], capacity)].copy()
+            self.model.prefixes.keep(text, moving.select(params, self.layers, [row], capacity))
+        _assign(state, job.rows, idle_state(params, state.plan, 1, state.capacity))
+        state.guidance.conditional[job.rows] = state.guidance.unconditional[job.rows] = job.rows
+
+    def advance(self, max_steps: int, *, refilling: bool = False) -> list[tuple[Hashable, Chunk]]:
+        """Decodes for a while or, if `refilling`, until a row ends. Removes the jobs that do."""
+        self._fit(shrink=True)
+        min_active = self.rows_in_use if refilling else 1
+        self.layers, state, emitted = advance_on_device(
+            self.model, self.layers, self.state, max_steps, min_active
+        )
+        if not self.state.settings.logprobs.any():
+            emitted = emitted.replace(logprobs=None)
+        self.state, emitted = jax.tree.map(np.array, jax.device_get((state, emitted)))
+
+        chunks = [(key, self._chunk(job, emitted)) for key, job in self.jobs.items()]
+        for key, chunk in chunks:
+            if chunk.completion:
+                self.remove(key)
+        return [(key, chunk) for key, chunk in chunks if chunk.token_ids or chunk.completion]
+
+    def _chunk(self, job: Job, emitted: Any) -> Chunk:
+        row = job.rows[0]
+        step, slot = np.nonzero(np.arange(emitted.tokens.shape[2]) < emitted.count[:, row, None])
+        drafts = emitted.drafts[step[-1], row].tolist() if len(step) else []
+        return job.reply.extend(
+            emitted.tokens[step, row, slot].tolist(),
+            emitted.steps[step, row].tolist(),
+            ended=not self.state.active[row],
+            logprobs=jax.tree.map(lambda x: x[step, row, slot], emitted.logprobs),
+            drafts=[token for token in drafts if token != NO_TOKEN],
+        )
+
+    def _plan(self, rows: int) -> Plan:
+        return self.fixed_plan or plans.best_plan(self.model.params, rows)
+
+    def _capacity(self, rows: int) -> int:
+        plan = self._plan(rows)
+        return max(job.capacity(plan) for job in self.jobs.values())
+
+    def _fit(self, *, shrink: bool) -> None:
+        """Grows when it must. It shrinks to shapes that are compiled, or to stay in the budget."""
+        rows = plans.bucket(self.rows_in_use)
+        now = self.state.tokens.shape if self.state else (0, 0)
+        larger = [rows << shift for shift in range(max(now[0] // rows, 1).bit_length())]
+        shapes = [(size, self._capacity(size)) for size in larger]
+        shapes += [(size, max(capacity, now[1])) for size, capacity in shapes]
+        affordable = [shape for shape in sorted(shapes) if shape[0] * shape[1] <= self.slots]
+        compiled = (s for s in affordable if (self._plan(s[0]), s) in self.model.compiled)
+        if now in affordable:
+            shape = next(itertools.chain(compiled, [now])) if shrink else now
         else:
-            assert self.state is not None
-            self.state = loop.insert(self._resized(self.state, prefilled.capacity), row, prefilled)
-        self.running[row] = (key, request)
+            shape = next(compiled, shapes[0])
+        if shape != now:
+            self._reshape(*shape)
 
-    def advance(self, *, refilling: bool = False) -> list[tuple[int, Completion]]:
-        """Decodes for a while, or if `refilling` until a row ends, and hands over what finished."""
-        assert self.state is not None
-        params, state = self.model.params, self.state
-        has_stops = any(request.options.stop for _, request in self.running.values())
-        max_steps = STEPS_BETWEEN_STOP_CHECKS if has_stops else STEPS_BETWEEN_INTERRUPT_CHECKS
-        state = loop.advance(params, state, max_steps, len(self.running) if refilling else 1)
+    def _reshape(self, rows: int, capacity: int) -> None:
+        params, plan, old = self.model.params, self._plan(rows), self.state
+        self.model.meet((rows, capacity))
+        self.state = idle_state(params, plan, rows, capacity)
+        if not (used := [row for job in self.jobs.values() for row in job.rows]):
+            self.layers = params.empty_cache(rows, capacity).layers
+            return
+        self.layers = moving.select(params, self.layers, used + [0] * (rows - len(used)), capacity)
+        tokens = np.pad(old.tokens[:, :capacity], ((0, 0), (0, max(capacity - old.capacity, 0))))
+        draft = old.draft if plan == old.plan else empty_draft(params, len(tokens), plan)
+        moved = jax.tree.map(lambda x: x[used], old.replace(tokens=tokens, draft=draft))
+        _assign(self.state, slice(len(used)), moved)
+        free = itertools.count()
+        for job in (job for job in self.jobs.values() if job.rows):
+            job.rows = [next(free) for _ in job.rows]
+            self._pair(job)
 
-        tokens, steps, starts, counts, active = jax.device_get(
-            (state.tokens, state.step_of_token, state.prompt_len, state.reply_len, state.active)
-        )
-        finished = []
-        for row, (key, request) in list(self.running.items()):
-            if active[row] and not request.options.stop:
-                continue
-            reply = (row, slice(starts[row], starts[row] + counts[row]))
-            completion = complete(
-                self.model, request, tokens[reply].tolist(), steps[reply].tolist()
-            )
-            if not active[row] or completion.finish_reason == "stop":
-                finished.append((key, completion))
-                del self.running[row]
+    def _pair(self, job: Job) -> None:
+        guidance = self.state.guidance
+        guidance.conditional[job.rows], guidance.unconditional[job.rows] = job.rows[0], job.rows[-1]
+        guidance.scale[job.rows] = job.options.guidance_scale
 
-        busy = np.array([row in self.running for row in range(self.rows)])
-        self.state = state.replace(active=jax.device_put(busy))
-        longest = int((starts + counts)[busy].max(initial=0))
-        self.state = self._resized(self.state, plan.capacity_for(params, longest, self.draft_len))
-        return finished
 
-    def _prefill(self, request: Request) -> DecodeState:
-        params, options, length = self.model.params, request.options, len(request.prompt)
-        tokens = np.zeros((1, plan.capacity_for(params, length, self.draft_len)), np.int32)
-        tokens[0, :length] = request.prompt
-        settings = Settings.create(
-            1,
-            max_new_tokens=min(options.max_new_tokens, params.config.context_len),
-            temperature=options.temperature,
-            top_k=min(options.top_k or 0, params.config.vocab_size),
-            top_p=options.top_p or 1.0,
-            seed=[request.seed],
-        )
-        return prefill(params, tokens, np.array([length], np.int32), settings, self.draft_len)
+def idle_state(params: Params, plan: Plan, rows: int, capacity: int) -> DecodeState:
+    """Rows that are all free, on the host, with no keys and values."""
+    lengths: Any = np.zeros(rows, np.int32)
+    tokens, cache = np.zeros((rows, capacity), np.int32), Cache((), lengths.copy())
+    settings, guidance = Settings.create(rows), Guidance.off(rows)
+    return DecodeState.start(params, plan, tokens, lengths, cache, settings, guidance)
 
-    def _resized(self, state: DecodeState, capacity: int) -> DecodeState:
-        """The state with all our rows, and with at least this capacity."""
-        shape = (self.rows, max(capacity, state.capacity))
-        return state if state.tokens.shape == shape else loop.resize(state, *shape)
+
+def advance_on_device(
+    model: Model, layers: moving.Layers, state: DecodeState, max_steps: int, min_active: int
+) -> tuple[moving.Layers, DecodeState, Emitted]:
+    """Joins the two parts of a state for `advance`, and parts them again. `layers` is donated."""
+    whole = state.replace(cache=state.cache.replace(layers=layers))
+    whole, emitted = loop.advance(model.params, whole, max_steps, min_active)
+    model.compiled.add((state.plan, (len(state.tokens), state.capacity)))
+    return whole.cache.layers, whole.replace(cache=whole.cache.replace(layers=())), emitted
+
+
+def _assign(tree: Any, rows: Any, values: Any) -> None:
+    for array, value in zip(jax.tree.leaves(tree), jax.tree.leaves(values), strict=True):
+        array[rows] = value

@@ -1,17 +1,18 @@
-"""`decode`: any number of prompts through one batch of bounded size."""
+"""`decode` and `stream`: the engine from Python."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from tidar_jax.engine.model import Model
 from tidar_jax.engine.options import DecodeOptions
-from tidar_jax.engine.requests import Completion, Request, make_requests
+from tidar_jax.engine.reply import Chunk, Completion
+from tidar_jax.engine.requests import Request, make_requests
 from tidar_jax.engine.scheduler import Scheduler
 from tidar_jax.errors import validated
 
 
 def decode(model: Model, prompts: Any, **options: Any) -> list[Completion]:
-    """Returns one completion a prompt, in order. A seed gives the same text in every mode.
+    """Returns one completion a prompt, in order. A seed gives the same text in AR and TiDAR mode.
 
     Args:
         model: From `load`.
@@ -24,6 +25,22 @@ def decode(model: Model, prompts: Any, **options: Any) -> list[Completion]:
     return [finished[index] for index in range(len(finished))]
 
 
+def stream(model: Model, prompt: Any, **options: Any) -> Iterator[Chunk]:
+    """Decodes one prompt, and yields what each step adds. The last chunk has the completion.
+
+    No chunk's text holds half a character, or any part of the stop string that ends the reply.
+    """
+    [request] = make_requests(model, [prompt], validated(DecodeOptions, options))
+    scheduler = Scheduler(model, live=True)
+    scheduler.submit(0, request)
+
+    def chunks() -> Iterator[Chunk]:
+        while scheduler.busy:
+            yield from (chunk for _, chunk in scheduler.advance())
+
+    return chunks()  # so that a bad argument raises here, and not at the first chunk
+
+
 def as_finished(model: Model, requests: list[Request]) -> Iterator[tuple[int, Completion]]:
     """Yields each request's index and completion as soon as it ends."""
     scheduler = Scheduler(model)
@@ -31,4 +48,4 @@ def as_finished(model: Model, requests: list[Request]) -> Iterator[tuple[int, Co
     for index, request in sorted(enumerate(requests), key=lambda item: len(item[1].prompt)):
         scheduler.submit(index, request)
     while scheduler.busy:
-        yield from scheduler.advance()
+        yield from ((key, c.completion) for key, c in scheduler.advance() if c.completion)

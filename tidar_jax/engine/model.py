@@ -1,18 +1,25 @@
 """`load`: a model on the device, ready to decode."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
+from tidar_jax.decoding.rows import Shape, compile_between
+from tidar_jax.decoding.state import Plan
 from tidar_jax.engine import runtime
+from tidar_jax.engine.prefixes import Prefixes
+from tidar_jax.errors import validated
 from tidar_jax.kernels import native
 from tidar_jax.model.config import DrafterConfig
 from tidar_jax.model.params import Params, for_decoding, mean_mask, shortlist_weights
+from tidar_jax.model.sharding import MeshSection, make_mesh
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.text.tokenizer import Tokenizer
 
@@ -26,9 +33,33 @@ class Model:
     """Whether it was trained to. Any model decodes exactly in TiDAR mode; only these gain by it."""
     compute_path: str
     """What it runs on, in words."""
+    prefixes: Prefixes = field(default_factory=Prefixes, init=False, repr=False)
+    compiled: set[tuple[Plan, Shape]] = field(default_factory=set, init=False, repr=False)
+    """Each `advance` that has run."""
+    cache_shapes: set[Shape] = field(default_factory=set, init=False, repr=False)
+
+    def meet(self, shape: Shape) -> None:
+        """Compiles the moves to and from a new shape of cache, so that once every shape has been
+        seen, no order of requests compiles anything."""
+        if shape not in self.cache_shapes:
+            self.cache_shapes.add(shape)
+            for other in list(self.cache_shapes):
+                compile_between(self.params, shape, other)
+
+    def with_context(self, context_len: int) -> "Model":
+        """The same model, for texts of at most this many tokens."""
+        config = replace(self.params.config, context_len=context_len)
+        module = self.params.module.clone(config=config)
+        return replace(self, params=self.params.replace(module=module))
 
 
-def load(source: str | Path, *, dtype: Any = None, drafter: str | Path | None = None) -> Model:
+def load(
+    source: str | Path,
+    *,
+    dtype: Any = None,
+    drafter: str | Path | None = None,
+    mesh: Mapping[str, int] | None = None,
+) -> Model:
     """Loads a Hugging Face name or folder, an export, or a run folder.
 
     Args:
@@ -36,12 +67,15 @@ def load(source: str | Path, *, dtype: Any = None, drafter: str | Path | None = 
         dtype: "float32" is the exact mode, and the default on a CPU. "bfloat16" is the default on
             an accelerator.
         drafter: A `drafter.safetensors` trained for this backbone, or the run folder that holds it.
+        mesh: Splits the model over this process's devices, as in training: `{"tensor": 4}`.
     """
-    dtype = runtime.compute_dtype(dtype)
-    return place(read_model(source, drafter), dtype)
+    dtype, devices = runtime.compute_dtype(dtype), None
+    if mesh is not None:
+        devices = make_mesh(**validated(MeshSection, mesh, "mesh.").model_dump())
+    return place(read_model(source, drafter), dtype, devices)
 
 
-def place(stored: StoredModel, dtype: Any) -> Model:
+def place(stored: StoredModel, dtype: Any, mesh: Mesh | None = None) -> Model:
     """Moves a stored model to the device, on the fastest path that fits."""
     runtime.keep_compilations()
     # An untrained mask is used as the backbone is used to: to predict the next token.
@@ -52,12 +86,17 @@ def place(stored: StoredModel, dtype: Any) -> Model:
     if drafter.shortlist is not None:
         weights["shortlist"] = shortlist_weights(stored.backbone, drafter.shortlist)
 
-    cpu_kernels, path = _choose_path(dtype)
-    params = for_decoding(Transformer(stored.config, drafter.config, dtype, cpu_kernels), weights)
+    cpu_kernels, path = _choose_path(dtype, mesh)
+    params = for_decoding(
+        Transformer(stored.config, drafter.config, dtype, cpu_kernels), weights, mesh
+    )
     return Model(params, stored.tokenizer, stored.drafter is not None, f"{path}, {dtype.dtype}")
 
 
-def _choose_path(dtype: Any) -> tuple[bool, str]:
+def _choose_path(dtype: Any, mesh: Mesh | None) -> tuple[bool, str]:
+    if mesh is not None:
+        sizes = " x ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
+        return False, f"XLA on {mesh.size} of {jax.local_devices()[0].device_kind} ({sizes})"
     if not runtime.on_cpu():
         return False, f"XLA on {jax.local_devices()[0].device_kind}"
     if dtype != jnp.float32:

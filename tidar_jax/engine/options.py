@@ -2,19 +2,24 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
+from tidar_jax.decoding.logprobs import MAX_TOP
 from tidar_jax.errors import Section
 
 MAX_DRAFT_LEN = 32
+MAX_STOPS, MAX_STOP_LEN = 64, 1024
+DEFAULT_ENTROPY_BOUND = 0.1
+CachePolicy = Literal["bucketed", "exact", "full"]
+StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LEN)]
 
 
 class DecodeOptions(Section):
-    mode: Literal["tidar", "ar"] | None = Field(
-        default=None, description="tidar or ar; by default tidar if the model can draft"
+    mode: Literal["tidar", "ar", "diffusion"] | None = Field(
+        default=None, description="tidar, ar or diffusion; by default tidar if the model can draft"
     )
     max_new_tokens: int = Field(default=256, ge=1, description="the longest reply")
-    temperature: float = Field(default=0, ge=0, description="0 is greedy")
+    temperature: float = Field(default=0, ge=0, le=1e6, description="0 is greedy")
     top_k: int | None = Field(default=None, ge=0, description="sample from the k likeliest tokens")
     top_p: float | None = Field(
         default=None, gt=0, le=1, description="then from the likeliest that make up this mass"
@@ -22,20 +27,66 @@ class DecodeOptions(Section):
     seed: list[int] | int | None = Field(
         default=None, description="prompt i gets seed + i; fresh if unset"
     )
-    stop: list[Annotated[str, Field(min_length=1)]] = Field(
-        default=[], description="a string that ends the reply"
+    stop: list[StopString] = Field(
+        default=[], max_length=MAX_STOPS, description="a string that ends the reply"
     )
+    logprobs: int | None = Field(
+        default=None,
+        ge=0,
+        le=MAX_TOP,
+        description="report each token's log-probability, and those of this many likeliest",
+    )
+    guidance_scale: float = Field(
+        default=1, ge=-1e3, le=1e3, description="classifier-free guidance; 1 is off"
+    )
+    negative_prompt: Any = Field(
+        default=None, description="what guidance leads away from; by default the last token alone"
+    )
+
     draft_len: int | None = Field(
         default=None, ge=1, le=MAX_DRAFT_LEN, description="K, the anchor included"
     )
     layout: Literal["quadratic"] | None = Field(
         default=None, description="how a step spends its tokens"
     )
-    verify: Literal["coupled"] = Field(
-        default="coupled", description="the rule that accepts drafts"
+    verify: Literal["coupled", "rejection"] = Field(
+        default="coupled", description="the rule that accepts drafts: coupled or rejection"
+    )
+    ar_weight: float = Field(
+        default=1, ge=0, le=1, description="below 1, mixes in the masks' logits: another output"
+    )
+
+    entropy_bound: float | None = Field(
+        default=None, ge=0, description=f"diffusion: nats a pass ({DEFAULT_ENTROPY_BOUND})"
+    )
+    block_len: int | None = Field(
+        default=None, ge=1, le=MAX_DRAFT_LEN, description="diffusion: masks in a block"
+    )
+    max_passes: int | None = Field(
+        default=None, ge=1, description="diffusion: the most passes for a block"
+    )
+
+    cache: CachePolicy = Field(
+        default="bucketed", description="the cache's size: bucketed, exact or full"
+    )
+    reuse_cache: bool = Field(
+        default=True, description="start from the cache of an earlier text that began alike"
     )
 
     @field_validator("stop", mode="before")
     @classmethod
     def _as_list(cls, stop: Any) -> Any:
         return [] if stop is None else [stop] if isinstance(stop, str) else stop
+
+    @model_validator(mode="after")
+    def _check(self) -> "DecodeOptions":
+        if self.mode == "diffusion":
+            if self.verify != "coupled" or self.layout:
+                raise ValueError("verify and layout are not for mode 'diffusion': it has no drafts")
+        else:
+            for name in ("entropy_bound", "block_len", "max_passes"):
+                if getattr(self, name) is not None:
+                    raise ValueError(f"{name} needs mode 'diffusion'")
+        if self.ar_weight < 1 and (self.mode in ("ar", "diffusion") or self.draft_len == 1):
+            raise ValueError("ar_weight needs mode 'tidar', with a draft_len above 1")
+        return self

@@ -1,15 +1,15 @@
-"""The static shapes of a decode: its rows, its cache capacity and its draft length."""
+"""The static shapes of a decode: its plan, its rows and its cache's capacity."""
 
-import math
 import warnings
 
 import jax.numpy as jnp
 
-from tidar_jax.decoding.prefill import headroom
+from tidar_jax.decoding.loop import headroom
+from tidar_jax.decoding.state import Plan
 from tidar_jax.decoding.step import block_len
 from tidar_jax.engine import runtime
 from tidar_jax.engine.model import Model
-from tidar_jax.engine.options import DecodeOptions
+from tidar_jax.engine.options import CachePolicy, DecodeOptions
 from tidar_jax.model.params import Params
 
 MIN_CAPACITY = 512
@@ -23,41 +23,57 @@ def bucket(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
-def capacity_for(params: Params, length: int, draft_len: int) -> int:
-    """The smallest cache bucket in which a row of this length can go on."""
-    room = headroom(params, draft_len)
-    whole_context = 8 * math.ceil((params.config.context_len + room) / 8)
-    return min(max(MIN_CAPACITY, bucket(length + room)), whole_context)
+def capacity_for(params: Params, plan: Plan, policy: CachePolicy, length: int, longest: int) -> int:
+    """The cache for a text that has `length` tokens now, and may come to have `longest`."""
+    room, context = headroom(params, plan), params.config.context_len
+    whole = _round_up(context + room, 64)  # so that most plans share their prefill's program
+    if policy == "exact":
+        return _round_up(min(longest, context) + room, 8)  # fused attention wants it round
+    size = max(MIN_CAPACITY, bucket(length + room))
+    return size if policy == "bucketed" and size < context else whole
 
 
 def slots_in_budget(params: Params) -> int:
     config = params.config
-    numbers = 2 * config.layers * config.kv_heads * config.head_dim
+    shape = (1, 1, config.kv_heads, config.head_dim)
+    where = params.cache_sharding(1)
+    heads = where.shard_shape(shape)[2] if where else config.kv_heads
+    numbers = 2 * config.layers * heads * config.head_dim
     return runtime.cache_budget() // (numbers * jnp.dtype(params.module.dtype).itemsize)
 
 
-def rows_for(params: Params, prompts: int, longest_text: int, draft_len: int = 1) -> int:
-    """A bucket of rows whose cache fits the memory budget even if every row runs to its limit."""
-    fitting = slots_in_budget(params) // capacity_for(params, longest_text, draft_len)
-    most = MAX_ROWS_CPU if runtime.on_cpu() else MAX_ROWS_ACCELERATOR
-    return min(bucket(prompts), max(bucket(fitting + 1) // 2, 1), most)
+def most_rows() -> int:
+    return MAX_ROWS_CPU if runtime.on_cpu() else MAX_ROWS_ACCELERATOR
 
 
-def draft_len_for(model: Model, options: DecodeOptions, rows: int) -> int:
-    """1 for AR. Else the user's K, or the longest trained one that fits the device's free slots."""
+def fixed_plan(model: Model, options: DecodeOptions) -> Plan | None:
+    """The plan that a request must have, or None if its text is the same under any."""
+    if options.mode == "diffusion":
+        trained = model.params.drafting.draft_len
+        return Plan(options.block_len or options.draft_len or trained, diffusion=True)
     wanted = model.can_draft or options.draft_len or options.layout
     if options.mode == "ar" or not (options.mode or wanted):
-        return 1
+        return Plan(1)
     if not model.can_draft:
         warnings.warn(
             "this model is not trained to draft: TiDAR mode is still exact, but slower than AR",
             stacklevel=1,  # one place, so that Python shows it once
         )
     if options.draft_len:
-        return options.draft_len
-    params = model.params
+        return Plan(options.draft_len)
+    if options.verify == "rejection" or options.ar_weight < 1:
+        return best_plan(model.params, rows=1)  # its text must not depend on its neighbours
+    return None
+
+
+def best_plan(params: Params, rows: int) -> Plan:
+    """The longest trained K that fits the device's free slots."""
     mask_cost = 1 - params.drafting.entry_layer / params.config.layers
     free = FREE_SLOTS_CPU if runtime.on_cpu() else FREE_SLOTS_ACCELERATOR
     trained = range(2, params.drafting.draft_len + 1)
     fitting = [k for k in trained if rows * k * (1 + mask_cost * block_len(params, k)) <= free]
-    return max(fitting, default=2)
+    return Plan(max(fitting, default=2))
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple

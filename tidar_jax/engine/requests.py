@@ -1,19 +1,19 @@
-"""From the caller's prompts to requests, and from finished rows to completions."""
+"""From the caller's prompts and options to requests that the model can honour."""
 
 import numbers
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
+from tidar_jax.decoding.tokens import check_diffusion
 from tidar_jax.engine.model import Model
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.errors import UsageError
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.text.chat import Messages
-from tidar_jax.text.stop import cut_at_stop
 from tidar_jax.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Messages
@@ -31,17 +31,8 @@ class Request:
     prompt: np.ndarray
     options: DecodeOptions
     seed: int
-
-
-@dataclass(frozen=True)
-class Completion:
-    text: str
-    """Without the end token or stop string. Empty for a model with no tokenizer."""
-    token_ids: list[int]
-    """With the end token, or the token that completed the stop string."""
-    finish_reason: Literal["stop", "length"]
-    steps: int
-    """Full-depth forward passes after the prefill."""
+    unconditional: np.ndarray | None = None
+    """With guidance: the negative prompt, or the prompt's last token."""
 
 
 def make_requests(model: Model, prompts: Any, options: DecodeOptions) -> list[Request]:
@@ -53,6 +44,7 @@ def make_requests(model: Model, prompts: Any, options: DecodeOptions) -> list[Re
     if len(seeds) != len(prompts):
         raise UsageError(f"seed has {len(seeds)} values for {len(prompts)} prompts")
 
+    check_options(model, options)
     requests = []
     for index, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True)):
         try:
@@ -63,9 +55,29 @@ def make_requests(model: Model, prompts: Any, options: DecodeOptions) -> list[Re
 
 
 def make_request(model: Model, prompt: Any, options: DecodeOptions, seed: int) -> Request:
+    negative = check_options(model, options)
+    tokens = encode(prompt, model.tokenizer, model.params.config)
+    unconditional = tokens[-1:] if negative is None else negative
+    return Request(tokens, options, seed, None if options.guidance_scale == 1 else unconditional)
+
+
+def check_options(model: Model, options: DecodeOptions) -> np.ndarray | None:
+    """Refuses what this model cannot do. Returns the negative prompt's tokens, if it has any."""
     if options.stop and model.tokenizer is None:
         raise UsageError("stop needs a tokenizer, and this model has none")
-    return Request(encode(prompt, model.tokenizer, model.params.config), options, seed)
+    if options.mode == "diffusion":
+        check_diffusion(model.params)
+    if options.ar_weight < 1 and model.params.drafting.shift:
+        raise UsageError(
+            "ar_weight needs a model of the joint recipe, whose masks also predict the anchor"
+        )
+    negative = options.negative_prompt
+    if negative is None or (isinstance(negative, str | list) and not negative):
+        return None
+    try:
+        return encode(negative, model.tokenizer, model.params.config)
+    except UsageError as error:
+        raise UsageError(f"negative_prompt: {error}") from None
 
 
 def encode(
@@ -85,22 +97,6 @@ def encode(
     if not 0 <= min(prompt) <= max(prompt) < config.vocab_size:
         raise UsageError(f"token ids must be from 0 to {config.vocab_size - 1}")
     return np.array(prompt, np.int32)
-
-
-def complete(
-    model: Model, request: Request, token_ids: list[int], step_of_token: list[int]
-) -> Completion:
-    """The completion that these tokens make, cut at a stop string if they hold one."""
-    stopped = bool(token_ids) and token_ids[-1] in model.params.config.end_tokens
-    text = ""
-    if model.tokenizer:
-        spoken = token_ids[:-1] if stopped else token_ids
-        if cut := cut_at_stop(model.tokenizer, spoken, request.options.stop):
-            (token_ids, text), stopped = cut, True
-        else:
-            text = model.tokenizer.decode(spoken)
-    steps = step_of_token[len(token_ids) - 1] if token_ids else 0
-    return Completion(text, token_ids, "stop" if stopped else "length", steps)
 
 
 def _tokenize(tokenizer: Tokenizer | None, prompt: Any, most: int) -> list[int]:

@@ -1,73 +1,113 @@
-"""The queue before the batch: requests come at any time, each with its own options."""
+"""The one engine under `decode`, `stream`, batch files and HTTP: prefill, insert, advance."""
 
-import itertools
-from collections import OrderedDict
-from collections.abc import Iterator
+import math
+from collections import Counter, OrderedDict
+from collections.abc import Hashable
+from typing import Any
 
-from tidar_jax.engine import plan
+from tidar_jax.decoding.loop import HISTORY
+from tidar_jax.decoding.prefill import chunk_len
+from tidar_jax.decoding.state import Plan
+from tidar_jax.engine import plan as plans
 from tidar_jax.engine.batch import Batch
+from tidar_jax.engine.job import Job
 from tidar_jax.engine.model import Model
-from tidar_jax.engine.requests import Completion, Request
+from tidar_jax.engine.reply import Chunk
+from tidar_jax.engine.requests import Request
 
-LOOKAHEAD = 4 * plan.MAX_ROWS_ACCELERATOR
-"""Only this many waiting requests are looked at, so that a long queue costs a step nothing."""
+# Stop strings are found on the host. Tokens decoded past one are thrown away.
+STEPS_BETWEEN_STOP_CHECKS = 8
+CHUNKS_BETWEEN_LIVE_STEPS, CHUNKS_BETWEEN_INTERRUPT_CHECKS = 2, 16
 
 
 class Scheduler:
-    """Runs one batch at a time, and gives each free row to the oldest request that suits it.
+    """Admits requests in order, as rows and memory allow. Each plan's batch takes its turn."""
 
-    A request suits the batch if it wants its draft length, and if a cache of that many rows could
-    hold its longest reply. The others wait until the batch is empty, and get one of their own.
-    """
+    def __init__(self, model: Model, *, live: bool = False, max_rows: int | None = None) -> None:
+        """If someone is watching (`live`), each turn is one step and a little prefill. Otherwise
+        the rows are filled first, which is the faster in all."""
+        self.model, self.live, self.max_rows = model, live, max_rows or plans.most_rows()
+        self.slots = plans.slots_in_budget(model.params)
+        self.waiting: OrderedDict[Hashable, Request] = OrderedDict()
+        self.next: Job | None = None
+        """The head of the queue: in its prefill, or waiting for room."""
+        self.batches: dict[Plan | None, Batch] = {}
+        self.tokens: Counter[str] = Counter()
+        """Of prompts: those `prefilled`, and those `reused`."""
 
-    def __init__(self, model: Model) -> None:
-        self.model = model
-        self.waiting: OrderedDict[int, Request] = OrderedDict()
-        self.batch: Batch | None = None
-        self.largest_capacity = 0
+    @property
+    def queued(self) -> int:
+        return len(self.waiting) + bool(self.next)
+
+    @property
+    def rows_in_use(self) -> int:
+        return sum(batch.rows_in_use for batch in self.batches.values())
 
     @property
     def busy(self) -> bool:
-        return bool(self.waiting or (self.batch and self.batch.running))
+        return bool(self.queued or self.batches)
 
-    def submit(self, key: int, request: Request) -> None:
+    def submit(self, key: Hashable, request: Request) -> None:
         self.waiting[key] = request
 
-    def advance(self) -> list[tuple[int, Completion]]:
-        """Decodes for a while, and returns what finished, by key. Call it while `busy`."""
-        running = self.batch and self.batch.running
-        batch = self.batch if self.batch and running else self._new_batch()
-        free, suited = batch.rows - len(batch.running), []
-        # A batch that is smaller than the queue now calls for is left to run out.
-        if not running or batch.rows >= self._rows():
-            suiting = (key for key, request in self._front() if self._suits(request, batch))
-            suited = list(itertools.islice(suiting, free + 1))
-        for key in suited[:free]:
-            batch.add(key, self.waiting.pop(key))
-        return batch.advance(refilling=len(suited) > free)
+    def cancel(self, key: Hashable) -> None:
+        """Forgets a request, wherever it is. One that has ended is no error."""
+        self.waiting.pop(key, None)
+        if self.next and self.next.key == key:
+            self.next = None
+        for batch in self.batches.values():
+            if key in batch.jobs:
+                batch.remove(key)
+        self._drop_empty()
 
-    def _new_batch(self) -> Batch:
-        self.batch = None  # its cache must not count against the next one's memory
-        params, oldest, rows = self.model.params, next(iter(self.waiting.values())), self._rows()
-        self.batch = Batch(self.model, rows, plan.draft_len_for(self.model, oldest.options, rows))
-        needed = plan.capacity_for(params, _longest_text(oldest), self.batch.draft_len)
-        self.largest_capacity = max(needed, plan.slots_in_budget(params) // rows)
-        return self.batch
+    def clear(self) -> None:
+        self.waiting, self.next, self.batches = OrderedDict(), None, {}
 
-    def _front(self) -> Iterator[tuple[int, Request]]:
-        return itertools.islice(self.waiting.items(), LOOKAHEAD)
+    def advance(self) -> list[tuple[Any, Chunk]]:
+        """Takes a turn, and returns what the replies gained, by key. Call it while `busy`."""
+        more_fit = self._admit()
+        if more_fit and not self.live:
+            return []
+        chunks = []
+        for batch in self.batches.values():
+            has_stops = any(job.options.stop for job in batch.jobs.values())
+            steps = 1 if self.live else STEPS_BETWEEN_STOP_CHECKS if has_stops else HISTORY
+            chunks += batch.advance(steps, refilling=bool(self.queued))
+        self._drop_empty()
+        return chunks
 
-    def _rows(self) -> int:
-        front = [request for _, request in self._front()]
-        longest = max(map(_longest_text, front), default=1)
-        draft_len = max((request.options.draft_len or 1 for request in front), default=1)
-        return plan.rows_for(self.model.params, max(len(front), 1), longest, draft_len)
+    def _admit(self) -> bool:
+        """Prefills and inserts for a while. Returns whether there is room to go on."""
+        chunks = CHUNKS_BETWEEN_LIVE_STEPS if self.live else CHUNKS_BETWEEN_INTERRUPT_CHECKS
+        while self.queued:
+            job = self.next = self.next or Job(self.model, *self.waiting.popitem(last=False))
+            if not (job.caches or self._fits(job)):
+                return False
+            if not chunks:
+                return True
+            read, reused = job.prefill(chunks)
+            chunks = max(chunks - math.ceil(read / chunk_len(self.model.params)), 0)
+            self.tokens.update(prefilled=read, reused=reused)
+            if job.prefilled:
+                new = Batch(self.model, job.fixed_plan, self.slots)
+                self.batches.setdefault(job.fixed_plan, new).add(job)
+                self.next = None
+        return False
 
-    def _suits(self, request: Request, batch: Batch) -> bool:
-        capacity = plan.capacity_for(self.model.params, _longest_text(request), batch.draft_len)
-        wanted = plan.draft_len_for(self.model, request.options, batch.rows)
-        return wanted == batch.draft_len and capacity <= self.largest_capacity
+    def _fits(self, job: Job) -> bool:
+        """Whether the caches would stay in the budget if every reply ran to its limit."""
+        if not self.batches:
+            return True
+        if self.rows_in_use + len(job.contexts) > self.max_rows:
+            return False
+        own = self.batches.get(job.fixed_plan)
+        others = [batch for batch in self.batches.values() if batch is not own]
+        needed = sum(max(b.state.tokens.size, _slots([*b.jobs.values()])) for b in others)
+        return needed + _slots([job, *(own.jobs.values() if own else ())]) <= self.slots
+
+    def _drop_empty(self) -> None:
+        self.batches = {plan: b for plan, b in self.batches.items() if b.jobs}
 
 
-def _longest_text(request: Request) -> int:
-    return len(request.prompt) + request.options.max_new_tokens
+def _slots(jobs: list[Job]) -> int:
+    return plans.bucket(sum(len(job.contexts) for job in jobs)) * max(job.reserved for job in jobs)

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
+from tidar_jax.model.arrays import AnyArray
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.layout import Layout
 
@@ -41,15 +42,17 @@ class LayerCache(struct.PyTreeNode):
 class Cache(struct.PyTreeNode):
     layers: tuple[LayerCache | None, ...]
     """None for a layer that the pass skips."""
-    length: Int[Array, " batch"]
+    length: Int[AnyArray, " batch"]
 
     @classmethod
-    def empty(cls, config: BackboneConfig, batch: int, capacity: int, dtype: Any) -> "Cache":
-        shape = (batch, capacity, config.kv_heads, config.head_dim)
-        layers = tuple(
-            LayerCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
-            for _ in range(config.layers)
-        )
+    def empty(
+        cls, config: BackboneConfig, batch: int, capacity: int, dtype: Any, where: Any = None
+    ) -> "Cache":
+        def zeros() -> Array:
+            shape = (batch, capacity, config.kv_heads, config.head_dim)
+            return jnp.zeros(shape, dtype, device=where)
+
+        layers = tuple(LayerCache(zeros(), zeros()) for _ in range(config.layers))
         return cls(layers, jnp.zeros(batch, jnp.int32))
 
     @property

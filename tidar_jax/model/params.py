@@ -2,14 +2,18 @@
 
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int
 
 from tidar_jax.kernels.matmul import Matrix, pack
 from tidar_jax.model import layout as layouts
+from tidar_jax.model import sharding
 from tidar_jax.model.cache import Cache
 from tidar_jax.model.config import BackboneConfig, DrafterConfig
 from tidar_jax.model.transformer import Logits, Output, States, Transformer, read_out
@@ -20,6 +24,8 @@ class Params(struct.PyTreeNode):
     module: Transformer = struct.field(pytree_node=False)
     weights: Weights
     """`backbone`, `drafter` and, for a reduced draft vocabulary, `shortlist`."""
+    mesh: Mesh | None = struct.field(pytree_node=False, default=None)
+    """For decoding on several devices. Training enters its mesh itself."""
 
     @property
     def config(self) -> BackboneConfig:
@@ -54,7 +60,11 @@ class Params(struct.PyTreeNode):
         cache: Cache | None = None,
         entry_states: Array | None = None,
     ) -> Output:
-        return self._apply("__call__", tokens, layout, cache, entry_states)
+        if self.mesh is None:
+            return self._apply("__call__", tokens, layout, cache, entry_states)
+        rules = sharding.rules(self.mesh, self.module, len(tokens))
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh), nn.logical_axis_rules(rules):
+            return self._apply("__call__", tokens, layout, cache, entry_states)
 
     def logits(self, hidden: States) -> Logits:
         """A clean token's prediction of the next one."""
@@ -68,7 +78,15 @@ class Params(struct.PyTreeNode):
         return read_out(self.draft_states(hidden, previous), self.draft_readout)
 
     def empty_cache(self, batch: int, capacity: int) -> Cache:
-        return Cache.empty(self.config, batch, capacity, self.module.dtype)
+        where = self.cache_sharding(batch)
+        return Cache.empty(self.config, batch, capacity, self.module.dtype, where)
+
+    def cache_sharding(self, batch: int) -> NamedSharding | None:
+        if self.mesh is None:
+            return None
+        rules = sharding.rules(self.mesh, self.module, batch)
+        axes = nn.logical_to_mesh_axes(("batch", None, "heads", None), rules)
+        return NamedSharding(self.mesh, axes or PartitionSpec())
 
     def _apply(self, method: str, *args: Any) -> Any:
         return self.module.apply({"params": self.weights}, *args, method=method)
@@ -96,12 +114,24 @@ def shortlist_weights(backbone: Weights, token_ids: np.ndarray) -> Weights:
     return {"token_ids": token_ids.astype(np.int32), "readout": readout[token_ids]}
 
 
-def for_decoding(module: Transformer, weights: Weights) -> Params:
+def for_decoding(module: Transformer, weights: Weights, mesh: Mesh | None = None) -> Params:
     """Puts host weights on the device, in the form that the module's path reads fastest."""
 
-    def place(weight: np.ndarray) -> Any:
-        if weight.ndim == 2:
-            return pack(weight) if module.cpu_kernels else jnp.asarray(weight, module.dtype)
-        return jnp.asarray(weight, None if weight.dtype == np.int32 else jnp.float32)
+    def dtype_of(weight: np.ndarray) -> Any:
+        return module.dtype if weight.ndim == 2 else "i4" if weight.dtype == np.int32 else "f4"
 
-    return Params(module, jax.tree.map(place, weights))
+    def place(weight: np.ndarray) -> Any:
+        packed = weight.ndim == 2 and module.cpu_kernels
+        return pack(weight) if packed else jnp.asarray(weight, dtype_of(weight))
+
+    if mesh is None:
+        return Params(module, jax.tree.map(place, weights))
+
+    with sharding.on_mesh(mesh, module):
+        shapes = flatten_dict(sharding.sharded_shapes(weight_shapes(module), mesh))
+    shards = {}
+    for path, weight in flatten_dict(weights).items():
+        where = shapes[path].sharding if path in shapes else sharding.replicated(mesh)
+        like = jax.ShapeDtypeStruct(weight.shape, dtype_of(weight), sharding=where)
+        shards[path] = sharding.put(weight, like)
+    return Params(module, unflatten_dict(shards), mesh)

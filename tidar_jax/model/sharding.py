@@ -11,12 +11,18 @@ import jax
 import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from pydantic import Field
 
-from tidar_jax.errors import UsageError
+from tidar_jax.errors import Section, UsageError
 from tidar_jax.model.transformer import Transformer
 
 log = logging.getLogger(__name__)
 BATCH_AXES = ("data", "fsdp")
+
+
+class MeshSection(Section):
+    fsdp: int = Field(default=1, ge=1)
+    tensor: int = Field(default=1, ge=1)
 
 
 def make_mesh(fsdp: int, tensor: int) -> Mesh:
@@ -50,23 +56,36 @@ def arrange(devices: list[Any], fsdp: int, tensor: int) -> np.ndarray:
 @contextlib.contextmanager
 def on_mesh(mesh: Mesh, module: Transformer) -> Iterator[None]:
     """Maps logical axes to mesh axes. A size that does not divide is replicated, with a notice."""
+    for _, axis, what, size in _table(module):
+        if size % mesh.shape[axis]:
+            notice = "mesh.%s %d does not divide the %s (%d), so that dimension is replicated"
+            log.warning(notice, axis, mesh.shape[axis], what, size)
+    with jax.set_mesh(mesh), nn.logical_axis_rules(rules(mesh, module)):
+        yield
+
+
+def rules(mesh: Mesh, module: Transformer, batch: int = 0) -> list[tuple[str, Any]]:
+    """A decode's batch may be too small to split. Every device then works on all of its rows."""
+    split = [(name, axis) for name, axis, _, size in _table(module) if not size % mesh.shape[axis]]
+    return split if batch % (mesh.size // mesh.shape["tensor"]) else [("batch", BATCH_AXES), *split]
+
+
+def _table(module: Transformer) -> list[tuple[str, str, str, int]]:
     config = module.config
-    table = (
+    return [
         ("embed", "fsdp", "width", config.width),
         ("heads", "tensor", "KV heads", config.kv_heads),
         ("mlp", "tensor", "MLP width", config.mlp_width),
         ("vocab", "tensor", "vocabulary", config.vocab_size),
         ("draft_head", "tensor", "drafter's head width", module.drafting.head_width),
+    ]
+
+
+def put(weight: np.ndarray, like: Any) -> jax.Array:
+    """Sends each device its own shard of a host array."""
+    return jax.make_array_from_callback(
+        like.shape, like.sharding, lambda shard: weight[shard].astype(like.dtype)
     )
-    rules: list[tuple[str, Any]] = [("batch", BATCH_AXES)]
-    for logical, axis, what, size in table:
-        if size % mesh.shape[axis]:
-            notice = "mesh.%s %d does not divide the %s (%d), so that dimension is replicated"
-            log.warning(notice, axis, mesh.shape[axis], what, size)
-        else:
-            rules.append((logical, axis))
-    with jax.set_mesh(mesh), nn.logical_axis_rules(rules):
-        yield
 
 
 def sharded_shapes(boxed: Any, mesh: Mesh) -> Any:

@@ -1,18 +1,18 @@
 """Decodes a file of prompts into a file of results, in order and in bounded memory."""
 
-import dataclasses
 import itertools
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tidar_jax.engine.model import Model
-from tidar_jax.engine.scheduler import LOOKAHEAD, Scheduler
+from tidar_jax.engine.plan import MAX_ROWS_ACCELERATOR
+from tidar_jax.engine.scheduler import Scheduler
 from tidar_jax.progress import progress
 from tidar_jax.serving.batch_output import Output
-from tidar_jax.serving.batch_rows import RowParser, read_lines
+from tidar_jax.serving.batch_rows import RowParser, read_lines, result_row
 
-WINDOW = LOOKAHEAD
+WINDOW = 4 * MAX_ROWS_ACCELERATOR
 """The most rows that are read and not yet written."""
 
 
@@ -42,8 +42,10 @@ def decode_file(model: Model, source: Path, output: Output, options: dict[str, A
                     scheduler.submit(index, request)
             if not unwritten:
                 break
-            for index, completion in scheduler.advance() if scheduler.busy else ():
-                unwritten[index] |= dataclasses.asdict(completion)
+            for index, chunk in scheduler.advance():
+                if not (completion := chunk.completion):
+                    continue
+                unwritten[index] |= result_row(completion)
                 tokens, steps = tokens + len(completion.token_ids), steps + completion.steps
                 stepped_tokens += len(completion.token_ids[1:])
             while unwritten.get(output.rows, {}).keys() & {"steps", "error"}:

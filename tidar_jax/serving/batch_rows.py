@@ -10,6 +10,7 @@ from typing import Any
 from tidar_jax import files
 from tidar_jax.engine.model import Model
 from tidar_jax.engine.options import DecodeOptions
+from tidar_jax.engine.reply import Completion
 from tidar_jax.engine.requests import Request, make_request
 from tidar_jax.errors import UsageError, validated
 
@@ -29,6 +30,13 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
         for number, line in enumerate(file, 1):
             if line.strip():
                 yield number, line.removesuffix("\n")
+
+
+def result_row(completion: Completion) -> dict[str, Any]:
+    row = {key: getattr(completion, key) for key in RESULT_KEYS if key != "error"}
+    if completion.logprobs is not None:
+        row["logprobs"] = [entry._asdict() for entry in completion.logprobs]
+    return row
 
 
 class RowParser:

@@ -100,7 +100,7 @@ def write_answers(
 
 
 def _options(config: TrainConfig, index: int) -> DecodeOptions:
-    """The sampled answers are spread evenly, so that which they are does not depend on the count."""
+    """The sampled answers are spread evenly, and so are the same ones at any count."""
     answers = config.answers
     sampled = int((index + 1) * answers.sampled_share) > int(index * answers.sampled_share)
     temperature = answers.temperature if sampled else 0

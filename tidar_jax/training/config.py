@@ -13,6 +13,7 @@ from tidar_jax.data.sources import Mixture
 from tidar_jax.decoding.copying import LONGEST_MATCH
 from tidar_jax.engine.options import MAX_DRAFT_LEN
 from tidar_jax.errors import Section
+from tidar_jax.model.sharding import MeshSection
 
 MASK_TERMS = (
     "diffusion",
@@ -98,11 +99,6 @@ class AnswersSection(Section):
     sampled_share: float = Field(default=1, ge=0, le=1)
     """The answers that `temperature` applies to. The others are greedy."""
     state_budget_gb: Weight = 8
-
-
-class MeshSection(Section):
-    fsdp: Size = 1
-    tensor: Size = 1
 
 
 class Loss(Section):
@@ -246,6 +242,11 @@ class TrainConfig(Section):
         if self.drafter.shortlist_size or self.drafter.copy_match:
             raise ValueError("drafter.shortlist_size and drafter.copy_match need recipe: drafter")
         for name, stage in self.stages.items():
+            if stage.reveal and self.drafter.head_width:
+                raise ValueError(
+                    f"stages.{name}.reveal needs drafter.head_width 0: "
+                    "in diffusion mode, the token before a mask may not be known"
+                )
             if not (stage.loss.ar or stage.loss.diffusion):
                 raise ValueError(
                     f"stages.{name}.loss needs ar or diffusion: with agreement terms alone, "

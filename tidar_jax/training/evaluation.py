@@ -16,7 +16,8 @@ from jaxtyping import Array
 
 from tidar_jax import hosts
 from tidar_jax.data.packing import empty_row
-from tidar_jax.decoding.state import Settings
+from tidar_jax.decoding.guidance import Guidance
+from tidar_jax.decoding.state import Plan, Settings
 from tidar_jax.decoding.tokens import run_to_end
 from tidar_jax.engine.plan import bucket
 from tidar_jax.model import sharding
@@ -65,10 +66,10 @@ def _decoding_scores(
         for row, prompt in enumerate(part):
             padded[row, : len(prompt)] = prompt
         decoded = _decode(params, padded, lengths, settings.max_new_tokens, draft_len)
-        for start, tokens, steps, count in zip(lengths, *hosts.fetch(decoded), strict=True):
+        for start, tokens, counts in zip(lengths, *hosts.fetch(decoded), strict=True):
             if start:
-                replies.append(tokens[start : start + count].tolist())
-                tokens_of_step.append(np.bincount(steps[start : start + count])[1:])
+                replies.append(tokens[start : start + counts.sum()].tolist())
+                tokens_of_step.append(counts[counts > 0][1:])
 
     every_step = np.concatenate(tokens_of_step)
     if not len(every_step):  # each reply ended with the token from its prefill
@@ -103,7 +104,9 @@ def _ar_loss(params: Params, batch: Batch, chunk: int) -> tuple[Array, Array]:
 @jax.jit(static_argnames=("output_len", "draft_len"))
 def _decode(
     params: Params, tokens: Array, lengths: Array, output_len: int, draft_len: int
-) -> tuple[Array, Array, Array]:
+) -> tuple[Array, Array]:
+    """Each row's text, and how many tokens each of its steps added."""
     greedy = Settings.create(len(lengths), max_new_tokens=output_len)
-    state = run_to_end(params, tokens, lengths, greedy, output_len, draft_len)
-    return state.tokens, state.step_of_token, state.reply_len
+    unguided, plan = Guidance.off(len(lengths)), Plan(draft_len)
+    state, emitted = run_to_end(params, (tokens, lengths), greedy, unguided, output_len, plan)
+    return state.tokens, emitted.count.T

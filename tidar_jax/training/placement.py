@@ -57,13 +57,8 @@ def create(shapes: Weights, given: Weights, module: Transformer, seed: int) -> W
         everything = traverse_util.flatten_dict(nn.unbox(init_weights(module, key)))
         return {path: everything[path] for path in fresh}
 
-    def place(weight: np.ndarray, like: Any) -> jax.Array:
-        return jax.make_array_from_callback(
-            like.shape, like.sharding, lambda shard: weight[shard].astype(like.dtype)
-        )
-
     weights = jax.jit(initialise, out_shardings=fresh)() if fresh else {}
-    weights |= {path: place(on_host[path], wanted[path]) for path in wanted if path not in fresh}
+    weights |= {p: sharding.put(on_host[p], like) for p, like in wanted.items() if p not in fresh}
     return traverse_util.unflatten_dict(weights)
 
 

@@ -1,0 +1,45 @@
+"""Classifier-free guidance. A guided request is two rows of the batch, each with its own context.
+
+Both rows compute the same guided scores and hold the same settings, so they pick the same tokens
+and stay in step with no further care.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Float, Int
+
+from tidar_jax.model.arrays import AnyArray
+
+Scores = Float[Array, "batch tokens vocab"]
+
+
+class Guidance(struct.PyTreeNode):
+    """For each row, the two rows of its request. An unguided row is both."""
+
+    conditional: Int[AnyArray, " batch"]
+    unconditional: Int[AnyArray, " batch"]
+    scale: Float[AnyArray, " batch"]
+
+    @classmethod
+    def off(cls, batch: int) -> "Guidance":
+        own: Any = np.arange(batch, dtype=np.int32)
+        return cls(own, own.copy(), (0 * own + 1).astype(np.float32))
+
+
+def guide(logits: Scores, guidance: Guidance) -> Scores:
+    paired = guidance.conditional != guidance.unconditional
+
+    def guided() -> Scores:
+        logprobs = jax.nn.log_softmax(logits)
+        conditional, unconditional = (
+            logprobs[guidance.conditional],
+            logprobs[guidance.unconditional],
+        )
+        scores = unconditional + guidance.scale[:, None, None] * (conditional - unconditional)
+        return jnp.where(paired[:, None, None], scores, logits)
+
+    return jax.lax.cond(paired.any(), guided, lambda: logits)

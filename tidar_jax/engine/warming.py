@@ -1,0 +1,62 @@
+"""Compiles, ahead of the first request, every program that a scheduler can come to need."""
+
+import itertools
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+from tidar_jax.decoding.rows import Shape
+from tidar_jax.decoding.state import Plan
+from tidar_jax.engine import plan as plans
+from tidar_jax.engine.batch import advance_on_device, idle_state
+from tidar_jax.engine.job import read
+from tidar_jax.engine.options import CachePolicy, DecodeOptions
+from tidar_jax.engine.scheduler import Scheduler
+from tidar_jax.errors import UsageError
+from tidar_jax.model.params import Params
+from tidar_jax.progress import progress
+
+
+def warming(scheduler: Scheduler, options: DecodeOptions) -> Iterator[None]:
+    """For requests of any length and settings, with this mode, draft length and cache policy.
+
+    It yields after each program, so that the caller may give up.
+    """
+    model, params = scheduler.model, scheduler.model.params
+    for plan, shape in progress(_programs(scheduler, options), "Warming up", None):
+        model.meet(shape)
+        layers = params.empty_cache(*shape).layers
+        if plan:
+            done = advance_on_device(model, layers, idle_state(params, plan, *shape), 0, 1)
+        else:
+            done = read(params, layers, np.zeros(shape[1], np.int32), 0, 0)
+        jax.block_until_ready(done)
+        yield
+
+
+def check_warmable(options: DecodeOptions) -> None:
+    if options.cache == "exact":
+        raise UsageError("cache: exact compiles for each length, so it cannot be warmed up")
+
+
+def _programs(scheduler: Scheduler, options: DecodeOptions) -> list[tuple[Plan | None, Shape]]:
+    """The plan and shape of each `advance` and, with no plan, of each `prefill`."""
+    check_warmable(options)
+    params, fixed = scheduler.model.params, plans.fixed_plan(scheduler.model, options)
+    alone = fixed or plans.best_plan(params, rows=1)
+    programs = [(None, (1, size)) for size in _capacities(params, alone, options.cache)]
+    steps: list[tuple[Plan | None, Shape]] = []
+    for shift in range(plans.bucket(max(scheduler.max_rows, 2)).bit_length()):
+        rows = 1 << shift
+        # Rejection and logit mixing keep the plan of one row in a batch of any size.
+        for plan in sorted({alone, fixed or plans.best_plan(params, rows)}):
+            sizes = _capacities(params, plan, options.cache)
+            fitting = [size for size in sizes if rows <= 2 or rows * size <= scheduler.slots]
+            steps += zip(itertools.repeat(plan), ((rows, size) for size in fitting))
+    return [*programs, *steps]
+
+
+def _capacities(params: Params, plan: Plan, policy: CachePolicy) -> list[int]:
+    lengths = range(1, params.config.context_len + 1)
+    return sorted({plans.capacity_for(params, plan, policy, length, length) for length in lengths})
