@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import special
 
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.data.encoding import encode
@@ -38,13 +39,13 @@ def require(present, reason):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
-def random_params(drafting):
+def random_params(drafting, config=TINY):
     """Every weight is random, also those that start at zero, so that each one matters."""
-    module, rng = Transformer(TINY, drafting), np.random.default_rng(0)
+    module, rng = Transformer(config, drafting), np.random.default_rng(0)
     shapes = nn.unbox(jax.eval_shape(lambda: init_weights(module, jax.random.key(0))))
     weights = jax.tree.map(lambda s: rng.normal(s.ndim == 1, 0.2, s.shape).astype("f4"), shapes)
     if size := drafting.shortlist_size:
-        shortlist = rng.permutation(TINY.vocab_size)[:size]
+        shortlist = rng.permutation(config.vocab_size)[:size]
         weights["shortlist"] = shortlist_weights(weights["backbone"], shortlist)
     return Params(module, jax.tree.map(jnp.asarray, weights))
 
@@ -54,6 +55,16 @@ def causal_logits(params, tokens):
     """One plain pass, with no cache and no masks."""
     layout = layouts.causal(jnp.zeros(1, jnp.int32), len(tokens))
     return params.logits(params.forward(tokens[None], layout).hidden[0])
+
+
+def law(logits, temperature, top_k, top_p):
+    """The filtered distribution, by sorting."""
+    order = np.argsort(-logits)[: top_k or None]
+    mass = special.softmax(logits[order].astype(np.float64) / temperature)
+    kept = np.cumsum(mass) - mass < top_p
+    probabilities = np.zeros(len(logits))
+    probabilities[order[kept]] = mass[kept] / mass[kept].sum()
+    return probabilities
 
 
 def story_prompts(model, count):

@@ -2,20 +2,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import special, stats
+from scipy import stats
 
+from tests.support import law
 from tidar_jax import Settings
 from tidar_jax.decoding.sampling import gumbel, keep_top, sample
-
-
-def law(logits, temperature, top_k, top_p):
-    """The filtered distribution, by sorting."""
-    order = np.argsort(-logits)[: top_k or None]
-    mass = special.softmax(logits[order].astype(np.float64) / temperature)
-    kept = np.cumsum(mass) - mass < top_p
-    probabilities = np.zeros(len(logits))
-    probabilities[order[kept]] = mass[kept] / mass[kept].sum()
-    return probabilities
 
 
 def test_filters_equal_sorting_with_settings_for_each_row():

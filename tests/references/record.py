@@ -1,4 +1,4 @@
-"""Records what transformers computes, for tests/checkpoints to compare with.
+"""Records what transformers computes, for the tests to compare with.
 
 pip install torch transformers && python tests/references/record.py
 """
@@ -45,13 +45,21 @@ TINY = {
 
 def record(name, model, prompt, vocabulary_stride=1):
     ids = torch.tensor([prompt])
-    greedy = model.generate(
-        ids, attention_mask=torch.ones_like(ids), max_new_tokens=32, do_sample=False
-    )
+    negative = ids[:, 3:14]
+
+    def reply(**options):
+        text = model.generate(
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=32, do_sample=False, **options
+        )
+        return text[0, len(prompt) :]
+
     tensors = {
         "prompt": ids[0],
         "logits": model(ids).logits[0, :, ::vocabulary_stride].contiguous(),
-        "greedy": greedy[0, len(prompt) :],
+        "greedy": reply(),
+        "guided": reply(guidance_scale=2.5),
+        "negative_prompt": negative[0].clone(),
+        "guided_away": reply(guidance_scale=2.5, negative_prompt_ids=negative),
     }
     save_file(tensors, HERE / f"{name}.safetensors")
 

@@ -1,0 +1,74 @@
+"""Both verifiers must sample AR's law. With six tokens, that of a whole reply can be written out."""
+
+import dataclasses
+import functools
+import itertools
+
+import numpy as np
+import pytest
+from scipy import special, stats
+
+from tests.support import TINY, causal_logits, law, random_params
+from tidar_jax import Settings, decode_tokens
+from tidar_jax.decoding import verification
+from tidar_jax.model.config import DrafterConfig
+
+VOCABULARY, ROWS = 6, 4000
+PROMPT, NEGATIVE = [1, 2, 3, 1, 4, 1], [5, 0]
+REPLIES = list(itertools.product(range(VOCABULARY), repeat=3))
+FILTERS = [(1.0, 0, 1.0), (1.5, 4, 0.9)]
+# Its drafts come from a head over a shortlist, or are copied: each has a q of its own.
+DRAFTER = DrafterConfig(
+    3, shift=1, entry_layer=1, adapter_rank=2, head_width=8, shortlist_size=5, copy_match=2
+)
+
+
+@pytest.fixture(scope="module")
+def params():
+    return random_params(DRAFTER, dataclasses.replace(TINY, vocab_size=VOCABULARY))
+
+
+def exact_law(params, filters, scale):
+    @functools.cache
+    def after(start):
+        texts = [context + list(start) for context in (PROMPT, NEGATIVE)]
+        with_prompt, without = (
+            special.log_softmax(causal_logits(params, np.resize(text, 8))[len(text) - 1])
+            for text in texts
+        )
+        return law(without + (scale or 1) * (with_prompt - without), *filters)
+
+    return np.array([np.prod([after(reply[:i])[reply[i]] for i in range(3)]) for reply in REPLIES])
+
+
+def fit(params, filters, *, rejection, scale=None, rows=ROWS):
+    """The p-value of the decoded replies under the exact law."""
+    temperature, top_k, top_p = filters
+    settings = Settings.create(
+        rows, temperature=temperature, top_k=top_k, top_p=top_p, rejection=rejection
+    )
+    prompts, negative = ((np.tile(t, (rows, 1)), np.full(rows, len(t))) for t in (PROMPT, NEGATIVE))
+    guided = {"guidance_scale": scale, "negative": negative} if scale else {}
+    replies, _, steps = decode_tokens(params, *prompts, settings, output_len=3, **guided)
+    assert 0.1 < np.mean(np.asarray(steps) == 1) < 0.9  # drafts both stand and fall
+
+    seen = np.bincount(np.ravel_multi_index(replies.T, [VOCABULARY] * 3), minlength=len(REPLIES))
+    expected = rows * exact_law(params, filters, scale)
+    assert not seen[expected == 0].any()
+    cells = np.where(expected < 5, expected.argmax(), np.arange(len(REPLIES)))  # pools rare ones
+    seen, expected = (np.bincount(cells, counts)[np.unique(cells)] for counts in (seen, expected))
+    assert len(seen) > 10
+    return stats.chisquare(seen, expected).pvalue
+
+
+@pytest.mark.parametrize("rejection", [False, True])
+@pytest.mark.parametrize("filters", FILTERS)
+@pytest.mark.parametrize("scale", [None, 1.5])
+def test_three_tokens_follow_the_exact_joint_law(params, filters, rejection, scale):
+    assert fit(params, filters, rejection=rejection, scale=scale) > 1e-3
+
+
+def test_that_test_fails_if_the_residual_is_p(params, monkeypatch):
+    monkeypatch.setattr(verification, "residual", lambda p, q: p)
+    for filters in FILTERS:  # with a batch size of its own, so that it is traced afresh
+        assert fit(params, filters, rejection=True, rows=ROWS + 1) < 1e-6
