@@ -74,6 +74,9 @@ def test_the_train_launcher_reports_a_mistake_in_one_line():
         ("serve --model . --prompt a --top-p 2", "top_p"),
         ("serve --model . --prompt a --dtype int8", "dtype"),
         ("serve --model . --prompt a --temprature 1", "temprature"),
+        ("serve --model . --prompt a --port 80", "--port needs --http"),
+        ("serve --model . --http --cache exact", "cannot be warmed up"),
+        ("serve --model . --http --trace", "--trace needs"),
         ("bench decode --limit 0", "--limit"),
     ],
 )

@@ -1,0 +1,50 @@
+"""Decoding on four devices. The test runs this file as a script, in a process that has them."""
+
+import json
+import os
+import subprocess
+import sys
+
+import jax
+import pytest
+
+import tidar_jax
+from tests.support import ROOT, story_prompts, traces
+
+OPTIONS = [
+    {"draft_len": 3},
+    {"draft_len": 3, "temperature": 0.8, "top_p": 0.9, "guidance_scale": 1.5},
+]
+
+
+def replies(model):
+    prompts = story_prompts(model, 3)
+    batches = [tidar_jax.decode(model, prompts, max_new_tokens=20, seed=1, **o) for o in OPTIONS]
+    return [[reply.token_ids, reply.steps] for batch in batches for reply in batch]
+
+
+@pytest.mark.parametrize("recipe", ["joint", "drafter"])
+def test_four_devices_give_the_tokens_of_one(recipe, request):
+    run, model = (request.getfixturevalue(f"{recipe}_{name}") for name in ("run", "model"))
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
+    command = [sys.executable, "-m", "tests.engine.test_mesh", run]
+    report = json.loads(subprocess.check_output(command, env=environment, cwd=ROOT))
+    assert report["replies"] == replies(model)
+    assert report["gate shard"] == [64, 32] and report["kv heads a device"] == 1
+    assert report["compiled again"] == 0
+
+
+if __name__ == "__main__":
+    model = tidar_jax.load(sys.argv[1], dtype="float32", mesh={"fsdp": 2, "tensor": 2})
+    first = replies(model)
+    with traces() as compiled:
+        assert replies(model) == first
+    gate = model.params.weights["backbone"]["layer_0"]["gate"]
+    keys = jax.tree.leaves(model.prefixes.kept[0].layers)[0]
+    report = {
+        "replies": first,
+        "gate shard": gate.addressable_shards[0].data.shape,
+        "kv heads a device": keys.addressable_shards[0].data.shape[2],
+        "compiled again": len(compiled),
+    }
+    print(json.dumps(report))
