@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 
 from tidar_jax import Completion
-from tidar_jax.bench.decode import Lap, summarise, take_turns
+from tidar_jax.bench.decode import Lap, summarise
+from tidar_jax.bench.timing import take_turns
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.requests import Request
 from tidar_jax.text.repetition import repetition

@@ -1,4 +1,4 @@
-"""Both verifiers must sample AR's law. With six tokens, that of a whole reply can be written out."""
+"""Both verifiers against the exact joint law of three tokens."""
 
 import dataclasses
 import functools

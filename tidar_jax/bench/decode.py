@@ -6,9 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
-from tqdm import tqdm
-
+from tidar_jax.bench.timing import take_turns
 from tidar_jax.decoding.loop import HISTORY
 from tidar_jax.engine import plan
 from tidar_jax.engine.batch import Batch
@@ -39,27 +37,6 @@ def race(
         draft_len = (plan.fixed_plan(model, tidar) or plan.best_plan(model.params, 1)).draft_len
         runners[f"TiDAR K={draft_len}"] = functools.partial(run_lap, model, draft_len)
     return take_turns(runners, make_requests(model, prompts, options))
-
-
-def take_turns(runners: dict[str, Runner], requests: list[Request]) -> dict[str, list[Lap]]:
-    """Runs each request on each runner. A lap during which JAX compiled is run again."""
-    compilations = []
-
-    def note(event: str, duration_secs: float, **_: Any) -> None:
-        if event.startswith("/jax/core/compile/"):
-            compilations.append(event)
-
-    laps: dict[str, list[Lap]] = {name: [] for name in runners}
-    jax.monitoring.register_event_duration_secs_listener(note)
-    try:
-        for request in tqdm(requests, "Decoding"):
-            for name, runner in runners.items():
-                compilations.clear()
-                lap = runner(request)
-                laps[name].append(runner(request) if compilations else lap)
-    finally:
-        jax.monitoring.unregister_event_duration_listener(note)
-    return laps
 
 
 def run_lap(model: Model, draft_len: int, request: Request) -> Lap:

@@ -5,7 +5,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from tidar_jax.bench.decode import Lap, Runner, run_lap, take_turns
+from tidar_jax.bench.decode import Lap, Runner, run_lap
+from tidar_jax.bench.timing import take_turns
 from tidar_jax.engine.model import Model
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.reply import Reply

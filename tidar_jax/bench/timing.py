@@ -1,0 +1,57 @@
+"""Fair timing on a noisy machine: variants take turns, and compilation is counted apart."""
+
+import contextlib
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+
+from tidar_jax.progress import progress
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+@dataclass
+class Compiling:
+    seconds: float = 0.0
+    """Lowering, and compiling or reading the compilation cache."""
+    programs: int = 0
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[Compiling]:
+    spent = Compiling()
+
+    def note(event: str, duration_secs: float, **_: Any) -> None:
+        # Traces nest, so their times cannot be added up.
+        if event.startswith("/jax/core/compile/") and "jaxpr_trace" not in event:
+            spent.seconds += duration_secs
+            spent.programs += event.endswith("jaxpr_to_mlir_module_duration")
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        yield spent
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+
+
+def take_turns(
+    runners: Mapping[Any, Callable[[Item], Result]], items: Sequence[Item]
+) -> dict[Any, list[Result]]:
+    """Runs each item on each runner. A run during which JAX compiled is made again."""
+    results: dict[Any, list[Result]] = {name: [] for name in runners}
+    for item in progress(items, "Timing", None):
+        for name, runner in runners.items():
+            with compiling() as spent:
+                result = runner(item)
+            results[name].append(runner(item) if spent.programs else result)
+    return results
+
+
+def quartiles(values: Iterable[float]) -> list[float]:
+    """The lower, the median and the upper."""
+    values = list(values) or [0.0]
+    return statistics.quantiles(values, method="inclusive") if len(values) > 1 else values * 3
