@@ -26,24 +26,6 @@ def test_plain_attention_equals_jax_own():
     np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
-@pytest.mark.parametrize(("head_dim", "heads"), [(8, 2), (64, 6), (80, 4), (128, 8), (12, 2)])
-def test_cpu_kernel_equals_its_plain_twin(each_kernel_build, head_dim, heads):
-    arrays = inputs(head_dim, heads)
-    actual = attention.attend(*arrays, cpu_kernel=True)
-    np.testing.assert_allclose(actual, attention.plain_attention(*arrays), atol=2e-5)
-
-
-def test_cpu_kernel_never_uses_hidden_slots(each_kernel_build):
-    queries, keys, values, visible = inputs(64)
-    visible = visible.at[..., 0].set(False).at[..., 40:].set(False)
-    hidden = ~visible.any(1)[..., None, None]
-    poisoned = (jnp.where(hidden, jnp.nan, x) for x in (keys, values))
-    np.testing.assert_array_equal(
-        attention.cpu_attention(queries, *poisoned, visible),
-        attention.cpu_attention(queries, keys, values, visible),
-    )
-
-
 @pytest.mark.parametrize("tokens", [1, 6])
 def test_fused_attention_equals_its_plain_twin(monkeypatch, tokens):
     if jax.default_backend() != "gpu":  # checks our call, with XLA standing in for cuDNN

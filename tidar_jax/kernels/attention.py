@@ -1,4 +1,4 @@
-"""Masked grouped-query attention: the plain version, and its fast twins for a GPU and a CPU."""
+"""Masked grouped-query attention: the plain version, and its fast twin for a GPU."""
 
 import functools
 
@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from tidar_jax.kernels import native
 from tidar_jax.kernels.matmul import precision_for
 
 Queries = Float[Array, "batch tokens heads head_dim"]
@@ -14,12 +13,8 @@ Keys = Float[Array, "batch slots kv_heads head_dim"]
 Visible = Bool[Array, "batch tokens slots"]
 
 
-def attend(
-    queries: Queries, keys: Keys, values: Keys, visible: Visible, *, cpu_kernel: bool = False
-) -> Queries:
+def attend(queries: Queries, keys: Keys, values: Keys, visible: Visible) -> Queries:
     """Runs the fastest version that fits. Every token must see at least one slot."""
-    if cpu_kernel and queries.shape[-1] % 8 == 0:
-        return cpu_attention(queries, keys, values, visible)
     if _cudnn_fits(queries, keys):
         return fused_attention(queries, keys, values, visible)
     return plain_attention(queries, keys, values, visible)
@@ -40,12 +35,6 @@ def plain_attention(queries: Queries, keys: Keys, values: Keys, visible: Visible
     mixed = product("bkrs,bksd->bkrd", weights.astype(values.dtype), values.swapaxes(1, 2))
     mixed = (mixed / weights.sum(-1, keepdims=True)).astype(queries.dtype)
     return mixed.reshape(batch, heads, tokens, head_dim).swapaxes(1, 2)
-
-
-def cpu_attention(queries: Queries, keys: Keys, values: Keys, visible: Visible) -> Queries:
-    """Reads the visible slots only. It takes float32 and has no gradient."""
-    result = jax.ShapeDtypeStruct(queries.shape, queries.dtype)
-    return native.kernel("attend", result)(queries, keys, values, visible)
 
 
 def fused_attention(queries: Queries, keys: Keys, values: Keys, visible: Visible) -> Queries:

@@ -33,10 +33,10 @@ def instruction_set() -> str | None:
     return [name for name in INSTRUCTION_SETS[: level + 1] if _path(name).exists()][-1]
 
 
-def kernel(name: str, result_shapes: Any) -> Callable[..., Any]:
+def kernel(name: str, result_shapes: Any, **options: Any) -> Callable[..., Any]:
     """Returns the kernel `name` as a function of JAX arrays."""
     target = _register(name, instruction_set())
-    return jax.ffi.ffi_call(target, result_shapes, vmap_method="sequential")
+    return jax.ffi.ffi_call(target, result_shapes, vmap_method="sequential", **options)
 
 
 def _path(instructions: str) -> Path:

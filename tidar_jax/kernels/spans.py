@@ -55,18 +55,14 @@ class Spans(struct.PyTreeNode):
         return (query_block[:, None] == key_block) & (key_block >= 0)
 
 
-def attend_spans(
-    queries: Queries, keys: Keys, values: Keys, spans: Spans, *, cpu_kernel: bool = False
-) -> Queries:
+def attend_spans(queries: Queries, keys: Keys, values: Keys, spans: Spans) -> Queries:
     has_masks = queries.shape[1] > spans.clean_len
     if jax.default_backend() == "tpu" and (spans.stride or not has_masks):
         return splash_attention(queries, keys, values, spans)
-    return banded_attention(queries, keys, values, spans, cpu_kernel=cpu_kernel)
+    return banded_attention(queries, keys, values, spans)
 
 
-def banded_attention(
-    queries: Queries, keys: Keys, values: Keys, spans: Spans, *, cpu_kernel: bool = False
-) -> Queries:
+def banded_attention(queries: Queries, keys: Keys, values: Keys, spans: Spans) -> Queries:
     """One call of `attend`, which a GPU fuses, for each band of queries and the keys it may see."""
     mixed = []
     for band, seen in bands(spans):
@@ -77,7 +73,7 @@ def banded_attention(
         )
         visible = spans.dense(band, np.concatenate([*seen, np.full(odd, -1)]))
         own = queries[:, band.start : band.stop]
-        mixed.append(attend(own, band_keys, band_values, visible, cpu_kernel=cpu_kernel))
+        mixed.append(attend(own, band_keys, band_values, visible))
     return jnp.concatenate(mixed, axis=1)
 
 

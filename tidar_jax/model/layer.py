@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from tidar_jax.kernels.attention import attend
+from tidar_jax.kernels.layer import cpu_layer
 from tidar_jax.kernels.matmul import project
 from tidar_jax.kernels.spans import Spans, attend_spans
 from tidar_jax.model import rope
@@ -48,7 +49,6 @@ def projection_specs(config: BackboneConfig) -> dict[str, ProjectionSpec]:
 
 class Layer(nn.Module):
     config: BackboneConfig
-    cpu_kernels: bool
 
     @nn.compact
     def __call__(
@@ -79,9 +79,9 @@ class Layer(nn.Module):
             for part in (queries, seen.keys, seen.values)
         )
         if isinstance(visible, Spans):
-            mixed = attend_spans(queries, keys, values, visible, cpu_kernel=self.cpu_kernels)
+            mixed = attend_spans(queries, keys, values, visible)
         else:
-            mixed = attend(queries, keys, values, visible, cpu_kernel=self.cpu_kernels)
+            mixed = attend(queries, keys, values, visible)
         x = x + linear("attention_out", mixed.reshape(*x.shape[:2], -1))[0]
 
         gate, up = linear("mlp_in", self._norm("mlp_norm", x))
@@ -116,3 +116,37 @@ class Layer(nn.Module):
                 bias = declare(self, f"{name}_bias", nn.initializers.zeros, shape[:1], axes[:1])
                 outputs[index] += bias.astype(x.dtype)
         return outputs
+
+
+class KernelLayer(nn.Module):
+    """`Layer` as one call of the CPU kernel, on packed weights. It has no gradient."""
+
+    config: BackboneConfig
+
+    def __call__(
+        self,
+        x: Hidden,
+        rotation: rope.Rotation,
+        visible: Bool[Array, "batch tokens slots"],
+        cache: LayerCache | None,
+        cache_length: Int[Array, " batch"] | None,
+        adapters: Weights | None,
+        clean_len: int,
+    ) -> tuple[Hidden, LayerCache]:
+        config, weights = self.config, dict(self.variables["params"])
+        weights |= {f"{name}_adapter": factor for name, factor in (adapters or {}).items()}
+        if cache is None or cache_length is None:
+            empty = jnp.zeros((*x.shape[:2], config.kv_heads, config.head_dim))
+            cache, cache_length = LayerCache(empty, empty), jnp.zeros(len(x), jnp.int32)
+        x, keys, values = cpu_layer(
+            x,
+            cache.keys,
+            cache.values,
+            rotation,
+            visible,
+            cache_length,
+            weights,
+            clean_len,
+            config.norm_eps,
+        )
+        return x, LayerCache(keys, values)

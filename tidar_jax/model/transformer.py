@@ -7,12 +7,13 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int
 
+from tidar_jax.kernels.layer import LANES
 from tidar_jax.kernels.matmul import Matrix, project, take_rows
 from tidar_jax.model import rope
 from tidar_jax.model.cache import Cache
 from tidar_jax.model.config import BackboneConfig, DrafterConfig
 from tidar_jax.model.drafter import Drafter
-from tidar_jax.model.layer import Layer
+from tidar_jax.model.layer import KernelLayer, Layer
 from tidar_jax.model.layout import Layout
 from tidar_jax.model.weights import declare, rms_norm, small_normal
 
@@ -33,7 +34,7 @@ class Backbone(nn.Module):
     """The weights of an ordinary autoregressive model."""
 
     config: BackboneConfig
-    cpu_kernels: bool
+    layer_kernel: bool
     remat: bool
 
     def setup(self) -> None:
@@ -43,7 +44,10 @@ class Backbone(nn.Module):
         if not config.tied_embeddings:
             self.readout = declare(self, "readout", *table)
         layer = nn.remat(Layer, static_argnums=(7,)) if self.remat else Layer  # 7 is clean_len
-        self.layer = [layer(config, self.cpu_kernels) for _ in range(config.layers)]
+        self.layer = [
+            KernelLayer(config) if self.layer_kernel else layer(config)
+            for _ in range(config.layers)
+        ]
         self.final_norm = declare(
             self, "final_norm", nn.initializers.ones, (config.width,), (None,)
         )
@@ -59,7 +63,8 @@ class Transformer(nn.Module):
     """The backward pass computes each layer's activations again, and so need not store them."""
 
     def setup(self) -> None:
-        self.backbone = Backbone(self.config, self.cpu_kernels, self.remat)
+        layer_kernel = self.cpu_kernels and self.config.head_dim % LANES == 0
+        self.backbone = Backbone(self.config, layer_kernel, self.remat)
         self.drafter = Drafter(self.config, self.drafting)
 
     def __call__(
@@ -80,7 +85,9 @@ class Transformer(nn.Module):
             """What the first tokens see: before the entry layer, the masks are not there yet."""
             if slot_mask is not None:
                 return slot_mask[:, :size]
-            return layout.spans.head(size) if layout.spans else layout.sees[:, :size, :size]
+            if layout.spans and not self.backbone.layer_kernel:
+                return layout.spans.head(size)
+            return layout.sees[:, :size, :size]
 
         x = embedded[:, :clean_len]
         for index, layer in enumerate(self.backbone.layer):

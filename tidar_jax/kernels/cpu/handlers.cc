@@ -1,8 +1,6 @@
 // Binds the kernels to XLA's foreign function interface. The Python callers check the shapes.
 
-#include "attention.h"
-#include "matmul.h"
-#include "pool.h"
+#include "layer.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace tidar {
@@ -13,37 +11,44 @@ using FloatBuffer = ffi::Buffer<ffi::F32>;
 
 Pool* pool = nullptr;
 
-// Several weight matrices on one input, such as query, key and value, run as one job.
 ffi::Error Project(FloatBuffer x, ffi::RemainingArgs matrices, ffi::RemainingRets results) {
   const int64_t inputs = x.dimensions().back(), rows = x.element_count() / inputs;
   std::vector<Product> products;
-  std::vector<int64_t> first_task = {0};
   for (size_t i = 0; i < matrices.size(); ++i) {
     ffi::AnyBuffer weights = matrices.get<ffi::AnyBuffer>(i).value();
     ffi::Result<FloatBuffer> y = results.get<FloatBuffer>(i).value();
     products.push_back({x.typed_data(), weights.untyped_data(), y->typed_data(), rows, inputs,
                         y->dimensions().back(), weights.element_type() == ffi::U32});
-    first_task.push_back(first_task.back() + weights.dimensions()[0] / kTaskPanels);
   }
-  const int64_t tasks = first_task.back();
-  pool->ForEach(tasks, tasks * kTaskPanels * kPanelWidth * inputs * rows, [&](int64_t task) {
-    size_t i = 0;
-    while (task >= first_task[i + 1]) ++i;
-    auto multiply = products[i].bfloat16 ? MultiplyPanels<true> : MultiplyPanels<false>;
-    multiply(products[i], (task - first_task[i]) * kTaskPanels);
-  });
+  Multiply(*pool, products);
   return ffi::Error::Success();
 }
 
-ffi::Error Attend(FloatBuffer queries, FloatBuffer keys, FloatBuffer values,
-                  ffi::Buffer<ffi::PRED> visible, ffi::Result<FloatBuffer> result) {
-  const auto q = queries.dimensions(), k = keys.dimensions();
-  const Attention a = {queries.typed_data(), keys.typed_data(), values.typed_data(),
-                       visible.typed_data(), result->typed_data(), q[1], k[1], k[2], q[2] / k[2],
-                       q[3]};
-  pool->ForEach(q[0] * a.kv_heads * a.tokens, queries.element_count() * a.slots, [&](int64_t task) {
-    AttendGroup(a, task / a.tokens / a.kv_heads, task / a.tokens % a.kv_heads, task % a.tokens);
-  });
+// The results share their memory with the first three arguments. `weights` has those that are
+// `present`, in the order of layer.py's WEIGHTS.
+ffi::Error Layer(FloatBuffer, FloatBuffer, FloatBuffer, FloatBuffer rotation,
+                 ffi::Buffer<ffi::PRED> visible, ffi::Buffer<ffi::S32> length,
+                 ffi::RemainingArgs weights, ffi::Result<FloatBuffer> x,
+                 ffi::Result<FloatBuffer> keys, ffi::Result<FloatBuffer> values, int64_t present,
+                 int64_t heads, int64_t mlp_width, int64_t rank, int64_t clean_len, float eps) {
+  size_t taken = 0;
+  auto next = [&]() -> Weight {
+    const bool given = present & 1;
+    present >>= 1;
+    if (!given) return {};
+    const ffi::AnyBuffer buffer = weights.get<ffi::AnyBuffer>(taken++).value();
+    return {buffer.untyped_data(), buffer.element_type() == ffi::U32};
+  };
+  LayerWeights w;
+  for (Weight* norm : {&w.attention_norm, &w.mlp_norm, &w.query_norm, &w.key_norm}) *norm = next();
+  for (Weight& factor : w.into_rank) factor = next();
+  for (Projection& p : w.projections) p = {next(), next(), next()};
+
+  const auto in = x->dimensions(), cache = keys->dimensions();
+  const Pass pass = {in[0], in[1], clean_len, rotation.typed_data(), visible.typed_data(),
+                     length.typed_data()};
+  const Sizes sizes = {in[2], heads, cache[2], cache[3], mlp_width, rank, cache[1], eps};
+  DecoderLayer{*pool, sizes, pass, w}.Run(x->typed_data(), keys->typed_data(), values->typed_data());
   return ffi::Error::Success();
 }
 
@@ -54,13 +59,24 @@ ffi::Error Attend(FloatBuffer queries, FloatBuffer keys, FloatBuffer values,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     tidar_project, Project, ffi::Ffi::Bind().Arg<FloatBuffer>().RemainingArgs().RemainingRets());
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tidar_attend, Attend,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tidar_layer, Layer,
                               ffi::Ffi::Bind()
                                   .Arg<FloatBuffer>()
                                   .Arg<FloatBuffer>()
                                   .Arg<FloatBuffer>()
+                                  .Arg<FloatBuffer>()
                                   .Arg<ffi::Buffer<ffi::PRED>>()
-                                  .Ret<FloatBuffer>());
+                                  .Arg<ffi::Buffer<ffi::S32>>()
+                                  .RemainingArgs()
+                                  .Ret<FloatBuffer>()
+                                  .Ret<FloatBuffer>()
+                                  .Ret<FloatBuffer>()
+                                  .Attr<int64_t>("present")
+                                  .Attr<int64_t>("heads")
+                                  .Attr<int64_t>("mlp_width")
+                                  .Attr<int64_t>("rank")
+                                  .Attr<int64_t>("clean_len")
+                                  .Attr<float>("eps"));
 
 extern "C" void tidar_start(int threads) {
   if (!pool) pool = new Pool(threads);

@@ -7,10 +7,12 @@
 #include <algorithm>
 #include <array>
 #include <utility>
+#include <vector>
 #ifdef __AVX512F__
 #include <immintrin.h>
 #endif
 
+#include "pool.h"
 #include "simd.h"
 
 namespace tidar {
@@ -24,7 +26,7 @@ constexpr int kVectorPanels = 2, kMaxRows = 12;
 #else
 constexpr int kVectorPanels = 1, kMaxRows = 6;  // 12 sums, 2 weights, 1 input and 1 bit mask
 #endif
-using Sums = float __attribute__((vector_size(kVectorPanels * sizeof(Floats))));
+using Sums = Wide;
 using Bits = uint32_t __attribute__((vector_size(sizeof(Sums))));
 
 // 32 bytes from each of a vector's panels.
@@ -43,6 +45,7 @@ struct Product {
   float* y;             // [rows, outputs]
   int64_t rows, inputs, outputs;
   bool bfloat16;
+  bool add = false;  // to what y holds
 };
 
 // While a tile reads input i of a panel, it asks for the byte `ahead + i * stride` past its start.
@@ -100,9 +103,9 @@ __attribute__((noinline)) void MultiplyTile(const Product& p, int64_t row, int64
         const float* from = kVectorPanels == 1 ? tile[r][half] : tile[r][half % 2] + half / 2 * kLanes;
         float* to = p.y + (row + r) * p.outputs + column;
         if (column + kLanes <= p.outputs) {
-          Store(to, Load(from));
-        } else if (column < p.outputs) {
-          std::memcpy(to, from, (p.outputs - column) * sizeof(float));
+          Store(to, p.add ? Load(to) + Load(from) : Load(from));
+        } else {
+          for (int k = 0; k < p.outputs - column; ++k) to[k] = p.add ? to[k] + from[k] : from[k];
         }
       }
     }
@@ -127,6 +130,22 @@ void MultiplyPanels(const Product& p, int64_t first_panel) {
     const int64_t begin = p.rows * tile / tiles, end = p.rows * (tile + 1) / tiles;
     kByHeight[end - begin - 1](p, begin, first_panel, prefetch);
   }
+}
+
+// Several products, such as query, key and value, run as one job.
+inline void Multiply(Pool& pool, const std::vector<Product>& products) {
+  constexpr int64_t kTaskWidth = kTaskPanels * kPanelWidth;
+  auto tasks_of = [](const Product& p) { return (p.outputs + kTaskWidth - 1) / kTaskWidth; };
+  int64_t tasks = 0, multiply_adds = 0;
+  for (const Product& p : products) {
+    tasks += tasks_of(p);
+    multiply_adds += p.rows * p.inputs * p.outputs;
+  }
+  pool.ForEach(tasks, multiply_adds, [&](int64_t task) {
+    const Product* p = products.data();
+    for (; task >= tasks_of(*p); ++p) task -= tasks_of(*p);
+    (p->bfloat16 ? MultiplyPanels<true> : MultiplyPanels<false>)(*p, task * kTaskPanels);
+  });
 }
 
 }  // namespace tidar

@@ -1,5 +1,5 @@
-// Eight floats at a time, in the vector extension of GCC and Clang. The compiler turns it into
-// AVX2, NEON or scalar code, so each kernel is written once.
+// Floats in the vector extension of GCC and Clang. The compiler turns it into AVX-512, AVX2, NEON
+// or scalar code, so each kernel is written once.
 #pragma once
 
 #include <cstdint>
@@ -10,6 +10,13 @@ namespace tidar {
 constexpr int kLanes = 8;
 using Floats = float __attribute__((vector_size(32)));
 using Words = uint32_t __attribute__((vector_size(32)));
+#ifdef __AVX512F__
+using Wide = float __attribute__((vector_size(64)));
+#else
+using Wide = Floats;
+#endif
+template <typename Vector>
+constexpr int kLanesOf = sizeof(Vector) / sizeof(float);
 
 template <typename Vector = Floats>
 inline Vector Load(const void* from) {
@@ -23,9 +30,19 @@ inline void Store(float* to, Vector vector) {
   std::memcpy(to, &vector, sizeof vector);
 }
 
-inline Floats Splat(float x) { return Floats{x, x, x, x, x, x, x, x}; }
+template <typename Vector>
+inline Vector Max(Vector a, Vector b) {
+  return a > b ? a : b;
+}
 
-inline Floats Max(Floats a, Floats b) { return a > b ? a : b; }
+// Eight lanes with the same sum.
+inline Floats Folded(Floats v) { return v; }
+#ifdef __AVX512F__
+inline Floats Folded(Wide v) {
+  return Floats{v[0], v[1], v[2], v[3], v[4], v[5], v[6], v[7]} +
+         Floats{v[8], v[9], v[10], v[11], v[12], v[13], v[14], v[15]};
+}
+#endif
 
 #ifdef __clang__
 #define TIDAR_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
@@ -45,16 +62,17 @@ inline Floats SumEach(const Floats (&v)[kLanes]) {
          TIDAR_SHUFFLE(low, high, 4, 5, 6, 7, 12, 13, 14, 15);
 }
 
-// e^x for x <= 0, as 2^n * e^r with |r| <= ln(2)/2. The floor keeps denormals out of later sums.
-inline Floats Exp(Floats x) {
+// e^x for x <= 0, as 2^n * e^r with |r| <= ln(2)/2. It is 0 below -60, to keep denormals out of
+// later sums.
+inline Wide Exp(Wide x) {
+  using Bits = uint32_t __attribute__((vector_size(sizeof(Wide))));
   constexpr float kRound = 12582912.0f;  // 1.5 * 2^23: adding it leaves an integer in the low bits
-  x = Max(Splat(-60.0f), x);
-  Floats rounded = x * 1.44269504f + kRound;
-  Floats n = rounded - kRound;
-  Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln(2) in two parts
-  Floats series = Splat(1.0f);
+  const Wide floored = Max(Wide{} - 60.0f, x);
+  const Wide rounded = floored * 1.44269504f + kRound, n = rounded - kRound;
+  const Wide r = floored - n * 0.693359375f + n * 2.12194440e-4f;  // ln(2) in two parts
+  Wide series = Wide{} + 1.0f;
   for (int term = 7; term > 0; --term) series = series * (r * (1.0f / term)) + 1.0f;
-  return (Floats)((Words)series + ((Words)rounded << 23));
+  return x < -60.0f ? Wide{} : (Wide)((Bits)series + ((Bits)rounded << 23));
 }
 
 }  // namespace tidar

@@ -1,0 +1,177 @@
+// A whole decoder layer: the twin of model/layer.py. As XLA operations, the small steps between
+// the products take longer to hand from thread to thread than to do.
+#pragma once
+
+#include "attention.h"
+#include "matmul.h"
+
+namespace tidar {
+
+struct Weight {
+  const void* data = nullptr;  // null if the model has none
+  bool bfloat16 = false;
+
+  const float* floats() const { return static_cast<const float*>(data); }
+};
+
+struct Projection {
+  Weight matrix, bias, out_of_rank;
+};
+
+enum Group { kAttentionIn, kAttentionOut, kMlpIn, kMlpOut };
+constexpr int kFirstOfGroup[] = {0, 3, 4, 6};
+
+struct LayerWeights {
+  Weight attention_norm, mlp_norm, query_norm, key_norm;
+  Weight into_rank[4];        // by group
+  Projection projections[7];  // query, key, value; output; gate, up; down
+};
+
+struct Sizes {
+  int64_t width, heads, kv_heads, head_dim, mlp_width, rank, slots;
+  float eps;
+};
+
+struct Pass {
+  int64_t batch, tokens, clean_len;
+  const float* rotation;  // [2, batch, tokens, head_dim / 2]
+  const bool* visible;
+  const int32_t* length;
+};
+
+inline void RmsNorm(const float* x, const float* scale, int64_t size, float eps, float* y) {
+  Floats squares = {};
+  float total = 0;
+  int64_t i = 0;
+  for (; i + kLanes <= size; i += kLanes) squares += Load(x + i) * Load(x + i);
+  for (; i < size; ++i) total += x[i] * x[i];
+  for (int k = 0; k < kLanes; ++k) total += squares[k];
+  const float factor = 1 / std::sqrt(total / size + eps);
+  for (i = 0; i < size; ++i) y[i] = x[i] * factor * scale[i];
+}
+
+inline void Rotate(float* head, const float* cos, const float* sin, int64_t half) {
+  for (int64_t i = 0; i < half; ++i) {
+    const float first = head[i], second = head[half + i];
+    head[i] = first * cos[i] - second * sin[i];
+    head[half + i] = second * cos[i] + first * sin[i];
+  }
+}
+
+// gate = silu(gate) * up
+inline void Gate(float* gate, const float* up, int64_t size) {
+  auto apply = [&](int64_t i, size_t bytes) {
+    Wide g = {}, u = {};
+    std::memcpy(&g, gate + i, bytes), std::memcpy(&u, up + i, bytes);
+    const Wide e = Exp(g < 0.0f ? g : -g);
+    g = (g < 0.0f ? g * e : g) / (1.0f + e) * u;
+    std::memcpy(gate + i, &g, bytes);
+  };
+  int64_t i = 0;
+  for (; i + kLanesOf<Wide> <= size; i += kLanesOf<Wide>) apply(i, sizeof(Wide));
+  if (i < size) apply(i, (size - i) * sizeof(float));
+}
+
+struct DecoderLayer {
+  Pool& pool;
+  const Sizes s;
+  const Pass pass;
+  const LayerWeights& w;
+  const int64_t rows = pass.batch * pass.tokens;
+  float* low_rank = nullptr;
+
+  struct Target {
+    float* y;
+    int64_t outputs;
+  };
+
+  // Updates the states and the cache in place.
+  void Run(float* x, float* keys, float* values) {
+    const int64_t wide = s.heads * s.head_dim, narrow = s.kv_heads * s.head_dim;
+    const int64_t sizes[] = {s.width, wide, narrow, narrow, wide, s.mlp_width, s.mlp_width, s.rank};
+    const auto [normed, q, k, v, mixed, gate, up, low] = Scratch(sizes);
+    low_rank = low;
+
+    Normalise(x, w.attention_norm, normed);
+    Linear(kAttentionIn, normed, s.width, {{q, wide}, {k, narrow}, {v, narrow}}, false);
+    EachRow(wide, [&, q = q, k = k, v = v](int64_t r) {
+      Position(r, q + r * wide, s.heads, w.query_norm);
+      Position(r, k + r * narrow, s.kv_heads, w.key_norm);
+      const int64_t row = r / pass.tokens, slot = pass.length[row] + r % pass.tokens;
+      if (slot < 0 || slot >= s.slots) return;
+      std::copy_n(k + r * narrow, narrow, keys + (row * s.slots + slot) * narrow);
+      std::copy_n(v + r * narrow, narrow, values + (row * s.slots + slot) * narrow);
+    });
+    Attend(pool, {q, keys, values, pass.visible, pass.length, mixed, pass.batch, pass.tokens,
+                  s.slots, s.kv_heads, s.heads / s.kv_heads, s.head_dim});
+    Linear(kAttentionOut, mixed, wide, {{x, s.width}}, true);
+
+    Normalise(x, w.mlp_norm, normed);
+    Linear(kMlpIn, normed, s.width, {{gate, s.mlp_width}, {up, s.mlp_width}}, false);
+    EachRow(s.mlp_width, [&, gate = gate, up = up](int64_t r) {
+      Gate(gate + r * s.mlp_width, up + r * s.mlp_width, s.mlp_width);
+    });
+    Linear(kMlpOut, gate, s.mlp_width, {{x, s.width}}, true);
+  }
+
+  // Arrays of these widths. Each starts a cache line, so that threads write to lines of their own.
+  template <size_t Count>
+  std::array<float*, Count> Scratch(const int64_t (&widths)[Count]) {
+    struct alignas(64) Line {
+      float floats[16];
+    };
+    thread_local std::vector<Line> lines;
+    size_t starts[Count + 1] = {};
+    for (size_t i = 0; i < Count; ++i) starts[i + 1] = starts[i] + rows * widths[i] / 16 + 1;
+    lines.resize(std::max(lines.size(), starts[Count]));
+    std::array<float*, Count> arrays;
+    for (size_t i = 0; i < Count; ++i) arrays[i] = reinterpret_cast<float*>(&lines[starts[i]]);
+    return arrays;
+  }
+
+  void EachRow(int64_t size, const Pool::Task& task) { pool.ForEach(rows, 16 * rows * size, task); }
+
+  void Normalise(const float* x, Weight scale, float* y) {
+    EachRow(s.width, [&](int64_t r) {
+      RmsNorm(x + r * s.width, scale.floats(), s.width, s.eps, y + r * s.width);
+    });
+  }
+
+  void Position(int64_t r, float* heads, int64_t count, Weight norm) {
+    const int64_t half = s.head_dim / 2;
+    for (float* head = heads; head < heads + count * s.head_dim; head += s.head_dim) {
+      if (norm.data) RmsNorm(head, norm.floats(), s.head_dim, s.eps, head);
+      Rotate(head, pass.rotation + r * half, pass.rotation + (rows + r) * half, half);
+    }
+  }
+
+  // A group's projections. Adapters correct the drafting side, and add 0 to a clean token.
+  void Linear(Group group, const float* x, int64_t inputs, std::vector<Target> targets, bool add) {
+    std::vector<Product> products, corrections;
+    const Projection* member = w.projections + kFirstOfGroup[group];
+    for (size_t i = 0; i < targets.size(); ++i) {
+      const auto [y, outputs] = targets[i];
+      const Weight matrix = member[i].matrix, factor = member[i].out_of_rank;
+      products.push_back({x, matrix.data, y, rows, inputs, outputs, matrix.bfloat16, add});
+      corrections.push_back({low_rank, factor.data, y, rows, s.rank, outputs, factor.bfloat16, true});
+    }
+    const Weight factor = w.into_rank[group];
+    if (factor.data) products.push_back({x, factor.data, low_rank, rows, inputs, s.rank, factor.bfloat16});
+    Multiply(pool, products);
+    if (factor.data) {
+      for (int64_t row = 0; row < pass.batch; ++row) {
+        std::fill_n(low_rank + row * pass.tokens * s.rank, pass.clean_len * s.rank, 0.0f);
+      }
+      Multiply(pool, corrections);
+    }
+    for (size_t i = 0; i < targets.size(); ++i) {
+      const auto [y, outputs] = targets[i];
+      const float* bias = member[i].bias.floats();
+      for (int64_t r = 0; bias && r < rows; ++r) {
+        for (int64_t o = 0; o < outputs; ++o) y[r * outputs + o] += bias[o];
+      }
+    }
+  }
+};
+
+}  // namespace tidar
