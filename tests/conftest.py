@@ -17,6 +17,7 @@ import pytest
 
 import tidar_jax
 from tests.support import require, story_prompts
+from tidar_jax.engine import costs
 from tidar_jax.files import write_log
 from tidar_jax.kernels import native
 from tidar_jax.training.config_file import read_config
@@ -37,6 +38,16 @@ def shared(tmp_path_factory):
         os.environ[name.upper()] = str(value)
         jax.config.update(name, value)
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def step_costs():
+    """A device with a few free slots, so that no plan depends on a timing. Yields the real thing."""
+    real = costs.measured
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(costs, "_counts", lambda: (1, 3, 8, 24))
+        patch.setattr(costs, "measured", lambda params: [10, 10, 14, 42])
+        yield real
 
 
 def trained_once(config, folder):

@@ -1,7 +1,6 @@
 """What several test files share."""
 
 import contextlib
-import dataclasses
 import os
 import shutil
 from pathlib import Path
@@ -88,11 +87,6 @@ def prefilled(params, prompts, settings, plan, capacity):
     return jax.device_put(
         DecodeState.start(params, plan, tokens, lengths, cache, settings, unguided)
     )
-
-
-def with_config(model, **changes):
-    module = model.params.module.clone(config=dataclasses.replace(model.params.config, **changes))
-    return dataclasses.replace(model, params=model.params.replace(module=module))
 
 
 def losses(run):

@@ -26,7 +26,7 @@ def not_utf8(path: Path, error: UnicodeDecodeError) -> UsageError:
 def parse_object(text: str, where: str) -> dict[str, Any]:
     try:
         parsed = json.loads(text)
-    except json.JSONDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise UsageError(f"{where} is not valid JSON: {error}") from None
     if not isinstance(parsed, dict):
         raise UsageError(f"{where} is not a JSON object")

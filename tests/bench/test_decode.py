@@ -3,22 +3,25 @@ import numpy as np
 import pytest
 
 from tidar_jax import Completion
-from tidar_jax.bench.decode import Lap, summarise
+from tidar_jax.bench import decode
+from tidar_jax.bench.laps import Lap, run_lap, summarise
 from tidar_jax.bench.timing import take_turns
 from tidar_jax.engine.options import DecodeOptions
-from tidar_jax.engine.requests import Request
+from tidar_jax.engine.requests import make_requests
 from tidar_jax.text.repetition import repetition
 
 
-def test_figures_leave_out_the_prefill_and_its_token():
-    def lap(token_ids, steps, seconds):
-        return Lap(Completion("", token_ids, "length", steps), 9.0, seconds)
+def lap(token_ids, steps, seconds):
+    return Lap([Completion("", token_ids, "length", steps)], 9.0, seconds)
 
+
+def test_figures_leave_out_the_prefill_and_its_token():
     ar = [lap([1, 2, 3, 4, 5], 4, 1.0), lap([1, 2, 3], 2, 0.5)]
     tidar = [lap([1, 2, 3, 4, 5], 2, 0.5), lap([1, 2, 9], 1, 0.5)]
     first, second = summarise({"AR": ar, "TiDAR": tidar})
     assert (first["tokens_per_step"], first["tokens/s"], first["identical"]) == (1, 4, "2/2")
     assert (second["tokens_per_step"], second["speed-up"], second["identical"]) == (2, 1.5, "1/2")
+    assert second["its_quartiles"] == [1.25, 1.5, 1.75]
 
 
 def test_repetition():
@@ -29,10 +32,18 @@ def test_repetition():
 def test_a_lap_that_compiled_is_run_again():
     double, calls = jax.jit(lambda x: 2 * x), []
 
-    def runner(request):
-        calls.append(double(request.prompt))
-        return Lap(Completion("", [], "length", len(calls)), 0.0, 0.0)
+    def runner(item):
+        calls.append(double(item))
+        return len(calls)
 
-    request = Request(np.arange(3), DecodeOptions(), seed=0)
-    laps = take_turns({"only": runner}, [request, request])["only"]
-    assert [lap.completion.steps for lap in laps] == [2, 3]
+    assert take_turns({"only": runner}, [np.arange(3)] * 2) == {"only": [2, 3]}
+
+
+def test_a_reply_that_differs_is_shown_with_the_gap_between_the_two_tokens(joint_model):
+    requests = make_requests(joint_model, "One day", DecodeOptions(max_new_tokens=5, logprobs=2))
+    ar = run_lap(joint_model, {"mode": "ar"}, requests)
+    [reply] = ar.completions
+    (_, best), (rival, second) = reply.logprobs[2].top
+    laps = {"AR": [ar], "same": [ar], "other": [lap([*reply.token_ids[:2], rival], 2, 1.0)]}
+    expected = {"mode": "other", "prompt": 1, "token": 3, "gap": f"{best - second:.1e}"}
+    assert decode.differences(joint_model, requests, laps) == [expected]

@@ -1,4 +1,3 @@
-import json
 import os
 import subprocess
 import sys
@@ -78,6 +77,8 @@ def test_the_train_launcher_reports_a_mistake_in_one_line():
         ("serve --model . --http --cache exact", "cannot be warmed up"),
         ("serve --model . --http --trace", "--trace needs"),
         ("bench decode --limit 0", "--limit"),
+        ("bench decode --json missing/out.json", "no folder"),
+        ("bench ceiling --acceptance 2", "--acceptance"),
     ],
 )
 def test_a_mistake_is_one_line_before_any_compiling_and_leaves_nothing(
@@ -99,20 +100,3 @@ def test_overrides():
     arguments = ["--a.b-c", "1e-3", "--d=--e", "--f", "null"]
     assert parse_overrides(arguments) == {"a.b_c": "1e-3", "d": "--e", "f": None}
     assert parse_overrides(["--a", '["x"]', "--b", "[xy].txt"]) == {"a": ["x"], "b": "[xy].txt"}
-
-
-def test_bench_decode_races_both_modes(joint_run, tmp_path, capsys):
-    (tmp_path / "prompts.txt").write_text("Mina had a red\nOtto the bear\n")
-    command = f"bench decode --model {joint_run} --prompts {tmp_path}/prompts.txt --draft-len 3"
-    assert main(f"{command} --dtype float32 --show --json {tmp_path}/out.json".split()) == 0
-    ar, tidar = json.loads((tmp_path / "out.json").read_text())["results"]
-    assert ar["tokens_per_step"] == 1 < tidar["tokens_per_step"] and tidar["identical"] == "2/2"
-    assert "| TiDAR K=3" in capsys.readouterr().out
-
-
-def test_bench_slots_times_each_count_against_one_token(joint_run, tmp_path):
-    assert (
-        main(f"bench slots --model {joint_run} --tokens 4 --json {tmp_path}/out.json".split()) == 0
-    )
-    one, four = json.loads((tmp_path / "out.json").read_text())["results"]
-    assert (one["tokens"], one["times_one_token"], four["tokens"]) == (1, 1, 4) and four["ms"] > 0

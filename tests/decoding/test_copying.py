@@ -1,12 +1,13 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from tests.support import prefilled, random_params
 from tidar_jax import Settings
-from tidar_jax.decoding.copying import LONGEST_MATCH, continuation
-from tidar_jax.decoding.drafting import redraft
+from tidar_jax.decoding.copying import LONGEST_MATCH, continuation, extended, matches
+from tidar_jax.decoding.drafting import chain
 from tidar_jax.decoding.state import Plan
 from tidar_jax.model.config import DrafterConfig
 
@@ -28,6 +29,12 @@ def test_the_longest_then_latest_match_equals_a_search():
         assert (token if count else None, count) == slow_continuation(text[:length])
 
 
+def test_extending_matches_equals_matching_the_longer_text():
+    texts, lengths = jnp.array(np.random.default_rng(0).integers(0, 2, (50, 60))), jnp.full(50, 40)
+    longer = extended(texts, matches(texts, lengths)[:, None], texts[:, 40, None])
+    np.testing.assert_array_equal(longer[:, 0], matches(texts, lengths + 1))
+
+
 def test_a_long_enough_match_replaces_the_masks_drafts():
     drafting = DrafterConfig(draft_len=5, shift=1)
     masks_only = random_params(drafting)
@@ -35,7 +42,5 @@ def test_a_long_enough_match_replaces_the_masks_drafts():
     texts = [[1, 2, 3, 1, 2, 3], [9, 2, 3, 1, 2, 3]]
     state = prefilled(masks_only, texts, Settings.create(2), Plan(5), 80)
     block = np.ones((2, 4, 32), np.float32)
-    guessed, copied = (
-        jax.jit(redraft)(p, state, block).draft.tokens for p in (masks_only, copying)
-    )
+    guessed, copied = (jax.jit(chain)(p, state, block).tokens for p in (masks_only, copying))
     assert copied.tolist() == [[1, 2, 3, 1], guessed[1].tolist()]

@@ -5,7 +5,7 @@ import pytest
 from scipy import special, stats
 
 import tidar_jax
-from tests.support import story_prompts, with_config
+from tests.support import story_prompts
 from tidar_jax import decode
 from tidar_jax.decoding.diffusion import entropy_bounded
 from tidar_jax.model import layout as layouts
@@ -62,7 +62,7 @@ def slow_reply(params, prompt, bound, max_passes, blocks):
     [(0, 9, [16]), (7, 9, range(5, 16)), (0, 2, [8]), (1e9, 9, [4])],
 )
 def test_a_reply_equals_slow_passes_with_no_cache(smoke_run, bound, max_passes, passes):
-    model = with_config(tidar_jax.load(smoke_run, dtype="float32"), end_tokens=())
+    model = tidar_jax.load(smoke_run, dtype="float32").with_config(end_tokens=())
     options = {"entropy_bound": bound, "max_passes": max_passes, "block_len": BLOCK}
     for prompt in story_prompts(model, 4):
         [completion] = decode(model, [prompt], mode="diffusion", max_new_tokens=16, **options)

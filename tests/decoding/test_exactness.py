@@ -29,9 +29,11 @@ def ar_alone(model, sampling):
     return [decode(model, [p], seed=row, **options)[0].token_ids for row, p in enumerate(prompts)]
 
 
-def started(model, draft_len, sampling):
+def started(model, draft_len, sampling, layout="quadratic"):
     settings = Settings.create(ROWS, max_new_tokens=NEW_TOKENS, **SAMPLING[sampling])
-    return prefilled(model.params, story_prompts(model, ROWS), settings, Plan(draft_len), 256)
+    return prefilled(
+        model.params, story_prompts(model, ROWS), settings, Plan(draft_len, layout), 256
+    )
 
 
 def each_reply(state, values):
@@ -66,11 +68,43 @@ def test_tidar_equals_ar_in_a_ragged_batch_at_every_acceptance_count(model, draf
         assert counts == set(range(1, draft_len + 1)), sampling
 
 
+def test_any_tree_that_holds_ars_tokens_on_one_branch_gains_just_those(drafter_model):
+    rng, size, replies = np.random.default_rng(0), 7, ar_alone(drafter_model, "sampled")
+    state, seen = started(drafter_model, size, "sampled", "tree"), set()
+    while np.asarray(state.active).any():
+        parents = rng.integers(0, np.arange(1, size), (ROWS, size - 1), np.int32)
+        tokens, expected = np.zeros_like(parents), []
+        for row, done in enumerate(state.reply_len.tolist()):
+            rest, branch = replies[row][done:], [int(rng.integers(size))]
+            while branch[0]:
+                branch.insert(0, parents[row, branch[0] - 1])
+            tokens[row] = min(set(range(1, 99)) - set(rest[:size]))
+            for slot, token in zip(branch[1:], rest, strict=False):
+                tokens[row, slot - 1] = token
+            expected.append(min(len(branch), len(rest)))
+            seen.add(tuple(branch))
+        draft = state.draft.replace(tokens=jnp.asarray(tokens), parents=jnp.asarray(parents))
+        state, emitted = advance(drafter_model.params, state.replace(draft=draft), 1)
+        assert emitted.count[0].tolist() == expected
+    assert each_reply(state, state.tokens) == replies and {(0, 6), (0, 2, 4, 5)} < seen
+
+
+def test_the_linear_layout_makes_the_quadratic_ones_drafts(model):
+    quadratic, linear = (
+        advance(model.params, started(model, 4, "sampled", layout), NEW_TOKENS)
+        for layout in ("quadratic", "linear")
+    )
+    np.testing.assert_array_equal(linear[1].count, quadratic[1].count)
+    passes = 1 if model.params.drafting.entry_layer else 2
+    np.testing.assert_array_equal(linear[0].steps, passes * quadratic[0].steps)
+
+
 @pytest.mark.parametrize("draft_len", range(2, 9))
 def test_tidar_equals_ar_alone(request, draft_len):
     model = request.getfixturevalue("joint_model" if draft_len % 2 else "drafter_model")
+    layout = ["quadratic", "linear", "tree"][draft_len % 3]
     for sampling, options in SAMPLING.items():
-        options = options | {"draft_len": draft_len, "max_new_tokens": NEW_TOKENS}
+        options = options | {"draft_len": draft_len, "layout": layout, "max_new_tokens": NEW_TOKENS}
         for row, prompt in enumerate(story_prompts(model, ROWS)):
             [completion] = decode(model, [prompt], seed=row, **options)
             assert completion.token_ids == ar_alone(model, sampling)[row]
@@ -91,8 +125,8 @@ def test_garbage_in_every_invalid_slot_changes_nothing(
         layers = jax.tree.map(lambda half: jnp.where(invalid, garbage, half), state.cache.layers)
         return state.replace(cache=state.cache.replace(layers=layers))
 
-    clean, _ = advance(model.params, started(model, 4, "sampled"), NEW_TOKENS)
-    state = started(model, 4, "sampled")
+    clean, _ = advance(model.params, started(model, 7, "sampled", "tree"), NEW_TOKENS)
+    state = started(model, 7, "sampled", "tree")
     while state.active.any():
         state, _ = advance(model.params, spoil(state), 1)
     assert each_reply(state, state.tokens) == ar_alone(drafter_model, "sampled")

@@ -2,9 +2,8 @@
 
 import pytest
 
-from tests.support import with_config
 from tidar_jax import decode
-from tidar_jax.engine import plan
+from tidar_jax.engine import shapes
 
 PROMPT, K = "Mina had a red kite. One windy day she", 5
 
@@ -33,7 +32,7 @@ def test_the_token_limit(joint_model, reply, mid_draft):
 
 
 def test_any_of_several_end_tokens(joint_model, reply, mid_draft):
-    model = with_config(joint_model, end_tokens=(0, reply[mid_draft]))
+    model = joint_model.with_config(end_tokens=(0, reply[mid_draft]))
     completion = one(model)
     assert (completion.token_ids, completion.finish_reason) == (reply[: mid_draft + 1], "stop")
     assert completion.text == model.tokenizer.decode(reply[:mid_draft])
@@ -55,7 +54,7 @@ def test_a_stop_string_across_two_tokens(joint_model, reply, mid_draft, mode):
 def test_the_end_of_the_context(joint_model, reply):
     prompt = joint_model.tokenizer.encode(PROMPT)
     text = prompt + reply
-    model = with_config(joint_model, context_len=32)
+    model = joint_model.with_config(context_len=32)
     for length in range(len(prompt), 33):
         completion = one(model, text[:length])
         assert (completion.token_ids, completion.finish_reason) == (text[length:32], "length")
@@ -64,8 +63,8 @@ def test_the_end_of_the_context(joint_model, reply):
 
 
 def test_the_end_of_a_cache_bucket_ends_nothing(joint_model, reply, monkeypatch):
-    monkeypatch.setattr(plan, "MIN_CAPACITY", 1)
-    model = with_config(joint_model, end_tokens=())
+    monkeypatch.setattr(shapes, "MIN_CAPACITY", 1)
+    model = joint_model.with_config(end_tokens=())
     grown = one(model, max_new_tokens=50).token_ids
     assert {capacity for _, (_, capacity) in model.compiled} == {64, 128}
     monkeypatch.undo()

@@ -12,15 +12,16 @@ import tidar_jax
 from tests.support import ROOT, story_prompts, traces
 
 OPTIONS = [
-    {"draft_len": 3},
-    {"draft_len": 3, "temperature": 0.8, "top_p": 0.9, "guidance_scale": 1.5},
+    {"draft_len": 3, "layout": "quadratic"},
+    {"draft_len": 4, "layout": "tree", "temperature": 0.8, "top_p": 0.9, "guidance_scale": 1.5},
 ]
+"""For the joint model, and for the drafter."""
 
 
 def replies(model):
-    prompts = story_prompts(model, 3)
-    batches = [tidar_jax.decode(model, prompts, max_new_tokens=20, seed=1, **o) for o in OPTIONS]
-    return [[reply.token_ids, reply.steps] for batch in batches for reply in batch]
+    options = OPTIONS[model.params.drafting.shift]
+    batch = tidar_jax.decode(model, story_prompts(model, 3), max_new_tokens=20, seed=1, **options)
+    return [[reply.token_ids, reply.steps] for reply in batch]
 
 
 @pytest.mark.parametrize("recipe", ["joint", "drafter"])

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import tidar_jax
-from tests.support import story_prompts, traces, with_config
+from tests.support import story_prompts, traces
 from tidar_jax import decode
 from tidar_jax.decoding.prefill import chunk_len
-from tidar_jax.engine import plan
+from tidar_jax.engine import shapes
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.requests import make_request
 from tidar_jax.engine.scheduler import CHUNKS_BETWEEN_LIVE_STEPS, Scheduler
@@ -18,6 +18,7 @@ from tidar_jax.engine.warming import warming
 MODES = {
     "ar": {"mode": "ar"},
     "tidar": {"draft_len": 3},
+    "tree": {"draft_len": 4, "layout": "tree"},
     "rejection": {"draft_len": 3, "verify": "rejection"},
     "diffusion": {"mode": "diffusion", "block_len": 4, "entropy_bound": 7},
 }
@@ -25,7 +26,7 @@ MODES = {
 
 @pytest.fixture(scope="module")
 def endless(smoke_run):
-    return with_config(tidar_jax.load(smoke_run, dtype="float32"), end_tokens=())
+    return tidar_jax.load(smoke_run, dtype="float32").with_config(end_tokens=())
 
 
 def submit(scheduler, key, prompt, seed=0, **options):
@@ -54,6 +55,20 @@ def test_a_short_prompt_beside_a_long_one_gives_what_it_gives_alone(endless, mod
     expected = [alone(endless, prompt, **own) for prompt, own in requests]
     assert drain(scheduler) == dict(enumerate(expected))
     assert expected[0] != expected[2]
+
+
+@pytest.mark.parametrize("mode", ["rejection", "diffusion"])
+def test_a_late_arrival_takes_no_draft_from_the_row_that_was_free(endless, mode):
+    prompts, options = story_prompts(endless, 4), MODES[mode] | {"temperature": 2}
+    for turns in range(1, 6):
+        scheduler = Scheduler(endless, live=True)
+        for key in range(3):
+            submit(scheduler, key, prompts[key], max_new_tokens=40, **options)
+        for _ in range(1 + turns):
+            scheduler.advance()
+        late = {"seed": turns, "max_new_tokens": 8, **options}
+        submit(scheduler, "late", prompts[3], **late)
+        assert drain(scheduler)["late"] == alone(endless, prompts[3], **late)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -97,11 +112,11 @@ def random_request(rng, prompts):
 
 
 @pytest.fixture(scope="module")
-def warmed(joint_model):
+def warmed(drafter_model):
     """A model with two sizes of cache, and all that four rows of it can need."""
-    model = joint_model.with_context(112)
+    model = drafter_model.with_config(context_len=112)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(plan, "MIN_CAPACITY", 64)
+        patch.setattr(shapes, "MIN_CAPACITY", 64)
         for mode in ("tidar", "ar"):
             list(warming(Scheduler(model, max_rows=4), DecodeOptions(mode=mode)))
     return model
@@ -109,7 +124,7 @@ def warmed(joint_model):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_random_schedules_equal_ar_one_at_a_time_and_compile_nothing(warmed, seed, monkeypatch):
-    monkeypatch.setattr(plan, "MIN_CAPACITY", 64)
+    monkeypatch.setattr(shapes, "MIN_CAPACITY", 64)
     rng, prompts = np.random.default_rng(seed), story_prompts(warmed, 12)
     requests = [random_request(rng, prompts) for _ in range(200 if seed == 0 else 40)]
     scheduler = Scheduler(warmed, live=seed % 2 == 0, max_rows=4)
@@ -132,6 +147,8 @@ def test_random_schedules_equal_ar_one_at_a_time_and_compile_nothing(warmed, see
                 done |= {key: chunk.completion} if chunk.completion else {}
             assert scheduler.rows_in_use <= 4
     assert not compiled and cancelled and len(done) + len(cancelled) == len(requests)
+
+    assert len({plan for plan, _ in warmed.compiled}) > 2  # the plan changes with the rows
 
     for key, (prompt, options) in enumerate(requests):
         expected = alone(warmed, prompt, seed=key, mode="ar", **options)
@@ -167,11 +184,12 @@ def test_a_row_is_refilled_as_soon_as_it_ends(endless):
 
 
 def test_cache_policies_differ_in_size_alone(endless, monkeypatch):
-    monkeypatch.setattr(plan, "MIN_CAPACITY", 32)
+    monkeypatch.setattr(shapes, "MIN_CAPACITY", 32)
     replies, sizes = [], {}
     for policy in ("bucketed", "exact", "full"):
         model = dataclasses.replace(endless)
         replies.append(alone(model, [1, 2, 3], mode="ar", max_new_tokens=40, cache=policy))
         sizes[policy] = sorted(capacity for _, (_, capacity) in model.compiled)
+        assert bool(model.cache_shapes) == (policy != "exact")  # it has too many to prepare for
     assert sizes == {"bucketed": [32, 64], "exact": [48], "full": [576]}
     assert replies[0] == replies[1] == replies[2]

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import pytest
@@ -36,8 +37,8 @@ def test_rows_have_their_own_options_and_a_bad_one_costs_no_other(
     lines = [
         b'\xef\xbb\xbf{"id": "a", "prompt": "One day", "max_new_tokens": 40, "note": [1]}',
         b"",
-        b'{"prompt": "One day", "mode": "ar", "temperature": null, "note": 2}',
-        b'{"prompt": "cut short',
+        b'\xef\xbb\xbf{"prompt": "One day", "mode": "ar", "Mode": "easy", "temperature": null}',
+        b'{"prompt": ' + b"[" * 100_000,
         b'{"id": 9, "prompt": "One", "top_p": 2}',
         b'{"prompt": "caf\xe9"}',
         b'{"text": "no prompt"}',
@@ -53,7 +54,7 @@ def test_rows_have_their_own_options_and_a_bad_one_costs_no_other(
         >= (alone(joint_model, "One day", max_new_tokens=40, seed=100) | {"note": [1]}).items()
     )
     assert second.items() >= alone(joint_model, "One day", seed=101).items()
-    assert second["steps"] == len(second["token_ids"]) - 1
+    assert second["Mode"] == "easy" and second["steps"] == len(second["token_ids"]) - 1
     assert last.items() >= alone(joint_model, [5, 6], seed=7, stop=" ").items()
     causes = ["not valid JSON", "top_p", "not UTF-8", "either 'prompt'", "context"]
     for row, cause in zip(bad, causes, strict=True):
@@ -83,7 +84,7 @@ def test_it_writes_as_it_goes_and_resumes_with_no_row_lost_or_doubled(
         assert serve("in.txt") == 130
         written = len(read_log(out))
         with out.open("a") as file:
-            file.write('{"id": 99, "te')
+            file.write(f'{{"id": {written + 1}, "te')
         assert serve("in.txt") == serve("in.txt") == 0
     assert 0 < written < 10 and added[10:] == list(range(written, 16))
     for index, (row, prompt) in enumerate(zip(read_log(out), prompts, strict=True)):
@@ -93,7 +94,9 @@ def test_it_writes_as_it_goes_and_resumes_with_no_row_lost_or_doubled(
         )
 
 
-def test_no_other_file_and_no_other_jobs_results_are_written_over(serve, tmp_path, capsys):
+def test_no_other_file_and_no_other_jobs_results_are_written_over(
+    serve, joint_model, tmp_path, capsys, monkeypatch
+):
     out = tmp_path / "out.jsonl"
 
     def refused(cause, *arguments):
@@ -110,7 +113,18 @@ def test_no_other_file_and_no_other_jobs_results_are_written_over(serve, tmp_pat
     assert serve("in.jsonl") == 0
     refused("another top_k", "in.jsonl", "--top-k", "3")
     job = {"model": "joint", "dtype": None, "seed": 100, **SAMPLING}
+    job["checkpoint"] = joint_model.fingerprint
     with batch_output.opened(tmp_path / "in.jsonl", out, job):
         refused("another job is writing", "in.jsonl")
+    for edited in (out.read_text() * 2, '{"id": 12, "text": ""}\n', "my thesis"):
+        out.write_text(edited)
+        refused("not the input's next row", "in.jsonl")
+    retrained = dataclasses.replace(joint_model, fingerprint="other")
+    monkeypatch.setattr("tidar_jax.cli.flags.load_model", lambda args: retrained)
+    refused("another checkpoint", "in.jsonl")
     write_log(tmp_path / "in.jsonl", [{"prompt": "Two days"}])
     refused("another input", "in.jsonl")
+    out.write_text("")
+    refused("negative_prompt", "in.jsonl", "--negative-prompt", "long " * 999)
+    (tmp_path / "out.jsonl.job").write_text("#!/bin/sh")
+    refused("out.jsonl.job", "in.jsonl")

@@ -75,13 +75,13 @@ def folder(joint_run, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def model(folder):
-    return tidar_jax.load(folder, dtype="float32").with_context(CONTEXT)
+    return tidar_jax.load(folder, dtype="float32").with_config(context_len=CONTEXT)
 
 
 @pytest.fixture(scope="module")
 def server(folder):
     flags = f"--model {NAME} --http --port 0 --dtype float32 --max-context {CONTEXT} --max-rows 4"
-    flags += " --max-queue 64 --max-request-bytes 20000 --max-new-tokens 12"
+    flags += " --max-queue 64 --max-request-bytes 20000 --max-new-tokens 12 --draft-len 3"
     log = folder.parent / "log"
     with log.open("w") as errors:
         process = subprocess.Popen(
@@ -173,6 +173,7 @@ def test_models_and_the_key(server):
         ({}, 400, "prompt"),
         ({"prompt": "a", "model": "other"}, 404, "'other'"),
         ({"prompt": "a", "presence_penalty": 0.5}, 400, "presence_penalty: not supported"),
+        ({"prompt": "a", "layout": "spiral"}, 400, "layout"),
         ({"prompt": "a", "echo": True}, 400, "echo"),
         ({"prompt": "a", "temprature": 1}, 400, "temprature"),
         ({"prompt": "a", "max_tokens": 0}, 400, "max_tokens"),
@@ -187,7 +188,7 @@ def test_models_and_the_key(server):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "only text"),
         ({"messages": CHAT, "tools": [{"type": "function"}]}, 400, "tools"),
     ],
-    ids=range(18),
+    ids=range(19),
 )
 def test_what_cannot_be_honoured_is_refused_in_openai_s_shape(server, body, status, cause):
     chat = isinstance(body, dict) and "messages" in body

@@ -48,6 +48,7 @@ def test_a_stage_inherits_what_it_does_not_override():
         ("smoke", {"data.train": [{"source": "a", "wieght": 2}]}, "train.0.wieght: unknown key"),
         ("smoke", {"checkpoint_dir": "ftp://a"}, "gs://"),
         ("smoke", {"eval.every": 5}, "data.valid"),
+        ("smoke", {"drafter.head_width": 8}, "needs drafter.head_width 0"),
         ("drafter", {"stages.draft.reveal": 0.5}, "recipe: joint"),
         ("tinystories/losses", {}, "tidar sweep"),
         ("smok", {}, "shipped ones are .*smoke"),

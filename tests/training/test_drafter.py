@@ -35,6 +35,19 @@ def test_answering_its_own_prompts_goes_on_after_a_kill(drafter_config, joint_mo
     assert len(read_log(tmp_path / "b")) == 32
 
 
+def test_a_share_of_the_answers_is_sampled(drafter_config, joint_model, tmp_path):
+    answers = drafter_config.answers.model_copy(update={"temperature": 3, "sampled_share": 0.25})
+    config, prompts = drafter_config.model_copy(update={"answers": answers}), [[5, 6]] * 8
+    written = write_answers(joint_model, prompts, config, tmp_path / "answers", "ours")
+    same = [answer.tokens.tolist() == written[0].tokens.tolist() for answer in written]
+    assert same == [True, True, True, False] * 2
+
+
+def test_a_drafter_keeps_its_acceptance(drafter_run, drafter_model):
+    recent = [row["agreement"][0] for row in read_log(drafter_run / "metrics.jsonl")[-4:]]
+    assert drafter_model.params.drafting.acceptance == pytest.approx(sum(recent) / 4, abs=0.1)
+
+
 def test_a_further_stage_costs_only_the_drafters_work(drafter_run, tmp_path, monkeypatch):
     run = shutil.copytree(drafter_run, tmp_path / "run")
     (run / "drafter.safetensors").unlink()

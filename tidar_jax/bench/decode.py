@@ -1,81 +1,74 @@
-"""AR against TiDAR on the same prompts, one at a time, with compilation and prefill left out."""
+"""AR against TiDAR on the same prompts."""
 
-import dataclasses
 import functools
-import time
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
 
+from tidar_jax.bench.laps import Lap, replies, run_lap, summarise, with_options
+from tidar_jax.bench.results import Chart, Results, Table
 from tidar_jax.bench.timing import take_turns
-from tidar_jax.decoding.loop import HISTORY
-from tidar_jax.engine import plan
-from tidar_jax.engine.batch import Batch
-from tidar_jax.engine.job import Job
 from tidar_jax.engine.model import Model
-from tidar_jax.engine.options import DecodeOptions
-from tidar_jax.engine.reply import Completion
-from tidar_jax.engine.requests import Request, make_requests
-from tidar_jax.errors import validated
-from tidar_jax.text.repetition import repetition
+from tidar_jax.engine.requests import Request
+
+Runners = dict[str, tuple[Model, dict[str, Any]]]
+"""By name: a model, and the options that it changes. The first is the baseline."""
 
 
-class Lap(NamedTuple):
-    completion: Completion
-    prefill_seconds: float
-    decode_seconds: float
+def race(runners: Runners, requests: list[Request], batch_size: int) -> dict[str, list[Lap]]:
+    batches = [requests[at : at + batch_size] for at in range(0, len(requests), batch_size)]
+    laps = {name: functools.partial(run_lap, *runner) for name, runner in runners.items()}
+    return take_turns(laps, batches)
 
 
-Runner = Callable[[Request], Lap]
+def report(
+    races: list[tuple[dict[str, Any], dict[str, list[Lap]]]], categories: Sequence[str]
+) -> Results:
+    """Each race comes with its settings. `categories` has one for each prompt, or is empty."""
+    tables: dict[str, Table] = {"results": [], "categories": [], "acceptance": []}
+    for settings, laps in races:
+        label = "".join(f", {name} {value}" for name, value in settings.items())
+        laps = {f"{name}{label}": own for name, own in laps.items()}
+        tables["results"] += summarise(laps)
+        tables["acceptance"] += _histograms(laps)
+        if len(categories) == len(next(iter(laps.values()))):  # a lap is one prompt
+            tables["categories"] += _by_category(laps, categories)
+    charts = [
+        Chart("mode", "tokens/s"),
+        Chart("category", "speed-up", "mode", "categories"),
+        Chart("tokens_in_a_step", "share", "mode", "acceptance"),
+    ]
+    tables = {name: table for name, table in tables.items() if table}
+    return Results(tables, [chart for chart in charts if chart.table in tables])
 
 
-def race(
-    model: Model, prompts: list[Any], options: DecodeOptions, draft_lens: list[int] | None
-) -> dict[str, list[Lap]]:
-    runners: dict[str, Runner] = {"AR": functools.partial(run_lap, model, 1)}
-    for wanted in draft_lens or [0]:
-        tidar = validated(DecodeOptions, {"mode": "tidar", "draft_len": wanted or None})
-        draft_len = (plan.fixed_plan(model, tidar) or plan.best_plan(model.params, 1)).draft_len
-        runners[f"TiDAR K={draft_len}"] = functools.partial(run_lap, model, draft_len)
-    return take_turns(runners, make_requests(model, prompts, options))
+def differences(model: Model, requests: list[Request], laps: dict[str, list[Lap]]) -> Table:
+    """Where a greedy reply first parts from the baseline's, and by how much the two tokens' scores
+    differ there. Rounding can part them only at a tie."""
+    (_, baseline), *others = ((name, replies(own)) for name, own in laps.items())
+    table = []
+    for name, own in others:
+        for index, (request, ours, theirs) in enumerate(zip(requests, own, baseline, strict=True)):
+            if ours != theirs and not request.options.temperature:
+                at = next(i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b)
+                again = with_options(request, mode="ar", logprobs=20, max_new_tokens=at + 1)
+                [reply] = run_lap(model, {}, [again]).completions
+                best, top = (reply.logprobs or [])[-1]
+                gap = f"{best - dict(top).get(ours[at], float('-inf')):.1e}"
+                table.append({"mode": name, "prompt": index + 1, "token": at + 1, "gap": gap})
+    return table
 
 
-def run_lap(model: Model, draft_len: int, request: Request) -> Lap:
-    """No cache is reused, so that every runner reads the whole prompt."""
-    changes = {"mode": "ar" if draft_len == 1 else "tidar", "draft_len": draft_len}
-    options = request.options.model_copy(update=changes | {"reuse_cache": False})
-    job = Job(model, 0, dataclasses.replace(request, options=options))
-    batch = Batch(model, job.fixed_plan, plan.slots_in_budget(model.params))
-    start = time.perf_counter()
-    job.prefill(max_chunks=model.params.config.context_len)
-    batch.add(job)
-    [(_, chunk)] = batch.advance(1)
-    prefilled = time.perf_counter()
-    while not chunk.completion:
-        [(_, chunk)] = batch.advance(HISTORY)
-    return Lap(chunk.completion, prefilled - start, time.perf_counter() - prefilled)
+def _by_category(laps: dict[str, list[Lap]], categories: Sequence[str]) -> Iterator[dict[str, Any]]:
+    for category in dict.fromkeys(categories):
+        chosen = [index for index, own in enumerate(categories) if own == category]
+        for row in summarise({name: [own[i] for i in chosen] for name, own in laps.items()})[1:]:
+            kept = ("mode", "tokens_per_step", "speed-up", "first_token_s", "repeated")
+            yield {"category": category} | {column: row[column] for column in kept}
 
 
-def summarise(laps: dict[str, list[Lap]]) -> list[dict[str, Any]]:
-    """A row for each runner. Speed and output are compared with the first runner's."""
-    rows: list[dict[str, Any]] = []
-    baseline = [lap.completion.token_ids for lap in next(iter(laps.values()))]
+def _histograms(laps: dict[str, list[Lap]]) -> Iterator[dict[str, Any]]:
     for name, own in laps.items():
-        replies = [lap.completion.token_ids for lap in own]
-        tokens = sum(len(reply[1:]) for reply in replies)  # the first comes from the prefill
-        steps = max(sum(lap.completion.steps for lap in own), 1)
-        seconds = sum(lap.decode_seconds for lap in own)
-        speed = tokens / seconds
-        first_speed = rows[0]["tokens/s"] if rows else speed
-        rows.append(
-            {
-                "mode": name,
-                "tokens_per_step": tokens / steps,
-                "ms_per_step": 1e3 * seconds / steps,
-                "tokens/s": speed,
-                "speed-up": speed / first_speed if first_speed else 1.0,
-                "prefill_s": sum(lap.prefill_seconds for lap in own) / len(own),
-                "repeated_4-grams": sum(map(repetition, replies)) / len(replies),
-                "identical": f"{sum(map(list.__eq__, replies, baseline))}/{len(replies)}",
-            }
-        )
-    return rows
+        counts = Counter(count for lap in own for count in lap.tokens_of_steps)
+        for count in sorted(counts) if max(counts, default=1) > 1 else ():
+            yield {"mode": name, "tokens_in_a_step": count, "share": counts[count] / counts.total()}

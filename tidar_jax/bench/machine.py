@@ -1,13 +1,19 @@
 """What a measurement ran on."""
 
+import contextlib
 import os
 import platform
+import re
+from pathlib import Path
 
 import jax
 
-from tidar_jax.engine.model import Model
 
-
-def describe(model: Model) -> dict[str, str]:
-    host = f"{os.cpu_count()} {platform.machine()} cores, jax {jax.__version__}"
-    return {"compute_path": model.compute_path, "host": host}
+def describe() -> str:
+    processor = platform.machine()
+    with contextlib.suppress(OSError):
+        processor = [
+            *re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()),
+            processor,
+        ][0]
+    return f"{os.cpu_count()} cores of {processor}, jax {jax.__version__}"

@@ -1,21 +1,66 @@
-"""Our AR against transformers' `generate` in float32 on the CPU. It is no dependency of ours."""
+"""Our AR and TiDAR against transformers in float32 and llama.cpp, on the CPU and greedily.
+
+Neither is a dependency of ours: each takes part if it is installed.
+"""
 
 import functools
+import itertools
+import logging
+import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tidar_jax.bench.decode import Lap, Runner, run_lap
+from tidar_jax.bench.laps import Lap, run_lap, speed, summarise
+from tidar_jax.bench.results import Chart, Results
 from tidar_jax.bench.timing import take_turns
+from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.engine.model import Model
-from tidar_jax.engine.options import DecodeOptions
-from tidar_jax.engine.reply import Reply
-from tidar_jax.engine.requests import Request, make_requests
+from tidar_jax.engine.reply import Completion
+from tidar_jax.engine.requests import Request
 from tidar_jax.errors import UsageError
+
+log = logging.getLogger(__name__)
+Runner = Callable[[list[Request]], Lap]
+LOOKUP_TOKENS = 4
+INSTALL = "pip install torch transformers gguf llama-cpp-python"
+
+
+def measure(model: Model, source: str, requests: list[Request]) -> Results:
+    if Path(source, "config.yaml").exists():
+        raise UsageError(f"the peers cannot load the run folder {source}; name its backbone")
+    runners: dict[str, Runner] = {"AR": functools.partial(run_lap, model, {"mode": "ar"})}
+    if model.can_draft:
+        runners["TiDAR"] = functools.partial(run_lap, model, {"mode": "tidar"})
+    ours = list(runners)
+    with tempfile.TemporaryDirectory() as folder:
+        longest = max(len(r.prompt) + r.options.max_new_tokens for r in requests)
+        for load in (_transformers, functools.partial(_llama_cpp, Path(folder), longest)):
+            try:
+                runners |= load(source)
+            except ImportError as error:
+                log.warning("Skipping a peer: %s", error)
+        if len(runners) == len(ours):
+            raise UsageError(f"this suite needs a peer: {INSTALL}")
+        for runner in runners.values():
+            runner(requests[:1])  # warms it up
+        laps = take_turns(runners, [[request] for request in requests])
+    table = [
+        row | {f"{ours[-1]}_over_it": speed(laps[ours[-1]]) / speed(laps[row["mode"]])}
+        for row in summarise(laps)
+    ]
+    return Results({"results": table}, [Chart("mode", "tokens/s")])
+
+
+def _lap(reply: list[int], times: list[float]) -> Lap:
+    """`times` has the start, and the end of each pass."""
+    completion = Completion("", reply, "length", steps=len(times) - 2)
+    return Lap([completion], times[1] - times[0], max(times[-1] - times[1], 1e-9))
 
 
 class _Clock:
-    """A transformers streamer: it is handed the prompt, and then each new token."""
+    """A transformers streamer: it is handed the prompt, and then what each pass adds."""
 
     def __init__(self) -> None:
         self.times: list[float] = []
@@ -27,39 +72,52 @@ class _Clock:
         pass
 
 
-def race(
-    model: Model, source: str, prompts: list[Any], options: DecodeOptions
-) -> dict[str, list[Lap]]:
-    if Path(source, "config.yaml").exists():
-        raise UsageError(f"transformers cannot load the run folder {source}; name its backbone")
-    try:
-        import torch
-        import transformers
-    except ImportError as error:
-        raise UsageError(f"{error}; this suite needs: pip install torch transformers") from None
+def _transformers(source: str) -> dict[str, Runner]:
+    import torch
+    import transformers
+
     peer = transformers.AutoModelForCausalLM.from_pretrained(
         source, dtype=torch.float32, use_safetensors=True
     )
 
-    def generate(request: Request) -> Lap:
-        prompt, clock = torch.tensor([request.prompt.tolist()]), _Clock()
+    def generate(lookup: int | None, requests: list[Request]) -> Lap:
+        [request], clock = requests, _Clock()
+        prompt = torch.tensor([request.prompt.tolist()])
         [tokens] = peer.generate(
             prompt,
             attention_mask=torch.ones_like(prompt),
-            max_new_tokens=options.max_new_tokens,
+            max_new_tokens=request.options.max_new_tokens,
             do_sample=False,
             repetition_penalty=1.0,
+            prompt_lookup_num_tokens=lookup,
             streamer=clock,
         ).tolist()
-        reply, (start, first, *_) = tokens[len(request.prompt) :], clock.times
-        chunk = Reply(model, options).extend(reply, list(range(len(reply))), ended=True)
-        assert chunk.completion
-        return Lap(chunk.completion, first - start, time.perf_counter() - first)
+        return _lap(tokens[len(request.prompt) :], clock.times)
 
-    requests = make_requests(model, prompts, options)
-    generate(requests[0])  # warms it up
-    runners: dict[str, Runner] = {
-        "transformers": generate,
-        "AR": functools.partial(run_lap, model, 1),
+    return {
+        "transformers": functools.partial(generate, None),
+        "transformers, prompt lookup": functools.partial(generate, LOOKUP_TOKENS),
     }
-    return take_turns(runners, requests)
+
+
+def _llama_cpp(folder: Path, context_len: int, source: str) -> dict[str, Runner]:
+    from tidar_jax.bench.llama_cpp import LlamaCpp
+
+    stored = read_model(source)
+
+    def generate(peer: LlamaCpp, requests: list[Request]) -> Lap:
+        [request], reply, times = requests, [], [time.perf_counter()]
+        tokens = peer.tokens(request.prompt.tolist())
+        for token in itertools.islice(tokens, request.options.max_new_tokens):
+            reply.append(token)
+            times.append(time.perf_counter())
+            if token in stored.config.end_tokens:
+                break
+        return _lap(reply, times)
+
+    return {
+        f"llama.cpp {kind}": functools.partial(
+            generate, LlamaCpp(stored, kind, folder / f"{kind}.gguf", context_len)
+        )
+        for kind in ("F16", "Q8_0")
+    }

@@ -1,11 +1,11 @@
 """Refilling a row as soon as it ends, against batches that wait for their longest reply."""
 
-import dataclasses
 import functools
 import time
 
 import numpy as np
 
+from tidar_jax.bench.laps import with_options
 from tidar_jax.bench.results import Chart, Results
 from tidar_jax.bench.timing import quartiles, take_turns
 from tidar_jax.engine.model import Model
@@ -20,7 +20,7 @@ def measure(model: Model, requests: list[Request], rows: int, rounds: int) -> Re
     longest = requests[0].options.max_new_tokens
     limits = np.geomspace(min(SHORTEST, longest), longest, len(requests)).round().astype(int)
     mixed = [
-        dataclasses.replace(r, options=r.options.model_copy(update={"max_new_tokens": int(limit)}))
+        with_options(r, max_new_tokens=int(limit))
         for r, limit in zip(requests, np.random.default_rng(0).permutation(limits), strict=True)
     ]
     runners = {

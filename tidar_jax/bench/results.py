@@ -21,6 +21,8 @@ class Results(NamedTuple):
     charts: list[Chart]
     note: str = ""
     """What a reader must know of the figures. It goes wherever they do."""
+    compute_path: str = ""
+    """From a suite that makes its own weights."""
 
 
 def draw(results: Results, title: str, path: Path) -> None:

@@ -1,6 +1,10 @@
 """Tables for the terminal."""
 
+import itertools
+import textwrap
 from typing import Any
+
+COLUMN_WIDTH = 46
 
 
 def table(rows: list[dict[str, Any]], decimals: int = 2) -> str:
@@ -16,3 +20,13 @@ def cell(value: Any, decimals: int) -> str:
     if isinstance(value, float):
         return f"{value:.{decimals}{'f' if abs(value) < 1e6 else 'e'}}"
     return "-" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def side_by_side(texts: dict[str, str]) -> str:
+    columns = [
+        [title, "-" * COLUMN_WIDTH]
+        + [part for line in text.splitlines() for part in textwrap.wrap(line, COLUMN_WIDTH) or [""]]
+        for title, text in texts.items()
+    ]
+    lines = itertools.zip_longest(*columns, fillvalue="")
+    return "\n".join(" | ".join(cell.ljust(COLUMN_WIDTH) for cell in line) for line in lines)

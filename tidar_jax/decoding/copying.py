@@ -5,21 +5,57 @@ tokens often lie outside their shortlist.
 """
 
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
-LONGEST_MATCH = 6
+CHANCE = (0.0, 0.1, 0.3, 0.5, 0.6, 0.7, 0.8)
+"""How far to trust a copy over the masks, by the number of tokens that matched."""
+LONGEST_MATCH = len(CHANCE) - 1
+Text = Int[Array, "batch slots"]
+Matched = Int[Array, "batch tips slots"]
+
+
+def matches(text: Text, length: Int[Array, " batch"]) -> Text:
+    """For each slot, how many of the tokens just before it equal the text's last ones."""
+    rows = jnp.arange(len(text))
+    matching, matched = jnp.ones(text.shape, bool), jnp.zeros_like(text)
+    for back in range(1, LONGEST_MATCH + 1):
+        matching &= _earlier(text, back, -1) == text[rows, length - back][:, None]
+        matched += matching
+    return matched
+
+
+def extended(text: Text, matched: Matched, token: Int[Array, "batch tips"]) -> Matched:
+    """The matches once one more token is added."""
+    longer = jnp.minimum(_earlier(matched, 1, 0) + 1, LONGEST_MATCH)
+    return jnp.where(_earlier(text, 1, -1)[:, None] == token[..., None], longer, 0)
 
 
 def continuation(
-    text: Int[Array, "batch slots"], length: Int[Array, " batch"]
+    text: Text, length: Int[Array, " batch"]
 ) -> tuple[Int[Array, " batch"], Int[Array, " batch"]]:
     """The token that followed the longest, then latest, earlier match of the text's last tokens,
     and how many of them matched."""
-    rows, slot = jnp.arange(len(text)), jnp.arange(text.shape[1])
-    matching, matched = slot < length[:, None], jnp.zeros_like(text)
-    for back in range(1, LONGEST_MATCH + 1):
-        earlier = jnp.pad(text, ((0, 0), (back, 0)), constant_values=-1)[:, :-back]
-        matching &= earlier == text[rows, length - back][:, None]
-        matched += matching
-    count, best = jnp.divmod((matched * len(slot) + slot).max(axis=1), len(slot))
-    return text[rows, best], count
+    count, slot = _best(matches(text, length), length[:, None])
+    return text[jnp.arange(len(text)), slot], count
+
+
+def guesses(
+    text: Text, length: Int[Array, " batch"], matched: Matched, size: int
+) -> tuple[Int[Array, "batch tips size"], Float[Array, "batch tips size"]]:
+    """The tokens that followed the best match, and each one's chance if those before are right."""
+    length, rows = length[:, None, None], jnp.arange(len(text))[:, None, None]
+    count, slot = (x[..., None] for x in _best(matched, length))
+    slots, counts = slot + jnp.arange(size), jnp.minimum(count + jnp.arange(size), LONGEST_MATCH)
+    return text[rows, slots], jnp.where(
+        (count > 0) & (slots < length), jnp.array(CHANCE)[counts], 0
+    )
+
+
+def _best(matched: Array, length: Array) -> tuple[Array, Array]:
+    slot = jnp.arange(matched.shape[-1])
+    return jnp.divmod(jnp.where(slot < length, matched * len(slot) + slot, 0).max(-1), len(slot))
+
+
+def _earlier(values: Array, back: int, fill: int) -> Array:
+    widths = [(0, 0)] * (values.ndim - 1) + [(back, 0)]
+    return jnp.pad(values, widths, constant_values=fill)[..., :-back]

@@ -52,7 +52,7 @@ def step(params: Params, state: DecodeState) -> tuple[DecodeState, Emitted]:
         ),
         steps=state.steps + state.active,
     )
-    return emit(params, state, tokens, full * size, logprobs)
+    return emit(params, state, tokens, full * size, logprobs, drafts=tokens[:, :0])
 
 
 def entropy_bounded(

@@ -1,4 +1,4 @@
-"""Turns a block's final states into the next step's drafts."""
+"""Turns a block's final states into a chain of drafts for the next step."""
 
 import jax
 import jax.numpy as jnp
@@ -18,38 +18,32 @@ def draft_scores(
     return guide(read_out(states, params.draft_readout), guidance)
 
 
-def redraft(
-    params: Params, state: DecodeState, block: Float[Array, "batch masks width"]
-) -> DecodeState:
-    """Drafts the tokens after the anchor, from the block that follows the cached tokens.
+def chain(params: Params, state: DecodeState, block: Float[Array, "batch drafts width"]) -> Draft:
+    """`block` has a mask for each token after the anchor."""
+    assert isinstance(state.draft, Draft)
+    count, copy_match = block.shape[1], params.drafting.copy_match
+    indices, rows = state.next_indices(count), jnp.arange(len(block))
 
-    They are its last K - 1 masks in both recipes: a joint block's first mask predicts the anchor.
-    """
-    count, copy_match = state.plan.draft_len - 1, params.drafting.copy_match
-    if not count:
-        return state
-    block, indices = block[:, -count:], state.next_indices(count)
-
-    def draw(masks: Array, previous: Array, indices: Array) -> Draft:
+    def draw(masks: Array, previous: Array, indices: Array) -> tuple[Array, Array]:
         states = params.draft_states(masks, previous)
         scores = draft_scores(params, states, state.guidance)
-        tokens = sample(scores, params.draft_vocabulary, indices, state.settings)
-        return Draft(tokens, states, jnp.zeros(tokens.shape, bool))
+        return sample(scores, params.draft_vocabulary, indices, state.settings), states
 
     if not (params.drafting.head_width or copy_match):  # no draft needs the one before it
-        return state.replace(draft=draw(block, jnp.zeros_like(indices), indices))
+        tokens, states = draw(block, jnp.zeros_like(indices), indices)
+        return state.draft.replace(tokens=tokens, states=states)
 
-    rows = jnp.arange(len(block))
-
-    def extend(text: Array, slot: Array) -> tuple[Array, Draft]:
+    def extend(text: Array, slot: Array) -> tuple[Array, tuple[Array, Array, Array]]:
         known = state.cache.length + 1 + slot
-        draft = draw(block[:, slot, None], text[rows, known - 1, None], indices[:, slot, None])
+        drawn = draw(block[:, slot, None], text[rows, known - 1, None], indices[:, slot, None])
+        (token, drawn_from), copied = (x[:, 0] for x in drawn), jnp.zeros(len(rows), bool)
         if copy_match:
             # A guided request's two rows must agree, so both copy from the conditional one.
-            copy, matched = (x[state.guidance.conditional, None] for x in continuation(text, known))
+            copy, matched = (x[state.guidance.conditional] for x in continuation(text, known))
             copied = matched >= copy_match
-            draft = draft.replace(tokens=jnp.where(copied, copy, draft.tokens), copied=copied)
-        return text.at[rows, known].set(draft.tokens[:, 0], mode="drop"), draft
+            token = jnp.where(copied, copy, token)
+        return text.at[rows, known].set(token, mode="drop"), (token, drawn_from, copied)
 
     _, by_slot = jax.lax.scan(extend, state.tokens, jnp.arange(count))
-    return state.replace(draft=jax.tree.map(lambda x: x[:, :, 0].swapaxes(0, 1), by_slot))
+    tokens, states, copied = (x.swapaxes(0, 1) for x in by_slot)
+    return state.draft.replace(tokens=tokens, states=states, copied=copied)

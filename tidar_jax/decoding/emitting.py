@@ -19,7 +19,7 @@ class Emitted(struct.PyTreeNode):
     logprobs: Logprobs | None
     """The host drops them if no row asked."""
     drafts: Int[AnyArray, "*batch drafts"]
-    """Those that the step verified."""
+    """Those that the step verified; of a tree, one branch."""
     steps: Int[AnyArray, "*batch"]
     """The reply's count so far."""
 
@@ -30,6 +30,7 @@ def emit(
     chosen: Int[Array, "batch tokens"],
     count: Int[Array, " batch"],
     logprobs: Logprobs,
+    drafts: Int[Array, "batch drafts"],
 ) -> tuple[DecodeState, Emitted]:
     """Appends `count` tokens, or fewer if an end token or a limit falls among them."""
     config, index, pair = params.config, jnp.arange(chosen.shape[1]), state.guidance
@@ -47,8 +48,4 @@ def emit(
         reply_len=state.reply_len + count,
         active=state.active & (state.reply_len + count < limit) & ~(kept & is_end).any(axis=1),
     )
-    return state, Emitted(count, chosen, logprobs, verified_drafts(state), state.steps)
-
-
-def verified_drafts(state: DecodeState) -> Int[Array, "batch drafts"]:
-    return state.draft.tokens[:, :0] if state.plan.diffusion else state.draft.tokens
+    return state, Emitted(count, chosen, logprobs, drafts, state.steps)

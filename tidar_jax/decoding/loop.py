@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from tidar_jax.decoding import diffusion, step
-from tidar_jax.decoding.emitting import Emitted, verified_drafts
+from tidar_jax.decoding.emitting import Emitted
 from tidar_jax.decoding.logprobs import Logprobs
 from tidar_jax.decoding.state import DecodeState, Plan
 from tidar_jax.model.params import Params
@@ -19,8 +19,8 @@ Carry = tuple[Array, DecodeState, Emitted]
 
 def headroom(params: Params, plan: Plan) -> int:
     """The slots that a step needs beyond a row's cached length."""
-    blocks = 1 if plan.diffusion else step.block_len(params, plan.draft_len)
-    return plan.draft_len * (1 + blocks) + 1
+    masks = plan.draft_len if plan.diffusion else plan.masks(params.drafting)
+    return plan.draft_len + masks * (plan.draft_len if plan.layout == "quadratic" else 1) + 1
 
 
 @functools.partial(jax.jit, static_argnames="history", donate_argnames="state")
@@ -52,6 +52,7 @@ def advance(
 
     tokens = jnp.zeros((len(state.tokens), state.plan.draft_len), jnp.int32)
     logprobs = Logprobs.zeros(tokens.shape, params.config.vocab_size)
-    like = Emitted(state.steps, tokens, logprobs, verified_drafts(state), state.steps)
+    drafts = tokens[:, :0] if state.plan.diffusion else tokens[:, 1:]
+    like = Emitted(state.steps, tokens, logprobs, drafts, state.steps)
     record = jax.tree.map(lambda x: jnp.zeros((history, *x.shape), x.dtype), like)
     return jax.lax.while_loop(go_on, take_step, (jnp.int32(0), state, record))[1:]

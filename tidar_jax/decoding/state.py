@@ -3,7 +3,7 @@
 A fresh state is made of NumPy arrays, so the host can edit rows without compiling anything.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,18 +16,32 @@ from tidar_jax.decoding.guidance import Guidance
 from tidar_jax.decoding.logprobs import Logprobs
 from tidar_jax.model.arrays import AnyArray
 from tidar_jax.model.cache import Cache
+from tidar_jax.model.config import DrafterConfig
 from tidar_jax.model.params import Params
 
 NO_TOKEN = -1
 PerRow = ArrayLike | list
+LayoutName = Literal["quadratic", "linear", "tree"]
 
 
 class Plan(NamedTuple):
     """What sets the shape of a step. AR is `Plan(1)`."""
 
     draft_len: int
-    """K or, in diffusion mode, the length of a block."""
-    diffusion: bool = False
+    """K, the tokens that a step verifies or, in diffusion mode, the length of a block."""
+    layout: LayoutName | Literal["diffusion"] = "quadratic"
+
+    def __str__(self) -> str:
+        return "AR" if self == Plan(1) else f"{self.layout} {self.draft_len}"
+
+    @property
+    def diffusion(self) -> bool:
+        return self.layout == "diffusion"
+
+    def masks(self, drafting: DrafterConfig) -> int:
+        """In a block of a TiDAR step. A tree is only as deep in masks as they were trained."""
+        trained = max(drafting.draft_len, 2) if self.layout == "tree" else self.draft_len
+        return drafting.block_len(min(self.draft_len, trained)) if self.draft_len > 1 else 0
 
 
 class Settings(struct.PyTreeNode):
@@ -44,7 +58,7 @@ class Settings(struct.PyTreeNode):
     rejection: Bool[AnyArray, " batch"]
     """Verifies by rejection, and not by coupling."""
     ar_weight: Float[AnyArray, " batch"]
-    """Below 1, a joint model's masks have a say in each token."""
+    """Below 1, a joint model's masks have a say in each token of a quadratic step."""
     logprobs: Bool[AnyArray, " batch"]
     entropy_bound: Float[AnyArray, " batch"]
     max_passes: Int[AnyArray, " batch"]
@@ -88,13 +102,16 @@ class Settings(struct.PyTreeNode):
 
 
 class Draft(struct.PyTreeNode):
-    """Guesses at the K - 1 tokens after the anchor. AR is the case with none."""
+    """K - 1 guesses at the tokens after the anchor. AR is the case with none."""
 
     tokens: Int[AnyArray, "*batch drafts"]
     """NO_TOKEN until a row's first step."""
+    parents: Int[AnyArray, "*batch drafts"]
+    """The slot that each follows, where the anchor is slot 0. In a chain that is 0, 1, 2 ..."""
     states: Float[AnyArray, "*batch drafts width"]
     """What each was drawn from. Rejection needs that distribution, and this is it in brief."""
     copied: Bool[AnyArray, "*batch drafts"]
+    layout: LayoutName = struct.field(pytree_node=False)
 
 
 class Block(struct.PyTreeNode):
@@ -110,10 +127,11 @@ def empty_draft(params: Params, batch: int, plan: Plan) -> Draft | Block:
     shape = (batch, plan.draft_len if plan.diffusion else plan.draft_len - 1)
     tokens: Any = np.full(shape, NO_TOKEN, np.int32)
     zeros: Any = np.zeros
-    if plan.diffusion:
+    if plan.layout == "diffusion":
         return Block(tokens, Logprobs.zeros(shape, params.config.vocab_size), zeros(batch, "i4"))
     states = zeros((*shape, params.config.width), params.module.dtype)
-    return Draft(tokens, states, zeros(shape, bool))
+    chain = zeros(shape, "i4") + np.arange(shape[1], dtype=np.int32)
+    return Draft(tokens, chain, states, zeros(shape, bool), plan.layout)
 
 
 class DecodeState(struct.PyTreeNode):
@@ -159,8 +177,10 @@ class DecodeState(struct.PyTreeNode):
 
     @property
     def plan(self) -> Plan:
-        diffusion = isinstance(self.draft, Block)
-        return Plan(self.draft.tokens.shape[1] + (not diffusion), diffusion)
+        size = self.draft.tokens.shape[1]
+        if isinstance(self.draft, Block):
+            return Plan(size, "diffusion")
+        return Plan(size + 1, self.draft.layout)
 
     @property
     def capacity(self) -> int:

@@ -1,4 +1,6 @@
-"""One decode step: verify the last draft and make the next, in a single forward pass.
+"""One decode step: verify the last draft, and make the next.
+
+The paper's quadratic layout does both in one forward pass:
 
     position    n    n+1  n+2  n+3  n+4  n+5     K = 3; every token also sees the cache
     verify      a    d1   d2                     causal
@@ -6,56 +8,86 @@
     block 1               M    M    M            if 1 is
     block 2                    M    M    M       if both are
 
-AR is the same step with K = 1 and no masks. A row's first step ends its prefill: the anchor is the
-prompt's last token, and there are no drafts yet.
+The linear layout verifies first, and then runs only the block that it needs. The tree layout is
+linear, with drafts that branch. AR is the same step with K = 1 and no masks.
+
+A row's first step ends its prefill: the anchor is the prompt's last token, with no drafts yet.
 """
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from tidar_jax.decoding.drafting import redraft
+from tidar_jax.decoding import drafting, tree
 from tidar_jax.decoding.emitting import Emitted, emit
 from tidar_jax.decoding.guidance import Scores, guide
 from tidar_jax.decoding.logprobs import logprobs_of
 from tidar_jax.decoding.sampling import sample
-from tidar_jax.decoding.state import DecodeState
-from tidar_jax.decoding.verification import count_accepted, with_rejection
+from tidar_jax.decoding.state import DecodeState, Draft
+from tidar_jax.decoding.verification import accepted_path, along, with_rejection
 from tidar_jax.model import layout as layouts
+from tidar_jax.model.cache import Cache
 from tidar_jax.model.params import Params
 
 
-def block_len(params: Params, draft_len: int) -> int:
-    return params.drafting.block_len(draft_len) if draft_len > 1 else 0
-
-
 def step(params: Params, state: DecodeState) -> tuple[DecodeState, Emitted]:
-    draft_len, length, settings = state.plan.draft_len, state.cache.length, state.settings
-    masks = block_len(params, draft_len)
-    rows = jnp.arange(len(length))
+    draft, length, settings = state.draft, state.cache.length, state.settings
+    assert isinstance(draft, Draft)
+    size, masks = state.plan.draft_len, state.plan.masks(params.drafting)
+    rows, one_pass = jnp.arange(len(length)), draft.layout == "quadratic"
 
-    layout = layouts.quadratic(length, draft_len, masks)
-    clean = jnp.hstack([state.tokens[rows, length][:, None], jnp.maximum(state.draft.tokens, 0)])
+    verified = layouts.tree(length, draft.parents)
+    layout = layouts.quadratic(length, size, masks) if one_pass else verified
+    clean = jnp.hstack([state.tokens[rows, length][:, None], jnp.maximum(draft.tokens, 0)])
     output = params.forward(jnp.pad(clean, ((0, 0), (0, layout.drafting_len))), layout, state.cache)
     assert output.cache is not None
-    blocks = output.hidden[:, draft_len:].reshape(len(rows), draft_len, masks, params.config.width)
+    blocks = output.hidden[:, size:].reshape(len(rows), size, masks * one_pass, params.config.width)
 
-    logits = params.logits(output.hidden[:, :draft_len])
-    if masks and not params.drafting.shift:
+    logits = params.logits(output.hidden[:, :size])
+    if blocks.size and not params.drafting.shift:
         logits = mix(params, logits, blocks[:, :, 0], clean, settings.ar_weight)
     logits = guide(logits, state.guidance)
 
     # What AR would sample after each verify token. It is right as far as the drafts were.
-    vocabulary = jnp.arange(params.config.vocab_size)
-    chosen = sample(logits, vocabulary, state.next_indices(draft_len), settings)
+    index = verified.position + (state.reply_len - length)[:, None]
+    chosen = sample(logits, jnp.arange(params.config.vocab_size), index, settings)
     chosen = with_rejection(params, state, logits, chosen)
-    accepted = count_accepted(state.draft.tokens, chosen)
-
-    state = state.replace(steps=state.steps + (state.active & (state.reply_len > 0)))
+    path, accepted = accepted_path(draft, chosen, verified.sees)
     logprobs = logprobs_of(logits, chosen, settings.logprobs)
-    state, emitted = emit(params, state, chosen, accepted + 1, logprobs)
-    state = state.replace(cache=output.cache.commit(layout, emitted.count))
-    return redraft(params, state, blocks[rows, accepted]), emitted
+    chosen, logprobs = jax.tree.map(lambda x: x[rows[:, None], path], (chosen, logprobs))
+
+    passes = 1 if one_pass or params.drafting.entry_layer else 2  # those of full depth
+    state = state.replace(steps=state.steps + passes * (state.active & (state.reply_len > 0)))
+    state, emitted = emit(
+        params, state, chosen, accepted + 1, logprobs, along(draft, path, accepted)
+    )
+    cache = output.cache.straightened(path) if draft.layout == "tree" else output.cache
+    cache = cache.commit(layout, emitted.count)
+    if not masks:
+        return state.replace(cache=cache), emitted
+
+    last = path[rows, accepted]
+    if one_pass:
+        block = blocks[rows, last]
+    else:
+        block, cache = run_block(params, cache, output.entry_states[rows, last], masks)
+    state = state.replace(cache=cache)
+    redraft = tree.grow if draft.layout == "tree" else drafting.chain
+    # A joint block's first mask predicts the anchor, which is known.
+    return state.replace(
+        draft=redraft(params, state, block[:, 1 - params.drafting.shift :])
+    ), emitted
+
+
+def run_block(
+    params: Params, cache: Cache, origin_state: Float[Array, "batch width"], masks: int
+) -> tuple[Float[Array, "batch masks width"], Cache]:
+    """One block after the cache's last token. Masks that join late skip the early layers."""
+    layout = layouts.blocks_alone(cache.length[:, None] - 1, masks)
+    nothing = jnp.zeros_like(layout.origin)
+    output = params.forward(nothing, layout.replace(origin=nothing), cache, origin_state[:, None])
+    assert output.cache is not None
+    return output.hidden, output.cache
 
 
 def mix(

@@ -1,7 +1,7 @@
 """`decode_tokens`: all of decoding as one pure function, for use inside a caller's `jax.jit`."""
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from tidar_jax.decoding.emitting import Emitted
 from tidar_jax.decoding.guidance import Guidance
 from tidar_jax.decoding.loop import advance, headroom
 from tidar_jax.decoding.prefill import prefill
-from tidar_jax.decoding.state import DecodeState, Plan, Settings
+from tidar_jax.decoding.state import DecodeState, LayoutName, Plan, Settings
 from tidar_jax.errors import UsageError
 from tidar_jax.model.params import Params
 
@@ -27,7 +27,7 @@ class Decoded(NamedTuple):
     steps: Array
 
 
-@functools.partial(jax.jit, static_argnames=("output_len", "draft_len", "diffusion"))
+@functools.partial(jax.jit, static_argnames=("output_len", "draft_len", "layout", "diffusion"))
 def decode_tokens(
     params: Params,
     token_ids: Int[Array, "batch prompt_len"],
@@ -36,21 +36,24 @@ def decode_tokens(
     *,
     output_len: int = 256,
     draft_len: int | None = None,
+    layout: LayoutName = "quadratic",
     diffusion: bool = False,
     guidance_scale: ArrayLike | None = None,
     negative: Padded | None = None,
 ) -> Decoded:
     """Decodes a batch of prompts, padded on the right. A row of length 0 gets an empty reply.
 
-    `output_len`, `draft_len` and `diffusion` set shapes, so they are static. A reply ends at
-    `output_len` or at its row's `max_new_tokens`, whichever is less. `draft_len` is the trained K
-    unless given, and 1 is AR; with `diffusion` it is the block length. A `guidance_scale`, one or
+    `output_len`, `draft_len`, `layout` and `diffusion` set shapes, so they are static. A reply ends
+    at `output_len` or at its row's `max_new_tokens`, whichever is less. `draft_len` is the trained
+    K unless given, and 1 is AR; with `diffusion` it is the block length. A `guidance_scale`, one or
     one a row, doubles the batch. A row with no `negative` prompt uses its own last token.
     """
     draft_len = params.drafting.draft_len if draft_len is None else draft_len
     for name, value in (("output_len", output_len), ("draft_len", draft_len)):
         if value < 1:
             raise UsageError(f"{name} must be at least 1, not {value}")
+    if layout not in get_args(LayoutName):
+        raise UsageError(f"layout must be one of {', '.join(get_args(LayoutName))}, not {layout!r}")
     if diffusion:
         check_diffusion(params)
     batch, prompts = len(lengths), _clipped((token_ids, lengths))
@@ -63,7 +66,7 @@ def decode_tokens(
     elif negative is not None:
         raise UsageError("negative needs a guidance_scale")
 
-    plan = Plan(draft_len, diffusion)
+    plan = Plan(draft_len, "diffusion" if diffusion else layout if draft_len > 1 else "quadratic")
     state, _ = run_to_end(params, prompts, settings, guidance, output_len, plan)
     index = jnp.arange(output_len)
     replies = jnp.take_along_axis(state.tokens, state.prompt_len[:, None] + index, axis=1)

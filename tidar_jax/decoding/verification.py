@@ -6,7 +6,7 @@ min(1, p / q), and else a sample from what p has more of than q, which is never 
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 from tidar_jax.decoding import sampling
 from tidar_jax.decoding.drafting import draft_scores
@@ -19,17 +19,41 @@ Tokens = Int[Array, "batch tokens"]
 ACCEPTANCE_NOISE, RESIDUAL_NOISE = 1 << 29, 1 << 30
 
 
-def count_accepted(
-    drafts: Int[Array, "batch drafts"], chosen: Int[Array, "batch drafts+1"]
-) -> Int[Array, " batch"]:
-    return jnp.cumprod(drafts == chosen[:, :-1], axis=1).sum(axis=1)
+def accepted_path(
+    draft: Draft, chosen: Tokens, follows: Bool[Array, "batch tokens tokens"]
+) -> tuple[Tokens, Int[Array, " batch"]]:
+    """The slots of the anchor and the drafts that stand, in order, and the number of those drafts.
+
+    `follows[row, i]` marks slot i and its ancestors. A draft stands if each of them was named.
+    """
+    rows, slot, depth = jnp.arange(len(chosen)), jnp.arange(chosen.shape[1]), follows.sum(-1) - 1
+    named = draft.tokens == chosen[rows[:, None], draft.parents]
+    reach = depth * (named[:, None, :] | ~follows[:, :, 1:]).all(-1)
+    on_path = follows[rows, reach.argmax(-1)]
+    path = (slot * (on_path[:, None, :] & (depth[:, None, :] == slot[:, None]))).sum(-1)
+    return path, reach.max(-1)
+
+
+def along(draft: Draft, path: Tokens, accepted: Int[Array, " batch"]) -> Int[Array, "batch drafts"]:
+    """The drafts as one chain: those that stand, and then those that went on from them."""
+    if draft.layout != "tree":
+        return draft.tokens
+    rows, index = jnp.arange(len(path)), jnp.arange(draft.tokens.shape[1])
+    children = draft.parents == path[rows, accepted][:, None]
+    rival = jnp.where(children.any(-1), draft.tokens[rows, children.argmax(-1)], NO_TOKEN)
+    rejected = jnp.where(index == accepted[:, None], rival[:, None], NO_TOKEN)
+    standing = draft.tokens[rows[:, None], path[:, 1:] - 1]
+    return jnp.where(index < accepted[:, None], standing, rejected)
 
 
 def with_rejection(params: Params, state: DecodeState, logits: Scores, chosen: Tokens) -> Tokens:
-    """Replaces AR's samples, in the rows that ask for it. Greedy, the two rules are one."""
+    """Replaces AR's samples, in the rows that ask for it. Greedy, the two rules are one.
+
+    A tree's drafts are not drawn from any q, so there AR's samples are the rejection rule too.
+    """
     draft, settings = state.draft, state.settings
     assert isinstance(draft, Draft)
-    if not (count := draft.tokens.shape[1]):
+    if not (count := draft.tokens.shape[1]) or draft.layout == "tree":
         return chosen
     used = (settings.rejection & (settings.temperature > 0))[:, None] & (draft.tokens != NO_TOKEN)
 

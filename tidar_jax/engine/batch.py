@@ -12,9 +12,10 @@ from tidar_jax.decoding import rows as moving
 from tidar_jax.decoding.emitting import Emitted
 from tidar_jax.decoding.guidance import Guidance
 from tidar_jax.decoding.state import NO_TOKEN, DecodeState, Plan, Settings, empty_draft
-from tidar_jax.engine import plan as plans
+from tidar_jax.engine import shapes
 from tidar_jax.engine.job import Job
 from tidar_jax.engine.model import Model
+from tidar_jax.engine.planning import Choice
 from tidar_jax.engine.reply import Chunk
 from tidar_jax.model.cache import Cache
 from tidar_jax.model.params import Params
@@ -24,9 +25,9 @@ class Batch:
     """Jobs that step together. Keys and values stay on the device; between steps the rest of the
     state is NumPy, which is free to edit."""
 
-    def __init__(self, model: Model, fixed_plan: Plan | None, slots: int) -> None:
-        """Without a fixed plan, K follows the number of rows. `slots` is the memory budget."""
-        self.model, self.fixed_plan, self.slots = model, fixed_plan, slots
+    def __init__(self, model: Model, choice: Choice, slots: int) -> None:
+        """The plan follows the number of rows. `slots` is the memory budget."""
+        self.model, self.choice, self.slots = model, choice, slots
         self.jobs: dict[Hashable, Job] = {}
         self.state: Any = None
         self.layers: moving.Layers = None
@@ -47,6 +48,8 @@ class Batch:
             state.prompt_len[row], state.cache.length[row] = len(context), len(context) - 1
         state.active[job.rows] = True
         _assign(state.settings, job.rows, job.settings())
+        # A free row drafts too, from nothing.
+        _assign(state.draft, job.rows, empty_draft(self.model.params, 1, state.plan))
         self._pair(job)
 
     def remove(self, key: Hashable) -> None:
@@ -89,7 +92,7 @@ class Batch:
         )
 
     def _plan(self, rows: int) -> Plan:
-        return self.fixed_plan or plans.best_plan(self.model.params, rows)
+        return self.choice.best(self.model.params, rows)
 
     def _capacity(self, rows: int) -> int:
         plan = self._plan(rows)
@@ -97,23 +100,24 @@ class Batch:
 
     def _fit(self, *, shrink: bool) -> None:
         """Grows when it must. It shrinks to shapes that are compiled, or to stay in the budget."""
-        rows = plans.bucket(self.rows_in_use)
+        rows = shapes.bucket(self.rows_in_use)
         now = self.state.tokens.shape if self.state else (0, 0)
         larger = [rows << shift for shift in range(max(now[0] // rows, 1).bit_length())]
-        shapes = [(size, self._capacity(size)) for size in larger]
-        shapes += [(size, max(capacity, now[1])) for size, capacity in shapes]
-        affordable = [shape for shape in sorted(shapes) if shape[0] * shape[1] <= self.slots]
+        options = [(size, self._capacity(size)) for size in larger]
+        options += [(size, max(capacity, now[1])) for size, capacity in options]
+        affordable = [shape for shape in sorted(options) if shape[0] * shape[1] <= self.slots]
         compiled = (s for s in affordable if (self._plan(s[0]), s) in self.model.compiled)
         if now in affordable:
             shape = next(itertools.chain(compiled, [now])) if shrink else now
         else:
-            shape = next(compiled, shapes[0])
+            shape = next(compiled, options[0])
         if shape != now:
             self._reshape(*shape)
 
     def _reshape(self, rows: int, capacity: int) -> None:
         params, plan, old = self.model.params, self._plan(rows), self.state
-        self.model.meet((rows, capacity))
+        if all(job.options.cache != "exact" for job in self.jobs.values()):
+            self.model.meet((rows, capacity))
         self.state = idle_state(params, plan, rows, capacity)
         if not (used := [row for job in self.jobs.values() for row in job.rows]):
             self.layers = params.empty_cache(rows, capacity).layers

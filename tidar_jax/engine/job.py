@@ -9,9 +9,10 @@ import numpy as np
 from tidar_jax.decoding import rows as moving
 from tidar_jax.decoding.prefill import chunk_len, prefill
 from tidar_jax.decoding.state import Plan, Settings
-from tidar_jax.engine import plan as plans
+from tidar_jax.engine import shapes
 from tidar_jax.engine.model import Model
 from tidar_jax.engine.options import DEFAULT_ENTROPY_BOUND
+from tidar_jax.engine.planning import choice_for
 from tidar_jax.engine.reply import Reply
 from tidar_jax.engine.requests import Request
 from tidar_jax.model.cache import Cache
@@ -22,7 +23,7 @@ class Job:
     def __init__(self, model: Model, key: Hashable, request: Request) -> None:
         self.model, self.key, self.options, self.seed = model, key, request.options, request.seed
         self.contexts = [c for c in (request.prompt, request.unconditional) if c is not None]
-        self.fixed_plan = plans.fixed_plan(model, request.options)
+        self.choice = choice_for(model, request.options)
         self.reply = Reply(model, request.options)
         self.rows: list[int] = []
         """One for each context, once it is in a batch."""
@@ -33,14 +34,14 @@ class Job:
 
     @property
     def plan_alone(self) -> Plan:
-        return self.fixed_plan or plans.best_plan(self.model.params, rows=1)
+        return self.choice.best(self.model.params, rows=1)
 
     def capacity(self, plan: Plan, *, at_most: bool = False) -> int:
         """The cache that it needs now, or `at_most`."""
         prompt_len = max(map(len, self.contexts))
         longest = prompt_len + self.options.max_new_tokens
         length = longest if at_most else prompt_len + len(self.reply.token_ids)
-        return plans.capacity_for(self.model.params, plan, self.options.cache, length, longest)
+        return shapes.capacity_for(self.model.params, plan, self.options.cache, length, longest)
 
     def settings(self) -> Settings:
         options, config = self.options, self.model.params.config
@@ -80,7 +81,8 @@ class Job:
 
     def _open(self, tokens: np.ndarray, capacity: int) -> int:
         params = self.model.params
-        self.model.meet((1, capacity))
+        if self.options.cache != "exact":  # that has no end of shapes
+            self.model.meet((1, capacity))
         count, kept = self.model.prefixes.longest(tokens) if self.options.reuse_cache else (0, None)
         if count:
             self.caches.append(moving.select(params, kept, [0], capacity))

@@ -33,6 +33,8 @@ class Model:
     """Whether it was trained to. Any model decodes exactly in TiDAR mode; only these gain by it."""
     compute_path: str
     """What it runs on, in words."""
+    fingerprint: str = field(repr=False)
+    """Of the backbone's weights."""
     prefixes: Prefixes = field(default_factory=Prefixes, init=False, repr=False)
     compiled: set[tuple[Plan, Shape]] = field(default_factory=set, init=False, repr=False)
     """Each `advance` that has run."""
@@ -46,9 +48,9 @@ class Model:
             for other in list(self.cache_shapes):
                 compile_between(self.params, shape, other)
 
-    def with_context(self, context_len: int) -> "Model":
-        """The same model, for texts of at most this many tokens."""
-        config = replace(self.params.config, context_len=context_len)
+    def with_config(self, **changes: Any) -> "Model":
+        """The same weights with, say, a shorter `context_len` or other `end_tokens`."""
+        config = replace(self.params.config, **changes)
         module = self.params.module.clone(config=config)
         return replace(self, params=self.params.replace(module=module))
 
@@ -90,7 +92,8 @@ def place(stored: StoredModel, dtype: Any, mesh: Mesh | None = None) -> Model:
     params = for_decoding(
         Transformer(stored.config, drafter.config, dtype, cpu_kernels), weights, mesh
     )
-    return Model(params, stored.tokenizer, stored.drafter is not None, f"{path}, {dtype.dtype}")
+    can_draft, path = stored.drafter is not None, f"{path}, {dtype.dtype}"
+    return Model(params, stored.tokenizer, can_draft, path, stored.fingerprint())
 
 
 def _choose_path(dtype: Any, mesh: Mesh | None) -> tuple[bool, str]:

@@ -5,11 +5,13 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator, model_validator
 
 from tidar_jax.decoding.logprobs import MAX_TOP
-from tidar_jax.errors import Section
+from tidar_jax.decoding.state import LayoutName
+from tidar_jax.errors import Section, validated
 
 MAX_DRAFT_LEN = 32
 MAX_STOPS, MAX_STOP_LEN = 64, 1024
 DEFAULT_ENTROPY_BOUND = 0.1
+DIFFUSION_OPTIONS = ("entropy_bound", "block_len", "max_passes")
 CachePolicy = Literal["bucketed", "exact", "full"]
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LEN)]
 
@@ -46,8 +48,8 @@ class DecodeOptions(Section):
     draft_len: int | None = Field(
         default=None, ge=1, le=MAX_DRAFT_LEN, description="K, the anchor included"
     )
-    layout: Literal["quadratic"] | None = Field(
-        default=None, description="how a step spends its tokens"
+    layout: LayoutName | None = Field(
+        default=None, description="how a step spends its tokens: quadratic, linear or tree"
     )
     verify: Literal["coupled", "rejection"] = Field(
         default="coupled", description="the rule that accepts drafts: coupled or rejection"
@@ -78,15 +80,29 @@ class DecodeOptions(Section):
     def _as_list(cls, stop: Any) -> Any:
         return [] if stop is None else [stop] if isinstance(stop, str) else stop
 
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _as_count(cls, logprobs: Any) -> Any:
+        return None if logprobs is False else 0 if logprobs is True else logprobs
+
     @model_validator(mode="after")
     def _check(self) -> "DecodeOptions":
         if self.mode == "diffusion":
             if self.verify != "coupled" or self.layout:
                 raise ValueError("verify and layout are not for mode 'diffusion': it has no drafts")
         else:
-            for name in ("entropy_bound", "block_len", "max_passes"):
+            for name in DIFFUSION_OPTIONS:
                 if getattr(self, name) is not None:
                     raise ValueError(f"{name} needs mode 'diffusion'")
         if self.ar_weight < 1 and (self.mode in ("ar", "diffusion") or self.draft_len == 1):
             raise ValueError("ar_weight needs mode 'tidar', with a draft_len above 1")
+        if self.ar_weight < 1 and self.layout not in (None, "quadratic"):
+            raise ValueError("ar_weight needs layout 'quadratic', whose masks are in the same pass")
         return self
+
+
+def over_defaults(defaults: dict[str, Any], own: dict[str, Any]) -> DecodeOptions:
+    """A request's options, with a command's flags for those that it leaves out."""
+    if own.get("mode") not in (None, "diffusion"):
+        defaults = {key: value for key, value in defaults.items() if key not in DIFFUSION_OPTIONS}
+    return validated(DecodeOptions, defaults | own)

@@ -43,7 +43,9 @@ class Reply:
     def __init__(self, model: Model, options: DecodeOptions) -> None:
         self.end_tokens, self.top = model.params.config.end_tokens, options.logprobs
         self.speller = Detokenizer(model.tokenizer, options.stop) if model.tokenizer else None
-        self.text, self.steps = "", 0
+        self.text = ""
+        self.steps: list[int] = []
+        """Each token's step."""
         self.token_ids: list[int] = []
         self.logprobs: list[TokenLogprob] = []
 
@@ -68,12 +70,12 @@ class Reply:
         self.text += text
         self.token_ids += token_ids
         self.logprobs += scored or []
-        self.steps = steps[len(token_ids) - 1] if token_ids else self.steps
+        self.steps += steps[: len(token_ids)]
         completion = Completion(
             self.text,
             self.token_ids,
             "stop" if stopped else "length",
-            self.steps,
+            self.steps[-1] if self.steps else 0,
             None if self.top is None else self.logprobs,
         )
         return Chunk(

@@ -1,7 +1,9 @@
 """Choices that follow from the machine: the default dtype, memory, and the compilation cache."""
 
 import ctypes
+import os
 import platform
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -48,8 +50,14 @@ def keep_freed_memory() -> None:
         libc.mallopt(M_TRIM_THRESHOLD, -1)
 
 
+def cache_folder() -> Path:
+    return platformdirs.user_cache_path("tidar-jax")
+
+
 def keep_compilations() -> None:
     """Lets later processes reuse what this one compiles, unless the user chose a folder."""
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        folder = platformdirs.user_cache_path("tidar-jax") / "xla"
-        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
+        # With the CPU kernels a whole step compiles in about JAX's threshold of a second.
+        if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)

@@ -7,11 +7,11 @@ from typing import Any
 
 from tidar_jax.decoding.loop import HISTORY
 from tidar_jax.decoding.prefill import chunk_len
-from tidar_jax.decoding.state import Plan
-from tidar_jax.engine import plan as plans
+from tidar_jax.engine import shapes
 from tidar_jax.engine.batch import Batch
 from tidar_jax.engine.job import Job
 from tidar_jax.engine.model import Model
+from tidar_jax.engine.planning import Choice
 from tidar_jax.engine.reply import Chunk
 from tidar_jax.engine.requests import Request
 
@@ -21,17 +21,17 @@ CHUNKS_BETWEEN_LIVE_STEPS, CHUNKS_BETWEEN_INTERRUPT_CHECKS = 2, 16
 
 
 class Scheduler:
-    """Admits requests in order, as rows and memory allow. Each plan's batch takes its turn."""
+    """Admits requests in order, as rows and memory allow. Batches take turns."""
 
     def __init__(self, model: Model, *, live: bool = False, max_rows: int | None = None) -> None:
         """If someone is watching (`live`), each turn is one step and a little prefill. Otherwise
         the rows are filled first, which is the faster in all."""
-        self.model, self.live, self.max_rows = model, live, max_rows or plans.most_rows()
-        self.slots = plans.slots_in_budget(model.params)
+        self.model, self.live, self.max_rows = model, live, max_rows or shapes.most_rows()
+        self.slots = shapes.slots_in_budget(model.params)
         self.waiting: OrderedDict[Hashable, Request] = OrderedDict()
         self.next: Job | None = None
         """The head of the queue: in its prefill, or waiting for room."""
-        self.batches: dict[Plan | None, Batch] = {}
+        self.batches: dict[Choice, Batch] = {}
         self.tokens: Counter[str] = Counter()
         """Of prompts: those `prefilled`, and those `reused`."""
 
@@ -89,8 +89,8 @@ class Scheduler:
             chunks = max(chunks - math.ceil(read / chunk_len(self.model.params)), 0)
             self.tokens.update(prefilled=read, reused=reused)
             if job.prefilled:
-                new = Batch(self.model, job.fixed_plan, self.slots)
-                self.batches.setdefault(job.fixed_plan, new).add(job)
+                new = Batch(self.model, job.choice, self.slots)
+                self.batches.setdefault(job.choice, new).add(job)
                 self.next = None
         return False
 
@@ -100,14 +100,14 @@ class Scheduler:
             return True
         if self.rows_in_use + len(job.contexts) > self.max_rows:
             return False
-        own = self.batches.get(job.fixed_plan)
+        own = self.batches.get(job.choice)
         others = [batch for batch in self.batches.values() if batch is not own]
         needed = sum(max(b.state.tokens.size, _slots([*b.jobs.values()])) for b in others)
         return needed + _slots([job, *(own.jobs.values() if own else ())]) <= self.slots
 
     def _drop_empty(self) -> None:
-        self.batches = {plan: b for plan, b in self.batches.items() if b.jobs}
+        self.batches = {choice: b for choice, b in self.batches.items() if b.jobs}
 
 
 def _slots(jobs: list[Job]) -> int:
-    return plans.bucket(sum(len(job.contexts) for job in jobs)) * max(job.reserved for job in jobs)
+    return shapes.bucket(sum(len(job.contexts) for job in jobs)) * max(job.reserved for job in jobs)

@@ -8,10 +8,11 @@ import numpy as np
 
 from tidar_jax.decoding.rows import Shape
 from tidar_jax.decoding.state import Plan
-from tidar_jax.engine import plan as plans
+from tidar_jax.engine import shapes
 from tidar_jax.engine.batch import advance_on_device, idle_state
 from tidar_jax.engine.job import read
 from tidar_jax.engine.options import CachePolicy, DecodeOptions
+from tidar_jax.engine.planning import choice_for
 from tidar_jax.engine.scheduler import Scheduler
 from tidar_jax.errors import UsageError
 from tidar_jax.model.params import Params
@@ -43,14 +44,20 @@ def check_warmable(options: DecodeOptions) -> None:
 def _programs(scheduler: Scheduler, options: DecodeOptions) -> list[tuple[Plan | None, Shape]]:
     """The plan and shape of each `advance` and, with no plan, of each `prefill`."""
     check_warmable(options)
-    params, fixed = scheduler.model.params, plans.fixed_plan(scheduler.model, options)
-    alone = fixed or plans.best_plan(params, rows=1)
+    model, params = scheduler.model, scheduler.model.params
+    # A request for rejection keeps one plan, which may be another than the server's.
+    variants = (
+        [options]
+        if options.mode == "diffusion"
+        else [options, options.model_copy(update={"verify": "rejection"})]
+    )
+    choices = [choice_for(model, variant) for variant in variants]
+    alone = choices[0].best(params, rows=1)
     programs = [(None, (1, size)) for size in _capacities(params, alone, options.cache)]
     steps: list[tuple[Plan | None, Shape]] = []
-    for shift in range(plans.bucket(max(scheduler.max_rows, 2)).bit_length()):
+    for shift in range(shapes.bucket(max(scheduler.max_rows, 2)).bit_length()):
         rows = 1 << shift
-        # Rejection and logit mixing keep the plan of one row in a batch of any size.
-        for plan in sorted({alone, fixed or plans.best_plan(params, rows)}):
+        for plan in sorted({choice.best(params, rows) for choice in choices}):
             sizes = _capacities(params, plan, options.cache)
             fitting = [size for size in sizes if rows <= 2 or rows * size <= scheduler.slots]
             steps += zip(itertools.repeat(plan), ((rows, size) for size in fitting))
@@ -59,4 +66,4 @@ def _programs(scheduler: Scheduler, options: DecodeOptions) -> list[tuple[Plan |
 
 def _capacities(params: Params, plan: Plan, policy: CachePolicy) -> list[int]:
     lengths = range(1, params.config.context_len + 1)
-    return sorted({plans.capacity_for(params, plan, policy, length, length) for length in lengths})
+    return sorted({shapes.capacity_for(params, plan, policy, length, length) for length in lengths})

@@ -51,14 +51,14 @@ def _library(instructions: str) -> ctypes.CDLL:
 @functools.cache
 def _register(name: str, instructions: str) -> str:
     library = _library(instructions)
-    library.tidar_start(_thread_count())
+    library.tidar_start(thread_count())
     target = f"tidar_{name}_{instructions}"
     handler = jax.ffi.pycapsule(getattr(library, f"tidar_{name}"))
     jax.ffi.register_ffi_target(target, handler, platform="cpu")
     return target
 
 
-def _thread_count() -> int:
+def thread_count() -> int:
     if chosen := os.environ.get("TIDAR_THREADS"):
         if not chosen.isdecimal() or not 1 <= int(chosen) <= 256:
             raise UsageError(f"TIDAR_THREADS must be a number from 1 to 256, not {chosen!r}")

@@ -68,8 +68,21 @@ class Cache(struct.PyTreeNode):
         )
         return jnp.where(index_in_pass < 0, slot < layout.sees_cached[..., None], in_pass)
 
+    def straightened(self, path: Int[Array, "batch tokens"]) -> "Cache":
+        """Moves these tokens of the pass just written to its front: a tree's accepted branch."""
+        layers = tuple(_moved(layer, self.length, path) for layer in self.layers)
+        return self.replace(layers=layers)
+
     def commit(self, layout: Layout, count: Int[Array, " batch"] | None = None) -> "Cache":
         """Keeps the first `count` cacheable tokens of the pass just written, or all of them."""
         cacheable = layout.cacheable.sum(-1)
         kept = cacheable if count is None else jnp.minimum(count, cacheable)
         return self.replace(length=self.length + kept)
+
+
+@jax.jit  # so that it is traced once, and not for each layer
+def _moved(layer: LayerCache, start: Array, path: Array) -> LayerCache:
+    rows, slots = jnp.arange(len(start))[:, None], start[:, None] + path[:, 1:]
+    return layer.write(
+        jax.tree.map(lambda half: half.at[rows, slots].get(mode="clip"), layer), start + 1
+    )

@@ -1,6 +1,6 @@
 """What a model is: the backbone's architecture and, if it can draft, the drafter's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,8 @@ class DrafterConfig:
     """A draft is copied where this many of the last tokens occur earlier; 0 is never."""
     revealed_blocks: bool = False
     """Whether it has trained on partly revealed blocks."""
+    acceptance: float = field(default=0.5, compare=False)
+    """How often its first draft stands. It only helps to choose a plan."""
 
     def block_len(self, draft_len: int) -> int:
         """Masks in a block. Without a shift, the first predicts the anchor and drafts nothing."""

@@ -58,6 +58,22 @@ def causal(
     )
 
 
+def tree(start: Int[Array, " batch"], parents: Int[Array, "batch drafts"]) -> Layout:
+    """An anchor and drafts that branch. Each sees its ancestors. With the parents 0, 1, 0:
+
+        a b c d     position
+    a   x . . .     0
+    b   x x . .     1
+    c   x x x .     2
+    d   x . . x     1
+    """
+    slot = jnp.arange(parents.shape[1] + 1)
+    sees = (slot == slot[:, None]) | (slot == jnp.pad(parents, ((0, 0), (1, 0)))[..., None])
+    for _ in range(max(len(slot) - 2, 0).bit_length()):  # each round doubles the reach
+        sees = (sees[:, :, :, None] & sees[:, None]).any(2)
+    return causal(start, len(slot)).replace(sees=sees, position=start[:, None] + sees.sum(-1) - 1)
+
+
 def packed(document: Int[Array, "batch tokens"]) -> Layout:
     """Training rows. Each document counts its positions from 0 and sees no other."""
     batch, size = document.shape

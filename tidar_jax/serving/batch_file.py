@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tidar_jax.engine.model import Model
-from tidar_jax.engine.plan import MAX_ROWS_ACCELERATOR
 from tidar_jax.engine.scheduler import Scheduler
+from tidar_jax.engine.shapes import MAX_ROWS_ACCELERATOR
 from tidar_jax.progress import progress
 from tidar_jax.serving.batch_output import Output
 from tidar_jax.serving.batch_rows import RowParser, read_lines, result_row
@@ -28,7 +28,9 @@ class Summary(NamedTuple):
 
 def decode_file(model: Model, source: Path, output: Output, options: dict[str, Any]) -> Summary:
     """Goes on after the rows that `output` has."""
-    parser, scheduler, resumed = RowParser(model, source, options), Scheduler(model), output.rows
+    parser, scheduler = RowParser(model, source, options), Scheduler(model)
+    output.resume(itertools.starmap(parser.id_of, read_lines(source)))
+    resumed = output.rows
     lines = itertools.islice(enumerate(read_lines(source)), resumed, None)
     total = sum(1 for _ in read_lines(source))
     unwritten: dict[int, dict[str, Any]] = {}

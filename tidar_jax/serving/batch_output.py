@@ -17,9 +17,22 @@ FORMAT_VERSION = 1
 
 @dataclass
 class Output:
+    path: Path
     file: Any
     rows: int = 0
     errors: int = 0
+
+    def resume(self, ids: Iterator[Any]) -> None:
+        """Counts the rows, which must have the input's first `ids`. Drops one that a kill cut."""
+        size, starts = self.file.seek(0), map(_row_start, ids)
+        for line in self.file:
+            where, expected = f"{self.path} line {self.rows + 1}", next(starts, None)
+            if expected is None or line[: len(expected)] != expected[: len(line)]:
+                raise UsageError(f"{where} is not the input's next row; give another output")
+            if line.endswith(b"\n"):
+                self.count(files.parse_object(line.decode(errors="replace"), where))
+                size += len(line)
+        self.file.truncate(size)
 
     def append(self, row: dict[str, Any]) -> None:
         self.file.write(json.dumps(row).encode() + b"\n")
@@ -31,7 +44,10 @@ class Output:
 
 
 def check(source: Path, path: Path, job: dict[str, Any]) -> dict[str, Any]:
-    """Refuses a file that holds anything but this job's results. Returns the job's note."""
+    """Refuses a file that holds anything but this job's results. Returns the job's note.
+
+    Before the model is loaded, `job` has no "checkpoint" to compare.
+    """
     if not source.is_file():
         raise UsageError(f"there is no input file at {source}")
     if path.exists() and (not path.is_file() or path.samefile(source)):
@@ -39,11 +55,16 @@ def check(source: Path, path: Path, job: dict[str, Any]) -> dict[str, Any]:
     with source.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     note = {"format_version": FORMAT_VERSION, "input": digest, **job}
-    if path.exists() and path.stat().st_size:
-        if not (saved := files.read_json(_note_of(path), optional=True)):
-            raise UsageError(f"{path} exists and is no job's output; delete it or give another")
+    saved = files.read_json(_note_of(path), optional=True)
+    if _note_of(path).exists():
+        if "input" not in saved:
+            raise UsageError(f"{_note_of(path)} is no job's note; give another output")
         files.check_version(saved.get("format_version"), FORMAT_VERSION, _note_of(path))
-        if changed := [key for key in saved | note if saved.get(key) != note.get(key)]:
+    if path.exists() and path.stat().st_size:
+        if not saved:
+            raise UsageError(f"{path} exists and is no job's output; delete it or give another")
+        given = {"checkpoint": saved.get("checkpoint")} | note
+        if changed := [key for key in saved | given if saved.get(key) != given.get(key)]:
             raise UsageError(
                 f"{path} holds the results for another {changed[0]}; delete it or give another"
             )
@@ -52,7 +73,7 @@ def check(source: Path, path: Path, job: dict[str, Any]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def opened(source: Path, path: Path, job: dict[str, Any]) -> Iterator[Output]:
-    """The output with its whole rows counted, less a last one that a kill cut short."""
+    """The output, for this job alone."""
     check(source, path, job)
     with path.open("a+b") as file:
         try:
@@ -60,15 +81,11 @@ def opened(source: Path, path: Path, job: dict[str, Any]) -> Iterator[Output]:
         except BlockingIOError:
             raise UsageError(f"another job is writing {path}") from None
         files.write_json(_note_of(path), check(source, path, job))
-        output, size = Output(file), 0
-        file.seek(0)
-        for line in file:
-            if line.endswith(b"\n"):
-                where = f"{path} line {output.rows + 1}"
-                output.count(files.parse_object(line.decode(errors="replace"), where))
-                size += len(line)
-        file.truncate(size)
-        yield output
+        yield Output(path, file)
+
+
+def _row_start(row_id: Any) -> bytes:
+    return json.dumps({"id": row_id}).encode()[:-1] + b","
 
 
 def _note_of(path: Path) -> Path:

@@ -2,12 +2,13 @@
 
 import json
 import secrets
-from typing import Any, NamedTuple
+import sys
+from typing import Any, Literal, NamedTuple
 
 from pydantic import Field, StrictBool
 
 from tidar_jax.engine.model import Model
-from tidar_jax.engine.options import DecodeOptions
+from tidar_jax.engine.options import DecodeOptions, over_defaults
 from tidar_jax.engine.requests import Request, make_request
 from tidar_jax.errors import Section, UsageError, validated
 
@@ -39,6 +40,7 @@ ROLES = {"system": "system", "developer": "system", "user": "user", "assistant":
 
 class StreamOptions(Section):
     include_usage: StrictBool = False
+    include_obfuscation: Literal[False] = False
 
 
 class Envelope(Section):
@@ -93,12 +95,14 @@ def parse(body: bytes, defaults: dict[str, Any], *, chat: bool) -> Call:
         wanted, top = fields.pop("logprobs", False), fields.pop("top_logprobs", 0)
         if not isinstance(wanted, bool) or (top and not wanted):
             raise UsageError("logprobs: must be true or false, and true for top_logprobs")
-        fields |= {"logprobs": top} if wanted else {}
+        fields["logprobs"] = top if wanted else None
+    if fields.get("top_p") == 0:  # OpenAI takes it for the likeliest token alone
+        fields["top_p"] = sys.float_info.epsilon
     if isinstance(fields.get("seed"), list):
         raise UsageError("seed: a request takes one seed")
     options = {key: fields.pop(key) for key in OPTIONS & fields.keys()}
     envelope = validated(Envelope, fields)
-    return Call(envelope, chat, prompts, validated(DecodeOptions, defaults | options))
+    return Call(envelope, chat, prompts, over_defaults(defaults, options))
 
 
 def _prompts(fields: dict[str, Any]) -> list[Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import uvicorn
 
-from tidar_jax.engine import runtime
+from tidar_jax.engine import runtime, shapes
 from tidar_jax.engine.model import Model
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.requests import check_options
@@ -43,10 +43,14 @@ def serve(
     """Serves until `stopping`, and then lets the replies that are under way finish."""
     if model.tokenizer is None:
         raise UsageError("--http needs a model with a tokenizer")
-    if options.max_context:
-        if options.max_context > (context := model.params.config.context_len):
-            raise UsageError(f"--max-context {options.max_context} is past the model's {context}")
-        model = model.with_context(options.max_context)
+    context = model.params.config.context_len
+    if options.max_context and options.max_context > context:
+        raise UsageError(f"--max-context {options.max_context} is past the model's {context}")
+    # The warm-up makes a cache of every size, and a guided request is two rows.
+    affordable = max(shapes.slots_in_budget(model.params) // 2, shapes.MIN_CAPACITY)
+    if not options.max_context and affordable < context:
+        log.warning("Memory holds a context of %d tokens; --max-context sets another", affordable)
+    model = model.with_config(context_len=options.max_context or min(affordable, context))
     check_options(model, decoding := DecodeOptions(**defaults))
 
     worker = Worker(model, options.max_rows or (ROWS_CPU if runtime.on_cpu() else ROWS_ACCELERATOR))

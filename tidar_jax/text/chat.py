@@ -34,7 +34,7 @@ def render(
         return _compile(template).render(
             messages=messages, add_generation_prompt=ask, tools=None, **variables
         )
-    except jinja2.TemplateError as error:
+    except Exception as error:  # a template is a program, and messages may lack what it expects
         raise UsageError(f"the chat template failed: {error}") from None
 
 

@@ -26,10 +26,6 @@ class Detokenizer:
 
     def feed(self, token_ids: list[int]) -> int:
         """Returns how many it took: all, or those up to the one that completes a stop string."""
-        if not self.stops:
-            self._pending += token_ids
-            self._settle()
-            return len(token_ids)
         for count, token in enumerate(token_ids, 1):
             self._pending.append(token)
             unsettled = self._settle()

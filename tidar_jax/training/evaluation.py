@@ -19,7 +19,7 @@ from tidar_jax.data.packing import empty_row
 from tidar_jax.decoding.guidance import Guidance
 from tidar_jax.decoding.state import Plan, Settings
 from tidar_jax.decoding.tokens import run_to_end
-from tidar_jax.engine.plan import bucket
+from tidar_jax.engine.shapes import bucket
 from tidar_jax.model import sharding
 from tidar_jax.model.params import Params
 from tidar_jax.progress import progress

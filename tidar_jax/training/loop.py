@@ -29,6 +29,7 @@ from tidar_jax.training.resuming import Progress
 from tidar_jax.training.step import compile_step
 
 log = logging.getLogger(__name__)
+STEPS_IN_RUNNING_MEAN = 20
 
 
 @dataclasses.dataclass
@@ -119,6 +120,9 @@ class Trainer:
         self.stop_agreed |= values.pop("stop")
         if values.pop("finite"):
             progress.skipped_in_a_row = 0
+            drafts = values.get("agreement", [])[1 - self.recipe.module.drafting.shift :]
+            if drafts and not self.config.evaluates:
+                progress.acceptance += (drafts[0] - progress.acceptance) / STEPS_IN_RUNNING_MEAN
             return values
         progress.skipped_steps += 1
         progress.skipped_in_a_row += 1
@@ -136,10 +140,12 @@ class Trainer:
         result = evaluation.evaluate(
             params, self.recipe.held_out, config.eval, module.drafting.draft_len, config.loss_chunk
         )
+        self.progress.acceptance = [*result.get("acceptance", []), self.progress.acceptance][0]
         self.records.keep_evaluation({"step": self.progress.step} | result)
         return {f"eval_{name}": result[name] for name in evaluation.SCORES if name in result}
 
     def _save(self, module: Transformer) -> None:
+        module = module.clone(drafting=self.progress.scored(module.drafting))
         progress = dataclasses.asdict(self.progress)
         training = {"config": self.config.model_dump(mode="json"), "progress": progress}
         self.checkpoints.write(self.progress.step, module, self.state._asdict(), training)

@@ -2,12 +2,13 @@
 
 import json
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from flax import traverse_util
 
 from tidar_jax.errors import UsageError
+from tidar_jax.model.config import DrafterConfig
 from tidar_jax.training.config import TrainConfig
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,11 @@ class Progress:
     skipped_in_a_row: int = 0
     data: dict[str, str] = field(default_factory=dict)
     """The digest of each source that it has trained on."""
+    acceptance: float = DrafterConfig.acceptance
+    """Of the first draft: the last evaluation's or, with none, a running mean of training's."""
+
+    def scored(self, drafting: DrafterConfig) -> DrafterConfig:
+        return replace(drafting, acceptance=round(self.acceptance, 3))
 
     def refuse_changed(self, digests: dict[str, str]) -> None:
         for name, digest in digests.items():

@@ -103,5 +103,6 @@ def _starting_point(
 
     log.info("Resuming after step %d of %d", progress.step, config.total_steps)
     state = TrainState(**saved.items)
-    recipe.on_checkpoint(module_at(config, recipe.module, progress.step).drafting, state.weights)
+    drafting = module_at(config, recipe.module, progress.step).drafting
+    recipe.on_checkpoint(progress.scored(drafting), state.weights)
     return state, progress

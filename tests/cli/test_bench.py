@@ -1,0 +1,94 @@
+"""Each suite from its command line, at a tiny size. No test compares two timings."""
+
+import dataclasses
+import json
+
+import pytest
+
+from tests.support import TINY
+from tidar_jax.bench import ceiling
+from tidar_jax.cli import bench as command
+from tidar_jax.cli.main import main
+from tidar_jax.files import write_log
+
+
+@pytest.fixture
+def bench(tmp_path):
+    prompts = {"kites": "Mina had a red", "bears": "Otto the bear"}
+    write_log(tmp_path / "in.jsonl", [{"category": k, "prompt": v} for k, v in prompts.items()])
+
+    def run(arguments):
+        files = f"--json {tmp_path}/out.json --plot {tmp_path}/out.png --dtype float32"
+        arguments = arguments.replace("PROMPTS", f"--prompts {tmp_path}/in.jsonl")
+        assert main(f"bench {arguments} {files}".split()) == 0
+        assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+        return json.loads((tmp_path / "out.json").read_text())
+
+    return run
+
+
+def test_decode(bench, joint_run, capsys):
+    flags = "--draft-len 3 --max-new-tokens 30 --batch-size 1 2 --show"
+    report = bench(f"decode --model {joint_run} PROMPTS {flags} --against {joint_run}")
+    ar, tidar, _, other, *in_pairs = report["results"]
+    assert (ar["plan"], tidar["plan"], len(in_pairs)) == ("AR", "quadratic 3", 4)
+    assert ar["tokens_per_step"] == 1 < tidar["tokens_per_step"] == other["tokens_per_step"]
+    assert {row["identical"] for row in report["results"]} == {"2/2"}
+    assert {row["category"] for row in report["categories"]} == {"kites", "bears"}
+    histogram = [row for row in report["acceptance"] if row["mode"] == tidar["mode"]]
+    mean = sum(row["tokens_in_a_step"] * row["share"] for row in histogram)
+    assert mean == pytest.approx(tidar["tokens_per_step"])
+    assert "| TiDAR K=3" in capsys.readouterr().out
+
+
+def test_slots(bench, joint_run):
+    one, four = bench(f"slots --model {joint_run} --tokens 4 --prefix 8")["results"]
+    assert (one["tokens"], one["times_one_token"], four["tokens"]) == (1, 1, 4)
+    assert min(four[part] for part in ("step", "mlp", "head", "sampling")) > 0
+
+
+def test_cache(bench, joint_run, monkeypatch):
+    monkeypatch.setattr("jax.clear_caches", lambda: None)  # other tests would pay for it
+    report = bench(f"cache --model {joint_run} --mode ar --prefix 0 100 --max-new-tokens 4")
+    compiled = {row["cache"]: row["steps_compiled"] for row in report["compilations"]}
+    assert compiled == {"bucketed": 1, "exact": 2, "full": 1} and len(report["results"]) == 6
+
+
+def test_ceiling_says_that_it_is_synthetic(bench, monkeypatch, capsys):
+    monkeypatch.setitem(ceiling.SHAPES, "135M", dataclasses.replace(TINY, context_len=256))
+    report = bench("ceiling --size 135M --draft-len 3 --acceptance 0.5")
+    assert [(row["mode"], row["forced_tokens_per_step"]) for row in report["results"]] == [
+        ("AR", 1),
+        ("quadratic 3", 1.75),
+        ("linear 3", 1.75),
+    ]
+    assert "SYNTHETIC" in report["note"] and "SYNTHETIC" in capsys.readouterr().out
+
+
+def test_train(bench, joint_run):
+    rows = bench(f"train --model {joint_run} --batch-size 1 --seq-len 160")["results"]
+    assert [row["recipe"] for row in rows] == ["joint", "drafter"]
+    assert all(row["tokens/s"] > 0 and row["MFU"] > 0 for row in rows)
+
+
+def test_refill(bench, joint_run):
+    flags = "--rows 2 --rounds 1 --mode ar --max-new-tokens 20"
+    fixed, refilling = bench(f"refill --model {joint_run} PROMPTS {flags}")["results"]
+    assert fixed["speed-up"] == 1
+    assert refilling["speed-up"] == pytest.approx(refilling["tokens/s"] / fixed["tokens/s"])
+
+
+def test_diffusion(bench, smoke_run):
+    flags = "--bounds 0 1000 --max-new-tokens 8 --prompt-len 2"
+    ar, careful, hasty = bench(f"diffusion --model {smoke_run} PROMPTS {flags}")["results"]
+    assert ar["tokens_per_pass"] == careful["tokens_per_pass"] == 1 < hasty["tokens_per_pass"]
+    assert ar["AR_loss"] < hasty["AR_loss"]
+
+
+def test_all_goes_on_past_a_suite_that_cannot_run(joint_run, tmp_path, monkeypatch, capsys):
+    suites = {"peers": "", "slots": "--tokens 4 --prefix 8"}
+    monkeypatch.setattr(command, "EVERYTHING", suites)
+    prompts = "builtin:stories"
+    assert main(f"bench all --model {joint_run} --prompts {prompts} --out {tmp_path}".split()) == 0
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["slots.json", "slots.png"]
+    assert "No results for peers" in capsys.readouterr().err

@@ -1,0 +1,53 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import special
+
+from tests.support import prefilled, random_params
+from tidar_jax import Settings
+from tidar_jax.decoding.state import Plan
+from tidar_jax.decoding.tree import BEAM, grow
+from tidar_jax.model import layout as layouts
+from tidar_jax.model.config import DrafterConfig
+
+DEPTHS = 3
+
+
+def grown(params, text, size, block):
+    """Each draft's path from the anchor."""
+    state = prefilled(params, [text], Settings.create(1), Plan(size, "tree"), 80)
+    draft, paths = jax.jit(grow)(params, state, block[None]), [()]
+    for token, parent in zip(draft.tokens[0].tolist(), draft.parents[0].tolist(), strict=True):
+        paths.append((*paths[parent], token))
+    return paths[1:]
+
+
+def test_a_tree_sees_its_ancestors():
+    layout = layouts.tree(jnp.array([10]), jnp.array([[0, 1, 0, 2, 4]]))
+    drawn = ["".join(".x"[sees] for sees in row) for row in layout.sees[0].tolist()]
+    assert drawn == ["x.....", "xx....", "xxx...", "x..x..", "xxx.x.", "xxx.xx"]
+    assert layout.position.tolist() == [[10, 11, 12, 11, 13, 14]]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_drafts_are_the_likeliest_of_a_plain_beam_search(seed):
+    params = random_params(DrafterConfig(DEPTHS + 1, shift=1, head_width=16, shortlist_size=30))
+    block = 2 * np.random.default_rng(seed).normal(size=(DEPTHS, 32)).astype("f4")
+    tips, chances = {(): 1.0}, {}
+    for mask in jnp.asarray(block):
+        longer = {}
+        for path, chance in tips.items():
+            q = special.softmax(params.draft_logits(mask, jnp.array((7, *path)[-1])))
+            tokens = params.draft_vocabulary.tolist()
+            longer |= {(*path, token): chance * own for token, own in zip(tokens, q, strict=True)}
+        tips = {path: longer[path] for path in sorted(longer, key=longer.get)[-BEAM:]}
+        chances |= tips
+    assert grown(params, [3, 7], 7, block) == sorted(chances, key=chances.get, reverse=True)[:6]
+
+
+def test_a_long_copy_runs_deeper_than_the_masks():
+    params = random_params(DrafterConfig(DEPTHS + 1, shift=1, copy_match=3))
+    quoted = list(range(10, 30))
+    paths = grown(params, [*quoted, 1, *quoted[:6]], 7, np.zeros((DEPTHS, 32), "f4"))
+    assert paths == [tuple(quoted[6:end]) for end in range(7, 13)]

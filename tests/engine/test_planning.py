@@ -1,0 +1,65 @@
+import dataclasses
+
+import pytest
+
+from tidar_jax.decoding.state import Plan
+from tidar_jax.engine import costs, runtime
+from tidar_jax.engine.options import DecodeOptions
+from tidar_jax.engine.planning import AR, choice_for, tokens_a_step
+
+NO_FREE_SLOTS, MANY_FREE_SLOTS = [10, 30, 80, 240], [10, 10, 10, 10.1]
+
+
+def like_a_real_one(model, acceptance=0.6, entry_layer=22):
+    """Only its shape is used."""
+    config = dataclasses.replace(model.params.config, layers=30)
+    changes = {"entry_layer": entry_layer, "acceptance": acceptance, "draft_len": 4}
+    drafting = dataclasses.replace(model.params.drafting, **changes)
+    module = model.params.module.clone(config=config, drafting=drafting)
+    return dataclasses.replace(model, params=model.params.replace(module=module))
+
+
+def best(model, rows=1, **options):
+    return choice_for(model, DecodeOptions(**options)).best(model.params, rows)
+
+
+def test_the_plan_shrinks_as_the_batch_grows(drafter_model):
+    sizes = [best(like_a_real_one(drafter_model), rows).draft_len for rows in (1, 2, 4, 8, 32)]
+    assert sizes == sorted(sizes, reverse=True) and sizes[0] > 2 and sizes[-2] == 1
+
+
+def test_the_plan_follows_the_device_and_the_drafter(drafter_model, monkeypatch):
+    model = like_a_real_one(drafter_model)
+    assert best(like_a_real_one(drafter_model, acceptance=0.1)) == AR
+    monkeypatch.setattr(costs, "measured", lambda _: MANY_FREE_SLOTS)
+    assert best(model).layout == "tree"
+    assert best(like_a_real_one(drafter_model, entry_layer=0)) == Plan(4)
+    monkeypatch.setattr(costs, "measured", lambda _: NO_FREE_SLOTS)
+    assert best(model) == best(model, 8, mode="tidar") == AR != best(model, mode="tidar")
+
+
+@pytest.mark.parametrize("rows", [1, 32])
+def test_what_the_user_gives_is_honoured(drafter_model, rows):
+    model = like_a_real_one(drafter_model)
+    assert best(model, rows, draft_len=7).draft_len == 7
+    assert best(model, rows, layout="quadratic") in {Plan(2), Plan(3), Plan(4)}
+    assert best(model, rows, layout="linear", draft_len=9) == Plan(9, "linear")
+    assert best(model, rows, verify="rejection") == best(model, 1, verify="rejection") != AR
+
+
+def test_expected_tokens(drafter_model):
+    params = like_a_real_one(drafter_model, acceptance=0.5).params
+    assert tokens_a_step(params, AR) == 1 and tokens_a_step(params, Plan(3)) == 1.75
+    assert tokens_a_step(params, Plan(5, "tree")) == 1 + 0.5 + 0.25 + 0.125 + 0.125
+
+
+def test_step_costs_are_measured_once_and_kept(joint_model, step_costs, tmp_path, monkeypatch):
+    monkeypatch.setattr(runtime, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(costs, "_counts", lambda: (1, 4))
+    monkeypatch.setattr(costs, "_known", {})
+    first = step_costs(joint_model.params)
+    assert len(first) == 2 and first[0] > 0
+    monkeypatch.setattr(costs, "_known", {})
+    monkeypatch.setattr(costs, "_measure", lambda _: [1, 2])
+    assert step_costs(joint_model.with_config(context_len=9).params) == first
+    assert step_costs(joint_model.with_config(layers=1).params) == [1, 2]

@@ -1,0 +1,101 @@
+"""The speed-up that a model of some size could reach here, if its drafts were good. Synthetic."""
+
+import dataclasses
+import functools
+import time
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tidar_jax.bench.results import Chart, Results, Table
+from tidar_jax.bench.slots import read_ms
+from tidar_jax.bench.timing import quartiles, take_turns
+from tidar_jax.checkpoints.stored import StoredModel
+from tidar_jax.decoding.loop import advance
+from tidar_jax.decoding.state import Plan, Settings
+from tidar_jax.engine.batch import idle_state
+from tidar_jax.engine.model import Model, place
+from tidar_jax.model.config import BackboneConfig, DrafterConfig
+from tidar_jax.model.params import Params, weight_shapes
+from tidar_jax.model.transformer import Transformer
+
+PREFIX_LEN, CAPACITY, ROUNDS, STEPS = 128, 2048, 5, 3
+SHAPES = {  # vocabulary, width, layers, heads, KV heads, head width, MLP width, context
+    "135M": BackboneConfig(49152, 576, 30, 9, 3, 64, 1536, CAPACITY),
+    "360M": BackboneConfig(49152, 960, 32, 15, 5, 64, 2560, CAPACITY),
+    "1.5B": BackboneConfig(151936, 1536, 28, 12, 2, 128, 8960, CAPACITY),
+    "3B": BackboneConfig(151936, 2048, 36, 16, 2, 128, 11008, CAPACITY),
+    "7B": BackboneConfig(152064, 3584, 28, 28, 4, 128, 18944, CAPACITY, tied_embeddings=False),
+}
+"""SmolLM2's and Qwen2.5's."""
+
+
+def measure(sizes: list[str], draft_lens: list[int], acceptance: float, dtype: Any) -> Results:
+    table, path = [], ""
+    for size in sizes:
+        model = random_model(SHAPES[size], dtype)
+        path = model.compute_path
+        table += [{"synthetic": size} | row for row in _race(model.params, draft_lens, acceptance)]
+        del model  # before the next is made
+    note = (
+        f"SYNTHETIC: real steps on random weights, counted as if each draft stood {acceptance:.0%} "
+        "of the time. No trained model reached these speeds."
+    )
+    return Results({"results": table}, [Chart("synthetic", "speed-up", "mode")], note, path)
+
+
+def random_model(config: BackboneConfig, dtype: Any) -> Model:
+    shapes = nn.unbox(weight_shapes(Transformer(config, DrafterConfig(1, 0))))["backbone"]
+    noise = np.random.default_rng(0).normal(0, 0.02, 1_000_003).astype(jnp.bfloat16)
+    noise = np.resize(noise, max(shape.size for shape in jax.tree.leaves(shapes)))
+    backbone = jax.tree.map(lambda shape: noise[: shape.size].reshape(shape.shape), shapes)
+    return place(StoredModel(config, backbone, None), dtype)
+
+
+def _race(params: Params, draft_lens: list[int], acceptance: float) -> Table:
+    """The paper's recipe and layout, and a drafter whose masks join for the last quarter."""
+    joint = DrafterConfig(draft_len=1, shift=0)
+    late = dataclasses.replace(joint, shift=1, entry_layer=3 * params.config.layers // 4)
+    variants = [(joint, Plan(1))] + [(joint, Plan(size)) for size in draft_lens]
+    variants += [(late, Plan(size, "linear")) for size in draft_lens]
+    runners: dict[Any, Any] = {"read": lambda _: read_ms(params)}
+    for drafting, plan in variants:
+        own = params.replace(module=params.module.clone(drafting=drafting))
+        runners[plan] = functools.partial(_step_ms, own, plan)
+    times = take_turns(runners, range(ROUNDS))
+
+    table = []
+    for _, plan in variants:
+        low, cost, high = quartiles(np.divide(times[plan], times[Plan(1)]).tolist())
+        tokens = sum(acceptance**depth for depth in range(plan.draft_len))
+        table.append(
+            {
+                "mode": str(plan),
+                "ms_per_step": quartiles(times[plan])[1],
+                "times_reading_the_weights": quartiles(
+                    np.divide(times[plan], times["read"]).tolist()
+                )[1],
+                "times_AR": cost,
+                "quartiles": [low, high],
+                "forced_tokens_per_step": tokens,
+                "speed-up": tokens / cost,
+            }
+        )
+    return table
+
+
+def _step_ms(params: Params, plan: Plan, _: int) -> float:
+    lengths: Any = np.full(1, PREFIX_LEN, np.int32)
+    state = idle_state(params, plan, 1, CAPACITY).replace(
+        cache=params.empty_cache(1, CAPACITY).replace(length=lengths - 1),
+        prompt_len=lengths,
+        active=lengths > 0,
+        settings=Settings.create(1, max_new_tokens=CAPACITY),
+    )
+    state = jax.block_until_ready(jax.device_put(state))
+    start = time.perf_counter()
+    jax.block_until_ready(advance(params, state, STEPS))
+    return (time.perf_counter() - start) * 1e3 / STEPS

@@ -1,0 +1,178 @@
+"""Each suite of `tidar bench`: its own flags, and from those its call."""
+
+import argparse
+import contextlib
+import itertools
+from typing import Any
+
+from tidar_jax.bench import cache, ceiling, decode, peers, refill, slots
+from tidar_jax.bench.results import Results
+from tidar_jax.cli import flags
+from tidar_jax.cli.printing import side_by_side
+from tidar_jax.data.sources import Source, read_prompts
+from tidar_jax.engine import runtime
+from tidar_jax.engine.model import Model, load
+from tidar_jax.engine.options import MAX_DRAFT_LEN, DecodeOptions
+from tidar_jax.engine.requests import Request, encode, make_requests
+from tidar_jax.errors import UsageError, validated
+
+SAMPLING = ["temperature", "top_k", "top_p", "seed"]
+LONGEST_PROMPT = 1 << 20
+
+
+def add_suites(add_suite: Any) -> None:
+    def several(suite: Any, flag: str, kind: Any, default: Any, purpose: str, **more: Any) -> None:
+        suite.add_argument(flag, type=kind, nargs="+", default=default, help=purpose, **more)
+
+    race = add_suite("decode", "AR and TiDAR on the same prompts", _decode)
+    _add_prompt_flags(race, [*SAMPLING[1:], "negative_prompt"])
+    several(race, "--draft-len", flags.positive, [None], "each K to time")
+    several(race, "--layout", str, [None], "each layout to time")
+    several(race, "--temperature", float, [0], "a race for each")
+    several(race, "--guidance-scale", float, [1], "a race for each")
+    several(race, "--batch-size", flags.positive, [1], "a race for each")
+    race.add_argument("--against", help="another model with the same tokenizer, to race as well")
+    race.add_argument("--show", action="store_true", help="print the first replies side by side")
+
+    suite = add_suite("slots", "the time of a step against its token count", _slots)
+    several(suite, "--tokens", flags.positive, [1, 2, 4, 6, 8, 12, 16], "in the step")
+    several(suite, "--prefix", flags.count, None, "tokens in the cache")
+
+    suite = add_suite("cache", "the cache policies, and what they compile", _cache)
+    several(suite, "--prefix", flags.count, None, "tokens in the cache")
+    flags.add_decode_flags(suite, ["mode", "draft_len", "layout", "max_new_tokens"])
+    suite.set_defaults(max_new_tokens=32)
+
+    suite = add_suite("ceiling", "random weights of many sizes at a forced acceptance", _ceiling)
+    several(
+        suite, "--size", str, None, "by default all, or up to 1.5B on a CPU", choices=ceiling.SHAPES
+    )
+    several(suite, "--draft-len", flags.positive, None, "each K to time")
+    suite.add_argument("--acceptance", type=float, default=0.8, help="of each draft")
+
+    suite = add_suite("train", "a training step of the joint recipe and of a drafter", _train)
+    suite.add_argument("--batch-size", type=flags.positive)
+    suite.add_argument("--seq-len", type=flags.positive)
+
+    suite = add_suite("refill", "refilling rows against fixed batches", _refill)
+    _add_prompt_flags(suite, [*SAMPLING, "mode"])
+    suite.add_argument("--rows", type=flags.positive, default=8, help="in a batch")
+    suite.add_argument("--rounds", type=flags.positive, default=3)
+
+    suite = add_suite("diffusion", "tokens per pass against AR loss, by entropy bound", _diffusion)
+    _add_prompt_flags(suite, SAMPLING)
+    several(suite, "--bounds", float, [0.1, 4, 10], "in nats")
+
+    _add_prompt_flags(add_suite("peers", "against transformers and llama.cpp", _peers), [])
+
+
+def _add_prompt_flags(suite: argparse.ArgumentParser, options: list[str]) -> None:
+    suite.add_argument("--prompts", default="builtin:prompts", help="a JSONL or text file")
+    suite.add_argument("--limit", type=flags.positive, help="use only the first prompts")
+    suite.add_argument("--prompt-len", type=flags.positive, help="cut each to this many tokens")
+    flags.add_decode_flags(suite, ["max_new_tokens", *options])
+    suite.set_defaults(max_new_tokens=128, seed=0, options=["max_new_tokens", "seed", *options])
+
+
+def _column(args: argparse.Namespace, name: str | None = None) -> list[Any]:
+    rows = read_prompts(validated(Source, {"source": args.prompts, "column": name}))
+    return [row.content for row in itertools.islice(rows, args.limit)]
+
+
+def _requests(model: Model, args: argparse.Namespace, count: int = 0, **more: Any) -> list[Request]:
+    """The prompts, repeated if there are fewer than `count`."""
+    given = flags.given(args, args.options) | more | {"reuse_cache": False}
+    prompts = _column(args)
+    prompts = list(itertools.islice(itertools.cycle(prompts), max(count, len(prompts))))
+    if args.prompt_len:
+        whole = (encode(p, model.tokenizer, model.params.config, LONGEST_PROMPT) for p in prompts)
+        prompts = [tokens[: args.prompt_len] for tokens in whole]
+    return make_requests(model, prompts, validated(DecodeOptions, given))
+
+
+def _prefixes(model: Model, args: argparse.Namespace, usual: list[int]) -> list[int]:
+    return args.prefix or [size for size in usual if size < model.params.config.context_len - 1]
+
+
+def _decode(model: Model, args: argparse.Namespace) -> Results:
+    runners: decode.Runners = {"AR": (model, {"mode": "ar"})}
+    for layout, size in itertools.product(args.layout, args.draft_len):
+        name = " ".join(filter(None, ["TiDAR", layout, size and f"K={size}"]))
+        runners[name] = (model, {"mode": "tidar", "layout": layout, "draft_len": size})
+    own = list(runners)
+    if args.against:
+        other = load(args.against, dtype=args.dtype)
+        if _vocabulary(other) != _vocabulary(model):
+            raise UsageError("--against needs a model with the same tokenizer")
+        runners |= {f"{args.against}: {name}": (other, runners[name][1]) for name in own}
+
+    grid = {name: getattr(args, name) for name in ("temperature", "guidance_scale", "batch_size")}
+    races, parted = [], []
+    for values in itertools.product(*grid.values()):
+        settings = dict(zip(grid, values, strict=True))
+        varied = {name: value for name, value in settings.items() if len(grid[name]) > 1}
+        size = settings.pop("batch_size")
+        requests = _requests(model, args, size, **settings)
+        laps = decode.race(runners, requests, size)
+        races.append((varied, laps))
+        parted += decode.differences(model, requests, {name: laps[name] for name in own})
+    if args.show:
+        first = {name: laps[0].completions[0] for name, laps in races[0][1].items()}
+        print(side_by_side({f"{name}: {c.steps} steps": c.text for name, c in first.items()}), "\n")
+    categories = []
+    with contextlib.suppress(UsageError):  # the prompts have none
+        categories = _column(args, "category")
+    results = decode.report(races, categories)
+    return results._replace(tables=results.tables | ({"differences": parted} if parted else {}))
+
+
+def _vocabulary(model: Model) -> Any:
+    return (
+        model.tokenizer.backend.get_vocab() if model.tokenizer else model.params.config.vocab_size
+    )
+
+
+def _slots(model: Model, args: argparse.Namespace) -> Results:
+    return slots.measure(model, args.tokens, _prefixes(model, args, [64, 1024]))
+
+
+def _cache(model: Model, args: argparse.Namespace) -> Results:
+    given = flags.given(args, ["mode", "draft_len", "layout", "max_new_tokens"])
+    prefixes = _prefixes(model, args, [0, 100, 400, 800, 1600])
+    return cache.measure(model, prefixes, validated(DecodeOptions, given))
+
+
+def _ceiling(_: None, args: argparse.Namespace) -> Results:
+    sizes = args.size or list(ceiling.SHAPES)[: 3 if runtime.on_cpu() else None]
+    draft_lens = args.draft_len or ([2, 4, 8] if runtime.on_cpu() else [4, 8, 16])
+    if (
+        not 0 <= args.acceptance <= 1
+        or not 2 <= min(draft_lens) <= max(draft_lens) <= MAX_DRAFT_LEN
+    ):
+        raise UsageError(
+            f"--acceptance goes from 0 to 1, and --draft-len from 2 to {MAX_DRAFT_LEN}"
+        )
+    return ceiling.measure(sizes, draft_lens, args.acceptance, runtime.compute_dtype(args.dtype))
+
+
+def _train(_: None, args: argparse.Namespace) -> Results:
+    from tidar_jax.bench import train  # it brings the training libraries
+
+    batch_size, seq_len = (2, 128) if runtime.on_cpu() else (8, 1024)
+    return train.measure(
+        args.model, args.batch_size or batch_size, args.seq_len or seq_len, args.dtype
+    )
+
+
+def _refill(model: Model, args: argparse.Namespace) -> Results:
+    return refill.measure(model, _requests(model, args, 6 * args.rows), args.rows, args.rounds)
+
+
+def _diffusion(model: Model, args: argparse.Namespace) -> Results:
+    from tidar_jax.bench import diffusion  # it brings the training libraries
+
+    return diffusion.measure(model, _requests(model, args), args.bounds)
+
+
+def _peers(model: Model, args: argparse.Namespace) -> Results:
+    return peers.measure(model, args.model, _requests(model, args))

@@ -1,0 +1,104 @@
+"""A tree of drafts: a step's K - 1 slots go to the likeliest guesses, at whatever depth.
+
+    anchor ─┬─ " the" ─┬─ " sky" ── " is"       Sure drafts, such as a long copy, make a chain.
+            │          └─ " sun"                Doubtful ones get rivals.
+            └─ " a"
+
+A beam search over the masks and the copies proposes more than fit, and the likeliest stay. A draft
+is never likelier than its parent, so they form a tree.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from tidar_jax.decoding import copying
+from tidar_jax.decoding.drafting import draft_scores
+from tidar_jax.decoding.sampling import gumbel
+from tidar_jax.decoding.state import NO_TOKEN, DecodeState, Draft
+from tidar_jax.model.params import Params
+
+BEAM = 3
+ANCHOR = -1
+
+
+class Guesses(NamedTuple):
+    tokens: Any
+    chance: Any
+    """That it and all before it are accepted."""
+    parents: Any
+    """An index into all the guesses, by depth and then by place in the beam, or ANCHOR."""
+
+
+def grow(params: Params, state: DecodeState, block: Float[Array, "batch masks width"]) -> Draft:
+    """`block` has a mask for each of the first depths. Deeper drafts are copies."""
+    assert isinstance(state.draft, Draft)
+    (batch, depths, _), size = block.shape, state.plan.draft_len - 1
+    beam, rows = min(BEAM, size), jnp.arange(batch)[:, None]
+    # A guided request's two rows must agree, so both copy from the conditional one.
+    text, length = (x[state.guidance.conditional] for x in (state.tokens, state.cache.length + 1))
+    copies = bool(params.drafting.copy_match)
+
+    def deepen(carry: tuple[Guesses, Array], depth: Array) -> tuple[tuple[Guesses, Array], Guesses]:
+        tips, matched = carry
+        tokens, chance = _mask_guesses(params, state, block[:, depth], tips.tokens, depth)
+        if copies:
+            copy, sure = copying.guesses(text, length, matched, 1)
+            chance, same = chance * (1 - sure), tokens == copy
+            sure += (chance * same).sum(-1, keepdims=True)
+            tokens, chance = jnp.dstack([tokens, copy]), jnp.dstack([chance * ~same, sure])
+        chance, best = jax.lax.top_k((tips.chance[..., None] * chance).reshape(batch, -1), beam)
+        tip, tokens = best // tokens.shape[2], tokens.reshape(batch, -1)[rows, best]
+        tips = Guesses(tokens, chance, jnp.where(depth > 0, (depth - 1) * beam + tip, ANCHOR))
+        return (tips, copying.extended(text, matched[rows, tip], tokens)), tips
+
+    place = jnp.tile(jnp.arange(beam), (batch, 1))
+    anchor = text[rows, length[:, None] - 1 + 0 * place]
+    start = Guesses(anchor, (place == 0).astype(jnp.float32), place)
+    matched = jnp.repeat(copying.matches(text, length)[:, None], beam, axis=1)
+    (tips, matched), guesses = jax.lax.scan(deepen, (start, matched), jnp.arange(depths))
+
+    tokens, sure = copying.guesses(text, length, matched, size - depths)
+    chance = tips.chance[..., None] * jnp.cumprod(sure * copies, axis=2)
+    deeper = Guesses(tokens, chance, place[..., None] + beam * jnp.arange(depths - 1, size - 1))
+    guesses = jax.tree.map(
+        lambda first, rest: jnp.hstack([first.swapaxes(0, 1), rest.swapaxes(1, 2)]).reshape(
+            batch, -1
+        ),
+        guesses,
+        deeper,
+    )
+    tokens, parents = _likeliest(guesses, size)
+    return state.draft.replace(tokens=tokens, parents=parents)
+
+
+def _mask_guesses(
+    params: Params,
+    state: DecodeState,
+    mask: Float[Array, "batch width"],
+    previous: Int[Array, "batch beam"],
+    depth: Array,
+) -> tuple[Int[Array, "batch beam rivals"], Float[Array, "batch beam rivals"]]:
+    """After each tip of the beam: the mask's best tokens under AR's noise, and their chances."""
+    settings, beam = state.settings, previous.shape[1]
+    states = params.draft_states(jnp.repeat(mask[:, None], beam, axis=1), previous)
+    scores = draft_scores(params, states, state.guidance)
+
+    def perturbed() -> Array:
+        noise = gumbel(settings.seed, state.next_indices(1) + depth, params.draft_vocabulary)
+        return scores + settings.temperature[:, None, None] * noise
+
+    scores = jax.lax.cond((settings.temperature > 0).any(), perturbed, lambda: scores)
+    top, best = jax.lax.top_k(scores, min(beam, scores.shape[-1]))
+    total = jnp.exp(scores - top[..., :1]).sum(-1, keepdims=True)
+    return params.draft_vocabulary[best], jnp.exp(top - top[..., :1]) / total
+
+
+def _likeliest(guesses: Guesses, size: int) -> tuple[Array, Array]:
+    """Their tokens, and each one's parent as a slot of the step, where the anchor is slot 0."""
+    chance, kept = jax.lax.top_k(guesses.chance, size)  # in a tie, a parent comes first
+    tokens, parents = (jnp.take_along_axis(x, kept, 1) for x in (guesses.tokens, guesses.parents))
+    is_parent = (parents[:, :, None] == kept[:, None, :]) & jnp.tri(size, k=-1, dtype=bool)
+    return jnp.where(chance > 0, tokens, NO_TOKEN), (is_parent * jnp.arange(1, size + 1)).max(-1)

@@ -1,0 +1,116 @@
+"""Chooses a layout and K: the most tokens expected for the time that a step is expected to take."""
+
+import heapq
+import math
+import warnings
+from typing import NamedTuple, get_args
+
+from tidar_jax.decoding.state import LayoutName, Plan
+from tidar_jax.decoding.tree import BEAM
+from tidar_jax.engine import costs
+from tidar_jax.engine.model import Model
+from tidar_jax.engine.options import DecodeOptions
+from tidar_jax.model.layer import projection_specs
+from tidar_jax.model.params import Params
+
+AR = Plan(1)
+TREE_SIZES = (3, 4, 6, 8, 12, 16, 24, 32)
+RIVALS = (0.25, 0.12)
+"""Where a first guess is wrong, how often the second is right, and the third."""
+SMALL_OPERATIONS_MS = 0.1
+"""What a draft costs beside its matrix products."""
+MARGIN = 1.1
+"""Drafting must promise this much over AR, since these are estimates."""
+
+
+class Choice(NamedTuple):
+    """The plans that a request may run under. Its text is the same under them all."""
+
+    plans: tuple[Plan, ...]
+    drafts_alone: bool = False
+    """TiDAR mode was asked for by name, so only a batch of several rows may fall back to AR."""
+
+    def best(self, params: Params, rows: int) -> Plan:
+        plans = [p for p in self.plans if p != AR or not (self.drafts_alone and rows <= 2)]
+        if len(plans) == 1:
+            return plans[0]
+        return max(plans, key=lambda p: tokens_a_step(params, p) / step_ms(params, p, rows))
+
+
+def choice_for(model: Model, options: DecodeOptions) -> Choice:
+    drafting = model.params.drafting
+    if options.mode == "diffusion":
+        size = options.block_len or options.draft_len or drafting.draft_len
+        return Choice((Plan(size, "diffusion"),))
+    wanted = model.can_draft or options.mode or options.draft_len or options.layout
+    if options.mode == "ar" or options.draft_len == 1 or not wanted:
+        return Choice((AR,))
+    if not model.can_draft:
+        warnings.warn(
+            "this model is not trained to draft: TiDAR mode is still exact, but slower than AR",
+            stacklevel=1,  # one place, so that Python shows it once
+        )
+
+    layouts: tuple[LayoutName, ...] = get_args(LayoutName)
+    if options.layout:
+        layouts = (options.layout,)
+    elif (
+        options.ar_weight < 1
+        or not model.can_draft
+        or (options.draft_len and not drafting.entry_layer)
+    ):
+        layouts = ("quadratic",)  # a K given for the paper's model is the paper's K
+    elif options.verify == "rejection":
+        layouts = ("quadratic", "linear")
+    chains = range(2, max(drafting.draft_len, 2) + 1)
+    plans = tuple(
+        Plan(size, layout)
+        for layout in layouts
+        for size in (
+            [options.draft_len] if options.draft_len else TREE_SIZES if layout == "tree" else chains
+        )
+    )
+    if options.verify == "rejection" or options.ar_weight < 1:
+        # Its text depends on the plan, which therefore must not depend on its neighbours.
+        return Choice((Choice(plans).best(model.params, rows=1),))
+    if options.draft_len or options.layout or not model.can_draft:
+        return Choice(plans)
+    return Choice((AR, *plans), drafts_alone=options.mode == "tidar")
+
+
+def tokens_a_step(params: Params, plan: Plan) -> float:
+    """As if each draft stood as often as the first, once those before it have."""
+    drafting = params.drafting
+    chances = [drafting.acceptance]
+    chances += [(1 - drafting.acceptance) * share for share in RIVALS if plan.layout == "tree"]
+    deepest = min(plan.draft_len, drafting.draft_len) - 1
+    total, tips = 0.0, [(-1.0, 0)]
+    for _ in range(plan.draft_len):
+        chance, depth = heapq.heappop(tips) if tips else (0.0, deepest)
+        total -= chance
+        for child in chances if depth < deepest else ():
+            heapq.heappush(tips, (chance * child, depth + 1))
+    return total
+
+
+def step_ms(params: Params, plan: Plan, rows: int) -> float:
+    """Each part costs a whole pass's time for its tokens, times its share of the weights."""
+    if plan == AR:
+        return costs.pass_ms(params, rows) / MARGIN
+    config, drafting, size = params.config, params.drafting, plan.draft_len
+    layer = sum(math.prod(spec.shape) for spec in projection_specs(config).values())
+    weights = config.layers * layer + config.vocab_size * config.width
+    late = (config.layers - drafting.entry_layer) * layer / weights
+    head = ((drafting.shortlist_size or config.vocab_size) + 3 * drafting.head_width) * config.width
+
+    masks = plan.masks(drafting)
+    if plan.layout == "quadratic":
+        ms = costs.pass_ms(params, rows * size * (1 + masks * late))
+    else:
+        ms = costs.pass_ms(params, rows * size) + late * costs.pass_ms(params, rows * masks)
+    depths, width = masks - 1 + drafting.shift, min(BEAM, size - 1) if plan.layout == "tree" else 1
+    if plan.layout != "tree" and not (drafting.head_width or drafting.copy_match):
+        depths, width = 1, depths  # all drafts are drawn at once
+    return ms + depths * (
+        head / weights * costs.pass_ms(params, rows * width) + SMALL_OPERATIONS_MS
+    )
