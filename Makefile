@@ -8,8 +8,8 @@ INSTALLED := $(VENV)/installed-$(EXTRAS)
 .PHONY: demo test lint install
 
 demo: $(INSTALLED)
-	$(VENV)/bin/tidar train --config demo --run-dir runs/demo
-	$(VENV)/bin/tidar bench decode --model runs/demo --max-new-tokens 80 --show
+	$(VENV)/bin/tidar train --config smoke
+	$(VENV)/bin/tidar bench decode --show
 
 test: $(INSTALLED)
 	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile

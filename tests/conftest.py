@@ -42,7 +42,7 @@ def shared(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def step_costs():
-    """A device with a few free slots, so that no plan depends on a timing. Yields the real thing."""
+    """A device with a few free slots, so that no plan hangs on a timing. Yields the real thing."""
     real = costs.measured
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(costs, "_counts", lambda: (1, 3, 8, 24))

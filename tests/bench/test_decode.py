@@ -47,3 +47,14 @@ def test_a_reply_that_differs_is_shown_with_the_gap_between_the_two_tokens(joint
     laps = {"AR": [ar], "same": [ar], "other": [lap([*reply.token_ids[:2], rival], 2, 1.0)]}
     expected = {"mode": "other", "prompt": 1, "token": 3, "gap": f"{best - second:.1e}"}
     assert decode.differences(joint_model, requests, laps) == [expected]
+
+
+def test_the_gap_of_a_sampled_reply_counts_its_noise(joint_model):
+    options = DecodeOptions(max_new_tokens=12, logprobs=1, temperature=2.5, top_k=10, seed=0)
+    requests = make_requests(joint_model, "One day", options)
+    ar = run_lap(joint_model, {"mode": "ar"}, requests)
+    [reply] = ar.completions
+    at = next(i for i, own in enumerate(reply.logprobs) if own.logprob < own.top[0][1])
+    likeliest = lap([*reply.token_ids[:at], reply.logprobs[at].top[0][0]], at, 1.0)
+    [row] = decode.differences(joint_model, requests, {"AR": [ar], "other": [likeliest]})
+    assert row["token"] == at + 1 and 0 < float(row["gap"]) < np.inf

@@ -21,6 +21,15 @@ def test_a_wrong_drafter_is_refused(drafter_run, joint_run):
         tidar_jax.load(joint_run, drafter=REFERENCES / "qwen2" / "model.safetensors")
 
 
+def test_a_drafter_that_is_not_finite_is_refused(drafter_run, tmp_path):
+    """In a quadratic step its keys would reach the clean tokens, as 0 times NaN."""
+    contents = drafter_file.read(drafter_run)
+    contents.drafter.weights["masks"] = contents.drafter.weights["masks"] * float("nan")
+    drafter_file.write(tmp_path / "drafter.safetensors", contents)
+    with pytest.raises(ValueError, match="not finite"):
+        tidar_jax.load(tmp_path)
+
+
 def test_a_newer_drafter_format_is_refused(drafter_run, tmp_path, monkeypatch):
     contents = drafter_file.read(drafter_run)
     with monkeypatch.context() as later:

@@ -47,12 +47,16 @@ def test_tiny_models_equal_transformers(monkeypatch, name, kernels):
     assert_equals_transformers(tidar_jax.load(REFERENCES / name, dtype="float32"), name)
 
 
-def test_smollm2_equals_transformers():
+@pytest.fixture(scope="module")
+def smollm2():
     try:
-        folder = download("HuggingFaceTB/SmolLM2-135M-Instruct")
+        return download("HuggingFaceTB/SmolLM2-135M-Instruct")
     except UsageError as error:
         require(False, str(error))
-    model = tidar_jax.load(folder, dtype="float32")
+
+
+def test_smollm2_equals_transformers(smollm2):
+    model = tidar_jax.load(smollm2, dtype="float32")
     chat = [{"role": "user", "content": "Why is the sky blue? Answer for a naïve child."}]
     prompt = load_file(REFERENCES / "smollm2.safetensors")["prompt"]
     assert encode(chat, model.tokenizer, model.params.config).tolist() == prompt.tolist()
@@ -132,3 +136,19 @@ def test_an_unknown_name_is_refused(monkeypatch):
     for name in ("nobody/no-such-model", "/no/such/folder"):
         with pytest.raises(ValueError, match="is not a folder, and not a model"):
             tidar_jax.load(name)
+
+
+def test_the_shipped_drafter_is_small_and_drafts_well(smollm2):
+    assert 0 < sum(path.stat().st_size for path in SHIPPED_DRAFTERS.iterdir()) <= 10_000_000
+    model = tidar_jax.load(smollm2, dtype="float32")
+    chat = [[{"role": "user", "content": "Write a Python function that reverses a string."}]]
+    [fast] = tidar_jax.decode(model, chat, max_new_tokens=48)
+    [slow] = tidar_jax.decode(model, chat, max_new_tokens=48, mode="ar")
+    assert fast.token_ids == slow.token_ids and slow.steps > 1.7 * fast.steps
+
+
+def test_the_shipped_drafter_is_for_those_weights_alone(smollm2):
+    stored = read_model(smollm2)
+    assert stored.drafter is None and with_shipped_drafter(stored).drafter
+    stored.backbone["layer_7"]["down"] = stored.backbone["layer_7"]["down"] * 1.01
+    assert with_shipped_drafter(stored).drafter is None

@@ -33,7 +33,7 @@ def test_decode(bench, joint_run, capsys):
     ar, tidar, _, other, *in_pairs = report["results"]
     assert (ar["plan"], tidar["plan"], len(in_pairs)) == ("AR", "quadratic 3", 4)
     assert ar["tokens_per_step"] == 1 < tidar["tokens_per_step"] == other["tokens_per_step"]
-    assert {row["identical"] for row in report["results"]} == {"2/2"}
+    assert {row["identical"] for row in report["results"]} == {"2/2", "4/4"}
     assert {row["category"] for row in report["categories"]} == {"kites", "bears"}
     histogram = [row for row in report["acceptance"] if row["mode"] == tidar["mode"]]
     mean = sum(row["tokens_in_a_step"] * row["share"] for row in histogram)

@@ -20,7 +20,7 @@ def like_a_real_one(model, acceptance=0.6, entry_layer=22):
 
 
 def best(model, rows=1, **options):
-    return choice_for(model, DecodeOptions(**options)).best(model.params, rows)
+    return choice_for(model, DecodeOptions(**options)).best(dataclasses.replace(model), rows)
 
 
 def test_the_plan_shrinks_as_the_batch_grows(drafter_model):

@@ -9,7 +9,7 @@ import tidar_jax
 from tests.support import story_prompts, traces
 from tidar_jax import decode
 from tidar_jax.decoding.prefill import chunk_len
-from tidar_jax.engine import shapes
+from tidar_jax.engine import batch, runtime, shapes
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.requests import make_request
 from tidar_jax.engine.scheduler import CHUNKS_BETWEEN_LIVE_STEPS, Scheduler
@@ -181,6 +181,20 @@ def test_a_row_is_refilled_as_soon_as_it_ends(endless):
     for key, length in enumerate([30, 5, 5, 5, 5, 5]):
         submit(scheduler, key, [key + 1], mode="ar", max_new_tokens=length)
     assert list(drain(scheduler))[:4] == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(("worth", "widths"), [(10**11, {4}), (1, {4, 1})])
+def test_a_last_row_gets_a_narrow_step_once_that_is_worth_compiling(
+    endless, monkeypatch, worth, widths
+):
+    monkeypatch.setattr(batch, "WORTH_COMPILING", worth)
+    monkeypatch.setattr(runtime, "on_cpu", lambda: True)
+    model = dataclasses.replace(endless)
+    scheduler = Scheduler(model)
+    for key, length in enumerate([90, 5, 5, 5]):
+        submit(scheduler, key, [key + 1], mode="ar", max_new_tokens=length)
+    assert drain(scheduler)[0] == alone(endless, [1], mode="ar", max_new_tokens=90)
+    assert {rows for _, (rows, _) in model.compiled} == widths
 
 
 def test_cache_policies_differ_in_size_alone(endless, monkeypatch):

@@ -15,7 +15,10 @@ from tidar_jax.engine.options import CachePolicy, DecodeOptions
 from tidar_jax.engine.requests import make_request
 
 ROUNDS = 3
-NOTE = "The prefixes are random tokens, so steps are timed and not tokens."
+NOTE = (
+    "The prefixes are random tokens, so steps are timed and not tokens. The seconds are those of "
+    "a first compilation only with JAX_ENABLE_COMPILATION_CACHE=false."
+)
 
 
 def measure(model: Model, prefixes: list[int], options: DecodeOptions) -> Results:
@@ -42,7 +45,7 @@ def measure(model: Model, prefixes: list[int], options: DecodeOptions) -> Result
         for index, prefix in enumerate(prefixes):
             own = laps[index :: len(prefixes)]
             low, ms, high = quartiles(
-                1e3 * lap.decode_seconds / max(lap.completions[0].steps, 1) for lap in own
+                1e3 * lap.decode_seconds / max(len(lap.tokens_of_steps), 1) for lap in own
             )
             first = quartiles(lap.first_token_seconds for lap in own)[1]
             figures = {"ms_per_step": ms, "quartiles": [low, high], "first_token_s": first}

@@ -1,13 +1,19 @@
 """AR against TiDAR on the same prompts."""
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax.numpy as jnp
+
 from tidar_jax.bench.laps import Lap, replies, run_lap, summarise, with_options
 from tidar_jax.bench.results import Chart, Results, Table
 from tidar_jax.bench.timing import take_turns
+from tidar_jax.decoding.logprobs import MAX_TOP
+from tidar_jax.decoding.sampling import gumbel
+from tidar_jax.decoding.state import Settings
 from tidar_jax.engine.model import Model
 from tidar_jax.engine.requests import Request
 
@@ -43,20 +49,30 @@ def report(
 
 
 def differences(model: Model, requests: list[Request], laps: dict[str, list[Lap]]) -> Table:
-    """Where a greedy reply first parts from the baseline's, and by how much the two tokens' scores
-    differ there. Rounding can part them only at a tie."""
+    """Where a reply first parts from the baseline's, and by how much the two tokens' scores differ
+    there. Rounding can part them only at a tie."""
     (_, baseline), *others = ((name, replies(own)) for name, own in laps.items())
     table = []
     for name, own in others:
         for index, (request, ours, theirs) in enumerate(zip(requests, own, baseline, strict=True)):
-            if ours != theirs and not request.options.temperature:
+            if ours != theirs:
                 at = next(i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b)
-                again = with_options(request, mode="ar", logprobs=20, max_new_tokens=at + 1)
-                [reply] = run_lap(model, {}, [again]).completions
-                best, top = (reply.logprobs or [])[-1]
-                gap = f"{best - dict(top).get(ours[at], float('-inf')):.1e}"
+                gap = f"{_gap(model, request, at, theirs[at], ours[at]):.1e}"
                 table.append({"mode": name, "prompt": index + 1, "token": at + 1, "gap": gap})
     return table
+
+
+def _gap(model: Model, request: Request, at: int, *tokens: int) -> float:
+    """In logits, with the request's noise. It is not finite if one is outside AR's top twenty."""
+    again = with_options(request, mode="ar", logprobs=MAX_TOP, max_new_tokens=at + 1)
+    [reply] = run_lap(model, {}, [again]).completions
+    top, seed = dict((reply.logprobs or [])[-1].top), Settings.create(1, seed=request.seed).seed
+    noise = gumbel(jnp.asarray(seed), jnp.array([[at]]), jnp.array(tokens))[0, 0].tolist()
+    first, second = (
+        top.get(token, -math.inf) + request.options.temperature * own
+        for token, own in zip(tokens, noise, strict=True)
+    )
+    return first - second
 
 
 def _by_category(laps: dict[str, list[Lap]], categories: Sequence[str]) -> Iterator[dict[str, Any]]:

@@ -16,6 +16,7 @@ from tidar_jax.bench.laps import Lap, run_lap, speed, summarise
 from tidar_jax.bench.results import Chart, Results
 from tidar_jax.bench.timing import take_turns
 from tidar_jax.checkpoints.sources import read_model
+from tidar_jax.engine import runtime
 from tidar_jax.engine.model import Model
 from tidar_jax.engine.reply import Completion
 from tidar_jax.engine.requests import Request
@@ -30,6 +31,8 @@ INSTALL = "pip install torch transformers gguf llama-cpp-python"
 def measure(model: Model, source: str, requests: list[Request]) -> Results:
     if Path(source, "config.yaml").exists():
         raise UsageError(f"the peers cannot load the run folder {source}; name its backbone")
+    if not runtime.on_cpu():
+        raise UsageError("the peers run on the CPU, and so must we: set JAX_PLATFORMS=cpu")
     runners: dict[str, Runner] = {"AR": functools.partial(run_lap, model, {"mode": "ar"})}
     if model.can_draft:
         runners["TiDAR"] = functools.partial(run_lap, model, {"mode": "tidar"})
@@ -39,15 +42,16 @@ def measure(model: Model, source: str, requests: list[Request]) -> Results:
         for load in (_transformers, functools.partial(_llama_cpp, Path(folder), longest)):
             try:
                 runners |= load(source)
-            except ImportError as error:
+            except (ImportError, UsageError) as error:
                 log.warning("Skipping a peer: %s", error)
         if len(runners) == len(ours):
             raise UsageError(f"this suite needs a peer: {INSTALL}")
         for runner in runners.values():
             runner(requests[:1])  # warms it up
         laps = take_turns(runners, [[request] for request in requests])
+    best = speed(laps[ours[-1]])
     table = [
-        row | {f"{ours[-1]}_over_it": speed(laps[ours[-1]]) / speed(laps[row["mode"]])}
+        row | {f"{ours[-1]}_over_it": best / row["tokens/s"] if row["tokens/s"] else None}
         for row in summarise(laps)
     ]
     return Results({"results": table}, [Chart("mode", "tokens/s")])

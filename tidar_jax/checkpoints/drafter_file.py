@@ -55,6 +55,8 @@ def read(path: Path) -> DrafterFile:
         raise UsageError(f"{path} is not a drafter")
     description = json.loads(metadata["drafter"])
     files.check_version(description["format_version"], FORMAT_VERSION, path)
+    if not all(np.isfinite(tensor).all() for tensor in tensors.values()):
+        raise UsageError(f"{path} is damaged: it has weights that are not finite")
     shortlist = tensors.pop("shortlist", None)
     weights = traverse_util.unflatten_dict(tensors, "/")
     drafter = StoredDrafter(DrafterConfig(**description["config"]), weights, shortlist)

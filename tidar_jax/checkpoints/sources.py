@@ -9,6 +9,8 @@ from tidar_jax.checkpoints.stored import StoredModel
 from tidar_jax.errors import UsageError
 from tidar_jax.model.config import BackboneConfig
 
+SHIPPED_DRAFTERS = Path(__file__).parents[1] / "drafters"
+
 
 def read_model(source: str | Path, drafter: str | Path | None = None) -> StoredModel:
     """Reads a hub name, a Hugging Face folder, an export or a run. `drafter` replaces its own."""
@@ -35,6 +37,15 @@ def read_model(source: str | Path, drafter: str | Path | None = None) -> StoredM
             "with other weights than these"
         )
     return dataclasses.replace(model, drafter=attached.drafter)
+
+
+def with_shipped_drafter(model: StoredModel) -> StoredModel:
+    """A model with no drafter gets the package's, if that was trained for these very weights."""
+    if model.drafter is None:
+        for shipped in map(drafter_file.read, SHIPPED_DRAFTERS.glob("*.safetensors")):
+            if shipped.fingerprint == model.fingerprint():
+                return dataclasses.replace(model, drafter=shipped.drafter)
+    return model
 
 
 def read_architecture(source: str) -> BackboneConfig:

@@ -17,7 +17,7 @@ from tidar_jax.engine.requests import Request, encode, make_requests
 from tidar_jax.errors import UsageError, validated
 
 SAMPLING = ["temperature", "top_k", "top_p", "seed"]
-LONGEST_PROMPT = 1 << 20
+LONGEST_PROMPT, MIN_BATCHES = 1 << 20, 2
 
 
 def add_suites(add_suite: Any) -> None:
@@ -91,7 +91,8 @@ def _requests(model: Model, args: argparse.Namespace, count: int = 0, **more: An
 
 
 def _prefixes(model: Model, args: argparse.Namespace, usual: list[int]) -> list[int]:
-    return args.prefix or [size for size in usual if size < model.params.config.context_len - 1]
+    room = model.params.config.context_len - 1
+    return args.prefix or [size for size in usual if size < room] or [0]
 
 
 def _decode(model: Model, args: argparse.Namespace) -> Results:
@@ -112,10 +113,12 @@ def _decode(model: Model, args: argparse.Namespace) -> Results:
         settings = dict(zip(grid, values, strict=True))
         varied = {name: value for name, value in settings.items() if len(grid[name]) > 1}
         size = settings.pop("batch_size")
-        requests = _requests(model, args, size, **settings)
+        requests = _requests(model, args, size * (MIN_BATCHES if size > 1 else 1), **settings)
+        requests = requests[: len(requests) - len(requests) % size]
         laps = decode.race(runners, requests, size)
         races.append((varied, laps))
-        parted += decode.differences(model, requests, {name: laps[name] for name in own})
+        ours = {name: laps[name] for name in own}
+        parted += [varied | row for row in decode.differences(model, requests, ours)]
     if args.show:
         first = {name: laps[0].completions[0] for name, laps in races[0][1].items()}
         print(side_by_side({f"{name}: {c.steps} steps": c.text for name, c in first.items()}), "\n")

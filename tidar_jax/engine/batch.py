@@ -12,13 +12,16 @@ from tidar_jax.decoding import rows as moving
 from tidar_jax.decoding.emitting import Emitted
 from tidar_jax.decoding.guidance import Guidance
 from tidar_jax.decoding.state import NO_TOKEN, DecodeState, Plan, Settings, empty_draft
-from tidar_jax.engine import shapes
+from tidar_jax.engine import runtime, shapes
 from tidar_jax.engine.job import Job
 from tidar_jax.engine.model import Model
-from tidar_jax.engine.planning import Choice
+from tidar_jax.engine.planning import Choice, weights_read
 from tidar_jax.engine.reply import Chunk
 from tidar_jax.model.cache import Cache
 from tidar_jax.model.params import Params
+
+WORTH_COMPILING = 10**11
+"""Multiply-adds that take a CPU about as long as compiling a step."""
 
 
 class Batch:
@@ -31,6 +34,8 @@ class Batch:
         self.jobs: dict[Hashable, Job] = {}
         self.state: Any = None
         self.layers: moving.Layers = None
+        self.wasted = 0
+        """Multiply-adds that a narrower batch would have saved. An accelerator has them to spare."""
 
     @property
     def rows_in_use(self) -> int:
@@ -65,6 +70,7 @@ class Batch:
     def advance(self, max_steps: int, *, refilling: bool = False) -> list[tuple[Hashable, Chunk]]:
         """Decodes for a while or, if `refilling`, until a row ends. Removes the jobs that do."""
         self._fit(shrink=True)
+        spare_rows = len(self.state.tokens) - shapes.bucket(self.rows_in_use)
         min_active = self.rows_in_use if refilling else 1
         self.layers, state, emitted = advance_on_device(
             self.model, self.layers, self.state, max_steps, min_active
@@ -77,6 +83,9 @@ class Batch:
         for key, chunk in chunks:
             if chunk.completion:
                 self.remove(key)
+        if runtime.on_cpu():
+            steps = int(emitted.count.any(1).sum())
+            self.wasted += steps * spare_rows * weights_read(self.model.params.config)
         return [(key, chunk) for key, chunk in chunks if chunk.token_ids or chunk.completion]
 
     def _chunk(self, job: Job, emitted: Any) -> Chunk:
@@ -92,14 +101,15 @@ class Batch:
         )
 
     def _plan(self, rows: int) -> Plan:
-        return self.choice.best(self.model.params, rows)
+        return self.choice.best(self.model, rows)
 
     def _capacity(self, rows: int) -> int:
         plan = self._plan(rows)
         return max(job.capacity(plan) for job in self.jobs.values())
 
     def _fit(self, *, shrink: bool) -> None:
-        """Grows when it must. It shrinks to shapes that are compiled, or to stay in the budget."""
+        """Grows when it must. It shrinks to shapes that are compiled, and to a new one only when
+        that is worth compiling or the budget demands it."""
         rows = shapes.bucket(self.rows_in_use)
         now = self.state.tokens.shape if self.state else (0, 0)
         larger = [rows << shift for shift in range(max(now[0] // rows, 1).bit_length())]
@@ -107,7 +117,9 @@ class Batch:
         options += [(size, max(capacity, now[1])) for size, capacity in options]
         affordable = [shape for shape in sorted(options) if shape[0] * shape[1] <= self.slots]
         compiled = (s for s in affordable if (self._plan(s[0]), s) in self.model.compiled)
-        if now in affordable:
+        if shrink and self.wasted >= WORTH_COMPILING:
+            shape, self.wasted = options[0], 0
+        elif now in affordable:
             shape = next(itertools.chain(compiled, [now])) if shrink else now
         else:
             shape = next(compiled, options[0])

@@ -34,7 +34,7 @@ class Job:
 
     @property
     def plan_alone(self) -> Plan:
-        return self.choice.best(self.model.params, rows=1)
+        return self.choice.best(self.model, rows=1)
 
     def capacity(self, plan: Plan, *, at_most: bool = False) -> int:
         """The cache that it needs now, or `at_most`."""

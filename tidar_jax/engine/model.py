@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from tidar_jax.checkpoints.sources import read_model
+from tidar_jax.checkpoints.sources import read_model, with_shipped_drafter
 from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
 from tidar_jax.decoding.rows import Shape, compile_between
 from tidar_jax.decoding.state import Plan
@@ -38,6 +38,7 @@ class Model:
     prefixes: Prefixes = field(default_factory=Prefixes, init=False, repr=False)
     compiled: set[tuple[Plan, Shape]] = field(default_factory=set, init=False, repr=False)
     """Each `advance` that has run."""
+    best_plans: dict[Any, Plan] = field(default_factory=dict, init=False, repr=False)
     cache_shapes: set[Shape] = field(default_factory=set, init=False, repr=False)
 
     def meet(self, shape: Shape) -> None:
@@ -69,12 +70,13 @@ def load(
         dtype: "float32" is the exact mode, and the default on a CPU. "bfloat16" is the default on
             an accelerator.
         drafter: A `drafter.safetensors` trained for this backbone, or the run folder that holds it.
+            The package's own, for SmolLM2-135M-Instruct, is found without being named.
         mesh: Splits the model over this process's devices, as in training: `{"tensor": 4}`.
     """
     dtype, devices = runtime.compute_dtype(dtype), None
     if mesh is not None:
         devices = make_mesh(**validated(MeshSection, mesh, "mesh.").model_dump())
-    return place(read_model(source, drafter), dtype, devices)
+    return place(with_shipped_drafter(read_model(source, drafter)), dtype, devices)
 
 
 def place(stored: StoredModel, dtype: Any, mesh: Mesh | None = None) -> Model:

@@ -3,6 +3,7 @@
 import heapq
 import math
 import warnings
+from dataclasses import replace
 from typing import NamedTuple, get_args
 
 from tidar_jax.decoding.state import LayoutName, Plan
@@ -10,6 +11,7 @@ from tidar_jax.decoding.tree import BEAM
 from tidar_jax.engine import costs
 from tidar_jax.engine.model import Model
 from tidar_jax.engine.options import DecodeOptions
+from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.layer import projection_specs
 from tidar_jax.model.params import Params
 
@@ -30,11 +32,14 @@ class Choice(NamedTuple):
     drafts_alone: bool = False
     """TiDAR mode was asked for by name, so only a batch of several rows may fall back to AR."""
 
-    def best(self, params: Params, rows: int) -> Plan:
-        plans = [p for p in self.plans if p != AR or not (self.drafts_alone and rows <= 2)]
-        if len(plans) == 1:
-            return plans[0]
-        return max(plans, key=lambda p: tokens_a_step(params, p) / step_ms(params, p, rows))
+    def best(self, model: Model, rows: int) -> Plan:
+        def speed(plan: Plan) -> float:
+            return tokens_a_step(model.params, plan) / step_ms(model.params, plan, rows)
+
+        if (self, rows) not in model.best_plans:
+            plans = [p for p in self.plans if p != AR or not (self.drafts_alone and rows <= 2)]
+            model.best_plans[self, rows] = max(plans, key=speed) if len(plans) > 1 else plans[0]
+        return model.best_plans[self, rows]
 
 
 def choice_for(model: Model, options: DecodeOptions) -> Choice:
@@ -72,7 +77,7 @@ def choice_for(model: Model, options: DecodeOptions) -> Choice:
     )
     if options.verify == "rejection" or options.ar_weight < 1:
         # Its text depends on the plan, which therefore must not depend on its neighbours.
-        return Choice((Choice(plans).best(model.params, rows=1),))
+        return Choice((Choice(plans).best(model, rows=1),))
     if options.draft_len or options.layout or not model.can_draft:
         return Choice(plans)
     return Choice((AR, *plans), drafts_alone=options.mode == "tidar")
@@ -98,9 +103,8 @@ def step_ms(params: Params, plan: Plan, rows: int) -> float:
     if plan == AR:
         return costs.pass_ms(params, rows) / MARGIN
     config, drafting, size = params.config, params.drafting, plan.draft_len
-    layer = sum(math.prod(spec.shape) for spec in projection_specs(config).values())
-    weights = config.layers * layer + config.vocab_size * config.width
-    late = (config.layers - drafting.entry_layer) * layer / weights
+    weights = weights_read(config)
+    late = (weights - weights_read(replace(config, layers=drafting.entry_layer))) / weights
     head = ((drafting.shortlist_size or config.vocab_size) + 3 * drafting.head_width) * config.width
 
     masks = plan.masks(drafting)
@@ -114,3 +118,9 @@ def step_ms(params: Params, plan: Plan, rows: int) -> float:
     return ms + depths * (
         head / weights * costs.pass_ms(params, rows * width) + SMALL_OPERATIONS_MS
     )
+
+
+def weights_read(config: BackboneConfig) -> int:
+    """By a whole pass."""
+    layer = sum(math.prod(spec.shape) for spec in projection_specs(config).values())
+    return config.layers * layer + config.vocab_size * config.width

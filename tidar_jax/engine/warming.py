@@ -52,12 +52,12 @@ def _programs(scheduler: Scheduler, options: DecodeOptions) -> list[tuple[Plan |
         else [options, options.model_copy(update={"verify": "rejection"})]
     )
     choices = [choice_for(model, variant) for variant in variants]
-    alone = choices[0].best(params, rows=1)
+    alone = choices[0].best(model, rows=1)
     programs = [(None, (1, size)) for size in _capacities(params, alone, options.cache)]
     steps: list[tuple[Plan | None, Shape]] = []
     for shift in range(shapes.bucket(max(scheduler.max_rows, 2)).bit_length()):
         rows = 1 << shift
-        for plan in sorted({choice.best(params, rows) for choice in choices}):
+        for plan in sorted({choice.best(model, rows) for choice in choices}):
             sizes = _capacities(params, plan, options.cache)
             fitting = [size for size in sizes if rows <= 2 or rows * size <= scheduler.slots]
             steps += zip(itertools.repeat(plan), ((rows, size) for size in fitting))
