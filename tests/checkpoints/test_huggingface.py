@@ -10,7 +10,7 @@ import tidar_jax
 from tests.support import REFERENCES, causal_logits, require
 from tidar_jax.checkpoints.hf_config import read_config
 from tidar_jax.checkpoints.huggingface import EMBEDDING, READOUT, download
-from tidar_jax.checkpoints.sources import read_model
+from tidar_jax.checkpoints.sources import SHIPPED_DRAFTERS, read_model, with_shipped_drafter
 from tidar_jax.engine.requests import encode
 from tidar_jax.errors import UsageError
 

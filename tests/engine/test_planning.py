@@ -60,6 +60,6 @@ def test_step_costs_are_measured_once_and_kept(joint_model, step_costs, tmp_path
     first = step_costs(joint_model.params)
     assert len(first) == 2 and first[0] > 0
     monkeypatch.setattr(costs, "_known", {})
-    monkeypatch.setattr(costs, "_measure", lambda _: [1, 2])
+    monkeypatch.setattr(costs, "_measure", lambda _: [1.0, 2.0])
     assert step_costs(joint_model.with_config(context_len=9).params) == first
-    assert step_costs(joint_model.with_config(layers=1).params) == [1, 2]
+    assert step_costs(joint_model.with_config(layers=1).params) == [1.0, 2.0]

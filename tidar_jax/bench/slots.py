@@ -106,7 +106,7 @@ def _sampling(params: Params, x: Array) -> Array:
     vocabulary, index = jnp.arange(params.config.vocab_size), jnp.arange(x.shape[1])[None]
     logits = x[..., :1].astype(jnp.float32) * -jnp.log1p(vocabulary) * 2  # a Zipf law
     settings = Settings.create(1, temperature=0.7, top_p=0.9, seed=x[0, 0, 0].astype(jnp.uint32))
-    return sample(logits, vocabulary, index, settings)
+    return sample(logits, vocabulary, index, jax.device_put(settings))
 
 
 def _read(params: Params, x: Array) -> Array:

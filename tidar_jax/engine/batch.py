@@ -35,7 +35,7 @@ class Batch:
         self.state: Any = None
         self.layers: moving.Layers = None
         self.wasted = 0
-        """Multiply-adds that a narrower batch would have saved. An accelerator has them to spare."""
+        """Multiply-adds that a narrower batch would have saved. Only a CPU is short of them."""
 
     @property
     def rows_in_use(self) -> int:

@@ -28,7 +28,7 @@ PREFIX_LEN, ROUNDS, PASSES_A_ROUND = 64, 5, 2
 _known: dict[str, list[float]] = {}
 
 
-def pass_ms(params: Params, tokens: float) -> float:
+def pass_ms(params: Params, tokens: int | float) -> float:
     """A full-depth pass with logits for each token. Past the last count, it grows in proportion."""
     counts, times = _counts(), measured(params)
     return float(np.interp(tokens, counts, times)) * max(tokens / counts[-1], 1)
