@@ -6,7 +6,7 @@ from scipy import stats
 
 from tests.support import law
 from tidar_jax import Settings
-from tidar_jax.decoding.sampling import gumbel, keep_top, sample
+from tidar_jax.decoding.sampling import argmax, gumbel, keep_top, sample
 
 
 def test_filters_equal_sorting_with_settings_for_each_row():
@@ -50,3 +50,9 @@ def test_a_greedy_row_stays_greedy_beside_a_sampled_one():
     settings = jax.device_put(Settings.create(2, temperature=[0, 1]))
     tokens = sample(logits, jnp.array([7, 8, 9]), index, settings)
     assert set(tokens[0].tolist()) == {8} and set(tokens[1].tolist()) == {7, 8, 9}
+
+
+@pytest.mark.parametrize("vocab", [5, 256, 1000])
+def test_argmax_takes_the_first_of_the_best(vocab):
+    scores = -1.0 - np.random.default_rng(0).integers(vocab // 2, size=(30, 3, vocab))
+    np.testing.assert_array_equal(argmax(jnp.asarray(scores)), scores.argmax(-1))

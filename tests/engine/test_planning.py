@@ -10,11 +10,11 @@ from tidar_jax.engine.planning import AR, choice_for, tokens_a_step
 NO_FREE_SLOTS, MANY_FREE_SLOTS = [10, 30, 80, 240], [10, 10, 10, 10.1]
 
 
-def like_a_real_one(model, acceptance=0.6, entry_layer=22):
+def like_a_real_one(model, acceptance=0.6, entry_layer=22, copy_match=0):
     """Only its shape is used."""
     config = dataclasses.replace(model.params.config, layers=30)
     changes = {"entry_layer": entry_layer, "acceptance": acceptance, "draft_len": 4}
-    drafting = dataclasses.replace(model.params.drafting, **changes)
+    drafting = dataclasses.replace(model.params.drafting, **changes, copy_match=copy_match)
     module = model.params.module.clone(config=config, drafting=drafting)
     return dataclasses.replace(model, params=model.params.replace(module=module))
 
@@ -32,7 +32,7 @@ def test_the_plan_follows_the_device_and_the_drafter(drafter_model, monkeypatch)
     model = like_a_real_one(drafter_model)
     assert best(like_a_real_one(drafter_model, acceptance=0.1)) == AR
     monkeypatch.setattr(costs, "measured", lambda _: MANY_FREE_SLOTS)
-    assert best(model).layout == "tree"
+    assert best(like_a_real_one(drafter_model, entry_layer=28)).layout == "tree"
     assert best(like_a_real_one(drafter_model, entry_layer=0)) == Plan(4)
     monkeypatch.setattr(costs, "measured", lambda _: NO_FREE_SLOTS)
     assert best(model) == best(model, 8, mode="tidar") == AR != best(model, mode="tidar")
@@ -50,7 +50,9 @@ def test_what_the_user_gives_is_honoured(drafter_model, rows):
 def test_expected_tokens(drafter_model):
     params = like_a_real_one(drafter_model, acceptance=0.5).params
     assert tokens_a_step(params, AR) == 1 and tokens_a_step(params, Plan(3)) == 1.75
-    assert tokens_a_step(params, Plan(5, "tree")) == 1 + 0.5 + 0.25 + 0.125 + 0.125
+    assert tokens_a_step(params, Plan(5, "tree")) == pytest.approx(1 + 0.5 + 0.25 + 0.14 + 0.125)
+    copying = like_a_real_one(drafter_model, acceptance=0.5, copy_match=3).params
+    assert tokens_a_step(copying, Plan(2)) == 1.625
 
 
 def test_step_costs_are_measured_once_and_kept(joint_model, step_costs, tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ import itertools
 import logging
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +24,12 @@ from tidar_jax.errors import UsageError
 
 log = logging.getLogger(__name__)
 Runner = Callable[[list[Request]], Lap]
+PEERS = ("transformers", "prompt-lookup", "llama.cpp")
 LOOKUP_TOKENS = 4
 INSTALL = "pip install torch transformers gguf llama-cpp-python"
 
 
-def measure(model: Model, source: str, requests: list[Request]) -> Results:
+def measure(model: Model, source: str, requests: list[Request], peers: Sequence[str]) -> Results:
     if Path(source, "config.yaml").exists():
         raise UsageError(f"the peers cannot load the run folder {source}; name its backbone")
     if not runtime.on_cpu():
@@ -39,11 +40,16 @@ def measure(model: Model, source: str, requests: list[Request]) -> Results:
     ours = list(runners)
     with tempfile.TemporaryDirectory() as folder:
         longest = max(len(r.prompt) + r.options.max_new_tokens for r in requests)
-        for load in (_transformers, functools.partial(_llama_cpp, Path(folder), longest)):
+        for peer in peers:
             try:
-                runners |= load(source)
+                if peer == "llama.cpp":
+                    runners |= _llama_cpp(source, Path(folder), longest)
+                else:
+                    runners |= _transformers(
+                        source, LOOKUP_TOKENS if peer == "prompt-lookup" else None
+                    )
             except (ImportError, UsageError) as error:
-                log.warning("Skipping a peer: %s", error)
+                log.warning("Skipping %s: %s", peer, error)
         if len(runners) == len(ours):
             raise UsageError(f"this suite needs a peer: {INSTALL}")
         for runner in runners.values():
@@ -76,7 +82,7 @@ class _Clock:
         pass
 
 
-def _transformers(source: str) -> dict[str, Runner]:
+def _transformers(source: str, lookup: int | None) -> dict[str, Runner]:
     import torch
     import transformers
 
@@ -84,7 +90,7 @@ def _transformers(source: str) -> dict[str, Runner]:
         source, dtype=torch.float32, use_safetensors=True
     )
 
-    def generate(lookup: int | None, requests: list[Request]) -> Lap:
+    def generate(requests: list[Request]) -> Lap:
         [request], clock = requests, _Clock()
         prompt = torch.tensor([request.prompt.tolist()])
         [tokens] = peer.generate(
@@ -98,13 +104,10 @@ def _transformers(source: str) -> dict[str, Runner]:
         ).tolist()
         return _lap(tokens[len(request.prompt) :], clock.times)
 
-    return {
-        "transformers": functools.partial(generate, None),
-        "transformers, prompt lookup": functools.partial(generate, LOOKUP_TOKENS),
-    }
+    return {"transformers, prompt lookup" if lookup else "transformers": generate}
 
 
-def _llama_cpp(folder: Path, context_len: int, source: str) -> dict[str, Runner]:
+def _llama_cpp(source: str, folder: Path, context_len: int) -> dict[str, Runner]:
     from tidar_jax.bench.llama_cpp import LlamaCpp
 
     stored = read_model(source)

@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 
-from tidar_jax.bench.laps import with_options
+from tidar_jax.bench.laps import run_lap, with_options
 from tidar_jax.bench.results import Chart, Results
 from tidar_jax.bench.timing import quartiles, take_turns
 from tidar_jax.engine.model import Model
@@ -13,6 +13,10 @@ from tidar_jax.engine.requests import Request
 from tidar_jax.engine.scheduler import Scheduler
 
 SHORTEST = 8
+NOTE = (
+    "The prefill is included. A fixed batch keeps its width until its longest reply ends, and a "
+    "shrinking one drops its finished rows."
+)
 
 
 def measure(model: Model, requests: list[Request], rows: int, rounds: int) -> Results:
@@ -24,8 +28,9 @@ def measure(model: Model, requests: list[Request], rows: int, rounds: int) -> Re
         for r, limit in zip(requests, np.random.default_rng(0).permutation(limits), strict=True)
     ]
     runners = {
-        "fixed batches": functools.partial(_tokens_a_second, model, rows, rows),
-        "refilling": functools.partial(_tokens_a_second, model, rows, len(mixed)),
+        "fixed batches": functools.partial(_in_batches, model, rows, shrinks=False),
+        "shrinking batches": functools.partial(_in_batches, model, rows, shrinks=True),
+        "refilling": functools.partial(_refilling, model, rows),
     }
     speeds = take_turns(runners, [mixed] * rounds)
     table = []
@@ -33,13 +38,21 @@ def measure(model: Model, requests: list[Request], rows: int, rounds: int) -> Re
         low, ratio, high = quartiles(np.divide(own, speeds["fixed batches"]).tolist())
         speed = quartiles(own)[1]
         table.append({"mode": name, "tokens/s": speed, "speed-up": ratio, "quartiles": [low, high]})
-    return Results({"results": table}, [Chart("mode", "tokens/s")], "The prefill is included.")
+    return Results({"results": table}, [Chart("mode", "tokens/s")], NOTE)
 
 
-def _tokens_a_second(model: Model, rows: int, at_once: int, requests: list[Request]) -> float:
+def _in_batches(model: Model, rows: int, requests: list[Request], *, shrinks: bool) -> float:
+    tokens, start = 0, time.perf_counter()
+    for at in range(0, len(requests), rows):
+        lap = run_lap(model, {}, requests[at : at + rows], shrinks=shrinks)
+        tokens += sum(len(completion.token_ids) for completion in lap.completions)
+    return tokens / (time.perf_counter() - start)
+
+
+def _refilling(model: Model, rows: int, requests: list[Request]) -> float:
     scheduler, tokens, start = Scheduler(model, max_rows=rows), 0, time.perf_counter()
-    for index, request in enumerate(requests, 1):
+    for index, request in enumerate(requests):
         scheduler.submit(index, request)
-        while scheduler.busy and (index % at_once == 0 or index == len(requests)):
-            tokens += sum(len(chunk.token_ids) for _, chunk in scheduler.advance())
+    while scheduler.busy:
+        tokens += sum(len(chunk.token_ids) for _, chunk in scheduler.advance())
     return tokens / (time.perf_counter() - start)

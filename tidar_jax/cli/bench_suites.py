@@ -63,7 +63,9 @@ def add_suites(add_suite: Any) -> None:
     _add_prompt_flags(suite, SAMPLING)
     several(suite, "--bounds", float, [0.1, 4, 10], "in nats")
 
-    _add_prompt_flags(add_suite("peers", "against transformers and llama.cpp", _peers), [])
+    suite = add_suite("peers", "against transformers and llama.cpp", _peers)
+    _add_prompt_flags(suite, [])
+    several(suite, "--against", str, peers.PEERS, "by default all", choices=peers.PEERS)
 
 
 def _add_prompt_flags(suite: argparse.ArgumentParser, options: list[str]) -> None:
@@ -178,4 +180,4 @@ def _diffusion(model: Model, args: argparse.Namespace) -> Results:
 
 
 def _peers(model: Model, args: argparse.Namespace) -> Results:
-    return peers.measure(model, args.model, _requests(model, args))
+    return peers.measure(model, args.model, _requests(model, args), args.against)

@@ -7,8 +7,9 @@ tokens often lie outside their shortlist.
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-CHANCE = (0.0, 0.1, 0.3, 0.5, 0.6, 0.7, 0.8)
-"""How far to trust a copy over the masks, by the number of tokens that matched."""
+CHANCE = (0.0, 0.1, 0.37, 0.55, 0.6, 0.6, 0.67, 0.67, 0.73, 0.73, 0.73, 0.79, 0.94)
+"""How far to trust a copy over the masks, by the number of tokens that matched: the likeliest
+mixture on 128 held-out answers of SmolLM2-135M-Instruct."""
 LONGEST_MATCH = len(CHANCE) - 1
 Text = Int[Array, "batch slots"]
 Matched = Int[Array, "batch tips slots"]

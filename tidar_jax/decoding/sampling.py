@@ -13,6 +13,8 @@ from jaxtyping import Array, Float, Int, UInt32
 from tidar_jax.decoding.guidance import Scores
 from tidar_jax.decoding.state import Settings
 
+BLOCK = 128
+
 
 def sample(
     logits: Scores,
@@ -102,6 +104,11 @@ def _leaders(scores: Scores, weights: Array, target: Array) -> Array:
 
 
 def argmax(scores: Scores) -> Int[Array, "batch tokens"]:
-    """Two plain reductions vectorise on a CPU; `jnp.argmax`, which reduces pairs, does not."""
-    last = scores.shape[-1] - 1
-    return jnp.where(scores == scores.max(-1, keepdims=True), jnp.arange(last + 1), last).min(-1)
+    """Finds the best block first: a plain maximum vectorises on a CPU, and `jnp.argmax` doesn't."""
+    padding = ((0, 0), (0, 0), (0, -scores.shape[2] % BLOCK))
+    blocks = jnp.pad(scores, padding, constant_values=-jnp.inf).reshape(
+        *scores.shape[:2], -1, BLOCK
+    )
+    block = blocks.max(-1).argmax(-1)
+    best = jnp.take_along_axis(blocks, block[..., None, None], axis=2)[:, :, 0]
+    return block * BLOCK + best.argmax(-1)

@@ -92,8 +92,9 @@ def _mask_guesses(
 
     scores = jax.lax.cond((settings.temperature > 0).any(), perturbed, lambda: scores)
     top, best = jax.lax.top_k(scores, min(beam, scores.shape[-1]))
-    total = jnp.exp(scores - top[..., :1]).sum(-1, keepdims=True)
-    return params.draft_vocabulary[best], jnp.exp(top - top[..., :1]) / total
+    highest = top.max(-1, keepdims=True)  # after a slice of `top`, XLA would sort all the scores
+    total = jnp.exp(scores - highest).sum(-1, keepdims=True)
+    return params.draft_vocabulary[best], jnp.exp(top - highest) / total
 
 
 def _likeliest(guesses: Guesses, size: int) -> tuple[Array, Array]:

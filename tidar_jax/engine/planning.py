@@ -17,7 +17,9 @@ from tidar_jax.model.params import Params
 
 AR = Plan(1)
 TREE_SIZES = (3, 4, 6, 8, 12, 16, 24, 32)
-RIVALS = (0.25, 0.12)
+COPIES = 0.25
+"""The share of the masks' misses that copying mends."""
+RIVALS = (0.28, 0.12)
 """Where a first guess is wrong, how often the second is right, and the third."""
 SMALL_OPERATIONS_MS = 0.1
 """What a draft costs beside its matrix products."""
@@ -86,8 +88,8 @@ def choice_for(model: Model, options: DecodeOptions) -> Choice:
 def tokens_a_step(params: Params, plan: Plan) -> float:
     """As if each draft stood as often as the first, once those before it have."""
     drafting = params.drafting
-    chances = [drafting.acceptance]
-    chances += [(1 - drafting.acceptance) * share for share in RIVALS if plan.layout == "tree"]
+    miss = (1 - drafting.acceptance) * (1 - COPIES * bool(drafting.copy_match))
+    chances = [1 - miss, *(miss * share for share in RIVALS if plan.layout == "tree")]
     deepest = min(plan.draft_len, drafting.draft_len) - 1
     total, tips = 0.0, [(-1.0, 0)]
     for _ in range(plan.draft_len):
