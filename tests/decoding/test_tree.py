@@ -56,6 +56,7 @@ def test_a_long_copy_runs_deeper_than_the_masks():
 def test_growing_a_tree_never_sorts_the_vocabulary():
     params = random_params(DrafterConfig(DEPTHS + 1, shift=1, shortlist_size=37, copy_match=3))
     state = prefilled(params, [[3, 7]], Settings.create(1), Plan(6, "tree"), 80)
-    program = jax.jit(grow).lower(params, state, jnp.zeros((1, DEPTHS, 32))).compile().as_text()
+    traced = jax.jit(lambda block: grow(params, state, block))
+    program = traced.lower(jnp.zeros((1, DEPTHS, 32))).compile().as_text()
     assert ",37]" in program
     assert not [line for line in program.splitlines() if " sort(" in line and ",37]" in line]

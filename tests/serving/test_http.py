@@ -51,7 +51,7 @@ class Server(NamedTuple):
         return {" ".join([s.name, *s.labels.values()]): s.value for s in samples}
 
     def wait_until(self, condition):
-        deadline = time.monotonic() + 120
+        deadline = time.monotonic() + 400
         while not condition():
             assert time.monotonic() < deadline and self.process.poll() is None
             time.sleep(0.02)

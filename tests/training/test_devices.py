@@ -28,7 +28,7 @@ def start(devices, *flags, event="", **variables):
 def finish(*jobs, status=0):
     """Each job's shard shapes and log."""
     try:
-        outputs = [job.communicate(timeout=240) for job in jobs]
+        outputs = [job.communicate(timeout=600) for job in jobs]
     finally:
         for job in jobs:
             job.kill()

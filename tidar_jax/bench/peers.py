@@ -12,8 +12,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from tidar_jax.bench.laps import Lap, run_lap, speed, summarise
-from tidar_jax.bench.results import Chart, Results
+from tidar_jax.bench import decode
+from tidar_jax.bench.laps import Lap, run_lap, speed
+from tidar_jax.bench.results import Results
 from tidar_jax.bench.timing import take_turns
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.engine import runtime
@@ -29,7 +30,13 @@ LOOKUP_TOKENS = 4
 INSTALL = "pip install torch transformers gguf llama-cpp-python"
 
 
-def measure(model: Model, source: str, requests: list[Request], peers: Sequence[str]) -> Results:
+def measure(
+    model: Model,
+    source: str,
+    requests: list[Request],
+    peers: Sequence[str],
+    categories: Sequence[str],
+) -> Results:
     if Path(source, "config.yaml").exists():
         raise UsageError(f"the peers cannot load the run folder {source}; name its backbone")
     if not runtime.on_cpu():
@@ -55,12 +62,13 @@ def measure(model: Model, source: str, requests: list[Request], peers: Sequence[
         for runner in runners.values():
             runner(requests[:1])  # warms it up
         laps = take_turns(runners, [[request] for request in requests])
-    best = speed(laps[ours[-1]])
-    table = [
-        row | {f"{ours[-1]}_over_it": best / row["tokens/s"] if row["tokens/s"] else None}
-        for row in summarise(laps)
-    ]
-    return Results({"results": table}, [Chart("mode", "tokens/s")])
+    results = decode.report([({}, laps)], categories)
+    for row in results.tables["results"]:
+        ratio = speed(laps[ours[-1]]) / row["tokens/s"] if row["tokens/s"] else None
+        row[f"{ours[-1]}_over_it"] = ratio
+    if parted := decode.differences(model, requests, {name: laps[name] for name in ours}):
+        results.tables["differences"] = parted
+    return results
 
 
 def _lap(reply: list[int], times: list[float]) -> Lap:

@@ -1,7 +1,6 @@
 """Each suite of `tidar bench`: its own flags, and from those its call."""
 
 import argparse
-import contextlib
 import itertools
 from typing import Any
 
@@ -81,6 +80,13 @@ def _column(args: argparse.Namespace, name: str | None = None) -> list[Any]:
     return [row.content for row in itertools.islice(rows, args.limit)]
 
 
+def _categories(args: argparse.Namespace) -> list[str]:
+    try:
+        return _column(args, "category")
+    except UsageError:  # the prompts have none
+        return []
+
+
 def _requests(model: Model, args: argparse.Namespace, count: int = 0, **more: Any) -> list[Request]:
     """The prompts, repeated if there are fewer than `count`."""
     given = flags.given(args, args.options) | more | {"reuse_cache": False}
@@ -124,10 +130,7 @@ def _decode(model: Model, args: argparse.Namespace) -> Results:
     if args.show:
         first = {name: laps[0].completions[0] for name, laps in races[0][1].items()}
         print(side_by_side({f"{name}: {c.steps} steps": c.text for name, c in first.items()}), "\n")
-    categories = []
-    with contextlib.suppress(UsageError):  # the prompts have none
-        categories = _column(args, "category")
-    results = decode.report(races, categories)
+    results = decode.report(races, _categories(args))
     return results._replace(tables=results.tables | ({"differences": parted} if parted else {}))
 
 
@@ -180,4 +183,4 @@ def _diffusion(model: Model, args: argparse.Namespace) -> Results:
 
 
 def _peers(model: Model, args: argparse.Namespace) -> Results:
-    return peers.measure(model, args.model, _requests(model, args), args.against)
+    return peers.measure(model, args.model, _requests(model, args), args.against, _categories(args))
