@@ -28,10 +28,18 @@ def race(runners: Runners, requests: list[Request], batch_size: int) -> dict[str
 
 
 def report(
-    races: list[tuple[dict[str, Any], dict[str, list[Lap]]]], categories: Sequence[str]
+    races: list[tuple[dict[str, Any], dict[str, list[Lap]]]],
+    categories: Sequence[str],
+    parted: Table,
 ) -> Results:
-    """Each race comes with its settings. `categories` has one for each prompt, or is empty."""
-    tables: dict[str, Table] = {"results": [], "categories": [], "acceptance": []}
+    """Each race comes with its settings. `categories` has one for each prompt, or is empty.
+    `parted` has the rows of `differences`."""
+    tables: dict[str, Table] = {
+        "results": [],
+        "categories": [],
+        "acceptance": [],
+        "differences": parted,
+    }
     for settings, laps in races:
         label = "".join(f", {name} {value}" for name, value in settings.items())
         laps = {f"{name}{label}": own for name, own in laps.items()}

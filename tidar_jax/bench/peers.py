@@ -62,12 +62,11 @@ def measure(
         for runner in runners.values():
             runner(requests[:1])  # warms it up
         laps = take_turns(runners, [[request] for request in requests])
-    results = decode.report([({}, laps)], categories)
+    parted = decode.differences(model, requests, {name: laps[name] for name in ours})
+    results = decode.report([({}, laps)], categories, parted)
     for row in results.tables["results"]:
         ratio = speed(laps[ours[-1]]) / row["tokens/s"] if row["tokens/s"] else None
         row[f"{ours[-1]}_over_it"] = ratio
-    if parted := decode.differences(model, requests, {name: laps[name] for name in ours}):
-        results.tables["differences"] = parted
     return results
 
 

@@ -15,7 +15,7 @@ from tidar_jax.engine.scheduler import Scheduler
 SHORTEST = 8
 NOTE = (
     "The prefill is included. A fixed batch keeps its width until its longest reply ends, and a "
-    "shrinking one drops its finished rows."
+    "shrinking one may narrow, as the engine's do."
 )
 
 

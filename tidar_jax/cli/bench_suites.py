@@ -130,8 +130,7 @@ def _decode(model: Model, args: argparse.Namespace) -> Results:
     if args.show:
         first = {name: laps[0].completions[0] for name, laps in races[0][1].items()}
         print(side_by_side({f"{name}: {c.steps} steps": c.text for name, c in first.items()}), "\n")
-    results = decode.report(races, _categories(args))
-    return results._replace(tables=results.tables | ({"differences": parted} if parted else {}))
+    return decode.report(races, _categories(args), parted)
 
 
 def _vocabulary(model: Model) -> Any:
