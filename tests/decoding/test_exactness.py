@@ -12,6 +12,7 @@ from tests.support import causal_logits, padded, prefilled, story_prompts
 from tidar_jax import Settings, decode, decode_tokens
 from tidar_jax.decoding.loop import advance
 from tidar_jax.decoding.state import Plan
+from tidar_jax.model.rounding import MASK_LAYERS
 
 ROWS, NEW_TOKENS = 32, 60
 SAMPLING = {"greedy": {}, "sampled": {"temperature": 0.8, "top_k": 40, "top_p": 0.98}}
@@ -90,8 +91,9 @@ def test_any_tree_that_holds_ars_tokens_on_one_branch_gains_just_those(drafter_m
 
 
 def test_the_linear_layout_makes_the_quadratic_ones_drafts(model):
+    unrounded = {name: part for name, part in model.params.weights.items() if name != MASK_LAYERS}
     quadratic, linear = (
-        advance(model.params, started(model, 4, "sampled", layout), NEW_TOKENS)
+        advance(model.params.replace(weights=unrounded), started(model, 4, "sampled", layout), NEW_TOKENS)
         for layout in ("quadratic", "linear")
     )
     np.testing.assert_array_equal(linear[1].count, quadratic[1].count)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support import TINY, random_params
+from tidar_jax.decoding.step import run_block
 from tidar_jax.model import layout as layouts
 from tidar_jax.model.config import DrafterConfig
 from tidar_jax.model.params import Params, for_decoding
@@ -65,3 +66,10 @@ def test_a_token_gets_the_same_bits_in_ar_and_among_drafts_and_masks():
         layout = layouts.causal(cache.length, 1)
         cache = forward(fast, tokens[:, index, None], layout, cache).cache.commit(layout)
     np.testing.assert_array_equal(together.layers[1].keys[:, :33], cache.layers[1].keys[:, :33])
+
+
+def test_masks_alone_on_rounded_layers_are_close_to_their_plain_twin():
+    plain, fast = twins(**VARIANTS["qwen2"])
+    origin = jnp.asarray(np.random.default_rng(0).normal(size=(2, 44)), "f4")
+    block = jax.jit(lambda params: run_block(params, filled(plain, [9, 37]), origin, 2)[0])
+    assert 1e-4 < np.abs(block(fast) - block(plain)).mean() < 0.02

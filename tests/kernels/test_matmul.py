@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tidar_jax.kernels.matmul import pack, project, take_rows
+from tidar_jax.kernels.matmul import pack, pack_rounded, project, take_rows
 
 pytestmark = pytest.mark.usefixtures("each_kernel_build")
 rng = np.random.default_rng(0)
@@ -51,3 +51,13 @@ def test_callers_on_several_threads_share_the_pool():
 def test_a_wrong_width_never_reaches_the_kernel():
     with pytest.raises(ValueError, match="cannot project"):
         project(jnp.ones((1, 9)), [pack(normal(16, 8))])
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3, 7, 13])
+def test_eight_bits_round_each_weight_to_the_nearest_of_its_outputs_255_levels(rows):
+    matrix = normal(77, 26) * np.geomspace(1e-3, 1e3, 77, dtype=np.float32)[:, None]
+    matrix[5] = 0
+    level = np.abs(matrix).max(1, keepdims=True).clip(1e-9) / 127
+    x, rounded = normal(rows, 26), np.rint(matrix / level)
+    [ours] = project(jnp.asarray(x), [pack_rounded(matrix)])
+    np.testing.assert_allclose(ours / level.T, x @ rounded.T, atol=1e-2)

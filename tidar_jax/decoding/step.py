@@ -85,7 +85,8 @@ def run_block(
     """One block after the cache's last token. Masks that join late skip the early layers."""
     layout = layouts.blocks_alone(cache.length[:, None] - 1, masks)
     nothing = jnp.zeros_like(layout.origin)
-    output = params.forward(nothing, layout.replace(origin=nothing), cache, origin_state[:, None])
+    layout = layout.replace(origin=nothing)
+    output = params.for_masks_alone.forward(nothing, layout, cache, origin_state[:, None])
     assert output.cache is not None
     return output.hidden, output.cache
 

@@ -14,13 +14,20 @@ from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.layer import projection_specs
 from tidar_jax.model.params import Params
+from tidar_jax.model.rounding import MASK_LAYERS
 
 AR = Plan(1)
 TREE_SIZES = (3, 4, 6, 8, 12, 16, 24, 32)
+UNSEEN = 0.7
+"""How often drafts stand on users' prompts, as a share of how often they did in training."""
 COPIES = 0.25
 """The share of the masks' misses that copying mends."""
 RIVALS = (0.28, 0.12)
 """Where a first guess is wrong, how often the second is right, and the third."""
+ADAPTING = 1.15
+"""What a tree gains by taking the shape that each step's drafts call for."""
+ROUNDED = 0.6
+"""The time that weights in 8 bits take, as a share of what they would take unrounded."""
 SMALL_OPERATIONS_MS = 0.1
 """What a draft costs beside its matrix products."""
 MARGIN = 1.1
@@ -88,7 +95,7 @@ def choice_for(model: Model, options: DecodeOptions) -> Choice:
 def tokens_a_step(params: Params, plan: Plan) -> float:
     """As if each draft stood as often as the first, once those before it have."""
     drafting = params.drafting
-    miss = (1 - drafting.acceptance) * (1 - COPIES * bool(drafting.copy_match))
+    miss = (1 - UNSEEN * drafting.acceptance) * (1 - COPIES * bool(drafting.copy_match))
     chances = [1 - miss, *(miss * share for share in RIVALS if plan.layout == "tree")]
     deepest = min(plan.draft_len, drafting.draft_len) - 1
     total, tips = 0.0, [(-1.0, 0)]
@@ -97,7 +104,7 @@ def tokens_a_step(params: Params, plan: Plan) -> float:
         total -= chance
         for child in chances if depth < deepest else ():
             heapq.heappush(tips, (chance * child, depth + 1))
-    return total
+    return 1 + (total - 1) * (ADAPTING if plan.layout == "tree" else 1)
 
 
 def step_ms(params: Params, plan: Plan, rows: int) -> float:
@@ -109,17 +116,17 @@ def step_ms(params: Params, plan: Plan, rows: int) -> float:
     late = (weights - weights_read(replace(config, layers=drafting.entry_layer))) / weights
     head = ((drafting.shortlist_size or config.vocab_size) + 3 * drafting.head_width) * config.width
 
-    masks = plan.masks(drafting)
+    masks, cheaper = plan.masks(drafting), ROUNDED if MASK_LAYERS in params.weights else 1
+    ms = costs.pass_ms(params, rows * size)
     if plan.layout == "quadratic":
-        ms = costs.pass_ms(params, rows * size * (1 + masks * late))
+        ms += late * (costs.pass_ms(params, rows * size * (1 + masks)) - ms)
     else:
-        ms = costs.pass_ms(params, rows * size) + late * costs.pass_ms(params, rows * masks)
+        ms += late * cheaper * costs.pass_ms(params, rows * masks)
     depths, width = masks - 1 + drafting.shift, min(BEAM, size - 1) if plan.layout == "tree" else 1
     if plan.layout != "tree" and not (drafting.head_width or drafting.copy_match):
         depths, width = 1, depths  # all drafts are drawn at once
-    return ms + depths * (
-        head / weights * costs.pass_ms(params, rows * width) + SMALL_OPERATIONS_MS
-    )
+    head_ms = cheaper * head / weights * costs.pass_ms(params, rows * width)
+    return ms + depths * (head_ms + SMALL_OPERATIONS_MS)
 
 
 def weights_read(config: BackboneConfig) -> int:

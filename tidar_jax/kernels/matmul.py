@@ -20,10 +20,12 @@ class Packed(struct.PyTreeNode):
 
     `panels` is `[outputs / 16, inputs, 16]` in float32. Weights that are exactly bfloat16 take
     half the bytes: `[outputs / 16, inputs, 8]` words, with outputs j and j + 8 in word j.
+    `pack_rounded` halves that again: a signed word has those outputs' bytes for two inputs, and a
+    panel ends with its 16 scales.
     """
 
     panels: Any
-    shape: tuple[int, int] = struct.field(pytree_node=False)
+    shape: tuple[int, ...] = struct.field(pytree_node=False)
 
 
 Matrix = Float[Array, "_ _"] | Packed
@@ -31,15 +33,35 @@ Matrix = Float[Array, "_ _"] | Packed
 
 def pack(matrix: np.ndarray) -> Packed:
     """Packs a matrix without rounding any weight."""
-    outputs, inputs = matrix.shape
     narrow = matrix.astype(jnp.bfloat16, copy=False)
-    exact = narrow is matrix or np.array_equal(narrow.astype(np.float32), matrix)
-    rows: np.ndarray = narrow.view(np.uint16) if exact else matrix.astype(np.float32, copy=False)
-    rows = np.pad(rows, ((0, -outputs % (2 * PANEL_WIDTH)), (0, 0)))  # panels are read in pairs
-    panels: np.ndarray = rows.reshape(-1, PANEL_WIDTH, inputs)
-    if exact:
-        panels = panels[:, :HALF] | (panels[:, HALF:].astype(np.uint32) << 16)
-    return Packed(jax.device_put(np.ascontiguousarray(panels.swapaxes(1, 2))), (outputs, inputs))
+    if narrow is matrix or np.array_equal(narrow.astype(np.float32), matrix):
+        panels = _in_words(narrow.view(np.uint16))
+    else:
+        panels = np.ascontiguousarray(_in_panels(matrix).swapaxes(1, 2), np.float32)
+    return Packed(jax.device_put(panels), matrix.shape)
+
+
+def pack_rounded(matrix: np.ndarray) -> Packed:
+    """Packs a matrix in 8 bits, with a scale for each output. It is for drafts alone."""
+    if matrix.shape[1] % 2:
+        return pack(matrix)
+    matrix = matrix.astype(np.float32, order="C", copy=False)
+    scales = np.abs(matrix).max(1, keepdims=True, initial=1e-30) / np.float32(127)
+    words = _in_words(np.rint(matrix / scales).astype(np.int8).view(np.uint16))
+    panels = np.hstack([words, _in_panels(scales).view(np.uint32).reshape(-1, 2, HALF)])
+    return Packed(jax.device_put(panels.view(np.int32)), matrix.shape)
+
+
+def _in_panels(rows: np.ndarray) -> np.ndarray:
+    if missing := -len(rows) % (2 * PANEL_WIDTH):  # panels are read in pairs
+        rows = np.pad(rows, ((0, missing), (0, 0)))
+    return rows.reshape(-1, PANEL_WIDTH, rows.shape[1])
+
+
+def _in_words(rows: np.ndarray) -> np.ndarray:
+    halves = _in_panels(rows).reshape(-1, 2, HALF, rows.shape[1])
+    side_by_side = halves.swapaxes(1, 2).reshape(-1, PANEL_WIDTH, rows.shape[1])
+    return np.ascontiguousarray(side_by_side.swapaxes(1, 2)).view(np.uint32)
 
 
 def project(

@@ -1,5 +1,6 @@
 """A transformer together with its weights, as one pytree that can cross `jax.jit`."""
 
+import dataclasses
 from typing import Any
 
 import flax.linen as nn
@@ -11,11 +12,12 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int
 
-from tidar_jax.kernels.matmul import Matrix, pack
+from tidar_jax.kernels.matmul import Matrix, Packed, pack
 from tidar_jax.model import layout as layouts
 from tidar_jax.model import sharding
 from tidar_jax.model.cache import Cache
 from tidar_jax.model.config import BackboneConfig, DrafterConfig
+from tidar_jax.model.rounding import MASK_LAYERS, with_rounded_drafter
 from tidar_jax.model.transformer import Logits, Output, States, Transformer, read_out
 from tidar_jax.model.weights import Weights
 
@@ -52,6 +54,15 @@ class Params(struct.PyTreeNode):
         if self.drafting.shortlist_size:
             return self.weights["shortlist"]["token_ids"]
         return jnp.arange(self.config.vocab_size)
+
+    @property
+    def for_masks_alone(self) -> "Params":
+        """The same model, at its cheapest for a pass with no clean token."""
+        if MASK_LAYERS not in self.weights:
+            return self
+        module = self.module.clone(drafting=dataclasses.replace(self.drafting, adapter_rank=0))
+        backbone = self.weights["backbone"] | self.weights[MASK_LAYERS]
+        return self.replace(module=module, weights=self.weights | {"backbone": backbone})
 
     def forward(
         self,
@@ -120,12 +131,16 @@ def for_decoding(module: Transformer, weights: Weights, mesh: Mesh | None = None
     def dtype_of(weight: np.ndarray) -> Any:
         return module.dtype if weight.ndim == 2 else "i4" if weight.dtype == np.int32 else "f4"
 
-    def place(weight: np.ndarray) -> Any:
+    def place(weight: np.ndarray | Packed) -> Any:
+        if isinstance(weight, Packed):
+            return weight
         packed = weight.ndim == 2 and module.cpu_kernels
-        return pack(weight) if packed else jnp.asarray(weight, dtype_of(weight))
+        return pack(weight) if packed else jax.device_put(np.asarray(weight, dtype_of(weight)))
 
+    if module.cpu_kernels:
+        weights = with_rounded_drafter(weights, module.config, module.drafting)
     if mesh is None:
-        return Params(module, jax.tree.map(place, weights))
+        return Params(module, jax.tree.map(place, weights, is_leaf=lambda x: isinstance(x, Packed)))
 
     with sharding.on_mesh(mesh, module):
         shapes = flatten_dict(sharding.sharded_shapes(weight_shapes(module), mesh))

@@ -11,6 +11,11 @@ using FloatBuffer = ffi::Buffer<ffi::F32>;
 
 Pool* pool = nullptr;
 
+Format FormatOf(const ffi::AnyBuffer& panels) {
+  const auto type = panels.element_type();
+  return type == ffi::U32 ? kBfloat16 : type == ffi::S32 ? kInt8 : kFloat32;
+}
+
 ffi::Error Project(FloatBuffer x, ffi::RemainingArgs matrices, ffi::RemainingRets results) {
   const int64_t inputs = x.dimensions().back(), rows = x.element_count() / inputs;
   std::vector<Product> products;
@@ -18,7 +23,7 @@ ffi::Error Project(FloatBuffer x, ffi::RemainingArgs matrices, ffi::RemainingRet
     ffi::AnyBuffer weights = matrices.get<ffi::AnyBuffer>(i).value();
     ffi::Result<FloatBuffer> y = results.get<FloatBuffer>(i).value();
     products.push_back({x.typed_data(), weights.untyped_data(), y->typed_data(), rows, inputs,
-                        y->dimensions().back(), weights.element_type() == ffi::U32});
+                        y->dimensions().back(), FormatOf(weights)});
   }
   Multiply(*pool, products);
   return ffi::Error::Success();
@@ -37,7 +42,7 @@ ffi::Error Layer(FloatBuffer, FloatBuffer, FloatBuffer, FloatBuffer rotation,
     present >>= 1;
     if (!given) return {};
     const ffi::AnyBuffer buffer = weights.get<ffi::AnyBuffer>(taken++).value();
-    return {buffer.untyped_data(), buffer.element_type() == ffi::U32};
+    return {buffer.untyped_data(), FormatOf(buffer)};
   };
   LayerWeights w;
   for (Weight* norm : {&w.attention_norm, &w.mlp_norm, &w.query_norm, &w.key_norm}) *norm = next();

@@ -9,7 +9,7 @@ namespace tidar {
 
 struct Weight {
   const void* data = nullptr;  // null if the model has none
-  bool bfloat16 = false;
+  Format format = kFloat32;
 
   const float* floats() const { return static_cast<const float*>(data); }
 };
@@ -152,11 +152,11 @@ struct DecoderLayer {
     for (size_t i = 0; i < targets.size(); ++i) {
       const auto [y, outputs] = targets[i];
       const Weight matrix = member[i].matrix, factor = member[i].out_of_rank;
-      products.push_back({x, matrix.data, y, rows, inputs, outputs, matrix.bfloat16, add});
-      corrections.push_back({low_rank, factor.data, y, rows, s.rank, outputs, factor.bfloat16, true});
+      products.push_back({x, matrix.data, y, rows, inputs, outputs, matrix.format, add});
+      corrections.push_back({low_rank, factor.data, y, rows, s.rank, outputs, factor.format, true});
     }
     const Weight factor = w.into_rank[group];
-    if (factor.data) products.push_back({x, factor.data, low_rank, rows, inputs, s.rank, factor.bfloat16});
+    if (factor.data) products.push_back({x, factor.data, low_rank, rows, inputs, s.rank, factor.format});
     Multiply(pool, products);
     if (factor.data) {
       for (int64_t row = 0; row < pass.batch; ++row) {

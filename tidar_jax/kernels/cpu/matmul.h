@@ -28,6 +28,9 @@ constexpr int kVectorPanels = 1, kMaxRows = 6;  // 12 sums, 2 weights, 1 input a
 #endif
 using Sums = Wide;
 using Bits = uint32_t __attribute__((vector_size(sizeof(Sums))));
+using Signed = int32_t __attribute__((vector_size(sizeof(Sums))));
+
+enum Format { kFloat32, kBfloat16, kInt8 };
 
 // 32 bytes from each of a vector's panels.
 inline Bits LoadAcross(const char* line, int64_t panel_bytes) {
@@ -44,50 +47,72 @@ struct Product {
   const void* weights;  // [panels, inputs, 16]
   float* y;             // [rows, outputs]
   int64_t rows, inputs, outputs;
-  bool bfloat16;
+  Format format;
   bool add = false;  // to what y holds
 };
 
-// While a tile reads input i of a panel, it asks for the byte `ahead + i * stride` past its start.
+// While a tile reads line i of a panel, it asks for the byte `ahead + i * stride` past its start.
 struct Prefetch {
   int64_t ahead, stride;
 };
 
-template <bool Bfloat16>
-constexpr int kLine = kPanelWidth * (Bfloat16 ? 2 : 4);  // bytes of one input's weights in a panel
+// A line of a panel has one input's weights or, in 8 bits, two inputs'. Those end with 16 scales.
+constexpr int LineBytes(Format format) { return format == kFloat32 ? 64 : 32; }
+constexpr int LineInputs(Format format) { return format == kInt8 ? 2 : 1; }
+constexpr int64_t PanelBytes(Format format, int64_t inputs) {
+  return inputs / LineInputs(format) * LineBytes(format) + (format == kInt8 ? 64 : 0);
+}
 
-template <bool Bfloat16, int Rows>
+// The weights of a line's `input`, for the first or the second half of the outputs.
+template <Format F>
+inline Sums Widen(const char* line, int64_t panel_bytes, int input, int half) {
+  const Bits bits = LoadAcross(line + (F == kFloat32 ? half * sizeof(Floats) : 0), panel_bytes);
+  if constexpr (F == kInt8) {
+    return __builtin_convertvector((Signed)(bits << (24 - 8 * input - 16 * half)) >> 24, Sums);
+  } else if constexpr (F == kBfloat16) {  // a bfloat16 is the upper half of a float32
+    return (Sums)(half ? bits & 0xffff0000u : bits << 16);
+  } else {
+    return (Sums)bits;
+  }
+}
+
+template <Format F, int Rows>
 __attribute__((noinline)) void MultiplyTile(const Product& p, int64_t row, int64_t first_panel,
                                             Prefetch prefetch) {
   // Few rows take both panels at once, to have enough sums in flight. Three would spill one.
   constexpr int kPanels = Rows <= 2 ? 2 : kVectorPanels, kPairs = kPanels / kVectorPanels;
-  const int64_t panel_bytes = p.inputs * kLine<Bfloat16>;
-  const int64_t inputs = p.inputs;
+  const int64_t inputs = p.inputs, lines = inputs / LineInputs(F);
+  const int64_t panel_bytes = PanelBytes(F, inputs);
   const float* x = p.x + row * inputs;
 
   for (int64_t panel = first_panel; panel < first_panel + kTaskPanels; panel += kPanels) {
     const char* weights = static_cast<const char*>(p.weights) + panel * panel_bytes;
     Sums sums[Rows][2 * kPairs] = {};
-    for (int64_t i = 0; i < inputs; ++i) {
+    for (int64_t i = 0; i < lines; ++i) {
 #pragma GCC unroll 2
       for (int j = 0; j < kPanels; ++j) {
         __builtin_prefetch(weights + j * panel_bytes + prefetch.ahead + i * prefetch.stride);
       }
-#pragma GCC unroll 2
-      for (int j = 0; j < kPairs; ++j) {
-        const char* line = weights + j * panel_bytes + i * kLine<Bfloat16>;
-        Bits low = LoadAcross(line, panel_bytes), high;
-        if constexpr (Bfloat16) {  // a bfloat16 is the upper half of a float32
-          high = low & 0xffff0000u, low <<= 16;
-        } else {
-          high = LoadAcross(line + sizeof(Floats), panel_bytes);
-        }
+#pragma GCC unroll 4
+      for (int part = 0; part < kPairs * LineInputs(F); ++part) {
+        const int j = part / LineInputs(F), k = part % LineInputs(F);
+        const char* line = weights + j * panel_bytes + i * LineBytes(F);
+        const Sums low = Widen<F>(line, panel_bytes, k, 0), high = Widen<F>(line, panel_bytes, k, 1);
 #pragma GCC unroll 12
         for (int r = 0; r < Rows; ++r) {
-          const float input = x[r * inputs + i];
-          sums[r][2 * j] += input * (Sums)low;
-          sums[r][2 * j + 1] += input * (Sums)high;
+          const float input = x[r * inputs + i * LineInputs(F) + k];
+          sums[r][2 * j] += input * low;
+          sums[r][2 * j + 1] += input * high;
         }
+      }
+    }
+    if constexpr (F == kInt8) {
+#pragma GCC unroll 4
+      for (int j = 0; j < 2 * kPairs; ++j) {
+        const char* line = weights + j / 2 * panel_bytes + lines * LineBytes(F);
+        const Sums scales = Widen<kFloat32>(line, panel_bytes, 0, j % 2);
+#pragma GCC unroll 12
+        for (int r = 0; r < Rows; ++r) sums[r][j] *= scales;
       }
     }
     // Stored one by one: taking the address of `sums` would push it out of the registers.
@@ -112,21 +137,21 @@ __attribute__((noinline)) void MultiplyTile(const Product& p, int64_t row, int64
   }
 }
 
-template <bool Bfloat16, int... Height>
+template <Format F, int... Height>
 constexpr auto Tiles(std::integer_sequence<int, Height...>) {
-  return std::array{&MultiplyTile<Bfloat16, Height + 1>...};
+  return std::array{&MultiplyTile<F, Height + 1>...};
 }
 
 // All rows against one pair of panels, in tiles of even height: seven rows run as 3 + 4.
-template <bool Bfloat16>
+template <Format F>
 void MultiplyPanels(const Product& p, int64_t first_panel) {
-  static constexpr auto kByHeight = Tiles<Bfloat16>(std::make_integer_sequence<int, kMaxRows>());
+  static constexpr auto kByHeight = Tiles<F>(std::make_integer_sequence<int, kMaxRows>());
   const int64_t tiles = (p.rows + kMaxRows - 1) / kMaxRows;
-  const int64_t panel_bytes = p.inputs * kLine<Bfloat16>;
+  const int64_t panel_bytes = PanelBytes(F, p.inputs);
   for (int64_t tile = 0; tile < tiles; ++tile) {
     // Each tile fetches its part of the next pair, so that memory works during all of them.
     const Prefetch prefetch = {kTaskPanels * panel_bytes + panel_bytes * tile / tiles,
-                               (kLine<Bfloat16> + tiles - 1) / tiles};
+                               (LineBytes(F) + tiles - 1) / tiles};
     const int64_t begin = p.rows * tile / tiles, end = p.rows * (tile + 1) / tiles;
     kByHeight[end - begin - 1](p, begin, first_panel, prefetch);
   }
@@ -134,6 +159,8 @@ void MultiplyPanels(const Product& p, int64_t first_panel) {
 
 // Several products, such as query, key and value, run as one job.
 inline void Multiply(Pool& pool, const std::vector<Product>& products) {
+  static constexpr std::array kByFormat = {MultiplyPanels<kFloat32>, MultiplyPanels<kBfloat16>,
+                                           MultiplyPanels<kInt8>};
   constexpr int64_t kTaskWidth = kTaskPanels * kPanelWidth;
   auto tasks_of = [](const Product& p) { return (p.outputs + kTaskWidth - 1) / kTaskWidth; };
   int64_t tasks = 0, multiply_adds = 0;
@@ -144,7 +171,7 @@ inline void Multiply(Pool& pool, const std::vector<Product>& products) {
   pool.ForEach(tasks, multiply_adds, [&](int64_t task) {
     const Product* p = products.data();
     for (; task >= tasks_of(*p); ++p) task -= tasks_of(*p);
-    (p->bfloat16 ? MultiplyPanels<true> : MultiplyPanels<false>)(*p, task * kTaskPanels);
+    kByFormat[p->format](*p, task * kTaskPanels);
   });
 }
 
