@@ -5,7 +5,7 @@ EXTRAS ?= dev
 
 INSTALLED := $(VENV)/installed-$(EXTRAS)
 
-.PHONY: demo test lint install
+.PHONY: demo test lint docs install
 
 demo: $(INSTALLED)
 	$(VENV)/bin/tidar train --config smoke
@@ -18,6 +18,10 @@ lint: $(INSTALLED)
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports --no-cache
+
+docs: $(INSTALLED)
+	$(VENV)/bin/python docs/generate.py
 
 install: $(INSTALLED)
 

@@ -12,10 +12,17 @@ class UsageError(ValueError):
 
 
 class Section(pydantic.BaseModel):
-    """A group of a user's settings, in which an unknown key is a mistake."""
+    """A group of a user's settings, in which an unknown key is a mistake.
+
+    Its fields' descriptions are their help on the command line and in docs/reference.md.
+    """
 
     model_config = pydantic.ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, validate_default=True
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        validate_default=True,
+        use_attribute_docstrings=True,
     )
 
 

@@ -59,11 +59,24 @@ def write_log(path: Path, rows: list[dict[str, Any]]) -> None:
 
 
 @contextlib.contextmanager
+def writing(path: Any) -> Iterator[None]:
+    """Names the file in the error for a full disk, which the system reports without it."""
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+@contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a path to write, which takes the place of `path` once it is whole."""
     partial = path.with_name(f"partial-{path.name}")
-    yield partial
-    partial.replace(path)
+    try:
+        with writing(path):
+            yield partial
+            partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
@@ -86,6 +99,7 @@ def write_json(path: Path, value: Any) -> None:
 
 def check_version(found: Any, supported: int, where: Any) -> None:
     if found != supported:
+        advice = "; upgrade tidar-jax" if isinstance(found, int) and found > supported else ""
         raise UsageError(
-            f"{where} has format version {found}, and this tidar-jax reads version {supported}"
+            f"{where} has format version {found}, and this release reads {supported}{advice}"
         )

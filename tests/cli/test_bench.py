@@ -73,7 +73,7 @@ def test_train(bench, joint_run):
 
 def test_refill(bench, joint_run):
     flags = "--rows 2 --rounds 1 --mode ar --max-new-tokens 20"
-    fixed, _, refilling = bench(f"refill --model {joint_run} PROMPTS {flags}")["results"]
+    fixed, refilling = bench(f"refill --model {joint_run} PROMPTS {flags}")["results"]
     assert fixed["speed-up"] == 1
     assert refilling["speed-up"] == pytest.approx(refilling["tokens/s"] / fixed["tokens/s"])
 

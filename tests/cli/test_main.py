@@ -61,7 +61,6 @@ def test_the_train_launcher_reports_a_mistake_in_one_line():
         ("train --config smoke --data.train {inputs}/bad.jsonl", "bad.jsonl line 3"),
         ("train --config smoke --stages.tidar.data.train {inputs}/bad.jsonl", "bad.jsonl line 3"),
         ("train --config smoke --data.valid missing.txt", "missing.txt"),
-        ("train --config smoke --data.held_out 5", "fewer than ten"),
         ("train --config smoke --processes 2", "--coordinator"),
         ("sweep --config smoke", "no sweep section"),
         ("sweep --config tinystories/heads_cpu --data.train missing.txt", "missing.txt"),

@@ -93,7 +93,11 @@ def test_any_tree_that_holds_ars_tokens_on_one_branch_gains_just_those(drafter_m
 def test_the_linear_layout_makes_the_quadratic_ones_drafts(model):
     unrounded = {name: part for name, part in model.params.weights.items() if name != MASK_LAYERS}
     quadratic, linear = (
-        advance(model.params.replace(weights=unrounded), started(model, 4, "sampled", layout), NEW_TOKENS)
+        advance(
+            model.params.replace(weights=unrounded),
+            started(model, 4, "sampled", layout),
+            NEW_TOKENS,
+        )
         for layout in ("quadratic", "linear")
     )
     np.testing.assert_array_equal(linear[1].count, quadratic[1].count)

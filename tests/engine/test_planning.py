@@ -5,12 +5,12 @@ import pytest
 from tidar_jax.decoding.state import Plan
 from tidar_jax.engine import costs, runtime
 from tidar_jax.engine.options import DecodeOptions
-from tidar_jax.engine.planning import AR, choice_for, tokens_a_step
+from tidar_jax.engine.planning import ADAPTING, AR, UNSEEN, choice_for, tokens_a_step
 
 NO_FREE_SLOTS, MANY_FREE_SLOTS = [10, 30, 80, 240], [10, 10, 10, 10.1]
 
 
-def like_a_real_one(model, acceptance=0.6, entry_layer=22, copy_match=0):
+def like_a_real_one(model, acceptance=0.6 / UNSEEN, entry_layer=22, copy_match=0):
     """Only its shape is used."""
     config = dataclasses.replace(model.params.config, layers=30)
     changes = {"entry_layer": entry_layer, "acceptance": acceptance, "draft_len": 4}
@@ -48,10 +48,11 @@ def test_what_the_user_gives_is_honoured(drafter_model, rows):
 
 
 def test_expected_tokens(drafter_model):
-    params = like_a_real_one(drafter_model, acceptance=0.5).params
+    params = like_a_real_one(drafter_model, acceptance=0.5 / UNSEEN).params
     assert tokens_a_step(params, AR) == 1 and tokens_a_step(params, Plan(3)) == 1.75
-    assert tokens_a_step(params, Plan(5, "tree")) == pytest.approx(1 + 0.5 + 0.25 + 0.14 + 0.125)
-    copying = like_a_real_one(drafter_model, acceptance=0.5, copy_match=3).params
+    likeliest = 0.5 + 0.25 + 0.14 + 0.125
+    assert tokens_a_step(params, Plan(5, "tree")) == pytest.approx(1 + ADAPTING * likeliest)
+    copying = like_a_real_one(drafter_model, acceptance=0.5 / UNSEEN, copy_match=3).params
     assert tokens_a_step(copying, Plan(2)) == 1.625
 
 

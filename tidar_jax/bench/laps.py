@@ -39,13 +39,11 @@ def with_options(request: Request, **changes: Any) -> Request:
     return dataclasses.replace(request, options=options)
 
 
-def run_lap(
-    model: Model, changes: dict[str, Any], requests: list[Request], *, shrinks: bool = True
-) -> Lap:
+def run_lap(model: Model, changes: dict[str, Any], requests: list[Request]) -> Lap:
     """No cache is reused, so that every lap reads its whole prompts."""
     requests = [with_options(request, **changes, reuse_cache=False) for request in requests]
     jobs = [Job(model, index, request) for index, request in enumerate(requests)]
-    batch = Batch(model, jobs[0].choice, shapes.slots_in_budget(model.params), shrinks=shrinks)
+    batch = Batch(model, jobs[0].choice, shapes.slots_in_budget(model.params))
     start = time.perf_counter()
     for job in jobs:
         job.prefill(max_chunks=model.params.config.context_len)

@@ -25,8 +25,8 @@ from tidar_jax.errors import UsageError
 
 log = logging.getLogger(__name__)
 Runner = Callable[[list[Request]], Lap]
-PEERS = ("transformers", "prompt-lookup", "llama.cpp")
-LOOKUP_TOKENS = 4
+LOOKUP_TOKENS = {"transformers": None, "prompt-lookup": 4}
+PEERS = (*LOOKUP_TOKENS, "llama.cpp")
 INSTALL = "pip install torch transformers gguf llama-cpp-python"
 
 
@@ -47,16 +47,10 @@ def measure(
     ours = list(runners)
     with tempfile.TemporaryDirectory() as folder:
         longest = max(len(r.prompt) + r.options.max_new_tokens for r in requests)
-        for peer in peers:
-            try:
-                if peer == "llama.cpp":
-                    runners |= _llama_cpp(source, Path(folder), longest)
-                else:
-                    runners |= _transformers(
-                        source, LOOKUP_TOKENS if peer == "prompt-lookup" else None
-                    )
-            except (ImportError, UsageError) as error:
-                log.warning("Skipping %s: %s", peer, error)
+        if wanted := [peer for peer in peers if peer in LOOKUP_TOKENS]:
+            runners |= _if_able("transformers", lambda: _transformers(source, wanted))
+        if "llama.cpp" in peers:
+            runners |= _if_able("llama.cpp", lambda: _llama_cpp(source, Path(folder), longest))
         if len(runners) == len(ours):
             raise UsageError(f"this suite needs a peer: {INSTALL}")
         for runner in runners.values():
@@ -68,6 +62,14 @@ def measure(
         ratio = speed(laps[ours[-1]]) / row["tokens/s"] if row["tokens/s"] else None
         row[f"{ours[-1]}_over_it"] = ratio
     return results
+
+
+def _if_able(peer: str, load: Callable[[], dict[str, Runner]]) -> dict[str, Runner]:
+    try:
+        return load()
+    except (ImportError, UsageError) as error:
+        log.warning("Skipping %s: %s", peer, error)
+        return {}
 
 
 def _lap(reply: list[int], times: list[float]) -> Lap:
@@ -89,7 +91,7 @@ class _Clock:
         pass
 
 
-def _transformers(source: str, lookup: int | None) -> dict[str, Runner]:
+def _transformers(source: str, peers: Sequence[str]) -> dict[str, Runner]:
     import torch
     import transformers
 
@@ -97,7 +99,7 @@ def _transformers(source: str, lookup: int | None) -> dict[str, Runner]:
         source, dtype=torch.float32, use_safetensors=True
     )
 
-    def generate(requests: list[Request]) -> Lap:
+    def generate(lookup: int | None, requests: list[Request]) -> Lap:
         [request], clock = requests, _Clock()
         prompt = torch.tensor([request.prompt.tolist()])
         [tokens] = peer.generate(
@@ -111,7 +113,7 @@ def _transformers(source: str, lookup: int | None) -> dict[str, Runner]:
         ).tolist()
         return _lap(tokens[len(request.prompt) :], clock.times)
 
-    return {"transformers, prompt lookup" if lookup else "transformers": generate}
+    return {name: functools.partial(generate, LOOKUP_TOKENS[name]) for name in peers}
 
 
 def _llama_cpp(source: str, folder: Path, context_len: int) -> dict[str, Runner]:

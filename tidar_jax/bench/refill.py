@@ -13,10 +13,7 @@ from tidar_jax.engine.requests import Request
 from tidar_jax.engine.scheduler import Scheduler
 
 SHORTEST = 8
-NOTE = (
-    "The prefill is included. A fixed batch keeps its width until its longest reply ends, and a "
-    "shrinking one may narrow, as the engine's do."
-)
+NOTE = "The prefill is included. A fixed batch takes no new request until its longest reply ends."
 
 
 def measure(model: Model, requests: list[Request], rows: int, rounds: int) -> Results:
@@ -28,8 +25,7 @@ def measure(model: Model, requests: list[Request], rows: int, rounds: int) -> Re
         for r, limit in zip(requests, np.random.default_rng(0).permutation(limits), strict=True)
     ]
     runners = {
-        "fixed batches": functools.partial(_in_batches, model, rows, shrinks=False),
-        "shrinking batches": functools.partial(_in_batches, model, rows, shrinks=True),
+        "fixed batches": functools.partial(_in_batches, model, rows),
         "refilling": functools.partial(_refilling, model, rows),
     }
     speeds = take_turns(runners, [mixed] * rounds)
@@ -41,10 +37,10 @@ def measure(model: Model, requests: list[Request], rows: int, rounds: int) -> Re
     return Results({"results": table}, [Chart("mode", "tokens/s")], NOTE)
 
 
-def _in_batches(model: Model, rows: int, requests: list[Request], *, shrinks: bool) -> float:
+def _in_batches(model: Model, rows: int, requests: list[Request]) -> float:
     tokens, start = 0, time.perf_counter()
     for at in range(0, len(requests), rows):
-        lap = run_lap(model, {}, requests[at : at + rows], shrinks=shrinks)
+        lap = run_lap(model, {}, requests[at : at + rows])
         tokens += sum(len(completion.token_ids) for completion in lap.completions)
     return tokens / (time.perf_counter() - start)
 

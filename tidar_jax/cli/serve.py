@@ -103,7 +103,9 @@ def _serve_http(args: argparse.Namespace, options: dict[str, Any]) -> int:
     try:
         from tidar_jax.serving import server
     except ModuleNotFoundError as error:
-        raise UsageError(f'{error}; --http needs the extra: pip install ".[http]"') from None
+        raise UsageError(
+            f'{error}; --http needs the extra: pip install "tidar-jax[http]"'
+        ) from None
     with server.listen(settings) as listener:
         model = flags.load_model(args)
         with caught_signals() as signals:

@@ -16,13 +16,18 @@ HELD_OUT_EVERY = 10
 
 
 class Source(Section):
+    """`data.train` and `data.valid` take a name, these keys, or a list of either."""
+
     source: str = Field(min_length=1)
     """A file, folder or pattern; `hf:NAME`; or `tfds:NAME`."""
     subset: str | None = None
+    """Of a hub or TFDS data set."""
     split: str = "train"
+    """Of a hub or TFDS data set."""
     column: str | None = None
     """The key that holds the text or the messages, if it is none of the usual ones."""
     weight: PositiveFloat = 1
+    """Its share of a mixture's rows."""
 
     @property
     def is_local(self) -> bool:

@@ -28,9 +28,9 @@ class Batch:
     """Jobs that step together. Keys and values stay on the device; between steps the rest of the
     state is NumPy, which is free to edit."""
 
-    def __init__(self, model: Model, choice: Choice, slots: int, *, shrinks: bool = True) -> None:
+    def __init__(self, model: Model, choice: Choice, slots: int) -> None:
         """The plan follows the number of rows. `slots` is the memory budget."""
-        self.model, self.choice, self.slots, self.shrinks = model, choice, slots, shrinks
+        self.model, self.choice, self.slots = model, choice, slots
         self.jobs: dict[Hashable, Job] = {}
         self.state: Any = None
         self.layers: moving.Layers = None
@@ -69,7 +69,7 @@ class Batch:
 
     def advance(self, max_steps: int, *, refilling: bool = False) -> list[tuple[Hashable, Chunk]]:
         """Decodes for a while or, if `refilling`, until a row ends. Removes the jobs that do."""
-        self._fit(shrink=self.shrinks)
+        self._fit(shrink=True)
         spare_rows = len(self.state.tokens) - shapes.bucket(self.rows_in_use)
         min_active = self.rows_in_use if refilling else 1
         self.layers, state, emitted = advance_on_device(

@@ -23,7 +23,7 @@ from tidar_jax.model.cache import Cache
 from tidar_jax.model.params import Params
 
 log = logging.getLogger(__name__)
-COUNTS_CPU, COUNTS_ACCELERATOR = (1, 3, 6, 24), (1, 64, 512)
+COUNTS_CPU, COUNTS_ACCELERATOR = (1, 3, 6, 12, 24), (1, 64, 512)
 PREFIX_LEN, ROUNDS, PASSES_A_ROUND = 256, 5, 2
 _known: dict[str, list[float]] = {}
 

@@ -59,9 +59,10 @@ def _in_panels(rows: np.ndarray) -> np.ndarray:
 
 
 def _in_words(rows: np.ndarray) -> np.ndarray:
-    halves = _in_panels(rows).reshape(-1, 2, HALF, rows.shape[1])
-    side_by_side = halves.swapaxes(1, 2).reshape(-1, PANEL_WIDTH, rows.shape[1])
-    return np.ascontiguousarray(side_by_side.swapaxes(1, 2)).view(np.uint32)
+    low, high = _in_panels(rows).reshape(-1, 2, HALF, rows.shape[1]).swapaxes(0, 1)
+    words = np.left_shift(high, 16, dtype=np.uint32)
+    words |= low
+    return np.stack(list(words.swapaxes(0, 1)), axis=-1)
 
 
 def project(

@@ -1,6 +1,7 @@
 """A transformer together with its weights, as one pytree that can cross `jax.jit`."""
 
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import flax.linen as nn
@@ -12,6 +13,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int
 
+from tidar_jax.kernels import native
 from tidar_jax.kernels.matmul import Matrix, Packed, pack
 from tidar_jax.model import layout as layouts
 from tidar_jax.model import sharding
@@ -138,9 +140,12 @@ def for_decoding(module: Transformer, weights: Weights, mesh: Mesh | None = None
         return pack(weight) if packed else jax.device_put(np.asarray(weight, dtype_of(weight)))
 
     if module.cpu_kernels:
-        weights = with_rounded_drafter(weights, module.config, module.drafting)
+        flat = flatten_dict(with_rounded_drafter(weights, module.config, module.drafting))
+        with ThreadPoolExecutor(native.thread_count()) as pool:  # packing is most of a load
+            placed = dict(zip(flat, pool.map(place, flat.values()), strict=True))
+        return Params(module, unflatten_dict(placed))
     if mesh is None:
-        return Params(module, jax.tree.map(place, weights, is_leaf=lambda x: isinstance(x, Packed)))
+        return Params(module, jax.tree.map(place, weights))
 
     with sharding.on_mesh(mesh, module):
         shapes = flatten_dict(sharding.sharded_shapes(weight_shapes(module), mesh))

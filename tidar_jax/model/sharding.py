@@ -21,8 +21,12 @@ BATCH_AXES = ("data", "fsdp")
 
 
 class MeshSection(Section):
+    """How to split the work. The batch is split over the devices that are left."""
+
     fsdp: int = Field(default=1, ge=1)
+    """Devices that each hold a part of every weight, and work on rows of their own."""
     tensor: int = Field(default=1, ge=1)
+    """Devices that share the work on each row, by heads, MLP width and vocabulary."""
 
 
 def make_mesh(fsdp: int, tensor: int) -> Mesh:

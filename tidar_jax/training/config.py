@@ -1,9 +1,9 @@
 """The training config. Unknown keys are refused, and so are settings that cannot work together."""
 
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Final, Literal, NamedTuple
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 from pydantic import NonNegativeFloat as Weight
 from pydantic import NonNegativeInt as Count
 from pydantic import PositiveFloat as Positive
@@ -15,6 +15,7 @@ from tidar_jax.engine.options import MAX_DRAFT_LEN
 from tidar_jax.errors import Section
 from tidar_jax.model.sharding import MeshSection
 
+FORMAT_VERSION: Final = 1
 MASK_TERMS = (
     "diffusion",
     "kl_forward",
@@ -24,22 +25,33 @@ MASK_TERMS = (
     "distill",
     "top_k",
 )
+DEFAULT_LOSS = {
+    "joint": {"ar": 0.5, "diffusion": 0.5},
+    "drafter": {"greedy": 1, "greedy_temperature": 0.5, "slot_decay": 0.7},
+}
 
 
 class ModelSection(Section):
     """A pretrained model, or the shape of a new one."""
 
     pretrained: str | None = None
+    """Anything that `load` takes. The other keys here are for a new model."""
     tokenizer: str | None = None
-    """A new model borrows this model's tokenizer. Without one, a BPE is trained on the data."""
+    """A model whose tokenizer to borrow. Without one, a BPE is trained on the data."""
     vocab_size: int = Field(default=2048, ge=260)
-    """At least the 256 bytes and the end token."""
+    """At least 260, for the bytes and the end token."""
     width: Size = 192
+    """Of the hidden state."""
     layers: Size = 4
+    """Decoder layers."""
     heads: Size = 6
+    """Query heads. Each is `width / heads` wide, which must be even."""
     kv_heads: Size = 2
+    """Key and value heads. They must divide `heads`."""
     mlp_width: Size = 512
+    """Of the gated MLP."""
     context_len: Size = 1024
+    """The longest prompt with its reply."""
 
     @model_validator(mode="after")
     def _check(self) -> "ModelSection":
@@ -53,69 +65,107 @@ class ModelSection(Section):
 
 
 class DrafterSection(Section):
+    """The masks, in either recipe."""
+
     draft_len: int = Field(default=4, ge=2, le=MAX_DRAFT_LEN)
+    """The K to train for, the anchor included."""
     layers: Size | None = None
-    """Masks run through this many of the last layers, or through all."""
+    """Masks run through this many of the last layers; by default all."""
     adapter_rank: Count = 0
+    """Of the adapters that act on masks alone; 0 is none."""
     head_width: Count = 0
+    """Of the previous-token head; 0 is none."""
     shortlist_size: Count = 0
+    """Masks predict only this many frequent tokens; 0 is all. Drafter recipe only."""
     copy_match: int = Field(default=0, ge=0, le=LONGEST_MATCH)
+    """Copy where this many of the last tokens occur earlier; 0 is never. Drafter recipe only."""
 
 
 class DataSection(Section):
+    """What to learn from."""
+
     train: Mixture | None = None
     """Documents for the joint recipe; prompts for the drafter recipe, which can do without."""
     seq_len: int = Field(default=256, ge=8)
+    """Tokens in a row. A drafter's row holds one prompt and its answer."""
     max_tokens: Size | None = None
     """Reading stops after this many tokens, which the sources share by weight."""
     valid: Mixture | None = None
+    """Text to evaluate on."""
     held_out: Count = 0
     """Documents of each training source that are kept for evaluation, for want of `valid`."""
 
 
 class StageData(Section):
-    """What differs from the run's `data` in one stage."""
+    """What differs from the run's `data` in one stage. Joint recipe only."""
 
     train: Mixture | None = None
+    """In place of `data.train`."""
     seq_len: int | None = Field(default=None, ge=8)
+    """In place of `data.seq_len`."""
     max_tokens: Size | None = None
+    """In place of `data.max_tokens`."""
 
 
 class EvalSection(Section):
-    every: Size | None = Field(default=None, description="also at the end of each stage")
-    documents: Size = Field(default=256, description="the most documents to read")
-    prompts: Count = Field(default=64, description="how many of them to decode from")
-    prompt_len: Size = Field(default=16, description="a text's first tokens are its prompt")
-    max_new_tokens: int = Field(default=64, ge=2, description="the longest reply")
-    batch_size: Size = Field(default=16, description="rows at once")
+    """Evaluation on held-out text."""
+
+    every: Size | None = None
+    """Steps between evaluations. Each stage also ends with one."""
+    documents: Size = 256
+    """The most documents to read."""
+    prompts: Count = 64
+    """How many of them to decode from."""
+    prompt_len: Size = 16
+    """A text's first tokens are its prompt. A chat, or a row's `prompt`, is used whole."""
+    max_new_tokens: int = Field(default=64, ge=2)
+    """The longest reply."""
+    batch_size: Size = 16
+    """Rows at once."""
 
 
 class AnswersSection(Section):
     """What the frozen backbone writes for its drafter to learn from."""
 
     count: Size = 1000
+    """Prompts to answer."""
     max_new_tokens: int = Field(default=128, ge=4)
+    """The longest answer."""
     temperature: Weight = 0
+    """0 is greedy."""
     sampled_share: float = Field(default=1, ge=0, le=1)
     """The answers that `temperature` applies to. The others are greedy."""
     state_budget_gb: Weight = 8
+    """Disk for the backbone's states. Those past it are computed again at each use."""
 
 
 class Loss(Section):
-    """The weight of each term in `losses.py`, and their settings."""
+    """The weight of each term. P is the AR side's distribution, with its gradient stopped, and Q
+    a mask's, for the same target token."""
 
     ar: Weight = 0
+    """Cross-entropy of the clean tokens against the data."""
     diffusion: Weight = 0
+    """Cross-entropy of the masks against the data."""
     kl_forward: Weight = 0
+    """KL(P‖Q)."""
     kl_reverse: Weight = 0
+    """KL(Q‖P)."""
     greedy: Weight = 0
+    """Cross-entropy of Q against argmax P."""
     greedy_prefix: Weight = 0
+    """The same, up to and including each block's first mismatch."""
     distill: Weight = 0
+    """T² · KL(P‖Q), both at temperature T."""
     top_k: Weight = 0
+    """The negative log of Q's mass on P's k likeliest tokens."""
 
     greedy_temperature: Weight = 0
+    """Above 0, both greedy terms take P at this temperature in place of its argmax."""
     distill_temperature: Positive = 2
+    """The T of `distill`."""
     top_k_tokens: Size = 8
+    """The k of `top_k`."""
     slot_decay: float = Field(default=1, gt=0, le=1)
     """Slot j of a block has the weight `slot_decay ** j`."""
 
@@ -128,22 +178,31 @@ class Stage(Section):
     """A stretch of training with its own loss and schedule, and a fresh optimizer state."""
 
     steps: Count
+    """Optimizer steps; 0 skips the stage."""
     loss: Loss
     data: StageData = StageData()
     batch_size: Size = 8
     """Rows in an optimizer step, over all devices and microbatches."""
     microbatches: Size = 1
+    """The parts that a step is computed in."""
     draft_len: int | None = Field(default=None, ge=2, le=MAX_DRAFT_LEN)
+    """In place of `drafter.draft_len`. The model keeps the K of its last stage."""
     reveal: float = Field(default=0, ge=0, le=1)
-    """The share of blocks in which a random part of the masks show their tokens."""
+    """The share of blocks that show a random part of their tokens, for diffusion mode."""
     blocks: Size | None = None
     """Blocks in a row, at random starts. By default, the paper's block every K tokens."""
     learning_rate: Positive = 3e-4
+    """AdamW's, at its peak."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """After the warm-up: `cosine`, `linear` or `constant`."""
     warmup_steps: Count = 0
+    """The rate rises linearly over these."""
     final_rate_fraction: float = Field(0.1, ge=0, le=1)
+    """Where the schedule ends, as a share of the peak."""
     weight_decay: Weight = 0.01
+    """For matrices, but not for embeddings."""
     clip_norm: Positive = 1
+    """The largest norm of a step's gradient."""
 
     @model_validator(mode="after")
     def _check(self) -> "Stage":
@@ -170,10 +229,16 @@ class Phase(NamedTuple):
 
 
 class TrainConfig(Section):
-    format_version: Literal[1] = 1
+    """The run as a whole."""
+
+    format_version: Literal[1] = FORMAT_VERSION
+    """Of this file."""
     recipe: Literal["joint", "drafter"] = "joint"
+    """`joint` trains every weight; `drafter` freezes the model, and trains only its masks."""
     seed: int = Field(default=0, ge=0, lt=2**31)
+    """For new weights, the order of the data and the places of blocks."""
     dtype: Literal["float32", "bfloat16"] | None = None
+    """Of the computation: by default `float32` on a CPU, else `bfloat16`. Weights are float32."""
     model: ModelSection = ModelSection()
     drafter: DrafterSection = DrafterSection()
     data: DataSection = DataSection()
@@ -183,16 +248,23 @@ class TrainConfig(Section):
     eval: EvalSection = EvalSection()
 
     remat: bool = False
+    """Compute each layer's activations again in the backward pass, to save memory."""
     loss_chunk: Size = 1024
     """Each device holds the logits of about this many tokens at a time."""
     max_skipped_steps: Size = 10
     """This many steps in a row that are not finite end the job."""
     log_every: Size = 10
+    """Steps between the rows of `metrics.jsonl`."""
     tensorboard: bool = False
+    """Also log to `tensorboard/`. It needs the extra of that name."""
     profile_steps: Count = 0
+    """Trace this many steps of each stage into `profile/`, for XProf or Perfetto."""
     checkpoint_dir: str | None = None
+    """A folder or bucket for the checkpoints, in place of the run's `checkpoints/`."""
     checkpoint_every: Size = 500
+    """Steps between checkpoints. Each stage also ends with one."""
     keep_checkpoints: Size = 3
+    """This many of the newest stay."""
     keep_every: Size | None = None
     """Checkpoints at multiples of this step are never deleted."""
 
@@ -214,6 +286,16 @@ class TrainConfig(Section):
                 phases.append(Phase(name, stage, begin, data, draft_len))
                 begin += stage.steps
         return phases
+
+    @field_validator("stages", mode="before")
+    @classmethod
+    def _with_default_loss(cls, stages: Any, info: ValidationInfo) -> Any:
+        if not isinstance(stages, dict):
+            return stages
+        default = {"loss": DEFAULT_LOSS[info.data.get("recipe", "joint")]}
+        return {
+            name: default | own if isinstance(own, dict) else own for name, own in stages.items()
+        }
 
     @field_validator("checkpoint_dir")
     @classmethod

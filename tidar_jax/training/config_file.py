@@ -9,7 +9,7 @@ from flax import traverse_util
 
 from tidar_jax import files
 from tidar_jax.errors import UsageError, validated
-from tidar_jax.training.config import TrainConfig
+from tidar_jax.training.config import FORMAT_VERSION, TrainConfig
 
 PACKAGE = Path(__file__).parents[1]
 # A checkout keeps the configs beside the package, and a wheel inside it.
@@ -54,6 +54,7 @@ def _read_with_bases(path: Path, children: tuple[Path, ...]) -> Values:
     if path in children:
         raise UsageError(f"{path} is its own base")
     values = files.read_yaml(path)
+    files.check_version(values.get("format_version", FORMAT_VERSION), FORMAT_VERSION, path)
     bases, merged = values.pop("base", None) or [], Values()
     for base in bases if isinstance(bases, list) else [bases]:
         merged = _merge(

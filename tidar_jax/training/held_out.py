@@ -26,7 +26,7 @@ class HeldOut(NamedTuple):
 def for_training(
     config: TrainConfig, tokenizer: Tokenizer | None, backbone: BackboneConfig
 ) -> HeldOut | None:
-    """`data.valid`, or what `data.held_out` keeps from training, or None if neither is set."""
+    """`data.valid`, or what `data.held_out` keeps from training, or None if there is no such text."""
     data, first = config.data, config.timeline()[0].data
     if not config.evaluates:
         return None
@@ -47,10 +47,11 @@ def for_training(
     kept = cache.remembered(mixture, facts, lambda: take(mixture, read, count))
     documents = [Document(*document) for document in kept]
     if not documents:
-        raise UsageError(
-            "data.held_out keeps every tenth document, and there are fewer than ten; "
-            "set it to 0 and eval.every to null, or give data.valid"
+        log.warning(
+            "The data has under ten documents, so none is held out and nothing is evaluated; "
+            "data.valid names other text for that"
         )
+        return None
     return prepare(documents, tokenizer, backbone, config.eval, first.seq_len)
 
 

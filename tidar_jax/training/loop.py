@@ -79,7 +79,7 @@ class Trainer:
                 if unread:
                     self._account(unread.pop(), meter)
                 last = step == phase.end
-                eval_due = config.evaluates and (last or _due(step, config.eval.every))
+                eval_due = self.recipe.held_out and (last or _due(step, config.eval.every))
                 log_due = last or eval_due or _due(step, config.log_every)
                 save_due |= _due(step, config.checkpoint_every)
                 if not (log_due or save_due or self.stop_agreed):
@@ -121,7 +121,7 @@ class Trainer:
         if values.pop("finite"):
             progress.skipped_in_a_row = 0
             drafts = values.get("agreement", [])[1 - self.recipe.module.drafting.shift :]
-            if drafts and not self.config.evaluates:
+            if drafts and not self.recipe.held_out:
                 progress.acceptance += (drafts[0] - progress.acceptance) / STEPS_IN_RUNNING_MEAN
             return values
         progress.skipped_steps += 1

@@ -13,7 +13,7 @@ from tidar_jax.training.run_folder import EVALUATION, METRICS
 
 def require_tensorboard() -> None:
     if importlib.util.find_spec("tensorboardX") is None:
-        raise UsageError('tensorboard needs its extra: run pip install ".[tensorboard]" in a clone')
+        raise UsageError('tensorboard needs its extra: pip install "tidar-jax[tensorboard]"')
 
 
 class Records:

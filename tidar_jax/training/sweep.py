@@ -29,6 +29,7 @@ def run_sweep(variants: list[Variant], chosen: list[Variant], folder: Path) -> d
     # Jobs that train other variants of this sweep take turns at its index and its trunks.
     shared = filelock.FileLock(folder / "sweep.lock") if hosts.is_primary() else nullcontext()
     with hosts.together():
+        runs_in(folder)  # refuses a newer format
         for variant in chosen:
             check_inputs(variant.config)
         with shared:

@@ -21,8 +21,10 @@ MOST_VARIANTS = 1000
 
 
 class SweepSection(Section):
+    """Makes the config one for `tidar sweep`."""
+
     variants: dict[str, dict[str, Any] | None] = Field(default={})
-    """What each one changes. The first is a report's baseline."""
+    """By name, the keys that each one changes. The first is a report's baseline."""
     grid: dict[str, list[Any]] = Field(default={})
     """Values for dotted keys. Each variant is trained with every combination."""
 
