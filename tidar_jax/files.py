@@ -1,7 +1,9 @@
 """Reading users' text files, and writing ours so that a kill never leaves half of one."""
 
 import contextlib
+import errno
 import json
+import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +12,8 @@ from typing import Any
 import yaml
 
 from tidar_jax.errors import UsageError
+
+NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 
 
 def read_text(path: Path) -> str:
@@ -60,11 +64,14 @@ def write_log(path: Path, rows: list[dict[str, Any]]) -> None:
 
 @contextlib.contextmanager
 def writing(path: Any) -> Iterator[None]:
-    """Names the file in the error for a full disk, which the system reports without it."""
+    """Names the file that found no room. Each library has its own exception for that."""
     try:
         yield
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror or error}") from None
+    except Exception as error:
+        causes = [cause for cause in NO_ROOM if cause in str(error)]
+        if isinstance(error, UsageError) or not causes:
+            raise
+        raise UsageError(f"cannot write {path}: {causes[0]}") from None
 
 
 @contextlib.contextmanager
@@ -86,8 +93,9 @@ def new_folder(path: Path) -> Iterator[Path]:
     shutil.rmtree(partial, ignore_errors=True)  # left by a kill
     partial.mkdir(parents=True)
     try:
-        yield partial
-        partial.replace(path)
+        with writing(path):
+            yield partial
+            partial.replace(path)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 

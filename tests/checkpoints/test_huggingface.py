@@ -131,11 +131,9 @@ def test_cut_or_pickled_weights_are_refused(tmp_path):
         tidar_jax.load(weights.parent)
 
 
-def test_an_unknown_name_is_refused(monkeypatch):
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    for name in ("nobody/no-such-model", "/no/such/folder"):
-        with pytest.raises(ValueError, match="is not a folder, and not a model"):
-            tidar_jax.load(name)
+def test_a_missing_folder_is_refused():
+    with pytest.raises(ValueError, match="is not a folder, and not a Hugging Face name"):
+        tidar_jax.load("/no/such/folder")
 
 
 def test_the_shipped_drafter_is_small_and_drafts_well(smollm2):

@@ -3,7 +3,7 @@
 import dataclasses
 from pathlib import Path
 
-import huggingface_hub
+import huggingface_hub as hub
 import numpy as np
 from flax import traverse_util
 
@@ -32,21 +32,34 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
 )
 MODEL_FILES = (*TOKENIZER_FILES, "model*.safetensors", "model.safetensors.index.json", IN_EXPORT)
+NOT_FOR_US = (401, 403, 404)
 
 
 def download(name: str, wanted: tuple[str, ...] = MODEL_FILES) -> Path:
     """The model's folder in the hub's cache. What we cannot run is refused before its weights."""
     try:
-        if wanted == MODEL_FILES:
-            read_config(Path(huggingface_hub.hf_hub_download(name, "config.json")).parent)
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(wanted)))
+        with files.writing(f"{name} to Hugging Face's cache"):
+            if not hub.try_to_load_from_cache(name, "config.json"):
+                # A download would retry for half a minute, and then blame the network for anything.
+                hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"))
+            if wanted == MODEL_FILES:
+                read_config(Path(hub.hf_hub_download(name, "config.json")).parent)
+            return Path(hub.snapshot_download(name, allow_patterns=list(wanted)))
     except UsageError:
         raise
     except Exception as error:  # the hub's errors and its HTTP client's share no base class
-        reason = first_line(error)
-        raise UsageError(
-            f"{name!r} is not a folder, and not a model that Hugging Face gave us: {reason}"
-        ) from None
+        raise UsageError(f"{name!r} is not a folder, and {_why_not(error)}") from None
+
+
+def _why_not(error: Exception) -> str:
+    if isinstance(error, hub.errors.HFValidationError):
+        return "not a Hugging Face name"
+    if isinstance(error, hub.errors.HfHubHTTPError) and error.response.status_code in NOT_FOR_US:
+        return (
+            f"Hugging Face has no such model for us (HTTP {error.response.status_code}); "
+            "check the name or, for a private or gated model, run `hf auth login`"
+        )
+    return f"cannot be downloaded ({first_line(error)}); check the network"
 
 
 def read(folder: Path) -> StoredModel:

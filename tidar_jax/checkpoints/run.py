@@ -1,6 +1,7 @@
 """A run's Orbax checkpoints: the trained weights, the optimizer state and a description."""
 
 import dataclasses
+import functools
 import json
 import logging
 import re
@@ -43,13 +44,14 @@ class Checkpoint(NamedTuple):
     items: Items
 
 
-class Writer(ocp.CheckpointManager):
-    """Saves in the background and atomically. Leaving its `with` block waits for the last save."""
+class Writer:
+    """Saves in the background and atomically. A save that fails leaves the earlier ones."""
 
     def __init__(self, folder: epath.Path, keep: int, keep_every: int | None) -> None:
         # Not cleanup_tmp_directories: in a bucket it deletes every folder that is no checkpoint.
         options = ocp.CheckpointManagerOptions(max_to_keep=keep, keep_period=keep_every)
-        super().__init__(folder, options=options)
+        self._manager = ocp.CheckpointManager(folder, options=options)
+        self._writing = functools.partial(files.writing, f"a checkpoint in {folder}")
 
     def write(self, step: int, module: Transformer, items: Items, training: dict[str, Any]) -> None:
         finite, checksums = jax.device_get(_inspect(items))
@@ -64,7 +66,21 @@ class Writer(ocp.CheckpointManager):
         }
         trees = {name: ocp.args.StandardSave(tree) for name, tree in items.items()}
         everything = ocp.args.Composite(description=ocp.args.JsonSave(description), **trees)
-        self.save(step, args=everything, force=True)
+        with self._writing():
+            self._manager.save(step, args=everything, force=True)
+
+    def wait(self) -> None:
+        with self._writing():
+            self._manager.wait_until_finished()
+
+    def check(self) -> None:
+        """Raises what the last save met in the background, if it has ended."""
+        if not self._manager.is_saving_in_progress():
+            self.wait()
+
+    def close(self) -> None:
+        with self._writing():
+            self._manager.close()
 
 
 def folder_of(run_dir: Path, checkpoint_dir: str | None) -> epath.Path:
@@ -73,7 +89,9 @@ def folder_of(run_dir: Path, checkpoint_dir: str | None) -> epath.Path:
 
 def saved_folder_of(run_dir: Path) -> epath.Path:
     """Where the run's own config puts its checkpoints."""
-    return folder_of(run_dir, files.read_yaml(run_dir / "config.yaml").get("checkpoint_dir"))
+    config = files.read_yaml(run_dir / "config.yaml")
+    files.check_version(config.get("format_version", FORMAT_VERSION), FORMAT_VERSION, run_dir)
+    return folder_of(run_dir, config.get("checkpoint_dir"))
 
 
 def steps(folder: epath.Path) -> list[int]:

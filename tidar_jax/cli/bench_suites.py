@@ -15,7 +15,7 @@ from tidar_jax.engine.options import MAX_DRAFT_LEN, DecodeOptions
 from tidar_jax.engine.requests import Request, encode, make_requests
 from tidar_jax.errors import UsageError, validated
 
-SAMPLING = ["temperature", "top_k", "top_p", "seed"]
+SAMPLING = ["temperature", "top_k", "top_p"]
 LONGEST_PROMPT, MIN_BATCHES = 1 << 20, 2
 
 
@@ -34,45 +34,47 @@ def add_suites(add_suite: Any) -> None:
     race.add_argument("--show", action="store_true", help="print the first replies side by side")
 
     suite = add_suite("slots", "the time of a step against its token count", _slots)
-    several(suite, "--tokens", flags.positive, [1, 2, 4, 6, 8, 12, 16], "in the step")
-    several(suite, "--prefix", flags.count, None, "tokens in the cache")
+    several(suite, "--tokens", flags.positive, [1, 2, 4, 6, 8, 12, 16], "counts of tokens in the step")
+    several(suite, "--prefix", flags.count, None, "lengths of the text in the cache")
 
     suite = add_suite("cache", "the cache policies, and what they compile", _cache)
-    several(suite, "--prefix", flags.count, None, "tokens in the cache")
-    flags.add_decode_flags(suite, ["mode", "draft_len", "layout", "max_new_tokens"])
-    suite.set_defaults(max_new_tokens=32)
+    several(suite, "--prefix", flags.count, None, "lengths of the text in the cache")
+    flags.add_flags(suite, DecodeOptions, ["mode", "draft_len", "layout"])
+    suite.add_argument("--max-new-tokens", default=32, help="the longest reply")
 
     suite = add_suite("ceiling", "random weights of many sizes at a forced acceptance", _ceiling)
     several(
-        suite, "--size", str, None, "by default all, or up to 1.5B on a CPU", choices=ceiling.SHAPES
+        suite, "--size", str, None, "shapes; on a CPU, up to 1.5B unless named", choices=ceiling.SHAPES
     )
     several(suite, "--draft-len", flags.positive, None, "each K to time")
-    suite.add_argument("--acceptance", type=float, default=0.8, help="of each draft")
+    suite.add_argument("--acceptance", type=float, default=0.8, help="the chance of each draft")
 
     suite = add_suite("train", "a training step of the joint recipe and of a drafter", _train)
-    suite.add_argument("--batch-size", type=flags.positive)
-    suite.add_argument("--seq-len", type=flags.positive)
+    suite.add_argument("--batch-size", type=flags.positive, help="2 on a CPU, else 8")
+    suite.add_argument("--seq-len", type=flags.positive, help="128 on a CPU, else 1,024")
 
     suite = add_suite("refill", "refilling rows against fixed batches", _refill)
     _add_prompt_flags(suite, [*SAMPLING, "mode"])
-    suite.add_argument("--rows", type=flags.positive, default=8, help="in a batch")
-    suite.add_argument("--rounds", type=flags.positive, default=3)
+    suite.add_argument("--rows", type=flags.positive, default=8, help="rows in a batch")
+    suite.add_argument("--rounds", type=flags.positive, default=3, help="runs of each variant")
 
     suite = add_suite("diffusion", "tokens per pass against AR loss, by entropy bound", _diffusion)
     _add_prompt_flags(suite, SAMPLING)
-    several(suite, "--bounds", float, [0.1, 4, 10], "in nats")
+    several(suite, "--bounds", float, [0.1, 4, 10], "entropy bounds, in nats")
 
     suite = add_suite("peers", "against transformers and llama.cpp", _peers)
     _add_prompt_flags(suite, [])
-    several(suite, "--against", str, peers.PEERS, "by default all", choices=peers.PEERS)
+    several(suite, "--against", str, peers.PEERS, "the peers", choices=peers.PEERS)
 
 
 def _add_prompt_flags(suite: argparse.ArgumentParser, options: list[str]) -> None:
     suite.add_argument("--prompts", default="builtin:prompts", help="a JSONL or text file")
     suite.add_argument("--limit", type=flags.positive, help="use only the first prompts")
     suite.add_argument("--prompt-len", type=flags.positive, help="cut each to this many tokens")
-    flags.add_decode_flags(suite, ["max_new_tokens", *options])
-    suite.set_defaults(max_new_tokens=128, seed=0, options=["max_new_tokens", "seed", *options])
+    suite.add_argument("--max-new-tokens", default=128, help="the longest reply")
+    suite.add_argument("--seed", default=0, help="prompt i gets seed + i")
+    flags.add_flags(suite, DecodeOptions, options)
+    suite.set_defaults(options=["max_new_tokens", "seed", *options])
 
 
 def _column(args: argparse.Namespace, name: str | None = None) -> list[Any]:

@@ -23,13 +23,8 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser("eval", help="measure perplexity and tokens per step")
     flags.add_model_flags(parser)
     parser.add_argument("--data", required=True, help="a file, folder, hf:NAME or tfds:NAME")
-    for name in SOURCE_KEYS:
-        parser.add_argument(f"--{name}", help=f"the data's {name}")
-    for name in SETTINGS:
-        field = EvalSection.model_fields[name]
-        parser.add_argument(
-            f"--{name.replace('_', '-')}", help=f"{field.description} ({field.default})"
-        )
+    flags.add_flags(parser, sources.Source, SOURCE_KEYS)
+    flags.add_flags(parser, EvalSection, SETTINGS)
     parser.add_argument("--seq-len", type=flags.positive, help="longer documents are cut in pieces")
     parser.add_argument("--draft-len", help="K; by default the trained one")
     parser.add_argument("--json", type=Path, help="also write the results to this file")

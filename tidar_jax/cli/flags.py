@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from tidar_jax.engine.model import Model, load
-from tidar_jax.engine.options import DecodeOptions
+from tidar_jax.errors import Section
 from tidar_jax.model.sharding import MeshSection
 
 
@@ -31,12 +31,16 @@ def load_model(args: argparse.Namespace) -> Model:
     return load(args.model, dtype=args.dtype, drafter=args.drafter, mesh=mesh or None)
 
 
-def add_decode_flags(parser: Any, names: Collection[str]) -> None:
-    for name in names:
+def add_flags(parser: Any, section: type[Section], names: Collection[str] | None = None) -> None:
+    """One for each field, or for those named. Values stay text, for the section to check."""
+    for name in section.model_fields if names is None else names:
+        field = section.model_fields[name]
+        meaning = str(field.description).removesuffix(".")
+        default = "" if field.default in (None, []) else f" (default {field.default})"
         parser.add_argument(
             f"--{name.replace('_', '-')}",
-            action="append" if name == "stop" else "store",
-            help=DecodeOptions.model_fields[name].description,
+            action="append" if field.default == [] else "store",
+            help=f"{meaning}{default}",
         )
 
 

@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import huggingface_hub.utils
+import jax
 
+from tidar_jax import files
 from tidar_jax.cli import bench, evaluate, results, serve, train
-from tidar_jax.errors import UsageError
+from tidar_jax.errors import UsageError, first_line
 from tidar_jax.stopping import Stopped
 
 log = logging.getLogger("tidar_jax")
@@ -24,12 +26,17 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(message)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def make_parser() -> Parser:
     parser = Parser(prog="tidar", description="Train TiDAR models and decode with them.")
     commands = parser.add_subparsers(dest="command", required=True)
     for command in (train, evaluate, results, serve, bench):
         command.add_parser(commands)
     parser.set_defaults(takes_overrides=False)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = make_parser()
     _log_to_stderr()
     try:
         args, unknown = parser.parse_known_args(argv)
@@ -38,17 +45,32 @@ def main(argv: Sequence[str] | None = None) -> int:
         args.overrides = unknown
         return args.run(args) or 0
     except (UsageError, OSError) as error:
-        print(f"tidar: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
-        return 2
+        return _refuse(str(error))
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if not (isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)):
+            raise
+        return _refuse(f"out of memory ({first_line(error)}); use a smaller batch or model")
     except KeyboardInterrupt:
         return 130
     except Stopped as stop:
         return stop.exit_status
 
 
+def _refuse(cause: str) -> int:
+    print(f"tidar: error: {' '.join(cause.splitlines())}", file=sys.stderr)
+    return 2
+
+
 def _log_to_stderr() -> None:
     log.handlers, log.propagate = [logging.StreamHandler()], False
     log.setLevel(logging.INFO)
+    # Orbax logs a traceback for each array of a save that fails, and then raises the cause.
+    for library in ("absl", "asyncio"):
+        logging.getLogger(library).addFilter(_says_more_than_no_room)
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     if not sys.stderr.isatty():
         huggingface_hub.utils.disable_progress_bars()
+
+
+def _says_more_than_no_room(record: logging.LogRecord) -> bool:
+    return not any(cause in f"{record.getMessage()} {record.exc_info}" for cause in files.NO_ROOM)

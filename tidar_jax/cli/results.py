@@ -20,7 +20,7 @@ def add_parser(commands: Any) -> None:
     parser.set_defaults(run=run_report)
 
     parser = commands.add_parser("export", help="write a run as a Hugging Face folder")
-    parser.add_argument("run_dir", metavar="RUN_DIR", type=Path)
+    parser.add_argument("run_dir", metavar="RUN_DIR", type=Path, help="of either recipe")
     parser.add_argument("out_dir", metavar="OUT_DIR", type=Path, help="a new or empty folder")
     parser.set_defaults(run=run_export)
 

@@ -34,11 +34,8 @@ def add_parser(commands: Any) -> None:
     prompt.add_argument("--http", action="store_true", help="serve OpenAI's API")
     parser.add_argument("--output", type=Path, help="JSONL; the same command resumes it")
     parser.add_argument("--trace", action="store_true", help="colour anchors and drafts")
-    flags.add_decode_flags(parser.add_argument_group("decoding"), DecodeOptions.model_fields)
-    http = parser.add_argument_group("with --http")
-    for name, field in ServerOptions.model_fields.items():
-        default = f" ({field.default})" if field.default else ""
-        http.add_argument(f"--{name.replace('_', '-')}", help=f"{field.description}{default}")
+    flags.add_flags(parser.add_argument_group("decoding"), DecodeOptions)
+    flags.add_flags(parser.add_argument_group("with --http"), ServerOptions)
     parser.set_defaults(run=run)
 
 

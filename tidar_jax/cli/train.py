@@ -30,7 +30,7 @@ def _add_command(commands: Any, name: str, purpose: str, run: Any) -> argparse.A
         "Running the same command again resumes.",
     )
     parser.add_argument("--config", required=True, help="a YAML file, or a shipped config's name")
-    parser.add_argument("--run-dir", type=Path, help="by default runs/<the config's name>")
+    parser.add_argument("--run-dir", type=Path, help="by default, the config's name under runs/")
     parser.add_argument("--dry-run", action="store_true", help="compile, and print the costs")
     many = parser.add_argument_group("many hosts")
     many.add_argument("--distributed", action="store_true", help="find them by Slurm or the pod")

@@ -21,9 +21,9 @@ class Source(Section):
     source: str = Field(min_length=1)
     """A file, folder or pattern; `hf:NAME`; or `tfds:NAME`."""
     subset: str | None = None
-    """Of a hub or TFDS data set."""
+    """The subset of a hub or TFDS data set."""
     split: str = "train"
-    """Of a hub or TFDS data set."""
+    """The split of a hub or TFDS data set."""
     column: str | None = None
     """The key that holds the text or the messages, if it is none of the usual ones."""
     weight: PositiveFloat = 1

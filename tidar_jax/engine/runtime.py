@@ -37,6 +37,16 @@ def cache_budget() -> int:
     return (stats["bytes_limit"] - stats["bytes_in_use"]) // 3
 
 
+def check_fits(needed: int, what: str, advice: str) -> None:
+    """An accelerator refuses what it has no room for, but a host would swap or be killed."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if on_cpu() and needed > memory:
+        raise UsageError(
+            f"{what} would take {needed / 1e9:,.0f} GB, and this machine has {memory / 1e9:.0f}; "
+            f"{advice}"
+        )
+
+
 def keep_freed_memory() -> None:
     """Lets a training step on a CPU reuse the last one's scratch memory. Call it before any JAX.
 

@@ -75,7 +75,7 @@ def check(source: Path, path: Path, job: dict[str, Any]) -> dict[str, Any]:
 def opened(source: Path, path: Path, job: dict[str, Any]) -> Iterator[Output]:
     """The output, for this job alone."""
     check(source, path, job)
-    with path.open("a+b") as file:
+    with files.writing(path), path.open("a+b") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

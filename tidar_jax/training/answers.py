@@ -89,7 +89,7 @@ def write_answers(
             for index, prompt in zip(missing, asked, strict=True)
         ]
         finished = as_finished(model, requests)
-        with path.open("a", buffering=1) as file:
+        with files.writing(path), path.open("a", buffering=1) as file:
             for at, reply in progress(finished, "Answering", count, initial=len(rows), smoothing=0):
                 rows.append({"index": missing[at], "prompt": asked[at], "reply": reply.token_ids})
                 file.write(json.dumps(rows[-1] | {"backbone": backbone}) + "\n")

@@ -1,9 +1,9 @@
 """The training config. Unknown keys are refused, and so are settings that cannot work together."""
 
 from pathlib import Path
-from typing import Any, Final, Literal, NamedTuple
+from typing import Annotated, Any, Final, Literal, NamedTuple
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 from pydantic import NonNegativeFloat as Weight
 from pydantic import NonNegativeInt as Count
 from pydantic import PositiveFloat as Positive
@@ -16,6 +16,8 @@ from tidar_jax.errors import Section
 from tidar_jax.model.sharding import MeshSection
 
 FORMAT_VERSION: Final = 1
+HUGE = 1 << 22
+Dimension = Annotated[int, Field(ge=1, le=HUGE)]
 MASK_TERMS = (
     "diffusion",
     "kl_forward",
@@ -38,19 +40,19 @@ class ModelSection(Section):
     """Anything that `load` takes. The other keys here are for a new model."""
     tokenizer: str | None = None
     """A model whose tokenizer to borrow. Without one, a BPE is trained on the data."""
-    vocab_size: int = Field(default=2048, ge=260)
+    vocab_size: int = Field(default=2048, ge=260, le=HUGE)
     """At least 260, for the bytes and the end token."""
-    width: Size = 192
+    width: Dimension = 192
     """Of the hidden state."""
-    layers: Size = 4
+    layers: int = Field(default=4, ge=1, le=1024)
     """Decoder layers."""
     heads: Size = 6
     """Query heads. Each is `width / heads` wide, which must be even."""
     kv_heads: Size = 2
     """Key and value heads. They must divide `heads`."""
-    mlp_width: Size = 512
+    mlp_width: Dimension = 512
     """Of the gated MLP."""
-    context_len: Size = 1024
+    context_len: Dimension = 1024
     """The longest prompt with its reply."""
 
     @model_validator(mode="after")
@@ -71,9 +73,9 @@ class DrafterSection(Section):
     """The K to train for, the anchor included."""
     layers: Size | None = None
     """Masks run through this many of the last layers; by default all."""
-    adapter_rank: Count = 0
+    adapter_rank: int = Field(default=0, ge=0, le=4096)
     """Of the adapters that act on masks alone; 0 is none."""
-    head_width: Count = 0
+    head_width: int = Field(default=0, ge=0, le=1 << 16)
     """Of the previous-token head; 0 is none."""
     shortlist_size: Count = 0
     """Masks predict only this many frequent tokens; 0 is all. Drafter recipe only."""
@@ -127,7 +129,7 @@ class EvalSection(Section):
 class AnswersSection(Section):
     """What the frozen backbone writes for its drafter to learn from."""
 
-    count: Size = 1000
+    count: Dimension = 1000
     """Prompts to answer."""
     max_new_tokens: int = Field(default=128, ge=4)
     """The longest answer."""
@@ -181,7 +183,7 @@ class Stage(Section):
     """Optimizer steps; 0 skips the stage."""
     loss: Loss
     data: StageData = StageData()
-    batch_size: Size = 8
+    batch_size: Dimension = 8
     """Rows in an optimizer step, over all devices and microbatches."""
     microbatches: Size = 1
     """The parts that a step is computed in."""
@@ -289,7 +291,7 @@ class TrainConfig(Section):
 
     @field_validator("stages", mode="before")
     @classmethod
-    def _with_default_loss(cls, stages: Any, info: ValidationInfo) -> Any:
+    def _with_default_loss(cls, stages: Any, info: Any) -> Any:
         if not isinstance(stages, dict):
             return stages
         default = {"loss": DEFAULT_LOSS[info.data.get("recipe", "joint")]}

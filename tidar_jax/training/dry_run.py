@@ -15,7 +15,7 @@ from tidar_jax.training.config import Phase, TrainConfig
 from tidar_jax.training.flops import needed_flops
 from tidar_jax.training.optimizer import state_shapes
 from tidar_jax.training.recipe import build_module, module_at, new_backbone
-from tidar_jax.training.step import compile_step
+from tidar_jax.training.step import compile_step, memory_needed
 from tidar_jax.training.targets import choose_targets
 
 
@@ -31,11 +31,7 @@ def dry_run(config: TrainConfig, after: int = 0) -> list[dict[str, Any]]:
         for phase in (phase for phase in config.timeline() if phase.begin >= after):
             module, stage = module_at(config, untrained, phase.end), phase.stage
             batch = placement.batch_shapes(mesh, module, phase)
-            memory: Any = compile_step(
-                config, stage, module, state, frozen, batch
-            ).memory_analysis()
-            outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
-            needed = memory.argument_size_in_bytes + memory.temp_size_in_bytes + outputs
+            needed = memory_needed(compile_step(config, stage, module, state, frozen, batch))
             rows.append(
                 {
                     "stage": phase.name,

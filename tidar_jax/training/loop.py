@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from tidar_jax import hosts
 from tidar_jax.checkpoints.run import Writer
 from tidar_jax.data.batches import batches, stream
+from tidar_jax.engine.runtime import check_fits
 from tidar_jax.errors import UsageError
 from tidar_jax.model.params import Params
 from tidar_jax.model.transformer import Transformer
@@ -26,7 +27,7 @@ from tidar_jax.training.optimizer import TrainState, fresh_state, learning_rate
 from tidar_jax.training.recipe import Recipe, module_at
 from tidar_jax.training.records import Records
 from tidar_jax.training.resuming import Progress
-from tidar_jax.training.step import compile_step
+from tidar_jax.training.step import compile_step, memory_needed
 
 log = logging.getLogger(__name__)
 STEPS_IN_RUNNING_MEAN = 20
@@ -56,6 +57,8 @@ class Trainer:
         module = module_at(config, self.recipe.module, phase.end)
         shapes = placement.batch_shapes(self.mesh, module, phase)
         train_step = compile_step(config, stage, module, self.state, self.frozen, shapes)
+        advice = "lower its batch_size, raise its microbatches, or set remat"
+        check_fits(memory_needed(train_step), f"a step of stage {phase.name}", advice)
 
         meter = Meter(lambda: peak_flops(self.mesh, module.dtype))
         profile = Profile(self.records.folder / "profile", config.profile_steps, stage.steps - done)
@@ -88,6 +91,7 @@ class Trainer:
 
                 values = self._account(metrics, meter)
                 if log_due:
+                    self.checkpoints.check()
                     row = {"step": step, "stage": phase.name, **values, "learning_rate": rate}
                     row |= {"tokens": progress.tokens, "skipped_steps": progress.skipped_steps}
                     row |= meter.read()

@@ -35,7 +35,7 @@ class Records:
         if not hosts.is_primary():
             return
         row = {name: _json_safe(value) for name, value in row.items()}
-        with (self.folder / METRICS).open("a") as file:
+        with files.writing(path := self.folder / METRICS), path.open("a") as file:
             file.write(json.dumps(row) + "\n")
         if self.board:
             for name, value in row.items():

@@ -41,6 +41,13 @@ def compile_step(
     return jitted.lower(state, frozen, batch, np.int32(0), np.float32(0)).compile(options)
 
 
+def memory_needed(step: jax.stages.Compiled) -> int:
+    """Bytes on each device."""
+    memory: Any = step.memory_analysis()
+    outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return memory.argument_size_in_bytes + memory.temp_size_in_bytes + outputs
+
+
 def train_step(
     config: TrainConfig,
     stage: Stage,

@@ -10,6 +10,7 @@ from tidar_jax import hosts
 from tidar_jax.checkpoints import run as checkpoints
 from tidar_jax.data.readers import local_files
 from tidar_jax.engine import runtime
+from tidar_jax.engine.planning import weights_read
 from tidar_jax.errors import UsageError
 from tidar_jax.model import sharding
 from tidar_jax.stopping import Stopped, caught_signals
@@ -24,6 +25,8 @@ from tidar_jax.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 RECIPES = {"joint": joint.prepare, "drafter": drafter.prepare}
+BYTES_A_WEIGHT = 16
+"""In float32: the weight, its gradient and Adam's two moments."""
 
 
 def train(
@@ -56,7 +59,8 @@ def train(
 
         signals = stack.enter_context(caught_signals())
         keep = (config.keep_checkpoints, config.keep_every)
-        writer = stack.enter_context(checkpoints.Writer(run.checkpoints, *keep))
+        writer = checkpoints.Writer(run.checkpoints, *keep)
+        stack.callback(writer.close)
         records = Records(run_dir, progress.step, config.tensorboard)
         stack.callback(records.close)
         trainer = Trainer(config, recipe, mesh, state, frozen, progress, writer, records, signals)
@@ -65,9 +69,9 @@ def train(
             if progress.step < phase.end:
                 trainer.run_stage(phase)
             if phase.end == config.total_steps:
-                writer.wait_until_finished()  # a signal during the last save must end a sweep too
+                writer.wait()  # a signal during the last save must end a sweep too
             if hosts.on_any(bool(signals)):
-                writer.wait_until_finished()
+                writer.wait()
                 log.info("Saved step %d and stopped; the same command resumes", progress.step)
                 raise Stopped(signals[0] if signals else signal.SIGTERM)
 
@@ -78,7 +82,9 @@ def check_inputs(config: TrainConfig) -> None:
     if config.tensorboard:
         require_tensorboard()
     if not config.model.pretrained:
-        build_module(config, new_backbone(config.model))
+        backbone = build_module(config, new_backbone(config.model)).config
+        needed = BYTES_A_WEIGHT * weights_read(backbone)
+        runtime.check_fits(needed, "training this model", "make it smaller")
     for mixture in (config.data.valid, *(phase.data.train for phase in config.timeline())):
         for source in mixture or ():
             if source.is_local:

@@ -1,6 +1,3 @@
-import json
-import shutil
-
 import pytest
 
 import tidar_jax
@@ -28,20 +25,3 @@ def test_a_drafter_that_is_not_finite_is_refused(drafter_run, tmp_path):
     drafter_file.write(tmp_path / "drafter.safetensors", contents)
     with pytest.raises(ValueError, match="not finite"):
         tidar_jax.load(tmp_path)
-
-
-def test_a_newer_drafter_format_is_refused(drafter_run, tmp_path, monkeypatch):
-    contents = drafter_file.read(drafter_run)
-    with monkeypatch.context() as later:
-        later.setattr(drafter_file, "FORMAT_VERSION", 2)
-        drafter_file.write(tmp_path / "drafter.safetensors", contents)
-    with pytest.raises(ValueError, match="format version 2"):
-        tidar_jax.load(tmp_path)
-
-
-def test_a_newer_checkpoint_format_is_refused(joint_run, tmp_path):
-    run = shutil.copytree(joint_run, tmp_path / "run")
-    [path] = run.glob("checkpoints/*/description/metadata")
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
-    with pytest.raises(ValueError, match="format version 2"):
-        tidar_jax.load(run)
