@@ -16,8 +16,10 @@ import jax
 import pytest
 
 import tidar_jax
-from tests.support import require, story_prompts
+from tests.support import SMOLLM2, require, story_prompts
+from tidar_jax.checkpoints.huggingface import download
 from tidar_jax.engine import costs
+from tidar_jax.errors import UsageError
 from tidar_jax.files import write_log
 from tidar_jax.kernels import native
 from tidar_jax.training.config_file import read_config
@@ -122,3 +124,11 @@ def joint_model(joint_run):
 @pytest.fixture(scope="session")
 def drafter_model(drafter_run):
     return tidar_jax.load(drafter_run, dtype="float32")
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    try:
+        return download(SMOLLM2)
+    except UsageError as error:
+        require(False, str(error))

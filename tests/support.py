@@ -27,6 +27,7 @@ from tidar_jax.model.transformer import Transformer
 
 ROOT = Path(__file__).parents[1]
 REFERENCES = ROOT / "tests" / "references"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY = BackboneConfig(
     vocab_size=50, width=32, layers=2, heads=4, kv_heads=2, head_dim=8, mlp_width=48, context_len=64
 )

@@ -9,10 +9,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import platformdirs
 import yaml
 
 from tidar_jax.errors import UsageError
 
+JSONL = (".jsonl", ".ndjson", ".json")
 NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 
 
@@ -27,7 +29,7 @@ def not_utf8(path: Path, error: UnicodeDecodeError) -> UsageError:
     return UsageError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8")
 
 
-def parse_object(text: str, where: str) -> dict[str, Any]:
+def parse_object(text: str | bytes, where: str) -> dict[str, Any]:
     try:
         parsed = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -111,3 +113,7 @@ def check_version(found: Any, supported: int, where: Any) -> None:
         raise UsageError(
             f"{where} has format version {found}, and this release reads {supported}{advice}"
         )
+
+
+def cache_folder() -> Path:
+    return platformdirs.user_cache_path("tidar-jax")

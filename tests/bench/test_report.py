@@ -1,3 +1,5 @@
+import shutil
+
 import matplotlib.image
 import numpy as np
 import pytest
@@ -5,7 +7,7 @@ import scipy.stats
 
 from tidar_jax.bench.report import compare, read_runs
 from tidar_jax.cli.main import main
-from tidar_jax.files import write_json, write_log
+from tidar_jax.files import read_json, write_json, write_log
 
 HARDNESS = np.random.default_rng(0).integers(20, 60, 80)
 
@@ -45,9 +47,17 @@ def test_pairing_finds_a_gain_that_each_runs_own_interval_hides(tmp_path):
     assert other["paired_interval"] is None and other["interval"] == new["interval"]
 
 
-def test_the_report_is_a_table_and_three_pictures_whatever_the_names(tmp_path, capsys):
+def test_the_report_is_a_table_and_four_pictures_whatever_the_names(tmp_path, capsys):
     runs = [make_run(tmp_path / name, HARDNESS) for name in ("_base", r"$\bad{$")]
     assert main(["report", *map(str, runs), "--out", str(tmp_path / "out")]) == 0
     assert r"$\bad{$" in capsys.readouterr().out
-    for name in ("curves", "difference", "acceptance"):
+    for name in ("scores", "curves", "difference", "acceptance"):
         assert matplotlib.image.imread(tmp_path / "out" / f"{name}.png").std() > 0
+
+
+def test_evaluations_compare_without_their_runs(tmp_path):
+    runs = [make_run(tmp_path / "a", HARDNESS), make_run(tmp_path / "b", HARDNESS - 1)]
+    alone = [str(shutil.copy(run / "eval.json", run.with_suffix(".json"))) for run in runs]
+    assert main(["report", *alone]) == 0
+    expected = [row | {"step": None} for row in compare(read_runs(runs))]
+    assert read_json(tmp_path / "report/table.json")["runs"] == expected

@@ -21,6 +21,7 @@ def test_an_export_holds_the_whole_run_unrounded(run, request, tmp_path):
     arrays = ([m.backbone, m.drafter.weights, m.drafter.shortlist] for m in (ours, theirs))
     jax.tree.map(np.testing.assert_array_equal, *arrays)
     assert ours.tokenizer.backend.to_str() == theirs.tokenizer.backend.to_str()
+    assert len({path.stat().st_mode for path in tmp_path.glob("*.*")}) == 1
     assert str(run.parent) not in (tmp_path / "tidar/drafter.safetensors").read_text("latin-1")
 
 

@@ -47,14 +47,6 @@ def test_tiny_models_equal_transformers(monkeypatch, name, kernels):
     assert_equals_transformers(tidar_jax.load(REFERENCES / name, dtype="float32"), name)
 
 
-@pytest.fixture(scope="module")
-def smollm2():
-    try:
-        return download("HuggingFaceTB/SmolLM2-135M-Instruct")
-    except UsageError as error:
-        require(False, str(error))
-
-
 def test_smollm2_equals_transformers(smollm2):
     model = tidar_jax.load(smollm2, dtype="float32")
     chat = [{"role": "user", "content": "Why is the sky blue? Answer for a naïve child."}]

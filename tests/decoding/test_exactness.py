@@ -156,3 +156,10 @@ def test_decode_tokens_runs_inside_a_callers_jit_with_settings_for_each_row(join
     np.testing.assert_array_equal(ids, padded(expected, 20)[0])
     assert counts.tolist() == [len(reply) for reply in expected]
     assert steps[1] == 0 < steps.sum() < counts.sum() - 3
+
+
+def test_output_len_is_the_only_limit_unless_another_is_set(joint_model):
+    params = joint_model.with_config(end_tokens=()).params
+    prompt = padded([[5]], 1)
+    _, lengths, _ = decode_tokens(params, *prompt, Settings.create(1), output_len=300, draft_len=1)
+    assert lengths.tolist() == [300]

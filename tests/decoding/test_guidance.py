@@ -46,7 +46,7 @@ def test_decode_tokens_takes_a_scale_and_a_negative_prompt_for_each_row(joint_mo
         output_len=12,
         draft_len=2,
         guidance_scale=np.array(scales),
-        negative=padded(negatives, 4),
+        negative_prompt=padded(negatives, 4),
     )
     for row, prompt in enumerate(prompts):
         options = {"guidance_scale": scales[row], "negative_prompt": negatives[row]}

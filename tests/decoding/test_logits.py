@@ -40,7 +40,7 @@ def test_mixing_follows_the_weighted_logits_of_both_sides(joint_model):
     changed = 0
     for prompt in story_prompts(joint_model, 8):
         options = {"draft_len": K, "max_new_tokens": 20}
-        [mixed] = decode(joint_model, [prompt], ar_weight=0.3, **options)
+        [mixed] = decode(joint_model, [prompt], ar_mix=0.3, **options)
         text = np.resize(prompt + mixed.token_ids, WIDTH)
         ar, masks = (f(joint_model.params, text) for f in (causal_logits, first_mask_logits))
         best = np.argmax(0.3 * ar + 0.7 * masks, -1)[len(prompt) - 1 :]
@@ -51,4 +51,4 @@ def test_mixing_follows_the_weighted_logits_of_both_sides(joint_model):
 
 def test_a_drafter_has_no_logits_to_mix(drafter_model):
     with pytest.raises(ValueError, match="joint recipe"):
-        decode(drafter_model, "One", ar_weight=0.5)
+        decode(drafter_model, "One", ar_mix=0.5)

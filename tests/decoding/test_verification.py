@@ -48,7 +48,7 @@ def fit(params, filters, *, rejection, scale=None, rows=ROWS):
         rows, temperature=temperature, top_k=top_k, top_p=top_p, rejection=rejection
     )
     prompts, negative = ((np.tile(t, (rows, 1)), np.full(rows, len(t))) for t in (PROMPT, NEGATIVE))
-    guided = {"guidance_scale": scale, "negative": negative} if scale else {}
+    guided = {"guidance_scale": scale, "negative_prompt": negative} if scale else {}
     replies, _, steps = decode_tokens(params, *prompts, settings, output_len=3, **guided)
     assert 0.1 < np.mean(np.asarray(steps) == 1) < 0.9  # drafts both stand and fall
 

@@ -100,7 +100,7 @@ def test_bfloat16_stays_close_to_float32(drafter_run, drafter_model):
         ("guidance_scale", float("inf")),
         ("negative_prompt", [[1]]),
         ("entropy_bound", 0.1),
-        ("ar_weight", 2),
+        ("ar_mix", 2),
         ("cache", "huge"),
     ],
 )

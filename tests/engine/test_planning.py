@@ -57,7 +57,7 @@ def test_expected_tokens(drafter_model):
 
 
 def test_step_costs_are_measured_once_and_kept(joint_model, step_costs, tmp_path, monkeypatch):
-    monkeypatch.setattr(runtime, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("tidar_jax.files.cache_folder", lambda: tmp_path)
     monkeypatch.setattr(costs, "_counts", lambda: (1, 4))
     monkeypatch.setattr(costs, "_known", {})
     first = step_costs(joint_model.params)

@@ -132,7 +132,8 @@ def test_completions(server, model):
 def test_chat_with_the_server_s_defaults_and_our_own_options(server, model):
     ours = {"guidance_scale": 2, "negative_prompt": "Otto"}
     [expected] = decode(model, [CHAT], mode="ar", max_new_tokens=12, logprobs=2, **ours)
-    call = {"model": NAME, "messages": CHAT, "logprobs": True, "top_logprobs": 2}
+    named = [message | {"name": "Ada"} for message in CHAT]
+    call = {"model": NAME, "messages": named, "logprobs": True, "top_logprobs": 2}
     whole = server.client.chat.completions.create(**call, extra_body=ours)
     [choice] = whole.choices
     assert (choice.message.role, choice.message.content) == ("assistant", expected.text)
@@ -178,7 +179,7 @@ def test_models_and_the_key(server):
         ({"prompt": "a", "temprature": 1}, 400, "temprature"),
         ({"prompt": "a", "max_tokens": 0}, 400, "max_tokens"),
         ({"prompt": "a", "n": 10**9}, 400, "more than the 64"),
-        ({"prompt": "a", "mode": "diffusion", "ar_weight": 0}, 400, "ar_weight"),
+        ({"prompt": "a", "mode": "diffusion", "ar_mix": 0}, 400, "ar_mix"),
         ({"prompt": "\ud800"}, 400, "Unicode"),
         ({"prompt": [10**6]}, 400, "token ids"),
         ({"prompt": [1] * 300}, 400, "the context holds 256"),

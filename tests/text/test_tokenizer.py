@@ -56,3 +56,17 @@ def test_templates_wherever_they_are_kept_add_the_start_token_once(tokenizer, tm
 def test_templates_run_in_a_sandbox_and_may_refuse(template, cause):
     with pytest.raises(UsageError, match=cause):
         render(template, CHAT, {})
+
+
+def test_special_tokens_come_from_the_file_that_transformers_would_believe(tokenizer, tmp_path):
+    tokenizer.save(tmp_path)
+    (tmp_path / "special_tokens_map.json").write_text('{"eos_token": "the"}')
+    assert read_tokenizer(tmp_path).special_tokens == {"eos_token": "the"}
+
+    size = tokenizer.backend.get_vocab_size()
+    added = {size: {"content": "<end>", "special": True}, 0: {"content": END_OF_TEXT}}
+    settings = {"eos_token": "<end>", "added_tokens_decoder": added}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    loaded = read_tokenizer(tmp_path)
+    assert loaded.special_tokens == {"eos_token": "<end>"}
+    assert loaded.encode(f"<end>{END_OF_TEXT}") == [size, 0]

@@ -1,6 +1,7 @@
 import pytest
 
 from tidar_jax.errors import UsageError
+from tidar_jax.training.config import DEFAULT_LOSS, Loss
 from tidar_jax.training.config_file import dump_config, read_config
 
 
@@ -31,6 +32,14 @@ def test_a_stage_inherits_what_it_does_not_override():
     assert (second.begin, second.draft_len, second.data.seq_len) == (30, 6, 32)
     assert [part.source for part in second.data.train] == ["a", "b"]
     assert second.data.max_tokens == 99
+
+
+@pytest.mark.parametrize(("config", "recipe"), [("smoke", "joint"), ("drafter", "drafter")])
+def test_a_stage_takes_its_recipes_loss_whole_or_not_at_all(config, recipe):
+    added = {"stages.plain.steps": 1, "stages.own": {"steps": 1, "loss": {"diffusion": 2}}}
+    stages = read_config(config, added).stages
+    assert stages["plain"].loss == Loss(**DEFAULT_LOSS[recipe])
+    assert stages["own"].loss == Loss(diffusion=2)
 
 
 @pytest.mark.parametrize(

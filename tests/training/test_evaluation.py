@@ -60,3 +60,10 @@ def test_training_evaluates_on_documents_that_it_never_sees(tmp_path, monkeypatc
 
     monkeypatch.setattr("tidar_jax.data.sources._rows", None)  # resuming reads no source
     train(read_config("smoke", overrides), tmp_path / "run")
+
+
+def test_too_few_documents_to_hold_one_out_all_go_to_training(tmp_path, capsys):
+    arguments = ["--run-dir", str(tmp_path), "--data.held_out", "4", "--stages.tidar.steps", "0"]
+    assert main(["train", "--config", "smoke", *arguments]) == 0
+    assert "nothing is evaluated" in capsys.readouterr().err
+    assert read_log(tmp_path / "metrics.jsonl") and not (tmp_path / "eval.json").exists()

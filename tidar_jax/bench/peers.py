@@ -17,6 +17,7 @@ from tidar_jax.bench.laps import Lap, run_lap, speed
 from tidar_jax.bench.results import Results
 from tidar_jax.bench.timing import take_turns
 from tidar_jax.checkpoints.sources import read_model
+from tidar_jax.checkpoints.stored import RUN_CONFIG
 from tidar_jax.engine import runtime
 from tidar_jax.engine.model import Model
 from tidar_jax.engine.reply import Completion
@@ -37,7 +38,7 @@ def measure(
     peers: Sequence[str],
     categories: Sequence[str],
 ) -> Results:
-    if Path(source, "config.yaml").exists():
+    if Path(source, RUN_CONFIG).exists():
         raise UsageError(f"the peers cannot load the run folder {source}; name its backbone")
     if not runtime.on_cpu():
         raise UsageError("the peers run on the CPU, and so must we: set JAX_PLATFORMS=cpu")

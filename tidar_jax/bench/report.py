@@ -24,22 +24,23 @@ class Run(NamedTuple):
     evaluation: dict[str, Any]
 
 
-def read_runs(folders: Sequence[Path], baseline: str | None = None) -> list[Run]:
-    """The runs in these run and sweep folders. The baseline comes first."""
+def read_runs(places: Sequence[Path], baseline: str | None = None) -> list[Run]:
+    """The runs in these runs, sweeps and files of `tidar eval --json`. The baseline comes first."""
     paths = []
-    for folder in folders:
-        inside = runs_in(folder)
-        if inside == [folder] and not (folder / CONFIG).exists():
-            raise UsageError(f"{folder} holds neither a run nor a sweep")
+    for place in places:
+        inside = runs_in(place)
+        if inside == [place] and not (place.is_file() or (place / CONFIG).exists()):
+            raise UsageError(f"{place} holds neither a run nor a sweep")
         paths += [path.resolve() for path in inside]
     common = os.path.commonpath([path.parent for path in paths])
     runs = []
     for path in dict.fromkeys(paths):
-        scores = files.read_json(path / EVALUATION, optional=True)
-        if scores:
+        name, alone = str(path.relative_to(common)), path.is_file()
+        scores = files.read_json(path if alone else path / EVALUATION, optional=True)
+        if scores or alone:
             files.check_version(scores.get("format_version"), evaluation.FORMAT_VERSION, path)
-        if metrics := files.read_log(path / METRICS):
-            runs.append(Run(str(path.relative_to(common)), metrics, scores))
+        if (metrics := files.read_log(path / METRICS)) or alone:
+            runs.append(Run(name.removesuffix(".json"), metrics, scores))
         else:
             log.warning("%s has logged no step, and is left out", path)
     if not runs:
@@ -58,7 +59,8 @@ def compare(runs: list[Run]) -> list[dict[str, Any]]:
     rows, baseline = [], runs[0].evaluation
     for run in runs:
         scores = run.evaluation
-        row = {"run": run.name, "step": scores.get("step", run.metrics[-1]["step"])}
+        last = run.metrics[-1] if run.metrics else {}
+        row = {"run": run.name, "step": (last | scores).get("step")}
         row |= {name: scores.get(name) for name in ("ar_loss", "repetition", "tokens_per_step")}
         row |= {"interval": None, "over_baseline": None, "paired_interval": None}
         if "tokens_per_step" not in scores:

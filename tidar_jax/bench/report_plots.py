@@ -12,15 +12,23 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from tidar_jax.bench.report import Run
+from tidar_jax.bench.results import Table
 from tidar_jax.training.config import MASK_TERMS
 
 CURVES = ("loss", "ar", *MASK_TERMS, "eval_ar_loss", "eval_tokens_per_step", "eval_repetition")
+SCORES = {
+    "tokens_per_step": "interval",
+    "over_baseline": "paired_interval",
+    "repetition": "",
+    "ar_loss": "",
+}
+"""Columns of the report's table, each with the column of its interval."""
 MOST_POINTS, COLUMNS = 200, 3
 Curve = dict[int, float]
 """Values by their place on the horizontal axis."""
 
 
-def draw(runs: list[Run], folder: Path) -> list[Path]:
+def draw(runs: list[Run], table: Table, folder: Path) -> list[Path]:
     """The first run is the baseline. Returns the files, which are fewer if some would be empty."""
 
     def logged(run: Run, key: str) -> Curve:
@@ -46,11 +54,33 @@ def draw(runs: list[Run], folder: Path) -> list[Path]:
     }
     written = []
     with matplotlib.rc_context({"text.parse_math": False}):  # a run's name is plain text
-        for name, picture in pictures.items():
-            if figure := _figure(runs, *picture):
+        figures = {name: _figure(runs, *picture) for name, picture in pictures.items()}
+        for name, figure in {"scores": _scores(table), **figures}.items():
+            if figure:
                 figure.savefig(folder / f"{name}.png", dpi=110)
                 written.append(folder / f"{name}.png")
     return written
+
+
+def _scores(table: Table) -> Figure | None:
+    """A line for each run, with the baseline's score marked through them all."""
+    keys = [key for key in SCORES if any(row[key] is not None for row in table)]
+    if not keys:
+        return None
+    figure = Figure((2.3 * len(keys) + 1.2, min(0.3 * len(table) + 0.9, 60)), layout="constrained")
+    [panels] = figure.subplots(1, len(keys), sharey=True, squeeze=False)
+    for axes, key in zip(panels, keys, strict=True):
+        axes.set_title(key.replace("_", " "), fontsize="medium")
+        axes.grid(alpha=0.3)
+        axes.xaxis.set_major_locator(MaxNLocator(4))
+        if table[0][key] is not None:
+            axes.axvline(table[0][key], color="grey", linewidth=0.8)
+        for line, row in enumerate(table):
+            axes.plot(row.get(SCORES[key]) or [np.nan] * 2, [line, line], color="C0")
+            axes.plot(np.array(row[key], float), line, "o", color="C0")
+    panels[0].set_yticks(range(len(table)), [row["run"] for row in table])
+    panels[0].set_ylim(len(table) - 0.5, -0.5)
+    return figure
 
 
 def _figure(

@@ -1,5 +1,6 @@
 """Writes a model as a Hugging Face folder: an ordinary AR model, with its drafter beside it."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +29,8 @@ def export(source: Path, folder: Path) -> None:
     with files.new_folder(folder) as partial:
         hf_config.write_config(partial, model.config, ours["embedding"].dtype.name)
         safetensors.numpy.save_file(tensors, partial / "model.safetensors", {"format": "pt"})
+        # safetensors would let only its owner read it.
+        shutil.copymode(partial / "config.json", partial / "model.safetensors")
         if model.tokenizer:
             model.tokenizer.save(partial)
         if model.drafter:

@@ -24,10 +24,11 @@ PROJECTIONS = {
     "output": "self_attn.o_proj",
     **{name: f"mlp.{name}_proj" for name in GROUPS["mlp_in"] + GROUPS["mlp_out"]},
 }
-CONFIG_FILES = ("*config.json",)
+CONFIG_FILES = ("config.json", "generation_config.json")
 TOKENIZER_FILES = (
     *CONFIG_FILES,
     "tokenizer.json",
+    "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
 )

@@ -20,7 +20,7 @@ import pydantic
 from etils import epath
 
 from tidar_jax import files
-from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
+from tidar_jax.checkpoints.stored import RUN_CONFIG, RUN_VERSION, StoredDrafter, StoredModel
 from tidar_jax.errors import UsageError, first_line
 from tidar_jax.model.config import BackboneConfig, DrafterConfig
 from tidar_jax.model.params import weight_shapes
@@ -28,7 +28,6 @@ from tidar_jax.model.transformer import Transformer
 from tidar_jax.text.tokenizer import read_tokenizer
 
 log = logging.getLogger(__name__)
-FORMAT_VERSION = 1
 NOT_DAMAGE = re.compile(
     "RESOURCE_EXHAUSTED|MemoryError|PERMISSION_DENIED|PermissionError|UNAUTHENTICATED|"
     "UNAVAILABLE|DEADLINE_EXCEEDED"
@@ -58,7 +57,7 @@ class Writer:
         if not finite:
             raise UsageError(f"the weights are not finite at step {step}, and were not saved")
         description = {
-            "format_version": FORMAT_VERSION,
+            "format_version": RUN_VERSION,
             "backbone": dataclasses.asdict(module.config),
             "drafter": dataclasses.asdict(module.drafting),
             "checksums": {name: int(checksum) for name, checksum in checksums.items()},
@@ -89,8 +88,8 @@ def folder_of(run_dir: Path, checkpoint_dir: str | None) -> epath.Path:
 
 def saved_folder_of(run_dir: Path) -> epath.Path:
     """Where the run's own config puts its checkpoints."""
-    config = files.read_yaml(run_dir / "config.yaml")
-    files.check_version(config.get("format_version", FORMAT_VERSION), FORMAT_VERSION, run_dir)
+    config = files.read_yaml(run_dir / RUN_CONFIG)
+    files.check_version(config.get("format_version", RUN_VERSION), RUN_VERSION, run_dir)
     return folder_of(run_dir, config.get("checkpoint_dir"))
 
 
@@ -109,7 +108,7 @@ def newest_description(folder: epath.Path) -> tuple[int, dict[str, Any]] | None:
             description = _description(folder, step)
         except (OSError, ValueError):
             continue  # `restore` says so
-        files.check_version(description.get("format_version"), FORMAT_VERSION, folder)
+        files.check_version(description.get("format_version"), RUN_VERSION, folder)
         return step, description
     return None
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from tidar_jax.checkpoints import drafter_file, hf_config, huggingface
-from tidar_jax.checkpoints.stored import StoredModel
+from tidar_jax.checkpoints.stored import RUN_CONFIG, StoredModel
 from tidar_jax.errors import UsageError
 from tidar_jax.model.config import BackboneConfig
 
@@ -72,6 +72,6 @@ def _kind(source: str | Path) -> Literal["name", "folder", "drafter run", "joint
         return "folder"
     if (folder / drafter_file.FILE_NAME).exists():
         return "drafter run"
-    if (folder / "config.yaml").exists():
+    if (folder / RUN_CONFIG).exists():
         return "joint run"
     raise UsageError(f"{source} has no config.json (a model) and no config.yaml (a run)")

@@ -3,7 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 import jax
 import numpy as np
@@ -13,6 +13,10 @@ from tidar_jax.errors import UsageError
 from tidar_jax.model.config import BackboneConfig, DrafterConfig
 from tidar_jax.model.weights import Weights
 from tidar_jax.text.tokenizer import Tokenizer
+
+RUN_CONFIG = "config.yaml"
+RUN_VERSION: Final = 1
+"""The format version of a run: its config, and its checkpoints."""
 
 
 @dataclass(frozen=True)

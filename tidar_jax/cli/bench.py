@@ -2,13 +2,13 @@
 
 import argparse
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from tidar_jax import files
-from tidar_jax.bench import machine
 from tidar_jax.bench.results import draw
 from tidar_jax.bench.timing import compiling
 from tidar_jax.cli import flags
@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> None:
         "suite": args.suite,
         "model": "random weights" if args.suite == "ceiling" else args.model,
         "compute_path": model.compute_path if model else results.compute_path,
-        "host": machine.describe(),
+        "host": f"{os.cpu_count()} cores of {runtime.processor()}, jax {jax.__version__}",
         "compile_seconds": spent.seconds,
         "note": results.note,
     }

@@ -11,11 +11,9 @@ import huggingface_hub.utils
 import jax
 
 from tidar_jax import files
-from tidar_jax.cli import bench, evaluate, results, serve, train
+from tidar_jax.cli import bench, evaluate, messages, results, serve, train
 from tidar_jax.errors import UsageError, first_line
 from tidar_jax.stopping import Stopped
-
-log = logging.getLogger("tidar_jax")
 
 
 class Parser(argparse.ArgumentParser):
@@ -37,7 +35,7 @@ def make_parser() -> Parser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser()
-    _log_to_stderr()
+    messages.set_up()
     try:
         args, unknown = parser.parse_known_args(argv)
         if unknown and not args.takes_overrides:
@@ -45,32 +43,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         args.overrides = unknown
         return args.run(args) or 0
     except (UsageError, OSError) as error:
-        return _refuse(str(error))
+        return messages.refuse(str(error))
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
         if not (isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)):
             raise
-        return _refuse(f"out of memory ({first_line(error)}); use a smaller batch or model")
+        return messages.refuse(f"out of memory ({first_line(error)}); use a smaller batch or model")
     except KeyboardInterrupt:
         return 130
     except Stopped as stop:
         return stop.exit_status
-
-
-def _refuse(cause: str) -> int:
-    print(f"tidar: error: {' '.join(cause.splitlines())}", file=sys.stderr)
-    return 2
-
-
-def _log_to_stderr() -> None:
-    log.handlers, log.propagate = [logging.StreamHandler()], False
-    log.setLevel(logging.INFO)
-    # Orbax logs a traceback for each array of a save that fails, and then raises the cause.
-    for library in ("absl", "asyncio"):
-        logging.getLogger(library).addFilter(_says_more_than_no_room)
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
-    if not sys.stderr.isatty():
-        huggingface_hub.utils.disable_progress_bars()
-
-
-def _says_more_than_no_room(record: logging.LogRecord) -> bool:
-    return not any(cause in f"{record.getMessage()} {record.exc_info}" for cause in files.NO_ROOM)

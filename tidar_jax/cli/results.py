@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser("report", help="compare runs, in a table and in plots")
-    parser.add_argument("folders", metavar="DIR", type=Path, nargs="+", help="runs or sweeps")
+    parser.add_argument("folders", metavar="DIR", type=Path, nargs="+", help="runs, sweeps, or files from eval --json")
     parser.add_argument("--baseline", help="the run to compare with; by default the first")
     parser.add_argument("--out", type=Path, help="by default report/ in the first DIR")
     parser.set_defaults(run=run_report)
@@ -29,11 +29,12 @@ def run_report(args: argparse.Namespace) -> None:
     from tidar_jax.bench import report, report_plots
 
     runs = report.read_runs(args.folders, args.baseline)
-    rows, folder = report.compare(runs), args.out or args.folders[0] / "report"
+    rows, first = report.compare(runs), args.folders[0]
+    folder = args.out or (first if first.is_dir() else first.parent) / "report"
     print(table(rows, decimals=3))
     folder.mkdir(parents=True, exist_ok=True)
     files.write_json(folder / "table.json", {"runs": rows})
-    for path in [folder / "table.json", *report_plots.draw(runs, folder)]:
+    for path in [folder / "table.json", *report_plots.draw(runs, rows, folder)]:
         log.info("Wrote %s", path)
 
 

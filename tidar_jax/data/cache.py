@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import platformdirs
 
 from tidar_jax import files
 from tidar_jax.data import readers
@@ -22,7 +21,7 @@ FORMAT_VERSION = 1
 def entry(sources: Sequence[Source], facts: Any) -> Iterator[Path]:
     """The path for what follows from these sources and facts. Other jobs wait until we leave."""
     chosen = os.environ.get("TIDAR_DATA_CACHE")
-    folder = Path(chosen) if chosen else platformdirs.user_cache_path("tidar-jax") / "data"
+    folder = Path(chosen) if chosen else files.cache_folder() / "data"
     key = json.dumps([FORMAT_VERSION, list(map(_identity, sources)), facts], sort_keys=True)
     path = folder / hashlib.sha256(key.encode()).hexdigest()[:24]
     with filelock.FileLock(path.with_suffix(".lock")):

@@ -10,6 +10,7 @@ from typing import Any
 
 from tidar_jax import files
 from tidar_jax.errors import UsageError, first_line
+from tidar_jax.files import JSONL
 from tidar_jax.text.tokenizer import END_OF_TEXT
 
 Rows = Iterator[tuple[str, dict[str, Any]]]
@@ -19,7 +20,7 @@ BUILTIN = {
     "builtin:stories": Path(__file__).with_name("stories.txt"),
     "builtin:prompts": Path(__file__).with_name("prompts.jsonl"),
 }
-JSONL, PARQUET, TEXT = (".jsonl", ".ndjson", ".json"), (".parquet",), (".txt",)
+PARQUET, TEXT = (".parquet",), (".txt",)
 TABLES = (".csv", ".tsv")
 LONGEST_TEXT = 1 << 20
 """A text file is cut into documents of about this many characters, if nothing else cuts it."""

@@ -19,6 +19,7 @@ from tidar_jax.model.cache import Cache
 from tidar_jax.model.config import DrafterConfig
 from tidar_jax.model.params import Params
 
+NO_LIMIT, DEFAULT_ENTROPY_BOUND = 2**30, 0.1
 NO_TOKEN = -1
 PerRow = ArrayLike | list
 LayoutName = Literal["quadratic", "linear", "tree"]
@@ -57,9 +58,10 @@ class Settings(struct.PyTreeNode):
     seed: UInt32[AnyArray, " batch"]
     rejection: Bool[AnyArray, " batch"]
     """Verifies by rejection, and not by coupling."""
-    ar_weight: Float[AnyArray, " batch"]
+    ar_mix: Float[AnyArray, " batch"]
     """Below 1, a joint model's masks have a say in each token of a quadratic step."""
     logprobs: Bool[AnyArray, " batch"]
+    """For the engine. `decode_tokens` returns none."""
     entropy_bound: Float[AnyArray, " batch"]
     max_passes: Int[AnyArray, " batch"]
 
@@ -68,16 +70,16 @@ class Settings(struct.PyTreeNode):
         cls,
         batch: int,
         *,
-        max_new_tokens: PerRow = 256,
+        max_new_tokens: PerRow = NO_LIMIT,
         temperature: PerRow = 0.0,
         top_k: PerRow = 0,
         top_p: PerRow = 1.0,
         seed: PerRow = 0,
         rejection: PerRow = False,
-        ar_weight: PerRow = 1.0,
+        ar_mix: PerRow = 1.0,
         logprobs: PerRow = False,
-        entropy_bound: PerRow = 0.1,
-        max_passes: PerRow = 2**30,
+        entropy_bound: PerRow = DEFAULT_ENTROPY_BOUND,
+        max_passes: PerRow = NO_LIMIT,
     ) -> "Settings":
         """Each argument is one value, or one a row. A single seed s gives row i the seed s + i."""
 
@@ -94,7 +96,7 @@ class Settings(struct.PyTreeNode):
             top_p=per_row(top_p, np.float32),
             seed=per_row(seed, np.uint32) + np.arange(batch, dtype=np.uint32) * shared,
             rejection=per_row(rejection, bool),
-            ar_weight=per_row(ar_weight, np.float32),
+            ar_mix=per_row(ar_mix, np.float32),
             logprobs=per_row(logprobs, bool),
             entropy_bound=per_row(entropy_bound, np.float32),
             max_passes=per_row(max_passes, np.int32),

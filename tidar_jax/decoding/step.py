@@ -45,7 +45,7 @@ def step(params: Params, state: DecodeState) -> tuple[DecodeState, Emitted]:
 
     logits = params.logits(output.hidden[:, :size])
     if blocks.size and not params.drafting.shift:
-        logits = mix(params, logits, blocks[:, :, 0], clean, settings.ar_weight)
+        logits = mix(params, logits, blocks[:, :, 0], clean, settings.ar_mix)
     logits = guide(logits, state.guidance)
 
     # What AR would sample after each verify token. It is right as far as the drafts were.
@@ -96,12 +96,12 @@ def mix(
     logits: Scores,
     first_masks: Float[Array, "batch tokens width"],
     clean: Int[Array, "batch tokens"],
-    ar_weight: Float[Array, " batch"],
+    ar_mix: Float[Array, " batch"],
 ) -> Scores:
     """The paper's logit mixing. A joint block's first mask has the same target as its origin."""
 
     def mixed() -> Scores:
-        weight = ar_weight[:, None, None]
+        weight = ar_mix[:, None, None]
         return weight * logits + (1 - weight) * params.draft_logits(first_masks, clean)
 
-    return jax.lax.cond((ar_weight < 1).any(), mixed, lambda: logits)
+    return jax.lax.cond((ar_mix < 1).any(), mixed, lambda: logits)

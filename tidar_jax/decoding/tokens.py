@@ -39,14 +39,14 @@ def decode_tokens(
     layout: LayoutName = "quadratic",
     diffusion: bool = False,
     guidance_scale: ArrayLike | None = None,
-    negative: Padded | None = None,
+    negative_prompt: Padded | None = None,
 ) -> Decoded:
     """Decodes a batch of prompts, padded on the right. A row of length 0 gets an empty reply.
 
     `output_len`, `draft_len`, `layout` and `diffusion` set shapes, so they are static. A reply ends
     at `output_len` or at its row's `max_new_tokens`, whichever is less. `draft_len` is the trained
     K unless given, and 1 is AR; with `diffusion` it is the block length. A `guidance_scale`, one or
-    one a row, doubles the batch. A row with no `negative` prompt uses its own last token.
+    one a row, doubles the batch. A row with no `negative_prompt` uses its own last token.
     """
     draft_len = params.drafting.draft_len if draft_len is None else draft_len
     for name, value in (("output_len", output_len), ("draft_len", draft_len)):
@@ -59,12 +59,12 @@ def decode_tokens(
     batch, prompts = len(lengths), _clipped((token_ids, lengths))
     guidance = Guidance.off(batch)
     if guidance_scale is not None:
-        prompts = _with_unconditional(prompts, negative)
+        prompts = _with_unconditional(prompts, negative_prompt)
         settings = jax.tree.map(lambda x: jnp.tile(x, 2), settings)
         own = jnp.tile(jnp.arange(batch), 2)
         guidance = Guidance(own, own + batch, jnp.full(batch, guidance_scale, jnp.float32)[own])
-    elif negative is not None:
-        raise UsageError("negative needs a guidance_scale")
+    elif negative_prompt is not None:
+        raise UsageError("negative_prompt needs a guidance_scale")
 
     plan = Plan(draft_len, "diffusion" if diffusion else layout if draft_len > 1 else "quadratic")
     state, _ = run_to_end(params, prompts, settings, guidance, output_len, plan)

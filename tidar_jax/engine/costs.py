@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import hashlib
 import logging
-import platform
 import time
 
 import jax
@@ -36,7 +35,7 @@ def pass_ms(params: Params, tokens: int | float) -> float:
 
 def measured(params: Params) -> list[float]:
     if (key := _key(params)) not in _known:
-        path = runtime.cache_folder() / "step_costs" / f"{key}.json"
+        path = files.cache_folder() / "step_costs" / f"{key}.json"
         try:
             _known[key] = files.read_json(path)["ms"]
         except (OSError, UsageError):
@@ -75,7 +74,7 @@ def _key(params: Params) -> str:
     config = dataclasses.replace(params.config, context_len=0, end_tokens=())
     kernels = module.cpu_kernels and (native.instruction_set(), native.thread_count())
     storage = jax.tree.leaves(params.readout)[0].dtype
-    machine = (platform.node(), device.device_kind, jax.__version__, params.mesh, _counts())
+    machine = (runtime.processor(), device.device_kind, jax.__version__, params.mesh, _counts())
     return hashlib.sha256(
         repr((config, module.dtype, kernels, storage, machine)).encode()
     ).hexdigest()[:16]

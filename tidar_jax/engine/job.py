@@ -8,10 +8,9 @@ import numpy as np
 
 from tidar_jax.decoding import rows as moving
 from tidar_jax.decoding.prefill import chunk_len, prefill
-from tidar_jax.decoding.state import Plan, Settings
+from tidar_jax.decoding.state import DEFAULT_ENTROPY_BOUND, NO_LIMIT, Plan, Settings
 from tidar_jax.engine import shapes
 from tidar_jax.engine.model import Model
-from tidar_jax.engine.options import DEFAULT_ENTROPY_BOUND
 from tidar_jax.engine.planning import choice_for
 from tidar_jax.engine.reply import Reply
 from tidar_jax.engine.requests import Request
@@ -54,10 +53,10 @@ class Job:
             top_p=options.top_p or 1.0,
             seed=self.seed,
             rejection=options.verify == "rejection",
-            ar_weight=options.ar_weight,
+            ar_mix=options.ar_mix,
             logprobs=options.logprobs is not None,
             entropy_bound=min(bound, 1e30),
-            max_passes=min(options.max_passes or 2**30, 2**30),
+            max_passes=min(options.max_passes or NO_LIMIT, NO_LIMIT),
         )
 
     @property

@@ -5,12 +5,11 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator, model_validator
 
 from tidar_jax.decoding.logprobs import MAX_TOP
-from tidar_jax.decoding.state import LayoutName
+from tidar_jax.decoding.state import DEFAULT_ENTROPY_BOUND, LayoutName
 from tidar_jax.errors import Section, validated
 
 MAX_DRAFT_LEN = 32
 MAX_STOPS, MAX_STOP_LEN = 64, 1024
-DEFAULT_ENTROPY_BOUND = 0.1
 DIFFUSION_OPTIONS = ("entropy_bound", "block_len", "max_passes")
 CachePolicy = Literal["bucketed", "exact", "full"]
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LEN)]
@@ -54,7 +53,7 @@ class DecodeOptions(Section):
     verify: Literal["coupled", "rejection"] = Field(
         default="coupled", description="the rule that accepts drafts: coupled or rejection"
     )
-    ar_weight: float = Field(
+    ar_mix: float = Field(
         default=1, ge=0, le=1, description="below 1, mixes in the masks' logits: another output"
     )
 
@@ -94,10 +93,10 @@ class DecodeOptions(Section):
             for name in DIFFUSION_OPTIONS:
                 if getattr(self, name) is not None:
                     raise ValueError(f"{name} needs mode 'diffusion'")
-        if self.ar_weight < 1 and (self.mode in ("ar", "diffusion") or self.draft_len == 1):
-            raise ValueError("ar_weight needs mode 'tidar', with a draft_len above 1")
-        if self.ar_weight < 1 and self.layout not in (None, "quadratic"):
-            raise ValueError("ar_weight needs layout 'quadratic', whose masks are in the same pass")
+        if self.ar_mix < 1 and (self.mode in ("ar", "diffusion") or self.draft_len == 1):
+            raise ValueError("ar_mix needs mode 'tidar', with a draft_len above 1")
+        if self.ar_mix < 1 and self.layout not in (None, "quadratic"):
+            raise ValueError("ar_mix needs layout 'quadratic', whose masks are in the same pass")
         return self
 
 

@@ -69,7 +69,7 @@ def choice_for(model: Model, options: DecodeOptions) -> Choice:
     if options.layout:
         layouts = (options.layout,)
     elif (
-        options.ar_weight < 1
+        options.ar_mix < 1
         or not model.can_draft
         or (options.draft_len and not drafting.entry_layer)
     ):
@@ -84,7 +84,7 @@ def choice_for(model: Model, options: DecodeOptions) -> Choice:
             [options.draft_len] if options.draft_len else TREE_SIZES if layout == "tree" else chains
         )
     )
-    if options.verify == "rejection" or options.ar_weight < 1:
+    if options.verify == "rejection" or options.ar_mix < 1:
         # Its text depends on the plan, which therefore must not depend on its neighbours.
         return Choice((Choice(plans).best(model, rows=1),))
     if options.draft_len or options.layout or not model.can_draft:

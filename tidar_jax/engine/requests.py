@@ -67,9 +67,9 @@ def check_options(model: Model, options: DecodeOptions) -> np.ndarray | None:
         raise UsageError("stop needs a tokenizer, and this model has none")
     if options.mode == "diffusion":
         check_diffusion(model.params)
-    if options.ar_weight < 1 and model.params.drafting.shift:
+    if options.ar_mix < 1 and model.params.drafting.shift:
         raise UsageError(
-            "ar_weight needs a model of the joint recipe, whose masks also predict the anchor"
+            "ar_mix needs a model of the joint recipe, whose masks also predict the anchor"
         )
     negative = options.negative_prompt
     if negative is None or (isinstance(negative, str | list) and not negative):

@@ -1,15 +1,17 @@
 """Choices that follow from the machine: the default dtype, memory, and the compilation cache."""
 
+import contextlib
 import ctypes
 import os
 import platform
+import re
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import platformdirs
 
+from tidar_jax import files
 from tidar_jax.errors import UsageError
 
 HOST_CACHE_BYTES = 2 << 30
@@ -60,14 +62,17 @@ def keep_freed_memory() -> None:
         libc.mallopt(M_TRIM_THRESHOLD, -1)
 
 
-def cache_folder() -> Path:
-    return platformdirs.user_cache_path("tidar-jax")
+def processor() -> str:
+    with contextlib.suppress(OSError):
+        if named := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
+            return named[1]
+    return platform.machine()
 
 
 def keep_compilations() -> None:
     """Lets later processes reuse what this one compiles, unless the user chose a folder."""
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
+        jax.config.update("jax_compilation_cache_dir", str(files.cache_folder() / "xla"))
         # With the CPU kernels a whole step compiles in about JAX's threshold of a second.
         if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)

@@ -13,9 +13,9 @@ from tidar_jax.engine.options import DecodeOptions, over_defaults
 from tidar_jax.engine.reply import Completion
 from tidar_jax.engine.requests import Request, make_request
 from tidar_jax.errors import UsageError
+from tidar_jax.files import JSONL
 
 log = logging.getLogger(__name__)
-JSONL = (".jsonl", ".ndjson", ".json")
 PROMPT_KEYS = ("prompt", "messages")
 INPUT_KEYS = ("id", *PROMPT_KEYS, *DecodeOptions.model_fields)
 RESULT_KEYS = ("text", "token_ids", "finish_reason", "steps", "error")

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import Field, StrictBool
 
+from tidar_jax import files
 from tidar_jax.engine.model import Model
 from tidar_jax.engine.options import DecodeOptions, over_defaults
 from tidar_jax.engine.requests import Request, make_request
@@ -15,7 +16,8 @@ from tidar_jax.errors import Section, UsageError, validated
 OPTIONS = set(DecodeOptions.model_fields) - {"cache"}
 """Ours pass under their own names, but for the one that the server has warmed up for."""
 LIMIT_KEYS = ("max_tokens", "max_completion_tokens", "max_new_tokens")
-LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")
+LABELS: tuple[str, ...] = ("user", "metadata", "safety_identifier", "prompt_cache_key")
+LABELS += ("prompt_cache_options", "prompt_cache_retention")
 """These ask for nothing."""
 ONLY_AS: dict[str, list[Any]] = {
     "best_of": [1],
@@ -35,6 +37,7 @@ ONLY_AS: dict[str, list[Any]] = {
     "tools": [[]],
 }
 """Features that we lack, with the values that leave them unused. Many clients send those."""
+MESSAGE_KEYS = ("role", "content", "name")
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
 
@@ -69,12 +72,7 @@ class Call(NamedTuple):
 
 
 def parse(body: bytes, defaults: dict[str, Any], *, chat: bool) -> Call:
-    try:
-        fields = json.loads(body)
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"the body is not valid JSON: {error}") from None
-    if not isinstance(fields, dict):
-        raise UsageError("the body is not a JSON object")
+    fields = files.parse_object(body, "the body")
     fields = {
         key: value for key, value in fields.items() if value is not None and key not in LABELS
     }
@@ -92,7 +90,9 @@ def parse(body: bytes, defaults: dict[str, Any], *, chat: bool) -> Call:
         ):
             raise UsageError(f"{key}: must be a whole number above 0, and the only such limit")
     if chat:
-        wanted, top = fields.pop("logprobs", False), fields.pop("top_logprobs", 0)
+        usual = defaults.get("logprobs")
+        wanted = fields.pop("logprobs", usual is not None)
+        top = fields.pop("top_logprobs", (usual or 0) if wanted else 0)
         if not isinstance(wanted, bool) or (top and not wanted):
             raise UsageError("logprobs: must be true or false, and true for top_logprobs")
         fields["logprobs"] = top if wanted else None
@@ -123,7 +123,7 @@ def _message(message: Any, where: str) -> dict[str, str]:
         raise UsageError(f"{where}: needs a role, one of {', '.join(ROLES)}")
     # A reply that a client sends back has all its other keys, empty.
     if others := [
-        key for key, value in message.items() if value and key not in ("role", "content")
+        key for key, value in message.items() if value and key not in MESSAGE_KEYS
     ]:
         raise UsageError(f"{where}.{others[0]}: not supported")
     parts = message.get("content")
@@ -133,4 +133,5 @@ def _message(message: Any, where: str) -> dict[str, str]:
         texts = [parts]
     if not all(isinstance(text, str) for text in texts):
         raise UsageError(f"{where}.content: only text is supported")
-    return {"role": ROLES[message["role"]], "content": "\n".join(map(str, texts))}
+    named = {"name": str(message["name"])} if message.get("name") else {}
+    return {"role": ROLES[message["role"]], "content": "\n".join(map(str, texts))} | named

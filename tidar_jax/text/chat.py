@@ -32,7 +32,7 @@ def render(
             raise UsageError("each chat message needs a string 'role' and a string 'content'")
     try:
         return _compile(template).render(
-            messages=messages, add_generation_prompt=ask, tools=None, **variables
+            messages=messages, add_generation_prompt=ask, tools=None, documents=None, **variables
         )
     except Exception as error:  # a template is a program, and messages may lack what it expects
         raise UsageError(f"the chat template failed: {error}") from None

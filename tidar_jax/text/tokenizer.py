@@ -77,8 +77,13 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
     backend.no_truncation()
     backend.no_padding()
 
-    settings = files.read_json(folder / "special_tokens_map.json", optional=True)
-    settings |= files.read_json(folder / "tokenizer_config.json", optional=True)
+    settings = files.read_json(folder / "tokenizer_config.json", optional=True)
+    # As in transformers: a file that lists the added tokens has replaced the older map.
+    if "added_tokens_decoder" in settings:
+        added = settings["added_tokens_decoder"]
+        backend.add_tokens([tokenizers.AddedToken(**added[key]) for key in sorted(added, key=int)])
+    else:
+        settings |= files.read_json(folder / "special_tokens_map.json", optional=True)
     template = settings.get("chat_template")
     if (template_file := folder / "chat_template.jinja").exists():
         template = files.read_text(template_file)

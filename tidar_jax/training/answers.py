@@ -111,7 +111,7 @@ def _invent(model: Model, config: TrainConfig, indices: list[int]) -> list[list[
     """Has the model write prompts: a chat model goes on from an empty user turn, and any other
     from its start token or, if it has none, from a random token."""
     log.info("No data.train: the model writes %d prompts of its own", len(indices))
-    tokenizer, backbone = model.tokenizer, model.params.config
+    tokenizer, backbone = undated(model.tokenizer), model.params.config
     before, after = tokenizer.encode("") if tokenizer else [], []
     longest = INVENTED_OPENING_LEN
     if tokenizer and tokenizer.chat_template:

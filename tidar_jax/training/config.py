@@ -1,7 +1,7 @@
 """The training config. Unknown keys are refused, and so are settings that cannot work together."""
 
 from pathlib import Path
-from typing import Annotated, Any, Final, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, field_validator, model_validator
 from pydantic import NonNegativeFloat as Weight
@@ -9,13 +9,13 @@ from pydantic import NonNegativeInt as Count
 from pydantic import PositiveFloat as Positive
 from pydantic import PositiveInt as Size
 
+from tidar_jax.checkpoints.stored import RUN_VERSION
 from tidar_jax.data.sources import Mixture
 from tidar_jax.decoding.copying import LONGEST_MATCH
 from tidar_jax.engine.options import MAX_DRAFT_LEN
 from tidar_jax.errors import Section
 from tidar_jax.model.sharding import MeshSection
 
-FORMAT_VERSION: Final = 1
 HUGE = 1 << 22
 Dimension = Annotated[int, Field(ge=1, le=HUGE)]
 MASK_TERMS = (
@@ -95,7 +95,7 @@ class DataSection(Section):
     valid: Mixture | None = None
     """Text to evaluate on."""
     held_out: Count = 0
-    """Documents of each training source that are kept for evaluation, for want of `valid`."""
+    """Documents of each source that never train. Without `valid`, they are evaluated on."""
 
 
 class StageData(Section):
@@ -233,7 +233,7 @@ class Phase(NamedTuple):
 class TrainConfig(Section):
     """The run as a whole."""
 
-    format_version: Literal[1] = FORMAT_VERSION
+    format_version: Literal[1] = RUN_VERSION
     """Of this file."""
     recipe: Literal["joint", "drafter"] = "joint"
     """`joint` trains every weight; `drafter` freezes the model, and trains only its masks."""
@@ -262,7 +262,7 @@ class TrainConfig(Section):
     profile_steps: Count = 0
     """Trace this many steps of each stage into `profile/`, for XProf or Perfetto."""
     checkpoint_dir: str | None = None
-    """A folder or bucket for the checkpoints, in place of the run's `checkpoints/`."""
+    """A folder or `gs://` bucket for the checkpoints, in place of the run's `checkpoints/`."""
     checkpoint_every: Size = 500
     """Steps between checkpoints. Each stage also ends with one."""
     keep_checkpoints: Size = 3
@@ -302,10 +302,10 @@ class TrainConfig(Section):
     @field_validator("checkpoint_dir")
     @classmethod
     def _absolute(cls, path: str | None) -> str | None:
-        if path is None or path.startswith(("gs://", "s3://")):
+        if path is None or path.startswith("gs://"):
             return path
         if "://" in path:
-            raise ValueError("must be a local path, or begin with gs:// or s3://")
+            raise ValueError("must be a local path, or begin with gs://")
         return str(Path(path).expanduser().resolve())
 
     @model_validator(mode="after")

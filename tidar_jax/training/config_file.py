@@ -8,8 +8,9 @@ import yaml
 from flax import traverse_util
 
 from tidar_jax import files
+from tidar_jax.checkpoints.stored import RUN_VERSION
 from tidar_jax.errors import UsageError, validated
-from tidar_jax.training.config import FORMAT_VERSION, TrainConfig
+from tidar_jax.training.config import TrainConfig
 
 PACKAGE = Path(__file__).parents[1]
 # A checkout keeps the configs beside the package, and a wheel inside it.
@@ -54,7 +55,7 @@ def _read_with_bases(path: Path, children: tuple[Path, ...]) -> Values:
     if path in children:
         raise UsageError(f"{path} is its own base")
     values = files.read_yaml(path)
-    files.check_version(values.get("format_version", FORMAT_VERSION), FORMAT_VERSION, path)
+    files.check_version(values.get("format_version", RUN_VERSION), RUN_VERSION, path)
     bases, merged = values.pop("base", None) or [], Values()
     for base in bases if isinstance(bases, list) else [bases]:
         merged = _merge(

@@ -38,7 +38,7 @@ def dry_run(config: TrainConfig, after: int = 0) -> list[dict[str, Any]]:
                     "parameters": _size(trained) + _size(frozen.get("backbone")),
                     "trained": _size(trained),
                     "steps": stage.steps,
-                    "tokens_per_step": stage.batch_size * phase.data.seq_len,
+                    "batch_tokens": stage.batch_size * phase.data.seq_len,
                     "FLOPs_per_step": stage.batch_size * _flops_of_a_full_row(module, phase),
                     "memory_per_device_GB": needed / 1e9,
                 }

@@ -10,13 +10,14 @@ from etils import epath
 
 from tidar_jax import files, hosts
 from tidar_jax.checkpoints import run as checkpoints
+from tidar_jax.checkpoints.stored import RUN_CONFIG
 from tidar_jax.errors import UsageError, validated
 from tidar_jax.text.tokenizer import Tokenizer, read_tokenizer
 from tidar_jax.training.config import TrainConfig
 from tidar_jax.training.config_file import dump_config, read_config
 from tidar_jax.training.resuming import refuse_changes
 
-CONFIG, METRICS, EVALUATION = "config.yaml", "metrics.jsonl", "eval.json"
+CONFIG, METRICS, EVALUATION = RUN_CONFIG, "metrics.jsonl", "eval.json"
 ANSWERS, STATES = "answers.jsonl", "states.npy"
 OWN_FILES = (
     *(CONFIG, METRICS, EVALUATION, ANSWERS, STATES),

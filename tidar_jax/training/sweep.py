@@ -12,7 +12,7 @@ from tidar_jax import files, hosts
 from tidar_jax.errors import UsageError, first_line
 from tidar_jax.training.config import TrainConfig
 from tidar_jax.training.dry_run import dry_run
-from tidar_jax.training.run_folder import RunFolder
+from tidar_jax.training.run_folder import CONFIG, RunFolder
 from tidar_jax.training.sweep_config import Variant
 from tidar_jax.training.train import check_inputs, train
 
@@ -24,7 +24,7 @@ INDEX = "sweep.json"
 def run_sweep(variants: list[Variant], chosen: list[Variant], folder: Path) -> dict[str, str]:
     """Trains what is left of the chosen variants. Returns the cause of each one's failure."""
     names = [variant.name for variant in variants]
-    if (folder / "config.yaml").exists():
+    if (folder / CONFIG).exists():
         raise UsageError(f"{folder} holds a run; give a sweep another --run-dir")
     # Jobs that train other variants of this sweep take turns at its index and its trunks.
     shared = filelock.FileLock(folder / "sweep.lock") if hosts.is_primary() else nullcontext()

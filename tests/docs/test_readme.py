@@ -1,0 +1,83 @@
+"""The README's commands and examples, in its order, at small size."""
+
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+
+import openai
+import pytest
+
+from tests.support import ROOT, SMOLLM2, write_stories
+from tidar_jax.cli.main import main
+from tidar_jax.files import read_log, write_log
+from tidar_jax.text.chat import PLAIN_TEMPLATE
+
+BLOCKS = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+ELSEWHERE = {"make test": "this", "pip install": ".ci/installs"}
+SMALL = {
+    "train --config smoke": "",
+    "train --config drafter": "--model.pretrained tiny --drafter.layers 1 --data.seq_len 64 "
+    '--answers \'{"count": 4, "max_new_tokens": 8}\' --stages.draft.steps 21',
+    "train --config tinystories/cpu": "--model.width 24 --model.layers 1 --data.seq_len 32 "
+    "--stages.ar.steps 0 --stages.tidar.steps 31 --eval.prompts 0",
+    "export": "",
+    "bench decode": "--model tiny --limit 1 --max-new-tokens 8",
+    "serve": "--max-new-tokens 8",
+}
+
+
+def commands():
+    """`make demo` stands for the commands that it would run."""
+    for line in "".join(code for language, code in BLOCKS if language == "sh").splitlines():
+        if line.startswith("make demo"):
+            dry = subprocess.check_output(["make", "--dry-run", "demo"], cwd=ROOT, text=True)
+            yield from re.findall(r"/bin/(tidar .*)", dry)
+        elif not line.startswith(tuple(ELSEWHERE)):
+            yield line
+
+
+def shrunk(command):
+    [flags] = (flags for start, flags in SMALL.items() if command.startswith(f"tidar {start}"))
+    return shlex.split(command.replace(SMOLLM2, "tiny"), comments=True)[1:] + shlex.split(flags)
+
+
+def test_the_commands(tmp_path, monkeypatch, smoke_run):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(smoke_run, "runs/smoke")
+    shutil.copytree(ROOT / "tests/formats/v1/export", "tiny")
+    (tmp_path / "tiny/chat_template.jinja").write_text(PLAIN_TEMPLATE)
+    shutil.copytree(ROOT / "serve", "serve")
+    write_stories(tmp_path / "stories.jsonl")
+    write_log(tmp_path / "prompts.jsonl", [{"prompt": "One day"}, {"prompt": "The"}] * 2)
+    for arguments in map(shrunk, commands()):
+        if "--http" in arguments:
+            assert ask_server(arguments).usage.completion_tokens
+        else:
+            assert main(arguments) == 0, arguments
+    assert len(read_log(tmp_path / "answers.jsonl")) == len(read_log(ROOT / "serve/requests.jsonl"))
+    assert (tmp_path / "storyteller/model.safetensors").exists()
+
+
+def ask_server(arguments):
+    small = ["--port", "0", "--max-rows", "1", "--mode", "ar"]
+    command = [sys.executable, ROOT / "serve/serve.py", *arguments[1:], *small]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            address = next(a[1] for line in server.stderr if (a := re.match(r"Ready on (.+?),", line)))
+            direct = openai.DefaultHttpxClient(trust_env=False)
+            client = openai.OpenAI(base_url=f"{address}/v1", api_key="none", http_client=direct)
+            return client.completions.create(model="tiny", prompt="One day")
+        finally:
+            os.kill(server.pid, signal.SIGTERM)
+
+
+@pytest.mark.usefixtures("smollm2")
+def test_the_python_examples():
+    names = {}
+    for code in (code for language, code in BLOCKS if language == "python"):
+        exec(code, names)
+    assert names["fast"].steps < names["slow"].steps
