@@ -32,7 +32,7 @@ def table(heading: str, rows: Iterable[Iterable[str]]) -> str:
 
 
 def config_keys() -> str:
-    roots = {"": TrainConfig, "sweep": SweepSection, "SOURCE": Source}
+    roots: dict[str, type[BaseModel]] = {"": TrainConfig, "sweep": SweepSection, "SOURCE": Source}
     return "\n".join(part for key, root in roots.items() for part in _sections(key, root))
 
 
@@ -84,7 +84,7 @@ def _commands(name: str, parser: Any, purpose: str = "") -> Iterator[tuple[str, 
 
 
 def _flag(action: argparse.Action) -> tuple[str, ...]:
-    name = (action.option_strings or [action.metavar])[0]
+    name = action.option_strings[0] if action.option_strings else action.metavar
     assert action.help, f"{name} has no help"
     values = action.default if isinstance(action.default, list | tuple) else [action.default]
     shown = " ".join(str(value) for value in values if value is not None and value is not False)

@@ -6,4 +6,15 @@ from tidar_jax.engine.decode import decode, stream
 from tidar_jax.engine.model import Model, load
 from tidar_jax.engine.reply import Chunk, Completion, TokenLogprob
 
-__all__ = ["Chunk", "Completion", "Decoded", "Model", "Settings", "TokenLogprob", "decode", "decode_tokens", "load", "stream"]
+__all__ = [
+    "Chunk",
+    "Completion",
+    "Decoded",
+    "Model",
+    "Settings",
+    "TokenLogprob",
+    "decode",
+    "decode_tokens",
+    "load",
+    "stream",
+]

@@ -1,18 +1,16 @@
 import json
 import shutil
 
-import huggingface_hub
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 import tidar_jax
-from tests.support import REFERENCES, causal_logits, require
+from tests.support import REFERENCES, causal_logits
 from tidar_jax.checkpoints.hf_config import read_config
-from tidar_jax.checkpoints.huggingface import EMBEDDING, READOUT, download
+from tidar_jax.checkpoints.huggingface import EMBEDDING, READOUT
 from tidar_jax.checkpoints.sources import SHIPPED_DRAFTERS, read_model, with_shipped_drafter
 from tidar_jax.engine.requests import encode
-from tidar_jax.errors import UsageError
 
 
 def assert_equals_transformers(model, name, vocabulary_stride=1):

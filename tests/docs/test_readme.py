@@ -67,7 +67,9 @@ def ask_server(arguments):
     command = [sys.executable, ROOT / "serve/serve.py", *arguments[1:], *small]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
-            address = next(a[1] for line in server.stderr if (a := re.match(r"Ready on (.+?),", line)))
+            address = next(
+                a[1] for line in server.stderr if (a := re.match(r"Ready on (.+?),", line))
+            )
             direct = openai.DefaultHttpxClient(trust_env=False)
             client = openai.OpenAI(base_url=f"{address}/v1", api_key="none", http_client=direct)
             return client.completions.create(model="tiny", prompt="One day")

@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 
 from tidar_jax.decoding.state import Plan
-from tidar_jax.engine import costs, runtime
+from tidar_jax.engine import costs
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.planning import ADAPTING, AR, UNSEEN, choice_for, tokens_a_step
 

@@ -34,7 +34,9 @@ def add_suites(add_suite: Any) -> None:
     race.add_argument("--show", action="store_true", help="print the first replies side by side")
 
     suite = add_suite("slots", "the time of a step against its token count", _slots)
-    several(suite, "--tokens", flags.positive, [1, 2, 4, 6, 8, 12, 16], "counts of tokens in the step")
+    several(
+        suite, "--tokens", flags.positive, [1, 2, 4, 6, 8, 12, 16], "counts of tokens in the step"
+    )
     several(suite, "--prefix", flags.count, None, "lengths of the text in the cache")
 
     suite = add_suite("cache", "the cache policies, and what they compile", _cache)
@@ -44,7 +46,12 @@ def add_suites(add_suite: Any) -> None:
 
     suite = add_suite("ceiling", "random weights of many sizes at a forced acceptance", _ceiling)
     several(
-        suite, "--size", str, None, "shapes; on a CPU, up to 1.5B unless named", choices=ceiling.SHAPES
+        suite,
+        "--size",
+        str,
+        None,
+        "shapes; on a CPU, up to 1.5B unless named",
+        choices=ceiling.SHAPES,
     )
     several(suite, "--draft-len", flags.positive, None, "each K to time")
     suite.add_argument("--acceptance", type=float, default=0.8, help="the chance of each draft")

@@ -1,16 +1,11 @@
 """`tidar`. Results go to standard output, and progress and errors to standard error."""
 
 import argparse
-import logging
-import sys
-import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-import huggingface_hub.utils
 import jax
 
-from tidar_jax import files
 from tidar_jax.cli import bench, evaluate, messages, results, serve, train
 from tidar_jax.errors import UsageError, first_line
 from tidar_jax.stopping import Stopped

@@ -14,7 +14,13 @@ log = logging.getLogger(__name__)
 
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser("report", help="compare runs, in a table and in plots")
-    parser.add_argument("folders", metavar="DIR", type=Path, nargs="+", help="runs, sweeps, or files from eval --json")
+    parser.add_argument(
+        "folders",
+        metavar="DIR",
+        type=Path,
+        nargs="+",
+        help="runs, sweeps, or files from eval --json",
+    )
     parser.add_argument("--baseline", help="the run to compare with; by default the first")
     parser.add_argument("--out", type=Path, help="by default report/ in the first DIR")
     parser.set_defaults(run=run_report)

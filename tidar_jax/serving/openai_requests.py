@@ -122,9 +122,7 @@ def _message(message: Any, where: str) -> dict[str, str]:
     if not isinstance(message, dict) or str(message.get("role")) not in ROLES:
         raise UsageError(f"{where}: needs a role, one of {', '.join(ROLES)}")
     # A reply that a client sends back has all its other keys, empty.
-    if others := [
-        key for key, value in message.items() if value and key not in MESSAGE_KEYS
-    ]:
+    if others := [key for key, value in message.items() if value and key not in MESSAGE_KEYS]:
         raise UsageError(f"{where}.{others[0]}: not supported")
     parts = message.get("content")
     if isinstance(parts, list) and all(isinstance(part, dict) for part in parts):

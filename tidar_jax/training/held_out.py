@@ -26,7 +26,7 @@ class HeldOut(NamedTuple):
 def for_training(
     config: TrainConfig, tokenizer: Tokenizer | None, backbone: BackboneConfig
 ) -> HeldOut | None:
-    """`data.valid`, or what `data.held_out` keeps from training, or None if there is no such text."""
+    """`data.valid`, or what `data.held_out` keeps from training; None if there is neither."""
     data, first = config.data, config.timeline()[0].data
     if not config.evaluates:
         return None
