@@ -31,7 +31,8 @@ def arrange(name, when, step):
 
     def write_and_signal(writer, number, *rest):
         if (when, number) == ("saving", int(step)):
-            threading.Thread(target=signal_once_files_appear, args=[Path(writer.directory)]).start()
+            folder = Path(writer._manager.directory)
+            threading.Thread(target=signal_once_files_appear, args=[folder]).start()
         write(writer, number, *rest)
 
     Records.log, Writer.write = log_and_signal, write_and_signal

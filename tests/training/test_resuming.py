@@ -134,6 +134,7 @@ def test_a_step_that_is_not_finite_is_skipped_and_a_run_of_them_ends_the_job(tmp
         return step
 
     monkeypatch.setattr(loop, "compile_step", compile_faulty)
+    monkeypatch.setattr(loop, "memory_needed", lambda _: 0)
     with pytest.raises(UsageError, match="not finite in 10 steps in a row, up to step 27"):
         train(read_config("smoke"), tmp_path)
     rows = read_log(tmp_path / "metrics.jsonl")

@@ -20,7 +20,7 @@ def set_up() -> None:
     # When a save finds no room, Orbax and TensorStore print a traceback for each of its arrays.
     for library in ("absl", "asyncio"):
         logging.getLogger(library).addFilter(_is_not_about_room)
-    sys.excepthook = _print_unless_abandoned
+    sys.unraisablehook = _print_unless_abandoned
 
 
 def refuse(cause: str) -> int:
@@ -32,6 +32,6 @@ def _is_not_about_room(record: logging.LogRecord) -> bool:
     return not any(cause in f"{record.getMessage()} {record.exc_info}" for cause in files.NO_ROOM)
 
 
-def _print_unless_abandoned(kind: type[BaseException], error: BaseException, trace: Any) -> None:
-    if str(error) != "Event loop is closed":  # a write has ended after the save that began it
-        sys.__excepthook__(kind, error, trace)
+def _print_unless_abandoned(unraisable: Any) -> None:
+    if str(unraisable.exc_value) != "Event loop is closed":  # a write has outlived its save
+        sys.__unraisablehook__(unraisable)

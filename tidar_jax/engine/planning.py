@@ -96,7 +96,8 @@ def tokens_a_step(params: Params, plan: Plan) -> float:
     """As if each draft stood as often as the first, once those before it have."""
     drafting = params.drafting
     miss = (1 - UNSEEN * drafting.acceptance) * (1 - COPIES * bool(drafting.copy_match))
-    chances = [1 - miss, *(miss * share for share in RIVALS if plan.layout == "tree")]
+    doubt = min(miss, 1 - miss)  # a drafter whose first guess is poor has no good second
+    chances = [1 - miss, *(doubt * share for share in RIVALS if plan.layout == "tree")]
     deepest = min(plan.draft_len, drafting.draft_len) - 1
     total, tips = 0.0, [(-1.0, 0)]
     for _ in range(plan.draft_len):
