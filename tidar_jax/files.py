@@ -39,6 +39,12 @@ def parse_object(text: str | bytes, where: str) -> dict[str, Any]:
     return parsed
 
 
+def parse_row(line: str, where: str) -> dict[str, Any]:
+    if line.lstrip().startswith("["):
+        raise UsageError(f"{where} begins a JSON array; write one object on each line")
+    return parse_object(line, where)
+
+
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     return {} if optional and not path.exists() else parse_object(read_text(path), str(path))
 

@@ -75,7 +75,8 @@ def test_a_long_text_is_cut_at_line_ends_and_loses_nothing(tmp_path, monkeypatch
         ("a.jsonl", b'{"text": "a"}\n\n{"story": "b"}', "line 3 has no 'messages' or 'text'"),
         ("a.jsonl", b'{"text": 5}', "line 1: 'text' must be text"),
         ("a.jsonl", b'{"text": "\\ud800"}', "line 1: 'text' is not valid Unicode"),
-        ("a.jsonl", b"[1]", "line 1 is not a JSON object"),
+        ("a.jsonl", b"1", "line 1 is not a JSON object"),
+        ("a.json", b'[\n{"text": "a"}\n]', "line 1 begins a JSON array"),
         ("a.jsonl", b"\n\n", "empty"),
         ("a.jsonl", '{"text": "a"}'.encode("utf-16"), "not UTF-8"),
         ("a.txt.gz", gzip.compress(b"story" * 99, mtime=0)[:-9], "cut short"),
@@ -93,6 +94,9 @@ def test_prompts_are_lines_or_conversations_before_their_last_reply(tmp_path):
     (tmp_path / "p.txt").write_bytes(b"\xef\xbb\xbfOne\r\n\r\nTwo\r\n")
     assert read(tmp_path / "p.txt", read_prompts) == ["One", "Two"]
     (tmp_path / "p.jsonl").write_text(json.dumps({"messages": CHAT}))
+    assert read(tmp_path / "p.jsonl", read_prompts) == [CHAT[:1]]
+    shouted = [CHAT[0], CHAT[1] | {"role": "ASSISTANT"}]
+    (tmp_path / "p.jsonl").write_text(json.dumps({"messages": shouted}))
     assert read(tmp_path / "p.jsonl", read_prompts) == [CHAT[:1]]
 
 

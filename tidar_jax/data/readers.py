@@ -54,7 +54,7 @@ def file_rows(path: Path, *, by_line: bool) -> Rows:
             return
         with opener(path, "rt", encoding="utf-8-sig") as file:
             if suffix in JSONL:
-                yield from ((at, files.parse_object(line, at)) for at, line in _lines(file, path))
+                yield from ((at, files.parse_row(line, at)) for at, line in _lines(file, path))
             else:
                 texts = _lines(file, path) if by_line else _documents(file, path)
                 yield from ((where, {"text": text}) for where, text in texts)

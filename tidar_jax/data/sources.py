@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, PositiveFloat
 
 from tidar_jax.data import readers
 from tidar_jax.errors import Section, UsageError
+from tidar_jax.text.chat import role_of
 
 SERVICES = {"hf": readers.hub_rows, "tfds": readers.tfds_rows}
 DOCUMENT_KEYS, PROMPT_KEYS = ("messages", "text"), ("messages", "prompt", "text")
@@ -67,7 +68,7 @@ def read_prompts(source: Source) -> Iterator[Document]:
 
 
 def before_reply(content: Any) -> Any:
-    answered = is_chat(content) and len(content) > 1 and content[-1].get("role") == "assistant"
+    answered = is_chat(content) and len(content) > 1 and role_of(content[-1]) == "assistant"
     return content[:-1] if answered else content
 
 

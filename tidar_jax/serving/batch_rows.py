@@ -67,7 +67,7 @@ class RowParser:
         """Our keys and the user's own. Ours may be in another case, if the row has no better."""
         if NOT_TEXT.search(line):
             raise UsageError(f"line {number} is not UTF-8 text")
-        row = files.parse_object(line, f"line {number}") if self.is_jsonl else {"prompt": line}
+        row = files.parse_row(line, f"line {number}") if self.is_jsonl else {"prompt": line}
         ours = {k for k in row if k.lower() in INPUT_KEYS and (k.islower() or k.lower() not in row)}
         known = {k.lower(): value for k, value in row.items() if k in ours and value is not None}
         return known, {key: value for key, value in row.items() if key not in ours}

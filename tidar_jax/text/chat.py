@@ -21,6 +21,13 @@ PLAIN_TEMPLATE = (
 )
 """For training on chats when the model has no template of its own."""
 END_MARK = "\U0010fffe"  # a code point that Unicode reserves for a program's internal use
+ROLES = ("system", "user", "assistant", "tool")
+
+
+def role_of(turn: Mapping[str, Any]) -> Any:
+    """Templates know the usual roles in lower case only. Any other role stays as it is."""
+    usual = str(turn.get("role")).strip().lower()
+    return usual if usual in ROLES else turn.get("role")
 
 
 def render(
@@ -30,6 +37,7 @@ def render(
     for message in messages:
         if not all(isinstance(message.get(key), str) for key in ("role", "content")):
             raise UsageError("each chat message needs a string 'role' and a string 'content'")
+    messages = [{**message, "role": role_of(message)} for message in messages]
     try:
         return _compile(template).render(
             messages=messages, add_generation_prompt=ask, tools=None, documents=None, **variables
@@ -50,7 +58,7 @@ def transcript(
     text = render(template, messages, variables, ask=False)
     replies = []
     for index, turn in enumerate(messages):
-        if turn["role"] != "assistant" or not index:
+        if role_of(turn) != "assistant" or not index:
             continue
         prompt = render(template, messages[:index], variables)
         marked = [*messages]

@@ -1,0 +1,17 @@
+from tidar_jax.text.chat import PLAIN_TEMPLATE, render, transcript
+
+VARIABLES = {"eos_token": "</s>"}
+
+
+def chat(*roles):
+    return [{"role": role, "content": "Hi"} for role in roles]
+
+
+def test_the_usual_roles_may_be_in_any_case():
+    text, replies = transcript(PLAIN_TEMPLATE, chat("User ", "ASSISTANT"), VARIABLES)
+    assert text == "user:\nHi\nassistant:\nHi</s>\n"
+    assert [text[first:end] for first, end in replies] == ["Hi"]
+
+
+def test_another_role_reaches_the_template_as_it_is():
+    assert render(PLAIN_TEMPLATE, chat("Narrator"), VARIABLES, ask=False) == "Narrator:\nHi\n"
