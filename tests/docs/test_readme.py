@@ -1,5 +1,6 @@
 """The README's commands and examples, in its order, at small size."""
 
+import json
 import os
 import re
 import shlex
@@ -16,7 +17,8 @@ from tidar_jax.cli.main import main
 from tidar_jax.files import read_log, write_log
 from tidar_jax.text.chat import PLAIN_TEMPLATE
 
-BLOCKS = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+README = (ROOT / "README.md").read_text()
+BLOCKS = re.findall(r"```(\w+)\n(.*?)```", README, re.DOTALL)
 ELSEWHERE = {"make test": "this", "pip install": ".ci/installs"}
 SMALL = {
     "train --config smoke": "",
@@ -50,15 +52,15 @@ def test_the_commands(tmp_path, monkeypatch, smoke_run):
     shutil.copytree(smoke_run, "runs/smoke")
     shutil.copytree(ROOT / "tests/formats/v1/export", "tiny")
     (tmp_path / "tiny/chat_template.jinja").write_text(PLAIN_TEMPLATE)
-    shutil.copytree(ROOT / "serve", "serve")
     write_stories(tmp_path / "stories.jsonl")
-    write_log(tmp_path / "prompts.jsonl", [{"prompt": "One day"}, {"prompt": "The"}] * 2)
+    chat, raw, _ = map(json.loads, re.findall(r"`(\{.*?\})`", README))
+    write_log(tmp_path / "prompts.jsonl", [chat, raw] * 2)
     for arguments in map(shrunk, commands()):
         if "--http" in arguments:
             assert ask_server(arguments).usage.completion_tokens
         else:
             assert main(arguments) == 0, arguments
-    assert len(read_log(tmp_path / "answers.jsonl")) == len(read_log(ROOT / "serve/requests.jsonl"))
+    assert len(read_log(tmp_path / "answers.jsonl")) == 4
     assert (tmp_path / "storyteller/model.safetensors").exists()
 
 

@@ -1,11 +1,14 @@
+import inspect
+
 import numpy as np
 import pytest
 
 import tidar_jax
 from tests.support import REFERENCES, story_prompts, traces
-from tidar_jax import decode
+from tidar_jax import Settings, decode, decode_tokens
 from tidar_jax.engine import runtime
 from tidar_jax.engine.batch import Batch
+from tidar_jax.errors import UsageError
 
 
 def test_many_prompts_share_a_few_rows_and_give_what_they_give_alone(joint_model, monkeypatch):
@@ -128,3 +131,11 @@ def test_a_bad_option_is_named(joint_model, name, value):
 def test_a_bad_prompt_is_named(joint_model, prompts, cause):
     with pytest.raises(ValueError, match=cause):
         decode(joint_model, prompts)
+
+
+def test_one_prompt_in_place_of_a_batch_is_named_as_the_mistake(joint_model):
+    with pytest.raises(UsageError, match="prompts is one chat"):
+        decode(joint_model, [{"role": "user", "content": "Hello"}])
+    unchecked = inspect.unwrap(decode_tokens)  # as users have it, without the tests' type checks
+    with pytest.raises(UsageError, match=r"shape \[batch, prompt_len\]"):
+        unchecked(joint_model.params, np.array([5, 6]), np.array([2]), Settings.create(1))

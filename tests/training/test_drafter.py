@@ -7,7 +7,7 @@ import pytest
 import tidar_jax
 from tests.support import REFERENCES, random_params
 from tidar_jax.errors import UsageError
-from tidar_jax.files import read_log
+from tidar_jax.files import read_log, write_log
 from tidar_jax.model.config import DrafterConfig
 from tidar_jax.training import states
 from tidar_jax.training.answers import Answer, read_prompt_file, write_answers
@@ -79,6 +79,18 @@ def test_prompts_from_a_file_skip_the_long_and_name_the_bad(drafter_config, join
     path.write_text('{"prompt": "fine"}\n{"prompt": [99999]}')
     with pytest.raises(UsageError, match="line 2: token ids"):
         read_prompt_file(joint_model, config)
+
+
+def test_answers_that_end_at_once_get_a_warning(drafter_config, joint_model, tmp_path, monkeypatch):
+    said = []
+    monkeypatch.setattr(f"{write_answers.__module__}.log.warning", lambda *a: said.append(a[1:3]))
+    for replies in ([[5, 6], [5, 6]], [[0], [5, 6]]):
+        rows = [
+            {"index": i, "prompt": [7], "reply": r, "backbone": "b"} for i, r in enumerate(replies)
+        ]
+        write_log(tmp_path / "answers.jsonl", rows)
+        write_answers(joint_model, [[7], [7]], drafter_config, tmp_path / "answers.jsonl", "b")
+    assert said == [(1, 2)]
 
 
 def test_answers_to_other_prompts_or_by_other_weights_are_refused(

@@ -170,13 +170,21 @@ def test_another_config_is_refused_with_the_difference(smoke_run, tmp_path, over
     assert (run / "config.yaml").read_text() == (smoke_run / "config.yaml").read_text()
 
 
+def test_a_longer_first_stage_is_the_only_difference_named(smoke_run, tmp_path):
+    run = cut_back(smoke_run, tmp_path / "run", 50)
+    with pytest.raises(UsageError, match=r"\(stages\.ar\.steps was 30 and is now 900\)"):
+        train(read_config("smoke", {"stages.ar.steps": 900}), run)
+
+
 def test_the_stage_under_way_may_change_its_schedule(smoke_run, tmp_path, capsys):
     run = cut_back(smoke_run, tmp_path / "run", 50)
     assert smoke(run, "--stages.ar.learning_rate", "1e-4") == 2
     assert smoke(run, "--stages.tidar.learning_rate", "1e-4", "--stages.tidar.steps", "22") == 0
-    assert "From step 51 on, training changes: stages.tidar.steps was 30" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "From step 51 on, training changes: stages.tidar.steps was 30" in said
     *_, last = rows = read_log(run / "metrics.jsonl")
     assert len(rows) == 52 and last["learning_rate"] < 1e-4
+    assert f"Finished at step 52: loss {last['loss']:.3f}" in said
 
 
 def test_other_text_in_the_same_file_is_refused(smoke_run, tmp_path, monkeypatch):

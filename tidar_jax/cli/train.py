@@ -7,12 +7,17 @@ import re
 from pathlib import Path
 from typing import Any
 
-from tidar_jax import hosts
-from tidar_jax.cli.printing import table
+from tidar_jax import files, hosts
+from tidar_jax.cli.printing import cell, table
 from tidar_jax.engine import runtime
 from tidar_jax.errors import UsageError
 
 log = logging.getLogger(__name__)
+LAST_SCORES = {
+    "loss": "loss",
+    "eval_perplexity": "held-out perplexity",
+    "eval_tokens_per_step": "tokens per step",
+}
 
 
 def add_parser(commands: Any) -> None:
@@ -56,8 +61,20 @@ def run_train(args: argparse.Namespace) -> int:
         from tidar_jax.training.train import train
 
         train(config, run_dir, prepare_only=args.prepare_only)
+        if not args.prepare_only and hosts.is_primary():
+            _log_last_scores(run_dir)
         print(run_dir)
     return 0
+
+
+def _log_last_scores(run_dir: Path) -> None:
+    from tidar_jax.training.run_folder import METRICS
+
+    for last in files.read_log(run_dir / METRICS)[-1:]:
+        scores = [
+            f"{name} {cell(last[key], 3)}" for key, name in LAST_SCORES.items() if key in last
+        ]
+        log.info("Finished at step %d: %s", last["step"], ", ".join(scores))
 
 
 def run_sweep(args: argparse.Namespace) -> int:

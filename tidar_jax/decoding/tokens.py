@@ -54,6 +54,8 @@ def decode_tokens(
             raise UsageError(f"{name} must be at least 1, not {value}")
     if layout not in get_args(LayoutName):
         raise UsageError(f"layout must be one of {', '.join(get_args(LayoutName))}, not {layout!r}")
+    if jnp.ndim(token_ids) != 2 or jnp.shape(lengths) != jnp.shape(token_ids)[:1]:
+        raise UsageError("token_ids must have the shape [batch, prompt_len], and lengths [batch]")
     if diffusion:
         check_diffusion(params)
     batch, prompts = len(lengths), _clipped((token_ids, lengths))

@@ -39,6 +39,8 @@ def make_requests(model: Model, prompts: Any, options: DecodeOptions) -> list[Re
     if not isinstance(prompts, Iterable) or isinstance(prompts, Mapping):
         raise UsageError("prompts must be a string or a list of prompts")
     prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+    if _is_list_of(Mapping, prompts):
+        raise UsageError("prompts is one chat, and must be a list of them: [chat]")
     seeds = secrets.randbits(32) if options.seed is None else options.seed
     seeds = list(range(seeds, seeds + len(prompts))) if isinstance(seeds, int) else seeds
     if len(seeds) != len(prompts):

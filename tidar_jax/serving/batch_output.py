@@ -13,6 +13,7 @@ from tidar_jax import files
 from tidar_jax.errors import UsageError
 
 FORMAT_VERSION = 1
+ADVICE = "delete it or give another --output"
 
 
 @dataclass
@@ -62,12 +63,10 @@ def check(source: Path, path: Path, job: dict[str, Any]) -> dict[str, Any]:
         files.check_version(saved.get("format_version"), FORMAT_VERSION, _note_of(path))
     if path.exists() and path.stat().st_size:
         if not saved:
-            raise UsageError(f"{path} exists and is no job's output; delete it or give another")
+            raise UsageError(f"{path} exists and is no job's output; {ADVICE}")
         given = {"checkpoint": saved.get("checkpoint")} | note
         if changed := [key for key in saved | given if saved.get(key) != given.get(key)]:
-            raise UsageError(
-                f"{path} holds the results for another {changed[0]}; delete it or give another"
-            )
+            raise UsageError(f"{path} holds the results for another {changed[0]}; {ADVICE}")
     return note
 
 

@@ -20,6 +20,7 @@ from tidar_jax.training.config import TrainConfig
 
 log = logging.getLogger(__name__)
 INVENTED_QUESTION_LEN, INVENTED_OPENING_LEN = 40, 12
+USUAL_EMPTY_SHARE = 0.1
 
 
 class Answer(NamedTuple):
@@ -58,6 +59,8 @@ def read_prompt_file(model: Model, config: TrainConfig) -> list[list[int]] | Non
         raise UsageError(f"every prompt in data.train is {problem}")
     if too_long:
         log.warning("Skipped %d prompts %s", too_long, problem)
+    if len(prompts) < config.answers.count:
+        log.info("data.train gives %d of the %d prompts wanted", len(prompts), config.answers.count)
     return prompts
 
 
@@ -93,10 +96,11 @@ def write_answers(
             for at, reply in progress(finished, "Answering", count, initial=len(rows), smoothing=0):
                 rows.append({"index": missing[at], "prompt": asked[at], "reply": reply.token_ids})
                 file.write(json.dumps(rows[-1] | {"backbone": backbone}) + "\n")
-    return [
-        Answer(np.array(row["prompt"] + row["reply"], np.int32), len(row["prompt"]))
-        for row in sorted(rows, key=lambda row: row["index"])[:count]
-    ]
+    rows = sorted(rows, key=lambda row: row["index"])[:count]
+    if (empty := sum(len(row["reply"]) <= 1 for row in rows)) > USUAL_EMPTY_SHARE * count:
+        advice = "a `prompt` is raw text, so give a chat model rows of `messages`"
+        log.warning("%d of %d answers end at once, and teach nothing; %s", empty, count, advice)
+    return [Answer(np.array(r["prompt"] + r["reply"], np.int32), len(r["prompt"])) for r in rows]
 
 
 def _options(config: TrainConfig, index: int) -> DecodeOptions:

@@ -209,7 +209,7 @@ class Stage(Section):
     @model_validator(mode="after")
     def _check(self) -> "Stage":
         if 0 < self.steps <= self.warmup_steps:
-            raise ValueError(f"warmup_steps {self.warmup_steps} must be below steps {self.steps}")
+            raise ValueError(f"lower warmup_steps {self.warmup_steps} to under steps {self.steps}")
         if not (self.loss.ar or self.loss.mask_terms):
             raise ValueError("loss has no term with a weight")
         return self

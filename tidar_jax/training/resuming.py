@@ -75,7 +75,10 @@ def settled(config: TrainConfig, step: int) -> dict[str, Any]:
 
 def refuse_changes(saved: TrainConfig, config: TrainConfig, step: int, where: Any) -> None:
     """A stage that is under way may change its schedule, say after diverging, with a notice."""
-    old, new = settled(saved, step), settled(config, step)
+    # The same stages of both: had an earlier one grown, `step` would fall before the later ones.
+    begun = sum(phase.begin < step for phase in saved.timeline())
+    end = sum(phase.stage.steps for phase in config.timeline()[:begun])
+    old, new = settled(saved, step), settled(config, end)
     changes = {
         key: f"{key} was {_shown(old.get(key))} and is now {_shown(new.get(key))}"
         for key in old | new
@@ -89,7 +92,7 @@ def refuse_changes(saved: TrainConfig, config: TrainConfig, step: int, where: An
         more = [f"{len(refused) - MOST_SHOWN} more"] if len(refused) > MOST_SHOWN else []
         raise UsageError(
             f"{where} holds a run with another config ({'; '.join(refused[:MOST_SHOWN] + more)}); "
-            "give another --run-dir, or add a stage to train on"
+            "give another --run-dir, or train on in a new stage, as with --stages.more.steps 100"
         )
     if changes:
         log.warning("From step %d on, training changes: %s", step + 1, "; ".join(changes.values()))
