@@ -1,5 +1,6 @@
 import re
 import shlex
+from string import Template
 
 import pytest
 
@@ -33,6 +34,9 @@ def test_links_lead_somewhere(page):
 @each_page
 def test_commands_have_real_flags_and_configs(page):
     text = page.read_text().replace("\\\n", "")
+    variables = dict(re.findall(r'^(\w+)="(.*)"$', text, re.MULTILINE))
+    variables |= dict(re.findall(r"^for (\w+) in (\S+)", text, re.MULTILINE))
+    text = Template(text).safe_substitute(variables)
     for command in re.findall(r"^(?: *|/usr/bin/time )tidar (.*)", text, re.MULTILINE):
         args, rest = make_parser().parse_known_args(shlex.split(command, comments=True))
         if args.takes_overrides:

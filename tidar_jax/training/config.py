@@ -28,7 +28,7 @@ MASK_TERMS = (
     "top_k",
 )
 DEFAULT_LOSS = {
-    "joint": {"ar": 0.5, "diffusion": 0.5},
+    "joint": {"ar": 1, "diffusion": 1, "kl_forward": 0.1, "greedy": 0.3},  # see docs/results.md
     "drafter": {"greedy": 1, "greedy_temperature": 0.5, "slot_decay": 0.7},
 }
 
