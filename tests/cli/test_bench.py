@@ -66,7 +66,7 @@ def test_ceiling_says_that_it_is_synthetic(bench, monkeypatch, capsys):
 
 
 def test_train(bench, joint_run):
-    rows = bench(f"train --model {joint_run} --batch-size 1 --seq-len 160")["results"]
+    rows = bench(f"train --model {joint_run}")["results"]
     assert [row["recipe"] for row in rows] == ["joint", "drafter"]
     assert all(row["tokens/s"] > 0 and row["MFU"] > 0 for row in rows)
 

@@ -29,6 +29,8 @@ def measure(source: str, batch_size: int, seq_len: int, dtype: str | None) -> Re
     backbone, trainers = read_architecture(source), {}
     for recipe, (name, stage) in RECIPES.items():
         changes = {"model.pretrained": source, "data.seq_len": seq_len, "dtype": dtype}
+        if recipe == "drafter":
+            changes["answers.max_new_tokens"] = 4  # none is written, but one must fit in a row
         config = read_config(
             name, changes | {f"stages.{stage}.batch_size": batch_size, "remat": False}
         )
