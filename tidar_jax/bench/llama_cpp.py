@@ -77,7 +77,7 @@ def write_gguf(stored: StoredModel, kind: gguf.GGMLQuantizationType, path: Path)
             weight = weight.reshape(-1, 2, config.head_dim // 2, shape[1]).swapaxes(1, 2)
         own = kind if len(shape) == 2 else gguf.GGMLQuantizationType.F32
         data = gguf.quants.quantize(weight.reshape(shape), own)
-        writer.add_tensor(names.get_name(name, [".weight"]), data, raw_dtype=own)
+        writer.add_tensor(names[name.removesuffix(".weight")] + ".weight", data, raw_dtype=own)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
