@@ -1,6 +1,8 @@
 """The exception that means "the caller asked for what cannot be done", and how to word it."""
 
-from typing import Any, TypeVar
+import difflib
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar, get_args
 
 import pydantic
 
@@ -31,6 +33,12 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0][:300] or type(error).__name__
 
 
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """Words to follow the complaint about a name, if it is near a known one."""
+    near = difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=0.75)
+    return f" (did you mean {near[0]}?)" if near else ""
+
+
 def validated(schema: type[Schema], values: Any, context: str = "") -> Schema:
     """Builds `schema`, or raises a one-line error that names each bad key."""
     try:
@@ -38,8 +46,20 @@ def validated(schema: type[Schema], values: Any, context: str = "") -> Schema:
     except pydantic.ValidationError as error:
         problems = []
         for problem in error.errors():
-            key = ".".join(map(str, problem["loc"]))
-            unknown = problem["type"] == "extra_forbidden"
-            reason = "unknown key" if unknown else problem["msg"].removeprefix("Value error, ")
-            problems.append(f"{key}: {reason}" if key else reason)
+            path = [str(part) for part in problem["loc"]]
+            reason = problem["msg"].removeprefix("Value error, ")
+            if problem["type"] == "extra_forbidden":
+                reason = "unknown key" + suggestion(path[-1], _keys_at(schema, path[:-1]))
+            problems.append(f"{'.'.join(path)}: {reason}" if path else reason)
         raise UsageError(context + "; ".join(problems)) from None
+
+
+def _keys_at(kind: Any, path: Sequence[str]) -> list[str]:
+    """The keys of the section at `path`, which may lead through lists and dictionaries."""
+    fields = getattr(kind, "model_fields", None)
+    if fields is None:
+        return [key for inner in get_args(kind) for key in _keys_at(inner, path)]
+    for at, name in enumerate(path):
+        if name in fields:
+            return _keys_at(fields[name].annotation, path[at + 1 :])
+    return list(fields)

@@ -60,9 +60,8 @@ def test_rows_have_their_own_options_and_a_bad_one_costs_no_other(
     for row, cause in zip(bad, causes, strict=True):
         assert set(row) == {"id", "error"} and cause in row["error"]
     log = capsys.readouterr().err
-    assert (
-        log.count("'note'") == log.count("'temprature'") == 1 and "8 rows, 5 of them errors" in log
-    )
+    assert log.count("'note'") == log.count("'temprature'") == 1
+    assert log.count("did you mean temperature?") == 1 and "8 rows, 5 of them errors" in log
 
 
 def test_it_writes_as_it_goes_and_resumes_with_no_row_lost_or_doubled(

@@ -166,6 +166,11 @@ def test_models_and_the_key(server):
         server.client.with_options(api_key="wrong").completions.create(model=NAME, prompt="One")
 
 
+def test_a_base_url_without_its_version_is_told_so(server):
+    status, text = server.ask("/chat/completions", {"messages": CHAT})
+    assert status == 404 and "/v1" in json.loads(text)["error"]["message"]
+
+
 @pytest.mark.parametrize(
     ("body", "status", "cause"),
     [

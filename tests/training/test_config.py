@@ -45,7 +45,9 @@ def test_a_stage_takes_its_recipes_loss_whole_or_not_at_all(config, recipe):
 @pytest.mark.parametrize(
     ("config", "overrides", "cause"),
     [
-        ("smoke", {"model.widht": 8}, "model.widht: unknown key"),
+        ("smoke", {"model.widht": 8}, r"model.widht: unknown key \(did you mean width\?"),
+        ("smoke", {"stages.ar.loss.greedey": 1}, "did you mean greedy"),
+        ("smoke", {"model.learning_rate": 1}, "unknown key$"),
         ("smoke", {"stages.ar.steps": "many"}, "stages.ar.steps"),
         ("smoke", {"stages.ar.warmup_steps": 31}, "warmup_steps 31"),
         ("smoke", {"stages.ar.loss": {"ar": 0, "greedy": 1}}, "collapsing"),
@@ -54,7 +56,7 @@ def test_a_stage_takes_its_recipes_loss_whole_or_not_at_all(config, recipe):
         ("smoke", {"format_version": 2}, "format_version"),
         ("drafter", {"stages.draft.loss.ar": 1}, "frozen"),
         ("smoke", {"data.train": None}, "data.train"),
-        ("smoke", {"data.train": [{"source": "a", "wieght": 2}]}, "train.0.wieght: unknown key"),
+        ("smoke", {"data.train": [{"source": "a", "wieght": 2}]}, "train.0.wieght: .*mean weight"),
         ("smoke", {"checkpoint_dir": "ftp://a"}, "gs://"),
         ("smoke", {"eval.every": 5}, "data.valid"),
         ("smoke", {"drafter.head_width": 8}, "needs drafter.head_width 0"),

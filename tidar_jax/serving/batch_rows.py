@@ -12,7 +12,7 @@ from tidar_jax.engine.model import Model
 from tidar_jax.engine.options import DecodeOptions, over_defaults
 from tidar_jax.engine.reply import Completion
 from tidar_jax.engine.requests import Request, make_request
-from tidar_jax.errors import UsageError
+from tidar_jax.errors import UsageError, suggestion
 from tidar_jax.files import JSONL
 
 log = logging.getLogger(__name__)
@@ -89,5 +89,6 @@ class RowParser:
                     if key in RESULT_KEYS
                     else "is passed through"
                 )
-                log.warning("The key %r is not an option, and %s", key, fate)
+                hint = suggestion(key, INPUT_KEYS)
+                log.warning("The key %r is not an option%s, and %s", key, hint, fate)
         return {key: value for key, value in others.items() if key not in RESULT_KEYS}

@@ -68,7 +68,11 @@ def make_app(
             answer.add(index, chunk)
         return _json(answer.whole())
 
+    async def no_route(*_: Any) -> None:
+        raise HTTPException(404, "no such route; a client's base URL must end in /v1")
+
     app = fastapi.FastAPI(openapi_url=None)
+    app.router.default = no_route
     api = fastapi.APIRouter(prefix="/v1", dependencies=[fastapi.Depends(authorise)])
 
     @api.post("/completions")
