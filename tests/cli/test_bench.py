@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.support import TINY
+from tests.support import REFERENCES, TINY
 from tidar_jax.bench import ceiling
 from tidar_jax.cli import bench as command
 from tidar_jax.cli.main import main
@@ -39,6 +39,16 @@ def test_decode(bench, joint_run, capsys):
     mean = sum(row["tokens_in_a_step"] * row["share"] for row in histogram)
     assert mean == pytest.approx(tidar["tokens_per_step"])
     assert "| TiDAR K=3" in capsys.readouterr().out
+
+
+def test_peers_write_the_same_tokens(bench, tmp_path):
+    for peer in ("torch", "transformers"):
+        pytest.importorskip(peer)
+    write_log(tmp_path / "ids.jsonl", [{"prompt": [5, 6, 7, 5, 6]}, {"prompt": [9]}])
+    flags = f"--prompts {tmp_path}/ids.jsonl --against transformers prompt-lookup"
+    rows = bench(f"peers --model {REFERENCES}/llama {flags} --max-new-tokens 12")["results"]
+    assert [row["mode"] for row in rows] == ["AR", "transformers", "prompt-lookup"]
+    assert {row["identical"] for row in rows} == {"2/2"}
 
 
 def test_slots(bench, joint_run):
