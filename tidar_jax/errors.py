@@ -7,6 +7,7 @@ from typing import Any, TypeVar, get_args
 import pydantic
 
 Schema = TypeVar("Schema", bound=pydantic.BaseModel)
+MOST_PROBLEMS_NAMED = 10
 
 
 class UsageError(ValueError):
@@ -40,12 +41,12 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 
 def validated(schema: type[Schema], values: Any, context: str = "") -> Schema:
-    """Builds `schema`, or raises a one-line error that names each bad key."""
+    """Builds `schema`, or raises a one-line error that names the first bad keys."""
     try:
         return schema.model_validate(values)
     except pydantic.ValidationError as error:
         problems = []
-        for problem in error.errors():
+        for problem in error.errors()[:MOST_PROBLEMS_NAMED]:
             path = [str(part) for part in problem["loc"]]
             reason = problem["msg"].removeprefix("Value error, ")
             if problem["type"] == "extra_forbidden":

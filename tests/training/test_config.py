@@ -48,6 +48,7 @@ def test_a_stage_takes_its_recipes_loss_whole_or_not_at_all(config, recipe):
         ("smoke", {"model.widht": 8}, r"model.widht: unknown key \(did you mean width\?"),
         ("smoke", {"stages.ar.loss.greedey": 1}, "did you mean greedy"),
         ("smoke", {"model.learning_rate": 1}, "unknown key$"),
+        ("smoke", {f"key{n}": 1 for n in range(99)}, "key9: unknown key$"),
         ("smoke", {"stages.ar.steps": "many"}, "stages.ar.steps"),
         ("smoke", {"stages.ar.warmup_steps": 31}, "warmup_steps 31"),
         ("smoke", {"stages.ar.loss": {"ar": 0, "greedy": 1}}, "collapsing"),
