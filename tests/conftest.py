@@ -13,7 +13,6 @@ if os.environ["JAX_PLATFORMS"] == "cpu":
 
 import filelock
 import jax
-import jaxtyping
 import pytest
 
 import tidar_jax
@@ -25,20 +24,6 @@ from tidar_jax.files import write_log
 from tidar_jax.kernels import native
 from tidar_jax.training.config_file import read_config
 from tidar_jax.training.train import train
-
-
-@pytest.fixture(scope="session", autouse=True)
-def inner_functions_unchecked():
-    """jaxtyping would compile a checker for a function inside another at each call of the outer.
-    Those of modules and classes keep theirs."""
-    real = jaxtyping.jaxtyped
-
-    def jaxtyped(**how):
-        return lambda f: f if "<locals>" in f.__qualname__ else real(f, **how)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jaxtyping, "jaxtyped", jaxtyped)
-        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -15,11 +15,7 @@ from tidar_jax.decoding.state import Plan
 from tidar_jax.model.rounding import MASK_LAYERS
 
 ROWS, NEW_TOKENS = 32, 60
-SAMPLING = {
-    "greedy": {},
-    "sampled": {"temperature": 0.8},
-    "filtered": {"temperature": 0.8, "top_k": 40, "top_p": 0.98},
-}
+SAMPLING = {"greedy": {}, "sampled": {"temperature": 0.8, "top_k": 40, "top_p": 0.98}}
 
 
 @pytest.fixture(params=["joint_model", "drafter_model"])
@@ -58,7 +54,7 @@ def test_ar_equals_a_slow_pass_with_no_cache(joint_model):
 @pytest.mark.parametrize("draft_len", range(2, 9))
 def test_tidar_equals_ar_in_a_ragged_batch_at_every_acceptance_count(model, draft_len):
     rng = np.random.default_rng(0)
-    for sampling in ("greedy", "filtered" if draft_len == 3 else "sampled"):
+    for sampling in SAMPLING:
         # These drafters tend to be right or wrong throughout, so we also spoil a random draft.
         state, counts = started(model, draft_len, sampling), set()
         while np.asarray(state.active).any():
@@ -113,10 +109,10 @@ def test_the_linear_layout_makes_the_quadratic_ones_drafts(model):
 def test_tidar_equals_ar_alone(request, draft_len):
     model = request.getfixturevalue("joint_model" if draft_len % 2 else "drafter_model")
     layout = ["quadratic", "linear", "tree"][draft_len % 3]
-    plan = {"draft_len": draft_len, "layout": layout, "max_new_tokens": NEW_TOKENS}
-    for sampling in ("greedy", "filtered"):
+    for sampling, options in SAMPLING.items():
+        options = options | {"draft_len": draft_len, "layout": layout, "max_new_tokens": NEW_TOKENS}
         for row, prompt in enumerate(story_prompts(model, ROWS)):
-            [completion] = decode(model, [prompt], seed=row, **plan, **SAMPLING[sampling])
+            [completion] = decode(model, [prompt], seed=row, **options)
             assert completion.token_ids == ar_alone(model, sampling)[row]
 
 
@@ -155,7 +151,7 @@ def test_decode_tokens_runs_inside_a_callers_jit_with_settings_for_each_row(join
         return decode_tokens(params, tokens, lengths, settings, output_len=20, draft_len=3)
 
     ids, counts, steps = mine(joint_model.params, tokens, lengths, jnp.array([0, 0, 0.8, 0]))
-    greedy, sampled = (ar_alone(joint_model, sampling) for sampling in ("greedy", "filtered"))
+    greedy, sampled = (ar_alone(joint_model, sampling) for sampling in SAMPLING)
     expected = [greedy[0][:9], [], sampled[2][:20], greedy[3][:20]]
     np.testing.assert_array_equal(ids, padded(expected, 20)[0])
     assert counts.tolist() == [len(reply) for reply in expected]

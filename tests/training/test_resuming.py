@@ -56,17 +56,20 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(smoke_run,
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_and_stops(smoke_run, tmp_path, monkeypatch, number):
-    run = cut_back(smoke_run, tmp_path / "run", 50)
-    log, handler = Records.log, signal.getsignal(number)
+    run, log, handler = (
+        cut_back(smoke_run, tmp_path / "run", 30),
+        Records.log,
+        signal.getsignal(number),
+    )
 
     def log_and_signal(records, row):
         log(records, row)
-        if row["step"] == 52:
+        if row["step"] == 42:
             os.kill(os.getpid(), number)
 
     monkeypatch.setattr(Records, "log", log_and_signal)
     assert smoke(run) == 128 + number
-    assert saved_steps(run)[-1] == len(losses(run)) == 53 and signal.getsignal(number) == handler
+    assert saved_steps(run)[-1] == len(losses(run)) == 43 and signal.getsignal(number) == handler
     assert smoke(run, "--log_every", "1") == 0
     assert_same_run(run, smoke_run)
 
