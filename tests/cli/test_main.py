@@ -44,7 +44,8 @@ def test_the_train_launcher_reports_a_mistake_in_one_line():
     command = [sys.executable, "train/train.py", "--config", "smoke", "--model.widht", "8"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 2
-    assert result.stderr.endswith(": model.widht: unknown key (did you mean width?)\n")
+    line = "tidar: error: smoke: model.widht: unknown key (did you mean width?)\n"
+    assert result.stderr.endswith(line)
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,11 @@ def test_a_stage_takes_its_recipes_loss_whole_or_not_at_all(config, recipe):
         ("smoke", {"format_version": 2}, "format_version"),
         ("drafter", {"stages.draft.loss.ar": 1}, "frozen"),
         ("smoke", {"data.train": None}, "data.train"),
-        ("smoke", {"data.train": [{"source": "a", "wieght": 2}]}, "train.0.wieght: .*mean weight"),
+        (
+            "smoke",
+            {"data.train": [{"source": "a", "wieght": 2}]},
+            r"train.0.wieght: unknown key \(did you mean weight\?",
+        ),
         ("smoke", {"checkpoint_dir": "ftp://a"}, "gs://"),
         ("smoke", {"eval.every": 5}, "data.valid"),
         ("smoke", {"drafter.head_width": 8}, "needs drafter.head_width 0"),
