@@ -4,15 +4,25 @@ VENV ?= .venv
 EXTRAS ?= dev
 
 INSTALLED := $(VENV)/installed-$(EXTRAS)
+PYTEST := $(VENV)/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -rs
 
-.PHONY: demo test lint docs install
+.PHONY: demo test test-short test-all lint docs install
 
 demo: $(INSTALLED)
 	$(VENV)/bin/tidar train --config smoke
 	$(VENV)/bin/tidar bench decode --show
 
 test: $(INSTALLED)
-	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) -m "not slow"
+
+# What a new Python or JAX is likeliest to break.
+test-short: $(INSTALLED)
+	$(PYTEST) -m "not slow" tests/kernels tests/model tests/formats tests/checkpoints/test_gguf.py \
+	  tests/engine/test_quantize.py tests/engine/test_mesh.py tests/training/test_step.py
+
+# Also the soaks and the large models and, where they are installed, transformers and llama.cpp.
+test-all: $(INSTALLED)
+	$(PYTEST)
 
 lint: $(INSTALLED)
 	$(VENV)/bin/ruff check .

@@ -1,11 +1,13 @@
+import gc
 import importlib.metadata
 import os
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # test processes share a GPU
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # `datasets` would report each use of a local folder
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")  # it slows tracing
 if os.environ["JAX_PLATFORMS"] == "cpu":
-    # Most of the time goes on compiling tiny models. `XLA_FLAGS= make test` optimises them in full.
+    # Tiny models take longer to optimise than to run. `XLA_FLAGS= make test` does so in full.
     quick = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
     if importlib.metadata.version("jaxlib").startswith("0.10."):
         quick += " --xla_cpu_use_fusion_emitters=false"
@@ -16,14 +18,32 @@ import jax
 import pytest
 
 import tidar_jax
-from tests.support import SMOLLM2, require, story_prompts
-from tidar_jax.checkpoints.huggingface import download
+from tests.support import ROOT, SMOLLM2, downloaded, require, story_prompts
 from tidar_jax.engine import costs
-from tidar_jax.errors import UsageError
 from tidar_jax.files import write_log
 from tidar_jax.kernels import native
 from tidar_jax.training.config_file import read_config
 from tidar_jax.training.train import train
+
+gc.set_threshold(200_000, 50, 100)  # by default, collecting takes a tenth of the tests' time
+
+
+def pytest_collection_modifyitems(items):
+    """Files that train a shared model start first, each for another model, so that no process
+    waits for one. The quickest files come last, and fill the gaps."""
+    first = [
+        "training/test_drafter.py",
+        "training/test_resuming.py",
+        "engine",
+        "decoding",
+        "training",
+    ]
+
+    def rank(item):
+        path = str(item.path.relative_to(ROOT / "tests"))
+        return next((at for at, start in enumerate(first) if path.startswith(start)), len(first))
+
+    items.sort(key=rank)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -34,7 +54,7 @@ def shared(tmp_path_factory):
     os.environ["TIDAR_DATA_CACHE"] = str(folder / "data")
     settings = {
         "jax_compilation_cache_dir": str(folder / "xla"),
-        "jax_persistent_cache_min_compile_time_secs": 0.1,
+        "jax_persistent_cache_min_compile_time_secs": 0.02,
     }
     for name, value in settings.items():
         os.environ[name.upper()] = str(value)
@@ -128,7 +148,4 @@ def drafter_model(drafter_run):
 
 @pytest.fixture(scope="session")
 def smollm2():
-    try:
-        return download(SMOLLM2)
-    except UsageError as error:
-        require(False, str(error))
+    return downloaded(SMOLLM2)

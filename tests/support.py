@@ -10,8 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 from scipy import special
 
+import tidar_jax
+from tidar_jax.checkpoints.hub import download
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.data.encoding import encode
 from tidar_jax.data.packing import pack
@@ -19,18 +22,37 @@ from tidar_jax.data.sources import Source, read_documents
 from tidar_jax.decoding.guidance import Guidance
 from tidar_jax.decoding.prefill import prefill
 from tidar_jax.decoding.state import DecodeState
+from tidar_jax.errors import UsageError
 from tidar_jax.files import read_log, write_log
 from tidar_jax.model import layout as layouts
 from tidar_jax.model.config import BackboneConfig
-from tidar_jax.model.params import Params, init_weights, shortlist_weights
+from tidar_jax.model.host_weights import shortlist_weights
+from tidar_jax.model.params import Params, init_weights
 from tidar_jax.model.transformer import Transformer
+from tidar_jax.training.states import StateRows, StateWriter, keeping_states
 
 ROOT = Path(__file__).parents[1]
 REFERENCES = ROOT / "tests" / "references"
+GGUF = REFERENCES / "gguf"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY = BackboneConfig(
     vocab_size=50, width=32, layers=2, heads=4, kv_heads=2, head_dim=8, mlp_width=48, context_len=64
 )
+
+
+def downloaded(name):
+    """A test of a model that the hub refuses is skipped. The tiny ones cover the same code."""
+    try:
+        return download(name)
+    except UsageError as error:
+        pytest.skip(str(error))
+
+
+def rounded_to_8_bits(x, size):
+    """As the kernels round a token for a quantised matrix with blocks of this size."""
+    blocks = x.reshape(*x.shape[:-1], -1, size)
+    scale = abs(blocks).max(-1, keepdims=True).clip(1e-30) / 127
+    return ((blocks / scale).round() * scale).reshape(x.shape)
 
 
 def require(present, reason):
@@ -55,6 +77,16 @@ def causal_logits(params, tokens):
     """One plain pass, with no cache and no masks."""
     layout = layouts.causal(jnp.zeros(1, jnp.int32), len(tokens))
     return params.logits(params.forward(tokens[None], layout).hidden[0])
+
+
+def assert_equals_transformers(model, name, vocabulary_stride=1):
+    reference = load_file(REFERENCES / f"{name}.safetensors")
+    logits = causal_logits(model.params, reference["prompt"].astype(np.int32))
+    np.testing.assert_allclose(
+        logits[:, ::vocabulary_stride], reference["logits"], atol=1e-3, rtol=0
+    )
+    [completion] = tidar_jax.decode(model, [reference["prompt"]], max_new_tokens=32)
+    assert completion.token_ids == reference["greedy"].tolist()
 
 
 def law(logits, temperature, top_k, top_p):
@@ -88,6 +120,13 @@ def prefilled(params, prompts, settings, plan, capacity):
     return jax.device_put(
         DecodeState.start(params, plan, tokens, lengths, cache, settings, unguided)
     )
+
+
+def state_rows(params, answers, seq_len, path, budget_bytes):
+    model = keeping_states(
+        tidar_jax.Model(params, None, False, "", ""), params.drafting.entry_layer
+    )
+    return StateRows(StateWriter(model, path, budget_bytes), answers, seq_len)
 
 
 def losses(run):

@@ -5,6 +5,7 @@ import errno
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -123,3 +124,13 @@ def check_version(found: Any, supported: int, where: Any) -> None:
 
 def cache_folder() -> Path:
     return platformdirs.user_cache_path("tidar-jax")
+
+
+def can_write(folder: Path) -> bool:
+    """Makes the folder, and tries it: it may be read-only, or its disk full."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+            return file.write(bytes(1 << 16)) == 1 << 16
+    except OSError:
+        return False

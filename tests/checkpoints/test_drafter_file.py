@@ -1,8 +1,12 @@
+import dataclasses
+
 import pytest
 
 import tidar_jax
 from tests.support import REFERENCES
-from tidar_jax.checkpoints import drafter_file
+from tidar_jax.checkpoints import drafter_file, drafters
+from tidar_jax.checkpoints.sources import read_model
+from tidar_jax.text.tokenizer import train_tokenizer
 
 
 def test_a_drafter_loads_by_its_file_or_its_run(joint_run, drafter_run, drafter_model):
@@ -25,3 +29,18 @@ def test_a_drafter_that_is_not_finite_is_refused(drafter_run, tmp_path):
     drafter_file.write(tmp_path / "drafter.safetensors", contents)
     with pytest.raises(ValueError, match="not finite"):
         tidar_jax.load(tmp_path)
+
+
+def test_a_drafter_fits_a_fine_tuned_copy_with_a_notice_but_no_other_tokenizer(
+    drafter_run, joint_run
+):
+    tuned, own = read_model(joint_run), drafter_file.read(drafter_run)
+    tuned.backbone["final_norm"] = tuned.backbone["final_norm"] * 1.01
+    with pytest.warns(UserWarning, match="with other weights than these"):
+        assert drafters.attach(tuned, own).drafter is own.drafter
+    other = dataclasses.replace(tuned, tokenizer=train_tokenizer(["Other words"], 512))
+    with pytest.raises(ValueError, match="another tokenizer"):
+        drafters.attach(other, own)
+    wider = dataclasses.replace(tuned, config=dataclasses.replace(tuned.config, mlp_width=96))
+    with pytest.raises(ValueError, match="other shapes"):
+        drafters.attach(wider, own)

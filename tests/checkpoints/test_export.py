@@ -47,6 +47,7 @@ def test_it_overwrites_nothing_and_a_newer_format_is_refused(tmp_path):
         tidar_jax.load(tmp_path)
 
 
+@pytest.mark.slow
 def test_transformers_gives_the_same_tokens_and_logits(joint_run, joint_model, tmp_path):
     torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
     export(joint_run, tmp_path)

@@ -1,26 +1,21 @@
 import json
 import shutil
+import weakref
 
+import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 import tidar_jax
-from tests.support import REFERENCES, causal_logits
+from tests.support import REFERENCES, assert_equals_transformers
+from tidar_jax.checkpoints import stored
+from tidar_jax.checkpoints.drafters import SHIPPED, SHIPPED_FOLDER, with_shipped_drafter
 from tidar_jax.checkpoints.hf_config import read_config
 from tidar_jax.checkpoints.huggingface import EMBEDDING, READOUT
-from tidar_jax.checkpoints.sources import SHIPPED_DRAFTERS, read_model, with_shipped_drafter
+from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.engine.requests import encode
-
-
-def assert_equals_transformers(model, name, vocabulary_stride=1):
-    reference = load_file(REFERENCES / f"{name}.safetensors")
-    logits = causal_logits(model.params, reference["prompt"].astype(np.int32))
-    np.testing.assert_allclose(
-        logits[:, ::vocabulary_stride], reference["logits"], atol=1e-3, rtol=0
-    )
-    [completion] = tidar_jax.decode(model, [reference["prompt"]], max_new_tokens=32)
-    assert completion.token_ids == reference["greedy"].tolist()
+from tidar_jax.model.rounding import rounded
 
 
 def edited(tmp_path, name, tensors=None, **settings):
@@ -127,7 +122,9 @@ def test_a_missing_folder_is_refused():
 
 
 def test_the_shipped_drafter_is_small_and_drafts_well(smollm2):
-    assert 0 < sum(path.stat().st_size for path in SHIPPED_DRAFTERS.iterdir()) <= 10_000_000
+    sizes = {path.name: path.stat().st_size for path in SHIPPED_FOLDER.glob("*.safetensors")}
+    assert sorted(sizes) == sorted(SHIPPED.values()) and max(sizes.values()) <= 15_000_000
+    assert sizes["smollm2-135m-instruct.safetensors"] <= 10_000_000
     model = tidar_jax.load(smollm2, dtype="float32")
     chat = [[{"role": "user", "content": "Write a Python function that reverses a string."}]]
     [fast] = tidar_jax.decode(model, chat, max_new_tokens=48)
@@ -135,8 +132,26 @@ def test_the_shipped_drafter_is_small_and_drafts_well(smollm2):
     assert fast.token_ids == slow.token_ids and slow.steps > 1.7 * fast.steps
 
 
-def test_the_shipped_drafter_is_for_those_weights_alone(smollm2):
-    stored = read_model(smollm2)
-    assert stored.drafter is None and with_shipped_drafter(stored).drafter
-    stored.backbone["layer_7"]["down"] = stored.backbone["layer_7"]["down"] * 1.01
-    assert with_shipped_drafter(stored).drafter is None
+def test_the_shipped_drafter_is_for_that_backbone_and_its_rounded_copies(smollm2):
+    model = read_model(smollm2)
+    layer = model.backbone["layer_7"]
+    assert model.drafter is None and with_shipped_drafter(model).drafter
+    layer["down"] = rounded(layer["down"], "Q4_K")
+    assert with_shipped_drafter(model).drafter
+    layer["mlp_norm"] = np.asarray(layer["mlp_norm"]) * 1.01
+    assert with_shipped_drafter(model).drafter is None
+
+
+def test_loading_holds_one_tensor_of_the_file_at_a_time(monkeypatch):
+    held, most, mapped = weakref.WeakValueDictionary(), [], stored.mapped
+
+    def watched(*where):
+        held[where] = tensor = mapped(*where)
+        most.append(len(held))
+        return tensor
+
+    monkeypatch.setattr(stored, "mapped", watched)
+    monkeypatch.setenv("TIDAR_THREADS", "1")
+    for dtype in ("float32", "bfloat16"):
+        model = tidar_jax.load(REFERENCES / "llama", dtype=dtype)
+        assert not held and max(most) == 1 and len(most) >= len(jax.tree.leaves(model.params))

@@ -2,13 +2,16 @@
 
 import dataclasses
 import json
+from types import SimpleNamespace
 
 import pytest
 
-from tests.support import REFERENCES, TINY
-from tidar_jax.bench import ceiling
+from tests.support import GGUF, REFERENCES, TINY
+from tidar_jax.bench import ceiling, refill
+from tidar_jax.bench.peers import LLAMA_CPP
 from tidar_jax.cli import bench as command
 from tidar_jax.cli.main import main
+from tidar_jax.engine import batch, costs
 from tidar_jax.files import write_log
 
 
@@ -41,20 +44,30 @@ def test_decode(bench, joint_run, capsys):
     assert "| TiDAR K=3" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_peers_write_the_same_tokens(bench, tmp_path):
     for peer in ("torch", "transformers"):
         pytest.importorskip(peer)
     write_log(tmp_path / "ids.jsonl", [{"prompt": [5, 6, 7, 5, 6]}, {"prompt": [9]}])
     flags = f"--prompts {tmp_path}/ids.jsonl --against transformers prompt-lookup"
     rows = bench(f"peers --model {REFERENCES}/llama {flags} --max-new-tokens 12")["results"]
-    assert [row["mode"] for row in rows] == ["AR", "transformers", "prompt-lookup"]
+    assert [row["mode"] for row in rows] == ["AR", "TiDAR", "transformers", "prompt-lookup"]
     assert {row["identical"] for row in rows} == {"2/2"}
 
 
-def test_slots(bench, joint_run):
-    one, four = bench(f"slots --model {joint_run} --tokens 4 --prefix 8")["results"]
-    assert (one["tokens"], one["times_one_token"], four["tokens"]) == (1, 1, 4)
-    assert min(four[part] for part in ("step", "mlp", "head", "sampling")) > 0
+def test_slots(bench, joint_run, monkeypatch):
+    real = costs.time_passes
+
+    def priced(params, cache, count, passes):
+        """A pass costs a second for the weights, and another for each 4 tokens that it sees."""
+        seen = int(cache.length[0]) + count
+        return real(params, cache, count, passes)[0], 1000.0 + 250 * seen
+
+    monkeypatch.setattr(costs, "time_passes", priced)
+    one, four = bench(f"slots --model {joint_run} --tokens 4 --prefix 7")["results"]
+    assert (one["tokens"], one["step"], four["tokens"], four["step"]) == (1, 3000, 4, 3750)
+    assert four["times_one_token"] == 1.25
+    assert min(four[part] for part in ("mlp", "head", "sampling")) > 0
 
 
 def test_cache(bench, joint_run, monkeypatch):
@@ -81,11 +94,40 @@ def test_train(bench, joint_run):
     assert all(row["tokens/s"] > 0 and row["MFU"] > 0 for row in rows)
 
 
-def test_refill(bench, joint_run):
+def test_refill(bench, joint_run, monkeypatch):
+    """On a clock that counts steps, a speed is the mean number of busy rows."""
+    steps, real = [], batch.advance_on_device
+
+    def counted(*arguments):
+        *_, emitted = result = real(*arguments)
+        steps.append(int(emitted.count.any(1).sum()))
+        return result
+
+    monkeypatch.setattr(batch, "advance_on_device", counted)
+    monkeypatch.setattr(refill, "time", SimpleNamespace(perf_counter=lambda: sum(steps)))
     flags = "--rows 2 --rounds 1 --mode ar --max-new-tokens 20"
     fixed, refilling = bench(f"refill --model {joint_run} PROMPTS {flags}")["results"]
-    assert fixed["speed-up"] == 1
-    assert refilling["speed-up"] == pytest.approx(refilling["tokens/s"] / fixed["tokens/s"])
+    assert 1 < fixed["tokens/s"] < refilling["tokens/s"] <= 2
+    assert 1.05 < refilling["speed-up"] < 2
+
+
+def test_quantize(bench, joint_run, smoke_run):
+    rows = bench(f"quantize --model {joint_run} PROMPTS --against {smoke_run}")["results"]
+    original, int8, int4, another = (row["KL"] for row in rows)
+    assert original == 0 < int8 < int4 < 0.05 < another
+    assert rows[0]["MB"] > rows[1]["MB"] > rows[2]["MB"]
+
+
+@pytest.mark.slow
+def test_llama_cpp_writes_our_tokens_with_and_without_drafts(bench, tmp_path):
+    pytest.importorskip("llama_cpp")
+    write_log(tmp_path / "ids.jsonl", [{"prompt": [5, 6, 7, 5, 6]}, {"prompt": [9]}])
+    model = GGUF / "qwen3.gguf"
+    flags = f"--prompts {tmp_path}/ids.jsonl --against {' '.join(LLAMA_CPP)} --draft-model {model}"
+    report = bench(f"peers --model {model} {flags} --max-new-tokens 12")
+    assert [row["mode"] for row in report["results"]] == ["AR", "TiDAR", *LLAMA_CPP]
+    assert {row["identical"] for row in report["results"]} == {"2/2"}
+    assert report["agreement"][0]["same_next_token"] == "100.0%"
 
 
 def test_diffusion(bench, smoke_run):

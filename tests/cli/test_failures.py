@@ -9,13 +9,16 @@ import socket
 import subprocess
 import sys
 import threading
+from unittest.mock import Mock
 
 import jax
 import pytest
 
 from tests.support import ROOT, assert_same_run, cut_back
+from tidar_jax import files
 from tidar_jax.cli import flags
 from tidar_jax.cli.main import main
+from tidar_jax.engine import runtime
 from tidar_jax.files import read_log
 
 STORED = ROOT / "tests" / "formats" / "v1"
@@ -104,10 +107,11 @@ def test_no_room_for_a_checkpoint(smoke_run, tmp_path):
     assert_same_run(run, smoke_run)
 
 
-def test_no_room_for_an_export(tmp_path, capsys):
+@pytest.mark.parametrize("name", ["out", "out.gguf"])
+def test_no_room_for_an_export(name, tmp_path, capsys):
     with room_for(10_000):
-        line = refusal(capsys, "export", STORED / "export", tmp_path / "out")
-    assert f"cannot write {tmp_path / 'out'}" in line and not list(tmp_path.iterdir())
+        line = refusal(capsys, "export", STORED / "export", tmp_path / name)
+    assert f"cannot write {tmp_path / name}" in line and not list(tmp_path.iterdir())
 
 
 def test_no_room_for_a_batch_s_rows(smoke_run, tmp_path, capsys):
@@ -142,3 +146,18 @@ def test_an_absurd_size_in_a_config(flag, cause, tmp_path, capsys):
 def test_a_device_with_no_memory_left(monkeypatch, capsys):
     monkeypatch.setattr(flags, "load", lambda *_, **__: jax.numpy.ones(1 << 48).block_until_ready())
     assert "out of memory" in refusal(capsys, "serve", "--model", "huge", "--prompt", "a")
+
+
+def test_a_cache_folder_that_cannot_be_written_fails_no_request(tmp_path, monkeypatch):
+    settings = {}
+    monkeypatch.setattr(runtime, "jax", Mock(**{"config.jax_compilation_cache_dir": None}))
+    monkeypatch.delenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS")
+    runtime.jax.config.update = settings.__setitem__
+    monkeypatch.setattr(files, "cache_folder", lambda: tmp_path / "cache")
+    (tmp_path / "cache").touch()  # no folder can be made there, even by root
+    runtime.keep_compilations()
+    assert not settings
+    (tmp_path / "cache").unlink()
+    with room_for(1000):
+        runtime.keep_compilations()
+    assert list(settings.values()) == [str(tmp_path / "cache/xla"), float("inf")]  # it only reads

@@ -74,7 +74,7 @@ def numbered(first, count):
     return [{"n": np.array(first + number)} for number in range(count)]
 
 
-@pytest.mark.parametrize("size", [1, 5, 30])
+@pytest.mark.parametrize("size", [1, 5, 13])
 def test_each_epoch_has_every_row_and_any_batch_can_be_the_first(size):
     def take(first, own=range(size)):
         starts = range(first * size, 25 * size, size)

@@ -6,7 +6,7 @@ import numpy as np
 
 from tests.support import prefilled, random_params
 from tidar_jax import Settings
-from tidar_jax.decoding.copying import LONGEST_MATCH, continuation, extended, matches
+from tidar_jax.decoding.copying import LONGEST_MATCH, continuation, copied_tokens, extended, matches
 from tidar_jax.decoding.drafting import chain
 from tidar_jax.decoding.state import Plan
 from tidar_jax.model.config import DrafterConfig
@@ -34,6 +34,12 @@ def test_extending_matches_equals_matching_the_longer_text():
     texts, lengths = jnp.array(np.random.default_rng(0).integers(0, 2, (50, 60))), jnp.full(50, 40)
     longer = extended(texts, matches(texts, lengths)[:, None], texts[:, 40, None])
     np.testing.assert_array_equal(longer[:, 0], matches(texts, lengths + 1))
+
+
+def test_copying_alone_repeats_what_followed_the_best_match():
+    texts = jnp.array([[5, 1, 2, 7, 8, 9, 2, 1, 2], [9, 9, 4, 3, 4, 3, 4, 0, 0], list(range(9))])
+    tokens, found = copied_tokens(texts, jnp.array([9, 7, 9]), 4)
+    assert tokens[:2].tolist() == [[7, 8, 9, 2], [3, 4, 3, 4]] and found.tolist() == [1, 1, 0]
 
 
 def test_a_long_enough_match_replaces_the_masks_drafts():

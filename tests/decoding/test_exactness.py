@@ -15,6 +15,7 @@ from tidar_jax.decoding.state import Plan
 from tidar_jax.model.rounding import MASK_LAYERS
 
 ROWS, NEW_TOKENS = 32, 60
+DRAFT_LENS = [2, 3, 8, *(pytest.param(size, marks=pytest.mark.slow) for size in range(4, 8))]
 SAMPLING = {"greedy": {}, "sampled": {"temperature": 0.8, "top_k": 40, "top_p": 0.98}}
 
 
@@ -51,7 +52,7 @@ def test_ar_equals_a_slow_pass_with_no_cache(joint_model):
     assert replies != ar_alone(joint_model, "sampled")
 
 
-@pytest.mark.parametrize("draft_len", range(2, 9))
+@pytest.mark.parametrize("draft_len", DRAFT_LENS)
 def test_tidar_equals_ar_in_a_ragged_batch_at_every_acceptance_count(model, draft_len):
     rng = np.random.default_rng(0)
     for sampling in SAMPLING:
@@ -70,7 +71,7 @@ def test_tidar_equals_ar_in_a_ragged_batch_at_every_acceptance_count(model, draf
 
 
 def test_any_tree_that_holds_ars_tokens_on_one_branch_gains_just_those(drafter_model):
-    rng, size, replies = np.random.default_rng(0), 7, ar_alone(drafter_model, "sampled")
+    rng, size, replies = np.random.default_rng(0), 8, ar_alone(drafter_model, "sampled")
     state, seen = started(drafter_model, size, "sampled", "tree"), set()
     while np.asarray(state.active).any():
         parents = rng.integers(0, np.arange(1, size), (ROWS, size - 1), np.int32)
@@ -95,7 +96,7 @@ def test_the_linear_layout_makes_the_quadratic_ones_drafts(model):
     quadratic, linear = (
         advance(
             model.params.replace(weights=unrounded),
-            started(model, 4, "sampled", layout),
+            started(model, 3, "sampled", layout),
             NEW_TOKENS,
         )
         for layout in ("quadratic", "linear")
@@ -105,10 +106,12 @@ def test_the_linear_layout_makes_the_quadratic_ones_drafts(model):
     np.testing.assert_array_equal(linear[0].steps, passes * quadratic[0].steps)
 
 
-@pytest.mark.parametrize("draft_len", range(2, 9))
+@pytest.mark.parametrize("draft_len", DRAFT_LENS)
 def test_tidar_equals_ar_alone(request, draft_len):
     model = request.getfixturevalue("joint_model" if draft_len % 2 else "drafter_model")
-    layout = ["quadratic", "linear", "tree"][draft_len % 3]
+    layout = {2: "linear", 3: "quadratic", 4: "linear", 5: "tree", 6: "quadratic"}.get(
+        draft_len, "tree"
+    )
     for sampling, options in SAMPLING.items():
         options = options | {"draft_len": draft_len, "layout": layout, "max_new_tokens": NEW_TOKENS}
         for row, prompt in enumerate(story_prompts(model, ROWS)):
@@ -131,8 +134,8 @@ def test_garbage_in_every_invalid_slot_changes_nothing(
         layers = jax.tree.map(lambda half: jnp.where(invalid, garbage, half), state.cache.layers)
         return state.replace(cache=state.cache.replace(layers=layers))
 
-    clean, _ = advance(model.params, started(model, 7, "sampled", "tree"), NEW_TOKENS)
-    state = started(model, 7, "sampled", "tree")
+    clean, _ = advance(model.params, started(model, 8, "sampled", "tree"), NEW_TOKENS)
+    state = started(model, 8, "sampled", "tree")
     while state.active.any():
         state, _ = advance(model.params, spoil(state), 1)
     assert each_reply(state, state.tokens) == ar_alone(drafter_model, "sampled")

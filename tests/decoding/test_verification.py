@@ -11,7 +11,7 @@ from scipy import special, stats
 from tests.support import TINY, causal_logits, law, random_params
 from tidar_jax import Settings, decode_tokens
 from tidar_jax.decoding import verification
-from tidar_jax.model.config import DrafterConfig
+from tidar_jax.model.config import COPYING_ALONE, DrafterConfig
 
 VOCABULARY, ROWS = 6, 4000
 PROMPT, NEGATIVE = [1, 2, 3, 1, 4, 1], [5, 0]
@@ -41,7 +41,7 @@ def exact_law(params, filters, scale):
     return np.array([np.prod([after(reply[:i])[reply[i]] for i in range(3)]) for reply in REPLIES])
 
 
-def fit(params, filters, *, rejection, scale=None, rows=ROWS):
+def fit(params, filters, *, rejection, scale=None, rows=ROWS, **plan):
     """The p-value of the decoded replies under the exact law."""
     temperature, top_k, top_p = filters
     settings = Settings.create(
@@ -49,7 +49,7 @@ def fit(params, filters, *, rejection, scale=None, rows=ROWS):
     )
     prompts, negative = ((np.tile(t, (rows, 1)), np.full(rows, len(t))) for t in (PROMPT, NEGATIVE))
     guided = {"guidance_scale": scale, "negative_prompt": negative} if scale else {}
-    replies, _, steps = decode_tokens(params, *prompts, settings, output_len=3, **guided)
+    replies, _, steps = decode_tokens(params, *prompts, settings, output_len=3, **guided, **plan)
     assert 0.1 < np.mean(np.asarray(steps) == 1) < 0.9  # drafts both stand and fall
 
     seen = np.bincount(np.ravel_multi_index(replies.T, [VOCABULARY] * 3), minlength=len(REPLIES))
@@ -62,8 +62,15 @@ def fit(params, filters, *, rejection, scale=None, rows=ROWS):
 
 
 @pytest.mark.parametrize("rejection", [False, True])
-@pytest.mark.parametrize("filters", FILTERS)
-@pytest.mark.parametrize("scale", [None, 1.5])
+@pytest.mark.parametrize(
+    ("filters", "scale"),
+    [
+        (FILTERS[0], None),
+        (FILTERS[1], 1.5),
+        pytest.param(FILTERS[0], 1.5, marks=pytest.mark.slow),
+        pytest.param(FILTERS[1], None, marks=pytest.mark.slow),
+    ],
+)
 def test_three_tokens_follow_the_exact_joint_law(params, filters, rejection, scale):
     assert fit(params, filters, rejection=rejection, scale=scale) > 1e-3
 
@@ -72,3 +79,8 @@ def test_that_test_fails_if_the_residual_is_p(params, monkeypatch):
     monkeypatch.setattr(verification, "residual", lambda p, q: p)
     for filters in FILTERS:  # with a batch size of its own, so that it is traced afresh
         assert fit(params, filters, rejection=True, rows=ROWS + 1) < 1e-6
+
+
+def test_rejection_keeps_the_law_where_the_drafts_are_copies_alone():
+    params = random_params(COPYING_ALONE, dataclasses.replace(TINY, vocab_size=VOCABULARY))
+    assert fit(params, FILTERS[0], rejection=True, draft_len=3) > 1e-3

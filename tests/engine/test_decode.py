@@ -1,3 +1,4 @@
+import functools
 import inspect
 
 import numpy as np
@@ -6,7 +7,7 @@ import pytest
 import tidar_jax
 from tests.support import REFERENCES, story_prompts, traces
 from tidar_jax import Settings, decode, decode_tokens
-from tidar_jax.engine import runtime
+from tidar_jax.engine import planning, runtime
 from tidar_jax.engine.batch import Batch
 from tidar_jax.errors import UsageError
 
@@ -34,6 +35,7 @@ def test_many_prompts_share_a_few_rows_and_give_what_they_give_alone(joint_model
 
 
 def test_settings_and_lengths_within_a_bucket_do_not_recompile(joint_model):
+    joint_model = joint_model.with_config(end_tokens=(0, 511))  # no other test has compiled this
     with traces() as first:
         decode(joint_model, ["One", "Two"], max_new_tokens=3, draft_len=2)
     with traces() as later:
@@ -61,14 +63,24 @@ def test_forms_of_prompt(joint_model):
     assert decode(joint_model, []) == []
 
 
-def test_an_untrained_model_warns_and_is_still_exact():
-    model = tidar_jax.load(REFERENCES / "qwen2", dtype="float32")
-    [ar] = decode(model, [[1, 2, 3]], max_new_tokens=20)
-    with pytest.warns(UserWarning, match="not trained to draft"):
-        [tidar] = decode(model, [[1, 2, 3]], max_new_tokens=20, mode="tidar")
-    with pytest.warns(UserWarning, match="not trained to draft"):
-        assert decode(model, [[1, 2, 3]], max_new_tokens=20, draft_len=2) == [tidar]
-    assert tidar.token_ids == ar.token_ids and (ar.steps, ar.text) == (19, "")
+def test_an_untrained_model_copies_by_default_and_says_once_how_to_teach_it(monkeypatch):
+    model, said = tidar_jax.load(REFERENCES / "qwen2", dtype="float32"), []
+    monkeypatch.setattr(planning, "_say_once", functools.cache(said.append))
+    [ar] = decode(model, [[1, 2, 3]], max_new_tokens=60, mode="ar")
+    assert (ar.steps, ar.text, said, model.can_draft) == (59, "", [], False)
+    for _ in range(2):
+        [default] = decode(model, [[1, 2, 3]], max_new_tokens=60)
+        assert default.token_ids == ar.token_ids and default.steps < 50
+    assert len(said) == 1 and "tidar train --config drafter" in said[0]
+    for asked in (
+        {"mode": "tidar"},
+        {"draft_len": 3, "layout": "tree"},
+        {"draft_len": 3, "layout": "quadratic"},
+    ):
+        with pytest.warns(UserWarning, match="not trained to draft"):
+            assert (
+                decode(model, [[1, 2, 3]], max_new_tokens=60, **asked)[0].token_ids == ar.token_ids
+            )
     with pytest.raises(ValueError, match="no tokenizer"):
         decode(model, "text")
 

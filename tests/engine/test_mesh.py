@@ -6,11 +6,14 @@ import subprocess
 import sys
 
 import jax
+import numpy as np
 import pytest
 
 import tidar_jax
 from tests.support import ROOT, story_prompts, traces
+from tidar_jax.model.params import Params
 
+MESH = {"fsdp": 2, "tensor": 2}
 OPTIONS = [
     {"draft_len": 3, "layout": "quadratic"},
     {"draft_len": 4, "layout": "tree", "temperature": 0.8, "top_p": 0.9, "guidance_scale": 1.5},
@@ -24,7 +27,7 @@ def replies(model):
     return [[reply.token_ids, reply.steps] for reply in batch]
 
 
-@pytest.mark.parametrize("recipe", ["joint", "drafter"])
+@pytest.mark.parametrize("recipe", [pytest.param("joint", marks=pytest.mark.slow), "drafter"])
 def test_four_devices_give_the_tokens_of_one(recipe, request):
     run, model = (request.getfixturevalue(f"{recipe}_{name}") for name in ("run", "model"))
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
@@ -33,16 +36,24 @@ def test_four_devices_give_the_tokens_of_one(recipe, request):
     assert report["replies"] == replies(model)
     assert report["gate shard"] == [64, 32] and report["kv heads a device"] == 1
     assert report["compiled again"] == 0
+    assert report["quantised gate shard"] == [64, 1, 8]
+    assert report["quantised error"] < 0.02
 
 
 if __name__ == "__main__":
-    model = tidar_jax.load(sys.argv[1], dtype="float32", mesh={"fsdp": 2, "tensor": 2})
+    model = tidar_jax.load(sys.argv[1], dtype="float32", mesh=MESH)
     first = replies(model)
     with traces() as compiled:
         assert replies(model) == first
     gate = model.params.weights["backbone"]["layer_0"]["gate"]
     keys = jax.tree.leaves(model.prefixes.kept[0].layers)[0]
+    rounded = tidar_jax.load(sys.argv[1], dtype="float32", mesh=MESH, quantize="int8").params
+    words = rounded.weights["backbone"]["layer_0"]["gate"].words
+    states = np.random.default_rng(0).normal(size=(2, 64)).astype("f4")
+    ours, exact = (jax.jit(Params.logits)(params, states) for params in (rounded, model.params))
     report = {
+        "quantised gate shard": words.addressable_shards[0].data.shape,
+        "quantised error": float(np.std(ours - exact) / np.std(exact)),
         "replies": first,
         "gate shard": gate.addressable_shards[0].data.shape,
         "kv heads a device": keys.addressable_shards[0].data.shape[2],

@@ -1,11 +1,15 @@
 import dataclasses
+import sys
+from unittest.mock import Mock
 
 import pytest
 
+from tidar_jax import stream
 from tidar_jax.decoding.state import Plan
 from tidar_jax.engine import costs
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.planning import ADAPTING, AR, UNSEEN, choice_for, tokens_a_step
+from tidar_jax.errors import UsageError
 
 NO_FREE_SLOTS, MANY_FREE_SLOTS = [10, 30, 80, 240], [10, 10, 10, 10.1]
 
@@ -56,13 +60,35 @@ def test_expected_tokens(drafter_model):
     assert tokens_a_step(copying, Plan(2)) == 1.625
 
 
-def test_step_costs_are_measured_once_and_kept(joint_model, step_costs, tmp_path, monkeypatch):
-    monkeypatch.setattr("tidar_jax.files.cache_folder", lambda: tmp_path)
+@pytest.fixture
+def unmeasured(step_costs, tmp_path, monkeypatch):
+    monkeypatch.setattr("tidar_jax.files.cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr(costs, "measured", step_costs)
     monkeypatch.setattr(costs, "_counts", lambda: (1, 4))
     monkeypatch.setattr(costs, "_known", {})
-    first = step_costs(joint_model.params)
+
+
+@pytest.mark.usefixtures("unmeasured")
+def test_step_costs_are_measured_once_and_kept(joint_model, tmp_path, monkeypatch):
+    costs.measure_once(joint_model.params)
+    first = costs.measured(joint_model.params)
     assert len(first) == 2 and first[0] > 0
     monkeypatch.setattr(costs, "_known", {})
-    monkeypatch.setattr(costs, "_measure", lambda _: [1.0, 2.0])
-    assert step_costs(joint_model.with_config(context_len=9).params) == first
-    assert step_costs(joint_model.with_config(layers=1).params) == [1.0, 2.0]
+    assert costs.measured(joint_model.with_config(context_len=9).params) == first
+    assert costs.measured(joint_model.with_config(layers=1).params) is None
+    monkeypatch.setattr(costs, "_known", {})
+    [kept] = tmp_path.rglob("*.json")
+    kept.write_text('{"ms": [1]}')
+    assert costs.measured(joint_model.params) is None
+
+
+@pytest.mark.usefixtures("unmeasured")
+def test_no_token_waits_for_them_and_no_room_for_them_is_no_error(joint_model, monkeypatch):
+    events, model = [], dataclasses.replace(joint_model)
+    monkeypatch.setattr(costs, "_measure", lambda _: events.append("measured") or [1.0, 2.0])
+    monkeypatch.setattr("tidar_jax.files.write_json", Mock(side_effect=UsageError("No space")))
+    monkeypatch.setattr(sys.modules["tidar_jax.engine.decode"], "TOKENS_WORTH_MEASURING", 5)
+    for length in (4, 5, 5):
+        for chunk in stream(model, "One day", max_new_tokens=length):
+            events += ["token"] * len(chunk.token_ids)
+    assert events == ["token"] * 9 + ["measured"] + ["token"] * 5

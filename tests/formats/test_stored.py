@@ -12,7 +12,7 @@ import safetensors.numpy
 import tidar_jax
 from tidar_jax import files
 from tidar_jax.bench import report
-from tidar_jax.checkpoints.stored import read_safetensors
+from tidar_jax.checkpoints.stored import open_safetensors
 from tidar_jax.cli.main import main
 from tidar_jax.data import prepared
 from tidar_jax.data.packing import COLUMNS
@@ -84,7 +84,7 @@ def test_newer_prepared_data_is_refused():
 
 def make_newer(path):
     if path.suffix == ".safetensors":
-        tensors, metadata = read_safetensors(path)
+        tensors, metadata = safetensors.numpy.load_file(path), open_safetensors(path)[1]
         description = json.dumps({"format_version": 99, "all else": "may change"})
         safetensors.numpy.save_file(tensors, path, metadata | {"drafter": description})
     else:

@@ -1,15 +1,22 @@
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.support import TINY, random_params
+from tests.support import TINY, random_params, rounded_to_8_bits
 from tidar_jax.decoding.step import run_block
+from tidar_jax.kernels import native
+from tidar_jax.kernels.matmul import project
+from tidar_jax.kernels.quantized import BLOCK_FORMATS
+from tidar_jax.model import layer
 from tidar_jax.model import layout as layouts
 from tidar_jax.model.config import DrafterConfig
-from tidar_jax.model.params import Params, for_decoding
+from tidar_jax.model.params import Params
+from tidar_jax.model.placing import for_decoding
+from tidar_jax.model.rounding import quantized
 
 pytestmark = pytest.mark.usefixtures("each_kernel_build")
 DRAFTING = DrafterConfig(draft_len=3, shift=1, entry_layer=1, adapter_rank=5)
@@ -17,11 +24,22 @@ VARIANTS = {
     "llama": {"head_dim": 64, "heads": 6},
     "qwen2": {"head_dim": 24, "width": 44, "mlp_width": 50, "biases": ("query", "value", "down")},
     "qwen3": {"head_dim": 80, "heads": 2, "query_key_norm": True},
+    "many KV heads": {"head_dim": 16, "heads": 19, "kv_heads": 19},
     "too narrow for the kernel": {"head_dim": 12},
 }
-forward = jax.jit(Params.forward)
 
 
+@functools.cache
+def _forward_on(instruction_set):
+    return jax.jit(lambda *arguments: Params.forward(*arguments))
+
+
+def forward(params, *arguments):
+    """A traced kernel keeps its instruction set, so each set needs a function of its own."""
+    return _forward_on(params.module.cpu_kernels and native.instruction_set())(params, *arguments)
+
+
+@functools.cache
 def twins(**changes):
     plain = random_params(DRAFTING, dataclasses.replace(TINY, **changes))
     return plain, for_decoding(plain.module.clone(cpu_kernels=True), jax.device_get(plain.weights))
@@ -29,7 +47,9 @@ def twins(**changes):
 
 def filled(params, lengths, capacity=70):
     rng, cache = np.random.default_rng(0), params.empty_cache(len(lengths), capacity)
-    layers = jax.tree.map(lambda half: jnp.asarray(rng.normal(size=half.shape), "f4"), cache.layers)
+    layers = jax.tree.map(
+        lambda half: jnp.asarray(rng.normal(size=half.shape).astype(half.dtype)), cache.layers
+    )
     return cache.replace(layers=layers, length=jnp.array(lengths))
 
 
@@ -69,7 +89,39 @@ def test_a_token_gets_the_same_bits_in_ar_and_among_drafts_and_masks():
 
 
 def test_masks_alone_on_rounded_layers_are_close_to_their_plain_twin():
-    plain, fast = twins(**VARIANTS["qwen2"])
-    origin = jnp.asarray(np.random.default_rng(0).normal(size=(2, 44)), "f4")
+    plain, fast = twins(mlp_width=64, biases=("query", "down"))
+    origin = jnp.asarray(np.random.default_rng(0).normal(size=(2, 32)), "f4")
     block = jax.jit(lambda params: run_block(params, filled(plain, [9, 37]), origin, 2)[0])
     assert 1e-4 < np.abs(block(fast) - block(plain)).mean() < 0.02
+
+
+@pytest.fixture(scope="module")
+def quantised_twins():
+    """The plain one rounds its tokens as the kernel does. It returns a step's results too."""
+    config = dataclasses.replace(TINY, width=256, mlp_width=96, heads=16, kv_heads=8, head_dim=16)
+    params = random_params(DRAFTING, config)
+    weights = jax.tree.map(lambda w: np.asarray(w) / (1 if w.ndim == 1 else 4), params.weights)
+    weights["backbone"] = quantized(weights["backbone"], config, "int4")
+    module = params.module.clone(half_cache=True)
+    plain, fast = (for_decoding(module.clone(cpu_kernels=own), weights) for own in (False, True))
+
+    def rounding(x, matrices):
+        sizes = [BLOCK_FORMATS[m.format].weights if hasattr(m, "words") else 0 for m in matrices]
+        pairs = zip(sizes, matrices, strict=True)
+        return [project(rounded_to_8_bits(x, size) if size else x, [m])[0] for size, m in pairs]
+
+    cache = filled(plain, [0, 37])
+    step = (jnp.arange(18).reshape(2, 9), layouts.quadratic(cache.length, 3, 2), cache)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(layer, "project", rounding)
+        return fast, step, jax.jit(lambda params: params.forward(*step))(plain)
+
+
+def test_a_quantised_step_with_a_float16_cache_equals_its_plain_twin(quantised_twins):
+    fast, step, expected = quantised_twins
+    ours = jax.jit(lambda params: params.forward(*step))(fast)
+    assert ours.cache.layers[0].keys.dtype == np.float16
+    # A sum's last bit now and then flips a rounding. Not rounding at all would differ by 1e-2.
+    assert np.median(np.abs(ours.hidden - expected.hidden)) < 1e-3
+    np.testing.assert_allclose(ours.hidden, expected.hidden, atol=0.1)
+    assert np.mean(ours.cache.layers[0].values == expected.cache.layers[0].values) > 0.99

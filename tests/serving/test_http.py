@@ -219,7 +219,8 @@ def test_a_full_queue_is_refused_until_its_client_hangs_up(server, stream):
     assert server.client.completions.create(model=NAME, prompt="One").choices[0].text
 
 
-def test_a_thousand_requests_from_32_clients_of_which_a_tenth_hang_up(server, model):
+@pytest.mark.parametrize("count", [100, pytest.param(1000, marks=pytest.mark.slow)])
+def test_many_requests_from_32_clients_of_which_a_tenth_hang_up(server, model, count):
     prompts, sampling = story_prompts(model, 50), {"temperature": 0.8, "top_k": 20}
     expected = decode(model, prompts, mode="ar", max_new_tokens=12, seed=0, **sampling)
 
@@ -236,13 +237,13 @@ def test_a_thousand_requests_from_32_clients_of_which_a_tenth_hang_up(server, mo
 
     memory = []
     with concurrent.futures.ThreadPoolExecutor(32) as clients:
-        for indices in (range(300), range(300, 1000)):
+        for indices in (range(3 * count // 10), range(3 * count // 10, count)):
             list(clients.map(visit, indices))
             server.wait_until(server.idle)
             metrics = server.metrics()
             memory.append(metrics.get("process_resident_memory_bytes", 1))  # Linux reports it
-    assert memory[1] < 1.03 * memory[0]
-    assert metrics["tidar_replies_total cancelled"] >= 50
+    assert memory[1] < (1.03 if count == 1000 else 1.2) * memory[0]
+    assert metrics["tidar_replies_total cancelled"] >= count // 20
     full = server.client.completions.create(model=NAME, prompt="One", n=64, max_tokens=1)
     assert len(full.choices) == 64  # so no place in the queue has leaked
 

@@ -1,17 +1,20 @@
+import dataclasses
 import json
 import shutil
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import tidar_jax
-from tests.support import REFERENCES, random_params
+from tests.support import REFERENCES, random_params, state_rows
+from tidar_jax.engine.job import Job
 from tidar_jax.errors import UsageError
 from tidar_jax.files import read_log, write_log
 from tidar_jax.model.config import DrafterConfig
 from tidar_jax.training import states
 from tidar_jax.training.answers import Answer, read_prompt_file, write_answers
-from tidar_jax.training.config import DataSection
+from tidar_jax.training.config import AnswersSection, DataSection
 from tidar_jax.training.config_file import read_config
 from tidar_jax.training.train import train
 
@@ -26,11 +29,11 @@ def test_the_answers_are_the_backbones_own_and_the_drafter_learns_them(drafter_r
 
 
 def test_answering_its_own_prompts_goes_on_after_a_kill(drafter_config, joint_model, tmp_path):
-    whole = write_answers(joint_model, None, drafter_config, tmp_path / "a", "ours")
+    whole = write_answers(joint_model, None, drafter_config, tmp_path / "a")
     assert len({tuple(answer.tokens[: answer.prompt_len]) for answer in whole}) > 24
     lines = (tmp_path / "a").read_text().splitlines(keepends=True)
     (tmp_path / "b").write_text("".join(lines[:8]) + lines[8][:20])
-    resumed = write_answers(joint_model, None, drafter_config, tmp_path / "b", "ours")
+    resumed = write_answers(joint_model, None, drafter_config, tmp_path / "b")
     assert [a.tokens.tolist() for a in resumed] == [a.tokens.tolist() for a in whole]
     assert len(read_log(tmp_path / "b")) == 32
 
@@ -38,7 +41,7 @@ def test_answering_its_own_prompts_goes_on_after_a_kill(drafter_config, joint_mo
 def test_a_share_of_the_answers_is_sampled(drafter_config, joint_model, tmp_path):
     answers = drafter_config.answers.model_copy(update={"temperature": 3, "sampled_share": 0.25})
     config, prompts = drafter_config.model_copy(update={"answers": answers}), [[5, 6]] * 8
-    written = write_answers(joint_model, prompts, config, tmp_path / "answers", "ours")
+    written = write_answers(joint_model, prompts, config, tmp_path / "answers")
     same = [answer.tokens.tolist() == written[0].tokens.tolist() for answer in written]
     assert same == [True, True, True, False] * 2
 
@@ -51,7 +54,7 @@ def test_a_drafter_keeps_its_acceptance(drafter_run, drafter_model):
 def test_a_further_stage_costs_only_the_drafters_work(drafter_run, tmp_path, monkeypatch):
     run = shutil.copytree(drafter_run, tmp_path / "run")
     (run / "drafter.safetensors").unlink()
-    monkeypatch.setattr(states, "_read_chunk", None)
+    monkeypatch.setattr(states, "states_of", None)
     monkeypatch.setattr("tidar_jax.training.answers.as_finished", None)
     train(read_config(run / "config.yaml"), run)
     trained = (drafter_run / "drafter.safetensors").read_bytes()
@@ -86,10 +89,11 @@ def test_answers_that_end_at_once_get_a_warning(drafter_config, joint_model, tmp
     monkeypatch.setattr(f"{write_answers.__module__}.log.warning", lambda *a: said.append(a[1:3]))
     for replies in ([[5, 6], [5, 6]], [[0], [5, 6]]):
         rows = [
-            {"index": i, "prompt": [7], "reply": r, "backbone": "b"} for i, r in enumerate(replies)
+            {"index": i, "prompt": [7], "reply": r, "backbone": joint_model.fingerprint[:16]}
+            for i, r in enumerate(replies)
         ]
         write_log(tmp_path / "answers.jsonl", rows)
-        write_answers(joint_model, [[7], [7]], drafter_config, tmp_path / "answers.jsonl", "b")
+        write_answers(joint_model, [[7], [7]], drafter_config, tmp_path / "answers.jsonl")
     assert said == [(1, 2)]
 
 
@@ -97,26 +101,53 @@ def test_answers_to_other_prompts_or_by_other_weights_are_refused(
     drafter_run, drafter_config, joint_model, tmp_path
 ):
     answers = shutil.copy(drafter_run / "answers.jsonl", tmp_path / "answers.jsonl")
-    backbone = read_log(answers)[0]["backbone"]
     with pytest.raises(UsageError, match="prompt 1 is not the one answered"):
-        write_answers(joint_model, [[7, 7]], drafter_config, answers, backbone)
+        write_answers(joint_model, [[7, 7]], drafter_config, answers)
     with pytest.raises(UsageError, match=r"the weights of .* have changed"):
-        write_answers(joint_model, None, drafter_config, answers, backbone[::-1])
+        write_answers(
+            dataclasses.replace(joint_model, fingerprint="other"), None, drafter_config, answers
+        )
 
 
 def test_states_stay_within_the_budget_and_are_reused(tmp_path, monkeypatch):
     params = random_params(DrafterConfig(3, 1, entry_layer=1))
     answers = [Answer(np.arange(start, start + 10, dtype=np.int32), 3) for start in range(3)]
-    all_kept = states.StateRows(params, answers, 16, tmp_path / "all.npy", 10**6)
-    one_kept = states.StateRows(params, answers, 16, tmp_path / "one.npy", 3000)
+    all_kept = state_rows(params, answers, 16, tmp_path / "all.npy", 10**6)
+    one_kept = state_rows(params, answers, 16, tmp_path / "one.npy", 3000)
     assert one_kept.kept == 1 and (tmp_path / "one.npy").stat().st_size <= 3000
     np.testing.assert_equal(one_kept[2], all_kept[2])
-    none_kept = states.StateRows(params, answers, 16, tmp_path / "none.npy", 0)
+    none_kept = state_rows(params, answers, 16, tmp_path / "none.npy", 0)
     np.testing.assert_equal(none_kept[0], all_kept[0])
 
-    monkeypatch.setattr(states, "_read_chunk", None)
-    reopened = states.StateRows(params, answers, 16, tmp_path / "all.npy", 10**6)
+    monkeypatch.setattr(states, "states_of", None)
+    reopened = state_rows(params, answers, 16, tmp_path / "all.npy", 10**6)
     np.testing.assert_equal(reopened[2], all_kept[2])
+
+
+def test_the_states_come_from_the_pass_that_wrote_the_answers(
+    drafter_config, joint_run, tmp_path, monkeypatch
+):
+    answers = {"count": 2, "max_new_tokens": 40, "quantize": "int8"}
+    config = drafter_config.model_copy(update={"answers": AnswersSection(**answers)})
+    prefilled, prefill = [], Job.prefill
+
+    def counted(job, max_chunks):
+        prefilled.append(prefill(job, max_chunks))
+        return prefilled[-1]
+
+    monkeypatch.setattr(Job, "prefill", counted)
+    train(config, tmp_path, prepare_only=True)
+    rows = read_log(tmp_path / "answers.jsonl")
+    assert sum(read for read, _ in prefilled) <= sum(len(row["prompt"]) for row in rows)
+    taken = np.load(tmp_path / "states.npy")
+    assert taken.any() and not (tmp_path / "states.waiting").exists()
+
+    (tmp_path / "states.npy").unlink()
+    train(config, tmp_path, prepare_only=True)
+    again = np.load(tmp_path / "states.npy")
+    np.testing.assert_allclose(
+        *(x.view(jnp.bfloat16).astype("f4") for x in (taken, again)), atol=0.02, rtol=0.02
+    )
 
 
 def test_a_full_depth_drafter_for_a_folder_with_no_tokenizer(tmp_path):

@@ -8,6 +8,7 @@ from tidar_jax.training.dry_run import dry_run
 from tidar_jax.training.sweep_config import read_sweep
 
 NAMES = sorted(str(path.relative_to(SHIPPED).with_suffix("")) for path in SHIPPED.rglob("*.yaml"))
+QUICK = ("smollm/sweep", "drafter_quick")
 
 
 @pytest.fixture(scope="module")
@@ -20,6 +21,14 @@ def no_weights(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", NAMES)
+def test_every_shipped_config_is_valid(name):
+    read = read_sweep if "sweep" in read_values(name) else read_config
+    assert read(name, {"data.train": "not read"})
+
+
+@pytest.mark.parametrize(
+    "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in NAMES]
+)
 def test_every_shipped_config_passes(name, no_weights, tmp_path, monkeypatch, capsys):
     """Cut to one layer and to short rows."""
     values = read_values(name)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from tests.support import TINY, causal_logits, prefilled, random_params
+from tests.support import TINY, causal_logits, prefilled, random_params, state_rows
 from tidar_jax import Settings
 from tidar_jax.decoding import step
 from tidar_jax.decoding.drafting import draft_scores
@@ -16,7 +16,6 @@ from tidar_jax.model.config import DrafterConfig
 from tidar_jax.training import objective
 from tidar_jax.training.answers import Answer
 from tidar_jax.training.config import Loss, Stage
-from tidar_jax.training.states import StateRows
 from tidar_jax.training.targets import choose_targets
 
 K, PROMPT_LEN, KEY = 4, 7, jax.random.key(0)
@@ -101,7 +100,7 @@ def test_decoding_masks_equal_training_masks(monkeypatch, drafting):
 
 def test_decoding_masks_equal_masks_trained_on_stored_states(monkeypatch, tmp_path):
     params = random_params(LATE)
-    rows = StateRows(params, [Answer(TEXT, PROMPT_LEN)], 24, tmp_path / "states.npy", 10**6)
+    rows = state_rows(params, [Answer(TEXT, PROMPT_LEN)], 24, tmp_path / "states.npy", 10**6)
     trained = training_view(monkeypatch, objective.drafter_loss, params, rows[0])
     teacher = np.asarray(causal_logits(params, TEXT))[:, params.draft_vocabulary]
     for origin, logits in decoding_view(monkeypatch, params).items():

@@ -30,6 +30,7 @@ def saved_steps(run):
     return sorted(int(path.name) for path in run.glob("checkpoints/*") if path.name.isdigit())
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(smoke_run, tmp_path):
     def kill(when):
         command = [
@@ -54,7 +55,9 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(smoke_run,
     assert len(list(tmp_path.glob("checkpoints/*"))) == 3
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize(
+    "number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow)]
+)
 def test_a_signal_saves_and_stops(smoke_run, tmp_path, monkeypatch, number):
     run, log, handler = (
         cut_back(smoke_run, tmp_path / "run", 30),

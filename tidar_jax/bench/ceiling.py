@@ -13,7 +13,7 @@ import numpy as np
 from tidar_jax.bench.results import Chart, Results, Table
 from tidar_jax.bench.slots import read_ms
 from tidar_jax.bench.timing import quartiles, take_turns
-from tidar_jax.checkpoints.stored import StoredModel
+from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
 from tidar_jax.decoding.loop import advance
 from tidar_jax.decoding.state import Plan, Settings
 from tidar_jax.engine.batch import idle_state
@@ -33,10 +33,12 @@ SHAPES = {  # vocabulary, width, layers, heads, KV heads, head width, MLP width,
 """SmolLM2's and Qwen2.5's."""
 
 
-def measure(sizes: list[str], draft_lens: list[int], acceptance: float, dtype: Any) -> Results:
+def measure(
+    sizes: list[str], draft_lens: list[int], acceptance: float, dtype: Any, quantize: str | None
+) -> Results:
     table, path = [], ""
     for size in sizes:
-        model = random_model(SHAPES[size], dtype)
+        model = random_model(SHAPES[size], dtype, quantize)
         path = model.compute_path
         table += [{"synthetic": size} | row for row in _race(model.params, draft_lens, acceptance)]
         del model  # before the next is made
@@ -47,12 +49,14 @@ def measure(sizes: list[str], draft_lens: list[int], acceptance: float, dtype: A
     return Results({"results": table}, [Chart("synthetic", "speed-up", "mode")], note, path)
 
 
-def random_model(config: BackboneConfig, dtype: Any) -> Model:
-    shapes = nn.unbox(weight_shapes(Transformer(config, DrafterConfig(1, 0))))["backbone"]
+def random_model(config: BackboneConfig, dtype: Any, quantize: str | None) -> Model:
+    drafting = DrafterConfig(1, 0)
+    shapes = nn.unbox(weight_shapes(Transformer(config, drafting)))
     noise = np.random.default_rng(0).normal(0, 0.02, 1_000_003).astype(jnp.bfloat16)
     noise = np.resize(noise, max(shape.size for shape in jax.tree.leaves(shapes)))
-    backbone = jax.tree.map(lambda shape: noise[: shape.size].reshape(shape.shape), shapes)
-    return place(StoredModel(config, backbone, None), dtype)
+    weights = jax.tree.map(lambda shape: noise[: shape.size].reshape(shape.shape), shapes)
+    drafter = StoredDrafter(drafting, weights["drafter"])
+    return place(StoredModel(config, weights["backbone"], None, drafter), dtype, None, quantize)
 
 
 def _race(params: Params, draft_lens: list[int], acceptance: float) -> Table:

@@ -1,84 +1,110 @@
-"""llama.cpp as a peer: the same weights in a GGUF file, decoded greedily through its C API."""
+"""llama.cpp as a peer, through the C API of llama-cpp-python: plain, or with drafts to verify."""
 
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
-import gguf
 import llama_cpp
 import numpy as np
-from flax import traverse_util
+from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
-from tidar_jax.checkpoints.huggingface import tensor_table
-from tidar_jax.checkpoints.stored import StoredModel
+from tidar_jax.engine.prefixes import shared_len
 from tidar_jax.errors import UsageError
 from tidar_jax.kernels import native
 
 PROMPT_CHUNK = 512
+LOOKUP_TOKENS = 2
+"""What its binding advises for a CPU."""
+DRAFT_TOKENS, DRAFT_CONFIDENCE = 3, 0.75
+Proposer = Callable[[list[int]], list[int]]
 _SILENT = llama_cpp.llama_log_callback(lambda *_: None)
 
 
+@functools.cache
+def _model(path: Path) -> Any:
+    llama_cpp.llama_log_set(_SILENT, None)
+    llama_cpp.llama_backend_init()
+    settings = llama_cpp.llama_model_default_params()
+    if not (model := llama_cpp.llama_model_load_from_file(os.fsencode(path), settings)):
+        raise UsageError(f"llama.cpp could not load {path}")
+    return model
+
+
 class LlamaCpp:
-    def __init__(self, stored: StoredModel, kind: str, path: Path, context_len: int) -> None:
-        """`kind` is F16 or Q8_0. The file is written to `path`."""
-        write_gguf(stored, gguf.GGMLQuantizationType[kind], path)
-        llama_cpp.llama_log_set(_SILENT, None)
-        llama_cpp.llama_backend_init()
-        model = llama_cpp.llama_model_load_from_file(
-            os.fsencode(path), llama_cpp.llama_model_default_params()
-        )
-        if not model:
-            raise UsageError("llama.cpp could not load this model")
+    def __init__(self, path: Path, context_len: int, *, flash_attention: bool = False) -> None:
         settings = llama_cpp.llama_context_default_params()
-        settings.n_ctx, settings.n_batch = context_len, PROMPT_CHUNK
+        settings.n_ctx, settings.n_batch = context_len + DRAFT_TOKENS + 1, PROMPT_CHUNK
         settings.n_threads = settings.n_threads_batch = native.thread_count()
-        self.context = llama_cpp.llama_init_from_model(model, settings)
-        self.vocab_size = stored.config.vocab_size
+        settings.flash_attn_type = int(flash_attention)
+        self.context = llama_cpp.llama_init_from_model(_model(path), settings)
+        self.vocab_size = llama_cpp.llama_vocab_n_tokens(
+            llama_cpp.llama_model_get_vocab(_model(path))
+        )
+        self.batch = llama_cpp.llama_batch_init(PROMPT_CHUNK, 0, 1)
+        self.cached: list[int] = []
 
-    def tokens(self, prompt: list[int]) -> Iterator[int]:
-        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.context), False)
-        while True:
-            for start in range(0, len(prompt), PROMPT_CHUNK):
-                part = prompt[start : start + PROMPT_CHUNK]
-                ids = (llama_cpp.llama_token * len(part))(*part)
-                if llama_cpp.llama_decode(
-                    self.context, llama_cpp.llama_batch_get_one(ids, len(part))
-                ):
-                    raise RuntimeError("llama.cpp failed to decode")
-            logits = llama_cpp.llama_get_logits_ith(self.context, -1)
-            prompt = [int(np.ctypeslib.as_array(logits, (self.vocab_size,)).argmax())]
-            yield prompt[0]
+    def steps(
+        self, prompt: list[int], temperature: float, seed: int, propose: Proposer | None = None
+    ) -> Iterator[list[int]]:
+        """What each pass adds. A draft stands if it is the token that was sampled."""
+        sampler, text, drafts = _sampler(temperature, seed), list(prompt), list[int]()
+        self.cached = []
+        try:
+            while True:
+                self.read(text + drafts, outputs=len(drafts) + 1)
+                added = []
+                for index, draft in enumerate([*drafts, None], -len(drafts) - 1):
+                    added.append(llama_cpp.llama_sampler_sample(sampler, self.context, index))
+                    if added[-1] != draft:
+                        break
+                yield added
+                text += added
+                drafts = propose(text) if propose else []
+        finally:
+            llama_cpp.llama_sampler_free(sampler)
+
+    def propose(self, text: list[int]) -> list[int]:
+        """As a draft model: its likeliest tokens, for as long as it is sure of them."""
+        drafts: list[int] = []
+        while len(drafts) < DRAFT_TOKENS:
+            self.read(text + drafts)
+            logits = self.last_logits()
+            if np.exp(logits - logits.max()).sum() > 1 / DRAFT_CONFIDENCE:
+                break
+            drafts.append(int(logits.argmax()))
+        return drafts
+
+    def last_logits(self) -> np.ndarray:
+        logits = llama_cpp.llama_get_logits_ith(self.context, -1)
+        return np.ctypeslib.as_array(logits, (self.vocab_size,))
+
+    def read(self, text: list[int], outputs: int = 1) -> None:
+        """Goes on from what the cache shares with `text`, with logits for its last tokens."""
+        kept = shared_len(np.array(self.cached), np.array(text[:-outputs]))
+        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self.context), 0, kept, -1)
+        for start in range(kept, len(text), PROMPT_CHUNK):
+            batch, part = self.batch, text[start : start + PROMPT_CHUNK]
+            batch.n_tokens = len(part)
+            for index, token in enumerate(part):
+                batch.token[index], batch.pos[index] = token, start + index
+                batch.n_seq_id[index], batch.seq_id[index][0] = 1, 0
+                batch.logits[index] = start + index >= len(text) - outputs
+            if llama_cpp.llama_decode(self.context, batch):
+                raise RuntimeError("llama.cpp failed to decode")
+        self.cached = text
 
 
-def write_gguf(stored: StoredModel, kind: gguf.GGMLQuantizationType, path: Path) -> None:
-    """With no tokenizer, since the prompts come as ids."""
-    config = stored.config
-    if config.rope_scaling or config.biases or config.query_key_norm:
-        raise UsageError("the llama.cpp peer takes plain Llama models only, such as SmolLM2")
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_context_length(config.context_len)
-    writer.add_embedding_length(config.width)
-    writer.add_block_count(config.layers)
-    writer.add_feed_forward_length(config.mlp_width)
-    writer.add_head_count(config.heads)
-    writer.add_head_count_kv(config.kv_heads)
-    writer.add_key_length(config.head_dim)
-    writer.add_value_length(config.head_dim)
-    writer.add_rope_freq_base(config.rope_theta)
-    writer.add_layer_norm_rms_eps(config.norm_eps)
+def prompt_lookup(text: list[int]) -> list[int]:
+    lookup = LlamaPromptLookupDecoding(num_pred_tokens=LOOKUP_TOKENS)
+    return lookup(np.array(text, np.intc)).tolist()
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.layers)
-    weights = traverse_util.flatten_dict(stored.backbone, sep="/")
-    for name, (ours, shape) in tensor_table(config).items():
-        weight = np.asarray(weights[ours], np.float32)
-        if ours.endswith(("/query", "/key")):  # it rotates neighbours, and we a head's halves
-            weight = weight.reshape(-1, 2, config.head_dim // 2, shape[1]).swapaxes(1, 2)
-        own = kind if len(shape) == 2 else gguf.GGMLQuantizationType.F32
-        data = gguf.quants.quantize(weight.reshape(shape), own)
-        writer.add_tensor(names[name.removesuffix(".weight")] + ".weight", data, raw_dtype=own)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+
+def _sampler(temperature: float, seed: int) -> Any:
+    if not temperature:
+        return llama_cpp.llama_sampler_init_greedy()
+    chain = llama_cpp.llama_sampler_chain_init(llama_cpp.llama_sampler_chain_default_params())
+    llama_cpp.llama_sampler_chain_add(chain, llama_cpp.llama_sampler_init_temp(temperature))
+    llama_cpp.llama_sampler_chain_add(chain, llama_cpp.llama_sampler_init_dist(seed % 2**31))
+    return chain

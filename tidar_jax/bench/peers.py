@@ -1,73 +1,118 @@
-"""Our AR and TiDAR against transformers in float32 and llama.cpp, on the CPU and greedily.
+"""Our AR and TiDAR against transformers in float32 and against llama.cpp, on the CPU.
 
 Neither is a dependency of ours: each takes part if it is installed.
 """
 
+import dataclasses
 import functools
-import itertools
 import logging
 import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
 
 from tidar_jax.bench import decode
-from tidar_jax.bench.laps import Lap, run_lap, speed
-from tidar_jax.bench.results import Results
+from tidar_jax.bench.laps import Lap, replies, run_lap, speed
+from tidar_jax.bench.results import Results, Table
+from tidar_jax.bench.scoring import next_token_logprobs
 from tidar_jax.bench.timing import take_turns
-from tidar_jax.checkpoints.sources import read_model
+from tidar_jax.checkpoints import gguf_export
+from tidar_jax.checkpoints.sources import gguf_path, kind_of, read_model
 from tidar_jax.checkpoints.stored import RUN_CONFIG
 from tidar_jax.engine import runtime
 from tidar_jax.engine.model import Model
 from tidar_jax.engine.reply import Completion
 from tidar_jax.engine.requests import Request
 from tidar_jax.errors import UsageError
+from tidar_jax.model.host_weights import Deferred, is_weight
+from tidar_jax.model.rounding import quantized
+from tidar_jax.progress import progress
 
 log = logging.getLogger(__name__)
 Runner = Callable[[list[Request]], Lap]
 LOOKUP_TOKENS = {"transformers": None, "prompt-lookup": 4}
-PEERS = (*LOOKUP_TOKENS, "llama.cpp")
-INSTALL = "pip install torch transformers gguf llama-cpp-python"
+LLAMA_CPP = ("llama.cpp", "llama.cpp-flash", "llama.cpp-lookup", "llama.cpp-draft")
+"""Plain; with flash attention; with its binding's prompt lookup; and with a draft model."""
+PEERS = (*LOOKUP_TOKENS, *LLAMA_CPP)
+DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+INSTALL = "pip install torch transformers llama-cpp-python"
+
+
+class Sources(NamedTuple):
+    model: str
+    quantize: str | None
+    draft_model: str
 
 
 def measure(
     model: Model,
-    source: str,
+    sources: Sources,
     requests: list[Request],
     peers: Sequence[str],
     categories: Sequence[str],
 ) -> Results:
-    if Path(source, RUN_CONFIG).exists():
-        raise UsageError(f"the peers cannot load the run folder {source}; name its backbone")
+    if Path(sources.model, RUN_CONFIG).exists():
+        raise UsageError(f"the peers cannot load the run folder {sources.model}; name its backbone")
     if not runtime.on_cpu():
         raise UsageError("the peers run on the CPU, and so must we: set JAX_PLATFORMS=cpu")
-    runners: dict[str, Runner] = {"AR": functools.partial(run_lap, model, {"mode": "ar"})}
-    if model.can_draft:
-        runners["TiDAR"] = functools.partial(run_lap, model, {"mode": "tidar"})
-    ours = list(runners)
+    ours = {"AR": "ar", "TiDAR": "tidar"}
+    runners: dict[str, Runner] = {
+        name: functools.partial(run_lap, model, {"mode": mode}) for name, mode in ours.items()
+    }
     with tempfile.TemporaryDirectory() as folder:
         longest = max(len(r.prompt) + r.options.max_new_tokens for r in requests)
         if wanted := [peer for peer in peers if peer in LOOKUP_TOKENS]:
-            runners |= _if_able("transformers", lambda: _transformers(source, wanted))
-        if "llama.cpp" in peers:
-            runners |= _if_able("llama.cpp", lambda: _llama_cpp(source, Path(folder), longest))
+            runners |= _if_able("transformers", _transformers, sources.model, wanted)
+        for peer in (peer for peer in peers if peer in LLAMA_CPP):
+            runners |= _if_able(peer, _llama_cpp, peer, model, sources, Path(folder), longest)
         if len(runners) == len(ours):
             raise UsageError(f"this suite needs a peer: {INSTALL}")
         for runner in runners.values():
             runner(requests[:1])  # warms it up
         laps = take_turns(runners, [[request] for request in requests])
+
     parted = decode.differences(model, requests, {name: laps[name] for name in ours})
     results = decode.report([({}, laps)], categories, parted)
+    prompt_tokens = sum(len(request.prompt) for request in requests)
     for row in results.tables["results"]:
-        ratio = speed(laps[ours[-1]]) / row["tokens/s"] if row["tokens/s"] else None
-        row[f"{ours[-1]}_over_it"] = ratio
+        own = laps[row["mode"]]
+        row["TiDAR_over_it"] = _ratio(laps["TiDAR"], own)
+        row["prefill_tokens/s"] = prompt_tokens / sum(lap.first_token_seconds for lap in own)
+    for row in results.tables.get("categories", ()):
+        chosen = [index for index, own in enumerate(categories) if own == row["category"]]
+        both = ([laps[name][index] for index in chosen] for name in ("TiDAR", row["mode"]))
+        row["TiDAR_over_it"] = _ratio(*both)
+    if "llama.cpp" in laps and not requests[0].options.temperature:
+        results.tables["agreement"] = _agreement(model, requests, replies(laps["llama.cpp"]))
     return results
 
 
-def _if_able(peer: str, load: Callable[[], dict[str, Runner]]) -> dict[str, Runner]:
+def _ratio(ours: list[Lap], theirs: list[Lap]) -> float | None:
+    return speed(ours) / speed(theirs) if speed(theirs) else None
+
+
+def _agreement(model: Model, requests: list[Request], theirs: list[list[int]]) -> Table:
+    """Texts part for good at their first different token, so we follow llama.cpp's."""
+    same = []
+    for request, reply in progress(zip(requests, theirs, strict=True), "Scoring", len(theirs)):
+        logprobs = next_token_logprobs(model.params, np.append(request.prompt, reply)[:-1])
+        same += list(logprobs[-len(reply) :].argmax(-1) == reply)
+    return [
+        {
+            "along_the_text_of": "llama.cpp",
+            "tokens": len(same),
+            "same_next_token": f"{np.mean(same):.1%}",
+        }
+    ]
+
+
+def _if_able(peer: str, load: Callable[..., dict[str, Runner]], *args: Any) -> dict[str, Runner]:
     try:
-        return load()
+        return load(*args)
     except (ImportError, UsageError) as error:
         log.warning("Skipping %s: %s", peer, error)
         return {}
@@ -93,6 +138,8 @@ class _Clock:
 
 
 def _transformers(source: str, peers: Sequence[str]) -> dict[str, Runner]:
+    if kind_of(source) == "gguf":
+        raise UsageError("it would widen a GGUF file's weights; name the original model")
     import torch
     import transformers
 
@@ -103,11 +150,17 @@ def _transformers(source: str, peers: Sequence[str]) -> dict[str, Runner]:
     def generate(lookup: int | None, requests: list[Request]) -> Lap:
         [request], clock = requests, _Clock()
         prompt = torch.tensor([request.prompt.tolist()])
+        sampling = {
+            "do_sample": True,
+            "temperature": request.options.temperature,
+            "top_k": 0,
+            "top_p": 1,
+        }
         [tokens] = peer.generate(
             prompt,
             attention_mask=torch.ones_like(prompt),
             max_new_tokens=request.options.max_new_tokens,
-            do_sample=False,
+            **(sampling if request.options.temperature else {"do_sample": False}),
             repetition_penalty=1.0,
             prompt_lookup_num_tokens=lookup,
             streamer=clock,
@@ -117,24 +170,59 @@ def _transformers(source: str, peers: Sequence[str]) -> dict[str, Runner]:
     return {name: functools.partial(generate, LOOKUP_TOKENS[name]) for name in peers}
 
 
-def _llama_cpp(source: str, folder: Path, context_len: int) -> dict[str, Runner]:
-    from tidar_jax.bench.llama_cpp import LlamaCpp
+def _llama_cpp(
+    peer: str, model: Model, sources: Sources, folder: Path, context_len: int
+) -> dict[str, Runner]:
+    """On our own GGUF file or, for an unrounded model, in F16 and in Q8_0."""
+    from tidar_jax.bench.llama_cpp import LlamaCpp, prompt_lookup
 
-    stored = read_model(source)
+    propose = prompt_lookup if peer.endswith("lookup") else None
+    if peer.endswith("draft"):
+        small = LlamaCpp(_gguf_of(sources.draft_model, "int8", folder / "draft.gguf"), context_len)
+        if small.vocab_size != model.params.config.vocab_size:
+            raise UsageError(f"{sources.draft_model} has another vocabulary; give --draft-model")
+        propose = small.propose
 
-    def generate(peer: LlamaCpp, requests: list[Request]) -> Lap:
-        [request], reply, times = requests, [], [time.perf_counter()]
-        tokens = peer.tokens(request.prompt.tolist())
-        for token in itertools.islice(tokens, request.options.max_new_tokens):
-            reply.append(token)
+    def generate(engine: LlamaCpp, requests: list[Request]) -> Lap:
+        [request], reply, times = requests, list[int](), [time.perf_counter()]
+        options, ends = request.options, model.params.config.end_tokens
+        for added in engine.steps(
+            request.prompt.tolist(), options.temperature, request.seed, propose
+        ):
             times.append(time.perf_counter())
-            if token in stored.config.end_tokens:
-                break
-        return _lap(reply, times)
+            for token in added:
+                reply.append(token)
+                if token in ends or len(reply) == options.max_new_tokens:
+                    return _lap(reply, times)
+        raise AssertionError("its steps never end")
 
-    return {
-        f"llama.cpp {kind}": functools.partial(
-            generate, LlamaCpp(stored, kind, folder / f"{kind}.gguf", context_len)
+    kinds = {peer: sources.quantize}
+    if not model.params.quantized and kind_of(sources.model) != "gguf":
+        kinds = {f"{peer} F16": None, f"{peer} Q8_0": "int8"}
+    engines = {
+        name: LlamaCpp(
+            _gguf_of(sources.model, quantize, folder / f"{quantize}.gguf"),
+            context_len,
+            flash_attention=peer.endswith("flash"),
         )
-        for kind in ("F16", "Q8_0")
+        for name, quantize in kinds.items()
     }
+    return {name: functools.partial(generate, engine) for name, engine in engines.items()}
+
+
+def _gguf_of(source: str, quantize: str | None, path: Path) -> Path:
+    """The source's own file, or a new one at `path`, which needs no tokenizer."""
+    if kind_of(source) == "gguf" and not quantize:
+        return gguf_path(source)
+    if not path.exists():
+        stored = read_model(source)
+        backbone = jax.tree.map(_as_float16, stored.backbone, is_leaf=is_weight)
+        if quantize:
+            backbone = quantized(stored.backbone, stored.config, quantize)
+        gguf_export.write(dataclasses.replace(stored, backbone=backbone, tokenizer=None), path)
+    return path
+
+
+def _as_float16(weight: Any) -> Any:
+    read = functools.partial(np.asarray, weight, np.float16)
+    return Deferred(weight.shape, "float16", read) if len(weight.shape) == 2 else weight

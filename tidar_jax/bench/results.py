@@ -23,6 +23,7 @@ class Results(NamedTuple):
     """What a reader must know of the figures. It goes wherever they do."""
     compute_path: str = ""
     """From a suite that makes its own weights."""
+    decimals: int = 2
 
 
 def draw(results: Results, title: str, path: Path) -> None:

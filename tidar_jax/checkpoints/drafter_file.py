@@ -11,7 +11,7 @@ import safetensors.numpy
 from flax import traverse_util
 
 from tidar_jax import files
-from tidar_jax.checkpoints.stored import StoredDrafter, read_safetensors
+from tidar_jax.checkpoints.stored import StoredDrafter, open_safetensors
 from tidar_jax.errors import UsageError
 from tidar_jax.model.config import DrafterConfig
 
@@ -21,11 +21,18 @@ FILE_NAME = "drafter.safetensors"
 IN_EXPORT = f"tidar/{FILE_NAME}"
 
 
+def beside_gguf(path: Path) -> Path:
+    """A GGUF export's drafter, since llama.cpp refuses a file with tensors that it cannot use."""
+    return path.with_suffix(f".{FILE_NAME}")
+
+
 class DrafterFile(NamedTuple):
     drafter: StoredDrafter
     backbone: str
     """A hub name or an absolute path."""
     fingerprint: str
+    vocabulary: str | None = None
+    """A digest of the backbone's tokenizer. Not every file has one."""
 
 
 def write(path: Path, contents: DrafterFile, dtype: Any = jnp.bfloat16) -> None:
@@ -40,6 +47,7 @@ def write(path: Path, contents: DrafterFile, dtype: Any = jnp.bfloat16) -> None:
         "config": dataclasses.asdict(drafter.config),
         "backbone": contents.backbone,
         "fingerprint": contents.fingerprint,
+        "vocabulary": contents.vocabulary,
     }
     with files.replacing(path) as partial:
         partial.write_bytes(safetensors.numpy.save(tensors, {"drafter": json.dumps(description)}))
@@ -50,14 +58,17 @@ def read(path: Path) -> DrafterFile:
     path = path / FILE_NAME if path.is_dir() else path
     if not path.exists():
         raise UsageError(f"there is no drafter at {path}")
-    tensors, metadata = read_safetensors(path)
+    unread, metadata = open_safetensors(path)
     if "drafter" not in metadata:
         raise UsageError(f"{path} is not a drafter")
     description = json.loads(metadata["drafter"])
     files.check_version(description["format_version"], FORMAT_VERSION, path)
+    tensors = {name: np.array(tensor) for name, tensor in unread.items()}
     if not all(np.isfinite(tensor).all() for tensor in tensors.values()):
         raise UsageError(f"{path} is damaged: it has weights that are not finite")
     shortlist = tensors.pop("shortlist", None)
     weights = traverse_util.unflatten_dict(tensors, "/")
     drafter = StoredDrafter(DrafterConfig(**description["config"]), weights, shortlist)
-    return DrafterFile(drafter, description["backbone"], description["fingerprint"])
+    return DrafterFile(
+        drafter, description["backbone"], description["fingerprint"], description.get("vocabulary")
+    )

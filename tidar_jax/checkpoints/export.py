@@ -1,5 +1,6 @@
-"""Writes a model as a Hugging Face folder: an ordinary AR model, with its drafter beside it."""
+"""Writes a model for other programs, as an ordinary AR model with its drafter beside it."""
 
+import dataclasses
 import shutil
 from pathlib import Path
 
@@ -8,33 +9,71 @@ import safetensors.numpy
 from flax import traverse_util
 
 from tidar_jax import files
-from tidar_jax.checkpoints import drafter_file, hf_config, huggingface
+from tidar_jax.checkpoints import (
+    drafter_file,
+    drafters,
+    gguf_export,
+    gguf_model,
+    hf_config,
+    huggingface,
+)
 from tidar_jax.checkpoints.sources import read_model
+from tidar_jax.checkpoints.stored import StoredModel
 from tidar_jax.errors import UsageError
+from tidar_jax.model.host_weights import floats
+from tidar_jax.model.rounding import check_quantization, quantized
 
 
-def export(source: Path, folder: Path) -> None:
-    """No weight is rounded, so the export decodes exactly as its source does."""
-    if not source.exists():
+def export(source: Path, target: Path, quantize: str | None = None) -> Path:
+    """Writes a Hugging Face folder or, with `quantize` or for a `.gguf` name, a GGUF file.
+
+    Without `quantize` no weight is rounded. Returns what it wrote.
+    """
+    check_quantization(quantize)
+    named_gguf, target = target.suffix.lower() == ".gguf", target.resolve()
+    if not (source.exists() or named_gguf or quantize):  # a GGUF file may come from the hub
         raise UsageError(f"there is no run at {source}")
-    folder = folder.resolve()
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise UsageError(f"{folder} already holds something; give a new or empty folder")
-    model = read_model(source)
+    if named_gguf:
+        for path in filter(Path.exists, (target, drafter_file.beside_gguf(target))):
+            raise UsageError(f"{path} already exists; give a new name")
+        model = read_model(source)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        _write_gguf(model, target, quantize)
+        return target
+    if target.exists() and (target.is_file() or any(target.iterdir())):
+        raise UsageError(f"{target} already holds something; give a new or empty folder")
+    model, name = read_model(source), f"model-{quantize}.gguf" if quantize else ""
+    with files.new_folder(target) as partial:
+        if quantize:
+            _write_gguf(model, partial / name, quantize)
+        else:
+            _write_folder(model, partial)
+    return target / name
+
+
+def _write_folder(model: StoredModel, folder: Path) -> None:
     ours = traverse_util.flatten_dict(model.backbone, sep="/")
     tensors = {
-        theirs: np.ascontiguousarray(ours[name])
+        theirs: np.ascontiguousarray(floats(ours[name]))
         for theirs, (name, _) in huggingface.tensor_table(model.config).items()
     }
-    with files.new_folder(folder) as partial:
-        hf_config.write_config(partial, model.config, ours["embedding"].dtype.name)
-        safetensors.numpy.save_file(tensors, partial / "model.safetensors", {"format": "pt"})
-        # safetensors would let only its owner read it.
-        shutil.copymode(partial / "config.json", partial / "model.safetensors")
-        if model.tokenizer:
-            model.tokenizer.save(partial)
+    hf_config.write_config(folder, model.config, tensors[huggingface.EMBEDDING].dtype.name)
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    # safetensors would let only its owner read it.
+    shutil.copymode(folder / "config.json", folder / "model.safetensors")
+    if model.tokenizer:
+        model.tokenizer.save(folder)
+    if model.drafter:
+        path = folder / drafter_file.IN_EXPORT
+        path.parent.mkdir()
+        contents = drafters.file_for(huggingface.read(folder), model.drafter, "this export")
+        drafter_file.write(path, contents, dtype=None)
+
+
+def _write_gguf(model: StoredModel, path: Path, quantize: str | None) -> None:
+    backbone = quantized(model.backbone, model.config, quantize)
+    with files.replacing(path) as partial:
+        gguf_export.write(dataclasses.replace(model, backbone=backbone), partial, quantize)
         if model.drafter:
-            path = partial / drafter_file.IN_EXPORT
-            path.parent.mkdir()
-            contents = drafter_file.DrafterFile(model.drafter, "this export", model.fingerprint())
-            drafter_file.write(path, contents, dtype=None)
+            contents = drafters.file_for(gguf_model.read(partial), model.drafter, "this export")
+            drafter_file.write(drafter_file.beside_gguf(path), contents, dtype=None)

@@ -98,10 +98,18 @@ def read_config(folder: Path) -> BackboneConfig:
     )
 
 
+def family_of(config: BackboneConfig) -> str:
+    only_qkv_biases = config.biases == ("query", "key", "value")
+    return "qwen3" if config.query_key_norm else "qwen2" if only_qkv_biases else "llama"
+
+
 def write_config(folder: Path, config: BackboneConfig, dtype: str) -> None:
     """The inverse of `read_config`, in the keys that both old and new transformers read."""
-    only_qkv_biases = config.biases == ("query", "key", "value")
-    family = "qwen3" if config.query_key_norm else "qwen2" if only_qkv_biases else "llama"
+    if config.rope_divisors:
+        raise UsageError(
+            "config.json cannot hold this model's rope_freqs; export it as a .gguf file"
+        )
+    family = family_of(config)
     # transformers would fill in token ids that are missing with those of the family's first model.
     tokens = {"bos_token_id": None, "eos_token_id": list(config.end_tokens) or None}
     raw = {

@@ -1,18 +1,18 @@
-"""Reads Hugging Face Llama, Qwen2 and Qwen3 checkpoints, from the hub or from a folder."""
+"""Reads Hugging Face Llama, Qwen2 and Qwen3 checkpoints, from their folder."""
 
 import dataclasses
 from pathlib import Path
 
-import huggingface_hub as hub
 import numpy as np
 from flax import traverse_util
 
 from tidar_jax import files
 from tidar_jax.checkpoints.drafter_file import IN_EXPORT
 from tidar_jax.checkpoints.hf_config import read_config
-from tidar_jax.checkpoints.stored import StoredModel, read_safetensors
-from tidar_jax.errors import UsageError, first_line
+from tidar_jax.checkpoints.stored import StoredModel, open_safetensors
+from tidar_jax.errors import UsageError
 from tidar_jax.model.config import BackboneConfig
+from tidar_jax.model.host_weights import Deferred
 from tidar_jax.model.layer import GROUPS, projection_specs
 from tidar_jax.text.tokenizer import read_tokenizer
 
@@ -33,34 +33,6 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
 )
 MODEL_FILES = (*TOKENIZER_FILES, "model*.safetensors", "model.safetensors.index.json", IN_EXPORT)
-NOT_FOR_US = (401, 403, 404)
-
-
-def download(name: str, wanted: tuple[str, ...] = MODEL_FILES) -> Path:
-    """The model's folder in the hub's cache. What we cannot run is refused before its weights."""
-    try:
-        with files.writing(f"{name} to Hugging Face's cache"):
-            if not hub.try_to_load_from_cache(name, "config.json"):
-                # A download would retry for half a minute, and then blame the network for anything.
-                hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"))
-            if wanted == MODEL_FILES:
-                read_config(Path(hub.hf_hub_download(name, "config.json")).parent)
-            return Path(hub.snapshot_download(name, allow_patterns=list(wanted)))
-    except UsageError:
-        raise
-    except Exception as error:  # the hub's errors and its HTTP client's share no base class
-        raise UsageError(f"{name!r} is not a folder, and {_why_not(error)}") from None
-
-
-def _why_not(error: Exception) -> str:
-    if isinstance(error, hub.errors.HFValidationError):
-        return "not a Hugging Face name"
-    if isinstance(error, hub.errors.HfHubHTTPError) and error.response.status_code in NOT_FOR_US:
-        return (
-            f"Hugging Face has no such model for us (HTTP {error.response.status_code}); "
-            "check the name or, for a private or gated model, run `hf auth login`"
-        )
-    return f"cannot be downloaded ({first_line(error)}); check the network"
 
 
 def read(folder: Path) -> StoredModel:
@@ -80,8 +52,8 @@ def read(folder: Path) -> StoredModel:
         backbone[ours] = tensor = tensors.pop(theirs)
         if tensor.shape != shape:
             raise UsageError(f"{theirs} has shape {tensor.shape}, and config.json implies {shape}")
-        if tensor.dtype.name not in ("float32", "float16", "bfloat16"):
-            raise UsageError(f"{theirs} has dtype {tensor.dtype}, which is not implemented")
+        if tensor.format == "int32":
+            raise UsageError(f"{theirs} has dtype {tensor.format}, which is not implemented")
     if unused := [name for name in tensors if not name.endswith("rotary_emb.inv_freq")]:
         raise UsageError(f"the weights in {folder} have {unused[0]}, which is not implemented")
     return StoredModel(config, traverse_util.unflatten_dict(backbone, "/"), read_tokenizer(folder))
@@ -111,15 +83,19 @@ def tensor_table(config: BackboneConfig) -> dict[str, tuple[str, tuple[int, ...]
     return table if config.tied_embeddings else table | {READOUT: ("readout", vocabulary)}
 
 
-def _read_tensors(folder: Path) -> dict[str, np.ndarray]:
-    shards = ["model.safetensors"]
-    if not (folder / shards[0]).exists():
+def shards(folder: Path) -> list[Path]:
+    names = ["model.safetensors"]
+    if not (folder / names[0]).exists():
         index = files.read_json(folder / "model.safetensors.index.json", optional=True)
-        shards = sorted(set(index.get("weight_map", {}).values()))
-    if not shards:
+        names = sorted(set(index.get("weight_map", {}).values()))
+    if not names:
         raise UsageError(f"{folder} has no model.safetensors; pickled weights are never loaded")
+    return [folder / name for name in names]
+
+
+def _read_tensors(folder: Path) -> dict[str, Deferred]:
     return {
         name: tensor
-        for shard in shards
-        for name, tensor in read_safetensors(folder / shard)[0].items()
+        for shard in shards(folder)
+        for name, tensor in open_safetensors(shard)[0].items()
     }

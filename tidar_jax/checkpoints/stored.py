@@ -1,22 +1,28 @@
-"""What every reader here returns: a model on the host, in NumPy arrays."""
+"""What every reader here returns: a model on the host, whose weights may still be in their file."""
 
+import functools
 import hashlib
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Final
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import safetensors
 
 from tidar_jax.errors import UsageError
 from tidar_jax.model.config import BackboneConfig, DrafterConfig
+from tidar_jax.model.host_weights import Deferred, fetch, is_weight
 from tidar_jax.model.weights import Weights
 from tidar_jax.text.tokenizer import Tokenizer
 
 RUN_CONFIG = "config.yaml"
 RUN_VERSION: Final = 1
 """The format version of a run: its config, and its checkpoints."""
+DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
+"""By their names in both safetensors and GGUF files."""
 
 
 @dataclass(frozen=True)
@@ -35,20 +41,50 @@ class StoredModel:
     drafter: StoredDrafter | None = None
 
     def fingerprint(self) -> str:
-        """Tells backbones apart by about a thousand values from each weight, whatever its dtype."""
-        digest = hashlib.sha256()
-        for weight in jax.tree.leaves(self.backbone):
-            spread = weight.reshape(-1)[:: weight.size // 1024 | 1]
-            digest.update(str(weight.shape).encode() + spread.astype("<f4").tobytes())
-        return digest.hexdigest()
+        """Tells backbones apart by a sample of each weight's values, whatever its float type."""
+        return _digest(jax.tree.leaves(self.backbone, is_weight))
+
+    def norms_fingerprint(self) -> str:
+        """The same for the vectors alone, which quantising leaves as they are."""
+        return _digest([w for w in jax.tree.leaves(self.backbone, is_weight) if len(w.shape) == 1])
 
 
-def read_safetensors(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """A file's tensors and its metadata."""
+def _digest(weights: list[Any]) -> str:
+    digest = hashlib.sha256()
+    for weight in weights:
+        digest.update(str(weight.shape).encode() + _sample(weight))
+    return digest.hexdigest()
+
+
+def _sample(weight: Any) -> bytes:
+    if isinstance(weight, Deferred) and weight.raw:
+        rows = weight.raw()
+        return rows[:: len(rows) // 4 | 1].tobytes()
+    values = fetch(weight).reshape(-1)
+    return values[:: values.size // 1024 | 1].astype("<f4").tobytes()
+
+
+def mapped(path: Path, dtype: Any, offset: int, shape: tuple[int, ...]) -> np.ndarray:
+    """A part of a file, which is in memory only until the array is dropped."""
+    return np.asarray(np.memmap(path, dtype, "r", offset, shape))
+
+
+def open_safetensors(path: Path) -> tuple[dict[str, Deferred], dict[str, Any]]:
+    """A file's tensors, not read yet, and its metadata."""
     try:
-        with safetensors.safe_open(path, framework="numpy") as file:
-            return {
-                name: file.get_tensor(name) for name in file.offset_keys()
-            }, file.metadata() or {}
+        with safetensors.safe_open(path, framework="numpy") as checked:
+            metadata = checked.metadata() or {}
     except safetensors.SafetensorError as error:
         raise UsageError(f"{path} is damaged or cut short: {error}") from None
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in header.items():
+        if not (dtype := (DTYPES | {"I32": np.int32}).get(entry["dtype"])):
+            raise UsageError(f"{name} has dtype {entry['dtype']}, which is not implemented")
+        shape, offset = tuple(entry["shape"]), start + entry["data_offsets"][0]
+        read = functools.partial(mapped, path, dtype, offset, shape)
+        tensors[name] = Deferred(shape, np.dtype(dtype).name, read)
+    return tensors, metadata

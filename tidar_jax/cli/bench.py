@@ -14,15 +14,16 @@ from tidar_jax.bench.timing import compiling
 from tidar_jax.cli import flags
 from tidar_jax.cli.bench_suites import add_suites
 from tidar_jax.cli.printing import table
-from tidar_jax.engine import runtime
+from tidar_jax.engine import costs, runtime
 from tidar_jax.errors import UsageError, first_line
 
 log = logging.getLogger(__name__)
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WITHOUT_WEIGHTS = ("ceiling", "train")
+WITH_PLANS = ("decode", "cache", "refill", "peers")
 EVERYTHING = {
     "decode": "--temperature 0 0.7 --batch-size 1 8 32",
-    **dict.fromkeys(("slots", "cache", "refill", "ceiling", "train", "peers"), ""),
+    **dict.fromkeys(("slots", "cache", "refill", "ceiling", "train", "quantize", "peers"), ""),
 }
 
 
@@ -56,6 +57,8 @@ def run(args: argparse.Namespace) -> None:
         raise UsageError("--plot takes the name of a .png file")
     runtime.keep_compilations()
     model = None if args.suite in WITHOUT_WEIGHTS else flags.load_model(args)
+    if model and args.suite in WITH_PLANS:
+        costs.measure_once(model.params)
     with compiling() as spent:
         results = args.measure(model, args)
     about = {
@@ -68,7 +71,8 @@ def run(args: argparse.Namespace) -> None:
     }
     title = "{model} on {compute_path}; {host}".format(**about)
     print(f"{title}\nCompiling took {spent.seconds:.1f} s, which no figure includes.")
-    print("\n\n".join(filter(None, [results.note, *map(table, results.tables.values())])))
+    tables = [table(rows, results.decimals) for rows in results.tables.values()]
+    print("\n\n".join(filter(None, [results.note, *tables])))
     if args.json:
         files.write_json(args.json, about | results.tables)
     if args.plot:
@@ -81,7 +85,7 @@ def run_all(args: argparse.Namespace) -> int:
     failed = []
     for name, own in EVERYTHING.items():
         suite = args.parsers[name].parse_args(own.split())
-        vars(suite).update(flags.given(args, ["model", "drafter", "dtype", "prompts"]))
+        vars(suite).update(flags.given(args, ["model", "drafter", "dtype", "quantize", "prompts"]))
         suite.json, suite.plot = args.out / f"{name}.json", args.out / f"{name}.png"
         print(f"\n# {name}")
         try:
@@ -89,4 +93,4 @@ def run_all(args: argparse.Namespace) -> int:
         except (UsageError, jax.errors.JaxRuntimeError) as error:
             log.warning("No results for %s: %s", name, first_line(error))
             failed.append(name)
-    return int(bool(set(failed) - {"peers"}))
+    return int(bool(set(failed) - {"peers", "quantize", *(["train"] if args.quantize else [])}))

@@ -1,10 +1,11 @@
 """Each suite of `tidar bench`: its own flags, and from those its call."""
 
 import argparse
+import functools
 import itertools
-from typing import Any
+from typing import Any, get_args
 
-from tidar_jax.bench import cache, ceiling, decode, peers, refill, slots
+from tidar_jax.bench import cache, ceiling, decode, peers, quantization, refill, slots
 from tidar_jax.bench.results import Results
 from tidar_jax.cli import flags
 from tidar_jax.cli.printing import side_by_side
@@ -14,6 +15,7 @@ from tidar_jax.engine.model import Model, load
 from tidar_jax.engine.options import MAX_DRAFT_LEN, DecodeOptions
 from tidar_jax.engine.requests import Request, encode, make_requests
 from tidar_jax.errors import UsageError, validated
+from tidar_jax.model.rounding import Quantization, check_quantization
 
 SAMPLING = ["temperature", "top_k", "top_p"]
 LONGEST_PROMPT, MIN_BATCHES = 1 << 20, 2
@@ -70,8 +72,13 @@ def add_suites(add_suite: Any) -> None:
     several(suite, "--bounds", float, [0.1, 4, 10], "entropy bounds, in nats")
 
     suite = add_suite("peers", "against transformers and llama.cpp", _peers)
-    _add_prompt_flags(suite, [])
+    _add_prompt_flags(suite, ["temperature"])
     several(suite, "--against", str, peers.PEERS, "the peers", choices=peers.PEERS)
+    suite.add_argument("--draft-model", default=peers.DRAFT_MODEL, help="for llama.cpp-draft")
+
+    suite = add_suite("quantize", "the KL divergence of int8, int4 and GGUF files", _quantize)
+    _add_prompt_flags(suite, [])
+    several(suite, "--against", str, [], "quantised copies of the model, to measure as well")
 
 
 def _add_prompt_flags(suite: argparse.ArgumentParser, options: list[str]) -> None:
@@ -119,7 +126,7 @@ def _decode(model: Model, args: argparse.Namespace) -> Results:
         runners[name] = (model, {"mode": "tidar", "layout": layout, "draft_len": size})
     own = list(runners)
     if args.against:
-        other = load(args.against, dtype=args.dtype)
+        other = load(args.against, dtype=args.dtype, quantize=args.quantize)
         if _vocabulary(other) != _vocabulary(model):
             raise UsageError("--against needs a model with the same tokenizer")
         runners |= {f"{args.against}: {name}": (other, runners[name][1]) for name in own}
@@ -168,12 +175,16 @@ def _ceiling(_: None, args: argparse.Namespace) -> Results:
         raise UsageError(
             f"--acceptance goes from 0 to 1, and --draft-len from 2 to {MAX_DRAFT_LEN}"
         )
-    return ceiling.measure(sizes, draft_lens, args.acceptance, runtime.compute_dtype(args.dtype))
+    check_quantization(args.quantize)
+    dtype = runtime.compute_dtype(args.dtype)
+    return ceiling.measure(sizes, draft_lens, args.acceptance, dtype, args.quantize)
 
 
 def _train(_: None, args: argparse.Namespace) -> Results:
     from tidar_jax.bench import train  # it brings the training libraries
 
+    if args.quantize:
+        raise UsageError("--quantize is for decoding: training takes unrounded weights")
     batch_size, seq_len = (2, 128) if runtime.on_cpu() else (8, 1024)
     return train.measure(
         args.model, args.batch_size or batch_size, args.seq_len or seq_len, args.dtype
@@ -191,4 +202,14 @@ def _diffusion(model: Model, args: argparse.Namespace) -> Results:
 
 
 def _peers(model: Model, args: argparse.Namespace) -> Results:
-    return peers.measure(model, args.model, _requests(model, args), args.against, _categories(args))
+    sources = peers.Sources(args.model, args.quantize, args.draft_model)
+    return peers.measure(model, sources, _requests(model, args), args.against, _categories(args))
+
+
+def _quantize(model: Model, args: argparse.Namespace) -> Results:
+    if args.quantize or model.params.quantized:
+        raise UsageError("this suite needs the original model; give its copies with --against")
+    loader = functools.partial(functools.partial, load, dtype=args.dtype)
+    variants = {to: loader(args.model, quantize=to) for to in get_args(Quantization)}
+    variants |= {source: loader(source) for source in args.against}
+    return quantization.measure(model, variants, [r.prompt for r in _requests(model, args)])

@@ -14,10 +14,11 @@ def add_model_flags(parser: argparse.ArgumentParser, default: str | None = None)
         "--model",
         default=default,
         required=default is None,
-        help="a Hugging Face name or folder, an export, or a run folder",
+        help="a Hugging Face name or folder, a GGUF file or owner/repo:Q4_K_M, an export, or a run",
     )
     parser.add_argument("--drafter", help="a drafter file for the model, or its run folder")
     parser.add_argument("--dtype", help="float32, the exact mode, or bfloat16")
+    parser.add_argument("--quantize", help="int8 or int4: round the weights while they load")
 
 
 def add_mesh_flags(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +29,7 @@ def add_mesh_flags(parser: argparse.ArgumentParser) -> None:
 def load_model(args: argparse.Namespace) -> Model:
     sizes = {axis: getattr(args, f"mesh.{axis}", None) for axis in MeshSection.model_fields}
     mesh = {axis: size for axis, size in sizes.items() if size is not None}
-    return load(args.model, dtype=args.dtype, drafter=args.drafter, mesh=mesh or None)
+    return load(args.model, mesh=mesh or None, **given(args, ["dtype", "drafter", "quantize"]))
 
 
 def add_flags(parser: Any, section: type[Section], names: Collection[str] | None = None) -> None:

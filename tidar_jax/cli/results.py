@@ -25,9 +25,14 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--out", type=Path, help="by default report/ in the first DIR")
     parser.set_defaults(run=run_report)
 
-    parser = commands.add_parser("export", help="write a run as a Hugging Face folder")
-    parser.add_argument("run_dir", metavar="RUN_DIR", type=Path, help="of either recipe")
-    parser.add_argument("out_dir", metavar="OUT_DIR", type=Path, help="a new or empty folder")
+    parser = commands.add_parser("export", help="write a run as a Hugging Face folder or as GGUF")
+    parser.add_argument(
+        "run_dir", metavar="RUN_DIR", type=Path, help="of either recipe; for GGUF, any model"
+    )
+    parser.add_argument(
+        "out_dir", metavar="OUT_DIR", type=Path, help="a new or empty folder, or a new .gguf file"
+    )
+    parser.add_argument("--quantize", help="int8 or int4: write a GGUF file with rounded weights")
     parser.set_defaults(run=run_export)
 
 
@@ -45,5 +50,5 @@ def run_report(args: argparse.Namespace) -> None:
 
 
 def run_export(args: argparse.Namespace) -> None:
-    export(args.run_dir, args.out_dir)
-    print(args.out_dir)
+    written = export(args.run_dir, args.out_dir, args.quantize)
+    print(args.out_dir / written.relative_to(args.out_dir.resolve()))

@@ -11,6 +11,7 @@ from tidar_jax.cli import flags
 from tidar_jax.cli.trace import Trace
 from tidar_jax.engine.decode import stream
 from tidar_jax.engine.options import DecodeOptions
+from tidar_jax.engine.planning import prepare_plans
 from tidar_jax.engine.requests import check_options
 from tidar_jax.engine.warming import check_warmable
 from tidar_jax.errors import UsageError, validated
@@ -78,11 +79,13 @@ def _serve_prompt(args: argparse.Namespace, options: dict[str, Any]) -> int:
 
 def _serve_file(args: argparse.Namespace, options: dict[str, Any]) -> int:
     job = {"model": args.model, "drafter": args.drafter, "dtype": args.dtype, **options}
+    job |= flags.given(args, ["quantize"])
     batch_output.check(args.input, args.output, job)  # before the wait for the model
     model = flags.load_model(args)
     check_options(model, DecodeOptions(**options))
     job["checkpoint"] = model.fingerprint
     with batch_output.opened(args.input, args.output, job) as output:
+        prepare_plans(model, DecodeOptions(**options))
         done = decode_file(model, args.input, output, options)
     log.info(
         "%s has %d rows, %d of them errors and %d from before. "

@@ -5,7 +5,7 @@ tokens often lie outside their shortlist.
 """
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 CHANCE = (0.0, 0.1, 0.37, 0.55, 0.6, 0.6, 0.67, 0.67, 0.73, 0.73, 0.73, 0.79, 0.94)
 """How far to trust a copy over the masks, by the number of tokens that matched: the likeliest
@@ -38,6 +38,16 @@ def continuation(
     and how many of them matched."""
     count, slot = _best(matches(text, length), length[:, None])
     return text[jnp.arange(len(text)), slot], count
+
+
+def copied_tokens(
+    text: Text, length: Int[Array, " batch"], size: int
+) -> tuple[Int[Array, "batch size"], Bool[Array, " batch"]]:
+    """What followed the best match, and whether there is one. A copy that reaches the end of the
+    text goes on from its own start, as a repetition does."""
+    count, slot = _best(matches(text, length), length[:, None])
+    slots = slot[:, None] + jnp.arange(size) % jnp.maximum(length - slot, 1)[:, None]
+    return jnp.take_along_axis(text, slots, axis=1), count > 0
 
 
 def guesses(

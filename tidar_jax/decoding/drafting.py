@@ -1,13 +1,13 @@
-"""Turns a block's final states into a chain of drafts for the next step."""
+"""A chain of drafts for the next step, from a block's final states or by copying alone."""
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from tidar_jax.decoding.copying import continuation
+from tidar_jax.decoding.copying import continuation, copied_tokens
 from tidar_jax.decoding.guidance import Guidance, Scores, guide
 from tidar_jax.decoding.sampling import sample
-from tidar_jax.decoding.state import DecodeState, Draft
+from tidar_jax.decoding.state import NO_TOKEN, DecodeState, Draft
 from tidar_jax.model.params import Params
 from tidar_jax.model.transformer import read_out
 
@@ -47,3 +47,13 @@ def chain(params: Params, state: DecodeState, block: Float[Array, "batch drafts 
     _, by_slot = jax.lax.scan(extend, state.tokens, jnp.arange(count))
     tokens, states, copied = (x.swapaxes(0, 1) for x in by_slot)
     return state.draft.replace(tokens=tokens, states=states, copied=copied)
+
+
+def copied_chain(state: DecodeState) -> Draft:
+    """Prompt lookup, for a model with no masks."""
+    assert isinstance(state.draft, Draft)
+    # A guided request's two rows must agree, so both copy from the conditional one.
+    text, length = (x[state.guidance.conditional] for x in (state.tokens, state.cache.length + 1))
+    tokens, found = copied_tokens(text, length, state.plan.draft_len - 1)
+    tokens = jnp.where(found[:, None], tokens, NO_TOKEN)
+    return state.draft.replace(tokens=tokens, copied=jnp.ones(tokens.shape, bool))

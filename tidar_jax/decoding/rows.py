@@ -39,7 +39,7 @@ def compile_between(params: Params, first: Shape, second: Shape) -> None:
     """Compiles every move between caches of these two shapes."""
     for source, target in {(first, second), (second, first)}:
         size = (*source, params.config.kv_heads, params.config.head_dim)
-        array = jnp.zeros(size, params.module.dtype, device=params.cache_sharding(source[0]))
+        array = jnp.zeros(size, params.module.cache_dtype, device=params.cache_sharding(source[0]))
         moved = select(params, array, [0] * target[0], target[1])
         if source[0] == 1:
             insert(params, moved, 0, array)

@@ -9,7 +9,8 @@ The paper's quadratic layout does both in one forward pass:
     block 2                    M    M    M       if both are
 
 The linear layout verifies first, and then runs only the block that it needs. The tree layout is
-linear, with drafts that branch. AR is the same step with K = 1 and no masks.
+linear, with drafts that branch. A model with no masks copies its drafts from the text, and AR is
+the same step with K = 1.
 
 A row's first step ends its prefill: the anchor is the prompt's last token, with no drafts yet.
 """
@@ -56,15 +57,16 @@ def step(params: Params, state: DecodeState) -> tuple[DecodeState, Emitted]:
     logprobs = logprobs_of(logits, chosen, settings.logprobs)
     chosen, logprobs = jax.tree.map(lambda x: x[rows[:, None], path], (chosen, logprobs))
 
-    passes = 1 if one_pass or params.drafting.entry_layer else 2  # those of full depth
+    passes = 2 if masks and not (one_pass or params.drafting.entry_layer) else 1  # of full depth
     state = state.replace(steps=state.steps + passes * (state.active & (state.reply_len > 0)))
     state, emitted = emit(
         params, state, chosen, accepted + 1, logprobs, along(draft, path, accepted)
     )
-    cache = output.cache.straightened(path) if draft.layout == "tree" else output.cache
+    cache = output.cache.straightened(path) if draft.layout == "tree" and masks else output.cache
     cache = cache.commit(layout, emitted.count)
     if not masks:
-        return state.replace(cache=cache), emitted
+        state = state.replace(cache=cache)
+        return state.replace(draft=drafting.copied_chain(state)) if size > 1 else state, emitted
 
     last = path[rows, accepted]
     if one_pass:

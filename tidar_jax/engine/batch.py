@@ -48,7 +48,7 @@ class Batch:
         state = self.state
         job.rows = np.flatnonzero(state.prompt_len == 0)[: len(job.contexts)].tolist()
         for row, context in zip(job.rows, job.contexts, strict=True):
-            self.layers = moving.insert(self.model.params, self.layers, row, job.caches.pop(0))
+            self._insert(row, job.caches.pop(0))
             state.tokens[row, : len(context)] = context
             state.prompt_len[row], state.cache.length[row] = len(context), len(context) - 1
         state.active[job.rows] = True
@@ -63,7 +63,11 @@ class Batch:
         for row in job.rows if job.options.reuse_cache else ():
             capacity = job.capacity(job.plan_alone)
             text = state.tokens[row, : min(state.cache.length[row], capacity)].copy()
-            self.model.prefixes.keep(text, moving.select(params, self.layers, [row], capacity))
+            if state.tokens.shape == (1, capacity):  # the whole cache, so it needs no copy
+                kept, self.layers = self.layers, None
+            else:
+                kept = moving.select(params, self.layers, [row], capacity)
+            self.model.prefixes.keep(text, kept)
         _assign(state, job.rows, idle_state(params, state.plan, 1, state.capacity))
         state.guidance.conditional[job.rows] = state.guidance.unconditional[job.rows] = job.rows
 
@@ -87,6 +91,14 @@ class Batch:
             steps = int(emitted.count.any(1).sum())
             self.wasted += steps * spare_rows * weights_read(self.model.params.config)
         return [(key, chunk) for key, chunk in chunks if chunk.token_ids or chunk.completion]
+
+    def _insert(self, row: int, single: moving.Layers) -> None:
+        params, shape = self.model.params, self.state.tokens.shape
+        if jax.tree.leaves(single)[0].shape[:2] == shape and params.mesh is None:
+            self.layers = single  # a request that is alone keeps the cache of its prefill
+        else:
+            layers = self.layers or params.empty_cache(*shape).layers
+            self.layers = moving.insert(params, layers, row, single)
 
     def _chunk(self, job: Job, emitted: Any) -> Chunk:
         row = job.rows[0]
@@ -132,7 +144,7 @@ class Batch:
             self.model.meet((rows, capacity))
         self.state = idle_state(params, plan, rows, capacity)
         if not (used := [row for job in self.jobs.values() for row in job.rows]):
-            self.layers = params.empty_cache(rows, capacity).layers
+            self.layers = None
             return
         self.layers = moving.select(params, self.layers, used + [0] * (rows - len(used)), capacity)
         tokens = np.pad(old.tokens[:, :capacity], ((0, 0), (0, max(capacity - old.capacity, 0))))

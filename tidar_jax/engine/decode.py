@@ -3,12 +3,16 @@
 from collections.abc import Iterator
 from typing import Any
 
+from tidar_jax import files
 from tidar_jax.engine.model import Model
 from tidar_jax.engine.options import DecodeOptions
+from tidar_jax.engine.planning import prepare_plans
 from tidar_jax.engine.reply import Chunk, Completion
 from tidar_jax.engine.requests import Request, make_requests
 from tidar_jax.engine.scheduler import Scheduler
 from tidar_jax.errors import validated
+
+TOKENS_WORTH_MEASURING = 200
 
 
 def decode(model: Model, prompts: Any, **options: Any) -> list[Completion]:
@@ -22,6 +26,7 @@ def decode(model: Model, prompts: Any, **options: Any) -> list[Completion]:
     """
     requests = make_requests(model, prompts, validated(DecodeOptions, options))
     finished = dict(as_finished(model, requests))
+    _after_replies(model, requests, sum(len(reply.token_ids) for reply in finished.values()))
     return [finished[index] for index in range(len(finished))]
 
 
@@ -35,8 +40,12 @@ def stream(model: Model, prompt: Any, **options: Any) -> Iterator[Chunk]:
     scheduler.submit(0, request)
 
     def chunks() -> Iterator[Chunk]:
+        tokens = 0
         while scheduler.busy:
-            yield from (chunk for _, chunk in scheduler.advance())
+            for _, chunk in scheduler.advance():
+                tokens += len(chunk.token_ids)
+                yield chunk
+        _after_replies(model, [request], tokens)
 
     return chunks()  # so that a bad argument raises here, and not at the first chunk
 
@@ -49,3 +58,9 @@ def as_finished(model: Model, requests: list[Request]) -> Iterator[tuple[int, Co
         scheduler.submit(index, request)
     while scheduler.busy:
         yield from ((key, c.completion) for key, c in scheduler.advance() if c.completion)
+
+
+def _after_replies(model: Model, requests: list[Request], tokens: int) -> None:
+    """Measures step costs for later processes, once this one has decoded for a while."""
+    if tokens >= TOKENS_WORTH_MEASURING and files.can_write(files.cache_folder()):
+        prepare_plans(model, requests[0].options)

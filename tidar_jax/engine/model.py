@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from tidar_jax.checkpoints.sources import read_model, with_shipped_drafter
+from tidar_jax.checkpoints.drafters import with_shipped_drafter
+from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
 from tidar_jax.decoding.rows import Shape, compile_between
 from tidar_jax.decoding.state import Plan
@@ -17,8 +18,11 @@ from tidar_jax.engine import runtime
 from tidar_jax.engine.prefixes import Prefixes
 from tidar_jax.errors import validated
 from tidar_jax.kernels import native
-from tidar_jax.model.config import DrafterConfig
-from tidar_jax.model.params import Params, for_decoding, mean_mask, shortlist_weights
+from tidar_jax.model.config import COPYING_ALONE
+from tidar_jax.model.host_weights import shortlist_weights
+from tidar_jax.model.params import Params
+from tidar_jax.model.placing import for_decoding
+from tidar_jax.model.rounding import block_formats, check_quantization, quantized
 from tidar_jax.model.sharding import MeshSection, make_mesh
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.text.tokenizer import Tokenizer
@@ -30,7 +34,7 @@ class Model:
     """The pytree that `decode_tokens` takes."""
     tokenizer: Tokenizer | None = field(repr=False)
     can_draft: bool
-    """Whether it was trained to. Any model decodes exactly in TiDAR mode; only these gain by it."""
+    """Whether it has a trained drafter. One without drafts by copying from its context."""
     compute_path: str
     """What it runs on, in words."""
     fingerprint: str = field(repr=False)
@@ -62,40 +66,50 @@ def load(
     dtype: Any = None,
     drafter: str | Path | None = None,
     mesh: Mapping[str, int] | None = None,
+    quantize: str | None = None,
 ) -> Model:
-    """Loads a Hugging Face name or folder, an export, or a run folder.
+    """Loads a Hugging Face name or folder, a GGUF file, an export, or a run folder.
 
     Args:
-        source: A drafter's run folder stands for its backbone with that drafter.
+        source: `owner/repo:Q4_K_M` is a GGUF file on the hub. A drafter's run folder stands for its
+            backbone with that drafter.
         dtype: "float32" is the exact mode, and the default on a CPU. "bfloat16" is the default on
             an accelerator.
-        drafter: A `drafter.safetensors` trained for this backbone, or the run folder that holds it.
-            The package's own, for SmolLM2-135M-Instruct, is found without being named.
+        drafter: A `drafter.safetensors` trained for this backbone or for one of the same shapes
+            and tokenizer, or the run folder that holds it. The package's own, for SmolLM2's 135M
+            and 1.7B Instruct models, are found without being named.
         mesh: Splits the model over this process's devices, as in training: `{"tensor": 4}`.
+        quantize: "int8" or "int4" rounds the weights while they load, which changes the text.
     """
     dtype, devices = runtime.compute_dtype(dtype), None
+    check_quantization(quantize)
     if mesh is not None:
         devices = make_mesh(**validated(MeshSection, mesh, "mesh.").model_dump())
-    return place(with_shipped_drafter(read_model(source, drafter)), dtype, devices)
+    return place(with_shipped_drafter(read_model(source, drafter)), dtype, devices, quantize)
 
 
-def place(stored: StoredModel, dtype: Any, mesh: Mesh | None = None) -> Model:
+def place(
+    stored: StoredModel, dtype: Any, mesh: Mesh | None = None, quantize: str | None = None
+) -> Model:
     """Moves a stored model to the device, on the fastest path that fits."""
     runtime.keep_compilations()
-    # An untrained mask is used as the backbone is used to: to predict the next token.
-    drafter = stored.drafter or StoredDrafter(
-        DrafterConfig(draft_len=1, shift=1), {"masks": mean_mask(stored.backbone)}
+    backbone, fingerprint = (
+        quantized(stored.backbone, stored.config, quantize),
+        stored.fingerprint(),
     )
-    weights = {"backbone": stored.backbone, "drafter": drafter.weights}
+    drafter = stored.drafter or StoredDrafter(COPYING_ALONE, {})
+    weights = {"backbone": backbone, "drafter": drafter.weights}
     if drafter.shortlist is not None:
         weights["shortlist"] = shortlist_weights(stored.backbone, drafter.shortlist)
 
     cpu_kernels, path = _choose_path(dtype, mesh)
-    params = for_decoding(
-        Transformer(stored.config, drafter.config, dtype, cpu_kernels), weights, mesh
-    )
-    can_draft, path = stored.drafter is not None, f"{path}, {dtype.dtype}"
-    return Model(params, stored.tokenizer, can_draft, path, stored.fingerprint())
+    formats = block_formats(backbone)
+    half_cache = cpu_kernels and bool(formats)
+    module = Transformer(stored.config, drafter.config, dtype, cpu_kernels, half_cache=half_cache)
+    path = f"{path}, {dtype.dtype}" + (f" on {' and '.join(formats)} weights" if formats else "")
+    fingerprint = f"{fingerprint}-{quantize}" if quantize else fingerprint
+    params = for_decoding(module, weights, mesh)
+    return Model(params, stored.tokenizer, stored.drafter is not None, path, fingerprint)
 
 
 def _choose_path(dtype: Any, mesh: Mesh | None) -> tuple[bool, str]:

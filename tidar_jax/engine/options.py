@@ -17,7 +17,7 @@ StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LEN)]
 
 class DecodeOptions(Section):
     mode: Literal["tidar", "ar", "diffusion"] | None = Field(
-        default=None, description="tidar, ar or diffusion; by default tidar if the model can draft"
+        default=None, description="tidar, ar or diffusion; by default tidar where drafting pays"
     )
     max_new_tokens: int = Field(default=256, ge=1, description="the longest reply")
     temperature: float = Field(default=0, ge=0, le=1e6, description="0 is greedy")

@@ -1,6 +1,8 @@
 """Chooses a layout and K: the most tokens expected for the time that a step is expected to take."""
 
+import functools
 import heapq
+import logging
 import math
 import warnings
 from dataclasses import replace
@@ -16,12 +18,19 @@ from tidar_jax.model.layer import projection_specs
 from tidar_jax.model.params import Params
 from tidar_jax.model.rounding import MASK_LAYERS
 
+log = logging.getLogger(__name__)
+UNTRAINED = (
+    "this model is not trained to draft, so it only copies from its context; to teach it: "
+    "tidar train --config drafter --model.pretrained MODEL"
+)
 AR = Plan(1)
 TREE_SIZES = (3, 4, 6, 8, 12, 16, 24, 32)
 UNSEEN = 0.7
 """How often drafts stand on users' prompts, as a share of how often they did in training."""
 COPIES = 0.25
 """The share of the masks' misses that copying mends."""
+COPY_STARTS, COPY_GOES_ON = 0.24, 0.65
+"""With copying alone: how often the first draft stands, and how often each later one then does."""
 RIVALS = (0.28, 0.12)
 """Where a first guess is wrong, how often the second is right, and the third."""
 ADAPTING = 1.15
@@ -39,7 +48,7 @@ class Choice(NamedTuple):
 
     plans: tuple[Plan, ...]
     drafts_alone: bool = False
-    """TiDAR mode was asked for by name, so only a batch of several rows may fall back to AR."""
+    """Only a batch of several rows may fall back to AR."""
 
     def best(self, model: Model, rows: int) -> Plan:
         def speed(plan: Plan) -> float:
@@ -51,32 +60,38 @@ class Choice(NamedTuple):
         return model.best_plans[self, rows]
 
 
+def prepare_plans(model: Model, options: DecodeOptions) -> None:
+    """Measures the cost of a step, if these options leave a plan to choose."""
+    fixed = options.mode in ("ar", "diffusion") or options.draft_len == 1
+    if not (fixed or (options.draft_len and options.layout)):
+        costs.measure_once(model.params)
+
+
 def choice_for(model: Model, options: DecodeOptions) -> Choice:
     drafting = model.params.drafting
     if options.mode == "diffusion":
         size = options.block_len or options.draft_len or drafting.draft_len
         return Choice((Plan(size, "diffusion"),))
-    wanted = model.can_draft or options.mode or options.draft_len or options.layout
-    if options.mode == "ar" or options.draft_len == 1 or not wanted:
+    if options.mode == "ar" or options.draft_len == 1:
         return Choice((AR,))
     if not model.can_draft:
-        warnings.warn(
-            "this model is not trained to draft: TiDAR mode is still exact, but slower than AR",
-            stacklevel=1,  # one place, so that Python shows it once
-        )
+        if options.mode or options.draft_len or options.layout:
+            warnings.warn(UNTRAINED, stacklevel=1)  # one place, so that Python shows it once
+        elif options.verify == "rejection":  # drafts would give a seed another text
+            return Choice((AR,))
+        else:
+            _say_once(UNTRAINED)
 
     layouts: tuple[LayoutName, ...] = get_args(LayoutName)
     if options.layout:
         layouts = (options.layout,)
-    elif (
-        options.ar_mix < 1
-        or not model.can_draft
-        or (options.draft_len and not drafting.entry_layer)
-    ):
+    elif not model.can_draft:
+        layouts = ("linear",)
+    elif options.ar_mix < 1 or (options.draft_len and not drafting.entry_layer):
         layouts = ("quadratic",)  # a K given for the paper's model is the paper's K
     elif options.verify == "rejection":
         layouts = ("quadratic", "linear")
-    chains = range(2, max(drafting.draft_len, 2) + 1)
+    chains = range(2, max(drafting.draft_len, 2) + 1) if model.can_draft else TREE_SIZES
     plans = tuple(
         Plan(size, layout)
         for layout in layouts
@@ -87,14 +102,21 @@ def choice_for(model: Model, options: DecodeOptions) -> Choice:
     if options.verify == "rejection" or options.ar_mix < 1:
         # Its text depends on the plan, which therefore must not depend on its neighbours.
         return Choice((Choice(plans).best(model, rows=1),))
-    if options.draft_len or options.layout or not model.can_draft:
+    if options.draft_len or options.layout:
         return Choice(plans)
-    return Choice((AR, *plans), drafts_alone=options.mode == "tidar")
+    return Choice((AR, *plans), drafts_alone=options.mode == "tidar" or not model.can_draft)
+
+
+@functools.cache
+def _say_once(notice: str) -> None:
+    log.warning(notice)
 
 
 def tokens_a_step(params: Params, plan: Plan) -> float:
     """As if each draft stood as often as the first, once those before it have."""
     drafting = params.drafting
+    if not drafting.mask_embeddings:
+        return 1 + COPY_STARTS * sum(COPY_GOES_ON**depth for depth in range(plan.draft_len - 1))
     miss = (1 - UNSEEN * drafting.acceptance) * (1 - COPIES * bool(drafting.copy_match))
     doubt = min(miss, 1 - miss)  # a drafter whose first guess is poor has no good second
     chances = [1 - miss, *(doubt * share for share in RIVALS if plan.layout == "tree")]
@@ -119,6 +141,8 @@ def step_ms(params: Params, plan: Plan, rows: int) -> float:
 
     masks, cheaper = plan.masks(drafting), ROUNDED if MASK_LAYERS in params.weights else 1
     ms = costs.pass_ms(params, rows * size)
+    if not masks:
+        return ms
     if plan.layout == "quadratic":
         ms += late * (costs.pass_ms(params, rows * size * (1 + masks)) - ms)
     else:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import os
 import platform
 import re
@@ -71,8 +72,13 @@ def processor() -> str:
 
 def keep_compilations() -> None:
     """Lets later processes reuse what this one compiles, unless the user chose a folder."""
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        jax.config.update("jax_compilation_cache_dir", str(files.cache_folder() / "xla"))
+    if jax.config.jax_compilation_cache_dir is not None:  # type: ignore[attr-defined]
+        return
+    folder = files.cache_folder() / "xla"
+    writable = files.can_write(folder)
+    if writable or os.access(folder, os.R_OK):
+        jax.config.update("jax_compilation_cache_dir", str(folder))
         # With the CPU kernels a whole step compiles in about JAX's threshold of a second.
         if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+            seconds = 0.05 if writable else math.inf
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", seconds)

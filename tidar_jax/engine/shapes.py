@@ -33,7 +33,7 @@ def slots_in_budget(params: Params) -> int:
     where = params.cache_sharding(1)
     heads = where.shard_shape(shape)[2] if where else config.kv_heads
     numbers = 2 * config.layers * heads * config.head_dim
-    return runtime.cache_budget() // (numbers * jnp.dtype(params.module.dtype).itemsize)
+    return runtime.cache_budget() // (numbers * jnp.dtype(params.module.cache_dtype).itemsize)
 
 
 def most_rows() -> int:

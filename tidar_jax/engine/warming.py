@@ -12,7 +12,7 @@ from tidar_jax.engine import shapes
 from tidar_jax.engine.batch import advance_on_device, idle_state
 from tidar_jax.engine.job import read
 from tidar_jax.engine.options import CachePolicy, DecodeOptions
-from tidar_jax.engine.planning import choice_for
+from tidar_jax.engine.planning import choice_for, prepare_plans
 from tidar_jax.engine.scheduler import Scheduler
 from tidar_jax.errors import UsageError
 from tidar_jax.model.params import Params
@@ -51,6 +51,7 @@ def _programs(scheduler: Scheduler, options: DecodeOptions) -> list[tuple[Plan |
         if options.mode == "diffusion"
         else [options, options.model_copy(update={"verify": "rejection"})]
     )
+    prepare_plans(model, options)
     choices = [choice_for(model, variant) for variant in variants]
     alone = choices[0].best(model, rows=1)
     programs = [(None, (1, size)) for size in _capacities(params, alone, options.cache)]

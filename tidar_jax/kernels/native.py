@@ -14,7 +14,8 @@ from tidar_jax.errors import UsageError
 
 # A few cores already use all the memory bandwidth; more only add hand-offs.
 MAX_DEFAULT_THREADS = 8
-INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+INSTRUCTION_SETS = ("portable", "dotprod", "avx2", "avxvnni", "avx512", "avx512vnni")
+"""Each is better than those before it. `dotprod` is Arm's, and the later ones are x86's."""
 
 
 def instruction_set() -> str | None:
@@ -25,12 +26,13 @@ def instruction_set() -> str | None:
     if choice == "off" or not _path("portable").exists():
         return None
     try:
-        level = _library("portable").tidar_cpu_level()
+        usable = _library("portable").tidar_instruction_sets()
     except OSError as error:  # built against another C++ runtime, say
         warnings.warn(f"the CPU kernels do not load: {error}", stacklevel=2)
         return None
-    level = level if choice == "auto" else min(level, INSTRUCTION_SETS.index(choice))
-    return [name for name in INSTRUCTION_SETS[: level + 1] if _path(name).exists()][-1]
+    allowed = INSTRUCTION_SETS[: None if choice == "auto" else INSTRUCTION_SETS.index(choice) + 1]
+    runnable = [name for bit, name in enumerate(allowed) if usable >> bit & 1]
+    return [name for name in runnable if _path(name).exists()][-1]
 
 
 def kernel(name: str, result_shapes: Any, **options: Any) -> Callable[..., Any]:

@@ -32,7 +32,7 @@ class LayerCache(struct.PyTreeNode):
         slots = start[:, None] + jnp.arange(new.keys.shape[1])
         return jax.tree.map(
             lambda old, part: old.at[rows, slots].set(
-                part, mode="drop", unique_indices=True, indices_are_sorted=True
+                part.astype(old.dtype), mode="drop", unique_indices=True, indices_are_sorted=True
             ),
             self,
             new,

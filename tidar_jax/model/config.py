@@ -33,6 +33,8 @@ class BackboneConfig:
     """The projections that have a bias, by their names in `layer.projection_specs`."""
     query_key_norm: bool = False
     end_tokens: tuple[int, ...] = ()
+    rope_divisors: tuple[float, ...] = ()
+    """In place of `rope_scaling`, as a GGUF file has it: what each frequency is divided by."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class DrafterConfig:
     shift: int
     """The mask at position p predicts token p + shift: 0 in the joint recipe, else 1."""
     mask_embeddings: int = 1
-    """One for each slot of a block; later slots reuse the last."""
+    """One for each slot of a block; later slots reuse the last. With none, it only copies."""
     entry_layer: int = 0
     adapter_rank: int = 0
     head_width: int = 0
@@ -59,4 +61,8 @@ class DrafterConfig:
 
     def block_len(self, draft_len: int) -> int:
         """Masks in a block. Without a shift, the first predicts the anchor and drafts nothing."""
-        return draft_len - self.shift
+        return draft_len - self.shift if self.mask_embeddings else 0
+
+
+COPYING_ALONE = DrafterConfig(draft_len=1, shift=1, mask_embeddings=0, copy_match=1)
+"""What a model with no trained drafter has: prompt lookup."""

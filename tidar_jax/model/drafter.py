@@ -39,7 +39,8 @@ class Drafter(nn.Module):
 
     def setup(self) -> None:
         config, width = self.config, self.backbone.width
-        self.masks = declare(self, "masks", zeros, (config.mask_embeddings, width), (None, "embed"))
+        if count := config.mask_embeddings:
+            self.masks = declare(self, "masks", zeros, (count, width), (None, "embed"))
         adapted = range(config.entry_layer, self.backbone.layers) if config.adapter_rank else ()
         self.adapters = {str(i): Adapters(self.backbone, config.adapter_rank) for i in adapted}
         if size := config.head_width:

@@ -75,7 +75,7 @@ class Layer(nn.Module):
         if cache is not None and cache_length is not None:
             seen = cache.write(seen, cache_length)
         queries, keys, values = (  # cuDNN wants all three sharded alike
-            nn.with_logical_constraint(part, ("batch", None, "heads", None))
+            nn.with_logical_constraint(part.astype(x.dtype), ("batch", None, "heads", None))
             for part in (queries, seen.keys, seen.values)
         )
         if isinstance(visible, Spans):

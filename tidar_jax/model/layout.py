@@ -125,7 +125,8 @@ def quadratic(start: Int[Array, " batch"], draft_len: int, block_len: int) -> La
     Block r follows verify token r, so it is the next draft if r drafts are accepted.
     """
     origins = jnp.broadcast_to(jnp.arange(draft_len), (len(start), draft_len))
-    return add_blocks(causal(start, draft_len), origins, block_len)
+    clean = causal(start, draft_len)
+    return add_blocks(clean, origins, block_len) if block_len else clean
 
 
 def blocks_alone(origins: Int[Array, "batch blocks"], block_len: int) -> Layout:

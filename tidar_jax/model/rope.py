@@ -11,7 +11,7 @@ Rotation = Float[Array, "2 batch tokens 1 half_head_dim"]
 
 def rotation(position: Int[Array, "batch tokens"], config: BackboneConfig) -> Rotation:
     """The cosines and sines of each token's angles, which all layers share."""
-    angles = position[..., None, None].astype(jnp.float32) * _frequencies(config)
+    angles = position[..., None, None].astype(jnp.float32) * frequencies(config)
     return jnp.stack([jnp.cos(angles), jnp.sin(angles)])
 
 
@@ -24,12 +24,13 @@ def rotate(
     return rotated.reshape(x.shape).astype(x.dtype)
 
 
-def _frequencies(config: BackboneConfig) -> np.ndarray:
-    frequencies = config.rope_theta ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
+def frequencies(config: BackboneConfig) -> np.ndarray:
+    """The angle by which each pair turns from one position to the next."""
+    angles = config.rope_theta ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
     if scaling := config.rope_scaling:
         # Pairs that turn often within the original context keep their speed, those that turn
         # rarely are slowed by the whole factor, and those between are blended.
-        turns = scaling.original_context_len * frequencies / (2 * np.pi)
+        turns = scaling.original_context_len * angles / (2 * np.pi)
         kept = np.interp(turns, [scaling.low_freq_factor, scaling.high_freq_factor], [0, 1])
-        frequencies = frequencies * (kept + (1 - kept) / scaling.factor)
-    return frequencies.astype(np.float32)
+        angles = angles * (kept + (1 - kept) / scaling.factor)
+    return (angles / (config.rope_divisors or 1)).astype(np.float32)

@@ -1,48 +1,112 @@
-"""A drafter's own weights in 8 bits, for the CPU kernels.
+"""Which weights are rounded, and to which formats: a backbone's on request, and a drafter's own."""
 
-Drafting costs the time to read its weights, and rounding them can change a draft but never the
-output. Masks that run alone read a copy of their layers, with the adapters added in.
-"""
+import functools
+import warnings
+from typing import Any, Literal, get_args
 
 import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
 
-from tidar_jax.kernels.matmul import pack_rounded
+from tidar_jax.errors import UsageError
+from tidar_jax.kernels.quantized import BLOCK_FORMATS
+from tidar_jax.kernels.quantizer import quantize
 from tidar_jax.model.config import BackboneConfig, DrafterConfig
+from tidar_jax.model.host_weights import Deferred, floats, format_of
 from tidar_jax.model.layer import GROUPS
 from tidar_jax.model.weights import Weights
 
+Quantization = Literal["int8", "int4"]
 MASK_LAYERS = "mask_layers"
+SMALLER_BLOCKS = {"Q4_K": "Q5_0", "Q6_K": "Q8_0"}
+"""For a width that is no multiple of 256."""
+
+
+def check_quantization(to: Any) -> None:
+    if to is not None and to not in get_args(Quantization):
+        raise UsageError(f"quantize must be 'int8' or 'int4', not {to!r}")
+
+
+def block_formats(backbone: Weights) -> list[str]:
+    formats = {format_of(weight) for weight in flatten_dict(backbone).values()}
+    return sorted(formats & {*BLOCK_FORMATS})
+
+
+def quantized(backbone: Weights, config: BackboneConfig, to: str | None) -> Weights:
+    """GGUF's Q8_0 for "int8", and the formats of its Q4_K_M for "int4"."""
+    if to is None:
+        return backbone
+    if odd := {
+        w.shape[1] for w in flatten_dict(backbone).values() if w.shape[1:] and w.shape[1] % 32
+    }:
+        notice = f"matrices with {min(odd)} inputs stay unrounded, since a block has 32"
+        warnings.warn(notice, stacklevel=1)
+    return unflatten_dict(
+        {
+            path: rounded(weight, "Q8_0" if to == "int8" else _mixed_format(path, config))
+            for path, weight in flatten_dict(backbone).items()
+        }
+    )
+
+
+def _mixed_format(path: tuple[str, ...], config: BackboneConfig) -> str:
+    """Six bits for the output matrix, and for the values and the MLP's output in half of the
+    layers: the first and last eighth, and every third between."""
+    if len(path) == 1:
+        return "Q6_K" if path[0] == "readout" or config.tied_embeddings else "Q4_K"
+    past_first_eighth = (index := int(path[0].removeprefix("layer_"))) - config.layers // 8
+    chosen = past_first_eighth < 0 or index >= 7 * config.layers // 8 or past_first_eighth % 3 == 2
+    return "Q6_K" if chosen and path[1] in ("value", "down") else "Q4_K"
+
+
+def rounded(weight: Any, format: str) -> Any:
+    """A vector stays as it is. So does a matrix that no block fits, or that has as few bits."""
+    if weight.shape[-1] % BLOCK_FORMATS[format].weights:
+        format = SMALLER_BLOCKS.get(format, format)
+    block, own = BLOCK_FORMATS[format], BLOCK_FORMATS.get(format_of(weight))
+    if len(weight.shape) < 2 or weight.shape[1] % block.weights or (own and own.bits <= block.bits):
+        return weight
+    return Deferred(weight.shape, format, lambda: quantize(floats(weight), format))
 
 
 def with_rounded_drafter(
     weights: Weights, config: BackboneConfig, drafting: DrafterConfig
 ) -> Weights:
-    """Only for a drafter whose masks join late. A joint model's may have a say in the output."""
+    """A drafter's weights in 8 bits, for the CPU kernels. Drafting costs the time to read them, and
+    rounding them can change a draft but never the output.
+
+    Masks that run alone read a copy of their layers with the adapters added in, unless those layers
+    are quantised already. This is only for masks that join late: a joint model's may have a say in
+    the output.
+    """
     if not (drafting.shift and drafting.entry_layer):
         return weights
-    drafter = weights["drafter"]
-    layers = {
-        f"layer_{index}": _merged(
-            weights["backbone"][f"layer_{index}"], drafter.get(f"adapters_{index}")
-        )
-        for index in range(drafting.entry_layer, config.layers)
-    }
-    rounded = {MASK_LAYERS: layers, "drafter": _rounded(drafter, "head_in", "head_out")}
+    backbone, drafter = weights["backbone"], weights["drafter"]
+    changed = {"drafter": _in_8_bits(drafter, "head_in", "head_out")}
     if "shortlist" in weights:
-        rounded["shortlist"] = _rounded(weights["shortlist"], "readout")
-    return weights | rounded
+        changed["shortlist"] = _in_8_bits(weights["shortlist"], "readout")
+    if not block_formats(backbone):
+        changed[MASK_LAYERS] = {
+            f"layer_{index}": _merged(backbone[f"layer_{index}"], drafter.get(f"adapters_{index}"))
+            for index in range(drafting.entry_layer, config.layers)
+        }
+    return weights | changed
 
 
 def _merged(layer: Weights, adapters: Weights | None) -> Weights:
-    merged = dict(layer)
-    for group, names in GROUPS.items():
-        for name in names:
-            matrix = layer[name].astype(np.float32)
-            if adapters:
-                matrix += np.matmul(adapters[name], adapters[group], dtype=np.float32)
-            merged[name] = pack_rounded(matrix)
-    return merged
+    def read(group: str, name: str) -> np.ndarray:
+        matrix = floats(layer[name]).astype(np.float32)
+        if adapters:
+            matrix += np.matmul(adapters[name], adapters[group], dtype=np.float32)
+        return matrix
+
+    return layer | {
+        name: rounded(
+            Deferred(layer[name].shape, "float32", functools.partial(read, group, name)), "Q8_0"
+        )
+        for group, names in GROUPS.items()
+        for name in names
+    }
 
 
-def _rounded(weights: Weights, *names: str) -> Weights:
-    return weights | {name: pack_rounded(weights[name]) for name in names if name in weights}
+def _in_8_bits(weights: Weights, *names: str) -> Weights:
+    return weights | {name: rounded(weights[name], "Q8_0") for name in names if name in weights}

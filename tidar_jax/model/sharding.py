@@ -88,7 +88,7 @@ def _table(module: Transformer) -> list[tuple[str, str, str, int]]:
 def put(weight: np.ndarray, like: Any) -> jax.Array:
     """Sends each device its own shard of a host array."""
     return jax.make_array_from_callback(
-        like.shape, like.sharding, lambda shard: weight[shard].astype(like.dtype)
+        like.shape, like.sharding, lambda shard: np.array(weight[shard], like.dtype)
     )
 
 

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int
 
-from tidar_jax.kernels.layer import LANES
+from tidar_jax.kernels.layer import LANES, cpu_norm
 from tidar_jax.kernels.matmul import Matrix, project, take_rows
 from tidar_jax.model import rope
-from tidar_jax.model.cache import Cache
+from tidar_jax.model.cache import Cache, LayerCache
 from tidar_jax.model.config import BackboneConfig, DrafterConfig
 from tidar_jax.model.drafter import Drafter
 from tidar_jax.model.layer import KernelLayer, Layer
@@ -57,10 +57,19 @@ class Transformer(nn.Module):
     config: BackboneConfig
     drafting: DrafterConfig
     dtype: Any = jnp.float32
-    """The type of the activations and the cache. Weights are cast to it where they are used."""
+    """The type of the activations. Weights are cast to it where they are used."""
     cpu_kernels: bool = False
     remat: bool = False
     """The backward pass computes each layer's activations again, and so need not store them."""
+    half_cache: bool = False
+    """The KV cache is float16, as for a quantised model on the CPU kernels."""
+    keeps_states: bool = False
+    """The cache has one more layer, with each token's entry state and final state. A drafter
+    learns from those, and so they need no second pass."""
+
+    @property
+    def cache_dtype(self) -> Any:
+        return jnp.float16 if self.half_cache else self.dtype
 
     def setup(self) -> None:
         layer_kernel = self.cpu_kernels and self.config.head_dim % LANES == 0
@@ -110,7 +119,11 @@ class Transformer(nn.Module):
                 )
 
         assert entry_states is not None, "entry_layer is past the last layer"
-        hidden = rms_norm(x, self.config.norm_eps, self.backbone.final_norm)
+        norm = cpu_norm if self.cpu_kernels else rms_norm
+        hidden = norm(x, self.config.norm_eps, self.backbone.final_norm)
+        if cache and self.keeps_states and (kept := layer_caches[-1]):
+            states = LayerCache(entry_states[:, :, None], hidden[:, :clean_len, None])
+            layer_caches[-1] = kept.write(states, cache.length)
         written = cache.replace(layers=tuple(layer_caches)) if cache else None
         return Output(hidden, entry_states, written)
 

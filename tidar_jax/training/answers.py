@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -65,13 +66,17 @@ def read_prompt_file(model: Model, config: TrainConfig) -> list[list[int]] | Non
 
 
 def write_answers(
-    model: Model, prompts: list[list[int]] | None, config: TrainConfig, path: Path, backbone: str
+    model: Model,
+    prompts: list[list[int]] | None,
+    config: TrainConfig,
+    path: Path,
+    on_answer: Callable[[int, np.ndarray], None] = lambda index, tokens: None,
 ) -> list[Answer]:
     """Answers the prompts that `path` has no answer to yet, appending each as it ends.
 
-    `backbone` is the model's fingerprint, which each answer keeps.
+    `on_answer` gets the index and the tokens of each new one, while the model still has its cache.
     """
-    rows = files.read_log(path)
+    rows, backbone = files.read_log(path), model.fingerprint[:16]
     count = config.answers.count if prompts is None else len(prompts)
     for row in rows:
         if row["backbone"] != backbone:
@@ -94,6 +99,7 @@ def write_answers(
         finished = as_finished(model, requests)
         with files.writing(path), path.open("a", buffering=1) as file:
             for at, reply in progress(finished, "Answering", count, initial=len(rows), smoothing=0):
+                on_answer(missing[at], np.array(asked[at] + reply.token_ids, np.int32))
                 rows.append({"index": missing[at], "prompt": asked[at], "reply": reply.token_ids})
                 file.write(json.dumps(rows[-1] | {"backbone": backbone}) + "\n")
     rows = sorted(rows, key=lambda row: row["index"])[:count]
@@ -108,7 +114,7 @@ def _options(config: TrainConfig, index: int) -> DecodeOptions:
     answers = config.answers
     sampled = int((index + 1) * answers.sampled_share) > int(index * answers.sampled_share)
     temperature = answers.temperature if sampled else 0
-    return DecodeOptions(max_new_tokens=answers.max_new_tokens, temperature=temperature)
+    return DecodeOptions(mode="ar", max_new_tokens=answers.max_new_tokens, temperature=temperature)
 
 
 def _invent(model: Model, config: TrainConfig, indices: list[int]) -> list[list[int]]:
@@ -132,7 +138,13 @@ def _invent(model: Model, config: TrainConfig, indices: list[int]) -> list[list[
         raise UsageError("data.seq_len leaves no room for a prompt beside answers.max_new_tokens")
     seeds = [config.seed - 1 - index for index in indices]  # no noise in common with the answers
     written = decode(
-        model, starts, max_new_tokens=min(longest, room), temperature=1, top_p=0.95, seed=seeds
+        model,
+        starts,
+        mode="ar",
+        max_new_tokens=min(longest, room),
+        temperature=1,
+        top_p=0.95,
+        seed=seeds,
     )
     return [
         start + [token for token in text.token_ids if token not in backbone.end_tokens] + after

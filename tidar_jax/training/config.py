@@ -14,6 +14,7 @@ from tidar_jax.data.sources import Mixture
 from tidar_jax.decoding.copying import LONGEST_MATCH
 from tidar_jax.engine.options import MAX_DRAFT_LEN
 from tidar_jax.errors import Section
+from tidar_jax.model.rounding import Quantization
 from tidar_jax.model.sharding import MeshSection
 
 HUGE = 1 << 22
@@ -137,6 +138,8 @@ class AnswersSection(Section):
     """0 is greedy."""
     sampled_share: float = Field(default=1, ge=0, le=1)
     """The answers that `temperature` applies to. The others are greedy."""
+    quantize: Quantization | None = None
+    """`int8` or `int4`: a rounded copy writes the answers and states, which is faster on a CPU."""
     state_budget_gb: Weight = 8
     """Disk for the backbone's states. Those past it are computed again at each use."""
 

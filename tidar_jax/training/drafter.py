@@ -9,19 +9,19 @@ import filelock
 import numpy as np
 
 from tidar_jax import hosts
-from tidar_jax.checkpoints import drafter_file
+from tidar_jax.checkpoints import drafter_file, drafters
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.checkpoints.stored import StoredDrafter
 from tidar_jax.engine.model import place
 from tidar_jax.model.config import DrafterConfig
-from tidar_jax.model.params import Params, mean_mask, shortlist_weights
+from tidar_jax.model.host_weights import mean_mask, shortlist_weights
 from tidar_jax.model.weights import Weights
 from tidar_jax.training import held_out
 from tidar_jax.training.answers import Answer, read_prompt_file, write_answers
 from tidar_jax.training.config import TrainConfig
 from tidar_jax.training.recipe import Part, Recipe, build_module
 from tidar_jax.training.run_folder import ANSWERS, STATES, RunFolder
-from tidar_jax.training.states import StateRows
+from tidar_jax.training.states import StateRows, StateWriter, keeping_states
 
 log = logging.getLogger(__name__)
 
@@ -31,19 +31,19 @@ def prepare(config: TrainConfig, run: RunFolder) -> Recipe:
     assert source is not None
     stored = dataclasses.replace(read_model(source), drafter=None)
     module = build_module(config, stored.config)
-    drafting, model = module.drafting, place(stored, module.dtype)
+    drafting, model = module.drafting, place(stored, module.dtype, None, config.answers.quantize)
+    model = keeping_states(model, drafting.entry_layer)
     prompts = read_prompt_file(model, config)
     kept = held_out.for_training(config, stored.tokenizer, stored.config)
     run.start(stored.tokenizer)
     log.info("The backbone runs on %s", model.compute_path)
 
     # Of the hosts or branches that share these files, the first to come here writes them.
-    home, fingerprint = run.answers_home, stored.fingerprint()
+    home = run.answers_home
     with filelock.FileLock(home / "answers.lock"):
-        answers = write_answers(model, prompts, config, home / ANSWERS, fingerprint[:16])
-        reader = Params(model.params.module.clone(drafting=drafting), model.params.weights)
-        budget = int(config.answers.state_budget_gb * 1e9)
-        rows = StateRows(reader, answers, config.data.seq_len, home / STATES, budget)
+        writer = StateWriter(model, home / STATES, int(config.answers.state_budget_gb * 1e9))
+        answers = write_answers(model, prompts, config, home / ANSWERS, writer.take)
+        rows = StateRows(writer, answers, config.data.seq_len)
     digest = hashlib.sha256(b"".join(answer.tokens.tobytes() for answer in answers)).hexdigest()
 
     given = {"backbone": stored.backbone}
@@ -55,11 +55,12 @@ def prepare(config: TrainConfig, run: RunFolder) -> Recipe:
 
     folder = Path(source).expanduser()
     backbone = str(folder.resolve()) if folder.exists() else source
+    described = drafters.file_for(stored, StoredDrafter(drafting, {}), backbone)
 
     def write_drafter(drafting: DrafterConfig, weights: Weights) -> None:
         drafter = StoredDrafter(drafting, hosts.fetch(weights["drafter"]), shortlist)
         if hosts.is_primary():
-            contents = drafter_file.DrafterFile(drafter, backbone, fingerprint)
+            contents = described._replace(drafter=drafter)
             drafter_file.write(run.path / drafter_file.FILE_NAME, contents)
 
     data = {name: [Part(ANSWERS, rows, 1.0, digest)] for name in config.stages}

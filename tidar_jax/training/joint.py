@@ -5,13 +5,13 @@ import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tidar_jax.checkpoints import huggingface
+from tidar_jax.checkpoints import hub, huggingface
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.checkpoints.stored import StoredModel
 from tidar_jax.data import prepared, sources
 from tidar_jax.data.encoding import for_chat
 from tidar_jax.errors import UsageError
-from tidar_jax.model.params import mean_mask
+from tidar_jax.model.host_weights import mean_mask
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.model.weights import Weights
 from tidar_jax.text.tokenizer import Tokenizer, read_tokenizer, train_tokenizer
@@ -67,7 +67,7 @@ def _new_tokenizer(config: TrainConfig, data: DataSection) -> Tokenizer:
     if name := config.model.tokenizer:
         folder = Path(name).expanduser()
         if not folder.exists():
-            folder = huggingface.download(name, huggingface.TOKENIZER_FILES)
+            folder = hub.download(name, huggingface.TOKENIZER_FILES)
         return _required(read_tokenizer(folder), name)
 
     assert data.train is not None

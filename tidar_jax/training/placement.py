@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from tidar_jax.data.packing import Row, empty_row
 from tidar_jax.errors import UsageError
 from tidar_jax.model import sharding
+from tidar_jax.model.host_weights import floats
 from tidar_jax.model.params import init_weights, weight_shapes
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.model.weights import Weights
@@ -47,6 +48,15 @@ def shapes_on(mesh: Mesh, module: Transformer) -> tuple[Weights, Weights]:
     )
 
 
+def read_by_masks(frozen: Weights, module: Transformer) -> Weights:
+    """Without the layers before the masks join, which only an evaluation runs."""
+    early = {f"layer_{index}" for index in range(module.drafting.entry_layer)}
+    return {
+        part: {name: weight for name, weight in weights.items() if name not in early}
+        for part, weights in frozen.items()
+    }
+
+
 def create(shapes: Weights, given: Weights, module: Transformer, seed: int) -> Weights:
     """Weights of these shapes: those given, and fresh ones for the rest."""
     wanted, on_host = traverse_util.flatten_dict(shapes), traverse_util.flatten_dict(given)
@@ -58,7 +68,8 @@ def create(shapes: Weights, given: Weights, module: Transformer, seed: int) -> W
         return {path: everything[path] for path in fresh}
 
     weights = jax.jit(initialise, out_shardings=fresh)() if fresh else {}
-    weights |= {p: sharding.put(on_host[p], like) for p, like in wanted.items() if p not in fresh}
+    for path in (path for path in wanted if path not in fresh):
+        weights[path] = sharding.put(floats(on_host[path]), wanted[path])
     return traverse_util.unflatten_dict(weights)
 
 

@@ -4,21 +4,22 @@ For each token these are the keys and values from the entry layer on, the state 
 (where a mask starts) and the final state (its teacher), as one bfloat16 vector.
 """
 
+import dataclasses
 import logging
+import shutil
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
 
 from tidar_jax import files
 from tidar_jax.data import packing
 from tidar_jax.data.packing import Row
-from tidar_jax.decoding.prefill import chunk_len
-from tidar_jax.model import layout as layouts
-from tidar_jax.model.cache import Cache
-from tidar_jax.model.params import Params
+from tidar_jax.engine.job import Job
+from tidar_jax.engine.model import Model
+from tidar_jax.engine.options import DecodeOptions
+from tidar_jax.engine.requests import Request
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.progress import progress
 from tidar_jax.training.answers import Answer
@@ -38,18 +39,68 @@ def empty_row(module: Transformer, seq_len: int) -> Row:
     return packing.empty_row(seq_len) | states
 
 
+def keeping_states(model: Model, entry_layer: int) -> Model:
+    """The same model, whose cache of a text holds all that a drafter needs of it."""
+    module = model.params.module
+    drafting = dataclasses.replace(module.drafting, entry_layer=entry_layer)
+    params = model.params.replace(module=module.clone(drafting=drafting, keeps_states=True))
+    model = dataclasses.replace(model, params=params)
+    model.prefixes.share_of_budget = 1 / 2  # for the answers that end in one step
+    return model
+
+
+class StateWriter:
+    """Takes each answer's states from the pass that wrote it. They wait in a file each, since
+    answers end in any order."""
+
+    def __init__(self, model: Model, path: Path, budget_bytes: int) -> None:
+        self.model, self.path, self.budget_bytes = model, path, budget_bytes
+        self.waiting = path.with_suffix(".waiting")
+        self.room = budget_bytes - sum(file.stat().st_size for file in self.waiting.glob("*"))
+
+    def take(self, index: int, tokens: np.ndarray) -> None:
+        if self.room > 0:
+            states = states_of(self.model, tokens).tobytes()
+            self.waiting.mkdir(exist_ok=True)
+            with files.replacing(self.waiting / str(index)) as partial:
+                self.room -= partial.write_bytes(states)
+
+    def write(self, answers: list[Answer], shape: tuple[int, int]) -> None:
+        # NumPy's format has no bfloat16, so the file holds its bits.
+        header = {"descr": "<u2", "fortran_order": False, "shape": shape}
+        with files.replacing(self.path) as partial, partial.open("wb") as file:
+            np.lib.format.write_array_header_1_0(file, header)
+            for index, answer in enumerate(progress(answers, "Storing states", None, smoothing=0)):
+                taken = self.waiting / str(index)
+                if taken.exists() and taken.stat().st_size == 2 * len(answer.tokens) * shape[1]:
+                    file.write(taken.read_bytes())
+                    taken.unlink()
+                else:
+                    file.write(states_of(self.model, answer.tokens).tobytes())
+        shutil.rmtree(self.waiting, ignore_errors=True)
+
+
+def states_of(model: Model, tokens: np.ndarray) -> np.ndarray:
+    """Goes on from what the model still has of this text. No mask reads the last token's states,
+    which are zeros."""
+    job = Job(model, None, Request(tokens, DecodeOptions(mode="ar", max_new_tokens=1), 0))
+    job.prefill(max_chunks=len(tokens))
+    *layers, states = job.caches[0][model.params.drafting.entry_layer :]
+    parts = [np.asarray(part)[0, : len(tokens) - 1] for part in jax.tree.leaves([states, layers])]
+    rows = np.concatenate([part.reshape(len(part), -1).astype(jnp.bfloat16) for part in parts], 1)
+    return np.pad(rows, ((0, 1), (0, 0)))
+
+
 class StateRows:
     """One training row an answer. Answers past the budget go through the backbone at each use."""
 
-    def __init__(
-        self, params: Params, answers: list[Answer], seq_len: int, path: Path, budget_bytes: int
-    ) -> None:
-        self.params, self.answers, self.seq_len = params, answers, seq_len
-        config = params.config
-        layers = config.layers - params.drafting.entry_layer
+    def __init__(self, writer: StateWriter, answers: list[Answer], seq_len: int) -> None:
+        self.module, self.answers, self.seq_len = writer.model.params.module, answers, seq_len
+        config, path = self.module.config, writer.path
+        layers = config.layers - self.module.drafting.entry_layer
         width = 2 * config.width + 2 * layers * config.kv_heads * config.head_dim
         self.starts = np.cumsum([0] + [len(answer.tokens) for answer in answers])
-        self.kept = int(np.searchsorted(self.starts * width * 2, budget_bytes, "right")) - 1
+        self.kept = int(np.searchsorted(self.starts * width * 2, writer.budget_bytes, "right")) - 1
         if self.kept < len(answers):
             log.warning(
                 "answers.state_budget_gb holds the states of %d of %d answers; all need %.2f GB",
@@ -59,22 +110,22 @@ class StateRows:
             )
         shape = (int(self.starts[self.kept]), width)
         if not path.exists() or np.load(path, mmap_mode="r").shape != shape:
-            self._write(path, shape)
+            writer.write(answers[: self.kept], shape)
         self.stored = np.load(path, mmap_mode="r").view(jnp.bfloat16)
-        if self.kept == len(answers):  # the device's second copy of the backbone can go
-            self.params = params.replace(weights={})
+        # If all are stored, the device's second copy of the backbone can go.
+        self.model = writer.model if self.kept < len(answers) else None
 
     def __len__(self) -> int:
         return len(self.answers)
 
     def __getitem__(self, index: int) -> Row:
         tokens, prompt_len = self.answers[index]
-        if index < self.kept:
-            states = self.stored[self.starts[index] : self.starts[index + 1]]
+        if self.model and index >= self.kept:
+            states = states_of(self.model, tokens)
         else:
-            states = self._compute(tokens)
-        config, size = self.params.config, len(tokens)
-        row = empty_row(self.params.module, self.seq_len)
+            states = self.stored[self.starts[index] : self.starts[index + 1]]
+        config, size = self.module.config, len(tokens)
+        row = empty_row(self.module, self.seq_len)
         row["tokens"][:size], row["document"][:size] = tokens, 1
         row["scored"][prompt_len + 1 : size] = True  # the reply's first token is never a draft
         entry, final, keys_values = np.split(states, [config.width, 2 * config.width], axis=1)
@@ -82,31 +133,3 @@ class StateRows:
         row["entry"][:size], row["final"][:size] = entry, final
         row["keys_values"][:, :, :size] = np.moveaxis(keys_values, 0, 2)
         return row
-
-    def _write(self, path: Path, shape: tuple[int, int]) -> None:
-        # NumPy's format has no bfloat16, so the file holds its bits.
-        header = {"descr": "<u2", "fortran_order": False, "shape": shape}
-        with files.replacing(path) as partial, partial.open("wb") as file:
-            np.lib.format.write_array_header_1_0(file, header)
-            for answer in progress(self.answers[: self.kept], "Storing states", None, smoothing=0):
-                file.write(self._compute(answer.tokens).tobytes())
-
-    def _compute(self, tokens: np.ndarray) -> np.ndarray:
-        size = chunk_len(self.params)
-        cache, parts = self.params.empty_cache(1, self.seq_len + size), []
-        for chunk in np.pad(tokens, (0, -len(tokens) % size)).reshape(-1, 1, size):
-            cache, states = _read_chunk(self.params, cache, chunk)
-            parts.append(states)
-        return np.concatenate(parts)[: len(tokens)]
-
-
-@jax.jit(donate_argnames="cache")
-def _read_chunk(params: Params, cache: Cache, tokens: Int[Array, "1 chunk"]) -> tuple[Cache, Array]:
-    layout = layouts.causal(cache.length, tokens.shape[1])
-    output = params.forward(tokens, layout, cache)
-    assert output.cache is not None
-    [slots] = layout.position
-    halves = jax.tree.leaves(output.cache.layers[params.drafting.entry_layer :])
-    keys_values = [half[0, slots].reshape(len(slots), -1) for half in halves]
-    states = jnp.hstack([output.entry_states[0], output.hidden[0], *keys_values])
-    return output.cache.commit(layout), states.astype(jnp.bfloat16)

@@ -54,6 +54,8 @@ def train(
         stack.enter_context(sharding.on_mesh(mesh, recipe.module))
         trained, frozen = placement.shapes_on(mesh, recipe.module)
         state, progress = _starting_point(recipe, run, state_shapes(trained, mesh), digests)
+        if not recipe.held_out:
+            frozen = placement.read_by_masks(frozen, recipe.module)
         frozen = placement.create(frozen, recipe.given, recipe.module, config.seed)
         recipe.given.clear()  # the host's copy of the weights
 

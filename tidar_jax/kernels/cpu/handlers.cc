@@ -1,5 +1,11 @@
 // Binds the kernels to XLA's foreign function interface. The Python callers check the shapes.
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #include "layer.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -11,49 +17,72 @@ using FloatBuffer = ffi::Buffer<ffi::F32>;
 
 Pool* pool = nullptr;
 
-Format FormatOf(const ffi::AnyBuffer& panels) {
-  const auto type = panels.element_type();
-  return type == ffi::U32 ? kBfloat16 : type == ffi::S32 ? kInt8 : kFloat32;
-}
+using Formats = ffi::Span<const int32_t>;
 
-ffi::Error Project(FloatBuffer x, ffi::RemainingArgs matrices, ffi::RemainingRets results) {
-  const int64_t inputs = x.dimensions().back(), rows = x.element_count() / inputs;
-  std::vector<Product> products;
-  for (size_t i = 0; i < matrices.size(); ++i) {
-    ffi::AnyBuffer weights = matrices.get<ffi::AnyBuffer>(i).value();
-    ffi::Result<FloatBuffer> y = results.get<FloatBuffer>(i).value();
-    products.push_back({x.typed_data(), weights.untyped_data(), y->typed_data(), rows, inputs,
-                        y->dimensions().back(), FormatOf(weights)});
+// Hands out weights in order. A format below 0 stands for one that the model lacks, and a quantised
+// matrix takes two buffers.
+struct WeightReader {
+  Formats formats;
+  ffi::RemainingArgs buffers;
+  size_t weights_read = 0, buffers_read = 0;
+
+  const void* Data() { return buffers.get<ffi::AnyBuffer>(buffers_read++).value().untyped_data(); }
+
+  Weight Next() {
+    const int32_t format = formats[weights_read++];
+    if (format < 0) return {};
+    return {Data(), Format(format), format >= kQ8_0 ? static_cast<const Half*>(Data()) : nullptr};
   }
-  Multiply(*pool, products);
+};
+
+ffi::Error Project(FloatBuffer x, ffi::RemainingArgs matrices, ffi::RemainingRets results,
+                   Formats formats) {
+  const int64_t inputs = x.dimensions().back(), rows = x.element_count() / inputs;
+  WeightReader reader{formats, matrices};
+  std::vector<Product> products;
+  for (size_t i = 0; i < results.size(); ++i) {
+    ffi::Result<FloatBuffer> y = results.get<FloatBuffer>(i).value();
+    products.push_back({reader.Next(), y->typed_data(), y->dimensions().back()});
+  }
+  Multiply(*pool, {x.typed_data(), rows, inputs}, products);
   return ffi::Error::Success();
 }
 
-// The results share their memory with the first three arguments. `weights` has those that are
-// `present`, in the order of layer.py's WEIGHTS.
-ffi::Error Layer(FloatBuffer, FloatBuffer, FloatBuffer, FloatBuffer rotation,
+ffi::Error Norm(FloatBuffer x, FloatBuffer scale, ffi::Result<FloatBuffer> y, float eps) {
+  const size_t width = scale.element_count();
+  for (size_t at = 0; at < x.element_count(); at += width) {
+    RmsNorm(x.typed_data() + at, scale.typed_data(), width, eps, y->typed_data() + at);
+  }
+  return ffi::Error::Success();
+}
+
+// The results share their memory with the first three arguments. The weights are in the order of
+// layer.py's WEIGHTS.
+ffi::Error Layer(FloatBuffer, ffi::AnyBuffer, ffi::AnyBuffer, FloatBuffer rotation,
                  ffi::Buffer<ffi::PRED> visible, ffi::Buffer<ffi::S32> length,
                  ffi::RemainingArgs weights, ffi::Result<FloatBuffer> x,
-                 ffi::Result<FloatBuffer> keys, ffi::Result<FloatBuffer> values, int64_t present,
-                 int64_t heads, int64_t mlp_width, int64_t rank, int64_t clean_len, float eps) {
-  size_t taken = 0;
-  auto next = [&]() -> Weight {
-    const bool given = present & 1;
-    present >>= 1;
-    if (!given) return {};
-    const ffi::AnyBuffer buffer = weights.get<ffi::AnyBuffer>(taken++).value();
-    return {buffer.untyped_data(), FormatOf(buffer)};
-  };
+                 ffi::Result<ffi::AnyBuffer> keys, ffi::Result<ffi::AnyBuffer> values,
+                 Formats formats, int64_t heads, int64_t mlp_width, int64_t rank, int64_t clean_len,
+                 float eps) {
+  WeightReader reader{formats, weights};
   LayerWeights w;
-  for (Weight* norm : {&w.attention_norm, &w.mlp_norm, &w.query_norm, &w.key_norm}) *norm = next();
-  for (Weight& factor : w.into_rank) factor = next();
-  for (Projection& p : w.projections) p = {next(), next(), next()};
+  for (Weight* norm : {&w.attention_norm, &w.mlp_norm, &w.query_norm, &w.key_norm}) {
+    *norm = reader.Next();
+  }
+  for (Weight& factor : w.into_rank) factor = reader.Next();
+  for (Projection& p : w.projections) p = {reader.Next(), reader.Next(), reader.Next()};
 
   const auto in = x->dimensions(), cache = keys->dimensions();
   const Pass pass = {in[0], in[1], clean_len, rotation.typed_data(), visible.typed_data(),
                      length.typed_data()};
   const Sizes sizes = {in[2], heads, cache[2], cache[3], mlp_width, rank, cache[1], eps};
-  DecoderLayer{*pool, sizes, pass, w}.Run(x->typed_data(), keys->typed_data(), values->typed_data());
+  DecoderLayer layer{*pool, sizes, pass, w};
+  void *k = keys->untyped_data(), *v = values->untyped_data();
+  if (keys->element_type() == ffi::F16) {
+    layer.Run(x->typed_data(), static_cast<Half*>(k), static_cast<Half*>(v));
+  } else {
+    layer.Run(x->typed_data(), static_cast<float*>(k), static_cast<float*>(v));
+  }
   return ffi::Error::Success();
 }
 
@@ -62,21 +91,26 @@ ffi::Error Layer(FloatBuffer, FloatBuffer, FloatBuffer, FloatBuffer rotation,
 #pragma GCC visibility push(default)
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    tidar_project, Project, ffi::Ffi::Bind().Arg<FloatBuffer>().RemainingArgs().RemainingRets());
+    tidar_project, Project,
+    ffi::Ffi::Bind().Arg<FloatBuffer>().RemainingArgs().RemainingRets().Attr<Formats>("formats"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    tidar_norm, Norm,
+    ffi::Ffi::Bind().Arg<FloatBuffer>().Arg<FloatBuffer>().Ret<FloatBuffer>().Attr<float>("eps"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tidar_layer, Layer,
                               ffi::Ffi::Bind()
                                   .Arg<FloatBuffer>()
-                                  .Arg<FloatBuffer>()
-                                  .Arg<FloatBuffer>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::AnyBuffer>()
                                   .Arg<FloatBuffer>()
                                   .Arg<ffi::Buffer<ffi::PRED>>()
                                   .Arg<ffi::Buffer<ffi::S32>>()
                                   .RemainingArgs()
                                   .Ret<FloatBuffer>()
-                                  .Ret<FloatBuffer>()
-                                  .Ret<FloatBuffer>()
-                                  .Attr<int64_t>("present")
+                                  .Ret<ffi::AnyBuffer>()
+                                  .Ret<ffi::AnyBuffer>()
+                                  .Attr<Formats>("formats")
                                   .Attr<int64_t>("heads")
                                   .Attr<int64_t>("mlp_width")
                                   .Attr<int64_t>("rank")
@@ -87,13 +121,20 @@ extern "C" void tidar_start(int threads) {
   if (!pool) pool = new Pool(threads);
 }
 
-// An index into native.py's INSTRUCTION_SETS.
-extern "C" int tidar_cpu_level() {
-#ifdef __x86_64__
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
-  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") ? 2 : 1;
+// Bit i says whether this processor runs the i-th of native.py's INSTRUCTION_SETS.
+extern "C" int tidar_instruction_sets() {
+#if defined(__x86_64__)
+  unsigned a = 0, b, c = 0, d;
+  const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && c >> 29 & 1;
+  const bool vnni256 = __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1;
+  const bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw");
+  const bool vnni512 = avx512 && __builtin_cpu_supports("avx512vnni");
+  return 1 | avx2 << 2 | (avx2 && vnni256) << 3 | avx512 << 4 | vnni512 << 5;
+#elif defined(__aarch64__) && defined(__linux__)
+  return 1 | bool(getauxval(AT_HWCAP) & HWCAP_ASIMDDP) << 1;
 #else
-  return 0;
+  return 1;  // on Apple's processors, the portable build has the dot product
 #endif
 }
 

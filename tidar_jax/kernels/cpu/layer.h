@@ -7,13 +7,6 @@
 
 namespace tidar {
 
-struct Weight {
-  const void* data = nullptr;  // null if the model has none
-  Format format = kFloat32;
-
-  const float* floats() const { return static_cast<const float*>(data); }
-};
-
 struct Projection {
   Weight matrix, bias, out_of_rank;
 };
@@ -86,7 +79,8 @@ struct DecoderLayer {
   };
 
   // Updates the states and the cache in place.
-  void Run(float* x, float* keys, float* values) {
+  template <typename Cached>
+  void Run(float* x, Cached* keys, Cached* values) {
     const int64_t wide = s.heads * s.head_dim, narrow = s.kv_heads * s.head_dim;
     const int64_t sizes[] = {s.width, wide, narrow, narrow, wide, s.mlp_width, s.mlp_width, s.rank};
     const auto [normed, q, k, v, mixed, gate, up, low] = Scratch(sizes);
@@ -99,11 +93,13 @@ struct DecoderLayer {
       Position(r, k + r * narrow, s.kv_heads, w.key_norm);
       const int64_t row = r / pass.tokens, slot = pass.length[row] + r % pass.tokens;
       if (slot < 0 || slot >= s.slots) return;
-      std::copy_n(k + r * narrow, narrow, keys + (row * s.slots + slot) * narrow);
-      std::copy_n(v + r * narrow, narrow, values + (row * s.slots + slot) * narrow);
+      for (int64_t i = 0; i < narrow; i += kLanes) {
+        StoreFloats(keys + (row * s.slots + slot) * narrow + i, Load(k + r * narrow + i));
+        StoreFloats(values + (row * s.slots + slot) * narrow + i, Load(v + r * narrow + i));
+      }
     });
-    Attend(pool, {q, keys, values, pass.visible, pass.length, mixed, pass.batch, pass.tokens,
-                  s.slots, s.kv_heads, s.heads / s.kv_heads, s.head_dim});
+    Attend<Cached>(pool, {q, keys, values, pass.visible, pass.length, mixed, pass.batch,
+                          pass.tokens, s.slots, s.kv_heads, s.heads / s.kv_heads, s.head_dim});
     Linear(kAttentionOut, mixed, wide, {{x, s.width}}, true);
 
     Normalise(x, w.mlp_norm, normed);
@@ -151,18 +147,17 @@ struct DecoderLayer {
     const Projection* member = w.projections + kFirstOfGroup[group];
     for (size_t i = 0; i < targets.size(); ++i) {
       const auto [y, outputs] = targets[i];
-      const Weight matrix = member[i].matrix, factor = member[i].out_of_rank;
-      products.push_back({x, matrix.data, y, rows, inputs, outputs, matrix.format, add});
-      corrections.push_back({low_rank, factor.data, y, rows, s.rank, outputs, factor.format, true});
+      products.push_back({member[i].matrix, y, outputs, add});
+      corrections.push_back({member[i].out_of_rank, y, outputs, true});
     }
     const Weight factor = w.into_rank[group];
-    if (factor.data) products.push_back({x, factor.data, low_rank, rows, inputs, s.rank, factor.format});
-    Multiply(pool, products);
+    if (factor.data) products.push_back({factor, low_rank, s.rank});
+    Multiply(pool, {x, rows, inputs}, products);
     if (factor.data) {
       for (int64_t row = 0; row < pass.batch; ++row) {
         std::fill_n(low_rank + row * pass.tokens * s.rank, pass.clean_len * s.rank, 0.0f);
       }
-      Multiply(pool, corrections);
+      Multiply(pool, {low_rank, rows, s.rank}, corrections);
     }
     for (size_t i = 0; i < targets.size(); ++i) {
       const auto [y, outputs] = targets[i];

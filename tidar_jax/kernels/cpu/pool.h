@@ -22,6 +22,8 @@ class Pool {
     for (int i = 1; i < threads; ++i) std::thread([this, i] { Work(i); }).detach();
   }
 
+  int64_t threads() const { return shares_.size(); }
+
   // Calls task(0) ... task(count - 1). The caller works too, and never waits for a worker to wake.
   void ForEach(int64_t count, int64_t multiply_adds, const Task& task) {
     std::unique_lock<std::mutex> turn(one_job_, std::defer_lock);
@@ -31,10 +33,9 @@ class Pool {
     }
     task_ = &task;
     unfinished_ = count;
-    const int64_t threads = shares_.size();
-    for (int64_t i = 0; i < threads; ++i) {
-      shares_[i].end = count * (i + 1) / threads;
-      shares_[i].left = shares_[i].end - count * i / threads;
+    for (int64_t i = 0; i < threads(); ++i) {
+      shares_[i].end = count * (i + 1) / threads();
+      shares_[i].left = shares_[i].end - count * i / threads();
     }
     ++jobs_;
     if (sleepers_ > 0) {

@@ -4,6 +4,9 @@
 
 #include <cstdint>
 #include <cstring>
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
 
 namespace tidar {
 
@@ -15,6 +18,8 @@ using Wide = float __attribute__((vector_size(64)));
 #else
 using Wide = Floats;
 #endif
+using Bits = uint32_t __attribute__((vector_size(sizeof(Wide))));
+using Signed = int32_t __attribute__((vector_size(sizeof(Wide))));
 template <typename Vector>
 constexpr int kLanesOf = sizeof(Vector) / sizeof(float);
 
@@ -34,6 +39,46 @@ template <typename Vector>
 inline Vector Max(Vector a, Vector b) {
   return a > b ? a : b;
 }
+
+using Half = uint16_t;  // the bits of a float16
+
+// A vector of floats from an array of float32 or float16.
+template <typename Vector>
+inline Vector LoadFloats(const float* from) {
+  return Load<Vector>(from);
+}
+
+template <typename Vector>
+inline Vector LoadFloats(const Half* from) {
+#ifdef __AVX512F__
+  if constexpr (kLanesOf<Vector> == 16) return _mm512_cvtph_ps(Load<__m256i>(from));
+#endif
+  if constexpr (kLanesOf<Vector> == 8) {
+#ifdef __F16C__
+    return _mm256_cvtph_ps(Load<__m128i>(from));
+#else
+    using Halves = Half __attribute__((vector_size(16)));
+    const Words bits = __builtin_convertvector(Load<Halves>(from), Words);
+    const Words size = bits & 0x7fff;
+    // By way of no subnormal float32, which XLA's threads flush to zero.
+    const Floats subnormal = (Floats)(size | 126 << 23) - 0.5f;
+    const Words widened = size < 0x400 ? (Words)subnormal : (size << 13) + (112 << 23);
+    return (Floats)(widened | (bits & 0x8000) << 16);
+#endif
+  }
+}
+
+// Rounds to the nearest float16, ties to even. What is too large becomes the largest.
+inline void StoreFloats(Half* to, Floats v) {
+  const Floats size = (Floats)((Words)v & 0x7fffffff), largest = Floats{} + 65504.0f;
+  const Floats kept = size < largest ? size : largest;
+  const Words bits = (Words)kept;
+  const Words normal = (bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+  const Words subnormal = (Words)(kept + 0.5f) & 0xffff;  // floats near 0.5 are 2^-24 apart
+  const Words halves = (kept < 0x1p-14f ? subnormal : normal) | ((Words)v >> 16 & 0x8000);
+  for (int k = 0; k < kLanes; ++k) to[k] = halves[k];
+}
+inline void StoreFloats(float* to, Floats v) { Store(to, v); }
 
 // Eight lanes with the same sum.
 inline Floats Folded(Floats v) { return v; }
@@ -62,11 +107,11 @@ inline Floats SumEach(const Floats (&v)[kLanes]) {
          TIDAR_SHUFFLE(low, high, 4, 5, 6, 7, 12, 13, 14, 15);
 }
 
+constexpr float kRound = 12582912.0f;  // 1.5 * 2^23: adding it leaves an integer in the low bits
+
 // e^x for x <= 0, as 2^n * e^r with |r| <= ln(2)/2. It is 0 below -60, to keep denormals out of
 // later sums.
 inline Wide Exp(Wide x) {
-  using Bits = uint32_t __attribute__((vector_size(sizeof(Wide))));
-  constexpr float kRound = 12582912.0f;  // 1.5 * 2^23: adding it leaves an integer in the low bits
   const Wide floored = Max(Wide{} - 60.0f, x);
   const Wide rounded = floored * 1.44269504f + kRound, n = rounded - kRound;
   const Wide r = floored - n * 0.693359375f + n * 2.12194440e-4f;  // ln(2) in two parts

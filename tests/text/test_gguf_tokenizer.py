@@ -1,0 +1,79 @@
+"""Against the tokens that llama.cpp gave; see tests/references/record_gguf.py."""
+
+import pytest
+import tokenizers
+
+from tests.support import GGUF
+from tidar_jax.checkpoints import gguf_file
+from tidar_jax.errors import UsageError
+from tidar_jax.files import read_json
+from tidar_jax.text import gguf_tokenizer, gguf_vocabulary
+from tidar_jax.text.tokenizer import Tokenizer, read_tokenizer
+
+RECORDED = read_json(GGUF / "tokens.json")
+TEXTS = RECORDED.pop("texts")
+
+
+def metadata_for(name):
+    if name == "sentencepiece":
+        return gguf_file.read(GGUF / "llama-Q4_K_M.gguf")[0]
+    metadata = gguf_file.read(GGUF / "qwen2-Q3_K_M.gguf")[0]
+    # The file names no start token, and llama.cpp then takes token 11.
+    return metadata | {"tokenizer.ggml.pre": name, "tokenizer.ggml.bos_token_id": 11}
+
+
+@pytest.mark.parametrize("name", RECORDED)
+def test_it_gives_the_tokens_of_llama_cpp_also_after_an_export(name):
+    tokenizer = gguf_tokenizer.read(metadata_for(name), "file")
+    again = gguf_tokenizer.read(gguf_vocabulary.metadata_of(tokenizer, 520, (2,)), "export")
+    assert tokenizer.encode_all(TEXTS) == RECORDED[name]
+    assert again.encode_all(TEXTS) == RECORDED[name]
+    for text in TEXTS[:-1]:  # the last has special tokens
+        assert tokenizer.decode(tokenizer.encode(text, add_special_tokens=False)) == text
+
+
+def test_the_recorded_texts_tell_the_ways_of_splitting_apart():
+    ways = [str(RECORDED[names[0]]) for names in gguf_tokenizer.SPLITTINGS]
+    assert len(set(ways)) == len(ways)
+
+
+def test_the_template_and_the_end_tokens_are_the_files():
+    metadata = metadata_for("sentencepiece")
+    tokenizer = gguf_tokenizer.read(metadata, "file")
+    assert tokenizer.render_chat([{"role": "user", "content": "Hi"}]) == "<user>Hi</s>"
+    assert gguf_tokenizer.end_tokens(metadata, "file") == (2,)
+    metadata["tokenizer.ggml.tokens"][300] = "<|eot_id|>"
+    assert gguf_tokenizer.end_tokens(metadata | {"tokenizer.ggml.eom_token_id": 7}, "") == (
+        2,
+        7,
+        300,
+    )
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "cause"),
+    [
+        ("pre", "viking", "the pre-tokenizer 'viking', which is not implemented"),
+        ("model", "t5", "the tokenizer 't5', which is not implemented"),
+        ("merges", ["no such"], "damaged tokenizer"),
+        ("token_type", [1], "differ in length"),
+    ],
+)
+def test_what_is_unknown_or_damaged_is_refused_by_name(key, value, cause):
+    with pytest.raises(UsageError, match=cause):
+        gguf_tokenizer.read(metadata_for("qwen2") | {f"tokenizer.ggml.{key}": value}, "file")
+
+
+def test_a_tokenizer_that_gguf_cannot_hold_is_not_exported():
+    backend = gguf_tokenizer.read(metadata_for("gpt-2"), "file").backend
+    backend.normalizer = tokenizers.normalizers.Lowercase()
+    with pytest.raises(UsageError, match="would split text otherwise"):
+        gguf_vocabulary.metadata_of(Tokenizer(backend), 512, ())
+
+
+def test_smollm2s_tokenizer_survives_an_export(smollm2):
+    own = read_tokenizer(smollm2)
+    metadata = gguf_vocabulary.metadata_of(own, 49152, (2,))
+    again = gguf_tokenizer.read(metadata, "export")
+    assert metadata["tokenizer.ggml.pre"] == "smollm" and again.chat_template == own.chat_template
+    assert again.encode_all(TEXTS) == own.encode_all(TEXTS)

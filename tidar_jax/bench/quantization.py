@@ -1,0 +1,49 @@
+"""The harm that quantising does: how far a model's predictions move from those of its original."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from tidar_jax.bench.results import Chart, Results
+from tidar_jax.bench.scoring import next_token_logprobs
+from tidar_jax.engine.model import Model
+from tidar_jax.errors import UsageError
+from tidar_jax.progress import progress
+
+NOTE = (
+    "KL is the mean of KL(original ‖ variant) over the prompts' tokens, in nats, with its standard "
+    "error. Every variant runs on this compute path."
+)
+
+
+def measure(
+    original: Model, variants: Mapping[str, Callable[[], Model]], texts: list[np.ndarray]
+) -> Results:
+    """The variants are loaded one at a time."""
+    if not (texts := [text for text in texts if len(text) > 1]):
+        raise UsageError("this suite needs a prompt of two tokens or more")
+    targets = np.concatenate([text[1:] for text in texts])
+
+    def predictions(name: str, model: Model) -> np.ndarray:
+        if model.params.config.vocab_size != original.params.config.vocab_size:
+            raise UsageError(f"{name} has another vocabulary than the model")
+        each = progress(texts, f"Scoring {name}", None)
+        return np.concatenate([next_token_logprobs(model.params, text[:-1]) for text in each])
+
+    reference = predictions("original", original)
+
+    def row(name: str, model: Model) -> dict[str, object]:
+        own = reference if model is original else predictions(name, model)
+        kl = (np.exp(reference) * (reference - own)).sum(-1)
+        return {
+            "weights": name,
+            "MB": model.params.backbone_bytes / 1e6,
+            "KL": float(kl.mean()),
+            "its_error": float(kl.std() / np.sqrt(len(kl))),
+            "same_top_token": float(np.mean(own.argmax(-1) == reference.argmax(-1))),
+            "perplexity": float(np.exp(-own[np.arange(len(own)), targets].mean())),
+            "tokens": len(kl),
+        }
+
+    table = [row("original", original), *(row(name, load()) for name, load in variants.items())]
+    return Results({"results": table}, [Chart("weights", "KL")], NOTE, decimals=4)

@@ -1,0 +1,60 @@
+// Tokens in 8 bits, for products with quantised weights. Each token is rounded by itself, with a
+// scale for each block of the matrix that reads it.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "pool.h"
+#include "product.h"
+
+namespace tidar {
+
+template <int Size>
+struct Rounded {
+  int8_t codes[Size];
+  float scale;
+  int32_t total;  // of the codes
+  // Of each 16 codes, and of each 32. Every four sums are in the order 0, 2, 1, 3.
+  int16_t sums[2][Size / 16];
+
+  static constexpr int Place(int i) { return (i & ~3) | (i & 1) << 1 | (i & 2) >> 1; }
+
+  void Set(const float* x) {
+    int32_t largest = 0;  // the bits of positive floats are ordered as the floats are
+    for (int i = 0; i < Size; ++i) largest = std::max(largest, Load<int32_t>(x + i) & 0x7fffffff);
+    const float step = std::max(Load<float>(&largest), 1e-30f) / 127;
+    int32_t wide[Size], all = 0;
+    for (int i = 0; i < Size; ++i) {
+      const float shifted = x[i] / step + kRound;
+      all += wide[i] = Load<int32_t>(&shifted) - Load<int32_t>(&kRound);
+    }
+    for (int i = 0; i < Size; ++i) codes[i] = wide[i];
+    scale = step, total = all;
+    if constexpr (Size > 32) {
+      for (int i = 0; i < Size / 32; ++i) {
+        int32_t low = 0, high = 0;
+        for (int k = 0; k < 16; ++k) low += wide[32 * i + k], high += wide[32 * i + 16 + k];
+        sums[0][Place(2 * i)] = low, sums[0][Place(2 * i + 1)] = high, sums[1][Place(i)] = low + high;
+      }
+    }
+  }
+};
+
+// Gives `in` its [blocks, rows] of this size. They last until this thread rounds again.
+template <int Size>
+void RoundInput(Pool& pool, Input& in) {
+  if (in.rounded[Size > 32]) return;
+  thread_local std::vector<Rounded<Size>> buffer;
+  const int64_t blocks = in.width / Size, parts = pool.threads();
+  buffer.resize(std::max<size_t>(buffer.size(), blocks * in.rows));
+  Rounded<Size>* rounded = buffer.data();
+  pool.ForEach(parts, 16 * in.rows * in.width, [&](int64_t part) {
+    for (int64_t b = blocks * part / parts; b < blocks * (part + 1) / parts; ++b) {
+      for (int64_t r = 0; r < in.rows; ++r) rounded[b * in.rows + r].Set(in.x + r * in.width + b * Size);
+    }
+  });
+  in.rounded[Size > 32] = rounded;
+}
+
+}  // namespace tidar

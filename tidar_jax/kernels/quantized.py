@@ -1,0 +1,133 @@
+"""Quantised matrices, in GGUF's own block formats, so that no weight of a file changes.
+
+A block holds neighbouring inputs of one output: float16 scales, and integer codes packed in bytes.
+
+    format   weights   bytes                                         a weight is
+    Q8_0     32        d, 32 signed codes                            d * code
+    Q4_0     32        d, 16 of nibbles                              d * (code - 8)
+    Q5_0     32        d, 4 of fifth bits, 16 of nibbles             d * (code - 16)
+    Q4_K     256       d, m, 12 of steps and minimums, 128 nibbles   d * step * code - m * minimum
+    Q5_K     256       the same, with 32 of fifth bits               the same
+    Q6_K     256       128 of nibbles, 64 of top bits, 16 steps, d   d * step * (code - 32)
+
+Q4_K and Q5_K have a 6-bit step and minimum for each 32 weights, and Q6_K a signed step for each 16.
+`Quantized.widen` is the plain twin of `cpu/blocks.h`, and the path on an accelerator.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Float
+
+
+class BlockFormat(NamedTuple):
+    weights: int
+    bits: int
+    words: int
+    """The bytes beside its scales, in fours."""
+    scales: int
+    scales_last: bool = False
+
+    @property
+    def record(self) -> np.dtype:
+        """A block as a file holds it."""
+        fields = [("scales", "<f2", (self.scales,)), ("words", "<u4", (self.words,))]
+        return np.dtype(fields[::-1] if self.scales_last else fields)
+
+
+BLOCK_FORMATS = {
+    "Q8_0": BlockFormat(32, 8, 8, 1),
+    "Q4_0": BlockFormat(32, 4, 4, 1),
+    "Q5_0": BlockFormat(32, 5, 5, 1),
+    "Q4_K": BlockFormat(256, 4, 35, 2),
+    "Q5_K": BlockFormat(256, 5, 43, 2),
+    "Q6_K": BlockFormat(256, 6, 52, 1, scales_last=True),
+}
+
+
+class Quantized(struct.PyTreeNode):
+    """An `[outputs, inputs]` matrix, in NumPy or JAX arrays."""
+
+    words: Any
+    """`[outputs, blocks, words]`, in uint32."""
+    scales: Any
+    """`[outputs, blocks, scales]`, in float16."""
+    format: str = struct.field(pytree_node=False)
+
+    @classmethod
+    def from_bytes(cls, rows: np.ndarray, format: str) -> "Quantized":
+        """A view of `[outputs, bytes]`."""
+        blocks = rows.view(BLOCK_FORMATS[format].record)
+        return cls(blocks["words"], blocks["scales"], format)
+
+    def to_bytes(self) -> np.ndarray:
+        blocks = np.empty(self.words.shape[:-1], BLOCK_FORMATS[self.format].record)
+        blocks["words"], blocks["scales"] = self.words, self.scales
+        return blocks.view(np.uint8)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *outputs, blocks, _ = self.words.shape
+        return (*outputs, blocks * BLOCK_FORMATS[self.format].weights)
+
+    def __getitem__(self, rows: Any) -> "Quantized":
+        return Quantized(self.words[rows], self.scales[rows], self.format)
+
+    @jax.jit
+    def widen(self) -> Float[Array, "*outputs inputs"]:
+        data = jax.lax.bitcast_convert_type(self.words, jnp.uint8)
+        data = data.reshape(-1, 4 * self.words.shape[-1])
+        scales = self.scales.reshape(len(data), -1, 1, 1).astype(jnp.float32)
+        return _WIDEN[self.format](data, *scales.swapaxes(0, 1)).reshape(self.shape)
+
+
+def _fields(data: Array, bits: int, run: int) -> Array:
+    """For each `run` of bytes: the lowest field of each byte, then the next of each, and so on."""
+    shifts = jnp.arange(0, 8, bits, dtype=jnp.uint8)[:, None]
+    fields = data.reshape(len(data), -1, 1, run) >> shifts & (1 << bits) - 1
+    return fields.reshape(len(data), -1)
+
+
+def _groups(codes: Array, size: int) -> Array:
+    return codes.reshape(len(codes), -1, size).astype(jnp.float32)
+
+
+def _q8_0(data: Array, d: Array) -> Array:
+    return d * _groups(data.view(jnp.int8), 32)
+
+
+def _q4_0(data: Array, d: Array) -> Array:
+    return d * (_groups(_fields(data, 4, 16), 32) - 8)
+
+
+def _q5_0(data: Array, d: Array) -> Array:
+    codes = _fields(data[:, 4:], 4, 16) | _fields(data[:, :4], 1, 1) << 4
+    return d * (_groups(codes, 32) - 16)
+
+
+def _with_minimum(data: Array, d: Array, m: Array) -> Array:
+    # The first four steps and minimums have a byte each, whose top bits belong to the last four.
+    first, nibbles = data[:, :8].reshape(-1, 2, 4), _fields(data[:, 8:12], 4, 4).reshape(-1, 2, 4)
+    both = jnp.concatenate([first & 63, nibbles | first >> 6 << 4], axis=2)
+    codes = _fields(data[:, -128:], 4, 32)
+    if (fifth_bits := data[:, 12:-128]).size:
+        codes |= _fields(fifth_bits, 1, 32) << 4
+    return d * _groups(both[:, 0], 1) * _groups(codes, 32) - m * _groups(both[:, 1], 1)
+
+
+def _q6_k(data: Array, d: Array) -> Array:
+    codes = _fields(data[:, :128], 4, 64) | _fields(data[:, 128:192], 2, 32) << 4
+    return d * _groups(data[:, 192:].view(jnp.int8), 1) * (_groups(codes, 16) - 32)
+
+
+_WIDEN: dict[str, Any] = {
+    "Q8_0": _q8_0,
+    "Q4_0": _q4_0,
+    "Q5_0": _q5_0,
+    "Q4_K": _with_minimum,
+    "Q5_K": _with_minimum,
+    "Q6_K": _q6_k,
+}

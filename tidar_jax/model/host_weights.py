@@ -1,0 +1,57 @@
+"""Weights on the host. Those of a file are read when they are needed, and one at a time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tidar_jax.kernels.quantized import Quantized
+from tidar_jax.model.weights import Weights
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """A tensor that takes memory only while someone holds what `read` returned."""
+
+    shape: tuple[int, ...]
+    format: str
+    """A dtype's name, or a block format's."""
+    read: Callable[[], np.ndarray | Quantized]
+    raw: Callable[[], np.ndarray] | None = None
+    """For a quantised file's tensor: its bytes, which tell it from others at less cost."""
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(floats(self), dtype, copy=copy)
+
+
+HostWeight = np.ndarray | Quantized | Deferred
+
+
+def is_weight(node: Any) -> bool:
+    """For `jax.tree`, which would take a quantised matrix apart."""
+    return not isinstance(node, dict)
+
+
+def format_of(weight: Any) -> str:
+    return weight.dtype.name if hasattr(weight, "dtype") else weight.format
+
+
+def fetch(weight: Any) -> Any:
+    return weight.read() if isinstance(weight, Deferred) else weight
+
+
+def floats(weight: HostWeight) -> np.ndarray:
+    weight = fetch(weight)
+    return np.asarray(weight.widen() if isinstance(weight, Quantized) else weight)
+
+
+def mean_mask(backbone: Weights, count: int = 1) -> np.ndarray:
+    """The mask embeddings that claim nothing about their token: the mean of all embeddings."""
+    return np.tile(np.mean(floats(backbone["embedding"]), axis=0, dtype=np.float32), (count, 1))
+
+
+def shortlist_weights(backbone: Weights, token_ids: np.ndarray) -> Weights:
+    """The rows of the output matrix that a drafter predicts over."""
+    readout = backbone["readout" if "readout" in backbone else "embedding"]
+    return {"token_ids": token_ids.astype(np.int32), "readout": fetch(readout)[token_ids]}
