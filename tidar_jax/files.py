@@ -77,10 +77,13 @@ def writing(path: Any) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        causes = [cause for cause in NO_ROOM if cause in str(error)]
-        if isinstance(error, UsageError) or not causes:
+        if isinstance(error, UsageError) or not (cause := want_of_room(error)):
             raise
-        raise UsageError(f"cannot write {path}: {causes[0]}") from None
+        raise UsageError(f"cannot write {path}: {cause}") from None
+
+
+def want_of_room(error: Exception) -> str | None:
+    return next((cause for cause in NO_ROOM if cause in str(error)), None)
 
 
 @contextlib.contextmanager

@@ -51,6 +51,14 @@ def test_what_the_user_gives_is_honoured(drafter_model, rows):
     assert best(model, rows, verify="rejection") == best(model, 1, verify="rejection") != AR
 
 
+def test_a_plan_that_decides_the_text_follows_no_timing(drafter_model, monkeypatch):
+    plans = set()
+    for times in (None, NO_FREE_SLOTS, MANY_FREE_SLOTS):
+        monkeypatch.setattr(costs, "measured", lambda _, times=times: times)
+        plans.add(best(like_a_real_one(drafter_model), verify="rejection"))
+    assert len(plans) == 1
+
+
 def test_expected_tokens(drafter_model):
     params = like_a_real_one(drafter_model, acceptance=0.5 / UNSEEN).params
     assert tokens_a_step(params, AR) == 1 and tokens_a_step(params, Plan(3)) == 1.75

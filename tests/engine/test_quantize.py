@@ -1,16 +1,29 @@
 """A quantised model is another model, and drafting is exact towards that one."""
 
+import dataclasses
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict
 
 import tidar_jax
-from tests.support import GGUF, REFERENCES, causal_logits, downloaded, story_prompts
+from tests.support import (
+    GGUF,
+    REFERENCES,
+    TINY,
+    causal_logits,
+    downloaded,
+    random_params,
+    story_prompts,
+)
 from tidar_jax import decode
 from tidar_jax.checkpoints.export import export
 from tidar_jax.checkpoints.sources import read_model
-from tidar_jax.model.config import BackboneConfig
+from tidar_jax.checkpoints.stored import StoredModel
+from tidar_jax.engine.model import place
+from tidar_jax.model.config import COPYING_ALONE, BackboneConfig
 from tidar_jax.model.host_weights import Deferred
 from tidar_jax.model.rounding import quantized
 
@@ -59,8 +72,17 @@ def test_int4_has_the_formats_that_llama_cpp_chose_for_smollm2():
 
 def test_what_has_few_bits_already_is_not_rounded_again():
     path = GGUF / "llama-Q4_K_M.gguf"
-    plain, asked = (tidar_jax.load(path, quantize=to).params for to in (None, "int4"))
+    with pytest.warns(UserWarning, match="changes nothing"):
+        plain, asked = (tidar_jax.load(path, quantize=to).params for to in (None, "int4"))
     jax.tree.map(np.testing.assert_array_equal, plain, asked)
+
+
+def test_heads_that_the_layer_kernel_cannot_take_keep_a_quantised_model_off_the_kernels():
+    params = random_params(
+        COPYING_ALONE, dataclasses.replace(TINY, heads=8, head_dim=12, mlp_width=64)
+    )
+    stored = StoredModel(params.config, jax.device_get(params.weights["backbone"]), None)
+    assert place(stored, jnp.float32, None, "int8").compute_path.startswith("XLA")
 
 
 def test_a_width_that_no_block_fits_gets_a_notice_and_a_bad_name_an_error():

@@ -18,7 +18,7 @@ from tidar_jax.model.transformer import Transformer
 
 SHIPPED_FOLDER = Path(__file__).parents[1] / "drafters"
 SHIPPED = {
-    "29be52ffb74a7298": "smollm2-135m-instruct.safetensors",
+    "ed735e5b2d057295": "smollm2-135m-instruct.safetensors",
 }
 """By the start of their backbone's `norms_fingerprint`, which its quantised copies share."""
 

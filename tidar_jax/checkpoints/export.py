@@ -27,7 +27,7 @@ from tidar_jax.model.rounding import check_quantization, quantized
 def export(source: Path, target: Path, quantize: str | None = None) -> Path:
     """Writes a Hugging Face folder or, with `quantize` or for a `.gguf` name, a GGUF file.
 
-    Without `quantize` no weight is rounded. Returns what it wrote.
+    Without `quantize`, the weights are those that `load` has. Returns what it wrote.
     """
     check_quantization(quantize)
     named_gguf, target = target.suffix.lower() == ".gguf", target.resolve()
@@ -73,7 +73,7 @@ def _write_folder(model: StoredModel, folder: Path) -> None:
 def _write_gguf(model: StoredModel, path: Path, quantize: str | None) -> None:
     backbone = quantized(model.backbone, model.config, quantize)
     with files.replacing(path) as partial:
-        gguf_export.write(dataclasses.replace(model, backbone=backbone), partial, quantize)
+        gguf_export.write(dataclasses.replace(model, backbone=backbone), partial)
         if model.drafter:
             contents = drafters.file_for(gguf_model.read(partial), model.drafter, "this export")
             drafter_file.write(drafter_file.beside_gguf(path), contents, dtype=None)

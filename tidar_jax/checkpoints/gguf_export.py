@@ -1,5 +1,6 @@
 """Writes a model as a GGUF file that llama.cpp runs."""
 
+import statistics
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -19,26 +20,30 @@ from tidar_jax.progress import progress
 from tidar_jax.text import gguf_vocabulary
 
 TYPE_NAMES = {np.dtype(dtype).name: name for name, dtype in DTYPES.items()}
-FILE_TYPES = {"int8": gguf.LlamaFileType.MOSTLY_Q8_0, "int4": gguf.LlamaFileType.MOSTLY_Q4_K_M}
+FILE_TYPES = {"Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
+"""A file is labelled by its commonest format, and llama.cpp has no plain label for these."""
 
 
-def write(model: StoredModel, path: Path, quantize: str | None = None) -> None:
-    """Each matrix keeps the format that it has. `quantize` only labels the file."""
+def write(model: StoredModel, path: Path) -> None:
+    """Each matrix keeps the format that it has."""
     config, family = model.config, family_of(model.config)
     writer = gguf.GGUFWriter(path, family)
     metadata: dict[str, Any] = gguf_config.metadata_of(config, family)
     metadata |= gguf_vocabulary.metadata_of(model.tokenizer, config.vocab_size, config.end_tokens)
     metadata[VERSION_KEY] = EXPORT_VERSION
     metadata["general.quantization_version"] = gguf.GGML_QUANT_VERSION
-    if quantize:
-        metadata["general.file_type"] = int(FILE_TYPES[quantize])
+    ours = traverse_util.flatten_dict(model.backbone, sep="/")
+    usual = statistics.mode(format_of(w) for w in ours.values() if len(w.shape) == 2)
+    label = (TYPE_NAMES | FILE_TYPES).get(usual, usual)
+    metadata["general.file_type"] = int(
+        gguf.LlamaFileType["ALL_F32" if label == "F32" else f"MOSTLY_{label}"]
+    )
     for key, value in metadata.items():
         if type(value) is int:  # llama.cpp wants these unsigned
             writer.add_uint32(key, value)
         else:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
 
-    ours = traverse_util.flatten_dict(model.backbone, sep="/")
     tensors = {theirs: ours[name] for theirs, (name, _) in gguf_table(config).items()}
     if config.rope_scaling or config.rope_divisors:
         tensors[ROPE] = gguf_config.rope_divisors(config)

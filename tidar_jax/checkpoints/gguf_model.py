@@ -98,15 +98,16 @@ def _config(path: Path, metadata: Mapping[str, Any], tensors: dict[str, Tensor])
 
 
 def _deferred(name: str, tensor: Tensor, rows: np.ndarray | None) -> Deferred:
+    kind = tensor.type.name
+
     def read() -> np.ndarray | Quantized:
         weight = tensor.read() if rows is None else tensor.read()[rows]
-        if isinstance(weight, Quantized) or weight.ndim == 1:  # these checks cost little
+        if kind not in DTYPES or len(weight.shape) == 1:  # these checks cost little
             numbers = weight.scales if isinstance(weight, Quantized) else weight
             if not np.isfinite(numbers).all():
                 raise UsageError(f"{tensor.path} is damaged: {name} is not finite")
         return weight
 
-    kind = tensor.type.name
     if kind in DTYPES:
         return Deferred(tensor.shape, np.dtype(DTYPES[kind]).name, read)
     if kind in BLOCK_FORMATS:

@@ -52,16 +52,19 @@ def download_gguf(name: str, quantization: str) -> Path:
 
 
 def _gguf_parts(name: str, paths: Iterable[str], quantization: str) -> list[str]:
-    """Of several files that end in this name, such as Q4_K_M and UD-Q4_K_M, the plainest."""
+    """Of several files that end in this name, such as Q4_K_M and UD-Q4_K_M, the plainest. A whole
+    file goes before a split one."""
     models: dict[str, list[str]] = {}
-    for path in sorted(paths):
-        stem = re.fullmatch(r"(.*?)(-\d{5}-of-\d{5})?\.gguf", path, re.IGNORECASE)
-        if stem and "mmproj" not in path.lower():  # that is a vision model's projector
-            models.setdefault(stem[1], []).append(path)
+    for path in sorted(paths, key=lambda path: (len(path), path)):
+        named = re.fullmatch(r"(.*?)(-\d{5}-of-\d{5})?\.gguf", path, re.IGNORECASE)
+        if named and "mmproj" not in path.lower():  # that is a vision model's projector
+            parts = models.setdefault(named[1], [])
+            if not parts or len(parts[0]) == len(path):
+                parts.append(path)
     ending = re.compile(rf"(^|[-._/]){re.escape(quantization)}$", re.IGNORECASE)
     if matching := list(filter(ending.search, models)):
         return models[min(matching, key=len)]
-    has = ", ".join(dict.fromkeys(re.split("[-./]", stem)[-1] for stem in models)) or "none"
+    has = ", ".join(sorted({re.split("[-./]", stem)[-1].upper() for stem in models})) or "none"
     raise UsageError(f"{name} has no GGUF file for {quantization!r}; it has {has}")
 
 
@@ -69,8 +72,7 @@ def _online_or_cached(
     name: str, online: Callable[[], Path], cached: Callable[[Path], Path | None]
 ) -> Path:
     try:
-        with files.writing(f"{name} to Hugging Face's cache"):
-            return online()
+        return online()
     except UsageError:
         raise
     except Exception as error:  # the hub's errors and its HTTP client's share no base class
@@ -78,6 +80,8 @@ def _online_or_cached(
             with contextlib.suppress(UsageError):
                 if found := cached(folder):
                     return found
+        if cause := files.want_of_room(error):
+            raise UsageError(f"cannot write {name} to Hugging Face's cache: {cause}") from None
         raise UsageError(f"{name!r} is not a folder, and {_why_not(error)}") from None
 
 

@@ -45,8 +45,9 @@ class StoredModel:
         return _digest(jax.tree.leaves(self.backbone, is_weight))
 
     def norms_fingerprint(self) -> str:
-        """The same for the vectors alone, which quantising leaves as they are."""
-        return _digest([w for w in jax.tree.leaves(self.backbone, is_weight) if len(w.shape) == 1])
+        """Of the shapes, and of the vectors' values, which quantising leaves as they are."""
+        weights = jax.tree.leaves(self.backbone, is_weight)
+        return _digest([w if len(w.shape) == 1 else np.array(w.shape) for w in weights])
 
 
 def _digest(weights: list[Any]) -> str:

@@ -36,9 +36,9 @@ BYTES_A_MS_CPU, BYTES_A_MS_ACCELERATOR = 2e7, 1e9
 _known: dict[str, list[float]] = {}
 
 
-def pass_ms(params: Params, tokens: int | float) -> float:
+def pass_ms(params: Params, tokens: int | float, *, estimate: bool = False) -> float:
     """A full-depth pass with logits for each token. Past the last count, it grows in proportion."""
-    counts, times = _counts(), measured(params) or _estimated(params)
+    counts, times = _counts(), (not estimate and measured(params)) or _estimated(params)
     return float(np.interp(tokens, counts, times)) * max(tokens / counts[-1], 1)
 
 

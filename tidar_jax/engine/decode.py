@@ -26,7 +26,6 @@ def decode(model: Model, prompts: Any, **options: Any) -> list[Completion]:
     """
     requests = make_requests(model, prompts, validated(DecodeOptions, options))
     finished = dict(as_finished(model, requests))
-    _after_replies(model, requests, sum(len(reply.token_ids) for reply in finished.values()))
     return [finished[index] for index in range(len(finished))]
 
 
@@ -45,7 +44,9 @@ def stream(model: Model, prompt: Any, **options: Any) -> Iterator[Chunk]:
             for _, chunk in scheduler.advance():
                 tokens += len(chunk.token_ids)
                 yield chunk
-        _after_replies(model, [request], tokens)
+        # The reader has the whole reply, so this is a time to measure for later processes.
+        if tokens >= TOKENS_WORTH_MEASURING and files.can_write(files.cache_folder()):
+            prepare_plans(model, request.options)
 
     return chunks()  # so that a bad argument raises here, and not at the first chunk
 
@@ -58,9 +59,3 @@ def as_finished(model: Model, requests: list[Request]) -> Iterator[tuple[int, Co
         scheduler.submit(index, request)
     while scheduler.busy:
         yield from ((key, c.completion) for key, c in scheduler.advance() if c.completion)
-
-
-def _after_replies(model: Model, requests: list[Request], tokens: int) -> None:
-    """Measures step costs for later processes, once this one has decoded for a while."""
-    if tokens >= TOKENS_WORTH_MEASURING and files.can_write(files.cache_folder()):
-        prepare_plans(model, requests[0].options)

@@ -18,7 +18,8 @@ from tidar_jax.engine import runtime
 from tidar_jax.engine.prefixes import Prefixes
 from tidar_jax.errors import validated
 from tidar_jax.kernels import native
-from tidar_jax.model.config import COPYING_ALONE
+from tidar_jax.kernels.layer import LANES
+from tidar_jax.model.config import COPYING_ALONE, BackboneConfig
 from tidar_jax.model.host_weights import shortlist_weights
 from tidar_jax.model.params import Params
 from tidar_jax.model.placing import for_decoding
@@ -102,8 +103,8 @@ def place(
     if drafter.shortlist is not None:
         weights["shortlist"] = shortlist_weights(stored.backbone, drafter.shortlist)
 
-    cpu_kernels, path = _choose_path(dtype, mesh)
     formats = block_formats(backbone)
+    cpu_kernels, path = _choose_path(dtype, mesh, stored.config, bool(formats))
     half_cache = cpu_kernels and bool(formats)
     module = Transformer(stored.config, drafter.config, dtype, cpu_kernels, half_cache=half_cache)
     path = f"{path}, {dtype.dtype}" + (f" on {' and '.join(formats)} weights" if formats else "")
@@ -112,7 +113,9 @@ def place(
     return Model(params, stored.tokenizer, stored.drafter is not None, path, fingerprint)
 
 
-def _choose_path(dtype: Any, mesh: Mesh | None) -> tuple[bool, str]:
+def _choose_path(
+    dtype: Any, mesh: Mesh | None, config: BackboneConfig, quantised: bool
+) -> tuple[bool, str]:
     if mesh is not None:
         sizes = " x ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
         return False, f"XLA on {mesh.size} of {jax.local_devices()[0].device_kind} ({sizes})"
@@ -120,6 +123,9 @@ def _choose_path(dtype: Any, mesh: Mesh | None) -> tuple[bool, str]:
         return False, f"XLA on {jax.local_devices()[0].device_kind}"
     if dtype != jnp.float32:
         return False, "XLA on the CPU (the kernels take float32 only)"
+    if quantised and config.head_dim % LANES:
+        # XLA would do their attention, and the kernels' rounding would magnify its last bits.
+        return False, f"XLA on the CPU (the integer kernels need heads of a multiple of {LANES})"
     if instructions := native.instruction_set():
         return True, f"CPU kernels ({instructions})"
     return False, "XLA on the CPU (the kernels are not available, or TIDAR_KERNELS is off)"

@@ -49,10 +49,14 @@ class Choice(NamedTuple):
     plans: tuple[Plan, ...]
     drafts_alone: bool = False
     """Only a batch of several rows may fall back to AR."""
+    estimate: bool = False
+    """Measured costs play no part, so that every process chooses alike."""
 
     def best(self, model: Model, rows: int) -> Plan:
         def speed(plan: Plan) -> float:
-            return tokens_a_step(model.params, plan) / step_ms(model.params, plan, rows)
+            return tokens_a_step(model.params, plan) / step_ms(
+                model.params, plan, rows, self.estimate
+            )
 
         if (self, rows) not in model.best_plans:
             plans = [p for p in self.plans if p != AR or not (self.drafts_alone and rows <= 2)]
@@ -100,8 +104,8 @@ def choice_for(model: Model, options: DecodeOptions) -> Choice:
         )
     )
     if options.verify == "rejection" or options.ar_mix < 1:
-        # Its text depends on the plan, which therefore must not depend on its neighbours.
-        return Choice((Choice(plans).best(model, rows=1),))
+        # Its text depends on the plan, so that must not depend on neighbours or timings.
+        return Choice((Choice(plans, estimate=True).best(model, rows=1),))
     if options.draft_len or options.layout:
         return Choice(plans)
     return Choice((AR, *plans), drafts_alone=options.mode == "tidar" or not model.can_draft)
@@ -130,27 +134,28 @@ def tokens_a_step(params: Params, plan: Plan) -> float:
     return 1 + (total - 1) * (ADAPTING if plan.layout == "tree" else 1)
 
 
-def step_ms(params: Params, plan: Plan, rows: int) -> float:
+def step_ms(params: Params, plan: Plan, rows: int, estimate: bool = False) -> float:
     """Each part costs a whole pass's time for its tokens, times its share of the weights."""
+    pass_ms = functools.partial(costs.pass_ms, params, estimate=estimate)
     if plan == AR:
-        return costs.pass_ms(params, rows) / MARGIN
+        return pass_ms(rows) / MARGIN
     config, drafting, size = params.config, params.drafting, plan.draft_len
     weights = weights_read(config)
     late = (weights - weights_read(replace(config, layers=drafting.entry_layer))) / weights
     head = ((drafting.shortlist_size or config.vocab_size) + 3 * drafting.head_width) * config.width
 
     masks, cheaper = plan.masks(drafting), ROUNDED if MASK_LAYERS in params.weights else 1
-    ms = costs.pass_ms(params, rows * size)
+    ms = pass_ms(rows * size)
     if not masks:
         return ms
     if plan.layout == "quadratic":
-        ms += late * (costs.pass_ms(params, rows * size * (1 + masks)) - ms)
+        ms += late * (pass_ms(rows * size * (1 + masks)) - ms)
     else:
-        ms += late * cheaper * costs.pass_ms(params, rows * masks)
+        ms += late * cheaper * pass_ms(rows * masks)
     depths, width = masks - 1 + drafting.shift, min(BEAM, size - 1) if plan.layout == "tree" else 1
     if plan.layout != "tree" and not (drafting.head_width or drafting.copy_match):
         depths, width = 1, depths  # all drafts are drawn at once
-    head_ms = cheaper * head / weights * costs.pass_ms(params, rows * width)
+    head_ms = cheaper * head / weights * pass_ms(rows * width)
     return ms + depths * (head_ms + SMALL_OPERATIONS_MS)
 
 

@@ -35,17 +35,17 @@ def quantized(backbone: Weights, config: BackboneConfig, to: str | None) -> Weig
     """GGUF's Q8_0 for "int8", and the formats of its Q4_K_M for "int4"."""
     if to is None:
         return backbone
-    if odd := {
-        w.shape[1] for w in flatten_dict(backbone).values() if w.shape[1:] and w.shape[1] % 32
-    }:
-        notice = f"matrices with {min(odd)} inputs stay unrounded, since a block has 32"
+    before = flatten_dict(backbone)
+    after = {
+        path: rounded(weight, "Q8_0" if to == "int8" else _mixed_format(path, config))
+        for path, weight in before.items()
+    }
+    if odd := [w.shape[1] for w in before.values() if len(w.shape) == 2 and w.shape[1] % 32]:
+        notice = f"matrices with {odd[0]} inputs stay unrounded, since a block has 32"
         warnings.warn(notice, stacklevel=1)
-    return unflatten_dict(
-        {
-            path: rounded(weight, "Q8_0" if to == "int8" else _mixed_format(path, config))
-            for path, weight in flatten_dict(backbone).items()
-        }
-    )
+    elif all(after[path] is before[path] for path in before):
+        warnings.warn(f"quantize={to!r} changes nothing: the model has as few bits", stacklevel=1)
+    return unflatten_dict(after)
 
 
 def _mixed_format(path: tuple[str, ...], config: BackboneConfig) -> str:
