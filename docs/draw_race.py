@@ -10,7 +10,7 @@ from matplotlib.patches import Rectangle
 
 import tidar_jax
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 QUESTION = "Why is the sky blue?"
 TOKENS, COLUMNS, LINES = 96, 52, 11
 Piece = tuple[str, bool]
@@ -47,7 +47,7 @@ def write(axes: Axes, pieces: list[Piece]) -> None:
 
 
 if __name__ == "__main__":
-    model = tidar_jax.load(MODEL)
+    model = tidar_jax.load(MODEL, quantize="int4")
     # The first run of each mode compiles, and the second takes its place.
     runs = {name: run(model, name.lower()) for name in ("AR", "TiDAR") * 2}
     moment = min(steps[-1][0] for steps in runs.values())

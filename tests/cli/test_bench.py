@@ -6,9 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support import GGUF, REFERENCES, TINY
+from tests.support import REFERENCES, TINY
 from tidar_jax.bench import ceiling, refill
 from tidar_jax.bench.peers import LLAMA_CPP
+from tidar_jax.checkpoints.export import export
 from tidar_jax.cli import bench as command
 from tidar_jax.cli.main import main
 from tidar_jax.engine import batch, costs
@@ -122,7 +123,7 @@ def test_quantize(bench, joint_run, smoke_run):
 def test_llama_cpp_writes_our_tokens_with_and_without_drafts(bench, tmp_path):
     pytest.importorskip("llama_cpp")
     write_log(tmp_path / "ids.jsonl", [{"prompt": [5, 6, 7, 5, 6]}, {"prompt": [9]}])
-    model = GGUF / "qwen3.gguf"
+    model = export(REFERENCES / "qwen3", tmp_path / "model.gguf")
     flags = f"--prompts {tmp_path}/ids.jsonl --against {' '.join(LLAMA_CPP)} --draft-model {model}"
     report = bench(f"peers --model {model} {flags} --max-new-tokens 12")
     assert [row["mode"] for row in report["results"]] == ["AR", "TiDAR", *LLAMA_CPP]

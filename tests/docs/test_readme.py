@@ -12,13 +12,14 @@ import sys
 import openai
 import pytest
 
-from tests.support import ROOT, SMOLLM2, write_stories
+from tests.support import GGUF, ROOT, write_stories
 from tidar_jax.cli.main import main
 from tidar_jax.files import read_log, write_log
 from tidar_jax.text.chat import PLAIN_TEMPLATE
 
 README = (ROOT / "README.md").read_text()
 BLOCKS = re.findall(r"```(\w+)\n(.*?)```", README, re.DOTALL)
+Q4_K_M = GGUF / "llama-Q4_K_M.gguf"
 ELSEWHERE = {"make test": "this", "pip install": ".ci/installs"}
 SMALL = {
     "train --config smoke": "",
@@ -44,7 +45,8 @@ def commands():
 
 def shrunk(command):
     [flags] = (flags for start, flags in SMALL.items() if command.startswith(f"tidar {start}"))
-    return shlex.split(command.replace(SMOLLM2, "tiny"), comments=True)[1:] + shlex.split(flags)
+    command = re.sub(r"HuggingFaceTB/\S+", "tiny", re.sub(r"\S+-Q4_K_M.gguf", str(Q4_K_M), command))
+    return shlex.split(command, comments=True)[1:] + shlex.split(flags)
 
 
 def test_the_commands(tmp_path, monkeypatch, smoke_run):
@@ -62,6 +64,7 @@ def test_the_commands(tmp_path, monkeypatch, smoke_run):
             assert main(arguments) == 0, arguments
     assert len(read_log(tmp_path / "answers.jsonl")) == 4
     assert (tmp_path / "storyteller/model.safetensors").exists()
+    assert (tmp_path / "storyteller.gguf").exists()
 
 
 def ask_server(arguments):

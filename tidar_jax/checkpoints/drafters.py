@@ -19,6 +19,7 @@ from tidar_jax.model.transformer import Transformer
 SHIPPED_FOLDER = Path(__file__).parents[1] / "drafters"
 SHIPPED = {
     "ed735e5b2d057295": "smollm2-135m-instruct.safetensors",
+    "2a3634385ac13e02": "smollm2-1.7b-instruct.safetensors",
 }
 """By the start of their backbone's `norms_fingerprint`, which its quantised copies share."""
 

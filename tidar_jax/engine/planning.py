@@ -35,6 +35,8 @@ RIVALS = (0.28, 0.12)
 """Where a first guess is wrong, how often the second is right, and the third."""
 ADAPTING = 1.15
 """What a tree gains by taking the shape that each step's drafts call for."""
+LONG_COPIES, LONG_COPY_SLOTS = 0.05, 5
+"""What a tree gains from copies that run deeper than the masks, by each slot past its third."""
 ROUNDED = 0.6
 """The time that weights in 8 bits take, as a share of what they would take unrounded."""
 SMALL_OPERATIONS_MS = 0.1
@@ -131,7 +133,10 @@ def tokens_a_step(params: Params, plan: Plan) -> float:
         total -= chance
         for child in chances if depth < deepest else ():
             heapq.heappush(tips, (chance * child, depth + 1))
-    return 1 + (total - 1) * (ADAPTING if plan.layout == "tree" else 1)
+    if plan.layout != "tree":
+        return total
+    spare = min(max(plan.draft_len - 3, 0), LONG_COPY_SLOTS) * bool(drafting.copy_match)
+    return 1 + (total - 1) * ADAPTING + spare * LONG_COPIES
 
 
 def step_ms(params: Params, plan: Plan, rows: int, estimate: bool = False) -> float:
