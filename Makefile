@@ -6,14 +6,17 @@ EXTRAS ?= dev
 INSTALLED := $(VENV)/installed-$(EXTRAS)
 PYTEST := $(VENV)/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -rs
 
-.PHONY: demo test test-short test-all lint docs install
+.PHONY: demo test test-thorough test-short test-all lint docs install
 
 demo: $(INSTALLED)
 	$(VENV)/bin/tidar train --config smoke
 	$(VENV)/bin/tidar bench decode --show
 
 test: $(INSTALLED)
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not thorough"
+
+test-thorough: $(INSTALLED)
+	$(PYTEST) -m "thorough and not slow"
 
 # What a new Python or JAX is likeliest to break.
 test-short: $(INSTALLED)

@@ -71,6 +71,7 @@ def test_slots(bench, joint_run, monkeypatch):
     assert min(four[part] for part in ("mlp", "head", "sampling")) > 0
 
 
+@pytest.mark.thorough
 def test_cache(bench, joint_run, monkeypatch):
     monkeypatch.setattr("jax.clear_caches", lambda: None)  # other tests would pay for it
     report = bench(f"cache --model {joint_run} --mode ar --prefix 0 100 --max-new-tokens 4")
@@ -78,6 +79,7 @@ def test_cache(bench, joint_run, monkeypatch):
     assert compiled == {"bucketed": 1, "exact": 2, "full": 1} and len(report["results"]) == 6
 
 
+@pytest.mark.thorough
 def test_ceiling_says_that_it_is_synthetic(bench, monkeypatch, capsys):
     monkeypatch.setitem(ceiling.SHAPES, "135M", dataclasses.replace(TINY, context_len=256))
     report = bench("ceiling --size 135M --draft-len 3 --acceptance 0.5")
@@ -89,6 +91,7 @@ def test_ceiling_says_that_it_is_synthetic(bench, monkeypatch, capsys):
     assert "SYNTHETIC" in report["note"] and "SYNTHETIC" in capsys.readouterr().out
 
 
+@pytest.mark.thorough
 def test_train(bench, joint_run):
     rows = bench(f"train --model {joint_run}")["results"]
     assert [row["recipe"] for row in rows] == ["joint", "drafter"]

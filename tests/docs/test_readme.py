@@ -49,6 +49,7 @@ def shrunk(command):
     return shlex.split(command, comments=True)[1:] + shlex.split(flags)
 
 
+@pytest.mark.thorough
 def test_the_commands(tmp_path, monkeypatch, smoke_run):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(smoke_run, "runs/smoke")

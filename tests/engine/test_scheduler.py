@@ -123,6 +123,7 @@ def warmed(drafter_model):
 
 
 @pytest.mark.parametrize("seed", [pytest.param(0, marks=pytest.mark.slow), 1, 2, 3])
+@pytest.mark.thorough
 def test_random_schedules_equal_ar_one_at_a_time_and_compile_nothing(warmed, seed, monkeypatch):
     monkeypatch.setattr(shapes, "MIN_CAPACITY", 64)
     rng, prompts = np.random.default_rng(seed), story_prompts(warmed, 12)

@@ -49,6 +49,7 @@ def two_processes(*flags, events=("", "")):
     ]
 
 
+@pytest.mark.thorough
 def test_four_devices_shard_the_state_and_train_and_evaluate_as_one(smoke_run, tmp_path):
     run, alone = (cut_back(smoke_run, tmp_path / name, 40) for name in ("run", "alone"))
     frugal = ["--stages.tidar.microbatches", "2", "--loss_chunk", "64"]
@@ -72,12 +73,14 @@ def test_two_processes_stop_together_and_one_goes_on(smoke_run, tmp_path):
     np.testing.assert_allclose(losses(tmp_path), losses(smoke_run), atol=1e-3)
 
 
+@pytest.mark.thorough
 def test_a_mistake_that_one_process_finds_ends_both(smoke_run, tmp_path):
     run = cut_back(smoke_run, tmp_path / "run", 10)
     (_, first), (_, second) = finish(*two_processes("--run-dir", run, "--seed", "1"), status=2)
     assert "seed was 0" in first and "another host has stopped" in second
 
 
+@pytest.mark.thorough
 def test_a_size_that_does_not_divide_is_replicated_with_a_notice():
     flags = ["--model.kv_heads", "1", "--model.layers", "1", "--stages.ar.steps", "0"]
     [(_, log)] = finish(start(2, "--dry-run", "--mesh.tensor", "2", *flags))

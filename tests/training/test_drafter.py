@@ -51,6 +51,7 @@ def test_a_drafter_keeps_its_acceptance(drafter_run, drafter_model):
     assert drafter_model.params.drafting.acceptance == pytest.approx(sum(recent) / 4, abs=0.1)
 
 
+@pytest.mark.thorough
 def test_a_further_stage_costs_only_the_drafters_work(drafter_run, tmp_path, monkeypatch):
     run = shutil.copytree(drafter_run, tmp_path / "run")
     (run / "drafter.safetensors").unlink()
@@ -150,6 +151,7 @@ def test_the_states_come_from_the_pass_that_wrote_the_answers(
     )
 
 
+@pytest.mark.thorough
 def test_a_full_depth_drafter_for_a_folder_with_no_tokenizer(tmp_path):
     overrides = {
         "model.pretrained": str(REFERENCES / "qwen3"),

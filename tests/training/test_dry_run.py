@@ -50,6 +50,7 @@ def test_every_shipped_config_passes(name, no_weights, tmp_path, monkeypatch, ca
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.thorough
 def test_remat_saves_memory():
     sizes = {"model.layers": 4, "data.seq_len": 128, "stages.tidar.steps": 0}
     [plain], [remat] = (

@@ -44,6 +44,7 @@ def test_eval_equals_each_document_alone_and_the_engines_decoding(
     )
 
 
+@pytest.mark.thorough
 def test_training_evaluates_on_documents_that_it_never_sees(tmp_path, monkeypatch):
     write_stories(tmp_path / "stories.jsonl", 20)
     rows = read_log(tmp_path / "stories.jsonl")

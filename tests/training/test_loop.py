@@ -24,6 +24,7 @@ def test_smoke_logs_every_step_and_learns_in_both_stages(smoke_run):
     assert saved == [*range(10, 61, 10)]
 
 
+@pytest.mark.thorough
 def test_a_pretrained_model_trains_on_in_bfloat16_with_other_data_in_its_second_stage(
     joint_run, tmp_path
 ):
@@ -74,6 +75,7 @@ def test_a_second_stage_on_the_same_data_goes_on_with_the_next_rows(tmp_path, mo
     assert starts == [0, 8, 16, 24]
 
 
+@pytest.mark.thorough
 def test_tensorboard_a_profile_a_borrowed_tokenizer_and_checkpoints_kept_elsewhere(
     smoke_run, tmp_path
 ):

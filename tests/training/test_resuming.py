@@ -77,6 +77,7 @@ def test_a_signal_saves_and_stops(smoke_run, tmp_path, monkeypatch, number):
     assert_same_run(run, smoke_run)
 
 
+@pytest.mark.thorough
 def test_damaged_checkpoints_fall_back_loudly_and_are_kept(smoke_run, tmp_path, capsys):
     run = cut_back(smoke_run, tmp_path / "run", 60)
 

@@ -13,6 +13,7 @@ def sweep_file(tmp_path, section):
     return tmp_path / "sweep.yaml"
 
 
+@pytest.mark.thorough
 def test_a_sweep_shares_its_first_stage_survives_a_failure_and_resumes(
     smoke_run, tmp_path, monkeypatch, capsys
 ):

@@ -88,4 +88,4 @@ def _candidates(tokenizer: Tokenizer, vocab_size: int) -> Iterator[Vocabulary]:
     for names, splitting in SPLITTINGS.items():
         bare = Vocabulary(model="gpt2", pre=names[0], add_space_prefix=False)
         if splitting.whole_words == model["ignore_merges"] and _pieces(backend_of(bare)) == pieces:
-            yield Vocabulary(merges=merges, **bare.model_dump(exclude_unset=True), **shared)
+            yield bare.model_copy(update=shared | {"merges": merges})
