@@ -84,6 +84,7 @@ def ask_server(arguments):
 
 
 @pytest.mark.usefixtures("smollm2")
+@pytest.mark.thorough
 def test_the_python_examples():
     names = {}
     for code in (code for language, code in BLOCKS if language == "python"):

@@ -28,6 +28,7 @@ def replies(model):
 
 
 @pytest.mark.parametrize("recipe", [pytest.param("joint", marks=pytest.mark.slow), "drafter"])
+@pytest.mark.thorough
 def test_four_devices_give_the_tokens_of_one(recipe, request):
     run, model = (request.getfixturevalue(f"{recipe}_{name}") for name in ("run", "model"))
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}

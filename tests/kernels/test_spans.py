@@ -36,6 +36,7 @@ def assert_equals_plain(version, layout, arrays):
 
 
 @pytest.mark.parametrize("blocks", [(GRID, BLOCK_LEN), (ANYWHERE,)], ids=["grid", "anywhere"])
+@pytest.mark.thorough
 def test_bands_equal_plain_attention_and_suit_cudnn(blocks, monkeypatch):
     def attend(queries, keys, *rest):
         assert keys.shape[1] % 2 == 0
