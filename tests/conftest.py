@@ -63,12 +63,13 @@ def shared(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def step_costs():
-    """A device with a few free slots, so that no plan hangs on a timing. Yields the real thing."""
-    real = costs.measured
+def real_learning():
+    """A device with a few free tokens, so that no plan hangs on a timing. Yields the real thing."""
+    real = costs.Costs.learn
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(costs, "_counts", lambda: (1, 3, 8, 24))
-        patch.setattr(costs, "measured", lambda params: [10, 10, 14, 42])
+        patch.setattr(costs, "CPU", costs.CPU._replace(weight_bytes=4e4, free_tokens=6))
+        patch.setattr(costs, "FREE_TOKENS", {})
+        patch.setattr(costs.Costs, "learn", lambda *_: None)
         yield real
 
 

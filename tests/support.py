@@ -19,9 +19,10 @@ from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.data.encoding import encode
 from tidar_jax.data.packing import pack
 from tidar_jax.data.sources import Source, read_documents
+from tidar_jax.decoding.chain import Recent
 from tidar_jax.decoding.guidance import Guidance
-from tidar_jax.decoding.prefill import prefill
-from tidar_jax.decoding.state import DecodeState
+from tidar_jax.decoding.state import Rows
+from tidar_jax.decoding.tokens import draft_all, started, verify_all
 from tidar_jax.errors import UsageError
 from tidar_jax.files import read_log, write_log
 from tidar_jax.model import layout as layouts
@@ -89,7 +90,7 @@ def assert_equals_transformers(model, name, vocabulary_stride=1):
     assert completion.token_ids == reference["greedy"].tolist()
 
 
-def law(logits, temperature, top_k, top_p):
+def distribution(logits, temperature, top_k, top_p):
     """The filtered distribution, by sorting."""
     order = np.argsort(-logits)[: top_k or None]
     mass = special.softmax(logits[order].astype(np.float64) / temperature)
@@ -112,14 +113,25 @@ def padded(prompts, width):
     return tokens, np.array([len(prompt) for prompt in prompts], np.int32)
 
 
-def prefilled(params, prompts, settings, plan, capacity):
+def recent_text(texts):
+    """What drafting needs of greedy rows with these texts."""
+    text, lengths = padded(texts, 80)
+    rows = Rows.start(lengths, tidar_jax.Settings.create(len(texts)), Guidance.off(len(texts)))
+    return jax.device_put(rows), Recent(jnp.asarray(text), jnp.asarray(lengths))
+
+
+def prefilled(params, prompts, settings, plan, output_len):
     """A state that is ready for its first step."""
-    tokens, lengths = padded(prompts, capacity)
-    cache = prefill(params, params.empty_cache(*tokens.shape), tokens, lengths - 1)
-    unguided = Guidance.off(len(prompts))
-    return jax.device_put(
-        DecodeState.start(params, plan, tokens, lengths, cache, settings, unguided)
-    )
+    prompts = padded(prompts, max(map(len, prompts)))
+    start = jax.jit(started, static_argnums=(4, 5))
+    return start(params, prompts, settings, Guidance.off(len(prompts[0])), output_len, plan)
+
+
+@jax.jit(static_argnames="plan")
+def advance(params, state, plan):
+    """One step and the next drafts. Also returns the number of tokens that each row gained."""
+    state, counts = verify_all(params, state, plan)
+    return draft_all(params, state, plan), counts
 
 
 def state_rows(params, answers, seq_len, path, budget_bytes):

@@ -1,8 +1,9 @@
 """TiDAR in JAX: one transformer drafts and verifies, to decode faster with the same output."""
 
-from tidar_jax.decoding.state import Settings
+from tidar_jax.decoding.settings import Settings
 from tidar_jax.decoding.tokens import Decoded, decode_tokens
 from tidar_jax.engine.decode import decode, stream
+from tidar_jax.engine.engine import Engine
 from tidar_jax.engine.model import Model, load
 from tidar_jax.engine.reply import Chunk, Completion, TokenLogprob
 
@@ -10,6 +11,7 @@ __all__ = [
     "Chunk",
     "Completion",
     "Decoded",
+    "Engine",
     "Model",
     "Settings",
     "TokenLogprob",

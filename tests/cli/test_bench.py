@@ -7,12 +7,12 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support import REFERENCES, TINY
-from tidar_jax.bench import ceiling, refill
+from tidar_jax.bench import ceiling, refill, slots
 from tidar_jax.bench.peers import LLAMA_CPP
 from tidar_jax.checkpoints.export import export
 from tidar_jax.cli import bench as command
 from tidar_jax.cli.main import main
-from tidar_jax.engine import batch, costs
+from tidar_jax.engine.engine import Engine
 from tidar_jax.files import write_log
 
 
@@ -57,14 +57,14 @@ def test_peers_write_the_same_tokens(bench, tmp_path):
 
 
 def test_slots(bench, joint_run, monkeypatch):
-    real = costs.time_passes
+    real = slots.time_passes
 
-    def priced(params, cache, count, passes):
+    def priced(params, cache, count):
         """A pass costs a second for the weights, and another for each 4 tokens that it sees."""
         seen = int(cache.length[0]) + count
-        return real(params, cache, count, passes)[0], 1000.0 + 250 * seen
+        return real(params, cache, count)[0], 1000.0 + 250 * seen
 
-    monkeypatch.setattr(costs, "time_passes", priced)
+    monkeypatch.setattr(slots, "time_passes", priced)
     one, four = bench(f"slots --model {joint_run} --tokens 4 --prefix 7")["results"]
     assert (one["tokens"], one["step"], four["tokens"], four["step"]) == (1, 3000, 4, 3750)
     assert four["times_one_token"] == 1.25
@@ -75,8 +75,8 @@ def test_slots(bench, joint_run, monkeypatch):
 def test_cache(bench, joint_run, monkeypatch):
     monkeypatch.setattr("jax.clear_caches", lambda: None)  # other tests would pay for it
     report = bench(f"cache --model {joint_run} --mode ar --prefix 0 100 --max-new-tokens 4")
-    compiled = {row["cache"]: row["steps_compiled"] for row in report["compilations"]}
-    assert compiled == {"bucketed": 1, "exact": 2, "full": 1} and len(report["results"]) == 6
+    assert [row["prefix"] for row in report["results"]] == [0, 100]
+    assert 2 <= report["compilations"][0]["steps_compiled"] <= 5
 
 
 @pytest.mark.thorough
@@ -100,14 +100,8 @@ def test_train(bench, joint_run):
 
 def test_refill(bench, joint_run, monkeypatch):
     """On a clock that counts steps, a speed is the mean number of busy rows."""
-    steps, real = [], batch.advance_on_device
-
-    def counted(*arguments):
-        *_, emitted = result = real(*arguments)
-        steps.append(int(emitted.count.any(1).sum()))
-        return result
-
-    monkeypatch.setattr(batch, "advance_on_device", counted)
+    steps, real = [], Engine.step
+    monkeypatch.setattr(Engine, "step", lambda engine: steps.append(1) or real(engine))
     monkeypatch.setattr(refill, "time", SimpleNamespace(perf_counter=lambda: sum(steps)))
     flags = "--rows 2 --rounds 1 --mode ar --max-new-tokens 20"
     fixed, refilling = bench(f"refill --model {joint_run} PROMPTS {flags}")["results"]
@@ -132,6 +126,9 @@ def test_llama_cpp_writes_our_tokens_with_and_without_drafts(bench, tmp_path):
     assert [row["mode"] for row in report["results"]] == ["AR", "TiDAR", *LLAMA_CPP]
     assert {row["identical"] for row in report["results"]} == {"2/2"}
     assert report["agreement"][0]["same_next_token"] == "100.0%"
+    flags = f"--prompts {tmp_path}/ids.jsonl --against llama.cpp --batch-size 2 --max-new-tokens 12"
+    together = bench(f"peers --model {model} {flags}")["results"]
+    assert [row["identical"] for row in together] == ["2/2"] * 3
 
 
 def test_diffusion(bench, smoke_run):

@@ -161,4 +161,8 @@ def test_a_cache_folder_that_cannot_be_written_fails_no_request(tmp_path, monkey
     (tmp_path / "cache").unlink()
     with room_for(1000):
         runtime.keep_compilations()
-    assert list(settings.values()) == [str(tmp_path / "cache/xla"), float("inf")]  # it only reads
+    assert list(settings.values()) == [
+        str(tmp_path / "cache/xla"),
+        float("inf"),
+        "none",
+    ]  # only reads

@@ -4,11 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tests.support import prefilled, random_params
-from tidar_jax import Settings
+from tests.support import random_params, recent_text
+from tidar_jax.decoding.chain import from_masks
 from tidar_jax.decoding.copying import LONGEST_MATCH, continuation, copied_tokens, extended, matches
-from tidar_jax.decoding.drafting import chain
-from tidar_jax.decoding.state import Plan
 from tidar_jax.model.config import DrafterConfig
 
 
@@ -38,8 +36,9 @@ def test_extending_matches_equals_matching_the_longer_text():
 
 def test_copying_alone_repeats_what_followed_the_best_match():
     texts = jnp.array([[5, 1, 2, 7, 8, 9, 2, 1, 2], [9, 9, 4, 3, 4, 3, 4, 0, 0], list(range(9))])
-    tokens, found = copied_tokens(texts, jnp.array([9, 7, 9]), 4)
-    assert tokens[:2].tolist() == [[7, 8, 9, 2], [3, 4, 3, 4]] and found.tolist() == [1, 1, 0]
+    tokens, chance = copied_tokens(texts, jnp.array([9, 7, 9]), 4)
+    assert tokens[:2].tolist() == [[7, 8, 9, 2], [3, 4, 3, 4]]
+    assert chance.all(1).tolist() == [True, True, False] and not chance[2].any()
 
 
 def test_a_long_enough_match_replaces_the_masks_drafts():
@@ -47,7 +46,8 @@ def test_a_long_enough_match_replaces_the_masks_drafts():
     masks_only = random_params(drafting)
     copying = random_params(dataclasses.replace(drafting, copy_match=3))
     texts = [[1, 2, 3, 1, 2, 3], [9, 2, 3, 1, 2, 3]]
-    state = prefilled(masks_only, texts, Settings.create(2), Plan(5), 80)
     block = np.ones((2, 4, 32), np.float32)
-    guessed, copied = (jax.jit(chain)(p, state, block).tokens for p in (masks_only, copying))
+    guessed, copied = (
+        jax.jit(from_masks)(p, *recent_text(texts), block)[0].tokens for p in (masks_only, copying)
+    )
     assert copied.tolist() == [[1, 2, 3, 1], guessed[1].tolist()]

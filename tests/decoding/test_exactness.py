@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 
 import tidar_jax
-from tests.support import causal_logits, padded, prefilled, story_prompts
+from tests.support import advance, causal_logits, padded, prefilled, story_prompts
 from tidar_jax import Settings, decode, decode_tokens
-from tidar_jax.decoding.loop import advance
-from tidar_jax.decoding.state import Plan
+from tidar_jax.decoding.settings import Plan
 from tidar_jax.model.rounding import MASK_LAYERS
 
 ROWS, NEW_TOKENS = 32, 60
@@ -31,16 +30,23 @@ def ar_alone(model, sampling):
     return [decode(model, [p], seed=row, **options)[0].token_ids for row, p in enumerate(prompts)]
 
 
-def started(model, draft_len, sampling, layout="quadratic"):
-    settings = Settings.create(ROWS, max_new_tokens=NEW_TOKENS, **SAMPLING[sampling])
-    return prefilled(
-        model.params, story_prompts(model, ROWS), settings, Plan(draft_len, layout), 256
-    )
+def started(model, plan, sampling):
+    settings = Settings.create(ROWS, **SAMPLING[sampling])
+    return prefilled(model.params, story_prompts(model, ROWS), settings, plan, NEW_TOKENS)
 
 
-def each_reply(state, values):
-    rows = zip(np.asarray(values), state.prompt_len.tolist(), state.reply_len.tolist(), strict=True)
-    return [row[start : start + count].tolist() for row, start, count in rows]
+def finished(params, state, plan, spoil=lambda state: state):
+    counts = []
+    while np.asarray(state.rows.active).any():
+        state, count = advance(params, spoil(state), plan)
+        counts.append(count)
+    return state, np.array(counts)
+
+
+def replies_of(state):
+    starts, counts = state.rows.prompt_len.tolist(), state.rows.reply_len.tolist()
+    rows = zip(state.text.tolist(), starts, counts, strict=True)
+    return [row[start : start + count] for row, start, count in rows]
 
 
 def test_ar_equals_a_slow_pass_with_no_cache(joint_model):
@@ -57,26 +63,26 @@ def test_tidar_equals_ar_in_a_ragged_batch_at_every_acceptance_count(model, draf
     rng = np.random.default_rng(0)
     for sampling in SAMPLING:
         # These drafters tend to be right or wrong throughout, so we also spoil a random draft.
-        state, counts = started(model, draft_len, sampling), set()
-        while np.asarray(state.active).any():
+        state, counts = started(model, Plan(draft_len), sampling), set()
+        while np.asarray(state.rows.active).any():
             spoiled = np.arange(draft_len - 1) == rng.integers(0, draft_len + 2, (ROWS, 1))
             drafts = np.asarray(state.draft.tokens)
             draft = state.draft.replace(tokens=jnp.asarray(drafts ^ (spoiled & (drafts >= 0))))
-            state, emitted = advance(model.params, state.replace(draft=draft), 1)
+            state, count = advance(model.params, state.replace(draft=draft), Plan(draft_len))
             # A reply's first step has no drafts and its last may be cut short: they tell nothing.
-            telling = np.asarray(state.active) & (np.asarray(state.steps) > 0)
-            counts |= set(np.asarray(emitted.count)[0, telling])
-        assert each_reply(state, state.tokens) == ar_alone(model, sampling)
+            telling = np.asarray(state.rows.active) & (np.asarray(state.rows.steps) > 0)
+            counts |= set(np.asarray(count)[telling])
+        assert replies_of(state) == ar_alone(model, sampling)
         assert counts == set(range(1, draft_len + 1)), sampling
 
 
 def test_any_tree_that_holds_ars_tokens_on_one_branch_gains_just_those(drafter_model):
     rng, size, replies = np.random.default_rng(0), 8, ar_alone(drafter_model, "sampled")
-    state, seen = started(drafter_model, size, "sampled", "tree"), set()
-    while np.asarray(state.active).any():
+    state, seen = started(drafter_model, Plan(size, "tree"), "sampled"), set()
+    while np.asarray(state.rows.active).any():
         parents = rng.integers(0, np.arange(1, size), (ROWS, size - 1), np.int32)
         tokens, expected = np.zeros_like(parents), []
-        for row, done in enumerate(state.reply_len.tolist()):
+        for row, done in enumerate(state.rows.reply_len.tolist()):
             rest, branch = replies[row][done:], [int(rng.integers(size))]
             while branch[0]:
                 branch.insert(0, parents[row, branch[0] - 1])
@@ -86,24 +92,20 @@ def test_any_tree_that_holds_ars_tokens_on_one_branch_gains_just_those(drafter_m
             expected.append(min(len(branch), len(rest)))
             seen.add(tuple(branch))
         draft = state.draft.replace(tokens=jnp.asarray(tokens), parents=jnp.asarray(parents))
-        state, emitted = advance(drafter_model.params, state.replace(draft=draft), 1)
-        assert emitted.count[0].tolist() == expected
-    assert each_reply(state, state.tokens) == replies and {(0, 6), (0, 2, 4, 5)} < seen
+        state, count = advance(drafter_model.params, state.replace(draft=draft), Plan(size, "tree"))
+        assert count.tolist() == expected
+    assert replies_of(state) == replies and {(0, 6), (0, 2, 4, 5)} < seen
 
 
 def test_the_linear_layout_makes_the_quadratic_ones_drafts(model):
     unrounded = {name: part for name, part in model.params.weights.items() if name != MASK_LAYERS}
     quadratic, linear = (
-        advance(
-            model.params.replace(weights=unrounded),
-            started(model, 3, "sampled", layout),
-            NEW_TOKENS,
-        )
-        for layout in ("quadratic", "linear")
+        finished(model.params.replace(weights=unrounded), started(model, plan, "sampled"), plan)
+        for plan in (Plan(3), Plan(3, "linear"))
     )
-    np.testing.assert_array_equal(linear[1].count, quadratic[1].count)
+    np.testing.assert_array_equal(linear[1], quadratic[1])
     passes = 1 if model.params.drafting.entry_layer else 2
-    np.testing.assert_array_equal(linear[0].steps, passes * quadratic[0].steps)
+    np.testing.assert_array_equal(linear[0].rows.steps, passes * quadratic[0].rows.steps)
 
 
 @pytest.mark.parametrize("draft_len", DRAFT_LENS)
@@ -120,7 +122,7 @@ def test_tidar_equals_ar_alone(request, draft_len):
 
 
 @pytest.mark.parametrize("kernels", ["auto", "off"])
-def test_garbage_in_every_invalid_slot_changes_nothing(
+def test_nan_at_every_invalid_position_changes_nothing(
     drafter_run, drafter_model, monkeypatch, kernels
 ):
     monkeypatch.setenv("TIDAR_KERNELS", kernels)
@@ -129,17 +131,20 @@ def test_garbage_in_every_invalid_slot_changes_nothing(
 
     @jax.jit
     def spoil(state):
-        invalid = (jnp.arange(state.capacity) >= state.cache.length[:, None])[..., None, None]
-        garbage = 1e6 * jax.random.normal(jax.random.key(0), state.cache.layers[0].keys.shape)
-        layers = jax.tree.map(lambda half: jnp.where(invalid, garbage, half), state.cache.layers)
-        return state.replace(cache=state.cache.replace(layers=layers))
+        layers, *_, width = state.pool.keys.shape
+        invalid = jnp.arange(state.text.shape[1]) >= state.rows.length[:, None]
 
-    clean, _ = advance(model.params, started(model, 8, "sampled", "tree"), NEW_TOKENS)
-    state = started(model, 8, "sampled", "tree")
-    while state.active.any():
-        state, _ = advance(model.params, spoil(state), 1)
-    assert each_reply(state, state.tokens) == ar_alone(drafter_model, "sampled")
-    np.testing.assert_array_equal(state.steps, clean.steps)  # so the drafts too
+        def spoiled(half):
+            by_row = half.reshape(layers, ROWS, -1, width)
+            return jnp.where(invalid[..., None], jnp.nan, by_row).reshape(half.shape)
+
+        return state.replace(pool=jax.tree.map(spoiled, state.pool))
+
+    plan = Plan(8, "tree")
+    clean, _ = finished(model.params, started(model, plan, "sampled"), plan)
+    state, _ = finished(model.params, started(model, plan, "sampled"), plan, spoil)
+    assert replies_of(state) == ar_alone(drafter_model, "sampled")
+    np.testing.assert_array_equal(state.rows.steps, clean.rows.steps)  # so the drafts too
 
 
 def test_decode_tokens_runs_inside_a_callers_jit_with_settings_for_each_row(joint_model):

@@ -4,23 +4,32 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from tests.support import law
+from tests.support import distribution
 from tidar_jax import Settings
 from tidar_jax.decoding.sampling import argmax, gumbel, keep_top, sample
 
 
-def test_filters_equal_sorting_with_settings_for_each_row():
-    logits = np.random.default_rng(0).normal(size=(7, 1, 300)).astype(np.float32)
-    top_k, top_p = [0, 1, 40, 0, 40, 999, 0], [1, 1, 1, 0.8, 0.5, 1, 1e-9]
-    kept = np.isfinite(keep_top(jnp.asarray(logits), jnp.array(top_k), jnp.array(top_p)))
-    for row in range(7):
-        np.testing.assert_array_equal(
-            kept[row, 0], law(logits[row, 0], 1, top_k[row], top_p[row]) > 0
-        )
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+def test_filters_equal_sorting_with_settings_for_each_row(monkeypatch, backend):
+    """Some cut-offs are among the leading scores, and some far past them."""
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    top_k = [0, 1, 40, 0, 40, 9999, 0, 64, 65, 700, 0, 500, 3]
+    top_p = [1, 1, 1, 0.8, 0.5, 1, 1e-9, 1, 1, 1, 0.1, 0.9, 0.999]
+    logits = np.random.default_rng(0).normal(size=(len(top_k), 1, 5000)).astype(np.float32)
+    logits[2, 0, 100:132] += 9  # so that the leaders crowd into two blocks
+    scores = jax.jit(lambda *x: keep_top(*x))(logits, np.array(top_k), np.array(top_p))
+    for own, kept, k, p in zip(logits[:, 0], np.isfinite(scores[:, 0]), top_k, top_p, strict=True):
+        np.testing.assert_array_equal(kept, distribution(own, 1, k, p) > 0)
+
+
+def test_scores_that_tie_with_the_cut_off_stay():
+    logits = jnp.tile(-(jnp.arange(300.0) // 100), (2, 1, 1))
+    kept = np.isfinite(keep_top(logits, jnp.array([5, 101]), jnp.ones(2)))
+    assert kept.sum((1, 2)).tolist() == [100, 200]
 
 
 @pytest.mark.parametrize(("temperature", "top_k", "top_p"), [(1, 0, 1), (0.6, 8, 0.9), (2, 5, 1)])
-def test_successive_samples_follow_the_exact_joint_law(temperature, top_k, top_p):
+def test_successive_samples_follow_the_exact_joint_distribution(temperature, top_k, top_p):
     logits, rows = np.random.default_rng(1).normal(0, 0.7, 12).astype(np.float32), 60_000
     settings = Settings.create(rows, temperature=temperature, top_k=top_k, top_p=top_p)
     index = jnp.tile(jnp.arange(2), (rows, 1))
@@ -28,7 +37,7 @@ def test_successive_samples_follow_the_exact_joint_law(temperature, top_k, top_p
         jnp.tile(logits, (rows, 2, 1)), jnp.arange(12), index, settings
     ).T
     counts = np.bincount(first * 12 + second, minlength=144)
-    one = law(logits, temperature, top_k, top_p)
+    one = distribution(logits, temperature, top_k, top_p)
     expected = rows * np.outer(one, one).ravel()
     assert not counts[expected == 0].any()
     assert stats.chisquare(counts[expected > 0], expected[expected > 0]).pvalue > 1e-3

@@ -1,4 +1,4 @@
-"""Both verifiers against the exact joint law of three tokens."""
+"""Both verifiers against the exact joint distribution of three tokens."""
 
 import dataclasses
 import functools
@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from tests.support import TINY, causal_logits, law, random_params
+from tests.support import TINY, causal_logits, distribution, random_params
 from tidar_jax import Settings, decode_tokens
 from tidar_jax.decoding import verification
 from tidar_jax.model.config import COPYING_ALONE, DrafterConfig
@@ -28,7 +28,7 @@ def params():
     return random_params(DRAFTER, dataclasses.replace(TINY, vocab_size=VOCABULARY))
 
 
-def exact_law(params, filters, scale):
+def exact_distribution(params, filters, scale):
     @functools.cache
     def after(start):
         texts = [context + list(start) for context in (PROMPT, NEGATIVE)]
@@ -36,13 +36,13 @@ def exact_law(params, filters, scale):
             special.log_softmax(causal_logits(params, np.resize(text, 8))[len(text) - 1])
             for text in texts
         )
-        return law(without + (scale or 1) * (with_prompt - without), *filters)
+        return distribution(without + (scale or 1) * (with_prompt - without), *filters)
 
     return np.array([np.prod([after(reply[:i])[reply[i]] for i in range(3)]) for reply in REPLIES])
 
 
 def fit(params, filters, *, rejection, scale=None, rows=ROWS, **plan):
-    """The p-value of the decoded replies under the exact law."""
+    """The p-value of the decoded replies under the exact distribution."""
     temperature, top_k, top_p = filters
     settings = Settings.create(
         rows, temperature=temperature, top_k=top_k, top_p=top_p, rejection=rejection
@@ -53,7 +53,7 @@ def fit(params, filters, *, rejection, scale=None, rows=ROWS, **plan):
     assert 0.1 < np.mean(np.asarray(steps) == 1) < 0.9  # drafts both stand and fall
 
     seen = np.bincount(np.ravel_multi_index(replies.T, [VOCABULARY] * 3), minlength=len(REPLIES))
-    expected = rows * exact_law(params, filters, scale)
+    expected = rows * exact_distribution(params, filters, scale)
     assert not seen[expected == 0].any()
     cells = np.where(expected < 5, expected.argmax(), np.arange(len(REPLIES)))  # pools rare ones
     seen, expected = (np.bincount(cells, counts)[np.unique(cells)] for counts in (seen, expected))
@@ -71,7 +71,7 @@ def fit(params, filters, *, rejection, scale=None, rows=ROWS, **plan):
         pytest.param(FILTERS[1], None, marks=pytest.mark.slow),
     ],
 )
-def test_three_tokens_follow_the_exact_joint_law(params, filters, rejection, scale):
+def test_three_tokens_follow_the_exact_joint_distribution(params, filters, rejection, scale):
     assert fit(params, filters, rejection=rejection, scale=scale) > 1e-3
 
 
@@ -82,6 +82,6 @@ def test_that_test_fails_if_the_residual_is_p(params, monkeypatch):
         assert fit(params, filters, rejection=True, rows=ROWS + 1) < 1e-6
 
 
-def test_rejection_keeps_the_law_where_the_drafts_are_copies_alone():
+def test_rejection_keeps_the_distribution_where_the_drafts_are_copies_alone():
     params = random_params(COPYING_ALONE, dataclasses.replace(TINY, vocab_size=VOCABULARY))
     assert fit(params, FILTERS[0], rejection=True, draft_len=3) > 1e-3

@@ -7,41 +7,29 @@ import pytest
 import tidar_jax
 from tests.support import REFERENCES, story_prompts, traces
 from tidar_jax import Settings, decode, decode_tokens
-from tidar_jax.engine import planning, runtime
-from tidar_jax.engine.batch import Batch
+from tidar_jax.engine import plans
 from tidar_jax.errors import UsageError
 
 
-def test_many_prompts_share_a_few_rows_and_give_what_they_give_alone(joint_model, monkeypatch):
-    prompts = story_prompts(joint_model, 20)
-    prompts[3] = (prompts[1] * 20)[:520]  # in a larger cache bucket than the rest
+def test_more_prompts_than_rows_give_what_they_give_alone(joint_model):
+    prompts = story_prompts(joint_model, 40)
+    prompts[3] = (prompts[1] * 20)[:520]
     options = {"max_new_tokens": 30, "temperature": 1.0, "stop": "."}
     alone = [
         decode(joint_model, [p], seed=5 + i, mode="ar", **options)[0] for i, p in enumerate(prompts)
     ]
-
-    cache_bytes, advance = [], Batch.advance
-
-    def watched(batch, steps, **settings):
-        cache_bytes.append(sum(2 * layer.keys.nbytes for layer in batch.layers))
-        return advance(batch, steps, **settings)
-
-    monkeypatch.setattr(Batch, "advance", watched)
-    monkeypatch.setattr(runtime, "cache_budget", lambda: 2_000_000)
-    together = decode(joint_model, prompts, seed=5, draft_len=3, **options)
-    assert [(c.text, c.token_ids) for c in together] == [(c.text, c.token_ids) for c in alone]
-    assert 1_000_000 < max(cache_bytes) <= 2_000_000
+    assert decode(joint_model, prompts, seed=5, draft_len=3, **options) == alone
     assert all(c.steps == len(c.token_ids) - 1 for c in alone)
 
 
-def test_settings_and_lengths_within_a_bucket_do_not_recompile(joint_model):
+def test_settings_and_lengths_do_not_recompile(joint_model):
     joint_model = joint_model.with_config(end_tokens=(0, 511))  # no other test has compiled this
     with traces() as first:
-        decode(joint_model, ["One", "Two"], max_new_tokens=3, draft_len=2)
+        decode(joint_model, ["One", "Two day " * 20], max_new_tokens=30, mode="ar")
     with traces() as later:
-        decode(joint_model, ["A b c " * 20, "x"], max_new_tokens=200, draft_len=2)
+        decode(joint_model, ["A b c " * 80, "x"], max_new_tokens=200, mode="ar", cache="exact")
         options = {"temperature": 0.7, "top_k": 5, "top_p": 0.9, "seed": 2**40, "stop": "e"}
-        decode(joint_model, ["One", "Two"], max_new_tokens=10**12, draft_len=2, **options)
+        decode(joint_model, ["One", "Two"], max_new_tokens=10**12, mode="ar", **options)
     assert first and not later
 
 
@@ -65,7 +53,7 @@ def test_forms_of_prompt(joint_model):
 
 def test_an_untrained_model_copies_by_default_and_says_once_how_to_teach_it(monkeypatch):
     model, said = tidar_jax.load(REFERENCES / "qwen2", dtype="float32"), []
-    monkeypatch.setattr(planning, "_say_once", functools.cache(said.append))
+    monkeypatch.setattr(plans, "_say_once", functools.cache(said.append))
     [ar] = decode(model, [[1, 2, 3]], max_new_tokens=60, mode="ar")
     assert (ar.steps, ar.text, said, model.can_draft) == (59, "", [], False)
     for _ in range(2):

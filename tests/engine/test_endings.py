@@ -3,7 +3,6 @@
 import pytest
 
 from tidar_jax import decode
-from tidar_jax.engine import shapes
 
 PROMPT, K = "Mina had a red kite. One windy day she", 5
 
@@ -60,12 +59,3 @@ def test_the_end_of_the_context(joint_model, reply):
         assert (completion.token_ids, completion.finish_reason) == (text[length:32], "length")
     with pytest.raises(ValueError, match="33 tokens; the context holds 32"):
         one(model, text[:33])
-
-
-def test_the_end_of_a_cache_bucket_ends_nothing(joint_model, reply, monkeypatch):
-    monkeypatch.setattr(shapes, "MIN_CAPACITY", 1)
-    model = joint_model.with_config(end_tokens=())
-    grown = one(model, max_new_tokens=50).token_ids
-    assert {capacity for _, (_, capacity) in model.compiled} == {64, 128}
-    monkeypatch.undo()
-    assert grown == one(model, max_new_tokens=50, mode="ar").token_ids and len(grown) == 50

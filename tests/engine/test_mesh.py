@@ -11,6 +11,7 @@ import pytest
 
 import tidar_jax
 from tests.support import ROOT, story_prompts, traces
+from tidar_jax.engine.shared import shared_engine
 from tidar_jax.model.params import Params
 
 MESH = {"fsdp": 2, "tensor": 2}
@@ -47,7 +48,7 @@ if __name__ == "__main__":
     with traces() as compiled:
         assert replies(model) == first
     gate = model.params.weights["backbone"]["layer_0"]["gate"]
-    keys = jax.tree.leaves(model.prefixes.kept[0].layers)[0]
+    keys = shared_engine(model).engine.runner.state.pool.keys
     rounded = tidar_jax.load(sys.argv[1], dtype="float32", mesh=MESH, quantize="int8").params
     words = rounded.weights["backbone"]["layer_0"]["gate"].words
     states = np.random.default_rng(0).normal(size=(2, 64)).astype("f4")
@@ -57,7 +58,8 @@ if __name__ == "__main__":
         "quantised error": float(np.std(ours - exact) / np.std(exact)),
         "replies": first,
         "gate shard": gate.addressable_shards[0].data.shape,
-        "kv heads a device": keys.addressable_shards[0].data.shape[2],
+        "kv heads a device": keys.addressable_shards[0].data.shape[3]
+        // model.params.config.head_dim,
         "compiled again": len(compiled),
     }
     print(json.dumps(report))

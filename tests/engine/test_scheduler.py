@@ -1,210 +1,208 @@
-"""A request's result never depends on its neighbours, on when it came, or on the cache's size."""
+"""The scheduler against a fake runner, whose pool holds a digest of the text up to each position.
+Its next token follows from all that it reads there, so any wrong page gives a wrong reply."""
 
-import dataclasses
+import math
+import random
+from collections import Counter, deque
 
-import numpy as np
 import pytest
 
-import tidar_jax
-from tests.support import story_prompts, traces
-from tidar_jax import decode
-from tidar_jax.decoding.prefill import chunk_len
-from tidar_jax.engine import batch, runtime, shapes
-from tidar_jax.engine.options import DecodeOptions
-from tidar_jax.engine.requests import make_request
-from tidar_jax.engine.scheduler import CHUNKS_BETWEEN_LIVE_STEPS, Scheduler
-from tidar_jax.engine.warming import warming
+from tidar_jax.decoding.settings import Plan
+from tidar_jax.decoding.work import NEWEST_PAGES
+from tidar_jax.engine.job import Job, Policy, Text
+from tidar_jax.engine.pages import FIRST, Pages
+from tidar_jax.engine.scheduler import MOST_PROMPTS, PoolTooSmallError, Scheduler
+from tidar_jax.kernels.paged import PAGE_SIZE
 
-MODES = {
-    "ar": {"mode": "ar"},
-    "tidar": {"draft_len": 3},
-    "tree": {"draft_len": 4, "layout": "tree"},
-    "rejection": {"draft_len": 3, "verify": "rejection"},
-    "diffusion": {"mode": "diffusion", "block_len": 4, "entropy_bound": 7},
-}
+BUDGET = 32
+POLICIES = [
+    Policy(),
+    Policy(Plan(6, "tree"), 0, math.inf, fixed=True),
+    Policy(Plan(32, "linear"), 0, math.inf, fixed=True),
+    Policy(Plan(3), 2, math.inf, fixed=True),
+    Policy(Plan(2), 1, math.inf, fixed=True),
+]
 
 
-@pytest.fixture(scope="module")
-def endless(smoke_run):
-    return tidar_jax.load(smoke_run, dtype="float32").with_config(end_tokens=())
+def entries(tokens):
+    digests = [0]
+    for token in tokens:
+        digests.append(hash((digests[-1], token)))
+    return digests[1:]
 
 
-def submit(scheduler, key, prompt, seed=0, **options):
-    scheduler.submit(key, make_request(scheduler.model, prompt, DecodeOptions(**options), seed))
+def true_reply(prompts, limit):
+    reply = []
+    for _ in range(limit):
+        reply.append(hash(tuple(tuple(entries(p + reply)) for p in prompts)) % 3)
+    return reply
 
 
-def drain(scheduler):
-    done = {}
-    while scheduler.busy:
-        done |= {key: chunk.completion for key, chunk in scheduler.advance() if chunk.completion}
-    return done
+class FakeRunner:
+    """As on the device, a row has its own copy of its text and table."""
+
+    def __init__(self, scheduler, rng, looks_ahead):
+        self.scheduler, self.rng, self.looks_ahead = scheduler, rng, looks_ahead
+        self.pool, self.texts, self.tables, self.left = {}, {}, {}, {}
+        self.under_way, self.replies, self.ended = deque(), {}, set()
+        self.published = set()
+
+    def write(self, row, position, entry):
+        page = self.tables[row][position // PAGE_SIZE]
+        assert self.scheduler.pages.holders[page] == 1, "written while shared, or not held"
+        assert self.scheduler.pages._keys.get(page) not in self.published, "written once published"
+        self.pool[page, position % PAGE_SIZE] = entry
+
+    def read(self, row, count):
+        table = self.tables[row]
+        return [self.pool[table[at // PAGE_SIZE], at % PAGE_SIZE] for at in range(count)]
+
+    def extend(self, row, position):
+        before = self.read(row, position)[-1:] or [0]
+        self.write(row, position, hash((before[0], self.texts[row][position])))
+
+    def decode(self, turn):
+        job, rows, tokens = turn.job, [text.row for text in turn.job.texts], []
+        for text in job.texts:
+            first = max(len(text.pages) - NEWEST_PAGES, 0)
+            self.tables[text.row] |= dict(list(enumerate(text.pages))[first:])
+            for draft in range(turn.count if self.left[job] else 0):
+                self.write(text.row, len(self.texts[text.row]) - 1 + draft, "a rejected draft")
+        for _ in range(min(self.rng.randint(1, turn.count), self.left[job])):
+            for row in rows:
+                self.extend(row, len(self.texts[row]) - 1)
+            tokens.append(hash(tuple(tuple(self.read(r, len(self.texts[r]))) for r in rows)) % 3)
+            for row in rows:
+                self.texts[row].append(tokens[-1])
+        self.left[job] -= len(tokens)
+        return turn, tokens, [len(self.texts[row]) - 1 for row in rows], not self.left[job]
+
+    def step(self):
+        scheduler = self.scheduler
+        self.published = set(scheduler.pages._published)
+        step = scheduler.schedule(may_preempt=not self.under_way)
+        for job in step.admitted if step else ():
+            self.left[job] = job.limit - job.reply_len
+            for text in job.texts:
+                self.texts[text.row] = list(text.tokens)
+                self.tables[text.row] = dict(enumerate(text.pages))
+        if launched := bool(step and (step.turns or step.chunks)):
+            assert step.spare >= 0 or len(step.turns) == 1
+            assert len(step.chunks) <= MOST_PROMPTS
+            assert len({turn.job.policy.plan for turn in step.turns if turn.masks}) <= 1
+            self.published &= set(scheduler.pages._published)
+            for text, start, size in step.chunks:
+                for position in range(start, start + size):
+                    self.extend(text.row, position)
+            self.under_way.append([self.decode(turn) for turn in step.turns])
+            scheduler.launched(step)
+        if len(self.under_way) > (launched and self.looks_ahead):
+            for turn, tokens, lengths, ended in self.under_way.popleft():
+                if turn.job in scheduler.running:
+                    scheduler.record(turn, tokens, lengths)
+                    self.replies.setdefault(turn.job, []).extend(tokens)
+                    if ended:
+                        self.ended.add(turn.job)
+                        scheduler.remove(turn.job)
+        held = Counter(p for job in scheduler.running for text in job.texts for p in text.pages)
+        assert held == scheduler.pages.holders
+        assert scheduler.pages.available + len(held) == scheduler.pages.count
+        return step
 
 
-def alone(model, prompt, seed=0, **options):
-    return decode(model, [prompt], **options | {"seed": seed, "reuse_cache": False})[0]
+def added(scheduler, *prompts, limit=8, **more):
+    scheduler.add(job := Job([Text(list(prompt)) for prompt in prompts], limit, **more))
+    return job
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_a_short_prompt_beside_a_long_one_gives_what_it_gives_alone(endless, mode):
-    _, long, short = story_prompts(endless, 3)
-    options = MODES[mode] | {"temperature": 0.8, "max_new_tokens": 21}
-    requests = [(short, options), (long * 8, options), (short, options | {"guidance_scale": 2})]
-    scheduler = Scheduler(endless)
-    for key, (prompt, own) in enumerate(requests):
-        submit(scheduler, key, prompt, **own)
-    expected = [alone(endless, prompt, **own) for prompt, own in requests]
-    assert drain(scheduler) == dict(enumerate(expected))
-    assert expected[0] != expected[2]
+def drained(scheduler):
+    runner, steps = FakeRunner(scheduler, random.Random(0), False), []
+    while scheduler.waiting or scheduler.running:
+        steps.append(runner.step())
+    return runner, steps
 
 
-@pytest.mark.parametrize("mode", ["rejection", "diffusion"])
-def test_a_late_arrival_takes_no_draft_from_the_row_that_was_free(endless, mode):
-    prompts, options = story_prompts(endless, 4), MODES[mode] | {"temperature": 2}
-    for turns in range(1, 6):
-        scheduler = Scheduler(endless, live=True)
-        for key in range(3):
-            submit(scheduler, key, prompts[key], max_new_tokens=40, **options)
-        for _ in range(1 + turns):
-            scheduler.advance()
-        late = {"seed": turns, "max_new_tokens": 8, **options}
-        submit(scheduler, "late", prompts[3], **late)
-        assert drain(scheduler)["late"] == alone(endless, prompts[3], **late)
-
-
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("ending", ["limit", "stop string", "cancelled"])
-def test_going_on_from_the_middle_of_a_block_equals_a_fresh_prefill(endless, mode, ending):
-    model, prompt = dataclasses.replace(endless), story_prompts(endless, 3)[2]
-    options = MODES[mode] | {"temperature": 0.8, "max_new_tokens": 16}
-    reply = alone(model, prompt, **options).token_ids
-    for count in range(5, 9):
-        scheduler, said = Scheduler(model, live=ending == "cancelled"), []
-        first = {
-            "limit": {"max_new_tokens": count},
-            "stop string": {"stop": model.tokenizer.decode(reply[:count])},
-        }.get(ending, {})
-        submit(scheduler, "first", prompt, **options | first)
-        while len(said) < count and scheduler.busy:
-            said += [token for _, chunk in scheduler.advance() for token in chunk.token_ids]
-        scheduler.cancel("first")
-        assert said[:count] == reply[:count]
-
-        turn = [*prompt, *reply[:count], 7, 8, 9]
-        scheduler.tokens.clear()
-        submit(scheduler, "next", turn, **options)
-        assert drain(scheduler) == {"next": alone(model, turn, **options)}
-        assert scheduler.tokens["reused"] >= len(prompt) + count - 4
-
-
-def random_request(rng, prompts):
-    prompt = prompts[rng.integers(len(prompts))] * int(rng.choice([1, 1, 2]))
-    choices = {
-        "temperature": [0, 0.7, 1.5],
-        "top_k": [None, None, 5],
-        "top_p": [None, None, 0.8],
-        "stop": [None, ".", [" the", "a "]],
-        "guidance_scale": [1, 1, 1, 1.5],
-        "negative_prompt": [None, prompts[1]],
-        "logprobs": [None, None, 2],
-    }
-    options = {name: values[rng.integers(len(values))] for name, values in choices.items()}
-    return prompt, options | {"max_new_tokens": int(rng.integers(1, 40))}
-
-
-@pytest.fixture(scope="module")
-def warmed(drafter_model):
-    """A model with two sizes of cache, and all that four rows of it can need."""
-    model = drafter_model.with_config(context_len=112)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(shapes, "MIN_CAPACITY", 64)
-        for mode in ("tidar", "ar"):
-            list(warming(Scheduler(model, max_rows=4), DecodeOptions(mode=mode)))
-    return model
-
-
-@pytest.mark.parametrize("seed", [pytest.param(0, marks=pytest.mark.slow), 1, 2, 3])
-@pytest.mark.thorough
-def test_random_schedules_equal_ar_one_at_a_time_and_compile_nothing(warmed, seed, monkeypatch):
-    monkeypatch.setattr(shapes, "MIN_CAPACITY", 64)
-    rng, prompts = np.random.default_rng(seed), story_prompts(warmed, 12)
-    requests = [random_request(rng, prompts) for _ in range(200 if seed == 0 else 40)]
-    scheduler = Scheduler(warmed, live=seed % 2 == 0, max_rows=4)
-    coming, texts, done, cancelled = list(enumerate(requests)), {}, {}, set()
-    crowding = 1 if scheduler.live else 4  # its turns are longer
-    with traces() as compiled:
-        while coming or scheduler.busy:
-            for _ in range(min(rng.poisson(0.3 * crowding), len(coming))):
-                key, (prompt, options) = coming.pop(0)
-                mode = rng.choice(["tidar", "tidar", "ar"]).item()
-                submit(scheduler, key, prompt, seed=key, mode=mode, **options)
-                texts[key] = ""
-            running = sorted(texts.keys() - done.keys() - cancelled)
-            if running and rng.random() < 0.1 * crowding:
-                cancelled.add(key := int(rng.choice(running)))
-                scheduler.cancel(key)
-            for key, chunk in scheduler.advance():
-                assert key not in cancelled and key not in done
-                texts[key] += chunk.text
-                done |= {key: chunk.completion} if chunk.completion else {}
-            assert scheduler.rows_in_use <= 4
-    assert not compiled and cancelled and len(done) + len(cancelled) == len(requests)
-
-    assert len({plan for plan, _ in warmed.compiled}) > 2  # the plan changes with the rows
-
-    for key, (prompt, options) in enumerate(requests):
-        expected = alone(warmed, prompt, seed=key, mode="ar", **options)
-        if key in cancelled:
-            assert expected.text.startswith(texts[key])
-        else:
-            assert texts[key] == done[key].text == expected.text
-            assert done[key].token_ids == expected.token_ids
-            assert done[key].finish_reason == expected.finish_reason
-
-
-def test_a_long_prompt_does_not_stall_a_running_reply(endless):
-    scheduler, (short, long) = Scheduler(endless, live=True), story_prompts(endless, 2)
-    submit(scheduler, "running", short, mode="ar")
-    scheduler.advance()
-    submit(scheduler, "long", long * 10, mode="ar", reuse_cache=False)
-    turns = 0
-    while scheduler.queued:
-        scheduler.tokens.clear()
-        assert "running" in dict(scheduler.advance())
-        assert scheduler.tokens["prefilled"] <= CHUNKS_BETWEEN_LIVE_STEPS * chunk_len(
-            endless.params
+@pytest.mark.parametrize(
+    "seed", [*range(6), *(pytest.param(s, marks=pytest.mark.slow) for s in range(6, 100))]
+)
+def test_any_schedule_gives_true_replies_and_no_page_leaks_or_request_starves(seed):
+    rng = random.Random(seed)
+    scheduler = Scheduler(Pages(24, rng.choice([None, 4])), rng.choice([6, 12]), BUDGET)
+    runner = FakeRunner(scheduler, rng, looks_ahead=seed % 2)
+    # Few tokens, so that pages often have the same ones after another beginning.
+    pieces = [[rng.randrange(3) for _ in range(PAGE_SIZE)] for _ in range(2)]
+    prompts, aborted, waited = {}, set(), Counter()
+    while len(prompts) < 60 or scheduler.waiting or scheduler.running:
+        if len(prompts) < 60 and rng.random() < 0.3:
+            own = [
+                [t for piece in rng.choices(pieces, k=4) for t in piece][: rng.randint(1, 64)]
+                for _ in range(rng.choice([1, 1, 1, 2]))
+            ]
+            more = {"policy": rng.choice(POLICIES), "shares_pages": rng.random() < 0.8}
+            prompts[added(scheduler, *own, limit=rng.randint(1, 70), **more)] = own
+        if (open_jobs := [*scheduler.running, *scheduler.waiting]) and rng.random() < 0.02:
+            aborted.add(job := rng.choice(open_jobs))
+            scheduler.remove(job)
+        step = runner.step()
+        served = {turn.job for turn in step.turns} if step else set()
+        served |= {job for job in scheduler.running if step and step.chunks and not job.prefilled}
+        waited = Counter(
+            {job: 0 if job in served else waited[job] + 1 for job in scheduler.running}
         )
-        turns += 1
-    assert turns > 2
+        assert max(waited.values(), default=0) <= 2 * scheduler.max_rows
+
+    assert runner.ended | aborted == set(prompts) and scheduler.rows_in_use == 0
+    assert scheduler.pages.available == 24
+    assert aborted and scheduler.counts["preempted"] and scheduler.counts["reused"]
+    for job, own in prompts.items():
+        reply = runner.replies.get(job, [])
+        assert reply == true_reply(own, len(reply) if job in aborted else job.limit)
 
 
-def test_a_row_is_refilled_as_soon_as_it_ends(endless):
-    scheduler = Scheduler(endless, max_rows=2)
-    for key, length in enumerate([30, 5, 5, 5, 5, 5]):
-        submit(scheduler, key, [key + 1], mode="ar", max_new_tokens=length)
-    assert list(drain(scheduler))[:4] == [1, 2, 3, 4]
+def test_a_page_is_known_by_all_the_tokens_before_it():
+    pages, a, b = Pages(4), [1] * PAGE_SIZE, [2] * PAGE_SIZE
+    held = [pages.take(), pages.take()]
+    pages.publish(held[1], pages.publish(held[0], FIRST, a), b)
+    assert [pages.share(text)[0] for text in (a + b, b, b + b, a + a)] == [held, [], [], held[:1]]
 
 
-@pytest.mark.parametrize(("worth", "widths"), [(10**11, {4}), (1, {4, 1})])
-def test_a_last_row_gets_a_narrow_step_once_that_is_worth_compiling(
-    endless, monkeypatch, worth, widths
-):
-    monkeypatch.setattr(batch, "WORTH_COMPILING", worth)
-    monkeypatch.setattr(runtime, "on_cpu", lambda: True)
-    model = dataclasses.replace(endless)
-    scheduler = Scheduler(model)
-    for key, length in enumerate([90, 5, 5, 5]):
-        submit(scheduler, key, [key + 1], mode="ar", max_new_tokens=length)
-    assert drain(scheduler)[0] == alone(endless, [1], mode="ar", max_new_tokens=90)
-    assert {rows for _, (rows, _) in model.compiled} == widths
+def test_a_page_that_was_given_another_text_leads_to_none_of_its_old_successors():
+    pages, (a, b, c) = Pages(2), ([token] * PAGE_SIZE for token in range(3))
+    first, second = pages.take(), pages.take()
+    pages.publish(second, pages.publish(first, FIRST, a), b)
+    pages.release([first])
+    assert pages.take() == first
+    pages.publish(first, FIRST, c)
+    assert pages.share(c + b)[0] == [first]
 
 
-def test_cache_policies_differ_in_size_alone(endless, monkeypatch):
-    monkeypatch.setattr(shapes, "MIN_CAPACITY", 32)
-    replies, sizes = [], {}
-    for policy in ("bucketed", "exact", "full"):
-        model = dataclasses.replace(endless)
-        replies.append(alone(model, [1, 2, 3], mode="ar", max_new_tokens=40, cache=policy))
-        sizes[policy] = sorted(capacity for _, (_, capacity) in model.compiled)
-        assert bool(model.cache_shapes) == (policy != "exact")  # it has too many to prepare for
-    assert sizes == {"bucketed": [32, 64], "exact": [48], "full": [576]}
-    assert replies[0] == replies[1] == replies[2]
+def test_requests_that_arrive_together_read_their_common_start_once():
+    scheduler, system = Scheduler(Pages(200), 16, BUDGET), [index % 3 for index in range(1000)]
+    jobs = [added(scheduler, [*system, 100 + index, 5]) for index in range(16)]
+    runner, _ = drained(scheduler)
+    assert [job.cached_tokens for job in jobs] == [0] + [992] * 15
+    assert scheduler.counts["prefilled"] == 1001 + 15 * 9
+    assert runner.replies[jobs[7]] == true_reply([[*system, 107, 5]], 8)
+
+
+def test_a_long_prompt_stalls_neither_a_reply_nor_a_short_prompt():
+    scheduler = Scheduler(Pages(100), 4, BUDGET)
+    stream, long, short = (added(scheduler, [i] * n, limit=50) for i, n in enumerate([1, 400, 20]))
+    _, steps = drained(scheduler)
+    decoding = [{turn.job for turn in step.turns} for step in steps]
+    assert all(stream in jobs for jobs in decoding[:50]) and min(s.spare for s in steps) == 0
+    assert short in decoding[2] and long not in decoding[10] and long in decoding[20]
+
+
+def test_rows_are_admitted_by_their_prompts_and_not_by_their_limits():
+    scheduler = Scheduler(Pages(20), 8, BUDGET)
+    jobs = [added(scheduler, [index], limit=250) for index in range(8)]
+    runner, steps = drained(scheduler)
+    assert all(len(step.turns) == 8 for step in steps[:30]) and runner.ended == set(jobs)
+    assert next(step.preempted for step in steps if step.preempted)[0][0] is jobs[-1]
+
+
+def test_one_request_that_outgrows_the_pool_says_so():
+    added(scheduler := Scheduler(Pages(2), 2, BUDGET), [1], limit=40)
+    with pytest.raises(PoolTooSmallError):
+        drained(scheduler)

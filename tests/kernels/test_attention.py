@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tidar_jax.kernels import attention
+from tidar_jax.kernels.checking import Check
 
 
 def inputs(head_dim, heads=6, tokens=5, slots=70):
@@ -58,5 +59,17 @@ def test_cudnn_is_chosen_only_where_it_runs(monkeypatch, capability, dtype, slot
     card = types.SimpleNamespace(compute_capability=capability)
     monkeypatch.setattr(jax, "local_devices", lambda: [card])
     monkeypatch.setattr(attention, "fused_attention", lambda q, *_: calls.append(q) or q)
+    monkeypatch.setattr(attention, "check", lambda: Check("cuDNN", 0.0, 0.05, None))
     attention.attend(*arrays, visible)
     assert bool(calls) == fused
+
+
+def test_cudnn_that_fails_its_check_gives_way_to_its_twin_even_inside_a_trace(monkeypatch):
+    monkeypatch.setattr(attention, "has_cudnn", lambda: True)
+    monkeypatch.setattr(attention, "check", attention.check.__wrapped__)
+    monkeypatch.setattr(attention, "fused_attention", lambda *x: 2 * attention.plain_attention(*x))
+    *arrays, visible = inputs(64)
+    arrays = [x.astype(jnp.bfloat16) for x in arrays]
+    with pytest.warns(UserWarning, match="cuDNN's attention failed its check .it differs"):
+        result = jax.jit(attention.attend)(*arrays, visible)
+    np.testing.assert_array_equal(result, jax.jit(attention.plain_attention)(*arrays, visible))

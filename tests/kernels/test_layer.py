@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.support import TINY, random_params, rounded_to_8_bits
-from tidar_jax.decoding.step import run_block
+from tidar_jax.decoding.drafting import run_block
 from tidar_jax.kernels import native
 from tidar_jax.kernels.matmul import project
 from tidar_jax.kernels.quantized import BLOCK_FORMATS
@@ -45,12 +45,20 @@ def twins(**changes):
     return plain, for_decoding(plain.module.clone(cpu_kernels=True), jax.device_get(plain.weights))
 
 
-def filled(params, lengths, capacity=70):
+def filled(params, lengths, capacity=80):
+    """Random keys and values, in pages that are in no order."""
     rng, cache = np.random.default_rng(0), params.empty_cache(len(lengths), capacity)
-    layers = jax.tree.map(
-        lambda half: jnp.asarray(rng.normal(size=half.shape).astype(half.dtype)), cache.layers
+    dtype, tables = params.module.cache_dtype, rng.permuted(np.asarray(cache.tables), axis=None)
+    pool = jax.tree.map(
+        lambda x: jnp.asarray(rng.normal(size=x.shape).astype(dtype).view(x.dtype)), cache.pool
     )
-    return cache.replace(layers=layers, length=jnp.array(lengths))
+    return cache.replace(pool=pool, tables=jnp.asarray(tables), length=jnp.array(lengths))
+
+
+def keys_of(cache, layer):
+    """By row and position."""
+    keys = np.asarray(cache.pool.keys)[layer, np.asarray(cache.tables)]
+    return keys.reshape(len(keys), -1, keys.shape[-1])
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -63,6 +71,25 @@ def test_a_step_equals_its_plain_twin(variant):
         np.testing.assert_allclose(own, twin, rtol=1e-4, atol=1e-4)
 
 
+def test_a_list_of_tokens_equals_its_padded_layout_on_both_paths():
+    plain, fast = twins(**VARIANTS["llama"])
+    cache, tokens = filled(plain, [0, 37, 61]), jnp.arange(27).reshape(3, 9)
+    real = jnp.array([[1, 1, 0, 1, 1, 1, 1, 0, 0], [0] * 9, [1, 1, 1] + [0] * 6], bool)
+    layout = layouts.quadratic(cache.length, 3, 2)
+    expected, listed = (
+        forward(plain, tokens, layout, cache),
+        layouts.without_padding(layout, real, 7, 5),
+    )
+    for params in (fast, plain):
+        output = forward(params, tokens, listed, cache)
+        assert output.hidden.shape[:2] == (1, 12)
+        np.testing.assert_allclose(
+            listed.by_segment(output.hidden)[real], expected.hidden[real], atol=1e-4
+        )
+        changed = np.any(keys_of(output.cache, 1) != keys_of(cache, 1), axis=2)
+        assert [np.flatnonzero(row).tolist() for row in changed] == [[0, 1], [], [61, 62, 63]]
+
+
 def test_packed_documents_with_no_cache_equal_their_plain_twin():
     plain, fast = twins()
     tokens, layout = jnp.arange(40)[None], layouts.packed(jnp.arange(40)[None] // 17)
@@ -72,10 +99,10 @@ def test_packed_documents_with_no_cache_equal_their_plain_twin():
 
 def test_a_write_past_the_end_is_dropped():
     _, fast = twins()
-    cache = filled(fast, [68, 0])
+    cache = filled(fast, [78, 0])
     after = forward(fast, jnp.ones((2, 5), int), layouts.causal(cache.length, 5), cache).cache
-    changed = np.any(after.layers[0].keys != cache.layers[0].keys, axis=(2, 3))
-    assert [np.flatnonzero(row).tolist() for row in changed] == [[68, 69], [0, 1, 2, 3, 4]]
+    changed = np.any(keys_of(after, 0) != keys_of(cache, 0), axis=2)
+    assert [np.flatnonzero(row).tolist() for row in changed] == [[78, 79], [0, 1, 2, 3, 4]]
 
 
 def test_a_token_gets_the_same_bits_in_ar_and_among_drafts_and_masks():
@@ -85,13 +112,14 @@ def test_a_token_gets_the_same_bits_in_ar_and_among_drafts_and_masks():
     for index in range(3):
         layout = layouts.causal(cache.length, 1)
         cache = forward(fast, tokens[:, index, None], layout, cache).cache.commit(layout)
-    np.testing.assert_array_equal(together.layers[1].keys[:, :33], cache.layers[1].keys[:, :33])
+    np.testing.assert_array_equal(keys_of(together, 1)[:, :33], keys_of(cache, 1)[:, :33])
 
 
 def test_masks_alone_on_rounded_layers_are_close_to_their_plain_twin():
     plain, fast = twins(mlp_width=64, biases=("query", "down"))
     origin = jnp.asarray(np.random.default_rng(0).normal(size=(2, 32)), "f4")
-    block = jax.jit(lambda params: run_block(params, filled(plain, [9, 37]), origin, 2)[0])
+    cache = filled(plain, [9, 37])
+    block = jax.jit(lambda params: run_block(params, cache, origin, 2)[0])
     assert 1e-4 < np.abs(block(fast) - block(plain)).mean() < 0.02
 
 
@@ -120,8 +148,8 @@ def quantised_twins():
 def test_a_quantised_step_with_a_float16_cache_equals_its_plain_twin(quantised_twins):
     fast, step, expected = quantised_twins
     ours = jax.jit(lambda params: params.forward(*step))(fast)
-    assert ours.cache.layers[0].keys.dtype == np.float16
+    assert ours.cache.pool.keys.itemsize == 2
     # A sum's last bit now and then flips a rounding. Not rounding at all would differ by 1e-2.
     assert np.median(np.abs(ours.hidden - expected.hidden)) < 1e-3
     np.testing.assert_allclose(ours.hidden, expected.hidden, atol=0.1)
-    assert np.mean(ours.cache.layers[0].values == expected.cache.layers[0].values) > 0.99
+    assert np.mean(ours.cache.pool.values[0] == expected.cache.pool.values[0]) > 0.99

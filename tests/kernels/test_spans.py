@@ -8,6 +8,7 @@ import pytest
 from jax.sharding import AbstractMesh, AxisType
 
 from tidar_jax.kernels import attention, spans
+from tidar_jax.kernels.checking import Check
 from tidar_jax.model import layout as layouts
 
 LENGTH, BLOCK_LEN = 200, 3
@@ -64,6 +65,7 @@ def test_a_tpu_gets_splash_and_it_lowers_on_a_mesh(monkeypatch):
     layout, arrays = case(GRID, BLOCK_LEN)
     mesh = AbstractMesh((2, 2), ("data", "tensor"), (AxisType.Auto,) * 2)
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    monkeypatch.setattr(spans, "check", lambda: Check("splash", 0.0, 0.05, None))
 
     def total(arrays, first, last):
         described = layout.spans.replace(first=first, last=last)
@@ -77,3 +79,8 @@ def test_a_tpu_gets_splash_and_it_lowers_on_a_mesh(monkeypatch):
     calls = [line for line in lowered.as_text().splitlines() if "tpu_custom_call" in line]
     assert len(calls) == 3  # forward, and backward for the queries and for the keys and values
     assert all("tensor<2x512x64xbf16>" in call for call in calls)  # a shard: one row, two heads
+
+
+@pytest.mark.thorough
+def test_splash_attention_passes_its_check_at_start_up():
+    assert spans.check(interpret=True).problem is None

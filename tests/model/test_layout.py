@@ -1,9 +1,8 @@
 import jax.numpy as jnp
 import numpy as np
 
-from tests.support import TINY
 from tidar_jax.model import layout as layouts
-from tidar_jax.model.cache import Cache, LayerCache
+from tidar_jax.model.cache import NO_PAGE, Cache, Pool
 
 
 def drawn(picture):
@@ -35,30 +34,24 @@ def test_training_blocks_see_their_document_before_them_and_no_other_block():
 
 
 def test_a_decode_step_starts_at_each_rows_own_length():
-    cache = Cache.empty(TINY, 2, 10, jnp.float32).replace(length=jnp.array([1, 3]))
-    layout = layouts.quadratic(cache.length, draft_len=2, block_len=2)
-    short = """
-        x  x . . . . .  . . .
-        x  x x . . . .  . . .
-        x  x . x x . .  . . .
-        x  x . x x . .  . . .
-        x  x x . . x x  . . .
-        x  x x . . x x  . . .
+    layout = layouts.quadratic(jnp.array([1, 3]), draft_len=2, block_len=2)
+    own = """
+        x . . . . .
+        x x . . . .
+        x . x x . .
+        x . x x . .
+        x x . . x x
+        x x . . x x
     """
-    long = """
-        x x x  x . . . . .  .
-        x x x  x x . . . .  .
-        x x x  x . x x . .  .
-        x x x  x . x x . .  .
-        x x x  x x . . x x  .
-        x x x  x x . . x x  .
-    """
-    np.testing.assert_array_equal(cache.visible(layout), [drawn(short), drawn(long)])
+    np.testing.assert_array_equal(layout.sees, [drawn(own)] * 2)
+    assert layout.sees_cached.tolist() == [[1] * 6, [3] * 6]
     assert layout.position.tolist() == [[1, 2, 2, 3, 3, 4], [3, 4, 4, 5, 5, 6]]
-    assert cache.commit(layout, jnp.array([1, 6])).length.tolist() == [2, 5]  # masks never stay
 
 
-def test_a_write_past_the_end_leaves_earlier_slots_alone():
-    old, new = jnp.zeros((1, 4, 1, 1)), jnp.ones((1, 3, 1, 1))
-    written = LayerCache(old, old).write(LayerCache(new, new), jnp.array([3]))
-    assert written.keys.ravel().tolist() == [0, 0, 0, 1]
+def test_a_branch_moves_across_pages_and_leaves_the_rest_alone():
+    pages = jnp.arange(48.0).reshape(1, 3, 16, 1)
+    cache = Cache(Pool(pages, pages), jnp.array([[2, 0], [1, NO_PAGE]]), jnp.array([14, 15]))
+    moved = cache.with_branch(jnp.array([[0, 2, 4, 5], [0, 2, 0, 0]]), jnp.array([3, 2]), most=4)
+    expected = np.arange(48)
+    expected[[47, 0]] = [0, 2]  # the second row's move has no page to go to
+    np.testing.assert_array_equal(moved.pool.keys.ravel(), expected)

@@ -3,9 +3,8 @@ import json
 
 import pytest
 
-from tidar_jax import decode
+from tidar_jax import Engine, decode
 from tidar_jax.cli.main import main
-from tidar_jax.engine.batch import Batch
 from tidar_jax.files import read_log, write_log
 from tidar_jax.serving import batch_file, batch_output
 
@@ -69,17 +68,17 @@ def test_it_writes_as_it_goes_and_resumes_with_no_row_lost_or_doubled(
 ):
     prompts = [f"Mina had {number} red" for number in range(16)]
     (tmp_path / "in.txt").write_text("\n".join(prompts))
-    out, add, added = tmp_path / "out.jsonl", Batch.add, []
+    out, add, added = tmp_path / "out.jsonl", Engine.submit, []
 
-    def add_until_interrupted(batch, job):
-        added.append(job.key)
-        assert job.key < len(read_log(out)) + 4  # it reads no further ahead than its window
+    def add_until_interrupted(engine, request):
+        added.append(request.seed - 100)
+        assert added[-1] < len(read_log(out)) + 4  # it reads no further ahead than its window
         if len(added) == 10:
             raise KeyboardInterrupt
-        add(batch, job)
+        return add(engine, request)
 
     with monkeypatch.context() as watched:
-        watched.setattr(Batch, "add", add_until_interrupted)
+        watched.setattr(Engine, "submit", add_until_interrupted)
         assert serve("in.txt") == 130
         written = len(read_log(out))
         with out.open("a") as file:

@@ -151,11 +151,31 @@ def test_chat_with_the_server_s_defaults_and_our_own_options(server, model):
 
 
 def test_the_next_turn_reuses_the_cache(server):
-    first = server.client.chat.completions.create(model=NAME, messages=CHAT)
+    chat = [{"role": "system", "content": "Otto the bear had a kite. " * 5}, CHAT[1]]
+    first = server.client.chat.completions.create(model=NAME, messages=chat, n=3)
     before = server.metrics()["tidar_reused_tokens_total"]
-    again = [*CHAT, first.choices[0].message.model_dump(), {"role": "user", "content": "And"}]
-    server.client.chat.completions.create(model=NAME, messages=again)
-    server.wait_until(lambda: server.metrics()["tidar_reused_tokens_total"] >= before + 5)
+    again = [*chat, first.choices[0].message.model_dump(), {"role": "user", "content": "And"}]
+    usage = server.client.chat.completions.create(model=NAME, messages=again).usage
+    cached = usage.prompt_tokens_details.cached_tokens
+    assert first.usage.prompt_tokens_details.cached_tokens == 0
+    assert 0 < first.usage.prompt_tokens - 20 < cached < usage.prompt_tokens
+    server.wait_until(lambda: server.metrics()["tidar_reused_tokens_total"] >= before + cached)
+
+
+def test_the_benchmark_of_a_server(server, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    (tmp_path / "in.txt").write_text("One day\nMina had")
+    command = f"bench serve --url http://127.0.0.1:{server.port}/v1 --prompts {tmp_path}/in.txt"
+    command += f" --clients 1 4 --requests 6 --max-new-tokens 20 --json {tmp_path}/out.json"
+    assert main(command.split()) == 2 and "401" in capsys.readouterr().err
+    before = server.metrics()["tidar_generated_tokens_total"]
+    assert main([*command.split(), "--api-key", KEY]) == 0
+    assert server.metrics()["tidar_generated_tokens_total"] == before + 2 * 6 * 20
+    rows = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert [row["clients"] for row in rows] == [1, 4]
+    assert all(
+        0 < row[n][0] <= row[n][1] for row in rows for n in ("first_token_s", "ms_per_token")
+    )
 
 
 def test_models_and_the_key(server):

@@ -8,7 +8,7 @@ import pytest
 
 import tidar_jax
 from tests.support import REFERENCES, random_params, state_rows
-from tidar_jax.engine.job import Job
+from tidar_jax.engine.runner import Runner
 from tidar_jax.errors import UsageError
 from tidar_jax.files import read_log, write_log
 from tidar_jax.model.config import DrafterConfig
@@ -130,16 +130,16 @@ def test_the_states_come_from_the_pass_that_wrote_the_answers(
 ):
     answers = {"count": 2, "max_new_tokens": 40, "quantize": "int8"}
     config = drafter_config.model_copy(update={"answers": AnswersSection(**answers)})
-    prefilled, prefill = [], Job.prefill
+    prefilled, verify = [], Runner.verify
 
-    def counted(job, max_chunks):
-        prefilled.append(prefill(job, max_chunks))
-        return prefilled[-1]
+    def counted(runner, step):
+        prefilled.extend(chunk.size for chunk in step.chunks)
+        return verify(runner, step)
 
-    monkeypatch.setattr(Job, "prefill", counted)
+    monkeypatch.setattr(Runner, "verify", counted)
     train(config, tmp_path, prepare_only=True)
     rows = read_log(tmp_path / "answers.jsonl")
-    assert sum(read for read, _ in prefilled) <= sum(len(row["prompt"]) for row in rows)
+    assert 0 < sum(prefilled) <= sum(len(row["prompt"]) for row in rows)
     taken = np.load(tmp_path / "states.npy")
     assert taken.any() and not (tmp_path / "states.waiting").exists()
 

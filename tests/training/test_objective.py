@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from tests.support import TINY, causal_logits, prefilled, random_params, state_rows
+from tests.support import TINY, advance, causal_logits, prefilled, random_params, state_rows
 from tidar_jax import Settings
-from tidar_jax.decoding import step
-from tidar_jax.decoding.drafting import draft_scores
-from tidar_jax.decoding.state import Plan
+from tidar_jax.decoding.chain import draft_scores
+from tidar_jax.decoding.settings import Plan
 from tidar_jax.model import layout as layouts
 from tidar_jax.model.config import DrafterConfig
 from tidar_jax.training import objective
@@ -61,11 +60,11 @@ def decoding_view(monkeypatch, params):
 
     @jax.jit
     def take_step(state):
-        state, _ = step.step(params, state)
-        return state, draft_scores(params, state.draft.states, state.guidance)[0]
+        state, _ = advance.__wrapped__(params, state, Plan(K))
+        return state, draft_scores(params, state.draft_states[:, : K - 1], state.rows.guidance)[0]
 
-    monkeypatch.setattr(step, "sample", follow_the_text)
-    monkeypatch.setattr("tidar_jax.decoding.drafting.sample", follow_the_text)
+    monkeypatch.setattr("tidar_jax.decoding.sampling.sample", follow_the_text)
+    monkeypatch.setattr("tidar_jax.decoding.chain.sample", follow_the_text)
     state, logits = take_step(
         prefilled(params, [TEXT[:PROMPT_LEN]], Settings.create(1), Plan(K), 80)
     )
@@ -74,7 +73,7 @@ def decoding_view(monkeypatch, params):
         drafts = (state.draft.tokens + (jnp.arange(K - 1) == accepted)) % TINY.vocab_size
         spoiled = state.replace(draft=state.draft.replace(tokens=drafts))
         after, by_origin[PROMPT_LEN + accepted] = take_step(spoiled)
-        assert after.reply_len[0] == 2 + accepted
+        assert after.rows.reply_len[0] == 2 + accepted
     return by_origin
 
 

@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from tidar_jax.bench.results import Chart, Results, Table
-from tidar_jax.bench.slots import read_ms
+from tidar_jax.bench.slots import read_ms, written
 from tidar_jax.bench.timing import quartiles, take_turns
 from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
-from tidar_jax.decoding.loop import advance
-from tidar_jax.decoding.state import Plan, Settings
-from tidar_jax.engine.batch import idle_state
+from tidar_jax.decoding.guidance import Guidance
+from tidar_jax.decoding.settings import Plan, Settings
+from tidar_jax.decoding.state import DecodeState, Rows
+from tidar_jax.decoding.tokens import draft_all, verify_all
 from tidar_jax.engine.model import Model, place
 from tidar_jax.model.config import BackboneConfig, DrafterConfig
 from tidar_jax.model.params import Params, weight_shapes
@@ -40,7 +41,7 @@ def measure(
     for size in sizes:
         model = random_model(SHAPES[size], dtype, quantize)
         path = model.compute_path
-        table += [{"synthetic": size} | row for row in _race(model.params, draft_lens, acceptance)]
+        table += [{"synthetic": size} | row for row in race(model.params, draft_lens, acceptance)]
         del model  # before the next is made
     note = (
         f"SYNTHETIC: real steps on random weights, counted as if each draft stood {acceptance:.0%} "
@@ -50,7 +51,7 @@ def measure(
 
 
 def random_model(config: BackboneConfig, dtype: Any, quantize: str | None) -> Model:
-    drafting = DrafterConfig(1, 0)
+    drafting = DrafterConfig(1, 0, entry_layer=3 * config.layers // 4)  # where its stacks divide
     shapes = nn.unbox(weight_shapes(Transformer(config, drafting)))
     noise = np.random.default_rng(0).normal(0, 0.02, 1_000_003).astype(jnp.bfloat16)
     noise = np.resize(noise, max(shape.size for shape in jax.tree.leaves(shapes)))
@@ -59,10 +60,10 @@ def random_model(config: BackboneConfig, dtype: Any, quantize: str | None) -> Mo
     return place(StoredModel(config, weights["backbone"], None, drafter), dtype, None, quantize)
 
 
-def _race(params: Params, draft_lens: list[int], acceptance: float) -> Table:
+def race(params: Params, draft_lens: list[int], acceptance: float) -> Table:
     """The paper's recipe and layout, and a drafter whose masks join for the last quarter."""
     joint = DrafterConfig(draft_len=1, shift=0)
-    late = dataclasses.replace(joint, shift=1, entry_layer=3 * params.config.layers // 4)
+    late = dataclasses.replace(joint, shift=1, entry_layer=params.drafting.entry_layer)
     variants = [(joint, Plan(1))] + [(joint, Plan(size)) for size in draft_lens]
     variants += [(late, Plan(size, "linear")) for size in draft_lens]
     runners: dict[Any, Any] = {"read": lambda _: read_ms(params)}
@@ -93,13 +94,21 @@ def _race(params: Params, draft_lens: list[int], acceptance: float) -> Table:
 
 def _step_ms(params: Params, plan: Plan, _: int) -> float:
     lengths: Any = np.full(1, PREFIX_LEN, np.int32)
-    state = idle_state(params, plan, 1, CAPACITY).replace(
-        cache=params.empty_cache(1, CAPACITY).replace(length=lengths - 1),
-        prompt_len=lengths,
-        active=lengths > 0,
-        settings=Settings.create(1, max_new_tokens=CAPACITY),
+    cache = written(params.empty_cache(1, CAPACITY))
+    state = DecodeState.idle(params, cache.pool, 1, cache.tables.shape[1], plan.draft_len)
+    rows = Rows.start(lengths, Settings.create(1), Guidance.off(1))
+    draft = state.draft.replace(tokens=0 * state.draft.tokens)  # the first step is a full one too
+    state = jax.block_until_ready(
+        jax.device_put(state.replace(tables=cache.tables, rows=rows, draft=draft))
     )
-    state = jax.block_until_ready(jax.device_put(state))
     start = time.perf_counter()
-    jax.block_until_ready(advance(params, state, STEPS))
+    jax.block_until_ready(_steps(params, state, plan))
     return (time.perf_counter() - start) * 1e3 / STEPS
+
+
+@functools.partial(jax.jit, static_argnames="plan", donate_argnames="state")
+def _steps(params: Params, state: DecodeState, plan: Plan) -> DecodeState:
+    def one(_: Any, state: DecodeState) -> DecodeState:
+        return draft_all(params, verify_all(params, state, plan)[0], plan)
+
+    return jax.lax.fori_loop(0, STEPS, one, state)

@@ -13,7 +13,7 @@ from tidar_jax.bench.results import Chart, Results, Table
 from tidar_jax.bench.timing import take_turns
 from tidar_jax.decoding.logprobs import MAX_TOP
 from tidar_jax.decoding.sampling import gumbel
-from tidar_jax.decoding.state import Settings
+from tidar_jax.decoding.settings import Settings
 from tidar_jax.engine.model import Model
 from tidar_jax.engine.requests import Request
 

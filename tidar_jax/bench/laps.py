@@ -2,7 +2,6 @@
 
 import dataclasses
 import time
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,14 +9,11 @@ import numpy as np
 
 from tidar_jax.bench.results import Table
 from tidar_jax.bench.timing import quartiles
-from tidar_jax.decoding.loop import HISTORY
-from tidar_jax.engine import shapes
-from tidar_jax.engine.batch import Batch
-from tidar_jax.engine.job import Job
 from tidar_jax.engine.model import Model
 from tidar_jax.engine.options import over_defaults
 from tidar_jax.engine.reply import Completion
 from tidar_jax.engine.requests import Request
+from tidar_jax.engine.shared import shared_engine
 from tidar_jax.text.repetition import repetition
 
 
@@ -25,9 +21,11 @@ class Lap(NamedTuple):
     completions: list[Completion]
     first_token_seconds: float
     decode_seconds: float
-    """From the first token on."""
+    """From when every reply has its first token."""
     plan: str = "-"
     tokens_of_steps: Sequence[int] = ()
+    untimed_tokens: int = 0
+    """Later tokens that came before that."""
 
     @property
     def tokens(self) -> int:
@@ -42,21 +40,26 @@ def with_options(request: Request, **changes: Any) -> Request:
 def run_lap(model: Model, changes: dict[str, Any], requests: list[Request]) -> Lap:
     """No cache is reused, so that every lap reads its whole prompts."""
     requests = [with_options(request, **changes, reuse_cache=False) for request in requests]
-    jobs = [Job(model, index, request) for index, request in enumerate(requests)]
-    batch = Batch(model, jobs[0].choice, shapes.slots_in_budget(model.params))
-    start = time.perf_counter()
-    for job in jobs:
-        job.prefill(max_chunks=model.params.config.context_len)
-        batch.add(job)
-    plan, chunks = batch.state.plan, batch.advance(1)
-    first = time.perf_counter()
-    while batch.jobs:
-        chunks += batch.advance(HISTORY)
-    end = time.perf_counter()
+    shared, start = shared_engine(model), time.perf_counter()
+    engine = shared.engine
+    engine.scheduler.prompts_first = len(requests) > 1
+    first, started, done, counts, untimed = start, set[int](), {}, [], 0
+    for index, chunk in shared.run(requests):
+        if index in started:
+            counts.append(len(chunk.token_ids))
+            untimed += len(chunk.token_ids) * (len(started) < len(requests))
+        else:
+            started.add(index)
+            first = time.perf_counter()
+        done[index] = chunk.completion
+    end, engine.scheduler.prompts_first = time.perf_counter(), False
 
-    done = {key: chunk.completion for key, chunk in chunks if chunk.completion}
-    counts = [count for job in jobs for count in Counter(job.reply.steps[1:]).values()]
-    return Lap([done[job.key] for job in jobs], first - start, end - first, str(plan), counts)
+    policy = engine.plans.policy_for(requests[0].options)
+    plan = str(policy.plan)
+    if not policy.fixed and policy.plan.draft_len > 1:
+        plan = f"{policy.plan.layout}, up to {policy.plan.draft_len}"
+    completions: Any = [done[index] for index in range(len(requests))]
+    return Lap(completions, first - start, end - first, plan, counts, untimed)
 
 
 def summarise(laps: dict[str, list[Lap]]) -> Table:
@@ -66,7 +69,9 @@ def summarise(laps: dict[str, list[Lap]]) -> Table:
 
 
 def speed(laps: list[Lap]) -> float:
-    return sum(lap.tokens for lap in laps) / sum(lap.decode_seconds for lap in laps)
+    return sum(lap.tokens - lap.untimed_tokens for lap in laps) / sum(
+        lap.decode_seconds for lap in laps
+    )
 
 
 def replies(laps: list[Lap]) -> list[list[int]]:

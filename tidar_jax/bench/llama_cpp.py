@@ -1,6 +1,7 @@
 """llama.cpp as a peer, through the C API of llama-cpp-python: plain, or with drafts to verify."""
 
 import functools
+import operator
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,7 +11,6 @@ import llama_cpp
 import numpy as np
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
-from tidar_jax.engine.prefixes import shared_len
 from tidar_jax.errors import UsageError
 from tidar_jax.kernels import native
 
@@ -33,9 +33,12 @@ def _model(path: Path) -> Any:
 
 
 class LlamaCpp:
-    def __init__(self, path: Path, context_len: int, *, flash_attention: bool = False) -> None:
+    def __init__(
+        self, path: Path, context_len: int, *, flash_attention: bool = False, rows: int = 1
+    ) -> None:
         settings = llama_cpp.llama_context_default_params()
-        settings.n_ctx, settings.n_batch = context_len + DRAFT_TOKENS + 1, PROMPT_CHUNK
+        settings.n_ctx, settings.n_batch = rows * (context_len + DRAFT_TOKENS + 1), PROMPT_CHUNK
+        settings.n_seq_max = rows
         settings.n_threads = settings.n_threads_batch = native.thread_count()
         settings.flash_attn_type = int(flash_attention)
         self.context = llama_cpp.llama_init_from_model(_model(path), settings)
@@ -65,6 +68,35 @@ class LlamaCpp:
         finally:
             llama_cpp.llama_sampler_free(sampler)
 
+    def together(
+        self,
+        prompts: list[list[int]],
+        temperature: float,
+        seed: int,
+        ended: Callable[[list[int]], bool],
+    ) -> Iterator[list[list[int]]]:
+        """Decodes several sequences at once, with no drafts. Yields the replies after each pass."""
+        sampler, replies = _sampler(temperature, seed), [list[int]() for _ in prompts]
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.context), False)
+        try:
+            for row, prompt in enumerate(prompts):
+                self._decode(
+                    [(row, at, token, at == len(prompt) - 1) for at, token in enumerate(prompt)]
+                )
+                replies[row].append(llama_cpp.llama_sampler_sample(sampler, self.context, -1))
+            yield replies
+            while rows := [row for row, reply in enumerate(replies) if not ended(reply)]:
+                self._decode(
+                    [(r, len(prompts[r]) + len(replies[r]) - 1, replies[r][-1], True) for r in rows]
+                )
+                for index, row in enumerate(rows):
+                    replies[row].append(
+                        llama_cpp.llama_sampler_sample(sampler, self.context, index)
+                    )
+                yield replies
+        finally:
+            llama_cpp.llama_sampler_free(sampler)
+
     def propose(self, text: list[int]) -> list[int]:
         """As a draft model: its likeliest tokens, for as long as it is sure of them."""
         drafts: list[int] = []
@@ -82,18 +114,23 @@ class LlamaCpp:
 
     def read(self, text: list[int], outputs: int = 1) -> None:
         """Goes on from what the cache shares with `text`, with logits for its last tokens."""
-        kept = shared_len(np.array(self.cached), np.array(text[:-outputs]))
+        kept = [*map(operator.eq, self.cached, text[:-outputs]), False].index(False)
         llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self.context), 0, kept, -1)
-        for start in range(kept, len(text), PROMPT_CHUNK):
-            batch, part = self.batch, text[start : start + PROMPT_CHUNK]
+        self._decode(
+            [(0, at, text[at], at >= len(text) - outputs) for at in range(kept, len(text))]
+        )
+        self.cached = text
+
+    def _decode(self, tokens: list[tuple[int, int, int, bool]]) -> None:
+        """For each: its sequence, its position, its id, and whether its logits are wanted."""
+        for start in range(0, len(tokens), PROMPT_CHUNK):
+            batch, part = self.batch, tokens[start : start + PROMPT_CHUNK]
             batch.n_tokens = len(part)
-            for index, token in enumerate(part):
-                batch.token[index], batch.pos[index] = token, start + index
-                batch.n_seq_id[index], batch.seq_id[index][0] = 1, 0
-                batch.logits[index] = start + index >= len(text) - outputs
+            for index, (row, position, token, scored) in enumerate(part):
+                batch.token[index], batch.pos[index], batch.logits[index] = token, position, scored
+                batch.n_seq_id[index], batch.seq_id[index][0] = 1, row
             if llama_cpp.llama_decode(self.context, batch):
                 raise RuntimeError("llama.cpp failed to decode")
-        self.cached = text
 
 
 def prompt_lookup(text: list[int]) -> list[int]:

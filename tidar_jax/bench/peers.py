@@ -54,7 +54,11 @@ def measure(
     requests: list[Request],
     peers: Sequence[str],
     categories: Sequence[str],
+    rows: int = 1,
 ) -> Results:
+    """With several `rows`, that many prompts at a time are decoded together."""
+    if rows > 1 and not set(peers) <= set(LLAMA_CPP[:2]):
+        raise UsageError(f"--batch-size needs --against with {' or '.join(LLAMA_CPP[:2])} alone")
     if Path(sources.model, RUN_CONFIG).exists():
         raise UsageError(f"the peers cannot load the run folder {sources.model}; name its backbone")
     if not runtime.on_cpu():
@@ -68,12 +72,14 @@ def measure(
         if wanted := [peer for peer in peers if peer in LOOKUP_TOKENS]:
             runners |= _if_able("transformers", _transformers, sources.model, wanted)
         for peer in (peer for peer in peers if peer in LLAMA_CPP):
-            runners |= _if_able(peer, _llama_cpp, peer, model, sources, Path(folder), longest)
+            runners |= _if_able(peer, _llama_cpp, peer, model, sources, Path(folder), longest, rows)
         if len(runners) == len(ours):
             raise UsageError(f"this suite needs a peer: {INSTALL}")
         for runner in runners.values():
             runner(requests[:1])  # warms it up
-        laps = take_turns(runners, [[request] for request in requests])
+        laps = take_turns(
+            runners, [requests[at : at + rows] for at in range(0, len(requests), rows)]
+        )
 
     parted = decode.differences(model, requests, {name: laps[name] for name in ours})
     results = decode.report([({}, laps)], categories, parted)
@@ -81,12 +87,15 @@ def measure(
     for row in results.tables["results"]:
         own = laps[row["mode"]]
         row["TiDAR_over_it"] = _ratio(laps["TiDAR"], own)
+        if rows > 1:
+            seconds = sum(lap.first_token_seconds + lap.decode_seconds for lap in own)
+            row["tokens/s_with_prefill"] = sum(map(len, replies(own))) / seconds
         row["prefill_tokens/s"] = prompt_tokens / sum(lap.first_token_seconds for lap in own)
     for row in results.tables.get("categories", ()):
         chosen = [index for index, own in enumerate(categories) if own == row["category"]]
         both = ([laps[name][index] for index in chosen] for name in ("TiDAR", row["mode"]))
         row["TiDAR_over_it"] = _ratio(*both)
-    if "llama.cpp" in laps and not requests[0].options.temperature:
+    if "llama.cpp" in laps and rows == 1 and not requests[0].options.temperature:
         results.tables["agreement"] = _agreement(model, requests, replies(laps["llama.cpp"]))
     return results
 
@@ -171,7 +180,7 @@ def _transformers(source: str, peers: Sequence[str]) -> dict[str, Runner]:
 
 
 def _llama_cpp(
-    peer: str, model: Model, sources: Sources, folder: Path, context_len: int
+    peer: str, model: Model, sources: Sources, folder: Path, context_len: int, rows: int
 ) -> dict[str, Runner]:
     """On our own GGUF file or, for an unrounded model, in F16 and in Q8_0."""
     from tidar_jax.bench.llama_cpp import LlamaCpp, prompt_lookup
@@ -196,6 +205,22 @@ def _llama_cpp(
                     return _lap(reply, times)
         raise AssertionError("its steps never end")
 
+    def together(engine: LlamaCpp, requests: list[Request]) -> Lap:
+        options, prompts = requests[0].options, [request.prompt.tolist() for request in requests]
+
+        def ended(reply: list[int]) -> bool:
+            return (
+                reply[-1] in model.params.config.end_tokens or len(reply) == options.max_new_tokens
+            )
+
+        start = time.perf_counter()
+        passes = engine.together(prompts, options.temperature, requests[0].seed, ended)
+        written, first = next(passes), time.perf_counter()
+        for _ in passes:
+            pass
+        done = [Completion("", reply, "length", steps=len(reply) - 1) for reply in written]
+        return Lap(done, first - start, max(time.perf_counter() - first, 1e-9))
+
     kinds = {peer: sources.quantize}
     if not model.params.quantized and kind_of(sources.model) != "gguf":
         kinds = {f"{peer} F16": None, f"{peer} Q8_0": "int8"}
@@ -204,10 +229,14 @@ def _llama_cpp(
             _gguf_of(sources.model, quantize, folder / f"{quantize}.gguf"),
             context_len,
             flash_attention=peer.endswith("flash"),
+            rows=rows,
         )
         for name, quantize in kinds.items()
     }
-    return {name: functools.partial(generate, engine) for name, engine in engines.items()}
+    return {
+        name: functools.partial(together if rows > 1 else generate, engine)
+        for name, engine in engines.items()
+    }
 
 
 def _gguf_of(source: str, quantize: str | None, path: Path) -> Path:

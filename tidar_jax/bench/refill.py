@@ -5,12 +5,12 @@ import time
 
 import numpy as np
 
-from tidar_jax.bench.laps import run_lap, with_options
+from tidar_jax.bench.laps import with_options
 from tidar_jax.bench.results import Chart, Results
 from tidar_jax.bench.timing import quartiles, take_turns
+from tidar_jax.engine.engine import Engine
 from tidar_jax.engine.model import Model
 from tidar_jax.engine.requests import Request
-from tidar_jax.engine.scheduler import Scheduler
 
 SHORTEST = 8
 NOTE = "The prefill is included. A fixed batch takes no new request until its longest reply ends."
@@ -24,9 +24,10 @@ def measure(model: Model, requests: list[Request], rows: int, rounds: int) -> Re
         with_options(r, max_new_tokens=int(limit))
         for r, limit in zip(requests, np.random.default_rng(0).permutation(limits), strict=True)
     ]
+    engine = Engine(model, max_rows=rows)
     runners = {
-        "fixed batches": functools.partial(_in_batches, model, rows),
-        "refilling": functools.partial(_refilling, model, rows),
+        "fixed batches": functools.partial(_speed, engine, rows),
+        "refilling": functools.partial(_speed, engine, len(mixed)),
     }
     speeds = take_turns(runners, [mixed] * rounds)
     table = []
@@ -37,18 +38,11 @@ def measure(model: Model, requests: list[Request], rows: int, rounds: int) -> Re
     return Results({"results": table}, [Chart("mode", "tokens/s")], NOTE)
 
 
-def _in_batches(model: Model, rows: int, requests: list[Request]) -> float:
+def _speed(engine: Engine, at_once: int, requests: list[Request]) -> float:
     tokens, start = 0, time.perf_counter()
-    for at in range(0, len(requests), rows):
-        lap = run_lap(model, {}, requests[at : at + rows])
-        tokens += sum(len(completion.token_ids) for completion in lap.completions)
-    return tokens / (time.perf_counter() - start)
-
-
-def _refilling(model: Model, rows: int, requests: list[Request]) -> float:
-    scheduler, tokens, start = Scheduler(model, max_rows=rows), 0, time.perf_counter()
-    for index, request in enumerate(requests):
-        scheduler.submit(index, request)
-    while scheduler.busy:
-        tokens += sum(len(chunk.token_ids) for _, chunk in scheduler.advance())
+    for at in range(0, len(requests), at_once):
+        for request in requests[at : at + at_once]:
+            engine.submit(request)
+        while engine.busy:
+            tokens += sum(len(chunk.token_ids) for _, chunk in engine.step())
     return tokens / (time.perf_counter() - start)

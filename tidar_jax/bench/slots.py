@@ -9,18 +9,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax.traverse_util import flatten_dict
 from jaxtyping import Array
 
 from tidar_jax.bench.results import Chart, Results
 from tidar_jax.bench.timing import quartiles, take_turns
-from tidar_jax.decoding.sampling import sample
-from tidar_jax.decoding.state import Settings
-from tidar_jax.engine import costs, shapes
+from tidar_jax.decoding.sampling import argmax, sample
+from tidar_jax.decoding.settings import Settings
 from tidar_jax.engine.model import Model
 from tidar_jax.errors import UsageError
 from tidar_jax.kernels.matmul import project
+from tidar_jax.model import layout as layouts
+from tidar_jax.model.cache import Cache
 from tidar_jax.model.params import Params
+from tidar_jax.model.stacking import stack_size
 
 MAX_TOKENS, ROUNDS, PASSES = 1024, 9, 4
 NOTE = (
@@ -33,14 +34,12 @@ def measure(model: Model, token_counts: list[int], prefixes: list[int]) -> Resul
     params, counts = model.params, sorted({1, *token_counts})
     if counts[-1] > MAX_TOKENS or max(prefixes) > params.config.context_len:
         raise UsageError(f"--tokens goes up to {MAX_TOKENS}, and --prefix to the model's context")
-    # Ones, since memory that was never written reads as a single page of zeros.
-    empty = params.empty_cache(1, shapes.bucket(max(prefixes) + counts[-1]))
-    cache = jax.tree.map(jnp.ones_like, empty)
+    cache = written(params.empty_cache(1, max(prefixes) + counts[-1]))
 
     def step(prefix: int, count: int, _: int) -> float:
         nonlocal cache
         cache = cache.replace(length=jnp.full(1, prefix, jnp.int32))
-        cache, ms = costs.time_passes(params, cache, count, PASSES)
+        cache, ms = time_passes(params, cache, count)
         return ms
 
     runners: dict[Any, Callable[[int], float]] = {"read": lambda _: read_ms(params)}
@@ -68,6 +67,28 @@ def measure(model: Model, token_counts: list[int], prefixes: list[int]) -> Resul
     return Results({"results": table}, [Chart("tokens", "step", "prefix")], NOTE)
 
 
+def written(cache: Cache) -> Cache:
+    """Memory that was never written reads as a single page, which would flatter attention."""
+    return cache.replace(pool=jax.tree.map(jnp.zeros_like, cache.pool))
+
+
+def time_passes(params: Params, cache: Cache, count: int) -> tuple[Cache, float]:
+    """Milliseconds a pass. `cache` is donated, and comes back with the same lengths."""
+    start = time.perf_counter()
+    cache, _ = jax.block_until_ready(_passes(params, cache, count))
+    return cache, (time.perf_counter() - start) * 1e3 / PASSES
+
+
+@functools.partial(jax.jit, static_argnames="count", donate_argnames="cache")
+def _passes(params: Params, cache: Cache, count: int) -> tuple[Cache, Array]:
+    def one(_: Array, carry: tuple[Cache, Array]) -> tuple[Cache | None, Array]:
+        cache, tokens = carry
+        output = params.forward(tokens, layouts.causal(cache.length, count), cache)
+        return output.cache, argmax(params.logits(output.hidden))
+
+    return jax.lax.fori_loop(0, PASSES, one, (cache, jnp.zeros((1, count), jnp.int32)))
+
+
 def read_ms(params: Params) -> float:
     """One row through every matrix and nothing else: the floor of a step."""
     return _part_ms(params, _read, 1)
@@ -90,12 +111,21 @@ def _after(result: Array, x: Array) -> Array:
     return x + (0 * result.sum()).astype(x.dtype)
 
 
-def _mlp(params: Params, x: Array) -> Array:
-    for index in range(params.config.layers):
-        layer = params.weights["backbone"][f"layer_{index}"]
-        gate, up = project(x, [layer["gate"], layer["up"]])
-        x = x + 0 * project(gate * up, [layer["down"]])[0]
+def _through_layers(params: Params, x: Array, function: Callable[[Any, Array], Array]) -> Array:
+    for layer in (w for w in params.weights["backbone"].values() if isinstance(w, dict)):
+        if stack_size(layer):
+            x, _ = jax.lax.scan(lambda x, one: (function(one, x), None), x, layer)
+        else:
+            x = function(layer, x)
     return x
+
+
+def _mlp(params: Params, x: Array) -> Array:
+    def one(layer: Any, x: Array) -> Array:
+        gate, up = project(x, [layer["gate"], layer["up"]])
+        return x + 0 * project(gate * up, [layer["down"]])[0]
+
+    return _through_layers(params, x, one)
 
 
 def _head(params: Params, x: Array) -> Array:
@@ -104,18 +134,17 @@ def _head(params: Params, x: Array) -> Array:
 
 def _sampling(params: Params, x: Array) -> Array:
     vocabulary, index = jnp.arange(params.config.vocab_size), jnp.arange(x.shape[1])[None]
-    logits = x[..., :1].astype(jnp.float32) * -jnp.log1p(vocabulary) * 2  # a Zipf law
+    logits = x[..., :1].astype(jnp.float32) * -jnp.log1p(vocabulary) * 2  # Zipf's distribution
     settings = Settings.create(1, temperature=0.7, top_p=0.9, seed=x[0, 0, 0].astype(jnp.uint32))
     return sample(logits, vocabulary, index, jax.device_put(settings))
 
 
 def _read(params: Params, x: Array) -> Array:
-    weights = flatten_dict(params.weights["backbone"]) | {
-        ("embedding",): None,
-        ("readout",): params.readout,
-    }
-    matrices = [w for w in weights.values() if w is not None and len(w.shape) == 2]
-    for inputs in {matrix.shape[1] for matrix in matrices}:
-        alike = [matrix for matrix in matrices if matrix.shape[1] == inputs]
-        x = _after(jnp.hstack(project(jnp.resize(x, (1, inputs)), alike)), x)
-    return x
+    def through(weights: Any, x: Array) -> Array:
+        matrices = [weight for weight in weights.values() if len(weight.shape) == 2]
+        for inputs in {matrix.shape[1] for matrix in matrices}:
+            alike = [matrix for matrix in matrices if matrix.shape[1] == inputs]
+            x = _after(jnp.hstack(project(jnp.resize(x, (1, inputs)), alike)), x)
+        return x
+
+    return through({"readout": params.readout}, _through_layers(params, x, through))

@@ -34,7 +34,7 @@ def measure(source: str, batch_size: int, seq_len: int, dtype: str | None) -> Re
         config = read_config(
             name, changes | {f"stages.{stage}.batch_size": batch_size, "remat": False}
         )
-        trainers[recipe] = _Trainer(config, backbone)
+        trainers[recipe] = Trainer(config, backbone)
     first = trainers["joint"]
     runners: dict[str, Any] = {recipe: trainer.step for recipe, trainer in trainers.items()}
     runners["peak"] = lambda _: peak_flops(first.mesh, first.dtype)
@@ -52,7 +52,9 @@ def measure(source: str, batch_size: int, seq_len: int, dtype: str | None) -> Re
     )
 
 
-class _Trainer:
+class Trainer:
+    """One stage's step, on fresh weights and a batch that never changes."""
+
     def __init__(self, config: TrainConfig, backbone: BackboneConfig) -> None:
         [phase], self.mesh = config.timeline(), placement.mesh_for(config)
         module = module_at(config, build_module(config, backbone), phase.end)
@@ -65,6 +67,7 @@ class _Trainer:
             shortlist = jax.tree.map(_ones, frozen.get("shortlist", {}))
             self.frozen = placement.create(frozen, {"shortlist": shortlist}, module, config.seed)
             self.frozen = jax.tree.map(lambda x, like: x.astype(like.dtype), self.frozen, frozen)
+            self.state, self.frozen, _ = placement.stacked(self.state, self.frozen, module)
             shapes = placement.batch_shapes(self.mesh, module, phase)
             self.batch = placement.place_batch(jax.tree.map(_ones, shapes), False, shapes)
             self.compiled = compile_step(
@@ -73,12 +76,17 @@ class _Trainer:
 
     def step(self, index: int) -> tuple[float, float]:
         """Its seconds and FLOPs."""
-        start = time.perf_counter()
+        start, metrics = time.perf_counter(), self.run(index, rate=0)
+        return time.perf_counter() - start, float(metrics["flops"])
+
+    def run(self, index: int, rate: int | float) -> Any:
         with self.entered():
             self.state, metrics = jax.block_until_ready(
-                self.compiled(self.state, self.frozen, self.batch, np.int32(index), np.float32(0))
+                self.compiled(
+                    self.state, self.frozen, self.batch, np.int32(index), np.float32(rate)
+                )
             )
-        return time.perf_counter() - start, float(metrics["flops"])
+        return metrics
 
 
 def _ones(like: Any) -> np.ndarray:

@@ -22,6 +22,7 @@ from etils import epath
 from tidar_jax import files
 from tidar_jax.checkpoints.stored import RUN_CONFIG, RUN_VERSION, StoredDrafter, StoredModel
 from tidar_jax.errors import UsageError, first_line
+from tidar_jax.model import stacking
 from tidar_jax.model.config import BackboneConfig, DrafterConfig
 from tidar_jax.model.params import weight_shapes
 from tidar_jax.model.transformer import Transformer
@@ -52,7 +53,15 @@ class Writer:
         self._manager = ocp.CheckpointManager(folder, options=options)
         self._writing = functools.partial(files.writing, f"a checkpoint in {folder}")
 
-    def write(self, step: int, module: Transformer, items: Items, training: dict[str, Any]) -> None:
+    def write(
+        self,
+        step: int,
+        module: Transformer,
+        items: Items,
+        training: dict[str, Any],
+        stacks: list[range],
+    ) -> None:
+        """A checkpoint holds each layer apart, whatever `stacks` the items have."""
         finite, checksums = jax.device_get(_inspect(items))
         if not finite:
             raise UsageError(f"the weights are not finite at step {step}, and were not saved")
@@ -63,6 +72,7 @@ class Writer:
             "checksums": {name: int(checksum) for name, checksum in checksums.items()},
             "training": training,
         }
+        items = stacking.unstack(items, stacks, stacking.split_to_host)
         trees = {name: ocp.args.StandardSave(tree) for name, tree in items.items()}
         everything = ocp.args.Composite(description=ocp.args.JsonSave(description), **trees)
         with self._writing():

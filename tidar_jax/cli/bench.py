@@ -1,6 +1,7 @@
 """`tidar bench`."""
 
 import argparse
+import itertools
 import logging
 import os
 from pathlib import Path
@@ -9,18 +10,19 @@ from typing import Any
 import jax
 
 from tidar_jax import files
-from tidar_jax.bench.results import draw
+from tidar_jax.bench import serve
+from tidar_jax.bench.results import Results, draw
 from tidar_jax.bench.timing import compiling
 from tidar_jax.cli import flags
-from tidar_jax.cli.bench_suites import add_suites
+from tidar_jax.cli.bench_suites import add_suites, prompt_column
 from tidar_jax.cli.printing import table
-from tidar_jax.engine import costs, runtime
+from tidar_jax.engine import runtime
 from tidar_jax.errors import UsageError, first_line
 
 log = logging.getLogger(__name__)
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WITHOUT_WEIGHTS = ("ceiling", "train")
-WITH_PLANS = ("decode", "cache", "refill", "peers")
+MOST_CLIENTS = 1024
 EVERYTHING = {
     "decode": "--temperature 0 0.7 --batch-size 1 8 32",
     **dict.fromkeys(("slots", "cache", "refill", "ceiling", "train", "quantize", "peers"), ""),
@@ -34,13 +36,30 @@ def add_parser(commands: Any) -> None:
     def add_suite(name: str, purpose: str, measure: Any) -> argparse.ArgumentParser:
         suite = suites.add_parser(name, help=purpose)
         flags.add_model_flags(suite, DEFAULT_MODEL)
-        suite.add_argument("--json", type=Path, help="also write the results to this file")
-        suite.add_argument("--plot", type=Path, help="also draw them in this PNG file")
+        _add_output_flags(suite)
         suite.set_defaults(run=run, measure=measure, suite=name)
         return suite
 
     add_suites(add_suite)
-    everything = suites.add_parser("all", help="every suite but diffusion")
+    suite = suites.add_parser("serve", help="many clients against a running server")
+    suite.add_argument("--url", default="http://127.0.0.1:8000/v1", help="the base of its API")
+    suite.add_argument("--api-key", help="the server's key; or set TIDAR_API_KEY")
+    suite.add_argument("--model", help="its name there; by default the first that it lists")
+    suite.add_argument(
+        "--clients", type=flags.positive, nargs="+", default=[8], help="a run for each"
+    )
+    suite.add_argument(
+        "--requests", type=flags.positive, help="in a run; 4 for each of the most clients"
+    )
+    suite.add_argument("--prompts", default="builtin:prompts", help="a JSONL or text file")
+    suite.add_argument(
+        "--max-new-tokens", type=flags.positive, default=128, help="the longest reply"
+    )
+    suite.add_argument("--temperature", type=float, default=0, help="0 is greedy")
+    _add_output_flags(suite)
+    suite.set_defaults(run=run_against_server, limit=None)
+
+    everything = suites.add_parser("all", help="every suite but diffusion and serve")
     flags.add_model_flags(everything, DEFAULT_MODEL)
     everything.add_argument("--prompts", default="builtin:prompts", help="a JSONL or text file")
     everything.add_argument(
@@ -49,16 +68,41 @@ def add_parser(commands: Any) -> None:
     everything.set_defaults(run=run_all, parsers=suites.choices)
 
 
-def run(args: argparse.Namespace) -> None:
+def _add_output_flags(suite: argparse.ArgumentParser) -> None:
+    suite.add_argument("--json", type=Path, help="also write the results to this file")
+    suite.add_argument("--plot", type=Path, help="also draw them in this PNG file")
+
+
+def _check_outputs(args: argparse.Namespace) -> None:
     for path in filter(None, (args.json, args.plot)):
         if not path.parent.is_dir():
             raise UsageError(f"there is no folder for {path}")
     if args.plot and args.plot.suffix.lower() != ".png":
         raise UsageError("--plot takes the name of a .png file")
+
+
+def run_against_server(args: argparse.Namespace) -> None:
+    _check_outputs(args)
+    if not args.url.startswith(("http://", "https://")):
+        raise UsageError("--url must begin with http:// or https://")
+    if max(args.clients) > MOST_CLIENTS:
+        raise UsageError(f"--clients goes up to {MOST_CLIENTS}")
+    server = serve.Server(args.url, args.api_key or os.environ.get("TIDAR_API_KEY"))
+    count = args.limit = (args.requests or 4 * max(args.clients)) * len(args.clients)
+    if len(prompts := prompt_column(args)) < count:
+        log.warning("The %d prompts are repeated, so the server may find them cached", len(prompts))
+    name = args.model or server.first_model()
+    options = {"model": name, "max_tokens": args.max_new_tokens, "temperature": args.temperature}
+    prompts = list(itertools.islice(itertools.cycle(prompts), count))
+    results, title = serve.measure(server, prompts, args.clients, options), f"{name} at {args.url}"
+    print(title)
+    _show(args, results, title, {"suite": "serve", "model": name, "note": results.note})
+
+
+def run(args: argparse.Namespace) -> None:
+    _check_outputs(args)
     runtime.keep_compilations()
     model = None if args.suite in WITHOUT_WEIGHTS else flags.load_model(args)
-    if model and args.suite in WITH_PLANS:
-        costs.measure_once(model.params)
     with compiling() as spent:
         results = args.measure(model, args)
     about = {
@@ -71,6 +115,10 @@ def run(args: argparse.Namespace) -> None:
     }
     title = "{model} on {compute_path}; {host}".format(**about)
     print(f"{title}\nCompiling took {spent.seconds:.1f} s, which no figure includes.")
+    _show(args, results, title, about)
+
+
+def _show(args: argparse.Namespace, results: Results, title: str, about: dict[str, Any]) -> None:
     tables = [table(rows, results.decimals) for rows in results.tables.values()]
     print("\n\n".join(filter(None, [results.note, *tables])))
     if args.json:

@@ -41,7 +41,7 @@ def add_suites(add_suite: Any) -> None:
     )
     several(suite, "--prefix", flags.count, None, "lengths of the text in the cache")
 
-    suite = add_suite("cache", "the cache policies, and what they compile", _cache)
+    suite = add_suite("cache", "the time of a step by the length of its text", _cache)
     several(suite, "--prefix", flags.count, None, "lengths of the text in the cache")
     flags.add_flags(suite, DecodeOptions, ["mode", "draft_len", "layout"])
     suite.add_argument("--max-new-tokens", default=32, help="the longest reply")
@@ -74,6 +74,7 @@ def add_suites(add_suite: Any) -> None:
     suite = add_suite("peers", "against transformers and llama.cpp", _peers)
     _add_prompt_flags(suite, ["temperature"])
     several(suite, "--against", str, peers.PEERS, "the peers", choices=peers.PEERS)
+    suite.add_argument("--batch-size", type=flags.positive, default=1, help="prompts at a time")
     suite.add_argument("--draft-model", default=peers.DRAFT_MODEL, help="for llama.cpp-draft")
 
     suite = add_suite("quantize", "the KL divergence of int8, int4 and GGUF files", _quantize)
@@ -91,14 +92,14 @@ def _add_prompt_flags(suite: argparse.ArgumentParser, options: list[str]) -> Non
     suite.set_defaults(options=["max_new_tokens", "seed", *options])
 
 
-def _column(args: argparse.Namespace, name: str | None = None) -> list[Any]:
+def prompt_column(args: argparse.Namespace, name: str | None = None) -> list[Any]:
     rows = read_prompts(validated(Source, {"source": args.prompts, "column": name}))
     return [row.content for row in itertools.islice(rows, args.limit)]
 
 
 def _categories(args: argparse.Namespace) -> list[str]:
     try:
-        return _column(args, "category")
+        return prompt_column(args, "category")
     except UsageError:  # the prompts have none
         return []
 
@@ -106,7 +107,7 @@ def _categories(args: argparse.Namespace) -> list[str]:
 def _requests(model: Model, args: argparse.Namespace, count: int = 0, **more: Any) -> list[Request]:
     """The prompts, repeated if there are fewer than `count`."""
     given = flags.given(args, args.options) | more | {"reuse_cache": False}
-    prompts = _column(args)
+    prompts = prompt_column(args)
     prompts = list(itertools.islice(itertools.cycle(prompts), max(count, len(prompts))))
     if args.prompt_len:
         whole = (encode(p, model.tokenizer, model.params.config, LONGEST_PROMPT) for p in prompts)
@@ -203,7 +204,9 @@ def _diffusion(model: Model, args: argparse.Namespace) -> Results:
 
 def _peers(model: Model, args: argparse.Namespace) -> Results:
     sources = peers.Sources(args.model, args.quantize, args.draft_model)
-    return peers.measure(model, sources, _requests(model, args), args.against, _categories(args))
+    return peers.measure(
+        model, sources, _requests(model, args), args.against, _categories(args), args.batch_size
+    )
 
 
 def _quantize(model: Model, args: argparse.Namespace) -> Results:

@@ -9,11 +9,13 @@ from tidar_jax.errors import Section
 from tidar_jax.model.sharding import MeshSection
 
 
-def add_model_flags(parser: argparse.ArgumentParser, default: str | None = None) -> None:
+def add_model_flags(
+    parser: argparse.ArgumentParser, default: str | None = None, required: bool = True
+) -> None:
     parser.add_argument(
         "--model",
         default=default,
-        required=default is None,
+        required=required and default is None,
         help="a Hugging Face name or folder, a GGUF file or owner/repo:Q4_K_M, an export, or a run",
     )
     parser.add_argument("--drafter", help="a drafter file for the model, or its run folder")

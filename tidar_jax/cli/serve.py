@@ -10,10 +10,9 @@ from typing import Any
 from tidar_jax.cli import flags
 from tidar_jax.cli.trace import Trace
 from tidar_jax.engine.decode import stream
-from tidar_jax.engine.options import DecodeOptions
-from tidar_jax.engine.planning import prepare_plans
+from tidar_jax.engine.engine import Engine
+from tidar_jax.engine.options import DecodeOptions, EngineOptions
 from tidar_jax.engine.requests import check_options
-from tidar_jax.engine.warming import check_warmable
 from tidar_jax.errors import UsageError, validated
 from tidar_jax.serving import batch_output
 from tidar_jax.serving.batch_file import decode_file
@@ -36,6 +35,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--output", type=Path, help="JSONL; the same command resumes it")
     parser.add_argument("--trace", action="store_true", help="colour anchors and drafts")
     flags.add_flags(parser.add_argument_group("decoding"), DecodeOptions)
+    flags.add_flags(parser.add_argument_group("with --http or --input"), EngineOptions)
     flags.add_flags(parser.add_argument_group("with --http"), ServerOptions)
     parser.set_defaults(run=run)
 
@@ -47,6 +47,9 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("--input and --output go together")
     if not args.http and (stray := flags.given(args, ServerOptions.model_fields)):
         raise UsageError(f"--{next(iter(stray)).replace('_', '-')} needs --http")
+    if not (args.http or args.input) and (stray := flags.given(args, EngineOptions.model_fields)):
+        raise UsageError(f"--{next(iter(stray)).replace('_', '-')} needs --http or --input")
+    args.sizes = validated(EngineOptions, flags.given(args, EngineOptions.model_fields))
     if args.trace and (args.http or args.input or "logprobs" in options):
         raise UsageError("--trace needs --prompt or --chat, and no --logprobs")
     return (_serve_http if args.http else _serve_file if args.input else _serve_prompt)(
@@ -85,8 +88,7 @@ def _serve_file(args: argparse.Namespace, options: dict[str, Any]) -> int:
     check_options(model, DecodeOptions(**options))
     job["checkpoint"] = model.fingerprint
     with batch_output.opened(args.input, args.output, job) as output:
-        prepare_plans(model, DecodeOptions(**options))
-        done = decode_file(model, args.input, output, options)
+        done = decode_file(Engine(model, **args.sizes.model_dump()), args.input, output, options)
     log.info(
         "%s has %d rows, %d of them errors and %d from before. "
         "Decoded %d tokens in %.1f s, at %.2f tokens per step, on %s",
@@ -99,7 +101,6 @@ def _serve_file(args: argparse.Namespace, options: dict[str, Any]) -> int:
 def _serve_http(args: argparse.Namespace, options: dict[str, Any]) -> int:
     key = {"api_key": os.environ.get("TIDAR_API_KEY")}
     settings = validated(ServerOptions, key | flags.given(args, ServerOptions.model_fields))
-    check_warmable(DecodeOptions(**options))
     try:
         from tidar_jax.serving import server
     except ModuleNotFoundError as error:
@@ -109,5 +110,7 @@ def _serve_http(args: argparse.Namespace, options: dict[str, Any]) -> int:
     with server.listen(settings) as listener:
         model = flags.load_model(args)
         with caught_signals() as signals:
-            server.serve(model, args.model, options, settings, listener, lambda: bool(signals))
+            server.serve(
+                model, args.model, options, settings, args.sizes, listener, lambda: bool(signals)
+            )
     return 0

@@ -21,7 +21,7 @@ class Trace:
     """Anchors come from the AR side. In diffusion mode every token is shown as one."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer, self.speller = tokenizer, Detokenizer(tokenizer, [])
+        self.tokenizer, self.detokenizer = tokenizer, Detokenizer(tokenizer, [])
         self.styles = BRACKETS if os.environ.get("NO_COLOR") else COLOURS
 
     def legend(self) -> str:
@@ -41,6 +41,6 @@ class Trace:
             if not accepted:
                 rejected = self.tokenizer.decode(chunk.drafts[slot:], special_tokens=True)
                 yield "rejected", rejected.replace("\n", "\\n")
-            self.speller.feed([token])
+            self.detokenizer.feed([token])
             last = bool(chunk.completion) and slot + 1 == len(chunk.token_ids)
-            yield "accepted" if accepted else "anchor", self.speller.take(last=last)
+            yield "accepted" if accepted else "anchor", self.detokenizer.take(last=last)

@@ -5,18 +5,18 @@ tokens often lie outside their shortlist.
 """
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 CHANCE = (0.0, 0.1, 0.37, 0.55, 0.6, 0.6, 0.67, 0.67, 0.73, 0.73, 0.73, 0.79, 0.94)
 """How far to trust a copy over the masks, by the number of tokens that matched: the likeliest
 mixture on 128 held-out answers of SmolLM2-135M-Instruct."""
 LONGEST_MATCH = len(CHANCE) - 1
-Text = Int[Array, "batch slots"]
-Matched = Int[Array, "batch tips slots"]
+Text = Int[Array, "batch positions"]
+Matched = Int[Array, "batch tips positions"]
 
 
 def matches(text: Text, length: Int[Array, " batch"]) -> Text:
-    """For each slot, how many of the tokens just before it equal the text's last ones."""
+    """For each position, how many of the tokens just before it equal the text's last ones."""
     rows = jnp.arange(len(text))
     matching, matched = jnp.ones(text.shape, bool), jnp.zeros_like(text)
     for back in range(1, LONGEST_MATCH + 1):
@@ -36,18 +36,24 @@ def continuation(
 ) -> tuple[Int[Array, " batch"], Int[Array, " batch"]]:
     """The token that followed the longest, then latest, earlier match of the text's last tokens,
     and how many of them matched."""
-    count, slot = _best(matches(text, length), length[:, None])
-    return text[jnp.arange(len(text)), slot], count
+    count, start = _best(matches(text, length), length[:, None])
+    return text[jnp.arange(len(text)), start], count
 
 
 def copied_tokens(
     text: Text, length: Int[Array, " batch"], size: int
-) -> tuple[Int[Array, "batch size"], Bool[Array, " batch"]]:
-    """What followed the best match, and whether there is one. A copy that reaches the end of the
-    text goes on from its own start, as a repetition does."""
-    count, slot = _best(matches(text, length), length[:, None])
-    slots = slot[:, None] + jnp.arange(size) % jnp.maximum(length - slot, 1)[:, None]
-    return jnp.take_along_axis(text, slots, axis=1), count > 0
+) -> tuple[Int[Array, "batch size"], Float[Array, "batch size"]]:
+    """What followed the best match, and each token's chance if those before are right. A copy that
+    reaches the end of the text goes on from its own start, as a repetition does."""
+    count, start = (x[:, None] for x in _best(matches(text, length), length[:, None]))
+    sources = start + jnp.arange(size) % jnp.maximum(length[:, None] - start, 1)
+    return jnp.take_along_axis(text, sources, axis=1), chance(count + jnp.arange(size)) * (
+        count > 0
+    )
+
+
+def chance(matched: Int[Array, "*batch"]) -> Float[Array, "*batch"]:
+    return jnp.array(CHANCE)[jnp.minimum(matched, LONGEST_MATCH)]
 
 
 def guesses(
@@ -55,16 +61,14 @@ def guesses(
 ) -> tuple[Int[Array, "batch tips size"], Float[Array, "batch tips size"]]:
     """The tokens that followed the best match, and each one's chance if those before are right."""
     length, rows = length[:, None, None], jnp.arange(len(text))[:, None, None]
-    count, slot = (x[..., None] for x in _best(matched, length))
-    slots, counts = slot + jnp.arange(size), jnp.minimum(count + jnp.arange(size), LONGEST_MATCH)
-    return text[rows, slots], jnp.where(
-        (count > 0) & (slots < length), jnp.array(CHANCE)[counts], 0
-    )
+    count, start = (x[..., None] for x in _best(matched, length))
+    sources, found = start + jnp.arange(size), count > 0
+    return text[rows, sources], chance(count + jnp.arange(size)) * (found & (sources < length))
 
 
 def _best(matched: Array, length: Array) -> tuple[Array, Array]:
-    slot = jnp.arange(matched.shape[-1])
-    return jnp.divmod(jnp.where(slot < length, matched * len(slot) + slot, 0).max(-1), len(slot))
+    at = jnp.arange(matched.shape[-1])
+    return jnp.divmod(jnp.where(at < length, matched * len(at) + at, 0).max(-1), len(at))
 
 
 def _earlier(values: Array, back: int, fill: int) -> Array:

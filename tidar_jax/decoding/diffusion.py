@@ -11,32 +11,40 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from tidar_jax.decoding import work as working
 from tidar_jax.decoding.emitting import Emitted, emit
 from tidar_jax.decoding.guidance import guide
 from tidar_jax.decoding.logprobs import logprobs_of
 from tidar_jax.decoding.sampling import sample
-from tidar_jax.decoding.state import NO_TOKEN, Block, DecodeState
+from tidar_jax.decoding.state import NO_TOKEN, Block, DecodeState, put, take
+from tidar_jax.decoding.work import Shape, Work
 from tidar_jax.model import layout as layouts
 from tidar_jax.model.params import Params
 
 
-def step(params: Params, state: DecodeState) -> tuple[DecodeState, Emitted]:
-    block, size, settings = state.draft, state.plan.draft_len, state.settings
-    assert isinstance(block, Block)
-    masked = block.tokens == NO_TOKEN
-    unread = jnp.maximum(state.prompt_len + state.reply_len - state.cache.length, 1)
+def step(
+    params: Params, state: DecodeState, work: Work, shape: Shape
+) -> tuple[DecodeState, Emitted]:
+    state, size = working.with_newest_pages(state, work), shape.plan.draft_len
+    rows, block = state.rows.take(work.rows), take(state.block, work.rows, size)
+    cache, settings = working.cache_for(state, work, rows), rows.settings
+    masked, prompts = block.tokens == NO_TOKEN, ((0, len(work.chunks)), (0, 0))
+    unread = jnp.maximum(rows.prompt_len + rows.reply_len - rows.length, 1)
 
-    clean = layouts.causal(state.cache.length, size, unread)
-    layout = layouts.add_blocks(clean, unread[:, None] - 1, size).replace(masked=masked)
-    text = jnp.take_along_axis(state.tokens, clean.position, axis=1, mode="clip")
-    output = params.forward(jnp.hstack([text, jnp.maximum(block.tokens, 0)]), layout, state.cache)
-    assert output.cache is not None
-    logits = guide(params.logits(output.hidden[:, size:]), state.guidance)
+    clean = layouts.causal(cache.length, shape.width)
+    layout = layouts.add_blocks(clean, jnp.pad(unread[:, None] - 1, prompts), size)
+    layout = layout.replace(masked=jnp.pad(masked, prompts))
+    text = working.text_at(state, work.rows, rows.length, shape.width)
+    real = jnp.hstack([jnp.arange(shape.width) < unread[:, None], jnp.ones_like(masked)])
+    tokens, real = jnp.hstack([text, jnp.maximum(block.tokens, 0)]), real & rows.active[:, None]
+    layout, output = working.run(params, state, work, shape, cache, layout, tokens, real)
+    hidden = layout.by_segment(output.hidden)[: len(work.rows), shape.width :]
+    logits = guide(params.logits(hidden), rows.guidance)
 
     entropy = jax.scipy.special.entr(jax.nn.softmax(logits)).sum(-1)
     bound = jnp.where(block.passes + 1 < settings.max_passes, settings.entropy_bound, jnp.inf)
     unmasked = entropy_bounded(entropy, masked, bound)
-    drawn = sample(logits, jnp.arange(logits.shape[-1]), state.next_indices(size), settings)
+    drawn = sample(logits, jnp.arange(logits.shape[-1]), rows.next_indices(size), settings)
     tokens = jnp.where(unmasked, drawn, block.tokens)
     logprobs = jax.tree.map(
         lambda new, old: jnp.where(unmasked[..., None], new, old),
@@ -45,21 +53,24 @@ def step(params: Params, state: DecodeState) -> tuple[DecodeState, Emitted]:
     )
 
     full = (tokens != NO_TOKEN).all(axis=1)
+    block = Block(jnp.where(full[:, None], NO_TOKEN, tokens), logprobs, ~full * (block.passes + 1))
+    length = rows.length + rows.active * (unread - 1 + full)
+    rows = rows.replace(length=length, steps=rows.steps + rows.active)
+    state, rows, count = emit(params, state, work.rows, rows, tokens, full * size)
     state = state.replace(
-        cache=output.cache.commit(layout, state.active * (unread - 1 + full)),
-        draft=Block(
-            jnp.where(full[:, None], NO_TOKEN, tokens), logprobs, ~full * (block.passes + 1)
-        ),
-        steps=state.steps + state.active,
+        pool=output.cache.pool,
+        rows=state.rows.put(work.rows, rows),
+        block=put(state.block, work.rows, block),
     )
-    return emit(params, state, tokens, full * size, logprobs, drafts=tokens[:, :0])
+    no_drafts = (tokens[:, :0], tokens[:, :0], 0 * count)
+    return state, Emitted(count, tokens, logprobs, length, rows.steps, rows.active, *no_drafts)
 
 
 def entropy_bounded(
-    entropy: Float[Array, "batch slots"],
-    masked: Bool[Array, "batch slots"],
+    entropy: Float[Array, "batch masks"],
+    masked: Bool[Array, "batch masks"],
     bound: Float[Array, " batch"],
-) -> Bool[Array, "batch slots"]:
+) -> Bool[Array, "batch masks"]:
     """The EB rule (arXiv 2505.24857): a mask goes if the surer ones' entropies sum to at most the
     bound. That sum limits the error of sampling them as if they were independent."""
     mine, other, slot = entropy[:, :, None], entropy[:, None, :], jnp.arange(entropy.shape[1])

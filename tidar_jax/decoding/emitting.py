@@ -1,51 +1,51 @@
 """Appends a step's tokens to each reply, and ends the replies that are done."""
 
+from typing import Any, NamedTuple
+
 import jax.numpy as jnp
-from flax import struct
 from jaxtyping import Array, Int
 
-from tidar_jax.decoding.logprobs import Logprobs
-from tidar_jax.decoding.state import DecodeState
-from tidar_jax.model.arrays import AnyArray
+from tidar_jax.decoding.state import DecodeState, Indices, Rows
 from tidar_jax.model.params import Params
 
 
-class Emitted(struct.PyTreeNode):
-    """What a step tells the host. `advance` stacks these along a first axis."""
+class Emitted(NamedTuple):
+    """What a step tells the host, for each row of its work."""
 
-    count: Int[AnyArray, "*batch"]
-    tokens: Int[AnyArray, "*batch tokens"]
+    count: Any
+    tokens: Any
     """The first `count` have joined the reply."""
-    logprobs: Logprobs | None
-    """The host drops them if no row asked."""
-    drafts: Int[AnyArray, "*batch drafts"]
-    """Those that the step verified; of a tree, one branch."""
-    steps: Int[AnyArray, "*batch"]
-    """The reply's count so far."""
+    logprobs: Any
+    length: Any
+    steps: Any
+    active: Any
+    drafts: Any
+    """Those that the step verified, with their `parents`."""
+    parents: Any
+    last: Any
+    """The last token of the step that was accepted, where the anchor is 0."""
 
 
 def emit(
     params: Params,
     state: DecodeState,
-    chosen: Int[Array, "batch tokens"],
-    count: Int[Array, " batch"],
-    logprobs: Logprobs,
-    drafts: Int[Array, "batch drafts"],
-) -> tuple[DecodeState, Emitted]:
-    """Appends `count` tokens, or fewer if an end token or a limit falls among them."""
-    config, index, pair = params.config, jnp.arange(chosen.shape[1]), state.guidance
-    longer = jnp.maximum(state.prompt_len[pair.conditional], state.prompt_len[pair.unconditional])
-    limit = jnp.minimum(state.settings.max_new_tokens, config.context_len - longer)
-    is_end = jnp.isin(chosen, jnp.array(config.end_tokens, jnp.int32))
+    chosen_rows: Indices,
+    rows: Rows,
+    tokens: Int[Array, "chosen tokens"],
+    count: Indices,
+) -> tuple[DecodeState, Rows, Indices]:
+    """Appends `count` tokens, or fewer if an end token or the limit falls among them."""
+    index, limit = jnp.arange(tokens.shape[1]), rows.settings.max_new_tokens
+    is_end = jnp.isin(tokens, jnp.array(params.config.end_tokens, jnp.int32))
     after_end = jnp.cumsum(is_end, axis=1) > is_end
-    kept = index < jnp.minimum(count, limit - state.reply_len)[:, None]
-    kept &= state.active[:, None] & ~after_end
+    kept = index < jnp.minimum(count, limit - rows.reply_len)[:, None]
+    kept &= rows.active[:, None] & ~after_end
 
-    rows, count = jnp.arange(len(count))[:, None], kept.sum(axis=1)
-    slots = jnp.where(kept, (state.prompt_len + state.reply_len)[:, None] + index, state.capacity)
-    state = state.replace(
-        tokens=state.tokens.at[rows, slots].set(chosen, mode="drop"),
-        reply_len=state.reply_len + count,
-        active=state.active & (state.reply_len + count < limit) & ~(kept & is_end).any(axis=1),
+    count, end = kept.sum(axis=1), rows.prompt_len + rows.reply_len
+    positions = jnp.where(kept, end[:, None] + index, state.text.shape[1])
+    text = state.text.at[chosen_rows[:, None], positions].set(tokens, mode="drop")
+    rows = rows.replace(
+        reply_len=rows.reply_len + count,
+        active=rows.active & (rows.reply_len + count < limit) & ~(kept & is_end).any(axis=1),
     )
-    return state, Emitted(count, chosen, logprobs, drafts, state.steps)
+    return state.replace(text=text), rows, count

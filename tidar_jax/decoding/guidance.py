@@ -30,14 +30,17 @@ class Guidance(struct.PyTreeNode):
         return cls(own, own.copy(), (0 * own + 1).astype(np.float32))
 
 
-def guide(logits: Scores, guidance: Guidance) -> Scores:
-    paired = guidance.conditional != guidance.unconditional
+def guide(logits: Scores, guidance: Guidance, among: Array | None = None) -> Scores:
+    """The guidance's rows are those of `logits` or, if these are only a part of it, of `among`."""
+    paired, among = (
+        guidance.conditional != guidance.unconditional,
+        logits if among is None else among,
+    )
 
     def guided() -> Scores:
-        logprobs = jax.nn.log_softmax(logits)
         conditional, unconditional = (
-            logprobs[guidance.conditional],
-            logprobs[guidance.unconditional],
+            jax.nn.log_softmax(among[rows])
+            for rows in (guidance.conditional, guidance.unconditional)
         )
         scores = unconditional + guidance.scale[:, None, None] * (conditional - unconditional)
         return jnp.where(paired[:, None, None], scores, logits)

@@ -1,4 +1,4 @@
-"""Log-probabilities of the chosen tokens and their rivals: guided, but before any temperature."""
+"""Log-probabilities of the chosen tokens and of the likeliest ones: guided, but untempered."""
 
 from typing import Any
 

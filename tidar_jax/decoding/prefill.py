@@ -1,6 +1,4 @@
-"""Reads prompts into a cache. It knows nothing of modes or settings, so one program serves all."""
-
-import functools
+"""Reads whole prompts into a cache, inside one program. The engine reads them within its steps."""
 
 import jax
 import jax.numpy as jnp
@@ -17,17 +15,15 @@ def chunk_len(params: Params) -> int:
     return min(wanted, params.config.context_len)
 
 
-@functools.partial(jax.jit, donate_argnames="cache")
 def prefill(
     params: Params,
     cache: Cache,
-    tokens: Int[Array, "batch slots"],
+    tokens: Int[Array, "batch positions"],
     until: Int[Array, " batch"],
 ) -> Cache:
     """Goes on from each row's cached length to `until`, which for a whole prompt is its last token.
 
-    The tokens go through in chunks. So padding costs no work, memory does not grow with the square
-    of the length, and one compilation serves a whole bucket.
+    The tokens go through in chunks. So memory does not grow with the square of the length.
     """
     chunk = chunk_len(params)
 

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt32
 
 from tidar_jax.decoding.guidance import Scores
-from tidar_jax.decoding.state import Settings
+from tidar_jax.decoding.settings import Settings
 
 BLOCK = 128
+LEADERS, LEADER_BLOCK = 64, 32
 
 
 def sample(
@@ -41,17 +42,24 @@ def filtered(logits: Scores, settings: Settings) -> Scores:
 
 
 def keep_top(scores: Scores, top_k: Int[Array, " batch"], top_p: Float[Array, " batch"]) -> Scores:
-    """Applies top-k and then top-p, setting the other scores to minus infinity. Ties stay."""
+    """Applies top-k and then top-p, setting the other scores to minus infinity. Ties stay.
 
-    def apply(scores: Scores, used: Array, weigh: Callable, target: Array) -> Scores:
-        def cut() -> Scores:
-            kept = _leaders(scores, weigh(scores), target[:, None, None]) | ~used[:, None, None]
-            return jnp.where(kept, scores, -jnp.inf)
+    Nothing sorts the vocabulary. One pass finds the leading scores, and a cut-off is nearly always
+    among those.
+    """
+    count, mass = top_k[:, None, None], top_p[:, None, None]
 
-        return jax.lax.cond(used.any(), cut, lambda: scores)
+    def cut() -> Scores:
+        leaders = _leaders(scores)
+        by_count = _cutoff(scores, leaders, jnp.ones_like, count, count > 0)
 
-    scores = apply(scores, top_k > 0, jnp.ones_like, top_k)
-    return apply(scores, top_p < 1, jax.nn.softmax, top_p)
+        def weigh(some: Array) -> Array:
+            return jnp.where(some >= by_count, jnp.exp(some - leaders[..., :1]), 0)
+
+        by_mass = _cutoff(scores, leaders, weigh, mass * weigh(scores).sum(-1)[..., None], mass < 1)
+        return jnp.where(scores >= jnp.maximum(by_count, by_mass), scores, -jnp.inf)
+
+    return jax.lax.cond(((top_k > 0) | (top_p < 1)).any(), cut, lambda: scores)
 
 
 def gumbel(
@@ -86,29 +94,51 @@ def _scramble(bits: Array) -> Array:
     return bits ^ (bits >> 16)
 
 
-def _leaders(scores: Scores, weights: Array, target: Array) -> Array:
-    """Marks the fewest top scores whose weights reach `target`.
+def _leaders(scores: Scores) -> Array:
+    """The best scores, in order. They lie in as many blocks: those with the best maximums."""
+    blocks = _in_blocks(scores, LEADER_BLOCK)
+    _, best = jax.lax.top_k(blocks.max(-1), min(LEADERS, blocks.shape[2]))
+    few = jnp.take_along_axis(blocks, best[..., None], axis=2).reshape(*scores.shape[:2], -1)
+    return jax.lax.top_k(few, min(LEADERS, scores.shape[2]))[0]
 
-    The cut-off is found bit by bit, since 32 sums cost far less than sorting the vocabulary.
-    """
+
+def _cutoff(scores: Scores, leaders: Array, weigh: Callable, target: Array, used: Array) -> Array:
+    """The lowest of the fewest top scores whose weights reach `target`."""
+    reached = jnp.cumsum(weigh(leaders), axis=-1) >= target
+    cutoff = jnp.where(reached & used, leaders, -jnp.inf).max(-1, keepdims=True)
+    beyond = used & ~reached[..., -1:]
+    return jax.lax.cond(
+        beyond.any(),
+        lambda: jnp.where(beyond, _searched_cutoff(scores, weigh(scores), target), cutoff),
+        lambda: cutoff,
+    )
+
+
+def _searched_cutoff(scores: Scores, weights: Array, target: Array) -> Array:
+    """For a flat distribution: finds the cut-off's bits, four in each of eight passes. A CPU finds
+    one at a time, since its cache holds the scores and the comparisons are the cost."""
     bits = jax.lax.bitcast_convert_type(scores, jnp.uint32)
-    rank = jnp.where(scores < 0, ~bits, bits | jnp.uint32(1 << 31))  # ordered as the floats are
+    rank = jnp.where(bits >> 31, ~bits, bits | jnp.uint32(1 << 31))  # ordered as the floats are
+    width = 1 if jax.default_backend() == "cpu" else 4
 
-    def try_bit(index: Array, cutoff: Array) -> Array:
-        raised = cutoff | (jnp.uint32(1 << 31) >> index.astype(jnp.uint32))
-        enough = jnp.where(rank >= raised, weights, 0).sum(-1, keepdims=True) >= target
-        return jnp.where(enough, raised, cutoff)
+    def narrow(turn: Array, cutoff: Array) -> Array:
+        shift = (32 - width * (turn + 1)).astype(jnp.uint32)
+        tried = cutoff | jnp.arange(1, 1 << width, dtype=jnp.uint32) << shift
+        totals = jnp.where(rank[..., None, :] >= tried[..., None], weights[..., None, :], 0).sum(-1)
+        return jnp.where(totals >= target, tried, cutoff).max(-1, keepdims=True)
 
-    cutoff = jax.lax.fori_loop(jnp.int32(0), 32, try_bit, jnp.zeros_like(rank[..., :1]))
-    return rank >= jnp.minimum(cutoff, rank.max(-1, keepdims=True))
+    cutoff = jax.lax.fori_loop(jnp.int32(0), 32 // width, narrow, jnp.zeros_like(rank[..., :1]))
+    return jnp.where(rank >= cutoff, scores, jnp.inf).min(-1, keepdims=True)
 
 
 def argmax(scores: Scores) -> Int[Array, "batch tokens"]:
     """Finds the best block first: a plain maximum vectorises on a CPU, and `jnp.argmax` doesn't."""
-    padding = ((0, 0), (0, 0), (0, -scores.shape[2] % BLOCK))
-    blocks = jnp.pad(scores, padding, constant_values=-jnp.inf).reshape(
-        *scores.shape[:2], -1, BLOCK
-    )
+    blocks = _in_blocks(scores, BLOCK)
     block = blocks.max(-1).argmax(-1)
     best = jnp.take_along_axis(blocks, block[..., None, None], axis=2)[:, :, 0]
     return block * BLOCK + best.argmax(-1)
+
+
+def _in_blocks(scores: Scores, size: int) -> Array:
+    padding = ((0, 0), (0, 0), (0, -scores.shape[2] % size))
+    return jnp.pad(scores, padding, constant_values=-jnp.inf).reshape(*scores.shape[:2], -1, size)

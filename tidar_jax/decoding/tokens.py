@@ -8,11 +8,13 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Int
 
-from tidar_jax.decoding.emitting import Emitted
+from tidar_jax.decoding import diffusion as diffusing
+from tidar_jax.decoding import drafting, step
 from tidar_jax.decoding.guidance import Guidance
-from tidar_jax.decoding.loop import advance, headroom
 from tidar_jax.decoding.prefill import prefill
-from tidar_jax.decoding.state import DecodeState, LayoutName, Plan, Settings
+from tidar_jax.decoding.settings import LayoutName, Plan, Settings
+from tidar_jax.decoding.state import DecodeState, Rows
+from tidar_jax.decoding.work import Shape, Work
 from tidar_jax.errors import UsageError
 from tidar_jax.model.params import Params
 
@@ -71,9 +73,10 @@ def decode_tokens(
     plan = Plan(draft_len, "diffusion" if diffusion else layout if draft_len > 1 else "quadratic")
     state, _ = run_to_end(params, prompts, settings, guidance, output_len, plan)
     index = jnp.arange(output_len)
-    replies = jnp.take_along_axis(state.tokens, state.prompt_len[:, None] + index, axis=1)
-    replies = jnp.where(index < state.reply_len[:, None], replies, 0)
-    return Decoded(replies[:batch], state.reply_len[:batch], state.steps[:batch])
+    rows = state.rows
+    replies = jnp.take_along_axis(state.text, rows.prompt_len[:, None] + index, axis=1)
+    replies = jnp.where(index < rows.reply_len[:, None], replies, 0)
+    return Decoded(replies[:batch], rows.reply_len[:batch], rows.steps[:batch])
 
 
 def run_to_end(
@@ -83,15 +86,61 @@ def run_to_end(
     guidance: Guidance,
     output_len: int,
     plan: Plan,
-) -> tuple[DecodeState, Emitted]:
-    token_ids, lengths = prompts
-    room = output_len + headroom(params, plan)
-    room += -(token_ids.shape[1] + room) % 8  # fused attention wants a round capacity
-    tokens = jnp.pad(token_ids, ((0, 0), (0, room)))
-    cache = prefill(params, params.empty_cache(*tokens.shape), tokens, jnp.maximum(lengths - 1, 0))
-    settings = settings.replace(max_new_tokens=jnp.minimum(settings.max_new_tokens, output_len))
-    state = DecodeState.start(params, plan, tokens, lengths, cache, settings, guidance)
-    return advance(params, state, output_len + plan.draft_len, history=output_len)
+) -> tuple[DecodeState, Int[Array, "steps batch"]]:
+    """Returns the last state, and how many tokens each step added to each row."""
+    state = started(params, prompts, settings, guidance, output_len, plan)
+
+    def take_step(carry: tuple[Array, DecodeState, Array]) -> tuple[Array, DecodeState, Array]:
+        taken, state, counts = carry
+        state, count = verify_all(params, state, plan)
+        counts = counts.at[taken].set(count, mode="drop")
+        return taken + 1, draft_all(params, state, plan), counts
+
+    start = (jnp.int32(0), state, jnp.zeros((output_len, len(state.text)), jnp.int32))
+    return jax.lax.while_loop(lambda carry: carry[1].rows.active.any(), take_step, start)[1:]
+
+
+def started(
+    params: Params,
+    prompts: Padded,
+    settings: Settings,
+    guidance: Guidance,
+    output_len: int,
+    plan: Plan,
+) -> DecodeState:
+    """The prompts are prefilled. Each row has all the pages that it can need, and no drafts."""
+    (token_ids, lengths), size = prompts, plan.draft_len
+    cache = params.empty_cache(len(lengths), token_ids.shape[1] + output_len + size)
+    state = DecodeState.idle(params, cache.pool, len(lengths), cache.tables.shape[1], size)
+    text = jnp.pad(token_ids, ((0, 0), (0, state.text.shape[1] - token_ids.shape[1])))
+    longer = jnp.maximum(lengths[guidance.conditional], lengths[guidance.unconditional])
+    limit = jnp.minimum(output_len, params.config.context_len - longer)
+    settings = settings.replace(
+        max_new_tokens=jnp.minimum(settings.max_new_tokens, limit),
+        rejection=settings.rejection & (plan.layout != "tree"),
+    )
+    rows = Rows.start(lengths, settings, guidance)
+    pool = prefill(params, cache, text, rows.length).pool
+    return jax.tree.map(
+        jnp.asarray, state.replace(pool=pool, tables=cache.tables, text=text, rows=rows)
+    )
+
+
+def verify_all(params: Params, state: DecodeState, plan: Plan) -> tuple[DecodeState, Array]:
+    """The engine's step, with every row in it. Also returns how many tokens each gained."""
+    batch, size, masks = len(state.text), plan.draft_len, plan.masks_in_pass(params.drafting)
+    work = Work(
+        jnp.arange(batch), jnp.full(batch, size), jnp.ones(batch, bool), jnp.zeros((0, 3), int)
+    )
+    shape = Shape(batch * size, size, batch * size * masks, plan)
+    state, emitted = (diffusing if plan.diffusion else step).step(params, state, work, shape)
+    return state, emitted.count
+
+
+def draft_all(params: Params, state: DecodeState, plan: Plan) -> DecodeState:
+    if plan.diffusion or plan.draft_len == 1:
+        return state
+    return drafting.draft(params, state, jnp.arange(len(state.text)), plan)[0]
 
 
 def check_diffusion(params: Params) -> None:

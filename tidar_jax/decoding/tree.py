@@ -1,11 +1,12 @@
-"""A tree of drafts: a step's K - 1 slots go to the likeliest guesses, at whatever depth.
+"""A tree of drafts: the K - 1 likeliest guesses, at whatever depth.
 
     anchor ─┬─ " the" ─┬─ " sky" ── " is"       Sure drafts, such as a long copy, make a chain.
-            │          └─ " sun"                Doubtful ones get rivals.
+            │          └─ " sun"                Doubtful ones get siblings.
             └─ " a"
 
 A beam search over the masks and the copies proposes more than fit, and the likeliest stay. A draft
-is never likelier than its parent, so they form a tree.
+is never likelier than its parent, so they form a tree. So do the first few of them, and a step may
+verify only those.
 """
 
 from typing import Any, NamedTuple
@@ -15,9 +16,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from tidar_jax.decoding import copying
-from tidar_jax.decoding.drafting import draft_scores
+from tidar_jax.decoding.chain import Recent, draft_scores
 from tidar_jax.decoding.sampling import gumbel
-from tidar_jax.decoding.state import NO_TOKEN, DecodeState, Draft
+from tidar_jax.decoding.state import NO_TOKEN, Draft, Rows
 from tidar_jax.model.params import Params
 
 BEAM = 3
@@ -30,39 +31,42 @@ class Guesses(NamedTuple):
     """That it and all before it are accepted."""
     parents: Any
     """An index into all the guesses, by depth and then by place in the beam, or ANCHOR."""
+    copied: Any
 
 
-def grow(params: Params, state: DecodeState, block: Float[Array, "batch masks width"]) -> Draft:
+def grow(
+    params: Params, rows: Rows, recent: Recent, block: Float[Array, "batch masks width"], size: int
+) -> Draft:
     """`block` has a mask for each of the first depths. Deeper drafts are copies."""
-    assert isinstance(state.draft, Draft)
-    (batch, depths, _), size = block.shape, state.plan.draft_len - 1
-    beam, rows = min(BEAM, size), jnp.arange(batch)[:, None]
-    # A guided request's two rows must agree, so both copy from the conditional one.
-    text, length = (x[state.guidance.conditional] for x in (state.tokens, state.cache.length + 1))
+    (batch, depths, _), (text, length) = block.shape, recent
+    beam, row = min(BEAM, size), jnp.arange(batch)[:, None]
     copies = bool(params.drafting.copy_match)
 
     def deepen(carry: tuple[Guesses, Array], depth: Array) -> tuple[tuple[Guesses, Array], Guesses]:
         tips, matched = carry
-        tokens, chance = _mask_guesses(params, state, block[:, depth], tips.tokens, depth)
+        tokens, chance = _mask_guesses(params, rows, block[:, depth], tips.tokens, depth)
         if copies:
             copy, sure = copying.guesses(text, length, matched, 1)
             chance, same = chance * (1 - sure), tokens == copy
-            sure += (chance * same).sum(-1, keepdims=True)
+            sure += (chance * same).sum(-1, keepdims=True) * (sure > 0)
+            same &= sure > 0
             tokens, chance = jnp.dstack([tokens, copy]), jnp.dstack([chance * ~same, sure])
         chance, best = jax.lax.top_k((tips.chance[..., None] * chance).reshape(batch, -1), beam)
-        tip, tokens = best // tokens.shape[2], tokens.reshape(batch, -1)[rows, best]
-        tips = Guesses(tokens, chance, jnp.where(depth > 0, (depth - 1) * beam + tip, ANCHOR))
-        return (tips, copying.extended(text, matched[rows, tip], tokens)), tips
+        (tip, child), last = jnp.divmod(best, tokens.shape[2]), tokens.shape[2] - 1
+        parents = jnp.where(depth > 0, (depth - 1) * beam + tip, ANCHOR)
+        tips = Guesses(tokens[row, tip, child], chance, parents, copies & (child == last))
+        return (tips, copying.extended(text, matched[row, tip], tips.tokens)), tips
 
     place = jnp.tile(jnp.arange(beam), (batch, 1))
-    anchor = text[rows, length[:, None] - 1 + 0 * place]
-    start = Guesses(anchor, (place == 0).astype(jnp.float32), place)
+    anchor = text[row, length[:, None] - 1 + 0 * place]
+    start = Guesses(anchor, (place == 0).astype(jnp.float32), place, place < 0)
     matched = jnp.repeat(copying.matches(text, length)[:, None], beam, axis=1)
     (tips, matched), guesses = jax.lax.scan(deepen, (start, matched), jnp.arange(depths))
 
     tokens, sure = copying.guesses(text, length, matched, size - depths)
     chance = tips.chance[..., None] * jnp.cumprod(sure * copies, axis=2)
-    deeper = Guesses(tokens, chance, place[..., None] + beam * jnp.arange(depths - 1, size - 1))
+    parents = place[..., None] + beam * jnp.arange(depths - 1, size - 1)
+    deeper = Guesses(tokens, chance, parents, chance > 0)
     guesses = jax.tree.map(
         lambda first, rest: jnp.hstack([first.swapaxes(0, 1), rest.swapaxes(1, 2)]).reshape(
             batch, -1
@@ -70,24 +74,23 @@ def grow(params: Params, state: DecodeState, block: Float[Array, "batch masks wi
         guesses,
         deeper,
     )
-    tokens, parents = _likeliest(guesses, size)
-    return state.draft.replace(tokens=tokens, parents=parents)
+    return _likeliest(guesses, size)
 
 
 def _mask_guesses(
     params: Params,
-    state: DecodeState,
+    rows: Rows,
     mask: Float[Array, "batch width"],
     previous: Int[Array, "batch beam"],
     depth: Array,
-) -> tuple[Int[Array, "batch beam rivals"], Float[Array, "batch beam rivals"]]:
+) -> tuple[Int[Array, "batch beam children"], Float[Array, "batch beam children"]]:
     """After each tip of the beam: the mask's best tokens under AR's noise, and their chances."""
-    settings, beam = state.settings, previous.shape[1]
+    settings, beam = rows.settings, previous.shape[1]
     states = params.draft_states(jnp.repeat(mask[:, None], beam, axis=1), previous)
-    scores = draft_scores(params, states, state.guidance)
+    scores = draft_scores(params, states, rows.guidance)
 
     def perturbed() -> Array:
-        noise = gumbel(settings.seed, state.next_indices(1) + depth, params.draft_vocabulary)
+        noise = gumbel(settings.seed, rows.next_indices(1) + depth, params.draft_vocabulary)
         return scores + settings.temperature[:, None, None] * noise
 
     scores = jax.lax.cond((settings.temperature > 0).any(), perturbed, lambda: scores)
@@ -97,9 +100,9 @@ def _mask_guesses(
     return params.draft_vocabulary[best], jnp.exp(top - highest) / total
 
 
-def _likeliest(guesses: Guesses, size: int) -> tuple[Array, Array]:
-    """Their tokens, and each one's parent as a slot of the step, where the anchor is slot 0."""
+def _likeliest(guesses: Guesses, size: int) -> Draft:
     chance, kept = jax.lax.top_k(guesses.chance, size)  # in a tie, a parent comes first
-    tokens, parents = (jnp.take_along_axis(x, kept, 1) for x in (guesses.tokens, guesses.parents))
+    tokens, _, parents, copied = (jnp.take_along_axis(x, kept, 1) for x in guesses)
     is_parent = (parents[:, :, None] == kept[:, None, :]) & jnp.tri(size, k=-1, dtype=bool)
-    return jnp.where(chance > 0, tokens, NO_TOKEN), (is_parent * jnp.arange(1, size + 1)).max(-1)
+    parents = (is_parent * jnp.arange(1, size + 1)).max(-1)
+    return Draft(jnp.where(chance > 0, tokens, NO_TOKEN), parents, chance, copied)

@@ -1,82 +1,202 @@
-"""Which drafts stand. Both rules name a token for each slot, and a draft stands if it is that one.
+"""Which drafts stand. Both rules name the token that follows each one of the step, and a draft
+stands if it is that one.
 
 Coupled verification names AR's own sample. Rejection names the draft itself with probability
 min(1, p / q), and else a sample from what p has more of than q, which is never the draft.
 """
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from tidar_jax.decoding import sampling
-from tidar_jax.decoding.drafting import draft_scores
-from tidar_jax.decoding.guidance import Scores
-from tidar_jax.decoding.state import NO_TOKEN, DecodeState, Draft
+from tidar_jax.decoding.guidance import Guidance, Scores, guide
+from tidar_jax.decoding.logprobs import Logprobs, logprobs_of
+from tidar_jax.decoding.settings import Settings
+from tidar_jax.decoding.state import NO_TOKEN, Draft, Rows
+from tidar_jax.model.layout import Layout
 from tidar_jax.model.params import Params
+from tidar_jax.model.transformer import read_out
 
 Tokens = Int[Array, "batch tokens"]
 # Added to an output index, these give noise that is independent of the draft's.
 ACCEPTANCE_NOISE, RESIDUAL_NOISE = 1 << 29, 1 << 30
+SCORES_A_BLOCK = 1 << 16
+
+
+class Checked(NamedTuple):
+    """A pass that has run. Its rows' tokens come first in its list, and the prompts' after them."""
+
+    layout: Layout
+    hidden: Array
+    rows: Rows
+    draft: Draft
+    tokens: Array
+    draft_states: Array
+    """The whole state's, with the rows' `indices` into them."""
+    indices: Array
+
+
+class Listed(NamedTuple):
+    """For each clean token of the list, as a batch of its own."""
+
+    entry: Array
+    output_index: Array
+    settings: Settings
+    guidance: Guidance
+
+
+def name_tokens(
+    params: Params, checked: Checked, masks: int, rejection: bool
+) -> tuple[Tokens, Logprobs]:
+    """For each row's anchor and drafts: the token after it, and that token's log-probabilities."""
+    layout, rows, listed = checked.layout, checked.rows, checked.layout.listed
+    assert listed
+    size, entry = listed.clean_len, listed.entry[: len(rows.length), : layout.clean_len]
+    count = (entry >= 0).sum()
+    row = jnp.clip(listed.segment[:size], 0, len(rows.length) - 1)
+    index, pair = listed.index[:size], rows.guidance
+    each = Listed(
+        jnp.arange(size),
+        (layout.position[row, index] + (rows.reply_len - rows.length)[row])[:, None],
+        jax.tree.map(lambda x: x[row], rows.settings),
+        Guidance(
+            entry[pair.conditional[row], index],
+            entry[pair.unconditional[row], index],
+            pair.scale[row],
+        ),
+    )
+
+    logits = params.logits(checked.hidden[:size, None], count)
+    if masks and not params.drafting.shift:
+        first_masks = listed.entry.at[row, layout.clean_len + index * masks].get(mode="clip")
+        previous = jnp.maximum(checked.tokens[row, index], 0)
+        logits = _mixed(params, logits, checked.hidden[first_masks], previous, each.settings.ar_mix)
+
+    def sampled(some: Listed) -> Tokens:
+        scores = guide(logits[some.entry], some.guidance, among=logits)
+        vocabulary = jnp.arange(scores.shape[-1])
+        return sampling.sample(scores, vocabulary, some.output_index, some.settings)
+
+    named = _in_blocks(params, sampled, each, count, jnp.zeros((size, 1), jnp.int32))
+    if rejection and checked.draft.tokens.shape[1]:
+        named = _with_rejection(params, checked, each, (row, index, count), logits, named)
+
+    def scored(both: tuple[Listed, Array]) -> Logprobs:
+        some, named = both
+        scores = guide(logits[some.entry], some.guidance, among=logits)
+        return logprobs_of(scores, named, some.settings.logprobs)
+
+    nothing = jax.tree.map(jnp.asarray, Logprobs.zeros((size, 1), logits.shape[-1]))
+    logprobs = jax.lax.cond(
+        rows.settings.logprobs.any(),
+        lambda: _in_blocks(params, scored, (each, named), count, nothing),
+        lambda: nothing,
+    )
+    return jax.tree.map(lambda x: x[entry, 0], (named, logprobs))
 
 
 def accepted_path(
-    draft: Draft, chosen: Tokens, follows: Bool[Array, "batch tokens tokens"]
+    draft: Draft, named: Tokens, follows: Bool[Array, "batch tokens tokens"]
 ) -> tuple[Tokens, Int[Array, " batch"]]:
-    """The slots of the anchor and the drafts that stand, in order, and the number of those drafts.
+    """The indices of the anchor and the drafts that stand, in order, and how many drafts do.
 
-    `follows[row, i]` marks slot i and its ancestors. A draft stands if each of them was named.
+    `follows[row, i]` marks token i and its ancestors. A draft stands if each of them was named.
     """
-    rows, slot, depth = jnp.arange(len(chosen)), jnp.arange(chosen.shape[1]), follows.sum(-1) - 1
-    named = draft.tokens == chosen[rows[:, None], draft.parents]
-    reach = depth * (named[:, None, :] | ~follows[:, :, 1:]).all(-1)
+    rows, index, depth = jnp.arange(len(named)), jnp.arange(named.shape[1]), follows.sum(-1) - 1
+    right = draft.tokens == named[rows[:, None], draft.parents]
+    reach = depth * (right[:, None, :] | ~follows[:, :, 1:]).all(-1)
     on_path = follows[rows, reach.argmax(-1)]
-    path = (slot * (on_path[:, None, :] & (depth[:, None, :] == slot[:, None]))).sum(-1)
+    path = (index * (on_path[:, None, :] & (depth[:, None, :] == index[:, None]))).sum(-1)
     return path, reach.max(-1)
 
 
-def along(draft: Draft, path: Tokens, accepted: Int[Array, " batch"]) -> Int[Array, "batch drafts"]:
-    """The drafts as one chain: those that stand, and then those that went on from them."""
-    if draft.layout != "tree":
-        return draft.tokens
-    rows, index = jnp.arange(len(path)), jnp.arange(draft.tokens.shape[1])
-    children = draft.parents == path[rows, accepted][:, None]
-    rival = jnp.where(children.any(-1), draft.tokens[rows, children.argmax(-1)], NO_TOKEN)
-    rejected = jnp.where(index == accepted[:, None], rival[:, None], NO_TOKEN)
-    standing = draft.tokens[rows[:, None], path[:, 1:] - 1]
-    return jnp.where(index < accepted[:, None], standing, rejected)
-
-
-def with_rejection(params: Params, state: DecodeState, logits: Scores, chosen: Tokens) -> Tokens:
+def _with_rejection(
+    params: Params,
+    checked: Checked,
+    each: Listed,
+    where: tuple[Array, Array, Array],
+    logits: Scores,
+    named: Tokens,
+) -> Tokens:
     """Replaces AR's samples, in the rows that ask for it. Greedy, the two rules are one.
 
-    A tree's drafts are not drawn from any q, so there AR's samples are the rejection rule too.
+    Those rows have chains. A tree's drafts are not drawn from any q, so there AR's samples are the
+    rejection rule too.
     """
-    draft, settings = state.draft, state.settings
-    assert isinstance(draft, Draft)
-    if not (count := draft.tokens.shape[1]) or draft.layout == "tree":
-        return chosen
-    used = (settings.rejection & (settings.temperature > 0))[:, None] & (draft.tokens != NO_TOKEN)
+    (row, index, count), settings = where, each.settings
+    drafts = checked.draft.tokens.at[row, index].get(mode="fill", fill_value=NO_TOKEN)
+    used = settings.rejection & (settings.temperature > 0) & (drafts != NO_TOKEN)
 
     def verified() -> Tokens:
-        p = jax.nn.softmax(sampling.filtered(logits[:, :count], settings))
-        scores = draft_scores(params, draft.states, state.guidance)
-        q = jax.nn.softmax(sampling.filtered(scores, settings))
-        if params.drafting.shortlist_size:
-            q = jnp.zeros_like(p).at[..., params.draft_vocabulary].set(q)
-        vocabulary, indices = jnp.arange(p.shape[-1]), state.next_indices(count)
-        is_draft = vocabulary == draft.tokens[..., None]
-        q = jnp.where(draft.copied[..., None], is_draft, q)  # a copy is certain
+        states = checked.draft_states.at[checked.indices[row], index].get(mode="clip")
+        proposed = read_out(states[:, None], params.draft_readout, count)
 
-        chance = sampling.uniform(settings.seed, indices + ACCEPTANCE_NOISE, vocabulary[:1])[..., 0]
-        stands = chance * (q * is_draft).sum(-1) < (p * is_draft).sum(-1)
-        noise = sampling.gumbel(settings.seed, indices + RESIDUAL_NOISE, vocabulary)
-        named = jnp.where(stands, draft.tokens, sampling.argmax(jnp.log(residual(p, q)) + noise))
-        return chosen.at[:, :count].set(jnp.where(used, named, chosen[:, :count]))
+        def by_rejection(inputs: tuple[Listed, Array, Array]) -> Tokens:
+            some, drafts, copied = inputs
+            p, q = (
+                jax.nn.softmax(
+                    sampling.filtered(guide(x[some.entry], some.guidance, x), some.settings)
+                )
+                for x in (logits, proposed)
+            )
+            if params.drafting.shortlist_size:
+                q = jnp.zeros_like(p).at[..., params.draft_vocabulary].set(q)
+            vocabulary, seed, at = jnp.arange(p.shape[-1]), some.settings.seed, some.output_index
+            is_draft = vocabulary == drafts[:, None, None]
+            q = jnp.where(copied[:, None, None], is_draft, q)  # a copy is certain
 
-    return jax.lax.cond(used.any(), verified, lambda: chosen)
+            chance = sampling.uniform(seed, at + ACCEPTANCE_NOISE, vocabulary[:1])[..., 0]
+            stands = chance * (q * is_draft).sum(-1) < (p * is_draft).sum(-1)
+            noise = sampling.gumbel(seed, at + RESIDUAL_NOISE, vocabulary)
+            return jnp.where(
+                stands, drafts[:, None], sampling.argmax(jnp.log(residual(p, q)) + noise)
+            )
+
+        inputs = (each, drafts, checked.draft.copied.at[row, index].get(mode="clip"))
+        return jnp.where(
+            used[:, None], _in_blocks(params, by_rejection, inputs, count, named), named
+        )
+
+    return jax.lax.cond((used & (each.entry < count)).any(), verified, lambda: named)
 
 
 def residual(p: Scores, q: Scores) -> Scores:
     """Not normalised. If p equals q, only rounding can reject a draft, and p stands in."""
     surplus = jnp.maximum(p - q, 0)
     return jnp.where(surplus.any(-1, keepdims=True), surplus, p)
+
+
+def _mixed(
+    params: Params, logits: Scores, first_masks: Array, clean: Array, ar_mix: Array
+) -> Scores:
+    """The paper's logit mixing. A joint block's first mask has the same target as its origin."""
+
+    def mixed() -> Scores:
+        weight, masks = ar_mix[:, None, None], params.draft_logits(first_masks, clean)[:, None]
+        return jnp.where(weight < 1, weight * logits + (1 - weight) * masks, logits)
+
+    return jax.lax.cond((ar_mix < 1).any(), mixed, lambda: logits)
+
+
+def _in_blocks(params: Params, function: Callable, inputs: Any, count: Array, results: Any) -> Any:
+    """`function` of the first `count` tokens. A CPU takes a few at a time, so that their scores
+    stay in its cache and padding costs nothing."""
+    total, size = (
+        len(jax.tree.leaves(inputs)[0]),
+        max(SCORES_A_BLOCK // params.config.vocab_size, 1),
+    )
+    if size >= total or jax.default_backend() != "cpu":
+        return function(inputs)
+
+    def one_block(block: Array, results: Any) -> Any:
+        start = block * size  # both slices move back if they would pass the end
+        own = function(jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size), inputs))
+        return jax.tree.map(
+            lambda x, y: jax.lax.dynamic_update_slice_in_dim(x, y, start, 0), results, own
+        )
+
+    return jax.lax.fori_loop(0, -(-count // size), one_block, results)

@@ -1,116 +1,161 @@
-"""What a forward pass costs on this device, by its token count.
+"""What a step costs on this device. It starts from an estimate, and learns from the steps that run.
 
-Measuring that takes seconds, so a first reply never waits for it: until the costs are measured and
-kept, they are estimated.
+The estimate has four parts: the products with the weights, attention, sampling, and drafting. A
+Kalman filter keeps the logarithm of a factor on each, and of one on the whole. The whole may drift
+quickly, as when another program takes a core. The parts drift slowly, and back to the estimate.
 """
 
-import contextlib
-import dataclasses
-import functools
-import hashlib
-import logging
-import time
-from pathlib import Path
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
 
-from tidar_jax import files
-from tidar_jax.decoding.sampling import argmax
+from tidar_jax.decoding.settings import Plan
+from tidar_jax.decoding.tree import BEAM
 from tidar_jax.engine import runtime
-from tidar_jax.errors import UsageError
 from tidar_jax.kernels import native
-from tidar_jax.model import layout as layouts
-from tidar_jax.model.cache import Cache
+from tidar_jax.model.config import BackboneConfig
+from tidar_jax.model.layer import projection_specs
 from tidar_jax.model.params import Params
+from tidar_jax.model.rounding import MASK_LAYERS
 
-log = logging.getLogger(__name__)
-COUNTS_CPU, COUNTS_ACCELERATOR = (1, 3, 4, 6, 12, 24), (1, 64, 512)
-PREFIX_LEN, ROUNDS, PASSES_A_ROUND = 256, 5, 2
+
+class Device(NamedTuple):
+    """Rough rates, for a millisecond."""
+
+    weight_bytes: float
+    cache_bytes: float
+    attention_flops: float
+    sampled_scores: float
+    free_tokens: float
+    """Those whose arithmetic takes about as long as reading the weights."""
+
+
+CPU, ACCELERATOR = Device(2e7, 1e7, 6e7, 1e5, 2), Device(1e9, 1e9, 1e11, 1e8, 128)
 FREE_TOKENS = {"dotprod": 4, "avx2": 4.4, "avxvnni": 6, "avx512": 7, "avx512vnni": 7}
-"""By instruction set, the tokens whose arithmetic takes about as long as reading the weights."""
-FREE_TOKENS_OTHER_CPU, FREE_TOKENS_ACCELERATOR = 2, 128
-BYTES_A_MS_CPU, BYTES_A_MS_ACCELERATOR = 2e7, 1e9
-_known: dict[str, list[float]] = {}
+CALL_MS, DEPTH_MS = 0.4, 0.1
+"""Beside their arithmetic: calling a program, and each depth of drafts."""
+ROUNDED = 0.6
+"""The time that weights in 8 bits take, as a share of what they would take unrounded."""
+
+KNOTS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, 1024])
+"""The products have a factor at each of these token counts, and drafting at each count of rows."""
+WHOLE, ATTENTION, SAMPLING = 0, 1, 2
+PRODUCTS, DRAFTING = slice(3, 3 + len(KNOTS)), slice(3 + len(KNOTS), 3 + 2 * len(KNOTS))
+NOISE, DRIFT, DOUBT, MEMORY = 0.06, 0.02, 0.3, 2000
+"""Standard deviations: of one timing, of the whole's drift in a step, and of a part's estimate.
+And the timings after which a part that was not seen again is mostly forgotten."""
 
 
-def pass_ms(params: Params, tokens: int | float, *, estimate: bool = False) -> float:
-    """A full-depth pass with logits for each token. Past the last count, it grows in proportion."""
-    counts, times = _counts(), (not estimate and measured(params)) or _estimated(params)
-    return float(np.interp(tokens, counts, times)) * max(tokens / counts[-1], 1)
+class Load(NamedTuple):
+    """What a pass has to do. Each may be an array, for several passes to choose from."""
+
+    tokens: Any
+    """A mask counts by its share of the layers."""
+    scored: Any = 0
+    sampled: Any = 0
+    cached: Any = 0
+    """Earlier tokens whose keys and values it reads."""
+    attended: Any = 0
+    """Pairs of a token and an earlier one."""
 
 
-def measured(params: Params) -> list[float] | None:
-    """By this process or an earlier one, if either has."""
-    if (key := _key(params)) not in _known:
-        with contextlib.suppress(OSError, KeyError, TypeError, ValueError):  # missing or damaged
-            _known[key] = np.reshape(files.read_json(_path(key))["ms"], len(_counts())).tolist()
-    return _known.get(key)
+class Costs:
+    def __init__(self, params: Params) -> None:
+        config, drafting = params.config, params.drafting
+        device = CPU if runtime.on_cpu() else ACCELERATOR
+        kernels = str(params.module.cpu_kernels and native.instruction_set())
+        self._free, weights = FREE_TOKENS.get(kernels, device.free_tokens), weights_read(config)
+        self._read_ms = params.backbone_bytes / device.weight_bytes
+        self._head = config.vocab_size * config.width / weights
+        self.late = 1 - drafting.entry_layer / config.layers
+        """The share of the layers that masks go through."""
+        numbers = 2 * config.layers * config.head_dim
+        cached = numbers * config.kv_heads * np.dtype(params.module.cache_dtype).itemsize
+        self._cached_ms = cached / device.cache_bytes
+        self._attended_ms = 2 * numbers * config.heads / device.attention_flops
+        self._sampled_ms = config.vocab_size / device.sampled_scores
+        head = (drafting.shortlist_size or config.vocab_size) + 3 * drafting.head_width
+        self._drafting, self._draft_head = drafting, head * config.width / weights
+        self._cheaper = ROUNDED if MASK_LAYERS in params.weights else 1
+
+        apart = abs(np.log2(KNOTS) - np.log2(KNOTS)[:, None])
+        self._prior = np.eye(DRAFTING.stop) * DOUBT**2
+        self._prior[PRODUCTS, PRODUCTS] = self._prior[DRAFTING, DRAFTING] = DOUBT**2 * np.exp(
+            -apart / 3
+        )
+        self._prior[WHOLE, WHOLE] = 1
+        self._mean, self._covariance = np.zeros(DRAFTING.stop), self._prior.copy()
+
+    def verify_ms(self, load: Load) -> Any:
+        return sum(self._verify_parts(load)) * math.exp(self._mean[WHOLE])
+
+    def draft_ms(self, plan: Plan, rows: int) -> float:
+        return self._draft_part(plan, rows) * math.exp(self._mean[WHOLE])
+
+    def learn(self, ms: Any, load: Load | None, drafts: Sequence[tuple[Plan, int]]) -> None:
+        """From the time that a pass and some calls of drafting took together."""
+        shares = np.zeros(len(self._mean))
+        if load:
+            products, shares[ATTENTION], shares[SAMPLING] = self._verify_parts(load)
+            _share_between_knots(shares[PRODUCTS], load.tokens, products)
+        for plan, rows in drafts:
+            _share_between_knots(shares[DRAFTING], rows, self._draft_part(plan, rows))
+        error = math.log(ms / shares.sum()) - self._mean[WHOLE]
+        shares /= shares.sum()
+        shares[WHOLE] = 1
+
+        self._mean[1:] *= 1 - 1 / MEMORY
+        self._covariance += 2 / MEMORY * (self._prior - self._covariance) * _PARTS
+        self._covariance[WHOLE, WHOLE] += DRIFT**2
+        spread = self._covariance @ shares
+        variance = shares @ spread + NOISE**2
+        variance *= max(abs(error) / (2 * math.sqrt(variance)), 1)  # a hiccup counts for little
+        self._mean += spread * (error / variance)
+        self._covariance -= spread[:, None] * (spread / variance)
+
+    def _pass_ms(self, tokens: Any) -> Any:
+        """The longer of the reading and the arithmetic, with the corner between them rounded."""
+        return self._read_ms * (1 + (tokens / self._free) ** 4) ** 0.25
+
+    def _verify_parts(self, load: Load) -> tuple[Any, Any, Any]:
+        layers, head = self._pass_ms(load.tokens), self._pass_ms(load.scored) * (load.scored > 0)
+        products = CALL_MS + layers + self._head * (head - layers)
+        attention = load.cached * self._cached_ms + load.attended * self._attended_ms
+        return (
+            products * np.exp(np.interp(load.tokens, KNOTS, self._mean[PRODUCTS])),
+            attention * math.exp(self._mean[ATTENTION]),
+            load.sampled * self._sampled_ms * math.exp(self._mean[SAMPLING]),
+        )
+
+    def _draft_part(self, plan: Plan, rows: int) -> float:
+        drafting, ms = self._drafting, CALL_MS
+        if masks := plan.masks(drafting):
+            if plan.layout != "quadratic":
+                ms += self.late * (1 - self._head) * self._cheaper * self._pass_ms(rows * masks)
+            depths = masks - 1 + drafting.shift
+            width = min(BEAM, plan.draft_len - 1) if plan.layout == "tree" else 1
+            if plan.layout != "tree" and not (drafting.head_width or drafting.copy_match):
+                depths, width = 1, depths  # all drafts are drawn at once
+            ms += depths * (
+                self._cheaper * self._draft_head * self._pass_ms(rows * width) + DEPTH_MS
+            )
+        return ms * math.exp(np.interp(rows, KNOTS, self._mean[DRAFTING]))
 
 
-def measure_once(params: Params) -> None:
-    if measured(params) is None:
-        key = _key(params)
-        _known[key] = _measure(params)
-        with contextlib.suppress(OSError, UsageError):  # the folder may be read-only, or full
-            _path(key).parent.mkdir(parents=True, exist_ok=True)
-            files.write_json(_path(key), {"tokens": _counts(), "ms": _known[key]})
+_PARTS = np.ones((DRAFTING.stop, DRAFTING.stop))
+_PARTS[WHOLE], _PARTS[:, WHOLE], _PARTS[WHOLE, WHOLE] = 0.5, 0.5, 0
 
 
-def time_passes(params: Params, cache: Cache, count: int, passes: int) -> tuple[Cache, float]:
-    """Milliseconds a pass. `cache` is donated, and comes back with the same lengths."""
-    start = time.perf_counter()
-    cache, _ = jax.block_until_ready(_passes(params, cache, count, passes))
-    return cache, (time.perf_counter() - start) * 1e3 / passes
+def _share_between_knots(shares: np.ndarray, at: Any, amount: Any) -> None:
+    above = min(max(int(KNOTS.searchsorted(at)), 1), len(KNOTS) - 1)
+    part = min(max((at - KNOTS[above - 1]) / (KNOTS[above] - KNOTS[above - 1]), 0), 1)
+    shares[above - 1] += amount * (1 - part)
+    shares[above] += amount * part
 
 
-def _counts() -> tuple[int, ...]:
-    return COUNTS_CPU if runtime.on_cpu() else COUNTS_ACCELERATOR
-
-
-def _estimated(params: Params) -> list[float]:
-    """The longer of the reading and the arithmetic, with the corner between them rounded."""
-    free: float = FREE_TOKENS_ACCELERATOR
-    rate = BYTES_A_MS_ACCELERATOR
-    if runtime.on_cpu():
-        kernels = params.module.cpu_kernels and native.instruction_set()
-        free, rate = FREE_TOKENS.get(str(kernels), FREE_TOKENS_OTHER_CPU), BYTES_A_MS_CPU
-    return [params.backbone_bytes / rate * (1 + (n / free) ** 4) ** 0.25 for n in _counts()]
-
-
-def _measure(params: Params) -> list[float]:
-    """The fastest of several rounds, which leaves out compiling and other programs' noise."""
-    log.info("Measuring the cost of a step, once for this model and device")
-    cache = params.empty_cache(1, PREFIX_LEN + _counts()[-1])
-    cache, times = cache.replace(length=cache.length + PREFIX_LEN), np.full(len(_counts()), np.inf)
-    for _ in range(ROUNDS):
-        for index, count in enumerate(_counts()):
-            cache, ms = time_passes(params, cache, count, PASSES_A_ROUND)
-            times[index] = min(times[index], ms)
-    return np.maximum.accumulate(times).tolist()
-
-
-def _key(params: Params) -> str:
-    module, device = params.module, jax.local_devices()[0]
-    config = dataclasses.replace(params.config, context_len=0, end_tokens=())
-    kernels = module.cpu_kernels and (native.instruction_set(), native.thread_count())
-    machine = (runtime.processor(), device.device_kind, jax.__version__, params.mesh, _counts())
-    return hashlib.sha256(
-        repr((config, module.dtype, kernels, params.backbone_bytes, machine)).encode()
-    ).hexdigest()[:16]
-
-
-def _path(key: str) -> Path:
-    return files.cache_folder() / "step_costs" / f"{key}.json"
-
-
-@functools.partial(jax.jit, static_argnames="count", donate_argnames="cache")
-def _passes(params: Params, cache: Cache, count: int, passes: int | Array) -> tuple[Cache, Array]:
-    def one(_: Array, carry: tuple[Cache, Array]) -> tuple[Cache | None, Array]:
-        cache, tokens = carry
-        output = params.forward(tokens, layouts.causal(cache.length, count), cache)
-        return output.cache, argmax(params.logits(output.hidden))
-
-    return jax.lax.fori_loop(0, passes, one, (cache, jnp.zeros((1, count), jnp.int32)))
+def weights_read(config: BackboneConfig) -> int:
+    """By a whole pass."""
+    layer = sum(math.prod(spec.shape) for spec in projection_specs(config).values())
+    return config.layers * layer + config.vocab_size * config.width

@@ -5,21 +5,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from tidar_jax.checkpoints.drafters import with_shipped_drafter
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
-from tidar_jax.decoding.rows import Shape, compile_between
-from tidar_jax.decoding.state import Plan
 from tidar_jax.engine import runtime
-from tidar_jax.engine.prefixes import Prefixes
+from tidar_jax.engine.paths import choose_path
 from tidar_jax.errors import validated
-from tidar_jax.kernels import native
-from tidar_jax.kernels.layer import LANES
-from tidar_jax.model.config import COPYING_ALONE, BackboneConfig
+from tidar_jax.model.config import COPYING_ALONE
 from tidar_jax.model.host_weights import shortlist_weights
 from tidar_jax.model.params import Params
 from tidar_jax.model.placing import for_decoding
@@ -31,6 +25,8 @@ from tidar_jax.text.tokenizer import Tokenizer
 
 @dataclass(frozen=True, eq=False)
 class Model:
+    """Weights and a tokenizer. Nothing in it changes."""
+
     params: Params = field(repr=False)
     """The pytree that `decode_tokens` takes."""
     tokenizer: Tokenizer | None = field(repr=False)
@@ -40,19 +36,6 @@ class Model:
     """What it runs on, in words."""
     fingerprint: str = field(repr=False)
     """Of the backbone's weights."""
-    prefixes: Prefixes = field(default_factory=Prefixes, init=False, repr=False)
-    compiled: set[tuple[Plan, Shape]] = field(default_factory=set, init=False, repr=False)
-    """Each `advance` that has run."""
-    best_plans: dict[Any, Plan] = field(default_factory=dict, init=False, repr=False)
-    cache_shapes: set[Shape] = field(default_factory=set, init=False, repr=False)
-
-    def meet(self, shape: Shape) -> None:
-        """Compiles the moves to and from a new shape of cache, so that once every shape has been
-        seen, no order of requests compiles anything."""
-        if shape not in self.cache_shapes:
-            self.cache_shapes.add(shape)
-            for other in list(self.cache_shapes):
-                compile_between(self.params, shape, other)
 
     def with_config(self, **changes: Any) -> "Model":
         """The same weights with, say, a shorter `context_len` or other `end_tokens`."""
@@ -104,28 +87,10 @@ def place(
         weights["shortlist"] = shortlist_weights(stored.backbone, drafter.shortlist)
 
     formats = block_formats(backbone)
-    cpu_kernels, path = _choose_path(dtype, mesh, stored.config, bool(formats))
-    half_cache = cpu_kernels and bool(formats)
-    module = Transformer(stored.config, drafter.config, dtype, cpu_kernels, half_cache=half_cache)
-    path = f"{path}, {dtype.dtype}" + (f" on {' and '.join(formats)} weights" if formats else "")
+    words, cpu_kernels, attention = choose_path(dtype, mesh, stored.config, bool(formats))
+    module = Transformer(stored.config, drafter.config, dtype, cpu_kernels)
+    module = module.clone(half_cache=cpu_kernels and bool(formats), attention_kernel=attention)
+    path = f"{words}, {dtype.dtype}" + (f" on {' and '.join(formats)} weights" if formats else "")
     fingerprint = f"{fingerprint}-{quantize}" if quantize else fingerprint
     params = for_decoding(module, weights, mesh)
     return Model(params, stored.tokenizer, stored.drafter is not None, path, fingerprint)
-
-
-def _choose_path(
-    dtype: Any, mesh: Mesh | None, config: BackboneConfig, quantised: bool
-) -> tuple[bool, str]:
-    if mesh is not None:
-        sizes = " x ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
-        return False, f"XLA on {mesh.size} of {jax.local_devices()[0].device_kind} ({sizes})"
-    if not runtime.on_cpu():
-        return False, f"XLA on {jax.local_devices()[0].device_kind}"
-    if dtype != jnp.float32:
-        return False, "XLA on the CPU (the kernels take float32 only)"
-    if quantised and config.head_dim % LANES:
-        # XLA would do their attention, and the kernels' rounding would magnify its last bits.
-        return False, f"XLA on the CPU (the integer kernels need heads of a multiple of {LANES})"
-    if instructions := native.instruction_set():
-        return True, f"CPU kernels ({instructions})"
-    return False, "XLA on the CPU (the kernels are not available, or TIDAR_KERNELS is off)"

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator, model_validator
 
 from tidar_jax.decoding.logprobs import MAX_TOP
-from tidar_jax.decoding.state import DEFAULT_ENTROPY_BOUND, LayoutName
+from tidar_jax.decoding.settings import DEFAULT_ENTROPY_BOUND, LayoutName
 from tidar_jax.errors import Section, validated
 
 MAX_DRAFT_LEN = 32
@@ -68,10 +68,10 @@ class DecodeOptions(Section):
     )
 
     cache: CachePolicy = Field(
-        default="bucketed", description="the cache's size: bucketed, exact or full"
+        default="bucketed", description="bucketed, exact or full; all use the pool of pages"
     )
     reuse_cache: bool = Field(
-        default=True, description="start from the cache of an earlier text that began alike"
+        default=True, description="share the pages of other texts that begin alike"
     )
 
     @field_validator("stop", mode="before")
@@ -98,6 +98,18 @@ class DecodeOptions(Section):
         if self.ar_mix < 1 and self.layout not in (None, "quadratic"):
             raise ValueError("ar_mix needs layout 'quadratic', whose masks are in the same pass")
         return self
+
+
+class EngineOptions(Section):
+    max_rows: int | None = Field(
+        default=None, ge=1, le=1024, description="rows that decode at once; a guided request is two"
+    )
+    cache_tokens: int | None = Field(
+        default=None, ge=64, le=1 << 28, description="the pool's size; by default from the memory"
+    )
+    token_budget: int | None = Field(
+        default=None, ge=16, le=8192, description="the most tokens in a step"
+    )
 
 
 def over_defaults(defaults: dict[str, Any], own: dict[str, Any]) -> DecodeOptions:

@@ -1,6 +1,6 @@
 """A reply as it grows: the chunks that are streamed, and the completion that they add up to."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from tidar_jax.engine.model import Model
@@ -21,10 +21,12 @@ class Completion:
     token_ids: list[int]
     """With the end token, or the token that completed the stop string."""
     finish_reason: Literal["stop", "length"]
-    steps: int
-    """Full-depth forward passes after the prefill."""
+    steps: int = field(compare=False)
+    """Full-depth forward passes after the prefill. Under the default plan it follows timings."""
     logprobs: list[TokenLogprob] | None = None
     """One a token, if they were asked for."""
+    cached_tokens: int = field(default=0, compare=False)
+    """Of the prompt: those that were in the pool already, and so were not computed."""
 
 
 @dataclass(frozen=True)
@@ -42,45 +44,40 @@ class Chunk:
 class Reply:
     def __init__(self, model: Model, options: DecodeOptions) -> None:
         self.end_tokens, self.top = model.params.config.end_tokens, options.logprobs
-        self.speller = Detokenizer(model.tokenizer, options.stop) if model.tokenizer else None
+        self.detokenizer = Detokenizer(model.tokenizer, options.stop) if model.tokenizer else None
         self.text = ""
-        self.steps: list[int] = []
-        """Each token's step."""
+        self.steps = 0
         self.token_ids: list[int] = []
         self.logprobs: list[TokenLogprob] = []
 
     def extend(
         self,
         token_ids: list[int],
-        steps: list[int],
+        steps: int,
         *,
         ended: bool,
+        cached_tokens: int = 0,
         logprobs: Any = None,
         drafts: list[int] | None = None,
     ) -> Chunk:
-        """`steps` has each token's step. Tokens past a stop string are dropped."""
+        """With one step's tokens. Those past a stop string are dropped."""
         stopped, text = bool(token_ids) and token_ids[-1] in self.end_tokens, ""
-        if self.speller:
-            taken = self.speller.feed(token_ids[:-1] if stopped else token_ids)
-            if self.speller.stopped:
+        if self.detokenizer:
+            taken = self.detokenizer.feed(token_ids[:-1] if stopped else token_ids)
+            if self.detokenizer.stopped:
                 token_ids, stopped = token_ids[:taken], True
-            text = self.speller.take(last=ended or stopped)
+            text = self.detokenizer.take(last=ended or stopped)
 
         scored = None if self.top is None else _listed(logprobs, len(token_ids), self.top)
         self.text += text
         self.token_ids += token_ids
         self.logprobs += scored or []
-        self.steps += steps[: len(token_ids)]
-        completion = Completion(
-            self.text,
-            self.token_ids,
-            "stop" if stopped else "length",
-            self.steps[-1] if self.steps else 0,
-            None if self.top is None else self.logprobs,
-        )
-        return Chunk(
-            text, token_ids, scored, drafts or [], completion if ended or stopped else None
-        )
+        self.steps, completion = steps, None
+        if ended or stopped:
+            reason: Any = "stop" if stopped else "length"
+            whole = None if self.top is None else self.logprobs
+            completion = Completion(self.text, self.token_ids, reason, steps, whole, cached_tokens)
+        return Chunk(text, token_ids, scored, drafts or [], completion)
 
 
 def _listed(logprobs: Any, count: int, top: int) -> list[TokenLogprob]:

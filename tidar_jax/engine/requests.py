@@ -2,16 +2,18 @@
 
 import numbers
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from tidar_jax.decoding.settings import DEFAULT_ENTROPY_BOUND, NO_LIMIT, Plan, Settings
 from tidar_jax.decoding.tokens import check_diffusion
 from tidar_jax.engine.model import Model
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.errors import UsageError
+from tidar_jax.model.cache import Pool
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.text.chat import Messages
 from tidar_jax.text.tokenizer import Tokenizer
@@ -33,6 +35,36 @@ class Request:
     seed: int
     unconditional: np.ndarray | None = None
     """With guidance: the negative prompt, or the prompt's last token."""
+    receive_cache: Callable[[Pool], None] | None = None
+    """Gets the prompt's and the reply's pages as it ends, from the layer where masks join."""
+
+    @property
+    def contexts(self) -> list[np.ndarray]:
+        return [self.prompt] if self.unconditional is None else [self.prompt, self.unconditional]
+
+    def settings(self, model: Model, limit: int, plan: Plan) -> Settings:
+        options = self.options
+        bound = DEFAULT_ENTROPY_BOUND if options.entropy_bound is None else options.entropy_bound
+        return Settings.create(
+            1,
+            max_new_tokens=limit,
+            temperature=options.temperature,
+            top_k=min(options.top_k or 0, model.params.config.vocab_size),
+            top_p=options.top_p or 1.0,
+            seed=self.seed,
+            rejection=options.verify == "rejection" and plan.layout != "tree",
+            ar_mix=options.ar_mix,
+            logprobs=options.logprobs is not None,
+            entropy_bound=min(bound, 1e30),
+            max_passes=min(options.max_passes or NO_LIMIT, NO_LIMIT),
+        )
+
+
+def one_request(model: Model, prompt: Any, options: DecodeOptions) -> Request:
+    seed = secrets.randbits(32) if options.seed is None else options.seed
+    if isinstance(seed, list) and len(seed) != 1:
+        raise UsageError(f"seed has {len(seed)} values for 1 prompt")
+    return make_request(model, prompt, options, seed[0] if isinstance(seed, list) else seed)
 
 
 def make_requests(model: Model, prompts: Any, options: DecodeOptions) -> list[Request]:

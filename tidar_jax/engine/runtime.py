@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import functools
+import logging
 import math
 import os
 import platform
@@ -15,7 +17,14 @@ import jax.numpy as jnp
 from tidar_jax import files
 from tidar_jax.errors import UsageError
 
+log = logging.getLogger(__name__)
 HOST_CACHE_BYTES = 2 << 30
+GPU_FILES = (Path("/dev/nvidiactl"), Path("/usr/lib/wsl/lib/libcuda.so"))
+"""NVIDIA's driver makes the first on Linux, and the second under WSL."""
+GPU_UNUSED = (
+    "this machine has a GPU, and JAX runs on the CPU. Install the extra `cuda`, "
+    "or `cuda12` if the driver is older than 580. To stay on the CPU, set JAX_PLATFORMS=cpu"
+)
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from malloc.h
 
 
@@ -23,7 +32,21 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def gpu_unused() -> bool:
+    """JAX falls back to the CPU if it lacks CUDA, or if the driver is too old for its CUDA."""
+    chosen = jax.config.jax_platforms == "cpu"  # type: ignore[attr-defined]
+    chosen |= os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return on_cpu() and not chosen and any(path.exists() for path in GPU_FILES)
+
+
+@functools.cache
+def _say_if_gpu_unused() -> None:
+    if gpu_unused():
+        log.warning("WARNING: %s", GPU_UNUSED)
+
+
 def compute_dtype(requested: Any) -> Any:
+    _say_if_gpu_unused()
     if requested is None:
         return jnp.float32 if on_cpu() else jnp.bfloat16
     for dtype in (jnp.float32, jnp.bfloat16):
@@ -33,11 +56,11 @@ def compute_dtype(requested: Any) -> Any:
 
 
 def cache_budget() -> int:
-    """Bytes that one batch's KV cache may take. Growing it briefly needs half as much again."""
+    """Bytes that a pool of pages may take on each device: half of what is free there."""
     stats = jax.local_devices()[0].memory_stats()
     if not stats or "bytes_limit" not in stats:
         return HOST_CACHE_BYTES
-    return (stats["bytes_limit"] - stats["bytes_in_use"]) // 3
+    return (stats["bytes_limit"] - stats["bytes_in_use"]) // 2
 
 
 def check_fits(needed: int, what: str, advice: str) -> None:
@@ -82,3 +105,5 @@ def keep_compilations() -> None:
         if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
             seconds = 0.05 if writable else math.inf
             jax.config.update("jax_persistent_cache_min_compile_time_secs", seconds)
+        if not writable:  # XLA's own cache, of a GPU's tuning, is fatal if it cannot be written
+            jax.config.update("jax_persistent_cache_enable_xla_caches", "none")

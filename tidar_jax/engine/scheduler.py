@@ -1,113 +1,194 @@
-"""The one engine under `decode`, `stream`, batch files and HTTP: prefill, insert, advance."""
+"""Decides what each step holds: which requests have rows and pages, and whose tokens go next.
 
-import math
+Requests are admitted in order, with pages for their prompts alone. They take more as they grow.
+When none is left, the youngest gives its own up, and is computed again later.
+"""
+
+import itertools
 from collections import Counter, OrderedDict
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Sequence
 
-from tidar_jax.decoding.loop import HISTORY
-from tidar_jax.decoding.prefill import chunk_len
-from tidar_jax.engine import shapes
-from tidar_jax.engine.batch import Batch
-from tidar_jax.engine.job import Job
-from tidar_jax.engine.model import Model
-from tidar_jax.engine.planning import Choice
-from tidar_jax.engine.reply import Chunk
-from tidar_jax.engine.requests import Request
+from tidar_jax.engine.job import Job, PromptChunk, Step, Text, Turn
+from tidar_jax.engine.pages import FIRST, Pages
+from tidar_jax.kernels.paged import PAGE_SIZE
+from tidar_jax.model.cache import pages_for
 
-# Stop strings are found on the host. Tokens decoded past one are thrown away.
-STEPS_BETWEEN_STOP_CHECKS = 8
-CHUNKS_BETWEEN_LIVE_STEPS, CHUNKS_BETWEEN_INTERRUPT_CHECKS = 2, 16
+MOST_PROMPTS = 8
+"""In one step."""
+PROMPTS_SHARE = 4
+"""While prompts wait, decoding leaves them one part in this many of the budget."""
+
+
+class PoolTooSmallError(Exception):
+    """One request needs more than the whole pool."""
 
 
 class Scheduler:
-    """Admits requests in order, as rows and memory allow. Batches take turns."""
-
-    def __init__(self, model: Model, *, live: bool = False, max_rows: int | None = None) -> None:
-        """If someone is watching (`live`), each turn is one step and a little prefill. Otherwise
-        the rows are filled first, which is the faster in all."""
-        self.model, self.live, self.max_rows = model, live, max_rows or shapes.most_rows()
-        self.slots = shapes.slots_in_budget(model.params)
-        self.waiting: OrderedDict[Hashable, Request] = OrderedDict()
-        self.next: Job | None = None
-        """The head of the queue: in its prefill, or waiting for room."""
-        self.batches: dict[Choice, Batch] = {}
-        self.tokens: Counter[str] = Counter()
-        """Of prompts: those `prefilled`, and those `reused`."""
-
-    @property
-    def queued(self) -> int:
-        return len(self.waiting) + bool(self.next)
+    def __init__(self, pages: Pages, max_rows: int, budget: int) -> None:
+        self.pages, self.max_rows, self.budget = pages, max_rows, budget
+        self.waiting: OrderedDict[Job, None] = OrderedDict()
+        self.running: dict[Job, None] = {}
+        """The oldest first."""
+        self.counts: Counter[str] = Counter()
+        """Prompt tokens `prefilled` and `reused`, and requests `preempted`."""
+        self.prompts_first = False
+        """No row decodes while a prompt is read. A benchmark can then time the two apart."""
+        self._free_rows = list(reversed(range(max(max_rows, 2))))  # a guided request is two
+        self._steps = itertools.count(1)
 
     @property
     def rows_in_use(self) -> int:
-        return sum(batch.rows_in_use for batch in self.batches.values())
+        return max(self.max_rows, 2) - len(self._free_rows)
 
-    @property
-    def busy(self) -> bool:
-        return bool(self.queued or self.batches)
+    def add(self, job: Job) -> None:
+        self.waiting[job] = None
 
-    def submit(self, key: Hashable, request: Request) -> None:
-        self.waiting[key] = request
+    def remove(self, job: Job) -> None:
+        """Wherever it is. One that has gone already is no error."""
+        self.waiting.pop(job, None)
+        if job in self.running:
+            self._release(job)
 
-    def cancel(self, key: Hashable) -> None:
-        """Forgets a request, wherever it is. One that has ended is no error."""
-        self.waiting.pop(key, None)
-        if self.next and self.next.key == key:
-            self.next = None
-        for batch in self.batches.values():
-            if key in batch.jobs:
-                batch.remove(key)
-        self._drop_empty()
+    def schedule(self, may_preempt: bool = True) -> Step | None:
+        """None if someone must be preempted, and may not be: first `record` the steps under way."""
+        step = Step(budget=self.budget)
+        if not self._grow(step, may_preempt):
+            return None
+        while self.waiting and not step.preempted and self._admit(job := next(iter(self.waiting))):
+            step.admitted.append(job)
+        reading = [job for job in self.running if not job.prefilled]
+        reserved = self.budget // PROMPTS_SHARE * bool(reading)
+        ready = sorted((job for job in self.running if job.prefilled), key=lambda j: j.last_step)
+        if not (reading and self.prompts_first):
+            self._take_turns(step, ready, reserved)
+        self._read_prompts(step, reading, max(step.spare, reserved))
+        if not self.prompts_first:
+            self._take_turns(step, [job for job in reading if job.prefilled], 0)
+        return step
 
-    def clear(self) -> None:
-        self.waiting, self.next, self.batches = OrderedDict(), None, {}
+    def launched(self, step: Step) -> None:
+        """Once the planner has settled each turn's tokens."""
+        number = next(self._steps)
+        for turn in step.turns:
+            job, policy = turn.job, turn.job.policy
+            job.last_step, job.in_flight = number, job.in_flight + turn.count
+            job.can_draft = not policy.plan.diffusion and (turn.drafting or not policy.masks)
 
-    def advance(self) -> list[tuple[Any, Chunk]]:
-        """Takes a turn, and returns what the replies gained, by key. Call it while `busy`."""
-        more_fit = self._admit()
-        if more_fit and not self.live:
-            return []
-        chunks = []
-        for batch in self.batches.values():
-            has_stops = any(job.options.stop for job in batch.jobs.values())
-            steps = 1 if self.live else STEPS_BETWEEN_STOP_CHECKS if has_stops else HISTORY
-            chunks += batch.advance(steps, refilling=bool(self.queued))
-        self._drop_empty()
-        return chunks
+    def record(self, turn: Turn, tokens: list[int], cached: Sequence[int]) -> None:
+        """What a step added to a running job's reply, and each of its rows' new length."""
+        job = turn.job
+        job.in_flight, job.reply_len = job.in_flight - turn.count, job.reply_len + len(tokens)
+        for text, length in zip(job.texts, cached, strict=True):
+            text.tokens += tokens
+            self._commit(job, text, length)
 
-    def _admit(self) -> bool:
-        """Prefills and inserts for a while. Returns whether there is room to go on."""
-        chunks = CHUNKS_BETWEEN_LIVE_STEPS if self.live else CHUNKS_BETWEEN_INTERRUPT_CHECKS
-        while self.queued:
-            job = self.next = self.next or Job(self.model, *self.waiting.popitem(last=False))
-            if not (job.caches or self._fits(job)):
-                return False
-            if not chunks:
-                return True
-            read, reused = job.prefill(chunks)
-            chunks = max(chunks - math.ceil(read / chunk_len(self.model.params)), 0)
-            self.tokens.update(prefilled=read, reused=reused)
-            if job.prefilled:
-                new = Batch(self.model, job.choice, self.slots)
-                self.batches.setdefault(job.choice, new).add(job)
-                self.next = None
-        return False
+    def _pages_needed(self, job: Job, text: Text) -> int:
+        """For the most that its next step can write."""
+        unseen = min(job.in_flight, job.limit - job.reply_len)
+        return pages_for(len(text.tokens) + unseen + job.policy.plan.draft_len)
 
-    def _fits(self, job: Job) -> bool:
-        """Whether the caches would stay in the budget if every reply ran to its limit."""
-        if not self.batches:
-            return True
-        if self.rows_in_use + len(job.contexts) > self.max_rows:
+    def _grow(self, step: Step, may_preempt: bool) -> bool:
+        for job in list(self.running):
+            for text in job.texts:
+                while job in self.running and len(text.pages) < self._pages_needed(job, text):
+                    if self.pages.available:
+                        text.pages.append(self.pages.take())
+                    elif may_preempt:
+                        self._preempt(next(reversed(self.running)), step)
+                    else:
+                        return False
+        return True
+
+    def _preempt(self, job: Job, step: Step) -> None:
+        step.preempted.append((job, [text.row for text in job.texts]))
+        self.counts["preempted"] += 1
+        self._release(job)
+        self.waiting[job] = None
+        self.waiting.move_to_end(job, last=False)
+
+    def _admit(self, job: Job) -> bool:
+        if self.running and self.rows_in_use + len(job.texts) > self.max_rows:
             return False
-        own = self.batches.get(job.choice)
-        others = [batch for batch in self.batches.values() if batch is not own]
-        needed = sum(max(b.state.tokens.size, _slots([*b.jobs.values()])) for b in others)
-        return needed + _slots([job, *(own.jobs.values() if own else ())]) <= self.slots
+        for text in job.texts if job.shares_pages else ():
+            text.pages, text.name = self.pages.share(text.tokens[:-1])
+            text.published, text.cached = len(text.pages), len(text.pages) * PAGE_SIZE
+        missing = [self._pages_needed(job, text) - len(text.pages) for text in job.texts]
+        # Each running row keeps room to grow, or the newcomer would soon be preempted.
+        if sum(missing) + self.rows_in_use > self.pages.available or self._soon_shared(job):
+            self._drop_pages(job)
+            if not self.running:
+                raise PoolTooSmallError
+            return False
+        for text, count in zip(job.texts, missing, strict=True):
+            text.row = self._free_rows.pop()
+            text.pages += [self.pages.take() for _ in range(count)]
+        if job.cached_tokens is None:
+            job.cached_tokens = job.texts[0].cached
+            self.counts["reused"] += sum(text.cached for text in job.texts)
+        del self.waiting[job]
+        self.running[job], job.prefilled = None, not any(text.unread for text in job.texts)
+        return True
 
-    def _drop_empty(self) -> None:
-        self.batches = {choice: b for choice, b in self.batches.items() if b.jobs}
+    def _soon_shared(self, job: Job) -> bool:
+        """Whether a prompt that is being read will publish the next page that this job needs."""
+        others = [t for j in self.running if j.shares_pages and not j.prefilled for t in j.texts]
+        return job.shares_pages and any(
+            other.cached
+            < (end := text.cached + PAGE_SIZE)
+            < min(len(text.tokens), len(other.tokens))
+            and other.tokens[:end] == text.tokens[:end]
+            for text, other in itertools.product(job.texts, others)
+        )
 
+    def _take_turns(self, step: Step, jobs: list[Job], reserved: int) -> None:
+        """Each gets the fewest tokens that it can take. Those left out go first next time."""
+        left, rows = step.spare - reserved, self.rows_in_use
+        kinds = {turn.job.policy.plan: turn.job.policy.masks for turn in step.turns}
+        for job in jobs:
+            plan, masks, must_draft_up_to, fixed = job.policy
+            turn = Turn(job, drafting=rows <= must_draft_up_to)
+            if plan.diffusion or turn.has_drafts:
+                turn.count = plan.draft_len if fixed else 2
+            # A pass has one kind of block, and diffusion shares it with no other decoding.
+            clashes = plan not in kinds and any(
+                plan.diffusion or other.diffusion or (masks and kinds[other]) for other in kinds
+            )
+            if not clashes and (turn.tokens <= left or not (step.turns or step.chunks)):
+                step.turns.append(turn)
+                left, kinds[plan] = left - turn.tokens, masks
 
-def _slots(jobs: list[Job]) -> int:
-    return shapes.bucket(sum(len(job.contexts) for job in jobs)) * max(job.reserved for job in jobs)
+    def _read_prompts(self, step: Step, jobs: list[Job], budget: int) -> None:
+        """The oldest is sure of half. The rest goes to the shortest, which need not wait for it."""
+        texts = [(job, text) for job in jobs for text in job.texts if text.unread > 0]
+        sizes = {text: min(text.unread, -(-budget // 2)) for _, text in texts[:1]}
+        for _, text in sorted(texts, key=lambda pair: pair[1].unread):
+            if (left := budget - sum(sizes.values())) and len(sizes) < MOST_PROMPTS + (
+                text in sizes
+            ):
+                sizes[text] = min(text.unread, sizes.get(text, 0) + left)
+        for job, text in texts:
+            if size := sizes.get(text):
+                step.chunks.append(PromptChunk(text, text.cached, size))
+                self.counts["prefilled"] += size
+                self._commit(job, text, text.cached + size)  # the device runs steps in order
+        for job in jobs:
+            job.prefilled = not any(text.unread for text in job.texts)
+
+    def _commit(self, job: Job, text: Text, cached: int) -> None:
+        """Only pages that are full of committed tokens are published, so none holds a draft."""
+        text.cached = cached
+        while job.shares_pages and (start := text.published * PAGE_SIZE) + PAGE_SIZE <= cached:
+            tokens = text.tokens[start : start + PAGE_SIZE]
+            text.name = self.pages.publish(text.pages[text.published], text.name, tokens)
+            text.published += 1
+
+    def _release(self, job: Job) -> None:
+        del self.running[job]
+        self._free_rows += [text.row for text in job.texts]
+        self._drop_pages(job)
+        job.prefilled = False
+
+    def _drop_pages(self, job: Job) -> None:
+        for text in job.texts:
+            self.pages.release(text.pages)
+            text.pages, text.cached, text.published, text.name = [], 0, 0, FIRST

@@ -1,21 +1,24 @@
 """Masked grouped-query attention: the plain version, and its fast twin for a GPU."""
 
 import functools
+from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from tidar_jax.kernels.checking import Check, compare, random_arrays
 from tidar_jax.kernels.matmul import precision_for
 
 Queries = Float[Array, "batch tokens heads head_dim"]
-Keys = Float[Array, "batch slots kv_heads head_dim"]
-Visible = Bool[Array, "batch tokens slots"]
+Keys = Float[Array, "batch keys kv_heads head_dim"]
+Visible = Bool[Array, "batch tokens keys"]
 
 
 def attend(queries: Queries, keys: Keys, values: Keys, visible: Visible) -> Queries:
-    """Runs the fastest version that fits. Every token must see at least one slot."""
-    if _cudnn_fits(queries, keys):
+    """Runs the fastest version that fits. Every token must see at least one key."""
+    if _cudnn_fits(queries, keys) and check().or_notice():
         return fused_attention(queries, keys, values, visible)
     return plain_attention(queries, keys, values, visible)
 
@@ -41,17 +44,50 @@ def fused_attention(queries: Queries, keys: Keys, values: Keys, visible: Visible
     """cuDNN's flash attention, which never stores the scores."""
     tokens = queries.shape[1]
     even = jnp.minimum(jnp.arange(tokens + tokens % 2), tokens - 1)  # see _cudnn_fits
-    return jax.nn.dot_product_attention(
-        queries[:, even], keys, values, mask=visible[:, None, even], implementation="cudnn"
-    )[:, :tokens]
+
+    def fused(queries: Array, keys: Array, values: Array, mask: Array) -> Array:
+        return jax.nn.dot_product_attention(
+            queries, keys, values, mask=mask, implementation="cudnn"
+        )
+
+    if not jax.sharding.get_abstract_mesh().empty:
+        # Left to cuDNN's own partitioner, the program would miss the compilation cache.
+        heads = nn.logical_to_mesh_axes(("batch", None, "heads", None))
+        specs = (heads, heads, heads, nn.logical_to_mesh_axes(("batch",)))
+        fused = jax.shard_map(fused, in_specs=specs, out_specs=heads, check_vma=False)
+    return fused(queries[:, even], keys, values, visible[:, None, even])[:, :tokens]
+
+
+def has_cudnn() -> bool:
+    # Only NVIDIA cards give their capability as "major.minor"; flash attention starts at 8.0.
+    major, dot, _ = str(getattr(jax.local_devices()[0], "compute_capability", "")).partition(".")
+    return bool(dot and int(major) >= 8)
+
+
+@functools.cache
+def check() -> Check:
+    """With a boolean mask, which cuDNN takes as a bias, and with the gradient."""
+    *arrays, noise = random_arrays(jnp.bfloat16, (2, 63, 4, 64), *[(2, 64, 2, 64)] * 2, (2, 63, 64))
+    visible = noise > 0
+    visible[..., 0] = True
+    both = functools.partial(with_gradients, (fused_attention, plain_attention), arrays, visible)
+    return compare("cuDNN's attention", both, 0.05)
+
+
+def with_gradients(versions: Any, arrays: Any, mask: Any) -> Any:
+    """For a check: each version's result, and its gradients."""
+
+    def run(version: Any, arrays: Any, mask: Any) -> Any:
+        result, backward = jax.vjp(lambda *inputs: version(*inputs, mask), *arrays)
+        return result, backward(arrays[0])
+
+    return [jax.jit(functools.partial(run, version))(arrays, mask) for version in versions]
 
 
 def _cudnn_fits(queries: Queries, keys: Keys) -> bool:
     head_dim = queries.shape[-1]
-    # Only NVIDIA cards give their capability as "major.minor"; flash attention starts at 8.0.
-    major, dot, _ = str(getattr(jax.local_devices()[0], "compute_capability", "")).partition(".")
     return (
-        bool(dot and int(major) >= 8)
+        has_cudnn()
         and queries.dtype == jnp.bfloat16
         and head_dim % 8 == 0
         and head_dim <= 128

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from tidar_jax.kernels import native
 from tidar_jax.kernels.packing import kernel_arguments
+from tidar_jax.kernels.paged import Pages
 
 LANES = 8
 """A head's width must be a multiple of this."""
@@ -23,36 +24,43 @@ WEIGHTS = (
     ),
 )
 States = Float[Array, "batch tokens width"]
-Cached = Float[Array, "batch slots kv_heads head_dim"]
 
 
 def cpu_layer(
     x: States,
-    keys: Cached,
-    values: Cached,
+    keys: Pages,
+    values: Pages,
     rotation: Float[Array, "2 batch tokens 1 half_head_dim"],
-    visible: Bool[Array, "batch tokens slots"],
-    length: Int[Array, " batch"],
+    segment: Int[Array, "batch tokens"],
+    index: Int[Array, "batch tokens"],
+    sees: Bool[Array, "segments size size"],
+    tables: Int[Array, "segments table_len"],
+    length: Int[Array, " segments"],
     weights: Mapping[str, Any],
+    *,
+    layer: int,
     clean_len: int,
     eps: float,
-) -> tuple[States, Cached, Cached]:
-    """Writes the tokens' keys and values from each row's `length` on, in place.
+) -> tuple[States, Pages, Pages]:
+    """Writes the clean tokens' keys and values from each segment's `length` on, in place.
 
-    The cache is float32 or float16.
+    Each token of `x` is the `index`-th of its `segment`. One of segment -1 is padding, and is left
+    as it is. The pages hold float32, or the bits of float16.
     """
-    if visible.shape != (*x.shape[:2], keys.shape[1]) or len(keys) != len(x):
-        raise ValueError(f"{x.shape} cannot attend to {keys.shape} through {visible.shape}")
+    if not (len(sees) == len(tables) == len(length) and x.shape[:2] == segment.shape):
+        raise ValueError(f"{x.shape} cannot attend to {tables.shape} through {sees.shape}")
     arrays, formats = kernel_arguments([weights.get(name) for name in WEIGHTS])
     sizes = {
-        "heads": weights["query"].shape[0] // keys.shape[3],
+        "layer": layer,
+        "heads": weights["query"].shape[0] // (2 * rotation.shape[-1]),
         "mlp_width": weights["gate"].shape[0],
         "rank": weights["query_adapter"].shape[1] if "query_adapter" in weights else 0,
         "clean_len": clean_len,
     }
+    segment, index, tables, length = (a.astype(jnp.int32) for a in (segment, index, tables, length))
     updated = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in (x, keys, values)]
     x, keys, values = native.kernel("layer", updated, input_output_aliases={0: 0, 1: 1, 2: 2})(
-        *(x, keys, values, rotation, visible, length.astype(jnp.int32)),
+        *(x, keys, values, rotation, segment, index, sees, tables, length),
         *arrays,
         formats=formats,
         eps=np.float32(eps),

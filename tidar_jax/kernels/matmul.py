@@ -1,33 +1,42 @@
 """Products with weight matrices: plain ones run on XLA, packed ones on the CPU kernel."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from tidar_jax.kernels import native
-from tidar_jax.kernels.packing import Packed, kernel_arguments
+from tidar_jax.kernels.checking import Check, compare, random_arrays
+from tidar_jax.kernels.packing import Packed, kernel_arguments, pack
 from tidar_jax.kernels.quantized import Quantized
 
 Matrix = Float[Array, "_ _"] | Quantized | Packed
 
 
 def project(
-    x: Float[Array, "*batch inputs"], matrices: Sequence[Matrix], dtype: Any = None
+    x: Float[Array, "*batch inputs"],
+    matrices: Sequence[Matrix],
+    dtype: Any = None,
+    count: Int[Array, ""] | None = None,
 ) -> list[Float[Array, "*batch _"]]:
     """Returns `x @ matrix.T` for each matrix, in `dtype` or else the type of `x`.
 
     For a quantised matrix, the kernel first rounds `x` to 8 bits, by token and group of 32. XLA
     does not: its sums vary with the step's shape, and rounding would magnify that.
+
+    With a `count`, only that many of the first rows are wanted. The rest may hold anything.
     """
     if any(matrix.shape[1] != x.shape[-1] for matrix in matrices):
         raise ValueError(f"cannot project {x.shape} with {[matrix.shape for matrix in matrices]}")
     if packed := [matrix for matrix in matrices if isinstance(matrix, Packed)]:
         shapes = [jax.ShapeDtypeStruct((*x.shape[:-1], m.shape[0]), jnp.float32) for m in packed]
         arrays, formats = kernel_arguments(packed)
-        return list(native.kernel("project", shapes)(x, *arrays, formats=formats))
+        wanted = np.int32(x.size // x.shape[-1]) if count is None else count.astype(jnp.int32)
+        return list(native.kernel("project", shapes)(x, wanted, *arrays, formats=formats))
     if x.size == x.shape[-1] and x.dtype == jnp.bfloat16 and jax.default_backend() == "cpu":
         # XLA takes ten times longer over one such row than over two, which would flatter TiDAR.
         return [y[0] for y in project(jnp.stack([x, jnp.zeros_like(x)]), matrices, dtype)]
@@ -64,3 +73,14 @@ def take_rows(matrix: Matrix, rows: Int[Array, "*batch"]) -> Float[Array, "*batc
 def precision_for(dtype: Any) -> jax.lax.Precision | None:
     """float32 is the exact mode, and accelerators would otherwise multiply it in fewer bits."""
     return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
+
+
+@functools.cache
+def check(instructions: str) -> Check:
+    """One product. It fails, for example, if this JAX refuses the kernels' version of its FFI."""
+    x, matrix = random_arrays(np.float32, (3, 64), (40, 64))
+
+    def both() -> tuple[Any, Any]:
+        return jax.jit(lambda *inputs: project(*inputs)[0])(x, [pack(matrix)]), x @ matrix.T
+
+    return compare(f"the CPU kernels' product ({instructions})", both, 1e-5)

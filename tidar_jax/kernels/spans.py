@@ -14,6 +14,7 @@ every second clean token, that is a quarter of the scores:
     M   x x x .  . . x x
 """
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -25,7 +26,8 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Int
 
-from tidar_jax.kernels.attention import Keys, Queries, attend
+from tidar_jax.kernels.attention import Keys, Queries, attend, with_gradients
+from tidar_jax.kernels.checking import Check, compare, random_arrays
 
 MOST_BANDS = 4
 SPLASH_TILE, TPU_LANES = 512, 128
@@ -57,7 +59,7 @@ class Spans(struct.PyTreeNode):
 
 def attend_spans(queries: Queries, keys: Keys, values: Keys, spans: Spans) -> Queries:
     has_masks = queries.shape[1] > spans.clean_len
-    if jax.default_backend() == "tpu" and (spans.stride or not has_masks):
+    if jax.default_backend() == "tpu" and (spans.stride or not has_masks) and check().or_notice():
         return splash_attention(queries, keys, values, spans)
     return banded_attention(queries, keys, values, spans)
 
@@ -126,6 +128,20 @@ def splash_attention(
     return run(pad(queries * head_dim**-0.5), pad(keys), pad(values), pad(spans.first, -1))[
         :, :size
     ]
+
+
+@functools.cache
+def check(interpret: bool = False) -> Check:
+    """On two documents with a block after every fourth token, and with the gradient."""
+    arrays = random_arrays(jnp.bfloat16, (1, 256, 2, 128), *[(1, 256, 1, 128)] * 2)
+    last: Any = np.hstack([np.arange(128), np.arange(128) // 4 * 4]).astype(np.int32)[None]
+
+    def on_spans(version: Any, queries: Array, keys: Array, values: Array, last: Array) -> Array:
+        return version(queries, keys, values, Spans(last // 64 * 64, last, 128, 4, 4))
+
+    versions = (functools.partial(splash_attention, interpret=interpret), banded_attention)
+    versions = [functools.partial(on_spans, version) for version in versions]  # type: ignore[assignment]
+    return compare("splash attention", lambda: with_gradients(versions, arrays, last), 0.05)
 
 
 def _grid_mask(size: int, spans: Spans) -> np.ndarray:

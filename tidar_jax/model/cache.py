@@ -1,12 +1,12 @@
-"""The KV cache: a fixed shape, and one length a row.
+"""The KV cache: one pool of pages, and for each row a page table and a length.
 
-Slot i holds position i, and is valid if i < length. A pass writes all of its tokens from the
-row's length on, and `commit` keeps the first few by advancing the length:
+Position i is in entry `i // PAGE_SIZE` of its row's table, and is valid if i < length. A pass
+writes its clean tokens from the row's length on, and `commit` keeps the first few:
 
-    slot       0 1 2 3 4 5 6 7 8 9
-    before     t t t . . . . . . .     length 3
-    written    t t t a d d M M M M     an anchor, two drafts and the masks
-    commit 2   t t t a d . . . . .     length 5; the rest is scratch for the next pass
+    table      page 7    page 2    page 5
+    before     t t t t   t . . .   . . . .     length 5
+    written    t t t t   t a d d   d . . .     an anchor and three drafts
+    commit 2   t t t t   t a d .   . . . .     length 7; the rest is scratch for the next pass
 """
 
 from typing import Any
@@ -14,75 +14,75 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
+from tidar_jax.kernels.paged import PAGE_SIZE, Pages
 from tidar_jax.model.arrays import AnyArray
-from tidar_jax.model.config import BackboneConfig
-from tidar_jax.model.layout import Layout
+from tidar_jax.model.layout import Layout, first_true
+
+NO_PAGE = 2**26
+"""Past the end of any pool, so that a write to it is dropped."""
+Address = tuple[Array, Array]
+"""Pages, and offsets within them."""
 
 
-class LayerCache(struct.PyTreeNode):
-    keys: Float[Array, "batch slots kv_heads head_dim"]
-    values: Float[Array, "batch slots kv_heads head_dim"]
+class Pool(struct.PyTreeNode):
+    """Each array is `[layers, pages, PAGE_SIZE, width]`. Invalid positions may hold anything."""
 
-    def write(self, new: "LayerCache", start: Int[Array, " batch"]) -> "LayerCache":
-        # A scatter drops what falls off the end. dynamic_update_slice would slide the whole write
-        # back over valid slots.
-        rows = jnp.arange(len(start))[:, None]
-        slots = start[:, None] + jnp.arange(new.keys.shape[1])
-        return jax.tree.map(
-            lambda old, part: old.at[rows, slots].set(
-                part.astype(old.dtype), mode="drop", unique_indices=True, indices_are_sorted=True
-            ),
-            self,
-            new,
-        )
+    keys: Any
+    values: Any
+    states: Any = None
+    """For teaching a drafter, as two more layers: each token's entry state and its final state."""
 
 
 class Cache(struct.PyTreeNode):
-    layers: tuple[LayerCache | None, ...]
-    """None for a layer that the pass skips."""
+    pool: Pool
+    tables: Int[AnyArray, "batch table_len"]
     length: Int[AnyArray, " batch"]
 
-    @classmethod
-    def empty(
-        cls, config: BackboneConfig, batch: int, capacity: int, dtype: Any, where: Any = None
+    def address(self, row: Array, index: Array, wanted: Array) -> Address:
+        """Of the token that is `index` places past its row's length. NO_PAGE unless `wanted`."""
+        entry, offset = jnp.divmod(jnp.asarray(self.length)[row] + index, PAGE_SIZE)
+        page = jnp.asarray(self.tables).at[row, entry].get(mode="fill", fill_value=NO_PAGE)
+        return jnp.where(wanted, page, NO_PAGE), offset
+
+    def with_branch(
+        self, path: Int[Array, "rows tokens"], count: Int[Array, " rows"], most: int
     ) -> "Cache":
-        def zeros() -> Array:
-            shape = (batch, capacity, config.kv_heads, config.head_dim)
-            return jnp.zeros(shape, dtype, device=where)
+        """Moves the first `count` tokens of each `path` to the front of the pass just written. That
+        makes a tree's accepted branch a chain. At most `most` tokens move in all."""
+        index = jnp.arange(path.shape[1])
+        moves = (path != index) & (index < count[:, None])
+        row, index, wanted = first_true(moves, most)
+        source, target = (self.address(row, at, wanted) for at in (path[row, index], index))
 
-        layers = tuple(LayerCache(zeros(), zeros()) for _ in range(config.layers))
-        return cls(layers, jnp.zeros(batch, jnp.int32))
+        def move(pages: Array) -> Array:
+            moved = pages.at[:, source[0], source[1]].get(mode="clip")
+            return pages.at[:, target[0], target[1]].set(moved, mode="drop")
 
-    @property
-    def capacity(self) -> int:
-        return jax.tree.leaves(self.layers)[0].shape[1]
+        return self.replace(pool=jax.tree.map(move, self.pool))
 
-    def visible(self, layout: Layout) -> Bool[Array, "batch tokens slots"]:
-        """The slot mask: which slots each token attends to, once the pass is written."""
-        slot = jnp.arange(self.capacity)
-        index_in_pass = slot - self.length[:, None, None]
-        in_pass = jnp.take_along_axis(
-            layout.sees, index_in_pass, axis=2, mode="fill", fill_value=False
-        )
-        return jnp.where(index_in_pass < 0, slot < layout.sees_cached[..., None], in_pass)
-
-    def straightened(self, path: Int[Array, "batch tokens"]) -> "Cache":
-        """Moves these tokens of the pass just written to its front: a tree's accepted branch."""
-        layers = tuple(_moved(layer, self.length, path) for layer in self.layers)
-        return self.replace(layers=layers)
-
-    def commit(self, layout: Layout, count: Int[Array, " batch"] | None = None) -> "Cache":
-        """Keeps the first `count` cacheable tokens of the pass just written, or all of them."""
-        cacheable = layout.cacheable.sum(-1)
-        kept = cacheable if count is None else jnp.minimum(count, cacheable)
-        return self.replace(length=self.length + kept)
+    def commit(self, layout: Layout) -> "Cache":
+        """Keeps the cacheable tokens of the pass just written."""
+        return self.replace(length=self.length + layout.cacheable.sum(-1))
 
 
-@jax.jit  # so that it is traced once, and not for each layer
-def _moved(layer: LayerCache, start: Array, path: Array) -> LayerCache:
-    rows, slots = jnp.arange(len(start))[:, None], start[:, None] + path[:, 1:]
-    return layer.write(
-        jax.tree.map(lambda half: half.at[rows, slots].get(mode="clip"), layer), start + 1
-    )
+class StoredStates(struct.PyTreeNode):
+    """What a drafter trains against: a frozen backbone's keys and values, from the entry layer on.
+    No pass adds to them, and unlike a pool they let a gradient through."""
+
+    keys_values: Float[Array, "batch layers 2 tokens kv_heads head_dim"]
+
+
+def write(pages: Pages, layer: Any, at: Address, new: Float[Array, "*tokens width"]) -> Pages:
+    return pages.at[layer, at[0], at[1]].set(new.view(pages.dtype), mode="drop")
+
+
+def storage_dtype(dtype: Any) -> Any:
+    """XLA on a CPU would widen a whole array of 16-bit floats to touch one page of it."""
+    narrow = jax.default_backend() == "cpu" and jnp.dtype(dtype).itemsize == 2
+    return jnp.uint16 if narrow else dtype
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)

@@ -1,19 +1,18 @@
 """One decoder layer: attention and a gated MLP, with optional adapters on the drafting side."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float
 
-from tidar_jax.kernels.attention import attend
 from tidar_jax.kernels.layer import cpu_layer
 from tidar_jax.kernels.matmul import project
-from tidar_jax.kernels.spans import Spans, attend_spans
 from tidar_jax.model import rope
-from tidar_jax.model.cache import LayerCache
+from tidar_jax.model.attention import Attention, OverPages
+from tidar_jax.model.cache import Pool
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.weights import Weights, declare, rms_norm, small_normal
 
@@ -55,12 +54,12 @@ class Layer(nn.Module):
         self,
         x: Hidden,
         rotation: rope.Rotation,
-        visible: Bool[Array, "batch tokens slots"] | Spans,
-        cache: LayerCache | None,
-        cache_length: Int[Array, " batch"] | None,
+        attention: Attention,
+        pool: Pool | None,
+        index: Any,
         adapters: Weights | None,
         clean_len: int,
-    ) -> tuple[Hidden, LayerCache]:
+    ) -> tuple[Hidden, Pool | None]:
         config = self.config
         linear = functools.partial(self._linear, adapters=adapters, clean_len=clean_len)
 
@@ -71,22 +70,12 @@ class Layer(nn.Module):
         if config.query_key_norm:
             queries, keys = self._norm("query_norm", queries), self._norm("key_norm", keys)
         queries, keys = rope.rotate(queries, rotation), rope.rotate(keys, rotation)
-        seen = LayerCache(keys, values)
-        if cache is not None and cache_length is not None:
-            seen = cache.write(seen, cache_length)
-        queries, keys, values = (  # cuDNN wants all three sharded alike
-            nn.with_logical_constraint(part.astype(x.dtype), ("batch", None, "heads", None))
-            for part in (queries, seen.keys, seen.values)
-        )
-        if isinstance(visible, Spans):
-            mixed = attend_spans(queries, keys, values, visible)
-        else:
-            mixed = attend(queries, keys, values, visible)
+        mixed, pool = attention(queries, keys, values, pool, index)
         x = x + linear("attention_out", mixed.reshape(*x.shape[:2], -1))[0]
 
         gate, up = linear("mlp_in", self._norm("mlp_norm", x))
         x = x + linear("mlp_out", jax.nn.silu(gate) * up)[0]
-        return nn.with_logical_constraint(x, ("batch", None, None)), seen
+        return nn.with_logical_constraint(x, ("batch", None, None)), pool
 
     @nn.nowrap
     def _norm(self, name: str, x: Array) -> Array:
@@ -127,26 +116,20 @@ class KernelLayer(nn.Module):
         self,
         x: Hidden,
         rotation: rope.Rotation,
-        visible: Bool[Array, "batch tokens slots"],
-        cache: LayerCache | None,
-        cache_length: Int[Array, " batch"] | None,
+        attention: OverPages,
+        pool: Pool,
+        index: int,
         adapters: Weights | None,
         clean_len: int,
-    ) -> tuple[Hidden, LayerCache]:
-        config, weights = self.config, dict(self.variables["params"])
+    ) -> tuple[Hidden, Pool]:
+        layout, cache, weights = attention.layout, attention.cache, dict(self.variables["params"])
         weights |= {f"{name}_adapter": factor for name, factor in (adapters or {}).items()}
-        if cache is None or cache_length is None:
-            empty = jnp.zeros((*x.shape[:2], config.kv_heads, config.head_dim))
-            cache, cache_length = LayerCache(empty, empty), jnp.zeros(len(x), jnp.int32)
         x, keys, values = cpu_layer(
-            x,
-            cache.keys,
-            cache.values,
-            rotation,
-            visible,
-            cache_length,
+            *(x, pool.keys, pool.values, rotation),
+            *(*layout.sources(), layout.sees, jnp.asarray(cache.tables), jnp.asarray(cache.length)),
             weights,
-            clean_len,
-            config.norm_eps,
+            layer=index,
+            clean_len=layout.clean_len,
+            eps=self.config.norm_eps,
         )
-        return x, LayerCache(keys, values)
+        return x, pool.replace(keys=keys, values=values)

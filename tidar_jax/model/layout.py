@@ -2,6 +2,9 @@
 
 A forward pass holds clean tokens and, after them, the drafting side: blocks of masks. One rule
 places every block. It follows a clean token, its origin; it sees what the origin sees, and itself.
+
+In decoding, each line of a layout's batch is a segment: some tokens of one row, such as its drafts
+or a part of its prompt. Segments differ in length, so the layers get their tokens as one list.
 """
 
 import jax
@@ -12,12 +15,24 @@ from jaxtyping import Array, Bool, Int
 from tidar_jax.kernels.spans import Spans
 
 
+class TokenList(struct.PyTreeNode):
+    """A layout's tokens without its padding: the clean ones in order, and then the masks."""
+
+    segment: Int[Array, " entries"]
+    """-1 for an entry that is left over."""
+    index: Int[Array, " entries"]
+    """Within the segment."""
+    entry: Int[Array, "batch tokens"]
+    """The reverse: where in the list each token of the layout is. -1 for padding."""
+    clean_len: int = struct.field(pytree_node=False)
+
+
 class Layout(struct.PyTreeNode):
     position: Int[Array, "batch tokens"]
     sees: Bool[Array, "batch tokens tokens"]
     """`sees[row, i, j]`: token i attends to token j of this pass."""
     sees_cached: Int[Array, "batch tokens"]
-    """A token also attends to this many slots from the start of the cache."""
+    """A token also attends to this many earlier tokens: in a KV cache, all of its row's."""
     cacheable: Bool[Array, "batch tokens"]
     """False for padding and for the drafting side, which later passes must never see."""
 
@@ -25,12 +40,14 @@ class Layout(struct.PyTreeNode):
     masked: Bool[Array, "batch drafting"]
     """Takes the mask embedding in place of its token's."""
     slot: Int[Array, "batch drafting"]
-    """Its place within its block."""
+    """Its place within its block: the one meaning of "slot" in the model's code."""
     origin: Int[Array, "batch drafting"]
     """The index of the clean token that its block follows."""
 
     spans: Spans | None = None
     """For training rows: `sees` in brief. Attention reads this, and `sees` is never computed."""
+    listed: TokenList | None = None
+    """With one, a pass's states are `[1, entries, width]`, and not `[batch, tokens, width]`."""
 
     @property
     def drafting_len(self) -> int:
@@ -39,6 +56,59 @@ class Layout(struct.PyTreeNode):
     @property
     def clean_len(self) -> int:
         return self.position.shape[1] - self.drafting_len
+
+    @property
+    def listed_clean_len(self) -> int:
+        """Where the drafting side begins in a pass's states."""
+        return self.listed.clean_len if self.listed else self.clean_len
+
+    def clean_part(self) -> "Layout":
+        """The pass before the masks have joined it."""
+        size, listed = self.clean_len, self.listed
+        if listed:
+            segment, index = listed.segment[: listed.clean_len], listed.index[: listed.clean_len]
+            listed = TokenList(segment, index, listed.entry[:, :size], listed.clean_len)
+        return Layout(
+            self.position[:, :size],
+            self.sees[:, :size, :size],
+            self.sees_cached[:, :size],
+            self.cacheable[:, :size],
+            self.masked[:, :0],
+            self.slot[:, :0],
+            self.origin[:, :0],
+            self.spans and self.spans.head(size),
+            listed,
+        )
+
+    def sources(self) -> tuple[Array, Array]:
+        """For each of a pass's states: its segment or -1, and its index there."""
+        if self.listed:
+            return self.listed.segment[None], self.listed.index[None]
+        segment, index = jnp.indices(self.position.shape)
+        return segment, index
+
+    def as_listed(self, values: Array) -> Array:
+        """From one for each token of the layout, to one for each of a pass's states."""
+        return values[self.sources()] if self.listed else values
+
+    def by_segment(self, values: Array) -> Array:
+        """The reverse. Padding gets the value of some token."""
+        return values[0, jnp.maximum(self.listed.entry, 0)] if self.listed else values
+
+    def tokens_in_use(self) -> Int[Array, " batch"]:
+        """In each segment, all after these are padding."""
+        batch, size = self.position.shape
+        if not self.listed:
+            return jnp.full(batch, size)
+        return ((self.listed.entry >= 0) * jnp.arange(1, size + 1)).max(1)
+
+    def drafting_side(self) -> tuple[Array, Array, Array]:
+        """`masked`, `slot` and `origin`, for the states of a pass."""
+        if not self.listed:
+            return self.masked, self.slot, self.origin
+        segment, index = (x[:, self.listed.clean_len :] for x in self.sources())
+        at = (segment, index - self.clean_len)
+        return self.masked[at], self.slot[at], self.listed.entry[segment, self.origin[at]]
 
 
 def causal(
@@ -67,11 +137,14 @@ def tree(start: Int[Array, " batch"], parents: Int[Array, "batch drafts"]) -> La
     c   x x x .     2
     d   x . . x     1
     """
-    slot = jnp.arange(parents.shape[1] + 1)
-    sees = (slot == slot[:, None]) | (slot == jnp.pad(parents, ((0, 0), (1, 0)))[..., None])
-    for _ in range(max(len(slot) - 2, 0).bit_length()):  # each round doubles the reach
-        sees = (sees[:, :, :, None] & sees[:, None]).any(2)
-    return causal(start, len(slot)).replace(sees=sees, position=start[:, None] + sees.sum(-1) - 1)
+    index, above = jnp.arange(parents.shape[1] + 1), jnp.pad(parents, ((0, 0), (1, 0)))
+    rows, sees = (
+        jnp.arange(len(above))[:, None],
+        index == index[None, :, None] + 0 * above[..., None],
+    )
+    for _ in range(parents.shape[1].bit_length()):  # each round doubles the reach
+        sees, above = sees | sees[rows, above], above[rows, above]
+    return causal(start, len(index)).replace(sees=sees, position=start[:, None] + sees.sum(-1) - 1)
 
 
 def packed(document: Int[Array, "batch tokens"]) -> Layout:
@@ -124,13 +197,17 @@ def quadratic(start: Int[Array, " batch"], draft_len: int, block_len: int) -> La
 
     Block r follows verify token r, so it is the next draft if r drafts are accepted.
     """
-    origins = jnp.broadcast_to(jnp.arange(draft_len), (len(start), draft_len))
     clean = causal(start, draft_len)
-    return add_blocks(clean, origins, block_len) if block_len else clean
+    return block_after_each(clean, draft_len, block_len) if block_len else clean
+
+
+def block_after_each(clean: Layout, count: int, block_len: int) -> Layout:
+    """Adds a block after each of the first `count` tokens."""
+    return add_blocks(clean, jnp.tile(jnp.arange(count), (len(clean.position), 1)), block_len)
 
 
 def blocks_alone(origins: Int[Array, "batch blocks"], block_len: int) -> Layout:
-    """Blocks whose clean tokens are all in the cache; each origin is a cache slot."""
+    """Blocks whose clean tokens are all in the cache; each origin is a position."""
     origin, slot, same_block = _blocks(origins, block_len)
     return Layout(
         position=origin + 1 + slot,
@@ -143,8 +220,34 @@ def blocks_alone(origins: Int[Array, "batch blocks"], block_len: int) -> Layout:
     )
 
 
+def without_padding(
+    layout: Layout, real: Bool[Array, "batch tokens"], clean_entries: int, mask_entries: int
+) -> Layout:
+    """Lists the `real` tokens, which must fit, and must see no others."""
+    size, parts = layout.clean_len, []
+    sides = (
+        (real[:, :size], clean_entries, 0, 0),
+        (real[:, size:], mask_entries, size, clean_entries),
+    )
+    for flags, entries, first_index, first_entry in sides:
+        if flags.size:
+            segment, index, found = first_true(flags, entries)
+            entry = jnp.where(flags, first_entry + jnp.cumsum(flags).reshape(flags.shape) - 1, -1)
+            parts.append((jnp.where(found, segment, -1), first_index + index, entry))
+    segment, index, entry = (jnp.hstack(both) for both in zip(*parts, strict=True))
+    return layout.replace(listed=TokenList(segment, index, entry, clean_entries))
+
+
 def _blocks(origins: Int[Array, "batch blocks"], block_len: int) -> tuple[Array, Array, Array]:
     """For each mask: its origin, its slot, and which masks share its block."""
     origin = jnp.repeat(origins, block_len, axis=1)
     block, slot = jnp.divmod(jnp.broadcast_to(jnp.arange(origin.shape[1]), origin.shape), block_len)
     return origin, slot, block[:, None, :] == block[:, :, None]
+
+
+def first_true(flags: Bool[Array, "rows columns"], size: int) -> tuple[Array, Array, Array]:
+    """The row and column of the first `size` true flags, and which of those there are."""
+    method = "compare_all" if size * flags.size <= 1 << 22 else "sort"
+    found = jnp.searchsorted(jnp.cumsum(flags), jnp.arange(1, size + 1), method=method)
+    row, column = jnp.divmod(jnp.minimum(found, flags.size - 1), flags.shape[1])
+    return row, column, found < flags.size

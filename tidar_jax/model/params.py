@@ -10,10 +10,13 @@ from flax import struct
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int
 
+from tidar_jax.kernels import native
 from tidar_jax.kernels.matmul import Matrix
+from tidar_jax.kernels.paged import PAGE_SIZE
 from tidar_jax.model import layout as layouts
 from tidar_jax.model import sharding
-from tidar_jax.model.cache import Cache, LayerCache
+from tidar_jax.model.attention import POOL_AXES
+from tidar_jax.model.cache import Cache, Pool, StoredStates, pages_for, storage_dtype
 from tidar_jax.model.config import BackboneConfig, DrafterConfig
 from tidar_jax.model.rounding import MASK_LAYERS, block_formats
 from tidar_jax.model.transformer import Logits, Output, States, Transformer, read_out
@@ -74,18 +77,18 @@ class Params(struct.PyTreeNode):
         self,
         tokens: Int[Array, "batch tokens"],
         layout: layouts.Layout,
-        cache: Cache | None = None,
+        cache: Cache | StoredStates | None = None,
         entry_states: Array | None = None,
     ) -> Output:
         if self.mesh is None:
             return self._apply("__call__", tokens, layout, cache, entry_states)
-        rules = sharding.rules(self.mesh, self.module, len(tokens))
+        rules = sharding.rules(self.mesh, self.module, 1 if layout.listed else len(tokens))
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh), nn.logical_axis_rules(rules):
             return self._apply("__call__", tokens, layout, cache, entry_states)
 
-    def logits(self, hidden: States) -> Logits:
-        """A clean token's prediction of the next one."""
-        return read_out(hidden, self.readout)
+    def logits(self, hidden: States, count: Int[Array, ""] | None = None) -> Logits:
+        """A clean token's prediction of the next one: for all, or at least the first `count`."""
+        return read_out(hidden, self.readout, count)
 
     def draft_states(self, hidden: States, previous: Int[Array, "*batch"]) -> States:
         return self._apply("draft_states", hidden, previous)
@@ -94,20 +97,37 @@ class Params(struct.PyTreeNode):
         """A mask's prediction, given the token just before its target."""
         return read_out(self.draft_states(hidden, previous), self.draft_readout)
 
-    def empty_cache(self, batch: int, capacity: int) -> Cache:
-        where = self.cache_sharding(batch)
-        cache = Cache.empty(self.config, batch, capacity, self.module.cache_dtype, where)
-        if not self.module.keeps_states:
-            return cache
-        shape = (batch, capacity, 1, self.config.width)
-        states = LayerCache(*(jnp.zeros(shape, self.module.dtype) for _ in range(2)))
-        return cache.replace(layers=(*cache.layers, states))
+    def pool_shapes(self, pages: int) -> Pool:
+        config, module = self.config, self.module
+        shape = (config.layers, pages, PAGE_SIZE, config.kv_heads * config.head_dim)
+        half = jax.ShapeDtypeStruct(
+            shape, storage_dtype(module.cache_dtype), sharding=self.sharding_of(*POOL_AXES)
+        )
+        states = jax.ShapeDtypeStruct(
+            (2, pages, PAGE_SIZE, config.width),
+            storage_dtype(module.dtype),
+            sharding=self.sharding_of(),
+        )
+        return Pool(half, half, states if module.keeps_states else None)
 
-    def cache_sharding(self, batch: int) -> NamedSharding | None:
+    def empty_pool(self, pages: int) -> Pool:
+        """On the CPU kernels, a page takes memory only once it has been written."""
+        shapes, tree = jax.tree.flatten(self.pool_shapes(pages))
+        if self.module.cpu_kernels:
+            return jax.tree.unflatten(tree, native.kernel("allocate", shapes)())
+        return jax.tree.unflatten(
+            tree, [jnp.zeros(s.shape, s.dtype, device=s.sharding) for s in shapes]
+        )
+
+    def empty_cache(self, batch: int, capacity: int) -> Cache:
+        """Each row has pages of its own, for `capacity` tokens."""
+        tables = jnp.arange(batch * pages_for(capacity)).reshape(batch, -1)
+        return Cache(self.empty_pool(tables.size), tables, jnp.zeros(batch, jnp.int32))
+
+    def sharding_of(self, *logical_axes: str | None) -> NamedSharding | None:
         if self.mesh is None:
             return None
-        rules = sharding.rules(self.mesh, self.module, batch)
-        axes = nn.logical_to_mesh_axes(("batch", None, "heads", None), rules)
+        axes = nn.logical_to_mesh_axes(logical_axes, sharding.rules(self.mesh, self.module))
         return NamedSharding(self.mesh, axes or PartitionSpec())
 
     def _apply(self, method: str, *args: Any) -> Any:

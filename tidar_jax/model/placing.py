@@ -1,5 +1,7 @@
 """Puts host weights on the device, one at a time, in the form that its path reads fastest."""
 
+import itertools
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -11,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tidar_jax.kernels import native
 from tidar_jax.kernels.packing import pack
 from tidar_jax.kernels.quantized import Quantized
-from tidar_jax.model import sharding
+from tidar_jax.model import sharding, stacking
 from tidar_jax.model.host_weights import HostWeight, fetch
 from tidar_jax.model.params import Params, weight_shapes
 from tidar_jax.model.rounding import with_rounded_drafter
@@ -27,34 +29,58 @@ def for_decoding(module: Transformer, weights: Weights, mesh: Mesh | None = None
         with sharding.on_mesh(mesh, module):
             shapes = flatten_dict(sharding.sharded_shapes(weight_shapes(module), mesh))
         shardings = {path: shape.sharding for path, shape in shapes.items()}
+    if not module.cpu_kernels:
+        stacks = stacking.stacks_of(weights["backbone"], module.drafting.entry_layer)
+        weights = stacking.stack(weights, stacks, lambda *layers: list(layers))
 
-    def place(path: tuple[str, ...], stored: HostWeight) -> Any:
-        weight, where = fetch(stored), shardings.get(path, mesh and sharding.replicated(mesh))
-        if len(weight.shape) == 2 and module.cpu_kernels:
-            return pack(weight)
+    def typed(stored: HostWeight) -> Any:
+        """Always a copy, so that the model never reads its file again."""
+        weight = fetch(stored)
+        if isinstance(weight, Quantized):
+            return jax.tree.map(np.array, weight)
+        vector = np.int32 if weight.dtype == np.int32 else np.float32
+        return np.array(weight, module.dtype if weight.ndim == 2 else vector)
+
+    def place(path: tuple[str, ...]) -> Any:
+        stored, where = flat[path], shardings.get(path, mesh and sharding.replicated(mesh))
+        if isinstance(stored, list):
+            weight = _stacked(pool.map(typed, stored), len(stored))
+            where = where and stacking.with_layers(where)
+        elif len(stored.shape) == 2 and module.cpu_kernels:
+            return pack(fetch(stored))
+        else:
+            weight = typed(stored)
         if isinstance(weight, Quantized):
             where = where and _by_whole_blocks(where, weight)
-            return jax.tree.map(lambda array: _put(array, array.dtype, where), weight)
-        vector = np.int32 if weight.dtype == np.int32 else np.float32
-        return _put(weight, module.dtype if weight.ndim == 2 else vector, where)
+        return jax.block_until_ready(jax.tree.map(lambda array: _put(array, where), weight))
 
     flat = flatten_dict(weights)
     with ThreadPoolExecutor(native.thread_count()) as pool:  # converting is most of a load
-        placed = dict(zip(flat, pool.map(place, flat, flat.values()), strict=True))
+        # The host holds one stack at a time, and the threads share its layers.
+        placed = {path: place(path) for path in flat if isinstance(flat[path], list)}
+        alone = [path for path in flat if path not in placed]
+        placed |= zip(alone, pool.map(place, alone), strict=True)
     return Params(module, unflatten_dict(placed), mesh)
 
 
-def _put(array: np.ndarray, dtype: Any, where: NamedSharding | None) -> jax.Array:
-    """Always from a copy, so that the model never reads its file again."""
+def _stacked(layers: Iterator[Any], count: int) -> Any:
+    first = next(layers)
+    stack = jax.tree.map(lambda array: np.empty((count, *array.shape), array.dtype), first)
+    for index, layer in enumerate(itertools.chain([first], layers)):
+        for target, array in zip(jax.tree.leaves(stack), jax.tree.leaves(layer), strict=True):
+            target[index] = array
+    return stack
+
+
+def _put(array: np.ndarray, where: NamedSharding | None) -> jax.Array:
     if where is None:
-        return jax.block_until_ready(jax.device_put(np.array(array, dtype)))
-    like = jax.ShapeDtypeStruct(array.shape, dtype, sharding=where)
-    return jax.block_until_ready(sharding.put(array, like))
+        return jax.device_put(array)
+    return sharding.put(array, jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=where))
 
 
 def _by_whole_blocks(where: NamedSharding, matrix: Quantized) -> NamedSharding:
     """The inputs stay whole on each device if a split would cut a block."""
-    outputs, inputs = (*where.spec, None, None)[:2]
-    if inputs and matrix.words.shape[1] % where.mesh.shape[inputs]:
+    *outputs, inputs = (*where.spec, None, None)[: len(matrix.shape)]
+    if inputs and matrix.words.shape[-2] % where.mesh.shape[inputs]:
         inputs = None
-    return NamedSharding(where.mesh, PartitionSpec(outputs, inputs))
+    return NamedSharding(where.mesh, PartitionSpec(*outputs, inputs))

@@ -3,17 +3,21 @@
 from typing import Any
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int
 
 from tidar_jax.kernels.layer import LANES, cpu_norm
 from tidar_jax.kernels.matmul import Matrix, project, take_rows
-from tidar_jax.model import rope
-from tidar_jax.model.cache import Cache, LayerCache
+from tidar_jax.kernels.paged import PAGE_SIZE, PrefixAttention
+from tidar_jax.model import cache as caches
+from tidar_jax.model import rope, stacking
+from tidar_jax.model.attention import Attention, OverPages, OverStored, WithinPass
+from tidar_jax.model.cache import Cache, Pool, StoredStates
 from tidar_jax.model.config import BackboneConfig, DrafterConfig
 from tidar_jax.model.drafter import Drafter
-from tidar_jax.model.layer import KernelLayer, Layer
+from tidar_jax.model.layer import Hidden, KernelLayer, Layer
 from tidar_jax.model.layout import Layout
 from tidar_jax.model.weights import declare, rms_norm, small_normal
 
@@ -64,8 +68,10 @@ class Transformer(nn.Module):
     half_cache: bool = False
     """The KV cache is float16, as for a quantised model on the CPU kernels."""
     keeps_states: bool = False
-    """The cache has one more layer, with each token's entry state and final state. A drafter
-    learns from those, and so they need no second pass."""
+    """The pool also holds each token's entry state and final state. A drafter learns from those,
+    and so they need no second pass."""
+    attention_kernel: PrefixAttention | None = None
+    """An accelerator's own attention over the pages, in place of the plain one."""
 
     @property
     def cache_dtype(self) -> Any:
@@ -80,52 +86,78 @@ class Transformer(nn.Module):
         self,
         tokens: Int[Array, "batch tokens"],
         layout: Layout,
-        cache: Cache | None = None,
+        cache: Cache | StoredStates | None = None,
         entry_states: Float[Array, "batch clean width"] | None = None,
     ) -> Output:
         """`entry_states` stands in for the clean tokens, where an earlier pass computed them."""
-        clean_len = layout.clean_len
-        rotation = rope.rotation(layout.position, self.config)
-        slot_mask = cache.visible(layout) if cache else None
-        layer_caches = list(cache.layers if cache else (None,) * self.config.layers)
-        embedded = self.embed(tokens)
+        clean_len, entry_layer = layout.listed_clean_len, self.drafting.entry_layer
+        embedded, clean = self.embed(layout.as_listed(tokens)), layout.clean_part()
+        seen = cache or (self._no_pages(len(tokens)) if self.backbone.layer_kernel else None)
+        x, pool = embedded[:, :clean_len], seen.pool if isinstance(seen, Cache) else None
 
-        def visible(size: int) -> Any:
-            """What the first tokens see: before the entry layer, the masks are not there yet."""
-            if slot_mask is not None:
-                return slot_mask[:, :size]
-            if layout.spans and not self.backbone.layer_kernel:
-                return layout.spans.head(size)
-            return layout.sees[:, :size, :size]
+        if clean_len:
+            x, pool = self._run(range(entry_layer), x, clean, seen, pool)
+        entry_states = x if entry_states is None else entry_states
+        if layout.drafting_len:
+            masked, slot, origin = layout.drafting_side()
+            origin_state = jnp.take_along_axis(entry_states, origin[..., None], 1, mode="clip")
+            masks = self.drafter.enter(origin_state, slot)
+            x = jnp.hstack([x, jnp.where(masked[..., None], masks, embedded[:, clean_len:])])
+        x, pool = self._run(range(entry_layer, self.config.layers), x, layout, seen, pool)
 
-        x = embedded[:, :clean_len]
-        for index, layer in enumerate(self.backbone.layer):
-            if index == self.drafting.entry_layer:
-                entry_states = x if entry_states is None else entry_states
-                if layout.drafting_len:
-                    origin_state = jnp.take_along_axis(entry_states, layout.origin[..., None], 1)
-                    masks = self.drafter.enter(origin_state, layout.slot)
-                    masks = jnp.where(layout.masked[..., None], masks, embedded[:, clean_len:])
-                    x = jnp.concatenate([x, masks], axis=1)
-            if size := x.shape[1]:
-                x, layer_caches[index] = layer(
-                    x,
-                    rotation[:, :, :size],
-                    visible(size),
-                    layer_caches[index],
-                    cache.length if cache else None,
-                    self.drafter.layer_adapters(index) if size > clean_len else None,
-                    clean_len,
-                )
-
-        assert entry_states is not None, "entry_layer is past the last layer"
         norm = cpu_norm if self.cpu_kernels else rms_norm
         hidden = norm(x, self.config.norm_eps, self.backbone.final_norm)
-        if cache and self.keeps_states and (kept := layer_caches[-1]):
-            states = LayerCache(entry_states[:, :, None], hidden[:, :clean_len, None])
-            layer_caches[-1] = kept.write(states, cache.length)
-        written = cache.replace(layers=tuple(layer_caches)) if cache else None
-        return Output(hidden, entry_states, written)
+        if not isinstance(cache, Cache):
+            return Output(hidden, entry_states, None)
+        assert pool is not None
+        if self.keeps_states and clean_len:
+            at = OverPages(cache, clean, self.dtype).addresses()
+            for index, states in enumerate([entry_states, hidden[:, :clean_len]]):
+                pool = pool.replace(states=caches.write(pool.states, index, at, states))
+        return Output(hidden, entry_states, cache.replace(pool=pool))
+
+    def _run(
+        self, layers: range, x: Hidden, layout: Layout, cache: Any, pool: Pool | None
+    ) -> tuple[Hidden, Pool | None]:
+        """Layers whose weights are stacked run as a scan, and others one by one."""
+        rotation = rope.rotation(layout.as_listed(layout.position), self.config)
+        attention, clean_len = self._attention(layout, cache), layout.listed_clean_len
+
+        def scanned(carry: tuple[Hidden, Any], own: tuple[Any, ...]) -> tuple[Any, None]:
+            (x, pool), (index, weights, adapters) = carry, own
+            inputs = (x, rotation, attention, pool, index, adapters, clean_len)
+            return Layer(self.config, parent=None).apply({"params": weights}, *inputs), None
+
+        index = layers.start
+        while index < layers.stop:
+            adapters = self.drafter.layer_adapters(index) if layout.drafting_len else None
+            weights = None if self.is_initializing() else self._layer_weights(index)
+            if size := weights and stacking.stack_size(weights):
+                body = jax.checkpoint(scanned, prevent_cse=False) if self.remat else scanned
+                each = (index + jnp.arange(size), weights, adapters)
+                (x, pool), _ = jax.lax.scan(body, (x, pool), each)
+            else:
+                layer: Any = self.backbone.layer[index]
+                x, pool = layer(x, rotation, attention, pool, index, adapters, clean_len)
+            index += size or 1
+        return x, pool
+
+    def _layer_weights(self, index: int) -> Any:
+        return self.variables["params"]["backbone"][f"layer_{index}"]
+
+    def _attention(self, layout: Layout, cache: Cache | StoredStates | None) -> Attention:
+        if isinstance(cache, Cache):
+            tables = cache.replace(pool=Pool(None, None))
+            return OverPages(tables, layout, self.cache_dtype, self.attention_kernel)
+        if cache:
+            return OverStored(cache, layout, self.drafting.entry_layer)
+        return WithinPass(layout.spans or layout.sees)
+
+    def _no_pages(self, batch: int) -> Cache:
+        """The layer kernel knows only the KV cache, so a pass without one gets an empty one."""
+        shape = (self.config.layers, 1, PAGE_SIZE, self.config.kv_heads * self.config.head_dim)
+        tables, lengths = jnp.full((batch, 1), caches.NO_PAGE), jnp.zeros(batch, jnp.int32)
+        return Cache(Pool(jnp.zeros(shape), jnp.zeros(shape)), tables, lengths)
 
     def embed(self, tokens: Int[Array, "*batch"]) -> States:
         return take_rows(self.backbone.embedding, tokens).astype(self.dtype)
@@ -135,5 +167,6 @@ class Transformer(nn.Module):
         return self.drafter.correct(hidden, self.embed(previous))
 
 
-def read_out(states: States, readout: Matrix) -> Logits:
-    return project(states, [readout], jnp.float32)[0]
+def read_out(states: States, readout: Matrix, count: Int[Array, ""] | None = None) -> Logits:
+    """With a `count`, the logits of later states may be left unwritten."""
+    return project(states, [readout], jnp.float32, count)[0]

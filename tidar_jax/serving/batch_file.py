@@ -5,9 +5,10 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tidar_jax.engine.model import Model
-from tidar_jax.engine.scheduler import Scheduler
+from tidar_jax.engine.engine import Engine
+from tidar_jax.engine.job import Job
 from tidar_jax.engine.shapes import MAX_ROWS_ACCELERATOR
+from tidar_jax.errors import UsageError
 from tidar_jax.progress import progress
 from tidar_jax.serving.batch_output import Output
 from tidar_jax.serving.batch_rows import RowParser, read_lines, result_row
@@ -26,9 +27,9 @@ class Summary(NamedTuple):
     seconds: float
 
 
-def decode_file(model: Model, source: Path, output: Output, options: dict[str, Any]) -> Summary:
+def decode_file(engine: Engine, source: Path, output: Output, options: dict[str, Any]) -> Summary:
     """Goes on after the rows that `output` has."""
-    parser, scheduler = RowParser(model, source, options), Scheduler(model)
+    parser, indices = RowParser(engine.model, source, options), dict[Job, int]()
     output.resume(itertools.starmap(parser.id_of, read_lines(source)))
     resumed = output.rows
     lines = itertools.islice(enumerate(read_lines(source)), resumed, None)
@@ -40,14 +41,16 @@ def decode_file(model: Model, source: Path, output: Output, options: dict[str, A
         while True:
             for index, (number, line) in itertools.islice(lines, WINDOW - len(unwritten)):
                 unwritten[index], request = parser.parse(index, number, line)
-                if request:
-                    scheduler.submit(index, request)
+                try:
+                    indices |= {engine.submit(request): index} if request else {}
+                except UsageError as error:  # too long for the pool
+                    unwritten[index]["error"] = str(error)
             if not unwritten:
                 break
-            for index, chunk in scheduler.advance():
+            for job, chunk in engine.step():
                 if not (completion := chunk.completion):
                     continue
-                unwritten[index] |= result_row(completion)
+                unwritten[indices.pop(job)] |= result_row(completion)
                 tokens, steps = tokens + len(completion.token_ids), steps + completion.steps
                 stepped_tokens += len(completion.token_ids[1:])
             while unwritten.get(output.rows, {}).keys() & {"steps", "error"}:

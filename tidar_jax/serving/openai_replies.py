@@ -53,8 +53,11 @@ class Answer:
 
     def _usage(self) -> Json:
         written = sum(len(completion.token_ids) for completion in self.completions.values())
+        # A prompt counts once, however many choices it has, and so do its cached tokens.
+        firsts = [done for i, done in self.completions.items() if not i % self.call.envelope.n]
         return {
             "prompt_tokens": self.prompt_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(done.cached_tokens for done in firsts)},
             "completion_tokens": written,
             "total_tokens": self.prompt_tokens + written,
         }
@@ -75,7 +78,7 @@ class Answer:
         scored = list(zip(part.token_ids, part.logprobs or [], strict=True))
         if self.call.chat:
             content = [
-                self._entry(token, own) | {"top_logprobs": [self._entry(*rival) for rival in top]}
+                self._entry(token, own) | {"top_logprobs": [self._entry(*other) for other in top]}
                 for token, (own, top) in scored
             ]
             return {"content": content, "refusal": None}
@@ -87,7 +90,7 @@ class Answer:
             "tokens": tokens,
             "token_logprobs": [own for _, (own, _) in scored],
             "top_logprobs": [
-                {self._spelled(rival): value for rival, value in [*top, (token, own)]}
+                {self._spelled(other): value for other, value in [*top, (token, own)]}
                 for token, (own, top) in scored
             ],
             "text_offset": offsets,

@@ -29,7 +29,7 @@ def make_app(
     worker: Worker, name: str, defaults: dict[str, Any], server: ServerOptions
 ) -> fastapi.FastAPI:
     """`defaults` are the decode options for a request that does not give its own."""
-    model, exchanges = worker.scheduler.model, set[Exchange]()
+    model, exchanges = worker.engine.model, set[Exchange]()
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "tidar-jax"}
 
     async def authorise(request: fastapi.Request) -> None:
@@ -57,6 +57,8 @@ def make_app(
         check_name(call.envelope.model)
         check_room(call.choices)
         requests = await run_in_threadpool(call.requests, model)
+        for own in requests:
+            worker.engine.limit_of(own)  # refuses what the pool could never hold
         check_room(call.choices)  # others may have come meanwhile
         assert model.tokenizer
         answer = Answer(call, requests, name, model.tokenizer)

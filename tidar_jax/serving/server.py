@@ -8,18 +8,22 @@ from typing import Any
 
 import uvicorn
 
-from tidar_jax.engine import runtime, shapes
+from tidar_jax.engine import runtime
+from tidar_jax.engine.engine import Engine
 from tidar_jax.engine.model import Model
-from tidar_jax.engine.options import DecodeOptions
+from tidar_jax.engine.options import MAX_DRAFT_LEN, DecodeOptions, EngineOptions
 from tidar_jax.engine.requests import check_options
-from tidar_jax.engine.warming import warming
+from tidar_jax.engine.shapes import Sizes
 from tidar_jax.errors import UsageError
+from tidar_jax.kernels.paged import PAGE_SIZE
+from tidar_jax.progress import progress
 from tidar_jax.serving.routes import make_app
 from tidar_jax.serving.server_options import ROWS_ACCELERATOR, ROWS_CPU, ServerOptions
 from tidar_jax.serving.worker import Worker
 
 log = logging.getLogger(__name__)
 DRAIN_SECONDS = 30
+SHORTEST_CONTEXT, HEADROOM = 512, MAX_DRAFT_LEN + PAGE_SIZE
 
 
 def listen(options: ServerOptions) -> socket.socket:
@@ -32,28 +36,39 @@ def listen(options: ServerOptions) -> socket.socket:
     return listener
 
 
+def make_engine(model: Model, max_context: int | None, sizes: EngineOptions) -> Engine:
+    """Its pool has a fixed size, since a larger one would compile again."""
+    context = model.params.config.context_len
+    if max_context and max_context > context:
+        raise UsageError(f"--max-context {max_context} is past the model's {context}")
+    rows = sizes.max_rows or (ROWS_CPU if runtime.on_cpu() else ROWS_ACCELERATOR)
+    model, tokens = model.with_config(context_len=max_context or context), sizes.cache_tokens
+    if not tokens:  # then it holds the longest guided request, which is two rows
+        tokens = Sizes(model.params, EngineOptions(max_rows=rows)).default_pages(model.params)
+        tokens *= PAGE_SIZE
+        if not max_context and (affordable := max(tokens // 2, SHORTEST_CONTEXT)) < context:
+            log.warning(
+                "Memory holds a context of %d tokens; --max-context sets another", affordable
+            )
+            model = model.with_config(context_len=affordable)
+        tokens = max(tokens, 2 * (model.params.config.context_len + HEADROOM))
+    return Engine(model, max_rows=rows, cache_tokens=tokens, token_budget=sizes.token_budget)
+
+
 def serve(
     model: Model,
     name: str,
     defaults: dict[str, Any],
     options: ServerOptions,
+    sizes: EngineOptions,
     listener: socket.socket,
     stopping: Callable[[], bool],
 ) -> None:
     """Serves until `stopping`, and then lets the replies that are under way finish."""
     if model.tokenizer is None:
         raise UsageError("--http needs a model with a tokenizer")
-    context = model.params.config.context_len
-    if options.max_context and options.max_context > context:
-        raise UsageError(f"--max-context {options.max_context} is past the model's {context}")
-    # The warm-up makes a cache of every size, and a guided request is two rows.
-    affordable = max(shapes.slots_in_budget(model.params) // 2, shapes.MIN_CAPACITY)
-    if not options.max_context and affordable < context:
-        log.warning("Memory holds a context of %d tokens; --max-context sets another", affordable)
-    model = model.with_config(context_len=options.max_context or min(affordable, context))
-    check_options(model, decoding := DecodeOptions(**defaults))
-
-    worker = Worker(model, options.max_rows or (ROWS_CPU if runtime.on_cpu() else ROWS_ACCELERATOR))
+    check_options(model, DecodeOptions(**defaults))
+    worker = Worker(make_engine(model, options.max_context, sizes))
     app = make_app(worker, name, defaults, options)
     http = uvicorn.Server(
         uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=DRAIN_SECONDS)
@@ -64,7 +79,8 @@ def serve(
     address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     log.info("Listening on %s; requests wait for the warm-up", address)
     try:
-        if not any(stopping() for _ in warming(worker.scheduler, decoding)):
+        programs = progress(worker.engine.warm_up(**defaults), "Warming up", None)
+        if not any(stopping() for _ in programs):
             worker.ready = True
             log.info("Ready on %s, with %s on %s", address, name, model.compute_path)
         while thread.is_alive():

@@ -13,14 +13,8 @@ class ServerOptions(Section):
     api_key: str | None = Field(
         default=None, min_length=1, description="what /v1 asks for; or set TIDAR_API_KEY"
     )
-    max_rows: int | None = Field(
-        default=None,
-        ge=1,
-        le=1024,
-        description=f"rows that decode at once: {ROWS_CPU} on a CPU, else {ROWS_ACCELERATOR}",
-    )
     max_context: int | None = Field(
-        default=None, ge=2, description="the longest prompt with its reply; less warms up sooner"
+        default=None, ge=2, description="the longest prompt with its reply"
     )
     max_queue: int = Field(default=256, ge=1, description="the most unfinished replies; then 429")
     max_request_bytes: int = Field(default=1 << 20, ge=1, description="the largest body; then 413")

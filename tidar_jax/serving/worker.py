@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
-from tidar_jax.engine.model import Model
+from tidar_jax.engine.engine import Engine
+from tidar_jax.engine.job import Job
 from tidar_jax.engine.reply import Chunk
 from tidar_jax.engine.requests import Request
-from tidar_jax.engine.scheduler import Scheduler
 from tidar_jax.serving.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -26,10 +26,10 @@ class Listener:
 
 
 class Worker:
-    def __init__(self, model: Model, max_rows: int) -> None:
-        self.scheduler = Scheduler(model, live=True, max_rows=max_rows)
-        self.metrics, self.ready = Metrics(), False
-        self.listeners: dict[Hashable, Listener] = {}
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.metrics, self.ready = engine, Metrics(), False
+        self.listeners: dict[Job, tuple[Hashable, Listener]] = {}
+        self._jobs: dict[Hashable, Job] = {}
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
 
     def submit(self, key: Hashable, request: Request, listener: Listener) -> None:
@@ -41,49 +41,52 @@ class Worker:
         self._inbox.put(functools.partial(self._cancel, key))
 
     def turn(self) -> None:
-        """One turn of the scheduler or, with nothing to do, a short wait."""
-        scheduler, metrics = self.scheduler, self.metrics
+        """One step of the engine or, with nothing to do, a short wait."""
+        metrics = self.metrics
         try:
             self._read_inbox()
-            for key, chunk in scheduler.advance():
-                self._deliver(key, chunk)
+            for job, chunk in self.engine.step():
+                self._deliver(job, chunk)
         except Exception as error:  # such as no memory: these requests fail, and the server lives
             log.exception("The engine failed")
-            scheduler.clear()
-            for listener in self.listeners.values():
+            for _, listener in self.listeners.values():
                 metrics.replies.labels("error").inc()
                 listener.deliver(error)
-            self.listeners = {}
+            self.listeners, self._jobs = {}, {}
+            self.engine.reset()
+        scheduler = self.engine.scheduler
         metrics.rows.set(scheduler.rows_in_use)
-        metrics.queued.set(scheduler.queued)
-        metrics.prefilled.inc(scheduler.tokens.pop("prefilled", 0))
-        metrics.reused.inc(scheduler.tokens.pop("reused", 0))
+        metrics.queued.set(len(scheduler.waiting) + sum(not j.prefilled for j in scheduler.running))
+        metrics.pool.set(1 - scheduler.pages.available / scheduler.pages.count)
+        for name in ("prefilled", "reused", "preempted"):
+            getattr(metrics, name).inc(scheduler.counts.pop(name, 0))
 
     def _read_inbox(self) -> None:
         try:
-            self._inbox.get(block=not self.scheduler.busy, timeout=IDLE_SECONDS)()
+            self._inbox.get(block=not self.engine.busy, timeout=IDLE_SECONDS)()
         except queue.Empty:
             return
         for _ in range(self._inbox.qsize()):
             self._inbox.get()()
 
     def _submit(self, key: Hashable, request: Request, listener: Listener) -> None:
-        self.listeners[key] = listener
-        self.scheduler.submit(key, request)
+        job = self._jobs[key] = self.engine.submit(request)
+        self.listeners[job] = (key, listener)
 
     def _cancel(self, key: Hashable) -> None:
-        if self.listeners.pop(key, None):
+        if job := self._jobs.pop(key, None):
             self.metrics.replies.labels("cancelled").inc()
-            self.scheduler.cancel(key)
+            del self.listeners[job]
+            self.engine.abort(job)
 
-    def _deliver(self, key: Hashable, chunk: Chunk) -> None:
-        listener, metrics = self.listeners[key], self.metrics
+    def _deliver(self, job: Job, chunk: Chunk) -> None:
+        (key, listener), metrics = self.listeners[job], self.metrics
         waited = time.monotonic() - listener.arrived
         if not listener.started:
             listener.started = True
             metrics.first_token.observe(waited)
         if done := chunk.completion:
-            del self.listeners[key]
+            del self.listeners[job], self._jobs[key]
             metrics.replies.labels(done.finish_reason).inc()
             metrics.generated.inc(len(done.token_ids))
             metrics.steps.inc(done.steps)

@@ -1,8 +1,10 @@
 """The text that a drafter learns from: the backbone's own answers, kept in the run folder."""
 
+import functools
 import json
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +18,7 @@ from tidar_jax.engine.model import Model
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.requests import PromptTooLongError, encode, make_request
 from tidar_jax.errors import UsageError
+from tidar_jax.model.cache import Pool
 from tidar_jax.progress import progress
 from tidar_jax.training.config import TrainConfig
 
@@ -70,11 +73,11 @@ def write_answers(
     prompts: list[list[int]] | None,
     config: TrainConfig,
     path: Path,
-    on_answer: Callable[[int, np.ndarray], None] = lambda index, tokens: None,
+    on_answer: Callable[[int, np.ndarray, Pool], None] | None = None,
 ) -> list[Answer]:
     """Answers the prompts that `path` has no answer to yet, appending each as it ends.
 
-    `on_answer` gets the index and the tokens of each new one, while the model still has its cache.
+    `on_answer` gets the index, the tokens and the cache of each new one.
     """
     rows, backbone = files.read_log(path), model.fingerprint[:16]
     count = config.answers.count if prompts is None else len(prompts)
@@ -96,10 +99,15 @@ def write_answers(
             make_request(model, prompt, _options(config, index), config.seed + index)
             for index, prompt in zip(missing, asked, strict=True)
         ]
+        caches: dict[int, Pool] = {}
+        for at, request in enumerate(requests if on_answer else ()):
+            requests[at] = replace(request, receive_cache=functools.partial(caches.__setitem__, at))
         finished = as_finished(model, requests)
         with files.writing(path), path.open("a", buffering=1) as file:
             for at, reply in progress(finished, "Answering", count, initial=len(rows), smoothing=0):
-                on_answer(missing[at], np.array(asked[at] + reply.token_ids, np.int32))
+                if on_answer:
+                    tokens = np.array(asked[at] + reply.token_ids, np.int32)
+                    on_answer(missing[at], tokens, caches.pop(at))
                 rows.append({"index": missing[at], "prompt": asked[at], "reply": reply.token_ids})
                 file.write(json.dumps(rows[-1] | {"backbone": backbone}) + "\n")
     rows = sorted(rows, key=lambda row: row["index"])[:count]

@@ -27,7 +27,7 @@ def dry_run(config: TrainConfig, after: int = 0) -> list[dict[str, Any]]:
     runtime.keep_compilations()
     with sharding.on_mesh(mesh, untrained):
         trained, frozen = placement.shapes_on(mesh, untrained)
-        state = state_shapes(trained, mesh)
+        state, frozen, _ = placement.stacked(state_shapes(trained, mesh), frozen, untrained)
         for phase in (phase for phase in config.timeline() if phase.begin >= after):
             module, stage = module_at(config, untrained, phase.end), phase.stage
             batch = placement.batch_shapes(mesh, module, phase)

@@ -17,7 +17,7 @@ from jaxtyping import Array
 from tidar_jax import hosts
 from tidar_jax.data.packing import empty_row
 from tidar_jax.decoding.guidance import Guidance
-from tidar_jax.decoding.state import Plan, Settings
+from tidar_jax.decoding.settings import Plan, Settings
 from tidar_jax.decoding.tokens import run_to_end
 from tidar_jax.engine.shapes import bucket
 from tidar_jax.model import sharding
@@ -108,5 +108,5 @@ def _decode(
     """Each row's text, and how many tokens each of its steps added."""
     greedy = Settings.create(len(lengths), max_new_tokens=output_len)
     unguided, plan = Guidance.off(len(lengths)), Plan(draft_len)
-    state, emitted = run_to_end(params, (tokens, lengths), greedy, unguided, output_len, plan)
-    return state.tokens, emitted.count.T
+    state, counts = run_to_end(params, (tokens, lengths), greedy, unguided, output_len, plan)
+    return state.text, counts.T

@@ -14,6 +14,7 @@ from tidar_jax.checkpoints.run import Writer
 from tidar_jax.data.batches import batches, stream
 from tidar_jax.engine.runtime import check_fits
 from tidar_jax.errors import UsageError
+from tidar_jax.model import stacking
 from tidar_jax.model.params import Params
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.model.weights import Weights
@@ -40,6 +41,7 @@ class Trainer:
     mesh: Mesh
     state: TrainState
     frozen: Weights
+    stacks: list[range]
     progress: Progress
     checkpoints: Writer
     records: Records
@@ -152,8 +154,11 @@ class Trainer:
         module = module.clone(drafting=self.progress.scored(module.drafting))
         progress = dataclasses.asdict(self.progress)
         training = {"config": self.config.model_dump(mode="json"), "progress": progress}
-        self.checkpoints.write(self.progress.step, module, self.state._asdict(), training)
-        self.recipe.on_checkpoint(module.drafting, self.state.weights)
+        self.checkpoints.write(
+            self.progress.step, module, self.state._asdict(), training, self.stacks
+        )
+        drafter = stacking.unstack(self.state.weights["drafter"], self.stacks, stacking.split)
+        self.recipe.on_checkpoint(module.drafting, {"drafter": drafter})
 
 
 def _due(step: int, every: int | None) -> bool:

@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from tidar_jax.model import layout as layouts
 from tidar_jax.model import sharding
-from tidar_jax.model.cache import Cache, LayerCache
+from tidar_jax.model.cache import StoredStates
 from tidar_jax.model.params import Params
 from tidar_jax.model.transformer import read_out
 from tidar_jax.training.chunks import Scored, in_chunks
@@ -51,16 +51,8 @@ def drafter_loss(params: Params, batch: Batch, targets: Targets, loss: Loss, chu
     tokens, blocks, dtype = batch["tokens"], targets.blocks, params.module.dtype
     assert blocks is not None
     layout = layouts.blocks_alone(blocks.origin, blocks.target.shape[2])
-
-    room = ((0, 0), (0, layout.drafting_len), (0, 0), (0, 0))
-    stored = [
-        LayerCache(*(jnp.pad(half.astype(dtype), room) for half in layer))
-        for layer in jnp.moveaxis(batch["keys_values"], 0, 2)
-    ]
-    skipped = [None] * params.drafting.entry_layer
-    cache = Cache((*skipped, *stored), jnp.full(len(tokens), tokens.shape[1], jnp.int32))
-    no_tokens = jnp.zeros_like(layout.position)
-    masks = params.forward(no_tokens, layout, cache, batch["entry"].astype(dtype)).hidden
+    no_tokens, stored = jnp.zeros_like(layout.position), StoredStates(batch["keys_values"])
+    masks = params.forward(no_tokens, layout, stored, batch["entry"].astype(dtype)).hidden
     return _score_masks(params, tokens, batch["final"].astype(dtype), masks, blocks, loss, chunk)
 
 

@@ -14,7 +14,7 @@ from tidar_jax.model.weights import Weights
 from tidar_jax.training.config import Stage
 
 ADAM = optax.scale_by_adam(b2=0.95)
-NO_DECAY = ("embedding", "masks")
+NO_DECAY = ("embedding", "masks", "norm", "bias")
 
 
 class TrainState(NamedTuple):
@@ -40,7 +40,7 @@ def update(
     directions, moments = ADAM.update(optax.tree.scale(scale, gradients), state.optimizer)
 
     def move(path: Any, weight: Array, direction: Array) -> Array:
-        decays = weight.ndim == 2 and path[-1].key not in NO_DECAY
+        decays = not path[-1].key.endswith(NO_DECAY)
         return weight - rate * (direction + stage.weight_decay * weight if decays else direction)
 
     return TrainState(jax.tree.map_with_path(move, state.weights, directions), moments)

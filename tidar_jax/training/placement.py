@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from tidar_jax.data.packing import Row, empty_row
 from tidar_jax.errors import UsageError
-from tidar_jax.model import sharding
+from tidar_jax.model import sharding, stacking
 from tidar_jax.model.host_weights import floats
 from tidar_jax.model.params import init_weights, weight_shapes
 from tidar_jax.model.transformer import Transformer
@@ -46,6 +46,16 @@ def shapes_on(mesh: Mesh, module: Transformer) -> tuple[Weights, Weights]:
     return trained, jax.tree.map(
         lambda x: x.update(dtype=module.dtype) if x.ndim == 2 else x, shapes
     )
+
+
+def stacked(state: Any, frozen: Weights, module: Transformer) -> tuple[Any, Weights, list[range]]:
+    """A training state and the frozen weights, as arrays or shapes, with their layers stacked where
+    the device scans them. Also returns the stacks. The arrays that were given are freed."""
+    stacks = stacking.stacks_of((frozen | state.weights)["backbone"], module.drafting.entry_layer)
+    arrays = isinstance(jax.tree.leaves(state)[0], jax.Array)
+    join: Any = stacking.join if arrays else stacking.stacked_shape
+    state, frozen = stacking.stack((state, frozen), stacks, join)
+    return state, frozen, stacks
 
 
 def read_by_masks(frozen: Weights, module: Transformer) -> Weights:

@@ -9,17 +9,17 @@ import logging
 import shutil
 from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from tidar_jax import files
 from tidar_jax.data import packing
 from tidar_jax.data.packing import Row
-from tidar_jax.engine.job import Job
+from tidar_jax.engine.decode import as_finished
 from tidar_jax.engine.model import Model
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.requests import Request
+from tidar_jax.model.cache import Pool
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.progress import progress
 from tidar_jax.training.answers import Answer
@@ -44,9 +44,7 @@ def keeping_states(model: Model, entry_layer: int) -> Model:
     module = model.params.module
     drafting = dataclasses.replace(module.drafting, entry_layer=entry_layer)
     params = model.params.replace(module=module.clone(drafting=drafting, keeps_states=True))
-    model = dataclasses.replace(model, params=params)
-    model.prefixes.share_of_budget = 1 / 2  # for the answers that end in one step
-    return model
+    return dataclasses.replace(model, params=params)
 
 
 class StateWriter:
@@ -58,9 +56,9 @@ class StateWriter:
         self.waiting = path.with_suffix(".waiting")
         self.room = budget_bytes - sum(file.stat().st_size for file in self.waiting.glob("*"))
 
-    def take(self, index: int, tokens: np.ndarray) -> None:
+    def take(self, index: int, tokens: np.ndarray, cache: Pool) -> None:
         if self.room > 0:
-            states = states_of(self.model, tokens).tobytes()
+            states = _as_vectors(cache, len(tokens)).tobytes()
             self.waiting.mkdir(exist_ok=True)
             with files.replacing(self.waiting / str(index)) as partial:
                 self.room -= partial.write_bytes(states)
@@ -81,14 +79,18 @@ class StateWriter:
 
 
 def states_of(model: Model, tokens: np.ndarray) -> np.ndarray:
-    """Goes on from what the model still has of this text. No mask reads the last token's states,
-    which are zeros."""
-    job = Job(model, None, Request(tokens, DecodeOptions(mode="ar", max_new_tokens=1), 0))
-    job.prefill(max_chunks=len(tokens))
-    *layers, states = job.caches[0][model.params.drafting.entry_layer :]
-    parts = [np.asarray(part)[0, : len(tokens) - 1] for part in jax.tree.leaves([states, layers])]
-    rows = np.concatenate([part.reshape(len(part), -1).astype(jnp.bfloat16) for part in parts], 1)
-    return np.pad(rows, ((0, 1), (0, 0)))
+    """From a pass over the text."""
+    caches: list[Pool] = []
+    options = DecodeOptions(mode="ar", max_new_tokens=1)
+    list(as_finished(model, [Request(tokens, options, 0, receive_cache=caches.append)]))
+    return _as_vectors(caches[0], len(tokens))
+
+
+def _as_vectors(cache: Pool, size: int) -> np.ndarray:
+    """No mask reads the last token's states, which are zeros."""
+    halves = (half for layer in zip(cache.keys, cache.values, strict=True) for half in layer)
+    parts = [part[: size - 1].astype(jnp.bfloat16) for part in (*cache.states, *halves)]
+    return np.pad(np.hstack(parts), ((0, 1), (0, 0)))
 
 
 class StateRows:

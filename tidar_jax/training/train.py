@@ -10,7 +10,7 @@ from tidar_jax import hosts
 from tidar_jax.checkpoints import run as checkpoints
 from tidar_jax.data.readers import local_files
 from tidar_jax.engine import runtime
-from tidar_jax.engine.planning import weights_read
+from tidar_jax.engine.costs import weights_read
 from tidar_jax.errors import UsageError
 from tidar_jax.model import sharding
 from tidar_jax.stopping import Stopped, caught_signals
@@ -58,6 +58,7 @@ def train(
             frozen = placement.read_by_masks(frozen, recipe.module)
         frozen = placement.create(frozen, recipe.given, recipe.module, config.seed)
         recipe.given.clear()  # the host's copy of the weights
+        state, frozen, stacks = placement.stacked(state, frozen, recipe.module)
 
         signals = stack.enter_context(caught_signals())
         keep = (config.keep_checkpoints, config.keep_every)
@@ -65,7 +66,9 @@ def train(
         stack.callback(writer.close)
         records = Records(run_dir, progress.step, config.tensorboard)
         stack.callback(records.close)
-        trainer = Trainer(config, recipe, mesh, state, frozen, progress, writer, records, signals)
+        trainer = Trainer(
+            config, recipe, mesh, state, frozen, stacks, progress, writer, records, signals
+        )
         del state
         for phase in config.timeline():
             if progress.step < phase.end:

@@ -1,8 +1,8 @@
-// Attention that reads only as far as a token sees, so it costs by a row's length and not by the
-// cache's capacity.
+// Attention over a pool of pages: the twin of kernels/paged.py. It costs by each row's length.
 //
-// Sums run over the slots in order, and a hidden slot adds exactly 0. So a token gets the same bits
-// whatever else is in the step, and wherever in a tree of drafts it stands.
+// A token sees its row's whole prefix, and then some of its segment's tokens. Sums run over those
+// in order, and a hidden one adds exactly 0. So a token gets the same bits whatever else is in the
+// step, and wherever in a tree of drafts it stands.
 #pragma once
 
 #include <algorithm>
@@ -16,25 +16,36 @@
 
 namespace tidar {
 
+constexpr int kPageSize = 16, kTileQueries = 3;
+
+// One row's tokens in a pass. They are neighbours in the pass's list.
+struct Segment {
+  const int32_t* pages;
+  int64_t length;    // of the prefix, which those pages hold
+  const bool* sees;  // [width, width], by the tokens' indices in the layout
+  int64_t first, tokens;
+};
+
+template <typename Cached>
+struct Keys {
+  const Cached* pool;  // [pages, kPageSize, kv_heads, dim]
+  const Cached* own;   // [tokens, kv_heads, dim]
+};
+
 template <typename Cached>
 struct Attention {
-  const float* queries;   // [batch, tokens, kv_heads * group, dim]
-  const Cached* keys;     // [batch, slots, kv_heads, dim]
-  const Cached* values;   // the same
-  const bool* visible;    // [batch, tokens, slots]
-  const int32_t* length;  // [batch]: no slot past the length and the tokens is visible
-  float* result;          // as the queries
-  int64_t batch, tokens, slots, kv_heads, group, dim;
-
-  int64_t End(int64_t row) const { return std::min(length[row] + tokens, slots); }
+  const float* queries;  // [tokens, kv_heads * group, dim]
+  Keys<Cached> keys, values;
+  const int32_t* index;  // [tokens]: within its segment's layout
+  float* result;         // as the queries
+  int64_t width, kv_heads, group, dim;
 };
 
-// A task's part of a row: some neighbouring KV heads, for some neighbouring tokens.
+// A task's part of a segment: some neighbouring KV heads, for some neighbouring tokens.
 struct Tile {
-  int64_t row, first_head, heads, first_token, tokens;
+  const Segment* segment;
+  int64_t first_head, heads, first_token, tokens;
 };
-
-constexpr int kTileQueries = 3, kRunSlots = 16;
 
 // The query's products with eight keys.
 template <typename Vector>
@@ -61,7 +72,7 @@ inline void Exponentiate(float* scores, const float* bias, int64_t padded_count)
   for (int64_t i = 0; i < padded_count; i += kLanesOf<Wide>) Store(scores + i, Exp(at(i) - top));
 }
 
-// Adds a run of slots' weighted values to some vectors of a few queries' sums.
+// Adds a run of positions' weighted values to some vectors of a few queries' sums.
 template <typename Vector, int Queries, int Vectors, typename Cached>
 inline void AddValues(const float* weights, int64_t padded, const Cached* values, int64_t stride,
                       int64_t count, float* sums, int64_t dim) {
@@ -86,7 +97,7 @@ inline void AddValues(const float* weights, int64_t padded, const Cached* values
 }
 
 template <typename Vector, int Queries, typename Cached>
-void AddSlots(const float* weights, int64_t padded, const Cached* values, int64_t stride,
+void AddRun(const float* weights, int64_t padded, const Cached* values, int64_t stride,
             int64_t count, float* sums, float* totals, int64_t dim) {
   for (int q = 0; q < Queries; ++q) {
     float total = totals[q];
@@ -102,41 +113,29 @@ void AddSlots(const float* weights, int64_t padded, const Cached* values, int64_
   }
 }
 
-// The slots from the first that one of the tokens sees to the last.
-inline std::pair<int64_t, int64_t> SeenSlots(const bool* visible, int64_t tokens, int64_t slots,
-                                             int64_t end) {
-  auto seen = [&](int64_t slot) {
-    for (int64_t t = 0; t < tokens; ++t) {
-      if (visible[t * slots + slot]) return true;
-    }
-    return false;
-  };
-  int64_t begin = 0;
-  while (end > 1 && !seen(end - 1)) --end;
-  while (begin < end - 1 && !seen(begin)) ++begin;
-  return {begin, end};
-}
-
-// Walks the cache in the order of its memory, a run of slots at a time, and reads each key and
-// value once for all the queries of its head.
+// Walks the prefix a page at a time, and reads each key and value once for all the queries of its
+// head.
 template <typename Vector, typename Cached>
 void AttendTile(const Attention<Cached>& a, const Tile& tile) {
-  const bool* visible = a.visible + (tile.row * a.tokens + tile.first_token) * a.slots;
-  const auto [begin, end] = SeenSlots(visible, tile.tokens, a.slots, a.End(tile.row));
-  const int64_t count = end - begin, padded = ((count + 15) / 16 | 1) * 16;
-  const int64_t dim = a.dim, stride = a.kv_heads * dim;
-  const int64_t start = (tile.row * a.slots + begin) * stride + tile.first_head * dim;
+  const Segment& segment = *tile.segment;
+  const int64_t length = segment.length, count = length + segment.tokens;
+  const int64_t padded = ((count + 15) / 16 | 1) * 16, dim = a.dim, stride = a.kv_heads * dim;
   const int64_t each = tile.tokens * a.group, queries = tile.heads * each;
   auto place = [&](int64_t q) {  // queries go by KV head, then by token
-    const int64_t token = tile.row * a.tokens + tile.first_token + q % each / a.group;
+    const int64_t token = tile.first_token + q % each / a.group;
     return ((token * a.kv_heads + tile.first_head + q / each) * a.group + q % a.group) * dim;
   };
-  // While one head works on a run, it fetches its share of the next.
-  auto fetch_next = [&](const Cached* cached, int64_t run, int64_t head, int64_t length) {
-    for (int64_t i = length * head / tile.heads; i < length * (head + 1) / tile.heads; ++i) {
-      const Cached* slot = cached + start + (run + kRunSlots + i) * stride;
+  auto at = [&](const Keys<Cached>& from, int64_t i) {
+    const int64_t head = tile.first_head * dim;
+    if (i >= length) return from.own + (segment.first + std::min(i, count - 1) - length) * stride + head;
+    return from.pool + (int64_t{segment.pages[i / kPageSize]} * kPageSize + i % kPageSize) * stride + head;
+  };
+  // While one head works on a run of positions, it fetches its share of those a page later.
+  auto fetch_next = [&](const Keys<Cached>& from, int64_t run, int64_t head, int64_t size) {
+    for (int64_t i = size * head / tile.heads; i < size * (head + 1) / tile.heads; ++i) {
+      const Cached* next = at(from, run + kPageSize + i);
       for (int64_t d = 0; d < tile.heads * dim; d += 64 / sizeof(Cached)) {
-        __builtin_prefetch(slot + d, 0, 2);
+        __builtin_prefetch(next + d, 0, 2);
       }
     }
   };
@@ -150,11 +149,13 @@ void AttendTile(const Attention<Cached>& a, const Tile& tile) {
   for (int64_t q = 0; q < queries; ++q) std::copy_n(a.queries + place(q), dim, vectors + q * dim);
   const float scale = 1 / std::sqrt(static_cast<float>(dim));
   for (int64_t i = 0; i < padded; i += kLanes) {
+    const Cached* first_heads[kLanes];
+    for (int k = 0; k < kLanes; ++k) first_heads[k] = at(a.keys, i + k);
     for (int64_t head = 0; head < tile.heads; ++head) {
       fetch_next(a.keys, i, head, kLanes);
       const float* keys[kLanes];
       for (int k = 0; k < kLanes; ++k) {
-        const Cached* key = a.keys + start + std::min(i + k, count - 1) * stride + head * dim;
+        const Cached* key = first_heads[k] + head * dim;
         if constexpr (std::is_same_v<Cached, float>) {
           keys[k] = key;
         } else {
@@ -170,25 +171,30 @@ void AttendTile(const Attention<Cached>& a, const Tile& tile) {
     }
   }
 
+  std::fill_n(bias, length, 0.0f);
+  std::fill(bias + count, bias + padded, -INFINITY);
   for (int64_t t = 0; t < tile.tokens; ++t) {
-    const uint8_t* own = reinterpret_cast<const uint8_t*>(visible) + t * a.slots + begin;
-    for (int64_t i = 0; i < count; ++i) bias[i] = own[i] ? 0 : -INFINITY;
-    std::fill(bias + count, bias + padded, -INFINITY);
+    const bool* sees = segment.sees + a.index[tile.first_token + t] * a.width;
+    for (int64_t i = 0; i < segment.tokens; ++i) {
+      bias[length + i] = sees[a.index[segment.first + i]] ? 0 : -INFINITY;
+    }
     for (int64_t first = t * a.group; first < queries; first += each) {
       for (int64_t q = first; q < first + a.group; ++q) Exponentiate(scores + q * padded, bias, padded);
     }
   }
 
-  static constexpr std::array kByQueries = {AddSlots<Vector, 1, Cached>, AddSlots<Vector, 2, Cached>,
-                                            AddSlots<Vector, 3, Cached>};
+  static constexpr std::array kByQueries = {AddRun<Vector, 1, Cached>, AddRun<Vector, 2, Cached>,
+                                            AddRun<Vector, 3, Cached>};
   std::fill_n(vectors, queries * (dim + 1), 0.0f);  // now the sums, and then the totals
-  for (int64_t i = 0; i < count; i += kRunSlots) {
+  for (int64_t i = 0, run; i < count; i += run) {
+    run = std::min<int64_t>(kPageSize, (i < length ? length : count) - i);
+    const Cached* values = at(a.values, i);
     for (int64_t head = 0; head < tile.heads; ++head) {
-      fetch_next(a.values, i, head, kRunSlots);
+      fetch_next(a.values, i, head, kPageSize);
       for (int64_t q = head * each; q < (head + 1) * each; q += kTileQueries) {
         kByQueries[std::min<int64_t>(kTileQueries, (head + 1) * each - q) - 1](
-            scores + q * padded + i, padded, a.values + start + i * stride + head * dim, stride,
-            std::min<int64_t>(kRunSlots, count - i), vectors + q * dim, totals + q, dim);
+            scores + q * padded + i, padded, values + head * dim, stride, run, vectors + q * dim,
+            totals + q, dim);
       }
     }
   }
@@ -199,22 +205,24 @@ void AttendTile(const Attention<Cached>& a, const Tile& tile) {
 }
 
 template <typename Cached>
-void Attend(Pool& pool, const Attention<Cached>& a) {
+void Attend(Pool& pool, const Attention<Cached>& a, const std::vector<Segment>& segments) {
   // Threads share the work by heads where there are enough, and else by tokens too.
   const int64_t heads = std::clamp<int64_t>(a.kv_heads / (2 * pool.threads()), 1, 8);
   const int64_t tokens = heads > 1 ? 24 : 4;
-  const int64_t across = (a.kv_heads + heads - 1) / heads, down = (a.tokens + tokens - 1) / tokens;
-  const auto attend = a.dim % kLanesOf<Wide> ? AttendTile<Floats, Cached> : AttendTile<Wide, Cached>;
+  std::vector<Tile> tiles;
   int64_t multiply_adds = 0;  // counted fourfold: they are slower than a product's
-  for (int64_t row = 0; row < a.batch; ++row) {
-    multiply_adds += 8 * a.End(row) * a.tokens * a.kv_heads * a.group * a.dim;
+  for (const Segment& s : segments) {
+    multiply_adds += 8 * (s.length + s.tokens) * s.tokens * a.kv_heads * a.group * a.dim;
+    const int64_t parts = (s.tokens + tokens - 1) / tokens;
+    for (int64_t head = 0; head < a.kv_heads; head += heads) {
+      for (int64_t part = 0; part < parts; ++part) {
+        const int64_t first = s.tokens * part / parts, end = s.tokens * (part + 1) / parts;
+        tiles.push_back({&s, head, std::min(heads, a.kv_heads - head), s.first + first, end - first});
+      }
+    }
   }
-  pool.ForEach(a.batch * across * down, multiply_adds, [&](int64_t task) {
-    const int64_t part = task % down, head = task / down % across * heads;
-    const int64_t first = a.tokens * part / down;
-    attend(a, {task / down / across, head, std::min(heads, a.kv_heads - head), first,
-               a.tokens * (part + 1) / down - first});
-  });
+  const auto attend = a.dim % kLanesOf<Wide> ? AttendTile<Floats, Cached> : AttendTile<Wide, Cached>;
+  pool.ForEach(tiles.size(), multiply_adds, [&](int64_t task) { attend(a, tiles[task]); });
 }
 
 }  // namespace tidar

@@ -14,6 +14,7 @@ namespace {
 
 namespace ffi = xla::ffi;
 using FloatBuffer = ffi::Buffer<ffi::F32>;
+using IntBuffer = ffi::Buffer<ffi::S32>;
 
 Pool* pool = nullptr;
 
@@ -35,9 +36,12 @@ struct WeightReader {
   }
 };
 
-ffi::Error Project(FloatBuffer x, ffi::RemainingArgs matrices, ffi::RemainingRets results,
-                   Formats formats) {
-  const int64_t inputs = x.dimensions().back(), rows = x.element_count() / inputs;
+// Only the first `count` rows of each result are written.
+ffi::Error Project(FloatBuffer x, IntBuffer count, ffi::RemainingArgs matrices,
+                   ffi::RemainingRets results, Formats formats) {
+  const int64_t inputs = x.dimensions().back();
+  const int64_t rows = std::min<int64_t>(x.element_count() / inputs, *count.typed_data());
+  if (rows <= 0) return ffi::Error::Success();
   WeightReader reader{formats, matrices};
   std::vector<Product> products;
   for (size_t i = 0; i < results.size(); ++i) {
@@ -59,11 +63,11 @@ ffi::Error Norm(FloatBuffer x, FloatBuffer scale, ffi::Result<FloatBuffer> y, fl
 // The results share their memory with the first three arguments. The weights are in the order of
 // layer.py's WEIGHTS.
 ffi::Error Layer(FloatBuffer, ffi::AnyBuffer, ffi::AnyBuffer, FloatBuffer rotation,
-                 ffi::Buffer<ffi::PRED> visible, ffi::Buffer<ffi::S32> length,
-                 ffi::RemainingArgs weights, ffi::Result<FloatBuffer> x,
+                 IntBuffer segment, IntBuffer index, ffi::Buffer<ffi::PRED> sees, IntBuffer tables,
+                 IntBuffer length, ffi::RemainingArgs weights, ffi::Result<FloatBuffer> x,
                  ffi::Result<ffi::AnyBuffer> keys, ffi::Result<ffi::AnyBuffer> values,
-                 Formats formats, int64_t heads, int64_t mlp_width, int64_t rank, int64_t clean_len,
-                 float eps) {
+                 Formats formats, int64_t layer, int64_t heads, int64_t mlp_width, int64_t rank,
+                 int64_t clean_len, float eps) {
   WeightReader reader{formats, weights};
   LayerWeights w;
   for (Weight* norm : {&w.attention_norm, &w.mlp_norm, &w.query_norm, &w.key_norm}) {
@@ -72,27 +76,39 @@ ffi::Error Layer(FloatBuffer, ffi::AnyBuffer, ffi::AnyBuffer, FloatBuffer rotati
   for (Weight& factor : w.into_rank) factor = reader.Next();
   for (Projection& p : w.projections) p = {reader.Next(), reader.Next(), reader.Next()};
 
-  const auto in = x->dimensions(), cache = keys->dimensions();
-  const Pass pass = {in[0], in[1], clean_len, rotation.typed_data(), visible.typed_data(),
-                     length.typed_data()};
-  const Sizes sizes = {in[2], heads, cache[2], cache[3], mlp_width, rank, cache[1], eps};
-  DecoderLayer layer{*pool, sizes, pass, w};
+  const auto cache = keys->dimensions();  // layers, pages, page size, KV heads * head_dim
+  const Pass pass({segment.typed_data(), index.typed_data(), sees.typed_data(), tables.typed_data(),
+                   length.typed_data(), static_cast<int64_t>(segment.element_count()),
+                   sees.dimensions()[1], clean_len, tables.dimensions()[1], cache[1]});
+  const int64_t head_dim = 2 * rotation.dimensions().back();
+  const Sizes sizes = {x->dimensions().back(), heads, cache[3] / head_dim, head_dim, mlp_width, rank, eps};
+  DecoderLayer decoder{*pool, sizes, pass, rotation.typed_data(), w};
   void *k = keys->untyped_data(), *v = values->untyped_data();
-  if (keys->element_type() == ffi::F16) {
-    layer.Run(x->typed_data(), static_cast<Half*>(k), static_cast<Half*>(v));
+  const int64_t start = layer * cache[1] * cache[2] * cache[3];
+  if (keys->element_type() == ffi::F32) {
+    decoder.Run(x->typed_data(), static_cast<float*>(k) + start, static_cast<float*>(v) + start);
   } else {
-    layer.Run(x->typed_data(), static_cast<float*>(k), static_cast<float*>(v));
+    decoder.Run(x->typed_data(), static_cast<Half*>(k) + start, static_cast<Half*>(v) + start);
   }
   return ffi::Error::Success();
 }
+
+// Writes nothing, so the system lends a page of its results only when that is first written.
+ffi::Error Allocate(ffi::RemainingRets) { return ffi::Error::Success(); }
 
 }  // namespace
 
 #pragma GCC visibility push(default)
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    tidar_project, Project,
-    ffi::Ffi::Bind().Arg<FloatBuffer>().RemainingArgs().RemainingRets().Attr<Formats>("formats"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tidar_allocate, Allocate, ffi::Ffi::Bind().RemainingRets());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tidar_project, Project,
+                              ffi::Ffi::Bind()
+                                  .Arg<FloatBuffer>()
+                                  .Arg<IntBuffer>()
+                                  .RemainingArgs()
+                                  .RemainingRets()
+                                  .Attr<Formats>("formats"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     tidar_norm, Norm,
@@ -104,13 +120,17 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tidar_layer, Layer,
                                   .Arg<ffi::AnyBuffer>()
                                   .Arg<ffi::AnyBuffer>()
                                   .Arg<FloatBuffer>()
+                                  .Arg<IntBuffer>()
+                                  .Arg<IntBuffer>()
                                   .Arg<ffi::Buffer<ffi::PRED>>()
-                                  .Arg<ffi::Buffer<ffi::S32>>()
+                                  .Arg<IntBuffer>()
+                                  .Arg<IntBuffer>()
                                   .RemainingArgs()
                                   .Ret<FloatBuffer>()
                                   .Ret<ffi::AnyBuffer>()
                                   .Ret<ffi::AnyBuffer>()
                                   .Attr<Formats>("formats")
+                                  .Attr<int64_t>("layer")
                                   .Attr<int64_t>("heads")
                                   .Attr<int64_t>("mlp_width")
                                   .Attr<int64_t>("rank")

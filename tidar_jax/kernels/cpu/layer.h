@@ -2,8 +2,8 @@
 // the products take longer to hand from thread to thread than to do.
 #pragma once
 
-#include "attention.h"
 #include "matmul.h"
+#include "pass.h"
 
 namespace tidar {
 
@@ -21,15 +21,8 @@ struct LayerWeights {
 };
 
 struct Sizes {
-  int64_t width, heads, kv_heads, head_dim, mlp_width, rank, slots;
+  int64_t width, heads, kv_heads, head_dim, mlp_width, rank;
   float eps;
-};
-
-struct Pass {
-  int64_t batch, tokens, clean_len;
-  const float* rotation;  // [2, batch, tokens, head_dim / 2]
-  const bool* visible;
-  const int32_t* length;
 };
 
 inline void RmsNorm(const float* x, const float* scale, int64_t size, float eps, float* y) {
@@ -68,9 +61,10 @@ inline void Gate(float* gate, const float* up, int64_t size) {
 struct DecoderLayer {
   Pool& pool;
   const Sizes s;
-  const Pass pass;
+  const Pass& pass;
+  const float* rotation;  // [2, entries, head_dim / 2]
   const LayerWeights& w;
-  const int64_t rows = pass.batch * pass.tokens;
+  const int64_t rows = pass.entry.size();
   float* low_rank = nullptr;
 
   struct Target {
@@ -78,28 +72,36 @@ struct DecoderLayer {
     int64_t outputs;
   };
 
-  // Updates the states and the cache in place.
+  // Updates the states and this layer's pages in place.
   template <typename Cached>
-  void Run(float* x, Cached* keys, Cached* values) {
+  void Run(float* states, Cached* keys, Cached* values) {
+    if (!rows) return;
     const int64_t wide = s.heads * s.head_dim, narrow = s.kv_heads * s.head_dim;
-    const int64_t sizes[] = {s.width, wide, narrow, narrow, wide, s.mlp_width, s.mlp_width, s.rank};
-    const auto [normed, q, k, v, mixed, gate, up, low] = Scratch(sizes);
+    const int64_t sizes[] = {s.width, s.width, wide,        narrow,      narrow, narrow,
+                             narrow,  wide,    s.mlp_width, s.mlp_width, s.rank};
+    const auto [x, normed, q, k, v, stored_k, stored_v, mixed, gate, up, low] = Scratch(sizes);
+    Cached *own_keys = reinterpret_cast<Cached*>(stored_k), *own_values = reinterpret_cast<Cached*>(stored_v);
     low_rank = low;
+    for (int64_t r = 0; r < rows; ++r) std::copy_n(states + pass.entry[r] * s.width, s.width, x + r * s.width);
 
     Normalise(x, w.attention_norm, normed);
     Linear(kAttentionIn, normed, s.width, {{q, wide}, {k, narrow}, {v, narrow}}, false);
     EachRow(wide, [&, q = q, k = k, v = v](int64_t r) {
       Position(r, q + r * wide, s.heads, w.query_norm);
       Position(r, k + r * narrow, s.kv_heads, w.key_norm);
-      const int64_t row = r / pass.tokens, slot = pass.length[row] + r % pass.tokens;
-      if (slot < 0 || slot >= s.slots) return;
-      for (int64_t i = 0; i < narrow; i += kLanes) {
-        StoreFloats(keys + (row * s.slots + slot) * narrow + i, Load(k + r * narrow + i));
-        StoreFloats(values + (row * s.slots + slot) * narrow + i, Load(v + r * narrow + i));
+      for (int64_t i = r * narrow; i < (r + 1) * narrow; i += kLanes) {
+        StoreFloats(own_keys + i, Load(k + i));
+        StoreFloats(own_values + i, Load(v + i));
+      }
+      if (const int64_t slot = pass.SlotOf(r); slot >= 0) {
+        std::copy_n(own_keys + r * narrow, narrow, keys + slot * narrow);
+        std::copy_n(own_values + r * narrow, narrow, values + slot * narrow);
       }
     });
-    Attend<Cached>(pool, {q, keys, values, pass.visible, pass.length, mixed, pass.batch,
-                          pass.tokens, s.slots, s.kv_heads, s.heads / s.kv_heads, s.head_dim});
+    Attend<Cached>(pool,
+                   {q, {keys, own_keys}, {values, own_values}, pass.index.data(), mixed,
+                    pass.layout.width, s.kv_heads, s.heads / s.kv_heads, s.head_dim},
+                   pass.segments);
     Linear(kAttentionOut, mixed, wide, {{x, s.width}}, true);
 
     Normalise(x, w.mlp_norm, normed);
@@ -108,6 +110,7 @@ struct DecoderLayer {
       Gate(gate + r * s.mlp_width, up + r * s.mlp_width, s.mlp_width);
     });
     Linear(kMlpOut, gate, s.mlp_width, {{x, s.width}}, true);
+    for (int64_t r = 0; r < rows; ++r) std::copy_n(x + r * s.width, s.width, states + pass.entry[r] * s.width);
   }
 
   // Arrays of these widths. Each starts a cache line, so that threads write to lines of their own.
@@ -134,10 +137,10 @@ struct DecoderLayer {
   }
 
   void Position(int64_t r, float* heads, int64_t count, Weight norm) {
-    const int64_t half = s.head_dim / 2;
+    const int64_t half = s.head_dim / 2, entry = pass.entry[r];
     for (float* head = heads; head < heads + count * s.head_dim; head += s.head_dim) {
       if (norm.data) RmsNorm(head, norm.floats(), s.head_dim, s.eps, head);
-      Rotate(head, pass.rotation + r * half, pass.rotation + (rows + r) * half, half);
+      Rotate(head, rotation + entry * half, rotation + (pass.layout.entries + entry) * half, half);
     }
   }
 
@@ -154,8 +157,8 @@ struct DecoderLayer {
     if (factor.data) products.push_back({factor, low_rank, s.rank});
     Multiply(pool, {x, rows, inputs}, products);
     if (factor.data) {
-      for (int64_t row = 0; row < pass.batch; ++row) {
-        std::fill_n(low_rank + row * pass.tokens * s.rank, pass.clean_len * s.rank, 0.0f);
+      for (int64_t r = 0; r < rows; ++r) {
+        if (pass.IsClean(r)) std::fill_n(low_rank + r * s.rank, s.rank, 0.0f);
       }
       Multiply(pool, {low_rank, rows, s.rank}, corrections);
     }

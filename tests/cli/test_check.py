@@ -1,0 +1,40 @@
+import json
+from unittest.mock import Mock
+
+import pytest
+
+from tests.support import TINY
+from tidar_jax.bench import ceiling, check
+from tidar_jax.cli.main import main
+from tidar_jax.engine import runtime
+
+
+@pytest.mark.thorough
+def test_it_passes_here_with_no_download(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(ceiling.SHAPES, "135M", TINY.__class__(**vars(TINY) | {"context_len": 256}))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.chdir(tmp_path)
+    assert main(["check"]) == 0, capsys.readouterr().out
+    report = json.loads((tmp_path / "tidar-check.json").read_text())
+    names = " ".join(own["check"] for own in report["checks"])
+    assert report["passed"] and report["devices"] and "jax" in report["packages"]
+    assert all(part in names for part in ("devices", "against AR", "training step", "free slots"))
+
+
+def test_an_unused_gpu_fails_it_loudly_and_a_crash_costs_no_other_check(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(runtime, "GPU_FILES", [tmp_path])
+    monkeypatch.setattr(runtime, "jax", Mock(**{"default_backend.return_value": "cpu"}))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(check, "_fast_paths", Mock(side_effect=RuntimeError("no kernel image")))
+    for part in ("_decoding", "_training", "_free_slots"):
+        monkeypatch.setattr(check, part, lambda *_: [check.Finding("later", True, "")])
+    assert main(["check", "--report", str(tmp_path / "report.json")]) == 1
+    said = capsys.readouterr().out
+    assert "FAILED  devices: this machine has a GPU" in said and "cuda12" in said
+    assert "no kernel image" in said and "2 of 5 checks FAILED" in said
+    assert not json.loads((tmp_path / "report.json").read_text())["passed"]
+
+    runtime.jax.config.jax_platforms = "cpu"  # the user's own choice
+    assert not runtime.gpu_unused()

@@ -1,0 +1,262 @@
+"""A request's result never depends on its neighbours, on when it came, or on the pool's size."""
+
+import concurrent.futures
+import dataclasses
+import gc
+import weakref
+
+import numpy as np
+import pytest
+
+import tidar_jax
+from tests.support import story_prompts, traces
+from tidar_jax import Engine, decode, stream
+from tidar_jax.engine import runner, runtime
+from tidar_jax.engine.shared import shared_engine
+from tidar_jax.kernels.paged import PAGE_SIZE
+
+MODES = {
+    "ar": {"mode": "ar"},
+    "tidar": {"draft_len": 3},
+    "tree": {"draft_len": 4, "layout": "tree"},
+    "rejection": {"draft_len": 3, "verify": "rejection"},
+    "diffusion": {"mode": "diffusion", "block_len": 4, "entropy_bound": 7},
+}
+
+
+@pytest.fixture(scope="module")
+def endless(smoke_run):
+    return tidar_jax.load(smoke_run, dtype="float32").with_config(end_tokens=())
+
+
+def drain(engine):
+    done = {}
+    while engine.busy:
+        done |= {request: chunk.completion for request, chunk in engine.step() if chunk.completion}
+    return done
+
+
+def alone(model, prompt, seed=0, **options):
+    return decode(model, [prompt], **options | {"seed": seed, "reuse_cache": False})[0]
+
+
+def same(first, second):
+    return first == second and first.steps == second.steps
+
+
+def test_every_mode_beside_every_other_gives_what_it_gives_alone(endless):
+    _, long, short = story_prompts(endless, 3)
+    engine, asked = Engine(endless), {}
+    for mode in MODES.values():
+        options = mode | {"temperature": 0.8, "max_new_tokens": 21, "seed": 0}
+        for prompt, more in [(short, {}), (long * 8, {}), (short, {"guidance_scale": 2})]:
+            asked[engine.add(prompt, **options | more)] = (prompt, options | more)
+            engine.step()  # so that each arrives while others are under way
+    done = drain(engine)
+    expected = [alone(endless, prompt, **options) for prompt, options in asked.values()]
+    assert all(same(done[request], own) for request, own in zip(asked, expected, strict=True))
+    assert expected[0] != expected[2]
+
+
+@pytest.mark.parametrize("looks_ahead", [False, True])
+def test_a_pool_of_a_quarter_of_the_load_gives_the_same_text(endless, looks_ahead):
+    prompts, engine = story_prompts(endless, 10), Engine(endless, cache_tokens=256)
+    engine.looks_ahead, options = looks_ahead, {"temperature": 1.5, "max_new_tokens": 90, "seed": 0}
+    asked = [(p, options | mode) for p, mode in zip(prompts, 2 * [*MODES.values()], strict=True)]
+    asked[3][1]["guidance_scale"] = 2
+    assert sum(len(prompt) + 90 for prompt, _ in asked) > 4 * 240
+    requests = [engine.add(prompt, **own) for prompt, own in asked]
+    done = drain(engine)
+    assert engine.scheduler.counts["preempted"] >= 8 and engine.scheduler.pages.available == 16
+    for request, (prompt, own) in zip(requests, asked, strict=True):
+        assert same(done[request], alone(endless, prompt, **own)), own
+
+
+def test_a_pool_of_a_given_size_bounds_a_request(endless):
+    engine = Engine(endless, cache_tokens=256)
+    with pytest.raises(ValueError, match="raise cache_tokens"):
+        engine.add([1] * 300)
+    engine.add([1] * 200, mode="ar")
+    [reply] = drain(engine).values()
+    assert reply == alone(endless, [1] * 200, mode="ar", max_new_tokens=55)
+
+
+def test_a_pool_of_the_default_size_grows_for_a_text_that_outgrows_it(endless, monkeypatch):
+    options = {"temperature": 1.5, "max_new_tokens": 200, "seed": 0, **MODES["rejection"]}
+    expected = alone(endless, [1, 2] * 40, **options)
+    monkeypatch.setattr(runtime, "cache_budget", lambda: 16 * PAGE_SIZE * 512)
+    engine = Engine(endless)
+    assert engine.scheduler.pages.count == 16
+    request = engine.add([1, 2] * 40, **options)
+    assert same(drain(engine)[request], expected) and engine.scheduler.pages.count == 32
+
+
+def test_requests_that_share_a_system_prompt_compute_it_once(endless):
+    _, system, *questions = story_prompts(endless, 18)
+    prompts = [system * 8 + [100 + index] + question for index, question in enumerate(questions)]
+    engine = Engine(endless)
+    requests = [engine.add(prompt, max_new_tokens=8, mode="ar") for prompt in prompts]
+    done = drain(engine)
+    assert [done[request].cached_tokens for request in requests] == [0] + [320] * 15
+    assert engine.scheduler.counts["prefilled"] == sum(map(len, prompts)) - 16 - 15 * 320
+    expected = decode(endless, prompts, max_new_tokens=8, mode="ar", reuse_cache=False)
+    assert [done[request] for request in requests] == expected
+    assert not any(reply.cached_tokens for reply in expected)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("ending", ["limit", "stop string", "aborted"])
+def test_going_on_from_the_middle_of_a_block_equals_a_fresh_prefill(endless, mode, ending):
+    """The first turn ends about where a page does, so that page has held drafts."""
+    prompt, options = (
+        story_prompts(endless, 2)[1][:26],
+        MODES[mode] | {"temperature": 0.8, "seed": 0},
+    )
+    reply = alone(endless, prompt, max_new_tokens=16, **options).token_ids
+    for count in range(5, 12):
+        engine, said = Engine(endless), []
+        first = {
+            "limit": {"max_new_tokens": count},
+            "stop string": {"stop": endless.tokenizer.decode(reply[:count])},
+        }.get(ending, {})
+        request = engine.add(prompt, **options | first)
+        while len(said) < count and engine.busy:
+            said += [token for _, chunk in engine.step() for token in chunk.token_ids]
+        engine.abort(request)
+        assert said[:count] == reply[: len(said[:count])] and not engine.scheduler.pages.holders
+
+        turn = [*prompt, *reply[:count], 7, 8, 9]
+        engine.add(turn, max_new_tokens=16, **options)
+        [second] = drain(engine).values()
+        assert second == alone(endless, turn, max_new_tokens=16, **options)
+        assert second.cached_tokens >= (32 if len(said[:count]) == 11 else 16)
+
+
+def random_request(rng, prompts):
+    prompt = prompts[rng.integers(len(prompts))] * int(rng.choice([1, 1, 2]))
+    choices = {
+        "temperature": [0, 0.7, 1.5],
+        "top_k": [None, None, 5],
+        "top_p": [None, None, 0.8],
+        "stop": [None, ".", [" the", "a "]],
+        "guidance_scale": [1, 1, 1, 1.5],
+        "negative_prompt": [None, prompts[1]],
+        "logprobs": [None, None, 2],
+        "cache": ["bucketed", "exact", "full"],
+    }
+    options = {name: values[rng.integers(len(values))] for name, values in choices.items()}
+    return prompt, options | {"max_new_tokens": int(rng.integers(1, 40))}
+
+
+@pytest.mark.parametrize("seed", [pytest.param(0, marks=pytest.mark.slow), 1, 2, 3])
+@pytest.mark.thorough
+def test_random_schedules_equal_ar_one_at_a_time_and_compile_nothing(drafter_model, seed):
+    model = drafter_model.with_config(context_len=112)
+    rng, prompts = np.random.default_rng(seed), story_prompts(model, 12)
+    requests = [random_request(rng, prompts) for _ in range(400 if seed == 0 else 60)]
+    with traces() as warm_up:
+        engine = Engine(model, max_rows=4, cache_tokens=288)
+        list(engine.warm_up())
+    assert len(warm_up) <= 15
+    engine.looks_ahead = seed % 2 == 0
+    coming, seeds, texts, done, aborted = list(enumerate(requests)), {}, {}, {}, set()
+    with traces() as compiled:
+        while coming or engine.busy:
+            for _ in range(min(rng.poisson(0.3), len(coming))):
+                own, (prompt, options) = coming.pop(0)
+                request = engine.add(
+                    prompt, seed=own, mode=rng.choice([None, "tidar", "ar"]), **options
+                )
+                seeds[request], texts[request] = own, ""
+            running = [request for request in texts if request not in done.keys() | aborted]
+            if running and rng.random() < 0.05:
+                aborted.add(request := running[rng.integers(len(running))])
+                engine.abort(request)
+            for request, chunk in engine.step():
+                assert request not in aborted and request not in done
+                texts[request] += chunk.text
+                done |= {request: chunk.completion} if chunk.completion else {}
+            assert engine.scheduler.rows_in_use <= 4
+        engine.add(prompts[0], verify="rejection", temperature=1, max_new_tokens=9)
+        drain(engine)
+    assert not compiled and aborted and len(done) + len(aborted) == len(requests)
+    assert any(reply.steps < len(reply.token_ids) - 1 for reply in done.values())
+
+    for request, own in seeds.items():
+        expected = alone(model, requests[own][0], seed=own, mode="ar", **requests[own][1])
+        if request in aborted:
+            assert expected.text.startswith(texts[request])
+        else:
+            assert texts[request] == done[request].text == expected.text
+            assert done[request].token_ids == expected.token_ids
+            assert done[request].finish_reason == expected.finish_reason
+
+
+def test_streams_whose_limits_are_near_the_context_advance_together_beside_a_long_prompt(endless):
+    engine = Engine(endless)
+    streams = {engine.add([index + 1], mode="ar", max_new_tokens=500) for index in range(8)}
+    long, steps = engine.add([1, 2, 3] * 150, mode="ar", max_new_tokens=1), 0
+    while long not in (gained := dict(engine.step())):
+        assert gained.keys() == streams
+        assert engine.scheduler.counts.pop("prefilled") + 8 <= engine.sizes.budget
+        steps += 1
+    assert steps >= 7
+
+
+def test_a_row_is_refilled_as_soon_as_it_ends(endless):
+    engine = Engine(endless, max_rows=2)
+    requests = [engine.add([1], mode="ar", max_new_tokens=length) for length in [30, 5, 5, 5, 5]]
+    assert list(drain(engine)) == [*requests[1:], requests[0]]
+
+
+def test_the_pool_is_updated_in_place(endless, monkeypatch):
+    engine, real, sizes = Engine(endless, cache_tokens=1 << 16), runner.verify, []
+
+    def measured(*arguments):
+        sizes.append(real.lower(*arguments).compile().memory_analysis().temp_size_in_bytes)
+        return real(*arguments)
+
+    monkeypatch.setattr(runner, "verify", measured)
+    before = engine.runner.state.pool.keys.unsafe_buffer_pointer()
+    engine.add([1, 2, 3], max_new_tokens=2, **MODES["tree"])
+    drain(engine)
+    assert engine.runner.state.pool.keys.unsafe_buffer_pointer() == before
+    assert max(sizes) < engine.runner.state.pool.keys.nbytes / 8
+
+
+def test_threads_and_streams_share_one_engine(endless):
+    prompts, options = story_prompts(endless, 6), {"max_new_tokens": 30, "mode": "ar"}
+    expected = decode(endless, prompts, **options)
+    with concurrent.futures.ThreadPoolExecutor(6) as threads:
+        assert list(threads.map(lambda p: decode(endless, [p], **options)[0], prompts)) == expected
+    streams = [stream(endless, prompt, **options) for prompt in prompts]
+    *_, last = zip(*streams, strict=True)
+    assert [chunk.completion for chunk in last] == expected
+
+    next(dropped := stream(endless, prompts[0], max_new_tokens=400, mode="ar"))
+    del dropped
+    decode(endless, [[1]], max_new_tokens=1)
+    assert not shared_engine(endless).engine.busy
+
+
+def test_a_step_that_is_interrupted_spoils_no_later_call(endless, monkeypatch):
+    expected, real = alone(endless, [1, 2], mode="ar", max_new_tokens=9), runner.verify
+
+    def interrupted(*arguments):
+        real(*arguments)  # which consumes the state
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(runner, "verify", interrupted)
+        decode(endless, [[1, 2]], mode="ar")
+    assert alone(endless, [1, 2], mode="ar", max_new_tokens=9) == expected
+
+
+def test_a_models_pool_serves_its_next_call_and_goes_with_it(endless):
+    model = dataclasses.replace(endless)
+    replies = [decode(model, [[5] * 40], max_new_tokens=2, mode="ar")[0] for _ in range(2)]
+    assert [reply.cached_tokens for reply in replies] == [0, 32]
+    engine = weakref.ref(shared_engine(model).engine)
+    del model
+    gc.collect()
+    assert engine() is None

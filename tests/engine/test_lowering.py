@@ -1,0 +1,206 @@
+"""The decode and train steps at an 8B shape on eight devices, from shapes alone. They are lowered
+for accelerators, and compiled for the CPU, whose partitioner is the same.
+
+The test runs this file as a script, in a process that has the devices.
+"""
+
+import dataclasses
+import functools
+import json
+import math
+import os
+import re
+import subprocess
+import sys
+from unittest.mock import patch
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tests.support import ROOT
+from tidar_jax.decoding.settings import AR, Plan
+from tidar_jax.decoding.state import DecodeState
+from tidar_jax.decoding.work import NEWEST_PAGES, Work
+from tidar_jax.engine import runner
+from tidar_jax.engine.options import MAX_DRAFT_LEN, EngineOptions
+from tidar_jax.engine.shapes import Sizes
+from tidar_jax.kernels import attention, paged_kernels, spans
+from tidar_jax.kernels.checking import Check
+from tidar_jax.model import sharding, stacking
+from tidar_jax.model.config import BackboneConfig, DrafterConfig
+from tidar_jax.model.params import Params, weight_shapes
+from tidar_jax.model.transformer import Transformer
+from tidar_jax.training import placement
+from tidar_jax.training.config_file import read_config
+from tidar_jax.training.optimizer import state_shapes
+from tidar_jax.training.recipe import build_module, module_at
+from tidar_jax.training.step import train_step
+
+LLAMA_8B = BackboneConfig(128256, 4096, 32, 32, 8, 128, 14336, 8192, tied_embeddings=False)
+PAGES, PASSED = 20011, Check("", 0.0, 0.0, None)
+"""A prime, so that no other array has such an axis."""
+BACKENDS = {"cuda": "gpu", "tpu": "tpu"}
+
+
+def exported(function, platform, *arguments):
+    unstable = [
+        jax.export.DisabledSafetyCheck.custom_call(t)
+        for t in ("__gpu$xla.gpu.triton", "triton_kernel_call_ffi")
+    ]
+    return jax.export.export(function, platforms=[platform], disabled_checks=unstable)(*arguments)
+
+
+def decode_programs(layers, kernel):
+    """Verifying, with masks in the pass or not, and drafting. Each comes with its arguments."""
+    mesh, config = sharding.make_mesh(1, 8), dataclasses.replace(LLAMA_8B, layers=layers)
+    drafting = DrafterConfig(8, 1, 7, layers - 4, 16, 512, copy_match=3)
+    module = Transformer(config, drafting, jnp.bfloat16, attention_kernel=kernel)
+    with sharding.on_mesh(mesh, module):
+        weights = sharding.sharded_shapes(weight_shapes(module), mesh)
+    weights = jax.tree.map(lambda w: w.update(dtype=jnp.bfloat16) if w.ndim == 2 else w, weights)
+    stacks = stacking.stacks_of(weights["backbone"], drafting.entry_layer)
+    params = Params(module, stacking.stack(weights, stacks, stacking.stacked_shape), mesh)
+    sizes = Sizes(params, EngineOptions(max_rows=16))
+    state = DecodeState.idle(params, params.pool_shapes(PAGES), 16, sizes.table_len, MAX_DRAFT_LEN)
+
+    def whole(x):
+        return (
+            x
+            if hasattr(x, "sharding")
+            else jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=params.sharding_of())
+        )
+
+    def ints(*shape):
+        return np.zeros(shape, np.int32)
+
+    for plan in (AR, Plan(8)):
+        shape, rows, chunks = sizes.step(32, 8, plan)
+        work = Work(
+            ints(rows), ints(rows), ints(rows) > 0, ints(chunks, 3), ints(rows, 1 + NEWEST_PAGES)
+        )
+        step = functools.partial(runner.verify, shape=shape)
+        yield (
+            jax.jit(step, donate_argnums=1),
+            (runner.FlatParams.of(params), *jax.tree.map(whole, (state, work))),
+        )
+    draft = functools.partial(runner._draft, plan=Plan(16, "tree"))
+    yield (
+        jax.jit(draft, donate_argnums=1),
+        (runner.FlatParams.of(params), *jax.tree.map(whole, (state, ints(2)))),
+    )
+
+
+def train_program(layers, platform):
+    changes = {
+        "mesh": {"fsdp": 4, "tensor": 2},
+        "remat": True,
+        "dtype": "bfloat16",
+        "data.seq_len": 2048,
+    }
+    config = read_config(
+        "smollm/135m", changes | {"stages.tidar.batch_size": 8, "stages.tidar.microbatches": 1}
+    )
+    mesh, [phase] = placement.mesh_for(config), config.timeline()
+    module = module_at(
+        config, build_module(config, dataclasses.replace(LLAMA_8B, layers=layers)), phase.end
+    )
+    with sharding.on_mesh(mesh, module):
+        trained, frozen = placement.shapes_on(mesh, module)
+        state, frozen, _ = placement.stacked(state_shapes(trained, mesh), frozen, module)
+        step = jax.jit(functools.partial(train_step, config, phase.stage, module), donate_argnums=0)
+        batch = placement.batch_shapes(mesh, module, phase)
+        program = exported(step, platform, state, frozen, batch, np.int32(0), np.float32(0))
+    return program.mlir_module(), len(jax.tree.leaves(state))
+
+
+def operations(text):
+    return len(re.findall(r"\bstablehlo\.\w+", text))
+
+
+def donated(text):
+    arguments = re.search(r"func.func public @main\((.*?)\) ->", text, re.DOTALL)[1].split("%arg")
+    return [own for own in arguments if re.search("tf.aliasing_output|jax.buffer_donor", own)]
+
+
+def lowered_for(platform):
+    try:
+        kernel = paged_kernels.kernel_for(BACKENDS[platform])
+    except ImportError:
+        kernel = None
+    texts = {
+        layers: [
+            exported(f, platform, *args).mlir_module()
+            for f, args in decode_programs(layers, kernel)
+        ]
+        for layers in (8, 32)
+    }
+    (shallow, _), (deep, arrays) = (train_program(layers, platform) for layers in (8, 32))
+    return {
+        "operations": [
+            [operations(text) for text in own] for own in ([*texts[8], shallow], [*texts[32], deep])
+        ],
+        "donated pools": [sum(f"x{PAGES}x" in own for own in donated(text)) for text in texts[32]],
+        "has the kernel": kernel is None or all("paged_attention" in text for text in texts[32]),
+        "state donated": len(donated(deep)) == arrays,
+    }
+
+
+def compiled_for_the_cpu():
+    """With the plain twin. The pool holds bits there, as it does for any 16-bit model on a CPU."""
+    for function, arguments in decode_programs(32, None):
+        compiled = function.lower(*arguments).compile()
+        lines = [
+            line
+            for line in compiled.as_text().splitlines()
+            if re.search(rf"= \w+\[\d+,{PAGES},", line)
+        ]
+        pool = 2 * math.prod(
+            arguments[1].pool.keys.sharding.shard_shape(arguments[1].pool.keys.shape)
+        )
+        yield {
+            "shapes": sorted({re.search(r"\[[\d,]+\]", line)[0] for line in lines}),
+            "moved": [
+                line[:200] for line in lines if re.search(r" (copy|all-gather|all-to-all)\(", line)
+            ],
+            "aliased pools": compiled.memory_analysis().alias_size_in_bytes // pool,
+        }
+
+
+def in_a_process(argument):
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"}
+    command = [sys.executable, "-m", "tests.engine.test_lowering", argument]
+    return json.loads(subprocess.check_output(command, env=environment, cwd=ROOT))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("platform", BACKENDS)
+def test_the_steps_lower_with_their_state_donated_and_do_not_grow_with_depth(platform):
+    report = in_a_process(platform)
+    shallow, deep = report["operations"]
+    assert shallow == deep and min(deep) > 100
+    assert (
+        report["donated pools"] == [2, 2, 2]
+        and report["state donated"]
+        and report["has the kernel"]
+    )
+
+
+@pytest.mark.thorough
+def test_the_pool_is_split_by_heads_and_never_copied_or_gathered():
+    expected = {"shapes": [f"[32,{PAGES},16,128]"], "moved": [], "aliased pools": 2}
+    assert in_a_process("cpu") == [expected] * 3
+
+
+if __name__ == "__main__":
+    if (platform := sys.argv[1]) == "cpu":
+        with patch.object(stacking, "wanted", lambda: True):
+            print(json.dumps(list(compiled_for_the_cpu())))
+    else:
+        with (
+            patch.object(jax, "default_backend", lambda: BACKENDS[platform]),
+            patch.object(spans, "check", lambda: PASSED),
+            patch.object(attention, "has_cudnn", lambda: False),  # it asks the card for its version
+        ):
+            print(json.dumps(lowered_for(platform)))

@@ -1,0 +1,138 @@
+"""The planner on a made-up device, whose true costs it has to learn. Nothing here is timed."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from tidar_jax.decoding.settings import AR, Plan
+from tidar_jax.engine import costs
+from tidar_jax.engine.acceptance import UNSEEN, Acceptance, estimated
+from tidar_jax.engine.costs import Costs, Load
+from tidar_jax.engine.job import Job, Policy, Step, Text, Turn
+from tidar_jax.engine.options import DecodeOptions, EngineOptions
+from tidar_jax.engine.planner import Planner
+from tidar_jax.engine.plans import Plans
+from tidar_jax.engine.shapes import Sizes
+
+TREE = Plan(12, "tree")
+GOOD, POOR = 0.8 * 0.75 ** np.arange(11), 0.1 * 0.5 ** np.arange(11)
+
+
+def like_a_real_one(model, acceptance=0.6 / UNSEEN, entry_layer=22, copy_match=0):
+    """Only its shape is used."""
+    config = dataclasses.replace(model.params.config, layers=30)
+    changes = {"entry_layer": entry_layer, "acceptance": acceptance, "draft_len": 4}
+    drafting = dataclasses.replace(model.params.drafting, **changes, copy_match=copy_match)
+    module = model.params.module.clone(config=config, drafting=drafting, cpu_kernels=True)
+    return dataclasses.replace(model, params=model.params.replace(module=module))
+
+
+@pytest.fixture
+def planner(drafter_model, real_learning, monkeypatch):
+    monkeypatch.setattr(Costs, "learn", real_learning)
+    params = like_a_real_one(drafter_model).params
+    return Planner(Costs(params), Sizes(params, EngineOptions()))
+
+
+def simulate(planner, chances, free=6, steps=300, slowdown=1, length=100, attention=0, sampling=0):
+    """Rows with these true chances. Returns their mean counts late on, and the speed over AR's."""
+
+    def pass_ms(tokens):
+        return slowdown * (10 * max(tokens / free, 1) + tokens * (attention * length + sampling))
+
+    rng, counts, tokens, ms = np.random.default_rng(0), [], 0, 0
+    jobs = [
+        Job([Text([0] * length, row)], 999, Policy(TREE), can_draft=True)
+        for row in range(len(chances))
+    ]
+    for job in jobs:
+        planner.admit(job, sampled=bool(sampling))
+    for index in range(steps):
+        step = Step(turns=[Turn(job) for job in jobs], budget=48)
+        calls = [(call.plan, call.size) for call in planner.choose_rows(step)]
+        drafting = sum(0.2 * pass_ms(3 * size) for _, size in calls)
+        if calls:
+            planner.costs.learn(drafting * rng.lognormal(0, 0.05), None, calls)
+        planner.choose_drafts(step, {})
+        assert step.spare >= 0
+        verifying = pass_ms(sum(turn.count for turn in step.turns))
+        planner.costs.learn(verifying * rng.lognormal(0, 0.05), planner.load_of(step), [])
+        for turn, own in zip(step.turns, chances, strict=True):
+            stood = np.flatnonzero(rng.random() < own[: turn.count - 1]).tolist()
+            if turn.has_drafts:
+                planner.records[turn.job].acceptance.learn(own, own < 0, turn.count - 1, stood)
+            tokens += (1 + own[: turn.count - 1].sum()) * (index >= steps // 2)
+        ms += (drafting + verifying) * (index >= steps // 2)
+        counts.append([turn.count for turn in step.turns])
+    return np.mean(counts[steps // 2 :], axis=0), tokens / ms * pass_ms(len(jobs)) / len(jobs)
+
+
+@pytest.mark.parametrize("free", [1, 3, 8])
+@pytest.mark.parametrize("rows", [1, 2, 4, 8, 32])
+@pytest.mark.parametrize("chances", [GOOD, POOR], ids=["good", "poor"])
+def test_it_is_never_much_slower_than_ar(planner, chances, rows, free):
+    assert simulate(planner, [chances] * rows, free, steps=200)[1] > 0.97
+
+
+@pytest.mark.parametrize("free", [3, 8])
+def test_it_learns_how_many_tokens_are_free(planner, free):
+    [count], speed = simulate(planner, [GOOD], free)
+    assert count == pytest.approx(free, abs=1.1)
+    assert speed > 0.9 * (1 + GOOD[: free - 1].sum()) / 1.2
+
+
+def test_spare_tokens_go_to_the_row_whose_drafts_stand(planner):
+    (poor, good), _ = simulate(planner, [POOR, GOOD], free=8)
+    assert poor < 1.5 and good > 5
+
+
+@pytest.mark.parametrize("burden", [{"length": 4000, "attention": 2e-3}, {"sampling": 8}])
+def test_a_long_text_or_a_temperature_that_makes_tokens_dear_gets_fewer(planner, burden):
+    assert simulate(planner, [GOOD], free=8, **burden)[0] < 5
+
+
+def test_costs_from_a_busy_spell_are_forgotten(planner):
+    assert simulate(planner, [GOOD], free=1, slowdown=3)[0] < 2.5
+    assert simulate(planner, [GOOD], free=8, steps=1000)[0] > 6
+    assert planner.costs.verify_ms(Load(6, 6)) == pytest.approx(10, rel=0.15)
+
+
+def test_each_source_of_drafts_has_its_own_record():
+    record, own, copied = Acceptance(np.zeros(2)), np.array([0.5, 0.5]), np.array([False, True])
+    for _ in range(200):
+        record.learn(own, copied, 2, [0])
+    masks, copies = record.chances(own, copied)
+    assert masks > 0.85 and copies < 0.15
+
+
+def test_estimated_chances(drafter_model):
+    drafting = like_a_real_one(drafter_model, acceptance=0.5 / UNSEEN).params.drafting
+    assert estimated(drafting, Plan(3)) == pytest.approx([0.5, 0.25])
+    assert estimated(drafting, Plan(5, "tree")) == pytest.approx([0.5, 0.25, 0.14, 0.125])
+    assert estimated(dataclasses.replace(drafting, copy_match=3), Plan(2)) == pytest.approx([0.625])
+
+
+def test_the_layout_follows_the_device_and_the_drafter(drafter_model, monkeypatch):
+    def layout(entry_layer):
+        model = like_a_real_one(drafter_model, entry_layer=entry_layer)
+        return Plans(model).policy_for(DecodeOptions()).plan.layout
+
+    monkeypatch.setattr(costs, "CPU", costs.CPU._replace(free_tokens=128))
+    assert (layout(28), layout(0)) == ("tree", "quadratic")
+
+
+def test_what_the_user_gives_is_honoured(drafter_model):
+    def policy(**options):
+        return Plans(like_a_real_one(drafter_model)).policy_for(DecodeOptions(**options))
+
+    assert policy(mode="ar", draft_len=4).plan == AR
+    assert policy(layout="linear", draft_len=9) == Policy(Plan(9, "linear"), 0, np.inf, fixed=True)
+    assert policy(layout="quadratic").plan in {Plan(2), Plan(3), Plan(4)}
+    assert [policy(**o).must_draft_up_to for o in ({}, {"mode": "tidar"}, {"layout": "tree"})] == [
+        0,
+        2,
+        np.inf,
+    ]
+    rejection = policy(verify="rejection")
+    assert rejection.fixed and rejection.plan.layout != "tree" and rejection.plan != AR

@@ -1,0 +1,175 @@
+"""What `tidar check` tries on this machine. It makes its own weights, and so downloads nothing."""
+
+import dataclasses
+import functools
+import importlib.metadata
+import math
+import platform
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tidar_jax.bench import ceiling
+from tidar_jax.bench.scoring import next_token_logprobs
+from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
+from tidar_jax.engine import runtime
+from tidar_jax.engine.decode import decode
+from tidar_jax.engine.model import Model, place
+from tidar_jax.engine.paths import attention_shape
+from tidar_jax.errors import first_line
+from tidar_jax.kernels import attention, matmul, native, paged_kernels, spans
+from tidar_jax.kernels.checking import Check, compare
+from tidar_jax.model.config import BackboneConfig, DrafterConfig
+from tidar_jax.model.params import weight_shapes
+from tidar_jax.model.placing import for_decoding
+from tidar_jax.model.rounding import quantized
+from tidar_jax.model.transformer import Transformer
+
+SMALL = BackboneConfig(256, 256, 2, 4, 2, 64, 512, context_len=256)
+DRAFTING = DrafterConfig(4, shift=1, mask_embeddings=3, entry_layer=1, adapter_rank=4, copy_match=2)
+PACKAGES = ("tidar-jax", "jax", "jaxlib", "flax", "numpy")
+
+
+class Finding(NamedTuple):
+    check: str
+    passed: bool
+    detail: str
+
+
+def machine() -> dict[str, Any]:
+    return {
+        "devices": [
+            f"{device.platform} {device.id}: {device.device_kind}" for device in jax.devices()
+        ],
+        "processor": runtime.processor(),
+        "cpu_kernels": native.instruction_set(),
+        "system": platform.platform(),
+        "python": platform.python_version(),
+        "packages": {name: importlib.metadata.version(name) for name in PACKAGES},
+    }
+
+
+def findings(model: Model | None) -> Iterator[Finding]:
+    """A check that raises has failed, and the others still run."""
+    parts: dict[str, Callable[[], Iterator[Finding]]] = {
+        "devices": _devices,
+        "fast paths": functools.partial(_fast_paths, model),
+        "decoding": functools.partial(_decoding, model),
+        "training": _training,
+        "free slots": _free_slots,
+    }
+    for name, part in parts.items():
+        try:
+            yield from part()
+        except Exception as error:  # whatever it is, the report is where it belongs
+            yield Finding(name, False, f"{type(error).__name__}: {first_line(error)}")
+
+
+def _devices() -> Iterator[Finding]:
+    if runtime.gpu_unused():
+        yield Finding("devices", False, runtime.GPU_UNUSED)
+    else:
+        yield Finding("devices", True, f"{jax.device_count()} of {jax.devices()[0].device_kind}")
+
+
+def _fast_paths(model: Model | None) -> Iterator[Finding]:
+    backend, checks = jax.default_backend(), list[Check]()
+    shape = attention_shape(model.params.config, model.params.mesh) if model else (8, 2, 128)
+    if paged_kernels.supported(backend, *shape[1:]):
+        checks += [
+            paged_kernels.check(backend, *shape, dtype) for dtype in (jnp.float32, jnp.bfloat16)
+        ]
+    if attention.has_cudnn():
+        checks.append(attention.check())
+    if backend == "tpu":
+        checks.append(spans.check())
+    if backend == "cpu" and (instructions := native.instruction_set()):
+        checks.append(matmul.check(instructions))
+        for weights, tolerance in ((None, 1e-4), ("int8", 0.05), ("int4", 0.05)):
+            name = f"the CPU kernels' whole pass, on {weights or 'unrounded'} weights"
+            checks.append(compare(name, functools.partial(_both_cpu_paths, weights), tolerance))
+    for check in checks:
+        detail = check.problem or f"within {check.difference:.1e} of its twin"
+        yield Finding(check.name, not check.problem, detail)
+    if not checks:
+        yield Finding("fast paths", True, "none runs here, so everything is plain JAX")
+
+
+def _both_cpu_paths(quantize: str | None) -> tuple[np.ndarray, np.ndarray]:
+    """The integer kernels also round each token to 8 bits, and their twin does not."""
+    stored, text = _small_model(), np.arange(40)
+    weights = {"backbone": quantized(stored.backbone, SMALL, quantize), "drafter": {}}
+    modules = (Transformer(SMALL, DrafterConfig(1, 1, 0), cpu_kernels=own) for own in (True, False))
+    fast, plain = (next_token_logprobs(for_decoding(module, weights), text) for module in modules)
+    return fast, plain
+
+
+def _decoding(model: Model | None) -> Iterator[Finding]:
+    """In float32 the tokens must be the same. In bfloat16 a tie may part them, so it only tells."""
+    model = model or place(_small_model(), jnp.float32)
+    vocabulary, exact = model.params.config.vocab_size, model.params.module.dtype == jnp.float32
+    prompts = [(np.resize(np.arange(7, 12), size) % vocabulary).tolist() for size in (3, 20, 45)]
+    for temperature in (0, 0.7):
+        run = functools.partial(
+            decode, model, prompts, temperature=temperature, seed=0, max_new_tokens=32
+        )
+        ar = run(mode="ar", reuse_cache=False)
+        for layout in ("tree", "quadratic") if model.can_draft else (None,):
+            replies = run(draft_len=4, layout=layout)
+            same = sum(map(lambda a, b: a.token_ids == b.token_ids, replies, ar))
+            tokens, steps = (
+                sum(len(r.token_ids) - 1 for r in replies),
+                sum(r.steps for r in replies),
+            )
+            yield Finding(
+                f"TiDAR against AR: {layout or 'copying'}, temperature {temperature}",
+                same == len(ar) or (not exact and same > 0),
+                f"{same} of {len(ar)} replies identical; {tokens} tokens in {steps} steps",
+            )
+
+
+def _training() -> Iterator[Finding]:
+    from tidar_jax.bench.train import Trainer  # it brings the training libraries
+    from tidar_jax.training.config_file import read_config
+
+    devices = jax.device_count()
+    tensor = 2 if devices % 4 == 0 else 1
+    changes = {
+        "dtype": None,
+        "remat": True,
+        "stages.ar.steps": 0,
+        "stages.tidar.batch_size": 2 * devices,
+    }
+    config = read_config("smoke", changes | {"mesh": {"fsdp": devices // tensor, "tensor": tensor}})
+    trainer = Trainer(config, dataclasses.replace(SMALL, width=math.lcm(SMALL.width, devices)))
+    first, *_, last = (float(trainer.run(index, rate=3e-3)["loss"]) for index in range(4))
+    where = f"fsdp {devices // tensor} x tensor {tensor}, {trainer.dtype.dtype}"
+    yield Finding(
+        "a sharded training step", last < first, f"{where}: loss {first:.2f} to {last:.2f}"
+    )
+
+
+def _free_slots() -> Iterator[Finding]:
+    """It has no target, since that depends on the device. It fails only if the steps do."""
+    size = "135M" if runtime.on_cpu() else "1.5B"
+    own = ceiling.random_model(ceiling.SHAPES[size], runtime.compute_dtype(None), None)
+    ar, *others = ceiling.race(own.params, [4 if runtime.on_cpu() else 8], acceptance=1)
+    steps = ", ".join(f"{row['mode']} takes {row['times_AR']:.2f} of those" for row in others)
+    yield Finding(
+        f"free slots, at a {size} shape",
+        True,
+        f"an AR step takes {ar['ms_per_step']:.1f} ms, or {ar['times_reading_the_weights']:.2f} "
+        f"times the reading of the weights; {steps}",
+    )
+
+
+def _small_model() -> StoredModel:
+    rng, shapes = np.random.default_rng(0), nn.unbox(weight_shapes(Transformer(SMALL, DRAFTING)))
+    weights = jax.tree.map(lambda s: rng.normal(s.ndim == 1, 0.05, s.shape).astype("f4"), shapes)
+    return StoredModel(
+        SMALL, weights["backbone"], None, StoredDrafter(DRAFTING, weights["drafter"])
+    )

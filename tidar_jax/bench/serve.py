@@ -1,0 +1,114 @@
+"""Many clients against a running server that has OpenAI's API: ours, or another's."""
+
+import json
+import time
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tidar_jax.bench.results import Chart, Results
+from tidar_jax.errors import UsageError, first_line
+from tidar_jax.progress import progress
+
+PATIENCE_SECONDS = 600
+NOTE = (
+    "Each client sends its next request when its last has ended. Pairs are the median and the 99th "
+    "percentile. Throughput counts the replies' tokens over the whole time, prefill included."
+)
+
+
+class Server(NamedTuple):
+    url: str
+    api_key: str | None
+
+    def open(self, route: str, body: dict[str, Any] | None = None) -> Any:
+        headers = {"Content-Type": "application/json"}
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(f"{self.url.rstrip('/')}/{route}", data, headers)
+        if self.api_key:
+            request.add_unredirected_header("Authorization", f"Bearer {self.api_key}")
+        try:
+            return urllib.request.urlopen(request, timeout=PATIENCE_SECONDS)
+        except urllib.error.HTTPError as error:
+            said = error.read(300).decode(errors="replace")
+            raise UsageError(f"{request.full_url} answered {error.code}: {said}") from None
+        except OSError as error:
+            raise UsageError(f"cannot reach {self.url}: {first_line(error)}") from None
+
+    def first_model(self) -> str:
+        with self.open("models") as response:
+            try:
+                return json.load(response)["data"][0]["id"]
+            except (ValueError, LookupError, TypeError):
+                raise UsageError(
+                    f"{self.url} does not list its models as OpenAI's API does"
+                ) from None
+
+
+class Visit(NamedTuple):
+    times: list[float]
+    """Seconds from the request to each event that had a part of the reply."""
+    tokens: int
+    cached_tokens: int
+
+
+def measure(
+    server: Server, prompts: list[Any], clients: list[int], options: dict[str, Any]
+) -> Results:
+    """Each count of clients takes the next equal share of the prompts, so none is seen twice."""
+    table, share = [], len(prompts) // len(clients)
+    for index, count in enumerate(clients):
+        start, pool = time.perf_counter(), ThreadPoolExecutor(count)
+        try:
+            visits = pool.map(
+                lambda prompt: _visit(server, prompt, options), prompts[index * share :][:share]
+            )
+            done = list(progress(visits, f"{count} clients", share))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        seconds = time.perf_counter() - start
+        each = [1e3 * (v.times[-1] - v.times[0]) / (v.tokens - 1) for v in done if v.tokens > 1]
+        table.append(
+            {
+                "clients": count,
+                "requests": share,
+                "tokens/s": sum(visit.tokens for visit in done) / seconds,
+                "first_token_s": _percentiles([visit.times[0] for visit in done]),
+                "ms_per_token": _percentiles(each),
+                "longest_pause_s": max(float(np.diff(v.times).max(initial=0)) for v in done),
+                "cached_tokens": sum(visit.cached_tokens for visit in done),
+            }
+        )
+    return Results({"results": table}, [Chart("clients", "tokens/s")], NOTE)
+
+
+def _visit(server: Server, prompt: Any, options: dict[str, Any]) -> Visit:
+    chat = isinstance(prompt, list) and isinstance(prompt[0], dict)
+    body = {"messages" if chat else "prompt": prompt, "stream": True, **options}
+    body["stream_options"] = {"include_usage": True}
+    times, usage, start = [], None, time.perf_counter()
+    with server.open("chat/completions" if chat else "completions", body) as response:
+        for line in response:
+            if line.startswith(b"data:") and b"{" in line:
+                if "error" in (event := json.loads(line.removeprefix(b"data:"))):
+                    raise UsageError(f"the server failed: {event['error']}")
+                if any(map(_has_content, event.get("choices", ()))):
+                    times.append(time.perf_counter() - start)
+                usage = event.get("usage") or usage
+    if not (times and usage):
+        raise UsageError("a stream ended without its reply or its count of tokens")
+    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+    return Visit(times, usage["completion_tokens"], cached)
+
+
+def _has_content(choice: dict[str, Any]) -> bool:
+    return bool(
+        choice.get("text") or choice.get("delta", {}).get("content") or choice.get("finish_reason")
+    )
+
+
+def _percentiles(values: list[float]) -> list[float] | None:
+    return np.percentile(values, [50, 99]).tolist() if values else None

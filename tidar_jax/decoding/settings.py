@@ -1,0 +1,102 @@
+"""What a request asks of decoding: a plan, which sets shapes, and settings, which do not."""
+
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax.typing import ArrayLike
+from jaxtyping import Bool, Float, Int, UInt32
+
+from tidar_jax.model.arrays import AnyArray
+from tidar_jax.model.config import DrafterConfig
+
+NO_LIMIT, DEFAULT_ENTROPY_BOUND = 2**30, 0.1
+PerRow = ArrayLike | list
+LayoutName = Literal["quadratic", "linear", "tree"]
+
+
+class Plan(NamedTuple):
+    """How a row drafts. AR is `Plan(1)`."""
+
+    draft_len: int
+    """K, the most tokens that a step verifies or, in diffusion mode, the length of a block."""
+    layout: LayoutName | Literal["diffusion"] = "quadratic"
+
+    def __str__(self) -> str:
+        return "AR" if self == Plan(1) else f"{self.layout} {self.draft_len}"
+
+    @property
+    def diffusion(self) -> bool:
+        return self.layout == "diffusion"
+
+    def masks(self, drafting: DrafterConfig) -> int:
+        """In a block of a TiDAR step. A tree is only as deep in masks as they were trained."""
+        trained = max(drafting.draft_len, 2) if self.layout == "tree" else self.draft_len
+        return drafting.block_len(min(self.draft_len, trained)) if self.draft_len > 1 else 0
+
+    def masks_in_pass(self, drafting: DrafterConfig) -> int:
+        """For each clean token of the pass that verifies. Other layouts run their masks apart."""
+        return 1 if self.diffusion else self.masks(drafting) * (self.layout == "quadratic")
+
+
+AR = Plan(1)
+
+
+class Settings(struct.PyTreeNode):
+    """One value a row. They are all traced, so changing them never recompiles."""
+
+    max_new_tokens: Int[AnyArray, " batch"]
+    temperature: Float[AnyArray, " batch"]
+    """0 is greedy."""
+    top_k: Int[AnyArray, " batch"]
+    """0 is off."""
+    top_p: Float[AnyArray, " batch"]
+    """1 is off."""
+    seed: UInt32[AnyArray, " batch"]
+    rejection: Bool[AnyArray, " batch"]
+    """Verifies by rejection, and not by coupling."""
+    ar_mix: Float[AnyArray, " batch"]
+    """Below 1, a joint model's masks have a say in each token of a quadratic step."""
+    logprobs: Bool[AnyArray, " batch"]
+    """For the engine. `decode_tokens` returns none."""
+    entropy_bound: Float[AnyArray, " batch"]
+    max_passes: Int[AnyArray, " batch"]
+
+    @classmethod
+    def create(
+        cls,
+        batch: int,
+        *,
+        max_new_tokens: PerRow = NO_LIMIT,
+        temperature: PerRow = 0.0,
+        top_k: PerRow = 0,
+        top_p: PerRow = 1.0,
+        seed: PerRow = 0,
+        rejection: PerRow = False,
+        ar_mix: PerRow = 1.0,
+        logprobs: PerRow = False,
+        entropy_bound: PerRow = DEFAULT_ENTROPY_BOUND,
+        max_passes: PerRow = NO_LIMIT,
+    ) -> "Settings":
+        """Each argument is one value, or one a row. A single seed s gives row i the seed s + i."""
+
+        def per_row(value: Any, dtype: Any) -> Any:
+            on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+            return (jnp if on_device else np).asarray(value, dtype) + np.zeros(batch, dtype)
+
+        seed = jax.tree.map(lambda s: s % 2**32 if isinstance(s, int) else s, seed)
+        shared = not isinstance(seed, list | tuple) and not np.ndim(seed)
+        return cls(
+            max_new_tokens=per_row(max_new_tokens, np.int32),
+            temperature=per_row(temperature, np.float32),
+            top_k=per_row(top_k, np.int32),
+            top_p=per_row(top_p, np.float32),
+            seed=per_row(seed, np.uint32) + np.arange(batch, dtype=np.uint32) * shared,
+            rejection=per_row(rejection, bool),
+            ar_mix=per_row(ar_mix, np.float32),
+            logprobs=per_row(logprobs, bool),
+            entropy_bound=per_row(entropy_bound, np.float32),
+            max_passes=per_row(max_passes, np.int32),
+        )

@@ -1,0 +1,88 @@
+"""A step's work: rows that decode and parts of prompts, which go through the model as one list.
+
+segment   row   tokens
+0         3     a d d d                  an anchor and its drafts
+1         5     a                        a row that is not drafting
+2         0     t t t t t t t t          a part of a prompt, in as many segments as it needs
+3         0     t t t
+list            a d d d a t t t t t t t t t t t . . . .
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from tidar_jax.decoding.settings import Plan
+from tidar_jax.decoding.state import NO_ROW, DecodeState, Rows
+from tidar_jax.model import layout as layouts
+from tidar_jax.model.cache import Cache
+from tidar_jax.model.layout import Layout
+from tidar_jax.model.params import Params
+
+NEWEST_PAGES = 3
+"""More than a row's table can gain between two of its steps."""
+
+
+class Shape(NamedTuple):
+    """All that is static in a step, beside the lengths of its work's arrays."""
+
+    tokens: int
+    """Room in the list for clean tokens."""
+    width: int
+    """The most of them in one segment."""
+    masks: int = 0
+    """Room in the list for masks."""
+    plan: Plan = Plan(1)
+    """Of the rows whose masks are in this pass."""
+    rejection: bool = True
+    """Whether it can verify by rejection, which takes long to compile."""
+
+
+class Work(NamedTuple):
+    """What the host sends for a step. Both lists are padded with NO_ROW."""
+
+    rows: Any
+    counts: Any
+    """For each row: the most clean tokens that it may have."""
+    with_masks: Any
+    chunks: Any
+    """`[segments, 3]`: a prompt's row, its first position to read, and a count."""
+    newest_pages: Any = None
+    """`[rows, 1 + NEWEST_PAGES]`: an entry of each row's table, and the pages from that one on."""
+
+
+def with_newest_pages(state: DecodeState, work: Work) -> DecodeState:
+    if work.newest_pages is None:
+        return state
+    at = (work.rows[:, None], work.newest_pages[:, :1] + jnp.arange(NEWEST_PAGES))
+    return state.replace(tables=state.tables.at[at].set(work.newest_pages[:, 1:], mode="drop"))
+
+
+def cache_for(state: DecodeState, work: Work, rows: Rows) -> Cache:
+    """With a line for each segment: the rows that decode, and then the prompts'."""
+    every_row, starts = jnp.hstack([work.rows, work.chunks[:, 0]]), work.chunks[:, 1]
+    return state.cache_of(every_row, jnp.hstack([rows.length, starts]))
+
+
+def text_at(state: DecodeState, rows: Array, start: Array, size: int) -> Int[Array, "rows size"]:
+    return state.text.at[rows[:, None], start[:, None] + jnp.arange(size)].get(mode="clip")
+
+
+def run(
+    params: Params,
+    state: DecodeState,
+    work: Work,
+    shape: Shape,
+    cache: Cache,
+    layout: Layout,
+    tokens: Int[Array, "rows tokens"],
+    real: Bool[Array, "rows tokens"],
+) -> tuple[Layout, Any]:
+    """The forward pass. `layout` has every segment; `tokens` and `real` lack only the prompts'."""
+    row, start, count = work.chunks.T
+    size = tokens.shape[1]
+    tokens = jnp.vstack([tokens, text_at(state, row, start, size)])
+    real = jnp.vstack([real, (jnp.arange(size) < count[:, None]) & (row != NO_ROW)[:, None]])
+    layout = layouts.without_padding(layout, real, shape.tokens, shape.masks)
+    return layout, params.forward(jnp.where(real, tokens, 0), layout, cache)

@@ -1,0 +1,47 @@
+"""A fast path proves itself against its plain twin before it is used."""
+
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from tidar_jax.errors import first_line
+
+
+class Check(NamedTuple):
+    name: str
+    difference: float | None
+    """The largest from the twin's result, over that result's largest value."""
+    tolerance: float
+    problem: str | None
+
+    def or_notice(self) -> bool:
+        """Whether it passed. If not, it says that the twin will run."""
+        if self.problem:
+            notice = (
+                f"{self.name} failed its check ({self.problem}), so plain JAX runs in its place"
+            )
+            warnings.warn(notice, stacklevel=1)
+        return not self.problem
+
+
+def compare(name: str, both: Callable[[], tuple[Any, Any]], tolerance: float) -> Check:
+    """`both` returns the fast path's result and the twin's."""
+    try:
+        with ThreadPoolExecutor(1) as thread:  # outside any trace or mesh that the caller is in
+            ours, twins = thread.submit(lambda: jax.device_get(both())).result()
+    except Exception as error:  # each compiler and library has its own
+        return Check(name, None, tolerance, first_line(error))
+    pairs = zip(jax.tree.leaves(ours), jax.tree.leaves(twins), strict=True)
+    as_floats = ((np.asarray(a, "f4"), np.asarray(b, "f4")) for a, b in pairs)
+    worst = float(np.max([abs(a - b).max() / abs(b).max() for a, b in as_floats]))
+    problem = None if worst <= tolerance else f"it differs from its twin by {worst:.1e}"
+    return Check(name, worst if np.isfinite(worst) else None, tolerance, problem)
+
+
+def random_arrays(dtype: Any, *shapes: tuple[int, ...]) -> list[np.ndarray]:
+    rng = np.random.default_rng(0)
+    return [rng.normal(size=shape).astype(dtype) for shape in shapes]

@@ -1,0 +1,125 @@
+"""Attention over a pool of pages, in two parts that are merged by their log-sum-exp.
+
+    prefix, in pages             own tokens
+    x x x x | x x x x | x x      x . .          Each token sees its row's whole prefix. That needs
+    x x x x | x x x x | x x      x x .          no mask, and costs by the row's length. Only the
+    x x x x | x x x x | x x      x . x          small square of a segment's own tokens has one.
+
+This is the plain version. `paged_tpu`, `paged_gpu` and `cpu/attention.h` are its fast twins.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, Shaped
+
+from tidar_jax.kernels.matmul import precision_for
+
+PAGE_SIZE = 16
+PAGES_A_BLOCK = 8
+NOTHING = -1e30
+"""The score of a hidden key, and the log-sum-exp over no keys."""
+
+Pages = Shaped[Array, "layers pages page_size kv_width"]
+Grouped = Float[Array, "segments kv_heads queries head_dim"]
+"""The queries that share a KV head, by token and then by head."""
+
+
+class Part(NamedTuple):
+    """Attention over some of the keys."""
+
+    mixed: Array
+    log_sum_exp: Array
+
+
+class Prefixes(NamedTuple):
+    """Where each segment's earlier keys and values are."""
+
+    keys: Array
+    values: Array
+    layer: Array
+    tables: Array
+    """`[segments, table_len]`: each one's pages, in order."""
+    lengths: Array
+
+
+PrefixAttention = Callable[[Array, Prefixes, Array], Part]
+"""Takes grouped queries, their prefixes, and how many of each segment's queries are wanted."""
+
+
+def paged_attention(
+    queries: Float[Array, "segments tokens heads head_dim"],
+    keys: Float[Array, "segments tokens kv_heads head_dim"],
+    values: Float[Array, "segments tokens kv_heads head_dim"],
+    sees: Bool[Array, "segments tokens tokens"],
+    prefixes: Prefixes,
+    wanted: Int[Array, " segments"],
+    attend_prefixes: PrefixAttention,
+) -> Float[Array, "segments tokens heads head_dim"]:
+    """Results past a segment's first `wanted` tokens are finite, and mean nothing."""
+    (segments, tokens, heads, head_dim), kv_heads = queries.shape, keys.shape[2]
+    group = heads // kv_heads
+    grouped = queries.reshape(segments, tokens, kv_heads, group, head_dim).swapaxes(1, 2)
+    grouped = grouped.reshape(segments, kv_heads, tokens * group, head_dim)
+    own = jax.vmap(_attend)(grouped, keys, values, jnp.repeat(sees, group, axis=1))
+    mixed = merged(attend_prefixes(grouped, prefixes, wanted * group), own).mixed
+    mixed = mixed.astype(queries.dtype).reshape(segments, kv_heads, tokens, group, head_dim)
+    return mixed.swapaxes(1, 2).reshape(queries.shape)
+
+
+def merged(first: Part, second: Part) -> Part:
+    total = jnp.logaddexp(first.log_sum_exp, second.log_sum_exp)
+    a, b = (part.mixed * jnp.exp(part.log_sum_exp - total)[..., None] for part in (first, second))
+    return Part(a + b, total)
+
+
+def plain_prefix_attention(
+    queries: Grouped, prefixes: Prefixes, wanted: Int[Array, " segments"], stored_as: type | None
+) -> Part:
+    """Reads each prefix a block of pages at a time. `stored_as` is the type whose bits they hold.
+
+    A CPU takes the segments in turn. Other devices take them together, as far as the longest.
+    """
+    size, (_, kv_heads, _, head_dim) = PAGES_A_BLOCK * PAGE_SIZE, queries.shape
+    tables = jnp.pad(prefixes.tables, ((0, 0), (0, -prefixes.tables.shape[1] % PAGES_A_BLOCK)))
+
+    def one_segment(own: tuple[Array, Array, Array]) -> Part:
+        queries, table, length = own
+
+        def add_block(block: Array, so_far: Part) -> Part:
+            pages = jax.lax.dynamic_slice_in_dim(table, block * PAGES_A_BLOCK, PAGES_A_BLOCK)
+            seen = block * size + jnp.arange(size) < length
+            halves = (half.at[prefixes.layer, pages].get(mode="clip") for half in prefixes[:2])
+            keys, values = (
+                half.view(stored_as or half.dtype).astype(queries.dtype).reshape(size, -1, head_dim)
+                for half in halves
+            )
+            values = jnp.where(seen[:, None, None], values, 0)  # the rest of a page may be NaN
+            return merged(so_far, _attend(queries, keys, values, seen[None]))
+
+        nothing = Part(
+            jnp.zeros(queries.shape, jnp.float32),
+            jnp.full((kv_heads, queries.shape[1]), NOTHING, jnp.float32),
+        )
+        return jax.lax.fori_loop(0, -(-length // size), add_block, nothing)
+
+    each = (queries, tables, jnp.where(wanted > 0, prefixes.lengths, 0))
+    if jax.default_backend() == "cpu" and jax.sharding.get_abstract_mesh().size <= 1:
+        return jax.lax.map(one_segment, each)
+    return jax.vmap(one_segment)(each)
+
+
+def _attend(queries: Array, keys: Array, values: Array, seen: Array) -> Part:
+    product = functools.partial(
+        jnp.einsum, precision=precision_for(queries.dtype), preferred_element_type=jnp.float32
+    )
+    scores = product("hqd,khd->hqk", queries, keys) * queries.shape[-1] ** -0.5
+    scores = jnp.where(seen, scores, NOTHING)
+    top = scores.max(-1, keepdims=True)
+    weights = jnp.exp(scores - top)
+    total = weights.sum(-1, keepdims=True)
+    mixed = product("hqk,khd->hqd", weights.astype(values.dtype), values) / total
+    return Part(mixed, (top + jnp.log(total))[..., 0])

@@ -1,0 +1,57 @@
+"""Chooses an accelerator's kernel for attention over the pages, and checks it."""
+
+import functools
+import importlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tidar_jax.kernels import paged
+from tidar_jax.kernels.checking import Check, compare, random_arrays
+
+SEGMENTS = {0: 1, 5: 3, 131: 16, 300: 2}
+"""For the check: prefixes' lengths, and the tokens after each."""
+
+
+def kernel_for(platform: str) -> paged.PrefixAttention:
+    """Imported late: some releases of JAX lack a part of Pallas."""
+    return importlib.import_module(f"tidar_jax.kernels.paged_{platform}").prefix_attention
+
+
+def supported(platform: str, kv_heads: int, head_dim: int) -> bool:
+    """A TPU copies whole vectors. Triton's sizes are powers of two, from 16 in a product."""
+    if platform == "tpu":
+        return kv_heads * head_dim % 128 == 0
+    return platform == "gpu" and head_dim >= 16 and head_dim.bit_count() == 1
+
+
+@functools.cache
+def check(
+    platform: str, heads: int, kv_heads: int, head_dim: int, dtype: Any, **options: Any
+) -> Check:
+    """With one device's share of the heads."""
+    lengths, counts = (np.array(list(x), np.int32) for x in (SEGMENTS, SEGMENTS.values()))
+    size, table_len = len(lengths), -(-max(SEGMENTS) // paged.PAGE_SIZE)
+    pool = (2, size * table_len, paged.PAGE_SIZE, kv_heads * head_dim)
+    own = [(size, max(SEGMENTS.values()), count, head_dim) for count in (heads, kv_heads, kv_heads)]
+    *arrays, keys, values = random_arrays(dtype, *own, pool, pool)
+    tables = np.random.default_rng(0).permutation(pool[1]).astype(np.int32).reshape(size, -1)
+
+    @jax.jit
+    def both(arrays: Any, prefixes: paged.Prefixes, counts: Any) -> Any:
+        index = jnp.arange(own[0][1])
+        sees = jnp.broadcast_to(index <= index[:, None], (size, len(index), len(index)))
+        versions = (
+            functools.partial(kernel_for(platform), **options),
+            functools.partial(paged.plain_prefix_attention, stored_as=None),
+        )
+        results = (paged.paged_attention(*arrays, sees, prefixes, counts, v) for v in versions)  # type: ignore[call-arg]
+        return [jnp.where((index < counts[:, None])[..., None, None], x, 0) for x in results]
+
+    prefixes: Any = paged.Prefixes(*(keys, values, np.int32(1), tables, lengths))  # type: ignore[arg-type]
+    name = f"the Pallas kernel for paged attention on a {platform.upper()}"
+    return compare(
+        name, lambda: both(arrays, prefixes, counts), 1e-4 if dtype == jnp.float32 else 0.03
+    )

@@ -1,0 +1,128 @@
+"""Stacks the weights of neighbouring layers, so that one scanned program serves them all.
+
+A stack keeps the name of its first layer, and its arrays gain a first axis. Files always hold
+layers apart. So does a CPU, where a scan would copy each layer's weights before it used them.
+"""
+
+import functools
+import itertools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from tidar_jax.model.host_weights import format_of, is_weight
+from tidar_jax.model.weights import Weights
+
+OF_A_LAYER = re.compile(r"(layer|adapters)_(\d+)")
+
+
+def wanted() -> bool:
+    return jax.default_backend() != "cpu"
+
+
+def stacks_of(backbone: Weights, entry_layer: int) -> list[range]:
+    """Neighbours that have the same formats, and are on the same side of the masks' entry. None
+    on a CPU."""
+    if not wanted():
+        return []
+
+    def kind(index: int) -> Any:
+        formats = jax.tree.map(format_of, backbone[f"layer_{index}"], is_leaf=is_weight)
+        return index >= entry_layer, formats
+
+    indices = sorted(int(found[2]) for found in map(OF_A_LAYER.fullmatch, backbone) if found)
+    runs = (list(run) for _, run in itertools.groupby(indices, kind))
+    return [range(run[0], run[-1] + 1) for run in runs]
+
+
+def stack(tree: Any, stacks: list[range], join: Callable[..., Any]) -> Any:
+    """`join` gets one weight of each layer of a stack. `tree` holds weights at any depth."""
+
+    def stacked(node: Weights) -> Weights:
+        if not stacks:
+            return node
+        result = {k: stack(v, stacks, join) for k, v in node.items() if not OF_A_LAYER.fullmatch(k)}
+        for prefix, layers in itertools.product(("layer", "adapters"), stacks):
+            if f"{prefix}_{layers[0]}" in node:
+                members = (node[f"{prefix}_{index}"] for index in layers)
+                result[f"{prefix}_{layers[0]}"] = jax.tree.map(join, *members, is_leaf=is_weight)
+        return result
+
+    return _each_dictionary(stacked, tree)
+
+
+def unstack(tree: Any, stacks: list[range], split: Callable[[Any], list[Any]]) -> Any:
+    """The reverse. `split` gets a stack of one weight, and returns it for each layer."""
+
+    def unstacked(node: Weights) -> Weights:
+        result = {}
+        for name, value in node.items():
+            if stacks and (found := OF_A_LAYER.fullmatch(name)):
+                parts = {key: split(weight) for key, weight in value.items()}
+                for offset, weights in enumerate(zip(*parts.values(), strict=True)):
+                    layer = f"{found[1]}_{int(found[2]) + offset}"
+                    result[layer] = dict(zip(parts, weights, strict=True))
+            else:
+                result[name] = unstack(value, stacks, split)
+        return result
+
+    return _each_dictionary(unstacked, tree)
+
+
+def join(*layers: jax.Array) -> jax.Array:
+    """Frees the layers' own arrays, so that only one stack at a time is held twice."""
+    stacked = _stack_on(with_layers(layers[0].sharding))(layers)
+    for layer in layers:
+        layer.delete()
+    return stacked
+
+
+def split(stacked: jax.Array) -> list[jax.Array]:
+    return _unstack_on(_of_one_layer(stacked))(stacked)
+
+
+def split_to_host(stacked: jax.Array) -> list[jax.Array]:
+    """Each host keeps its own shards, so the devices need no room for a second state."""
+    host = _of_one_layer(stacked).with_memory_kind("pinned_host")
+    return jax.block_until_ready(jax.device_put(split(stacked), host))
+
+
+def _of_one_layer(stacked: Any) -> NamedSharding:
+    return NamedSharding(stacked.sharding.mesh, PartitionSpec(*stacked.sharding.spec[1:]))
+
+
+@functools.cache
+def _unstack_on(where: NamedSharding) -> Callable[..., list[jax.Array]]:
+    return jax.jit(lambda stacked: list(stacked), out_shardings=where)
+
+
+@functools.cache
+def _stack_on(where: NamedSharding) -> Callable[..., jax.Array]:
+    return jax.jit(jnp.stack, out_shardings=where)
+
+
+def stacked_shape(*shapes: Any) -> jax.ShapeDtypeStruct:
+    first = shapes[0]
+    where = first.sharding and with_layers(first.sharding)
+    return jax.ShapeDtypeStruct((len(shapes), *first.shape), first.dtype, sharding=where)
+
+
+def with_layers(where: Any) -> NamedSharding:
+    return NamedSharding(where.mesh, PartitionSpec(None, *where.spec))
+
+
+def stack_size(layer: Weights) -> int | None:
+    """None for one layer by itself."""
+    shape = layer["attention_norm"].shape
+    return shape[0] if len(shape) == 2 else None
+
+
+def _each_dictionary(function: Callable[[Weights], Weights], tree: Any) -> Any:
+    def visit(node: Any) -> Any:
+        return function(node) if isinstance(node, dict) else node
+
+    return jax.tree.map(visit, tree, is_leaf=lambda node: not isinstance(node, tuple))
