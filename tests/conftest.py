@@ -73,6 +73,13 @@ def real_learning():
         yield real
 
 
+@pytest.fixture(autouse=True)
+def bursts(request, monkeypatch):
+    """They are one more program to compile, so only the tests that are marked have them."""
+    if not (request.node.get_closest_marker("bursts") or request.node.get_closest_marker("slow")):
+        monkeypatch.setattr(tidar_jax.Engine, "_may_burst", lambda *_: False)
+
+
 def trained_once(config, folder):
     with filelock.FileLock(folder.with_suffix(".lock")):
         if not folder.exists():

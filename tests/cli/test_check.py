@@ -1,3 +1,4 @@
+import dataclasses
 import json
 from unittest.mock import Mock
 
@@ -11,10 +12,10 @@ from tidar_jax.engine import runtime
 
 @pytest.mark.thorough
 def test_it_passes_here_with_no_download(tmp_path, monkeypatch, capsys):
-    monkeypatch.setitem(ceiling.SHAPES, "135M", TINY.__class__(**vars(TINY) | {"context_len": 256}))
+    monkeypatch.setitem(ceiling.SHAPES, "135M", dataclasses.replace(TINY, context_len=256))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.chdir(tmp_path)
-    assert main(["check"]) == 0, capsys.readouterr().out
+    assert main(["check"]) == 0, [s for s in capsys.readouterr().out.split("\n") if "FAILED" in s]
     report = json.loads((tmp_path / "tidar-check.json").read_text())
     names = " ".join(own["check"] for own in report["checks"])
     assert report["passed"] and report["devices"] and "jax" in report["packages"]

@@ -32,7 +32,7 @@ def test_serve_prints_text_and_path_and_keeps_compilations(joint_run, joint_mode
     [expected] = decode(joint_model, "One day", max_new_tokens=12, temperature=1, seed=3)
     assert result.stdout == expected.text + "\n"
     assert joint_model.compute_path in result.stderr
-    assert list(tmp_path.rglob("tidar-jax/xla/jit_advance-*"))
+    assert list(tmp_path.rglob("tidar-jax/xla/jit_verify-*"))
 
 
 def test_decoding_imports_no_training_library():

@@ -108,6 +108,7 @@ def test_the_linear_layout_makes_the_quadratic_ones_drafts(model):
     np.testing.assert_array_equal(linear[0].rows.steps, passes * quadratic[0].rows.steps)
 
 
+@pytest.mark.bursts
 @pytest.mark.parametrize("draft_len", DRAFT_LENS)
 def test_tidar_equals_ar_alone(request, draft_len):
     model = request.getfixturevalue("joint_model" if draft_len % 2 else "drafter_model")

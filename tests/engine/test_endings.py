@@ -4,6 +4,7 @@ import pytest
 
 from tidar_jax import decode
 
+pytestmark = pytest.mark.bursts
 PROMPT, K = "Mina had a red kite. One windy day she", 5
 
 

@@ -2,9 +2,11 @@
 
 import concurrent.futures
 import dataclasses
+import functools
 import gc
 import weakref
 
+import jaxtyping
 import numpy as np
 import pytest
 
@@ -162,7 +164,7 @@ def test_random_schedules_equal_ar_one_at_a_time_and_compile_nothing(drafter_mod
     coming, seeds, texts, done, aborted = list(enumerate(requests)), {}, {}, {}, set()
     with traces() as compiled:
         while coming or engine.busy:
-            for _ in range(min(rng.poisson(0.3), len(coming))):
+            for _ in range(min(rng.poisson(0.3 if len(coming) > 30 else 0.05), len(coming))):
                 own, (prompt, options) = coming.pop(0)
                 request = engine.add(
                     prompt, seed=own, mode=rng.choice([None, "tidar", "ar"]), **options
@@ -203,23 +205,54 @@ def test_streams_whose_limits_are_near_the_context_advance_together_beside_a_lon
     assert steps >= 7
 
 
+@pytest.mark.bursts
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"guidance_scale": 1.5, "logprobs": 1, "top_k": 9},
+        pytest.param({"verify": "rejection", "draft_len": 3}, marks=pytest.mark.thorough),
+        pytest.param({"mode": "ar"}, marks=pytest.mark.thorough),
+    ],
+)
+def test_bursts_give_the_text_of_single_steps_and_leave_pages_to_share(drafter_model, options):
+    model, prompt = drafter_model.with_config(end_tokens=()), story_prompts(drafter_model, 3)[2]
+    options = options | {"temperature": 0.8, "seed": 0, "max_new_tokens": 400}
+    *_, last = stream(model, prompt, **options, reuse_cache=False)
+    engine, chunks = shared_engine(model).engine, []
+    engine.watched, _ = False, engine.add(prompt, **options)
+    while engine.busy:
+        chunks.append([chunk for _, chunk in engine.step()])
+    reply = chunks[-1][-1].completion
+    assert reply.token_ids == last.completion.token_ids and not engine.scheduler.pages.holders
+    assert (max(map(len, chunks)) > 8) == model.params.module.cpu_kernels
+    assert (reply.steps < 350) == ("mode" not in options)
+    turn = [*prompt, *reply.token_ids, 7]
+    [second] = decode(model, [turn], mode="ar", max_new_tokens=9)
+    assert second.cached_tokens > 384 and second == alone(model, turn, mode="ar", max_new_tokens=9)
+
+
 def test_a_row_is_refilled_as_soon_as_it_ends(endless):
     engine = Engine(endless, max_rows=2)
     requests = [engine.add([1], mode="ar", max_new_tokens=length) for length in [30, 5, 5, 5, 5]]
     assert list(drain(engine)) == [*requests[1:], requests[0]]
 
 
+@pytest.mark.bursts
+@pytest.mark.thorough
 def test_the_pool_is_updated_in_place(endless, monkeypatch):
-    engine, real, sizes = Engine(endless, cache_tokens=1 << 16), runner.verify, []
+    engine, sizes = Engine(endless, cache_tokens=1 << 16), []
 
-    def measured(*arguments):
+    def measured(real, *arguments):
         sizes.append(real.lower(*arguments).compile().memory_analysis().temp_size_in_bytes)
         return real(*arguments)
 
-    monkeypatch.setattr(runner, "verify", measured)
+    monkeypatch.setattr(jaxtyping.config, "jaxtyping_disable", True)  # lowering passes no arrays
+    for name in ("verify", "_draft", "_burst"):
+        monkeypatch.setattr(runner, name, functools.partial(measured, getattr(runner, name)))
     before = engine.runner.state.pool.keys.unsafe_buffer_pointer()
-    engine.add([1, 2, 3], max_new_tokens=2, **MODES["tree"])
-    drain(engine)
+    for engine.watched in (True, False):
+        engine.add([1, 2, 3], max_new_tokens=3, **MODES["tree"])
+        drain(engine)
     assert engine.runner.state.pool.keys.unsafe_buffer_pointer() == before
     assert max(sizes) < engine.runner.state.pool.keys.nbytes / 8
 

@@ -53,11 +53,11 @@ def simulate(planner, chances, free=6, steps=300, slowdown=1, length=100, attent
         calls = [(call.plan, call.size) for call in planner.choose_rows(step)]
         drafting = sum(0.2 * pass_ms(3 * size) for _, size in calls)
         if calls:
-            planner.costs.learn(drafting * rng.lognormal(0, 0.05), None, calls)
+            planner.costs.learn(drafting * rng.lognormal(0, 0.05), [], calls)
         planner.choose_drafts(step, {})
         assert step.spare >= 0
         verifying = pass_ms(sum(turn.count for turn in step.turns))
-        planner.costs.learn(verifying * rng.lognormal(0, 0.05), planner.load_of(step), [])
+        planner.costs.learn(verifying * rng.lognormal(0, 0.05), [planner.load_of(step)], [])
         for turn, own in zip(step.turns, chances, strict=True):
             stood = np.flatnonzero(rng.random() < own[: turn.count - 1]).tolist()
             if turn.has_drafts:

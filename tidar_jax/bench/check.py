@@ -157,7 +157,7 @@ def _free_slots() -> Iterator[Finding]:
     """It has no target, since that depends on the device. It fails only if the steps do."""
     size = "135M" if runtime.on_cpu() else "1.5B"
     own = ceiling.random_model(ceiling.SHAPES[size], runtime.compute_dtype(None), None)
-    ar, *others = ceiling.race(own.params, [4 if runtime.on_cpu() else 8], acceptance=1)
+    ar, *others = ceiling.race(own.params, [4 if runtime.on_cpu() else 8], acceptance=1.0)
     steps = ", ".join(f"{row['mode']} takes {row['times_AR']:.2f} of those" for row in others)
     yield Finding(
         f"free slots, at a {size} shape",

@@ -81,7 +81,12 @@ def name_tokens(
         vocabulary = jnp.arange(scores.shape[-1])
         return sampling.sample(scores, vocabulary, some.output_index, some.settings)
 
-    named = _in_blocks(params, sampled, each, count, jnp.zeros((size, 1), jnp.int32))
+    zeros = jnp.zeros((size, 1), jnp.int32)
+    named = jax.lax.cond(
+        ((rows.settings.temperature > 0) | (pair.conditional != pair.unconditional)).any(),
+        lambda: _in_blocks(params, sampled, each, count, zeros),
+        lambda: _in_blocks(params, sampling.argmax, logits, count, zeros),  # copies no scores
+    )
     if rejection and checked.draft.tokens.shape[1]:
         named = _with_rejection(params, checked, each, (row, index, count), logits, named)
 

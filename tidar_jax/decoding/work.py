@@ -49,13 +49,13 @@ class Work(NamedTuple):
     chunks: Any
     """`[segments, 3]`: a prompt's row, its first position to read, and a count."""
     newest_pages: Any = None
-    """`[rows, 1 + NEWEST_PAGES]`: an entry of each row's table, and the pages from that one on."""
+    """For each row: an entry of its table, and the pages from that one on."""
 
 
 def with_newest_pages(state: DecodeState, work: Work) -> DecodeState:
     if work.newest_pages is None:
         return state
-    at = (work.rows[:, None], work.newest_pages[:, :1] + jnp.arange(NEWEST_PAGES))
+    at = (work.rows[:, None], work.newest_pages[:, :1] + jnp.arange(work.newest_pages.shape[1] - 1))
     return state.replace(tables=state.tables.at[at].set(work.newest_pages[:, 1:], mode="drop"))
 
 

@@ -50,10 +50,13 @@ class Acceptance:
         self.accepted, self.expected = np.zeros(2), np.zeros(2)
         """By source, masks and then copies: drafts that stood, and their summed chances."""
 
+    @property
+    def trust(self) -> np.ndarray:
+        return (self.accepted + PRIOR_DRAFTS) / (self.expected + PRIOR_DRAFTS)
+
     def chances(self, own: np.ndarray, copied: np.ndarray) -> np.ndarray:
         """The drafter's own chances for a step's drafts, corrected by each source's record."""
-        trust = (self.accepted + PRIOR_DRAFTS) / (self.expected + PRIOR_DRAFTS)
-        return np.minimum.accumulate(np.minimum(own * trust[copied.astype(int)], 1))
+        return np.minimum.accumulate(np.minimum(own * self.trust[copied.astype(int)], 1))
 
     def learn(self, own: np.ndarray, copied: np.ndarray, verified: int, stood: list[int]) -> None:
         """Of a step's drafts, the first `verified` ran, and those with these indices stood."""
@@ -61,9 +64,9 @@ class Acceptance:
         self.expected += np.bincount(copied[:verified], own[:verified], 2) - self.expected / MEMORY
         self.accepted += np.bincount(copied[stood], None, 2) - self.accepted / MEMORY
 
-    def fade(self) -> None:
+    def fade(self, steps: int = 1) -> None:
         """So that a row that has stopped drafting tries again some time."""
-        self.usual += (self._estimate - self.usual) / FADING
+        self.usual += (self._estimate - self.usual) * steps / FADING
 
     def for_new_row(self) -> "Acceptance":
         """A row starts from the record of the last one like it, which it trusts less."""

@@ -94,11 +94,12 @@ class Costs:
     def draft_ms(self, plan: Plan, rows: int) -> float:
         return self._draft_part(plan, rows) * math.exp(self._mean[WHOLE])
 
-    def learn(self, ms: Any, load: Load | None, drafts: Sequence[tuple[Plan, int]]) -> None:
-        """From the time that a pass and some calls of drafting took together."""
+    def learn(self, ms: Any, loads: Sequence[Load], drafts: Sequence[tuple[Plan, int]]) -> None:
+        """From the time that some passes and calls of drafting took together."""
         shares = np.zeros(len(self._mean))
-        if load:
-            products, shares[ATTENTION], shares[SAMPLING] = self._verify_parts(load)
+        for load in loads:
+            products, *others = self._verify_parts(load)
+            shares[ATTENTION : SAMPLING + 1] += others
             _share_between_knots(shares[PRODUCTS], load.tokens, products)
         for plan, rows in drafts:
             _share_between_knots(shares[DRAFTING], rows, self._draft_part(plan, rows))

@@ -31,7 +31,7 @@ def stream(model: Model, prompt: Any, **options: Any) -> Iterator[Chunk]:
     No chunk's text holds half a character, or any part of the stop string that ends the reply.
     """
     request = one_request(model, prompt, validated(DecodeOptions, options))
-    return (chunk for _, chunk in shared_engine(model).run([request]))
+    return (chunk for _, chunk in shared_engine(model).run([request], watched=True))
 
 
 def as_finished(model: Model, requests: list[Request]) -> Iterator[tuple[int, Completion]]:

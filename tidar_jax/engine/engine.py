@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from tidar_jax.decoding.burst import MOST_STEPS
 from tidar_jax.decoding.emitting import Emitted
 from tidar_jax.decoding.state import NO_TOKEN, Draft
 from tidar_jax.engine import runtime
@@ -21,7 +22,7 @@ from tidar_jax.engine.planner import DraftCall, Planner
 from tidar_jax.engine.plans import Plans
 from tidar_jax.engine.reply import Chunk, Reply
 from tidar_jax.engine.requests import PromptTooLongError, Request, one_request
-from tidar_jax.engine.runner import Runner
+from tidar_jax.engine.runner import PAGES_A_BURST, Runner
 from tidar_jax.engine.scheduler import PoolTooSmallError, Scheduler
 from tidar_jax.engine.shapes import Sizes
 from tidar_jax.errors import validated
@@ -80,6 +81,8 @@ class Engine:
         self.looks_ahead = not runtime.on_cpu()
         """Always launches a step before it reads the last one's results, so that the device never
         waits. On a CPU it is worth more to see a step's drafts, where there is a choice of them."""
+        self.watched = True
+        """Someone reads each chunk as it comes. If not, a lone request may run in bursts."""
         self._open: dict[Job, Open] = {}
         self._under_way: deque[Launched] = deque()
         self._last_end: float | None = 0.0
@@ -142,6 +145,10 @@ class Engine:
         except PoolTooSmallError:  # only a pool of the default size, which may then grow
             self._make_pool(2 * self.scheduler.pages.count)
             return []
+        if step and self._may_burst(step) and not self._under_way:
+            job = step.turns[0].job
+            if job.reply_len and job.can_draft:
+                return self._burst(step, began)
         launched = step is not None and self._launch(step, began)
         if len(self._under_way) > (launched and self._under_way[-1].read_late):
             return self._read(self._under_way.popleft())
@@ -173,6 +180,31 @@ class Engine:
         vars(self).pop("runner", None)  # so that two pools are never held at once
         self.runner = Runner(self.model.params, self.sizes, pages)
 
+    def _may_burst(self, step: Step) -> bool:
+        """Only on the CPU kernels, since a burst leaves room for all of a plan's drafts."""
+        alone = len(self._open) == len(step.turns) == 1 and not (step.admitted or step.preempted)
+        wanted = alone and not self.watched and self.sizes.skips_padding
+        return wanted and not step.turns[0].job.policy.plan.diffusion
+
+    def _burst(self, step: Step, began: float) -> list[tuple[Job, Chunk]]:
+        [turn], planner, programs = step.turns, self.planner, len(self.runner.compiled)
+        job, calls = turn.job, [(call.plan, call.size) for call in planner.choose_rows(step)]
+        self.scheduler.take_ahead(job, PAGES_A_BURST)
+        # Stop strings are found on the host, and steps past one are wasted.
+        most = MOST_STEPS // (4 if self._open[job].request.options.stop else 1)
+        steps = self.runner.burst(turn, *planner.terms_for_burst(step, most))
+        ms, chunks, loads = 1e3 * (time.perf_counter() - began), [], []
+        for emitted, count, *draft in steps:
+            turn.count = int(count)
+            loads.append(planner.load_of(step))
+            self.scheduler.launched(step)
+            chunks.append((job, self._record(turn, _as_lists(emitted), 0, calls and draft)))
+            if job not in self._open:
+                break
+        if len(self.runner.compiled) == programs and len(loads) == len(steps):
+            planner.costs.learn(ms, loads, calls * len(loads))
+        return chunks
+
     def _launch(self, step: Step, began: float) -> bool:
         runner, planner, programs = self.runner, self.planner, len(self.runner.compiled)
         for job, rows in step.preempted:
@@ -188,12 +220,14 @@ class Engine:
         calls, start = planner.choose_rows(step), time.perf_counter()
         drafts, chances = [(call, runner.draft(*call)) for call in calls], {}
         choosing = any(turn.drafting and turn.job.policy.flexible for turn in step.turns)
-        read_late = self.looks_ahead or not (choosing or step.chunks or step.admitted)
+        read_late = self.looks_ahead or not (
+            choosing or step.chunks or step.admitted or self._may_burst(step)
+        )
         if calls and not read_late:
             jax.block_until_ready(drafts[-1][1].chance)
             seconds = time.perf_counter() - start
             if len(runner.compiled) == programs and not self._under_way:
-                planner.costs.learn(1e3 * seconds, None, [(c.plan, c.size) for c in calls])
+                planner.costs.learn(1e3 * seconds, [], [(c.plan, c.size) for c in calls])
             own_drafts, calls, began = _by_row(drafts), [], began + seconds
             for job in (turn.job for turn in step.turns if turn.has_drafts):
                 chances[job] = planner.records[job].acceptance.chances(
@@ -219,12 +253,7 @@ class Engine:
 
     def _read(self, launched: Launched) -> list[tuple[Job, Chunk]]:
         self._time(launched)
-        emitted = Emitted(
-            *(
-                x if x is launched.emitted.logprobs else np.asarray(x).tolist()
-                for x in launched.emitted
-            )
-        )
+        emitted = _as_lists(launched.emitted)
         drafts, chunks, line = _by_row(launched.drafts), [], 0
         for turn in launched.step.turns:
             if turn.job in self._open:  # it may have ended in the step before, or been aborted
@@ -241,7 +270,9 @@ class Engine:
         self._last_end = None if late and self._under_way else end
         if not late and launched.at is not None and last_end is not None:
             calls = [(call.plan, call.size) for call in launched.untimed_drafts]
-            self.planner.costs.learn(1e3 * (end - max(launched.at, last_end)), launched.load, calls)
+            self.planner.costs.learn(
+                1e3 * (end - max(launched.at, last_end)), [launched.load], calls
+            )
 
     def _record(self, turn: Turn, emitted: Emitted, line: int, draft: Any) -> Chunk:
         job, own = turn.job, self._open[turn.job]
@@ -269,6 +300,11 @@ class Engine:
                 )
             self.abort(job)
         return chunk
+
+
+def _as_lists(emitted: Emitted) -> Emitted:
+    """But for the log-probabilities, which are read only if someone asked."""
+    return Emitted(*(x if x is emitted.logprobs else np.asarray(x).tolist() for x in emitted))
 
 
 def _by_row(drafts: list[tuple[DraftCall, Draft]]) -> dict[int, tuple[np.ndarray, np.ndarray]]:

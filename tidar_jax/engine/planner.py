@@ -20,7 +20,7 @@ from tidar_jax.engine.shapes import Sizes
 
 MARGIN = 1.05
 """Drafting must promise this much over AR."""
-STEPS_A_DECISION = 8
+STEPS_A_DECISION, STEPS_A_PROBING_BURST = 8, 3
 EARLY_PROBES, STEPS_A_PROBE = (3, 9, 27), 100
 """Only a step that runs has its cost learned. So at these steps with a given number of rows, it
 tries AR, and in the step after it tries more drafts than seem to pay."""
@@ -78,6 +78,30 @@ class Planner:
             count = int(np.argmax(gains - self._rate * ms))
             for owner in owners[: count + (2 + count // 2) * self._probing_more]:
                 turns[owner].count += 1
+
+    def terms_for_burst(self, step: Step, most_steps: int) -> tuple[int, np.ndarray, np.ndarray]:
+        """For a step of one turn, in place of `choose_drafts`: how many steps may run on the same
+        terms, the price of each count of clean tokens, and the trust in each source of drafts."""
+        [turn], number = step.turns, self._steps[1]
+        record, counts = (
+            self.records[turn.job].acceptance,
+            np.arange(turn.job.policy.plan.draft_len) + 1,
+        )
+        prices = np.where(counts == turn.count, 0, np.inf)
+        if not turn.job.policy.flexible:
+            return most_steps, prices, record.trust
+        if turn.drafting:
+            ms = self._offers(step, [turn], {})[2]
+            prices[turn.count - 1 :][: len(ms)] = self._rate * ms / (2 if self._probing_more else 1)
+        else:
+            record.fade(most_steps)
+        self._decided = (None, set())
+        probing = _is_probe(number) or self._probing_more
+        return (
+            min(most_steps, STEPS_A_PROBING_BURST) if probing else most_steps,
+            prices,
+            record.trust,
+        )
 
     def load_of(self, step: Step) -> Load:
         return self._charged(step, self._sums(step))

@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from tidar_jax.decoding import burst as bursting
 from tidar_jax.decoding import diffusion, drafting
 from tidar_jax.decoding import step as verifying
 from tidar_jax.decoding.emitting import Emitted
 from tidar_jax.decoding.guidance import Guidance
 from tidar_jax.decoding.settings import AR, Plan, Settings
 from tidar_jax.decoding.state import NO_ROW, DecodeState, Draft, Rows, put
-from tidar_jax.decoding.work import NEWEST_PAGES, Shape, Work
-from tidar_jax.engine.job import Job, Step
+from tidar_jax.decoding.work import NEWEST_PAGES, Shape, Work, with_newest_pages
+from tidar_jax.engine.job import Job, Step, Text, Turn
 from tidar_jax.engine.options import MAX_DRAFT_LEN
 from tidar_jax.engine.scheduler import PROMPTS_SHARE
 from tidar_jax.engine.shapes import Sizes, StepShape
@@ -27,6 +28,8 @@ from tidar_jax.model.cache import NO_PAGE, Pool
 from tidar_jax.model.params import Params
 
 PAGES_A_READ = 4
+PAGES_A_BURST = 6
+"""What a request takes ahead, so that a burst has room."""
 
 
 @jax.tree_util.register_static
@@ -104,11 +107,8 @@ class Runner:
         rows, pages = [], []
         for turn in step.turns:
             for text in turn.job.texts:
-                first = max(len(text.pages) - NEWEST_PAGES, 0)
                 rows.append((text.row, turn.count, bool(turn.masks)))
-                pages.append(
-                    [first, *text.pages[first:], *[NO_PAGE] * NEWEST_PAGES][: 1 + NEWEST_PAGES]
-                )
+                pages.append(_newest_pages(text, NEWEST_PAGES))
         counts = [count for _, count, _ in rows]
         plan = next((turn.job.policy.plan for turn in step.turns if turn.masks), AR)
         tokens = sum(counts) + sum(chunk.size for chunk in step.chunks)
@@ -120,6 +120,26 @@ class Runner:
             for at in range(start, start + size, width)
         ]
         return self._run(shapes, rows, pages, chunks)
+
+    def burst(self, turn: Turn, steps: int, prices: np.ndarray, trust: np.ndarray) -> list[Any]:
+        """Waits for up to this many steps of one job, and returns each one's history."""
+        texts, plan = turn.job.texts, turn.job.policy.plan
+        rows = np.array([text.row for text in texts], np.int32)
+        pages = np.array([_newest_pages(t, NEWEST_PAGES + PAGES_A_BURST) for t in texts], np.int32)
+        work = Work(rows, rows, np.full(len(rows), bool(turn.masks)), _table([], 0, 3), pages)
+        room = np.array([len(text.pages) * PAGE_SIZE for text in texts], np.int32)
+        terms = bursting.Terms(
+            np.int32(steps), np.int32(turn.drafting), room, prices.astype("f4"), trust.astype("f4")
+        )
+        tokens, masks = len(rows) * plan.draft_len, turn.job.policy.masks
+        shape = Shape(
+            tokens, plan.draft_len, tokens * masks, plan if masks else AR, self.sizes.rejection
+        )
+        self.compiled.add((shape, plan))
+        self.state, results = _burst(self._flat, self.state, work, terms, shape, plan)
+        taken, history = jax.tree.map(np.asarray, results)
+        arrays, tree = jax.tree.flatten(history)
+        return [jax.tree.unflatten(tree, own) for own in zip(*arrays, strict=True)][:taken]
 
     def read(self, pages: list[int], first_layer: int) -> Pool:
         """These pages' contents, as `[layers, tokens, width]`, from `first_layer` on."""
@@ -168,6 +188,11 @@ def _ints(value: int) -> Any:
     return np.array([value], np.int32)
 
 
+def _newest_pages(text: Text, count: int) -> list[int]:
+    first = max(len(text.pages) - count, 0)
+    return [first, *text.pages[first:], *[NO_PAGE] * count][: 1 + count]
+
+
 def _table(lines: list, count: int, columns: int) -> np.ndarray:
     table = np.zeros((count, columns), np.int32)
     table[:, 0] = NO_ROW
@@ -213,6 +238,20 @@ def verify(
     step: Any = diffusion.step if shape.plan.diffusion else verifying.step
     state, emitted = step(flat.params, state, work, shape)
     return _in_place(flat.params, state), emitted
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "plan"), donate_argnames="state")
+def _burst(
+    flat: FlatParams, state: DecodeState, work: Work, terms: Any, shape: Shape, plan: Plan
+) -> Any:
+    return bursting.burst(
+        flat.params,
+        with_newest_pages(state, work),
+        work._replace(newest_pages=None),
+        terms,
+        shape,
+        plan,
+    )
 
 
 @functools.partial(jax.jit, static_argnames="first_layer")

@@ -66,6 +66,14 @@ class Scheduler:
             self._take_turns(step, [job for job in reading if job.prefilled], 0)
         return step
 
+    def take_ahead(self, job: Job, count: int) -> None:
+        """Gives each of a job's rows up to this many more pages than its next step needs."""
+        for text in job.texts:
+            longest = len(text.tokens) + job.limit - job.reply_len + job.policy.plan.draft_len
+            wanted = min(self._pages_needed(job, text) + count, pages_for(longest))
+            while len(text.pages) < wanted and self.pages.available:
+                text.pages.append(self.pages.take())
+
     def launched(self, step: Step) -> None:
         """Once the planner has settled each turn's tokens."""
         number = next(self._steps)

@@ -33,7 +33,9 @@ class SharedEngine:
     def engine(self) -> Engine:
         return Engine(self._model)
 
-    def run(self, requests: Sequence[Request]) -> Iterator[tuple[int, Chunk]]:
+    def run(
+        self, requests: Sequence[Request], watched: bool = False
+    ) -> Iterator[tuple[int, Chunk]]:
         """Each chunk with its request's index. Closing the iterator aborts those that are left."""
         inbox, left = Inbox(), len(requests)
         self._orders.append((inbox, requests))
@@ -46,7 +48,7 @@ class SharedEngine:
                     yield event
                 elif self._turn.acquire(timeout=PATIENCE_SECONDS):
                     try:
-                        self._step(inbox)
+                        self._step(inbox, watched)
                     finally:
                         self._turn.release()
         finally:
@@ -62,11 +64,12 @@ class SharedEngine:
             self.engine.abort(job)
             del self._callers[job]
 
-    def _step(self, own: Inbox) -> None:
+    def _step(self, own: Inbox, watched: bool) -> None:
         try:
             while self._orders:
                 self._obey(*self._orders[0])
                 self._orders.popleft()
+            self.engine.watched = watched
             for job, chunk in [] if own else self.engine.step():
                 inbox, index = self._callers.pop(job) if chunk.completion else self._callers[job]
                 inbox.append((index, chunk))

@@ -60,7 +60,13 @@ class Cache(struct.PyTreeNode):
             moved = pages.at[:, source[0], source[1]].get(mode="clip")
             return pages.at[:, target[0], target[1]].set(moved, mode="drop")
 
-        return self.replace(pool=jax.tree.map(move, self.pool))
+        def move_all(_: Any, pool: Pool) -> Pool:
+            return jax.tree.map(move, pool)
+
+        if jax.default_backend() != "cpu":
+            return self.replace(pool=move_all(0, self.pool))
+        # Most steps move nothing. A loop skips them, where a condition would copy the pool.
+        return self.replace(pool=jax.lax.fori_loop(0, moves.any().astype(int), move_all, self.pool))
 
     def commit(self, layout: Layout) -> "Cache":
         """Keeps the cacheable tokens of the pass just written."""

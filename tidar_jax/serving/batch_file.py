@@ -30,6 +30,7 @@ class Summary(NamedTuple):
 def decode_file(engine: Engine, source: Path, output: Output, options: dict[str, Any]) -> Summary:
     """Goes on after the rows that `output` has."""
     parser, indices = RowParser(engine.model, source, options), dict[Job, int]()
+    engine.watched = False
     output.resume(itertools.starmap(parser.id_of, read_lines(source)))
     resumed = output.rows
     lines = itertools.islice(enumerate(read_lines(source)), resumed, None)
