@@ -4,6 +4,7 @@ for accelerators, and compiled for the CPU, whose partitioner is the same.
 The test runs this file as a script, in a process that has the devices.
 """
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -199,6 +200,11 @@ if __name__ == "__main__":
         with patch.object(stacking, "wanted", lambda: True):
             print(json.dumps(list(compiled_for_the_cpu())))
     else:
+        with contextlib.suppress(ImportError):  # a later JAX asks the card what it can do
+            from jax._src import gpu_info
+
+            card = gpu_info.get_gpu_info_from_version(gpu_info.GpuVersion.H100)
+            gpu_info.get_gpu_info = lambda: card
         with (
             patch.object(jax, "default_backend", lambda: BACKENDS[platform]),
             patch.object(spans, "check", lambda: PASSED),
