@@ -43,8 +43,8 @@ def test_a_reply_that_differs_is_shown_with_the_gap_between_the_two_tokens(joint
     requests = make_requests(joint_model, "One day", DecodeOptions(max_new_tokens=5, logprobs=2))
     ar = run_lap(joint_model, {"mode": "ar"}, requests)
     [reply] = ar.completions
-    (_, best), (rival, second) = reply.logprobs[2].top
-    laps = {"AR": [ar], "same": [ar], "other": [lap([*reply.token_ids[:2], rival], 2, 1.0)]}
+    (_, best), (other, second) = reply.logprobs[2].top
+    laps = {"AR": [ar], "same": [ar], "other": [lap([*reply.token_ids[:2], other], 2, 1.0)]}
     expected = {"mode": "other", "prompt": 1, "token": 3, "gap": f"{best - second:.1e}"}
     assert decode.differences(joint_model, requests, laps) == [expected]
 

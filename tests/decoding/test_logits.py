@@ -32,7 +32,7 @@ def test_logprobs_are_the_models_own_at_any_temperature(joint_model, options):
     expected = special.log_softmax(logits, -1)[len(prompt) - 1 :][: len(reply.token_ids)]
     for token, (own, top), row in zip(reply.token_ids, reply.logprobs, expected, strict=True):
         assert own == pytest.approx(row[token], abs=1e-4)
-        assert [rival for rival, _ in top] == np.argsort(-row)[:3].tolist()
+        assert [other for other, _ in top] == np.argsort(-row)[:3].tolist()
         assert [value for _, value in top] == pytest.approx(np.sort(row)[:-4:-1], abs=1e-4)
 
 

@@ -209,7 +209,7 @@ def test_streams_whose_limits_are_near_the_context_advance_together_beside_a_lon
 @pytest.mark.parametrize(
     "options",
     [
-        {"guidance_scale": 1.5, "logprobs": 1, "top_k": 9},
+        {"mode": "tidar", "guidance_scale": 1.5, "logprobs": 1, "top_k": 9},
         pytest.param({"verify": "rejection", "draft_len": 3}, marks=pytest.mark.thorough),
         pytest.param({"mode": "ar"}, marks=pytest.mark.thorough),
     ],
@@ -225,7 +225,7 @@ def test_bursts_give_the_text_of_single_steps_and_leave_pages_to_share(drafter_m
     reply = chunks[-1][-1].completion
     assert reply.token_ids == last.completion.token_ids and not engine.scheduler.pages.holders
     assert (max(map(len, chunks)) > 8) == model.params.module.cpu_kernels
-    assert (reply.steps < 350) == ("mode" not in options)
+    assert (reply.steps < 350) == (options.get("mode") != "ar")
     turn = [*prompt, *reply.token_ids, 7]
     [second] = decode(model, [turn], mode="ar", max_new_tokens=9)
     assert second.cached_tokens > 384 and second == alone(model, turn, mode="ar", max_new_tokens=9)

@@ -140,7 +140,7 @@ def test_chat_with_the_server_s_defaults_and_our_own_options(server, model):
     scored = choice.logprobs.content
     assert "".join(entry.token for entry in scored) == expected.text
     for entry, (logprob, top) in zip(scored, expected.logprobs, strict=True):
-        values = [entry.logprob, *(rival.logprob for rival in entry.top_logprobs)]
+        values = [entry.logprob, *(other.logprob for other in entry.top_logprobs)]
         assert values == pytest.approx([logprob, *(value for _, value in top)], abs=1e-4)
 
     usage = {"stream_options": {"include_usage": True}}

@@ -15,10 +15,10 @@ def tokenizer():
 
 def spell(tokenizer, token_ids, stops, rng):
     """The pieces of text for random groups of tokens, and how many tokens were taken."""
-    speller, pieces, taken = Detokenizer(tokenizer, stops), [], 0
-    while taken < len(token_ids) and not speller.stopped:
-        taken += speller.feed(token_ids[taken : taken + rng.integers(1, 5)])
-        pieces.append(speller.take(last=speller.stopped or taken == len(token_ids)))
+    detokenizer, pieces, taken = Detokenizer(tokenizer, stops), [], 0
+    while taken < len(token_ids) and not detokenizer.stopped:
+        taken += detokenizer.feed(token_ids[taken : taken + rng.integers(1, 5)])
+        pieces.append(detokenizer.take(last=detokenizer.stopped or taken == len(token_ids)))
     return pieces, taken
 
 
@@ -42,11 +42,11 @@ def test_any_stop_strings_end_the_text_where_a_search_of_the_whole_would(tokeniz
 
 
 def test_text_is_held_only_while_it_may_begin_a_stop_string(tokenizer):
-    speller = Detokenizer(tokenizer, ["cat said"])
-    speller.feed(tokenizer.encode("the cat"))
-    assert speller.take() == "the "
-    speller.feed(tokenizer.encode(" served cat"))
-    assert (speller.take(), speller.take(last=True)) == ("cat served ", "cat")
+    detokenizer = Detokenizer(tokenizer, ["cat said"])
+    detokenizer.feed(tokenizer.encode("the cat"))
+    assert detokenizer.take() == "the "
+    detokenizer.feed(tokenizer.encode(" served cat"))
+    assert (detokenizer.take(), detokenizer.take(last=True)) == ("cat served ", "cat")
 
 
 def test_a_special_token_can_be_a_stop_string(tokenizer):

@@ -66,7 +66,7 @@ def decoding_view(monkeypatch, params):
     monkeypatch.setattr("tidar_jax.decoding.sampling.sample", follow_the_text)
     monkeypatch.setattr("tidar_jax.decoding.chain.sample", follow_the_text)
     state, logits = take_step(
-        prefilled(params, [TEXT[:PROMPT_LEN]], Settings.create(1), Plan(K), 80)
+        prefilled(params, [TEXT[:PROMPT_LEN]], Settings.create(1, temperature=1), Plan(K), 80)
     )
     by_origin = {PROMPT_LEN - 1: logits}
     for accepted in range(K):

@@ -18,9 +18,11 @@ COPY_STARTS, COPY_GOES_ON = 0.24, 0.65
 """With copying alone: how often the first draft stands, and how often each later one then does."""
 SIBLINGS = (0.28, 0.12)
 """Where a first guess is wrong, how often the second is right, and the third."""
-MEMORY, FADING, PRIOR_DRAFTS = 24, 200, 3.0
+MEMORY, FADING, PRIOR_DRAFTS = 24, 500, 3.0
 """In steps: how far back a record reaches, and how soon it fades while its row does not draft. And
 the accepted drafts that the drafter's own chances count for."""
+PRIOR_STEPS = 6
+"""What a row's first usual chances count for."""
 
 
 def estimated(drafting: DrafterConfig, plan: Plan, sampled: bool = False) -> np.ndarray:
@@ -47,6 +49,7 @@ class Acceptance:
     def __init__(self, estimate: np.ndarray) -> None:
         self._estimate, self.usual = estimate, estimate.copy()
         """The running mean of each draft's chance, the likeliest first."""
+        self._weight = PRIOR_STEPS
         self.accepted, self.expected = np.zeros(2), np.zeros(2)
         """By source, masks and then copies: drafts that stood, and their summed chances."""
 
@@ -60,7 +63,8 @@ class Acceptance:
 
     def learn(self, own: np.ndarray, copied: np.ndarray, verified: int, stood: list[int]) -> None:
         """Of a step's drafts, the first `verified` ran, and those with these indices stood."""
-        self.usual += (self.chances(own, copied) - self.usual) / MEMORY
+        self._weight = min(self._weight + 1, MEMORY)
+        self.usual += (self.chances(own, copied) - self.usual) / self._weight
         self.expected += np.bincount(copied[:verified], own[:verified], 2) - self.expected / MEMORY
         self.accepted += np.bincount(copied[stood], None, 2) - self.accepted / MEMORY
 
@@ -71,6 +75,6 @@ class Acceptance:
     def for_new_row(self) -> "Acceptance":
         """A row starts from the record of the last one like it, which it trusts less."""
         new = copy.copy(self)
-        new.usual = (self.usual + self._estimate) / 2
+        new.usual, new._weight = (self.usual + self._estimate) / 2, PRIOR_STEPS
         new.accepted, new.expected = self.accepted / 2, self.expected / 2
         return new

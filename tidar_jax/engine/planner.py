@@ -61,8 +61,9 @@ class Planner:
             self._steps[len(step.turns)] += 1
             number = self._steps[len(step.turns)]
             self._probing_more = _is_probe(number - 1)
+            stale = self._probing_more or _is_probe(number - 2) or not number % STEPS_A_DECISION
             crowd = ({(turn.job, turn.drafting) for turn in step.turns}, step.spare)
-            if crowd != self._decided[0] or self._probing_more or not number % STEPS_A_DECISION:
+            if crowd != self._decided[0] or stale:
                 self._decided = (crowd, self._best_rows(step, flexible))
             for turn in flexible:
                 chosen = turn.job in self._decided[1] and not _is_probe(number)
@@ -128,7 +129,7 @@ class Planner:
             calls = self._calls([turn for turn in step.turns if turn.drafting])
             ms = ms + sum(self.costs.draft_ms(call.plan, call.size) for call in calls)
             rate = float(np.max((sure + gains) / ms))
-            if rate > self._rate * (MARGIN if not best else 1):
+            if rate > self._rate * (1 if best else MARGIN) or (self._probing_more and not best):
                 best, self._rate = {turn.job for turn in turns}, rate
         return best
 
