@@ -20,7 +20,8 @@ test-thorough: $(INSTALLED)
 
 # What a new Python or JAX is likeliest to break.
 test-short: $(INSTALLED)
-	$(PYTEST) -m "not slow" tests/kernels tests/model tests/formats tests/checkpoints/test_gguf.py \
+	$(PYTEST) -m "not slow" tests/kernels tests/formats tests/checkpoints/test_gguf.py \
+	  tests/model/test_layout.py tests/model/test_sharding.py \
 	  tests/engine/test_quantize.py tests/engine/test_mesh.py tests/training/test_step.py
 
 # Also the soaks and the large models and, where they are installed, transformers and llama.cpp.

@@ -66,7 +66,7 @@ def fit(params, filters, *, rejection, scale=None, rows=ROWS, **plan):
     ("filters", "scale"),
     [
         (FILTERS[0], None),
-        (FILTERS[1], 1.5),
+        pytest.param(FILTERS[1], 1.5, marks=pytest.mark.thorough),
         pytest.param(FILTERS[0], 1.5, marks=pytest.mark.slow),
         pytest.param(FILTERS[1], None, marks=pytest.mark.slow),
     ],

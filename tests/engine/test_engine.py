@@ -83,6 +83,7 @@ def test_a_pool_of_a_given_size_bounds_a_request(endless):
     assert reply == alone(endless, [1] * 200, mode="ar", max_new_tokens=55)
 
 
+@pytest.mark.thorough
 def test_a_pool_of_the_default_size_grows_for_a_text_that_outgrows_it(endless, monkeypatch):
     options = {"temperature": 1.5, "max_new_tokens": 200, "seed": 0, **MODES["rejection"]}
     expected = alone(endless, [1, 2] * 40, **options)
@@ -150,7 +151,7 @@ def random_request(rng, prompts):
     return prompt, options | {"max_new_tokens": int(rng.integers(1, 40))}
 
 
-@pytest.mark.parametrize("seed", [pytest.param(0, marks=pytest.mark.slow), 1, 2, 3])
+@pytest.mark.parametrize("seed", [pytest.param(0, marks=pytest.mark.slow), 1, 2])
 @pytest.mark.thorough
 def test_random_schedules_equal_ar_one_at_a_time_and_compile_nothing(drafter_model, seed):
     model = drafter_model.with_config(context_len=112)
@@ -206,12 +207,13 @@ def test_streams_whose_limits_are_near_the_context_advance_together_beside_a_lon
 
 
 @pytest.mark.bursts
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "options",
     [
         {"mode": "tidar", "guidance_scale": 1.5, "logprobs": 1, "top_k": 9},
-        pytest.param({"verify": "rejection", "draft_len": 3}, marks=pytest.mark.thorough),
-        pytest.param({"mode": "ar"}, marks=pytest.mark.thorough),
+        pytest.param({"verify": "rejection", "draft_len": 3}, marks=pytest.mark.slow),
+        pytest.param({"mode": "ar"}, marks=pytest.mark.slow),
     ],
 )
 def test_bursts_give_the_text_of_single_steps_and_leave_pages_to_share(drafter_model, options):

@@ -18,6 +18,7 @@ def scanning(monkeypatch):
     monkeypatch.setenv("TIDAR_KERNELS", "off")
 
 
+@pytest.mark.thorough
 def test_a_scanned_model_with_adapters_decodes_the_same(drafter_run, drafter_model, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(stacking, "wanted", lambda: True)

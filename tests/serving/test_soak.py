@@ -37,7 +37,7 @@ def cases(model):
         own = [
             rng.choice([[], [], prompts[1][:32]]) + p for p in rng.sample(prompts, PROMPTS_A_CALL)
         ]
-        limit = rng.choice([1, 2, 3, 5, 20])
+        limit = rng.choices([1, 2, 3, 5, 60], [12, 12, 8, 4, 1])[0]
         alone = options | {"mode": "ar", "reuse_cache": False, "max_new_tokens": limit}
         texts = [
             decode(model, [p], **alone | {"seed": seed + i})[0].text for i, p in enumerate(own)
@@ -49,7 +49,7 @@ def cases(model):
 def test_no_answer_is_wrong_and_memory_stays_flat(drafter_run, drafter_model, tmp_path):
     known, log = list(cases(drafter_model)), tmp_path / "log"
     flags = (
-        f"--model {drafter_run} --http --port 0 --dtype float32 --max-rows 24 --cache-tokens 640"
+        f"--model {drafter_run} --http --port 0 --dtype float32 --max-rows 24 --cache-tokens 256"
     )
     with log.open("w") as errors:
         server = subprocess.Popen(
