@@ -8,7 +8,7 @@ import functools
 import logging
 import math
 import warnings
-from typing import get_args
+from typing import cast, get_args
 
 import numpy as np
 
@@ -67,12 +67,11 @@ class Plans:
             return "linear"
         if options.ar_mix < 1 or (options.draft_len and not self.drafting.entry_layer):
             return "quadratic"  # a K given for the paper's model is the paper's K
+        if self.drafting.entry_layer:
+            return "tree"  # its second pass is cheap, and it takes whatever size and shape pays
 
-        def best_speed(layout: LayoutName) -> float:
-            plans = [Plan(options.draft_len, layout)] if options.draft_len else self._plans(layout)
-            return max(map(self._speed, plans))
-
-        return max(get_args(LayoutName), key=best_speed)
+        plans = (plan for layout in get_args(LayoutName) for plan in self._plans(layout))
+        return cast(LayoutName, max(plans, key=self._speed).layout)
 
     def _plans(self, layout: LayoutName) -> list[Plan]:
         """A chain of masks is as long as they were trained. Trees and copies can be larger."""
