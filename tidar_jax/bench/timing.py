@@ -10,6 +10,7 @@ import jax
 
 from tidar_jax.progress import progress
 
+MOST_RUNS = 4
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -45,9 +46,12 @@ def take_turns(
     results: dict[Any, list[Result]] = {name: [] for name in runners}
     for item in progress(items, "Timing", None):
         for name, runner in runners.items():
-            with compiling() as spent:
-                result = runner(item)
-            results[name].append(runner(item) if spent.programs else result)
+            for _ in range(MOST_RUNS):  # the planner may come to another program in the next
+                with compiling() as spent:
+                    result = runner(item)
+                if not spent.programs:
+                    break
+            results[name].append(result)
     return results
 
 
