@@ -21,10 +21,12 @@ import numpy as np
 import pytest
 
 from tests.support import ROOT
+from tidar_jax.decoding.penalties import Penalties
 from tidar_jax.decoding.settings import AR, Plan
 from tidar_jax.decoding.state import DecodeState
-from tidar_jax.decoding.work import NEWEST_PAGES, Work
+from tidar_jax.decoding.work import NEWEST_PAGES, Constrained, Work
 from tidar_jax.engine import runner
+from tidar_jax.engine.constraint import mask_words
 from tidar_jax.engine.options import MAX_DRAFT_LEN, EngineOptions
 from tidar_jax.engine.shapes import Sizes
 from tidar_jax.kernels import attention, paged_kernels, spans
@@ -65,6 +67,7 @@ def decode_programs(layers, kernel):
     params = Params(module, stacking.stack(weights, stacks, stacking.stacked_shape), mesh)
     sizes = Sizes(params, EngineOptions(max_rows=16))
     state = DecodeState.idle(params, params.pool_shapes(PAGES), 16, sizes.table_len, MAX_DRAFT_LEN)
+    state = state.replace(penalties=Penalties.create(16))
 
     def whole(x):
         return (
@@ -81,6 +84,12 @@ def decode_programs(layers, kernel):
         work = Work(
             ints(rows), ints(rows), ints(rows) > 0, ints(chunks, 3), ints(rows, 1 + NEWEST_PAGES)
         )
+        if plan != AR:  # this one has all that a server's step has
+            drafts, masks = ints(rows, shape.width - 1), ints(32, mask_words(config.vocab_size))
+            work = work._replace(
+                constrained=Constrained(ints(rows), drafts, drafts, masks.view("u4"))
+            )
+            shape = shape._replace(extras=True)
         step = functools.partial(runner.verify, shape=shape)
         yield (
             jax.jit(step, donate_argnums=1),

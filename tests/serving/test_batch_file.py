@@ -3,6 +3,7 @@ import json
 
 import pytest
 
+from tests.chats import TEMPLATES, with_template
 from tidar_jax import Engine, decode
 from tidar_jax.cli.main import main
 from tidar_jax.files import read_log, write_log
@@ -126,3 +127,99 @@ def test_no_other_file_and_no_other_jobs_results_are_written_over(
     refused("negative_prompt", "in.jsonl", "--negative-prompt", "long " * 999)
     (tmp_path / "out.jsonl.job").write_text("#!/bin/sh")
     refused("out.jsonl.job", "in.jsonl")
+
+
+CLEAN = 'id,prompt,max_new_tokens,note\na,"One day, she",,=1+1\nb,"Mina\nhad ""a""",3,\n'
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("in.csv", CLEAN),
+        ("in.CSV", "\ufeff" + CLEAN.replace("\n", "\r\n").replace("prompt", " Prompt") + ",,,\r\n"),
+        (
+            "in.csv",
+            'sep=;\nID;prompt;max_new_tokens;note\na;One day, she;;=1+1\n\nb;"Mina\nhad ""a""";3',
+        ),
+        ("in.tsv", CLEAN.replace(",", "\t").replace("\t she", ", she")),
+    ],
+    ids=["clean", "from Windows", "semicolons", "tabs"],
+)
+def test_a_table_as_people_save_it(serve, joint_model, tmp_path, name, content):
+    (tmp_path / name).write_bytes(content.encode())
+    assert serve(name) == serve(name) == 0
+    first, second = read_log(tmp_path / "out.jsonl")
+    expected = alone(joint_model, "One day, she", seed=100) | {"id": "a", "note": "=1+1"}
+    assert first.items() >= expected.items()
+    expected = alone(joint_model, 'Mina\nhad "a"', seed=101, max_new_tokens=3) | {"id": "b"}
+    assert second.items() >= expected.items()
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"One day\nMina had\n", "a column named prompt"),
+        (b"prompt,Prompt\na,b\n", "two columns named 'prompt'"),
+        (b'prompt\nOne\n"Mina\nhad\n', "line 3 is badly quoted"),
+        ("prompt\nOne\n".encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_an_unclear_table_is_refused_whole(serve, tmp_path, capsys, content, cause):
+    (tmp_path / "in.csv").write_bytes(content)
+    assert serve("in.csv") == 2 and cause in capsys.readouterr().err
+    assert not (tmp_path / "out.jsonl").exists()
+
+
+def test_a_row_with_too_many_cells_is_an_error_of_its_own(serve, tmp_path):
+    (tmp_path / "in.csv").write_text("prompt,regex\nOne,day,she\nOne,[0-9]{3}\n")
+    assert serve("in.csv") == 1
+    bad, good = read_log(tmp_path / "out.jsonl")
+    assert "more cells" in bad["error"] and good["id"] == 3 and good["text"].isdecimal()
+
+
+@pytest.fixture
+def chat_model(joint_model, serve, monkeypatch):
+    model = with_template(joint_model, TEMPLATES["qwen"])
+    model = dataclasses.replace(model, sampling_defaults={"top_k": 2, "temperature": 9})
+    monkeypatch.setattr("tidar_jax.cli.flags.load_model", lambda args: model)
+    return model
+
+
+def test_prompts_as_chats_and_the_model_s_defaults(serve, chat_model, tmp_path, capsys):
+    (tmp_path / "in.txt").write_text("One day\nMina had\n")
+    user, system = {"role": "user", "content": "One day"}, {"role": "system", "content": "Otto"}
+    for flags, prompt, options in [
+        ([], "One day", {}),
+        (["--as-chat"], [user], {}),
+        (["--system", "Otto", "--defaults", "model"], [system, user], {"top_k": 2}),
+    ]:
+        assert serve("in.txt", *flags) == 0
+        assert capsys.readouterr().err.count("--as-chat") == (not flags)
+        expected = alone(chat_model, prompt, seed=100, **options)
+        assert read_log(tmp_path / "out.jsonl")[0].items() >= expected.items()
+        (tmp_path / "out.jsonl").unlink()
+
+
+def test_openai_s_batch_format_is_answered_in_kind(serve, chat_model, tmp_path):
+    chat = [{"role": "user", "content": "One day"}]
+    bodies = [
+        ("/v1/chat/completions", {"model": "gpt", "messages": chat, "n": 2, "seed": 7}),
+        ("/v1/embeddings", {"input": "a"}),
+        ("/v1/responses", {"input": "One day"}),
+        ("/v1/chat/completions", {"messages": chat, "logit_bias": {"0": 100}, "logprobs": True}),
+    ]
+    rows = [
+        {"custom_id": f"r{at}", "method": "POST", "url": url, "body": body}
+        for at, (url, body) in enumerate(bodies)
+    ]
+    write_log(tmp_path / "in.jsonl", rows)
+    assert serve("in.jsonl") == serve("in.jsonl") == 1
+    first, bad, second, ended = rows = read_log(tmp_path / "out.jsonl")
+    assert [row["custom_id"] for row in rows] == ["r0", "r1", "r2", "r3"]
+    texts = [choice["message"]["content"] for choice in first["response"]["body"]["choices"]]
+    assert texts == [alone(chat_model, chat, seed=seed)["text"] for seed in (7, 8)]
+    assert first["error"] is bad["response"] is None and "/v1/responses" in bad["error"]["message"]
+    [message] = second["response"]["body"]["output"]
+    assert message["content"][0]["text"] == alone(chat_model, chat, seed=102)["text"]
+    [choice] = ended["response"]["body"]["choices"]
+    assert choice["finish_reason"] == "stop" and choice["logprobs"]["content"] == []

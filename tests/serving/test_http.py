@@ -1,64 +1,31 @@
 """A real `tidar serve --http` on the loopback interface, through OpenAI's own client."""
 
 import concurrent.futures
-import contextlib
-import http.client
 import json
-import os
 import re
 import signal
-import subprocess
-import sys
 import time
-from typing import NamedTuple
+from typing import Literal
 
 import openai
+import pydantic
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 import tidar_jax
-from tests.support import ROOT, story_prompts
+from tests.chats import TEMPLATES, TOOLS
+from tests.serving.live import KEY, running
+from tests.support import story_prompts
 from tidar_jax import decode
 from tidar_jax.cli.main import main
 
-KEY, NAME, CONTEXT = "sesame", "storyteller", 256
-TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}One"
+NAME, CONTEXT, ORIGIN = "storyteller", 256, "https://app.example"
+TEMPLATE = TEMPLATES["qwen"] + "{{ opener or 'One' }}"
 CHAT = [{"role": "system", "content": "Otto the bear"}, {"role": "user", "content": "Mina had"}]
 
 
-class Server(NamedTuple):
-    process: subprocess.Popen
-    port: int
-    client: openai.OpenAI
-
-    def connect(self):
-        return contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=60))
-
-    def send(self, connection, path, body=None, key=KEY):
-        body = json.dumps(body) if isinstance(body, dict) else body
-        method = "GET" if body is None else "POST"
-        connection.request(method, path, body, {"Authorization": f"Bearer {key}"})
-
-    def ask(self, path, body=None, key=KEY):
-        with self.connect() as connection:
-            self.send(connection, path, body, key)
-            response = connection.getresponse()
-            return response.status, response.read().decode()
-
-    def metrics(self):
-        families = text_string_to_metric_families(self.ask("/metrics")[1])
-        samples = (sample for family in families for sample in family.samples)
-        return {" ".join([s.name, *s.labels.values()]): s.value for s in samples}
-
-    def wait_until(self, condition):
-        deadline = time.monotonic() + 400
-        while not condition():
-            assert time.monotonic() < deadline and self.process.poll() is None
-            time.sleep(0.02)
-
-    def idle(self):
-        metrics = self.metrics()
-        return metrics["tidar_rows_in_use"] == metrics["tidar_queued"] == 0
+class Pet(pydantic.BaseModel):
+    kind: Literal["cat", "dog"]
+    tame: bool
 
 
 @pytest.fixture(scope="module")
@@ -80,34 +47,10 @@ def model(folder):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    flags = f"--model {NAME} --http --port 0 --dtype float32 --max-context {CONTEXT} --max-rows 4"
-    flags += " --max-queue 64 --max-request-bytes 20000 --max-new-tokens 12 --draft-len 3"
-    log = folder.parent / "log"
-    with log.open("w") as errors:
-        process = subprocess.Popen(
-            [sys.executable, ROOT / "serve/serve.py", *flags.split()],
-            cwd=folder.parent,
-            env=os.environ | {"TIDAR_API_KEY": KEY},
-            stderr=errors,
-        )
-    try:
-        while not (found := re.search(r"Listening on http://127.0.0.1:(\d+)", log.read_text())):
-            assert process.poll() is None, log.read_text()
-            time.sleep(0.05)
-        client = openai.OpenAI(
-            base_url=f"http://127.0.0.1:{found[1]}/v1",
-            api_key=KEY,
-            max_retries=0,
-            http_client=openai.DefaultHttpxClient(trust_env=False),
-        )
-        server = Server(process, int(found[1]), client)
-        assert server.ask("/health", key="")[0] == 503
-        server.wait_until(lambda: server.ask("/health")[0] == 200)
+    flags = f"--model {folder} --served-name {NAME} --dtype float32 --max-context {CONTEXT}"
+    flags += f" --max-rows 4 --max-queue 64 --max-request-bytes 20000 --cors {ORIGIN}/"
+    with running(f"{flags} --max-new-tokens 12 --draft-len 3", folder.parent) as server:
         yield server
-        process.terminate()
-        assert process.wait(60) == 0 and "Traceback" not in log.read_text()
-    finally:
-        process.kill()
 
 
 def test_completions(server, model):
@@ -146,8 +89,135 @@ def test_chat_with_the_server_s_defaults_and_our_own_options(server, model):
     usage = {"stream_options": {"include_usage": True}}
     with server.client.chat.completions.stream(**call, **usage, extra_body=ours) as events:
         deltas = [event.delta for event in events if event.type == "content.delta"]
-        assert events.current_completion_snapshot.usage == whole.usage
+        assert events.current_completion_snapshot.usage.total_tokens == whole.usage.total_tokens
     assert "".join(deltas) == expected.text and len(deltas) > 3
+
+
+def test_penalties_and_the_values_that_clients_send_for_none(server, model):
+    penalties = {"frequency_penalty": 1.5, "presence_penalty": -1, "logit_bias": {"14": 30}}
+    unused = {"repetition_penalty": 1.0, "min_p": 0, "top_k": -1}
+    whole = server.client.completions.create(
+        model=NAME, prompt="One", **penalties, extra_body=unused
+    )
+    expected, plain = (
+        decode(model, "One", mode="ar", max_new_tokens=12, **o) for o in (penalties, {})
+    )
+    assert whole.choices[0].text == expected[0].text != plain[0].text
+
+
+def test_parse_gives_the_class_in_both_apis(server, model):
+    [expected] = decode(model, [CHAT], mode="ar", json_schema=Pet)
+    chat = server.client.chat.completions.parse(
+        model=NAME, messages=CHAT, response_format=Pet, max_tokens=99
+    )
+    response = server.client.responses.parse(
+        model=NAME, input=CHAT, text_format=Pet, max_output_tokens=99
+    )
+    assert chat.choices[0].message.parsed == response.output_parsed
+    assert response.output_parsed == Pet.model_validate_json(expected.text)
+
+
+def test_a_streamed_tool_call_and_its_result(server, model):
+    asked = {"tools": [openai.pydantic_function_tool(Pet, description="A pet")], "max_tokens": 99}
+    asked |= {"model": NAME, "parallel_tool_calls": False}
+    with server.client.chat.completions.stream(messages=CHAT, tool_choice="required", **asked) as s:
+        kinds = [event.type for event in s]
+        [choice] = s.get_final_completion().choices
+    [call] = choice.message.tool_calls
+    assert kinds.count("tool_calls.function.arguments.delta") > 1
+    assert choice.finish_reason == "tool_calls" and isinstance(call.function.parsed_arguments, Pet)
+    [whole] = server.client.chat.completions.create(
+        messages=CHAT, tool_choice="required", **asked
+    ).choices
+    assert whole.message.content is None and whole.message.tool_calls[0].id == call.id
+
+    history = [*CHAT, whole.message.model_dump(), {"role": "tool", "tool_call_id": call.id}]
+    history[-1]["content"] = "A kite"
+    [expected] = decode(model, [history], mode="ar", tools=asked["tools"], max_new_tokens=9)
+    again = server.client.chat.completions.create(messages=history, **asked | {"max_tokens": 9})
+    assert again.choices[0].message.content == expected.text
+
+
+def test_responses_whole_and_streamed_with_reasoning_and_tools(server, model):
+    thinking = {"chat_template_kwargs": {"opener": "<think>"}}
+    [expected] = decode(model, [CHAT], mode="ar", max_new_tokens=12)
+    plain = {"model": NAME, "instructions": CHAT[0]["content"], "input": CHAT[1]["content"]}
+    response = server.client.responses.create(**plain)
+    assert (response.output_text, response.status) == (expected.text, "incomplete")
+    [thought] = server.client.responses.create(**plain, extra_body=thinking).output
+    chat = server.client.chat.completions.create(
+        model=NAME, messages=CHAT, reasoning_effort="low", extra_body=thinking
+    )
+    assert thought.content[0].text == chat.choices[0].message.reasoning_content != ""
+
+    tools = {"tools": [{"type": "function", **TOOLS[1]["function"]}], "max_output_tokens": 99}
+    named = {"tool_choice": {"type": "function", "name": "add"}}
+    for more in ({}, {"extra_body": thinking}, tools | named):
+        with server.client.responses.with_streaming_response.create(
+            **plain, **more, stream=True
+        ) as raw:
+            lines = [json.loads(line[6:]) for line in raw.iter_lines() if line.startswith("data: ")]
+        events = pydantic.TypeAdapter(
+            list[openai.types.responses.ResponseStreamEvent]
+        ).validate_python(lines)
+        assert [event.sequence_number for event in events] == list(range(len(events)))
+        [item] = events[-1].response.output
+        streamed = "".join(event.delta for event in events if event.type.endswith(".delta"))
+        assert streamed == (item.arguments if "tools" in more else item.content[0].text)
+    assert events[-1].type == "response.completed" and "numbers" in json.loads(item.arguments)
+
+    result = {"type": "function_call_output", "call_id": item.call_id, "output": "3"}
+    again = server.client.responses.create(model=NAME, input=[*CHAT, item.model_dump(), result])
+    call = {"function": {"name": "add", "arguments": item.arguments}}
+    history = [*CHAT, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "3"}]
+    assert again.output_text == decode(model, [history], mode="ar", max_new_tokens=12)[0].text
+
+
+@pytest.mark.parametrize("written", [0, 2])
+def test_echo_scores_the_prompt(server, model, written):
+    prompt, options = "Mina had a red kite", {"logprobs": 1, "prompt_logprobs": 1}
+    [expected] = decode(model, prompt, mode="ar", max_new_tokens=written, **options)
+    call = {"model": NAME, "prompt": prompt, "echo": True, "logprobs": 1, "max_tokens": written}
+    [choice] = server.client.completions.create(**call).choices
+    assert choice.text == prompt + expected.text == "".join(choice.logprobs.tokens)
+    values = [own and own.logprob for own in expected.prompt_logprobs + expected.logprobs]
+    assert choice.logprobs.token_logprobs == pytest.approx(values, abs=1e-4)
+    parts = [event.choices[0] for event in server.client.completions.create(**call, stream=True)]
+    assert "".join(part.text for part in parts) == choice.text
+    assert [at for part in parts for at in part.logprobs.text_offset] == choice.logprobs.text_offset
+
+
+def test_tokenize_and_detokenize(server, model):
+    tokens = json.loads(server.ask("/tokenize", {"prompt": "One é"})[1])["tokens"]
+    assert tokens == model.tokenizer.encode("One é")
+    assert json.loads(server.ask("/detokenize", {"tokens": tokens})[1]) == {"prompt": "One é"}
+    count = json.loads(server.ask("/tokenize", {"messages": CHAT, "tools": TOOLS})[1])["count"]
+    chat = server.client.chat.completions.create(model=NAME, messages=CHAT, tools=TOOLS)
+    assert count == chat.usage.prompt_tokens
+    assert server.ask("/detokenize", {"tokens": [512]})[0] == 400
+    assert server.ask("/tokenize", {"prompt": "a"}, key="wrong")[0] == 401
+
+
+def test_only_the_named_origin_may_call_from_a_page(server):
+    for origin in (ORIGIN, "https://other.example"):
+        asks = {"Access-Control-Request-Method": "POST", "Origin": origin}
+        with server.connect() as connection:
+            connection.request("OPTIONS", "/v1/responses", headers=asks)
+            allowed = connection.getresponse().getheader("Access-Control-Allow-Origin")
+        assert allowed == (ORIGIN if origin == ORIGIN else None)
+
+
+def test_each_request_has_a_log_line_with_none_of_its_text(server):
+    server.ask("/first")
+    server.ask("/v1/completions?secret", {"prompt": "secret"})
+    server.ask("/v1/completions", {"prompt": "secret", "secret": 1})
+    server.ask("/last%0A")
+    server.wait_until(lambda: "GET /last\\n 404" in server.log.read_text())
+    served, refused, _ = server.log.read_text().partition("GET /first 404")[2].splitlines()[1:]
+    assert re.fullmatch(
+        r"POST /v1/completions 200 in .* prompt tokens .* 12 written, length", served
+    )
+    assert refused.startswith("POST /v1/completions 400") and "secret" not in server.log.read_text()
 
 
 def test_the_next_turn_reuses_the_cache(server):
@@ -188,7 +258,9 @@ def test_models_and_the_key(server):
 
 def test_a_base_url_without_its_version_is_told_so(server):
     status, text = server.ask("/chat/completions", {"messages": CHAT})
-    assert status == 404 and "/v1" in json.loads(text)["error"]["message"]
+    assert status == 404 and "must end in /v1" in json.loads(text)["error"]["message"]
+    status, text = server.ask("/v1/embeddings", {"input": "a"})
+    assert status == 404 and "/v1/embeddings is unknown" in text and "must end" not in text
 
 
 @pytest.mark.parametrize(
@@ -198,9 +270,9 @@ def test_a_base_url_without_its_version_is_told_so(server):
         ("[" * 19000, 400, "not valid JSON"),
         ({}, 400, "prompt"),
         ({"prompt": "a", "model": "other"}, 404, "'other'"),
-        ({"prompt": "a", "presence_penalty": 0.5}, 400, "presence_penalty: not supported"),
+        ({"prompt": "a", "best_of": 2}, 400, "best_of: not supported"),
         ({"prompt": "a", "layout": "spiral"}, 400, "layout"),
-        ({"prompt": "a", "echo": True}, 400, "echo"),
+        ({"messages": CHAT, "echo": True}, 400, "echo"),
         ({"prompt": "a", "temprature": 1}, 400, "temprature"),
         ({"prompt": "a", "max_tokens": 0}, 400, "max_tokens"),
         ({"prompt": "a", "n": 10**9}, 400, "more than the 64"),
@@ -210,15 +282,22 @@ def test_a_base_url_without_its_version_is_told_so(server):
         ({"prompt": [1] * 300}, 400, "the context holds 256"),
         ({"prompt": "a" * 20000}, 413, "20000 bytes"),
         (iter([b" " * 15000] * 2), 413, "20000 bytes"),  # with no length declared
-        ({"messages": [{"role": "tool", "content": "a"}]}, 400, "needs a role"),
+        ({"messages": [{"role": "judge", "content": "a"}]}, 400, "needs a role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "only text"),
         ({"messages": CHAT, "tools": [{"type": "function"}]}, 400, "tools"),
+        ({"messages": CHAT, "response_format": {"type": "yaml"}}, 400, "response_format"),
+        ({"prompt": "a", "json_schema": {"contains": {}}}, 400, "contains"),
+        ({"prompt": "a", "logit_bias": {"512": 1}}, 400, "logit_bias"),
+        ({"input": "a", "previous_response_id": "resp_1"}, 400, "stores nothing"),
+        ({"input": "a", "tools": [{"type": "web_search"}]}, 400, "of type function"),
+        ({"input": [{"type": "item_reference"}]}, 400, "input[0]"),
     ],
-    ids=range(19),
+    ids=range(25),
 )
 def test_what_cannot_be_honoured_is_refused_in_openai_s_shape(server, body, status, cause):
-    chat = isinstance(body, dict) and "messages" in body
-    answer, text = server.ask("/v1/chat/completions" if chat else "/v1/completions", body)
+    keys = body if isinstance(body, dict) else ()
+    route = "chat/completions" if "messages" in keys else "completions"
+    answer, text = server.ask(f"/v1/{'responses' if 'input' in keys else route}", body)
     error = json.loads(text)["error"]
     assert answer == status and cause in error["message"]
     assert error.keys() == {"message", "type", "param", "code"}

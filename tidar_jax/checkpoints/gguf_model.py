@@ -11,7 +11,7 @@ import numpy as np
 from flax import traverse_util
 
 from tidar_jax import files
-from tidar_jax.checkpoints import gguf_config, gguf_file
+from tidar_jax.checkpoints import gguf_config, gguf_file, sampling_defaults
 from tidar_jax.checkpoints.gguf_file import Tensor
 from tidar_jax.checkpoints.hf_config import EXPORT_VERSION
 from tidar_jax.checkpoints.huggingface import tensor_table
@@ -51,8 +51,9 @@ def read(path: Path) -> StoredModel:
             "slow and takes more memory; Q4_K_M, Q5_K_M, Q6_K and Q8_0 files load as they are",
             stacklevel=1,
         )
-    tokenizer = gguf_tokenizer.read(metadata, path)
-    return StoredModel(config, traverse_util.unflatten_dict(backbone, "/"), tokenizer)
+    tokenizer, sampling = gguf_tokenizer.read(metadata, path), sampling_defaults.from_gguf(metadata)
+    weights = traverse_util.unflatten_dict(backbone, "/")
+    return StoredModel(config, weights, tokenizer, sampling_defaults=sampling)
 
 
 def read_config(path: Path) -> BackboneConfig:

@@ -7,6 +7,7 @@ import numpy as np
 from flax import traverse_util
 
 from tidar_jax import files
+from tidar_jax.checkpoints import sampling_defaults
 from tidar_jax.checkpoints.drafter_file import IN_EXPORT
 from tidar_jax.checkpoints.hf_config import read_config
 from tidar_jax.checkpoints.stored import StoredModel, open_safetensors
@@ -56,7 +57,11 @@ def read(folder: Path) -> StoredModel:
             raise UsageError(f"{theirs} has dtype {tensor.format}, which is not implemented")
     if unused := [name for name in tensors if not name.endswith("rotary_emb.inv_freq")]:
         raise UsageError(f"the weights in {folder} have {unused[0]}, which is not implemented")
-    return StoredModel(config, traverse_util.unflatten_dict(backbone, "/"), read_tokenizer(folder))
+    weights, sampling = (
+        traverse_util.unflatten_dict(backbone, "/"),
+        sampling_defaults.from_folder(folder),
+    )
+    return StoredModel(config, weights, read_tokenizer(folder), sampling_defaults=sampling)
 
 
 def tensor_table(config: BackboneConfig) -> dict[str, tuple[str, tuple[int, ...]]]:

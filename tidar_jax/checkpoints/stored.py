@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Final
 
@@ -39,6 +39,7 @@ class StoredModel:
     backbone: Weights
     tokenizer: Tokenizer | None
     drafter: StoredDrafter | None = None
+    sampling_defaults: dict[str, Any] = field(default_factory=dict)
 
     def fingerprint(self) -> str:
         """Tells backbones apart by a sample of each weight's values, whatever its float type."""

@@ -1,23 +1,31 @@
 """Flags that several commands share."""
 
 import argparse
+import os
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
+from tidar_jax import files
+from tidar_jax.decoding.settings import NO_LIMIT
 from tidar_jax.engine.model import Model, load
-from tidar_jax.errors import Section
+from tidar_jax.engine.options import JSON_OPTIONS, DecodeOptions
+from tidar_jax.errors import Section, validated
 from tidar_jax.model.sharding import MeshSection
 
 
 def add_model_flags(
-    parser: argparse.ArgumentParser, default: str | None = None, required: bool = True
+    parser: argparse.ArgumentParser,
+    default: str | None = None,
+    required: bool = True,
+    positional: bool = False,
 ) -> None:
-    parser.add_argument(
-        "--model",
-        default=default,
-        required=required and default is None,
-        help="a Hugging Face name or folder, a GGUF file or owner/repo:Q4_K_M, an export, or a run",
-    )
+    meaning = "a Hugging Face name or folder, a GGUF file or owner/repo:Q4_K_M, an export, or a run"
+    if positional:
+        parser.add_argument("model", metavar="MODEL", help=meaning)
+    else:
+        required = required and default is None
+        parser.add_argument("--model", default=default, required=required, help=meaning)
     parser.add_argument("--drafter", help="a drafter file for the model, or its run folder")
     parser.add_argument("--dtype", help="float32, the exact mode, or bfloat16")
     parser.add_argument("--quantize", help="int8 or int4: round the weights while they load")
@@ -43,8 +51,25 @@ def add_flags(parser: Any, section: type[Section], names: Collection[str] | None
         parser.add_argument(
             f"--{name.replace('_', '-')}",
             action="append" if field.default == [] else "store",
+            **{"nargs": "?", "const": "true"} if field.annotation is bool else {},
             help=f"{meaning}{default}",
         )
+
+
+def decode_options(args: argparse.Namespace, names: Collection[str]) -> dict[str, Any]:
+    """Those that were given, checked. A grammar, or an option in JSON, may name its file."""
+    options = given(args, names)
+    for name in options.keys() & {*JSON_OPTIONS, "grammar"}:
+        if os.path.isfile(options[name]):  # noqa: PTH113  (Path raises for a long text)
+            options[name] = files.read_text(Path(options[name]))
+    return validated(DecodeOptions, options).model_dump(mode="json", exclude_unset=True)
+
+
+def with_model_defaults(model: Model, options: dict[str, Any]) -> dict[str, Any]:
+    """Under the options: the model's own sampling settings, and no limit but the context."""
+    merged = {"max_new_tokens": NO_LIMIT, **model.sampling_defaults, **options}
+    validated(DecodeOptions, merged, "with the model's own sampling settings, ")
+    return merged
 
 
 def given(args: argparse.Namespace, names: Collection[str]) -> dict[str, Any]:

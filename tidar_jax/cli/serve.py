@@ -4,6 +4,7 @@ import argparse
 import json
 import logging
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,22 @@ from tidar_jax.cli import flags
 from tidar_jax.cli.trace import Trace
 from tidar_jax.engine.decode import stream
 from tidar_jax.engine.engine import Engine
+from tidar_jax.engine.model import Model
 from tidar_jax.engine.options import DecodeOptions, EngineOptions
 from tidar_jax.engine.requests import check_options
 from tidar_jax.errors import UsageError, validated
 from tidar_jax.serving import batch_output
 from tidar_jax.serving.batch_file import decode_file
-from tidar_jax.serving.batch_rows import result_row
+from tidar_jax.serving.batch_input import is_table, read_rows
+from tidar_jax.serving.batch_rows import RowParser, result_row
+from tidar_jax.serving.openai_requests import Defaults
 from tidar_jax.serving.server_options import ServerOptions
 from tidar_jax.stopping import caught_signals
+from tidar_jax.text.conversation import with_system
 
 log = logging.getLogger(__name__)
+AS_JSON = {"logprobs", "prompt_logprobs", "tools"}
+"""With one of these, one prompt's result is printed as a batch's row is."""
 
 
 def add_parser(commands: Any) -> None:
@@ -30,9 +37,14 @@ def add_parser(commands: Any) -> None:
     prompt = parser.add_mutually_exclusive_group(required=True)
     prompt.add_argument("--prompt", help="raw text to continue")
     prompt.add_argument("--chat", help="a user's message, for the model's chat template")
-    prompt.add_argument("--input", type=Path, help="JSONL, or text with a prompt on each line")
+    prompt.add_argument("--input", type=Path, help="JSONL, CSV, TSV, or a prompt on each line")
     prompt.add_argument("--http", action="store_true", help="serve OpenAI's API")
     parser.add_argument("--output", type=Path, help="JSONL; the same command resumes it")
+    parser.add_argument("--as-chat", action="store_true", help="send each prompt as a user's turn")
+    parser.add_argument("--system", help="the system turn of a chat that has none")
+    parser.add_argument(
+        "--defaults", choices=["model"], help="take its sampling settings, and lift the token limit"
+    )
     parser.add_argument("--trace", action="store_true", help="colour anchors and drafts")
     flags.add_flags(parser.add_argument_group("decoding"), DecodeOptions)
     flags.add_flags(parser.add_argument_group("with --http or --input"), EngineOptions)
@@ -41,8 +53,9 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    given = flags.given(args, DecodeOptions.model_fields)
-    options = validated(DecodeOptions, given).model_dump(exclude_unset=True)
+    options = flags.decode_options(args, DecodeOptions.model_fields)
+    if args.as_chat and args.http:
+        raise UsageError("--as-chat needs --input or --prompt")
     if (args.input is None) != (args.output is None):
         raise UsageError("--input and --output go together")
     if not args.http and (stray := flags.given(args, ServerOptions.model_fields)):
@@ -50,26 +63,44 @@ def run(args: argparse.Namespace) -> int:
     if not (args.http or args.input) and (stray := flags.given(args, EngineOptions.model_fields)):
         raise UsageError(f"--{next(iter(stray)).replace('_', '-')} needs --http or --input")
     args.sizes = validated(EngineOptions, flags.given(args, EngineOptions.model_fields))
-    if args.trace and (args.http or args.input or "logprobs" in options):
-        raise UsageError("--trace needs --prompt or --chat, and no --logprobs")
+    if args.trace and (args.http or args.input or AS_JSON & options.keys()):
+        raise UsageError("--trace needs --prompt or --chat, and no --logprobs or --tools")
     return (_serve_http if args.http else _serve_file if args.input else _serve_prompt)(
         args, options
     )
 
 
-def _serve_prompt(args: argparse.Namespace, options: dict[str, Any]) -> int:
+def _load(args: argparse.Namespace, options: dict[str, Any]) -> tuple[Model, Defaults]:
     model = flags.load_model(args)
-    prompt = args.prompt if args.chat is None else [{"role": "user", "content": args.chat}]
+    options = flags.with_model_defaults(model, options) if args.defaults else options
+    check_options(model, DecodeOptions(**options))
+    if (args.as_chat or args.system is not None) and not _has_template(model):
+        raise UsageError("--as-chat and --system need a model with a chat template")
+    return model, Defaults(options, args.system)
+
+
+def _has_template(model: Model) -> bool:
+    return bool(model.tokenizer and model.tokenizer.chat_template)
+
+
+def _serve_prompt(args: argparse.Namespace, options: dict[str, Any]) -> int:
+    model, (options, system) = _load(args, options)
+    prompt, as_json = args.prompt if args.chat is None else args.chat, AS_JSON & options.keys()
+    if not (raw := args.chat is None and system is None and not args.as_chat):
+        prompt = with_system([{"role": "user", "content": prompt}], system)
     chunks = stream(model, prompt, **options)
-    trace = Trace(model.tokenizer) if args.trace and model.tokenizer else None
+    trace = Trace(model.tokenizer, raw) if args.trace and model.tokenizer else None
     if trace:
         log.info(trace.legend())
     for chunk in chunks:
-        if "logprobs" not in options:
+        if not as_json:
+            print("" if trace else chunk.reasoning, end="", file=sys.stderr, flush=True)
             print(trace.show(chunk) if trace else chunk.text, end="", flush=True)
     completion = chunk.completion
     assert completion
-    print(json.dumps(result_row(completion)) if "logprobs" in options else "", flush=True)
+    print(json.dumps(result_row(completion)) if as_json else "", flush=True)
+    if raw and not completion.text and not as_json and _has_template(model):
+        log.warning("This chat model got raw text; --chat sends it as a user's message")
     log.info(
         "%d tokens in %d steps after the prefill (%s), on %s",
         len(completion.token_ids),
@@ -82,13 +113,16 @@ def _serve_prompt(args: argparse.Namespace, options: dict[str, Any]) -> int:
 
 def _serve_file(args: argparse.Namespace, options: dict[str, Any]) -> int:
     job = {"model": args.model, "drafter": args.drafter, "dtype": args.dtype, **options}
-    job |= flags.given(args, ["quantize"])
+    job |= flags.given(args, ["quantize", "system", "defaults"])
+    job |= {"as_chat": True} if args.as_chat else {}
     batch_output.check(args.input, args.output, job)  # before the wait for the model
-    model = flags.load_model(args)
-    check_options(model, DecodeOptions(**options))
-    job["checkpoint"] = model.fingerprint
+    total = sum(1 for _ in read_rows(args.input))
+    model, defaults = _load(args, options)
+    job["checkpoint"], from_table = model.fingerprint, is_table(args.input)
+    parser = RowParser(model, args.model, defaults, as_chat=args.as_chat, from_table=from_table)
     with batch_output.opened(args.input, args.output, job) as output:
-        done = decode_file(Engine(model, **args.sizes.model_dump()), args.input, output, options)
+        engine = Engine(model, **args.sizes.model_dump())
+        done = decode_file(engine, parser, args.input, output, total)
     log.info(
         "%s has %d rows, %d of them errors and %d from before. "
         "Decoded %d tokens in %.1f s, at %.2f tokens per step, on %s",
@@ -108,9 +142,9 @@ def _serve_http(args: argparse.Namespace, options: dict[str, Any]) -> int:
             f'{error}; --http needs the extra: pip install "tidar-jax[http]"'
         ) from None
     with server.listen(settings) as listener:
-        model = flags.load_model(args)
+        (model, defaults), name = _load(args, options), settings.served_name or args.model
         with caught_signals() as signals:
             server.serve(
-                model, args.model, options, settings, args.sizes, listener, lambda: bool(signals)
+                model, name, defaults, settings, args.sizes, listener, lambda: bool(signals)
             )
     return 0

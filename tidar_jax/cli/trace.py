@@ -17,11 +17,19 @@ BRACKETS = {"anchor": "{}", "accepted": "[+{}+]", "rejected": "[-{}-]"}
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
+def printable(text: str) -> str:
+    """With no character that would command the terminal."""
+    return CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
 class Trace:
     """Anchors come from the AR side. In diffusion mode every token is shown as one."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer, self.detokenizer = tokenizer, Detokenizer(tokenizer, [])
+    def __init__(self, tokenizer: Tokenizer, continues: bool = False) -> None:
+        self.tokenizer, self.detokenizer = (
+            tokenizer,
+            Detokenizer(tokenizer, [], continues=continues),
+        )
         self.styles = BRACKETS if os.environ.get("NO_COLOR") else COLOURS
 
     def legend(self) -> str:
@@ -29,9 +37,7 @@ class Trace:
 
     def show(self, chunk: Chunk) -> str:
         return "".join(
-            self.styles[kind].format(CONTROL.sub(lambda found: ascii(found[0])[1:-1], text))
-            for kind, text in self._parts(chunk)
-            if text
+            self.styles[kind].format(printable(text)) for kind, text in self._parts(chunk) if text
         )
 
     def _parts(self, chunk: Chunk) -> Iterator[tuple[str, str]]:

@@ -15,6 +15,7 @@ from tidar_jax.decoding import work as working
 from tidar_jax.decoding.emitting import Emitted, emit
 from tidar_jax.decoding.guidance import guide
 from tidar_jax.decoding.logprobs import logprobs_of
+from tidar_jax.decoding.prompt_logprobs import score_prompts
 from tidar_jax.decoding.sampling import sample
 from tidar_jax.decoding.state import NO_TOKEN, Block, DecodeState, put, take
 from tidar_jax.decoding.work import Shape, Work
@@ -63,7 +64,9 @@ def step(
         block=put(state.block, work.rows, block),
     )
     no_drafts = (tokens[:, :0], tokens[:, :0], 0 * count)
-    return state, Emitted(count, tokens, logprobs, length, rows.steps, rows.active, *no_drafts)
+    of_prompts = score_prompts(params, state, work, shape, layout, output.hidden[0])
+    progress = (length, rows.steps, rows.active)
+    return state, Emitted(count, tokens, logprobs, *progress, *no_drafts, of_prompts)
 
 
 def entropy_bounded(

@@ -24,6 +24,8 @@ class Emitted(NamedTuple):
     parents: Any
     last: Any
     """The last token of the step that was accepted, where the anchor is 0."""
+    prompt_logprobs: Any = None
+    """Not by row, but for each prompt token that the step read."""
 
 
 def emit(
@@ -37,6 +39,7 @@ def emit(
     """Appends `count` tokens, or fewer if an end token or the limit falls among them."""
     index, limit = jnp.arange(tokens.shape[1]), rows.settings.max_new_tokens
     is_end = jnp.isin(tokens, jnp.array(params.config.end_tokens, jnp.int32))
+    is_end &= ~rows.settings.ignore_eos[:, None]
     after_end = jnp.cumsum(is_end, axis=1) > is_end
     kept = index < jnp.minimum(count, limit - rows.reply_len)[:, None]
     kept &= rows.active[:, None] & ~after_end

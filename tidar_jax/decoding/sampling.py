@@ -38,7 +38,8 @@ def filtered(logits: Scores, settings: Settings) -> Scores:
     """Scores whose softmax is the distribution that a row samples from."""
     temperature = jnp.where(settings.temperature > 0, settings.temperature, 1.0)[:, None, None]
     scores = (logits - logits.max(-1, keepdims=True)) / temperature
-    return keep_top(scores, settings.top_k, settings.top_p)
+    scores = keep_top(scores, settings.top_k, settings.top_p)
+    return jnp.where(scores >= jnp.log(settings.min_p)[:, None, None], scores, -jnp.inf)
 
 
 def keep_top(scores: Scores, top_k: Int[Array, " batch"], top_p: Float[Array, " batch"]) -> Scores:

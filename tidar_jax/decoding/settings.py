@@ -63,6 +63,11 @@ class Settings(struct.PyTreeNode):
     """For the engine. `decode_tokens` returns none."""
     entropy_bound: Float[AnyArray, " batch"]
     max_passes: Int[AnyArray, " batch"]
+    min_p: Any = 0.0
+    """0 is off."""
+    ignore_eos: Any = False
+    prompt_logprobs: Any = False
+    """For the engine."""
 
     @classmethod
     def create(
@@ -79,6 +84,9 @@ class Settings(struct.PyTreeNode):
         logprobs: PerRow = False,
         entropy_bound: PerRow = DEFAULT_ENTROPY_BOUND,
         max_passes: PerRow = NO_LIMIT,
+        min_p: PerRow = 0.0,
+        ignore_eos: PerRow = False,
+        prompt_logprobs: PerRow = False,
     ) -> "Settings":
         """Each argument is one value, or one a row. A single seed s gives row i the seed s + i."""
 
@@ -99,4 +107,7 @@ class Settings(struct.PyTreeNode):
             logprobs=per_row(logprobs, bool),
             entropy_bound=per_row(entropy_bound, np.float32),
             max_passes=per_row(max_passes, np.int32),
+            min_p=per_row(min_p, np.float32),
+            ignore_eos=per_row(ignore_eos, bool),
+            prompt_logprobs=per_row(prompt_logprobs, bool),
         )

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from tidar_jax.decoding.guidance import Guidance
 from tidar_jax.decoding.logprobs import Logprobs
+from tidar_jax.decoding.penalties import Penalties
 from tidar_jax.decoding.settings import Settings
 from tidar_jax.kernels.paged import PAGE_SIZE
 from tidar_jax.model.arrays import AnyArray
@@ -102,6 +103,8 @@ class DecodeState(struct.PyTreeNode):
     """What drafting goes on from. A pass leaves its accepted block's final states here or, if it
     had no masks, its last token's entry state. A chain leaves what each draft was drawn from."""
     block: Block
+    penalties: Penalties | None = None
+    """The engine has them, and `decode_tokens` does not."""
 
     @classmethod
     def idle(

@@ -11,7 +11,8 @@ The paper's quadratic layout has the next drafts' masks in the same forward pass
 The linear layout only verifies, and `drafting` then runs the one block that it needs. The tree
 layout is linear, with drafts that branch. AR is the same step with no drafts.
 
-A row's first step ends its prefill: the anchor is the prompt's last token, with no drafts yet.
+A row's first step ends its prefill: the anchor is the prompt's last token, and only a grammar
+has drafts for it.
 """
 
 import jax
@@ -20,9 +21,11 @@ from jaxtyping import Array
 
 from tidar_jax.decoding import work as working
 from tidar_jax.decoding.emitting import Emitted, emit
+from tidar_jax.decoding.prompt_logprobs import score_prompts
+from tidar_jax.decoding.scores import Checked
 from tidar_jax.decoding.state import NO_TOKEN, DecodeState, Draft, put, take
-from tidar_jax.decoding.verification import Checked, accepted_path, name_tokens
-from tidar_jax.decoding.work import Shape, Work
+from tidar_jax.decoding.verification import accepted_path, name_tokens
+from tidar_jax.decoding.work import NO_MASK, Shape, Work
 from tidar_jax.model import layout as layouts
 from tidar_jax.model.params import Params
 from tidar_jax.model.transformer import Output
@@ -48,12 +51,14 @@ def step(
     layout, output = working.run(params, state, work, shape, cache, layout, tokens, real)
 
     # What AR would sample after each token. It is right as far as the drafts were.
-    checked = Checked(layout, output.hidden[0], rows, draft, tokens, state.draft_states, work.rows)
-    named, logprobs = name_tokens(params, checked, masks, shape.rejection)
+    checked = Checked(state, work, layout, output.hidden[0], rows, draft, tokens)
+    named, logprobs = name_tokens(params, checked, masks, shape.extras)
+    of_prompts = score_prompts(params, state, work, shape, layout, output.hidden[0])
     path, accepted = accepted_path(draft, named, verified.sees[:batch])
     named, logprobs = jax.tree.map(lambda x: x[row[:, None], path], (named, logprobs))
 
-    rows = rows.replace(steps=rows.steps + (rows.active & (rows.reply_len > 0)))
+    past_prefill = (rows.reply_len > 0) | (draft.tokens != NO_TOKEN).any(1)
+    rows = rows.replace(steps=rows.steps + (rows.active & past_prefill))
     state, rows, count = emit(params, state, work.rows, rows, named, accepted + 1)
     rows, last, pool = (
         rows.replace(length=rows.length + count),
@@ -67,13 +72,19 @@ def step(
         rows=state.rows.put(work.rows, rows),
         draft_states=put(state.draft_states, work.rows, _kept(layout, output, work, last, masks)),
     )
-    progress = (rows.length, rows.steps, rows.active)
-    return state, Emitted(count, named, logprobs, *progress, draft.tokens, draft.parents, last)
+    progress, drafts = (rows.length, rows.steps, rows.active), (draft.tokens, draft.parents, last)
+    return state, Emitted(count, named, logprobs, *progress, *drafts, of_prompts)
 
 
 def _first_drafts(state: DecodeState, work: Work, active: Array, width: int) -> Draft:
     """As many of each row's drafts as the work has room for."""
     draft, index = take(state.draft, work.rows, width - 1), jnp.arange(width - 1)
+    if given := work.constrained:
+        from_host = (given.first_mask != NO_MASK)[:, None]
+        draft = draft.replace(
+            tokens=jnp.where(from_host, given.drafts, draft.tokens),
+            parents=jnp.where(from_host, given.parents, draft.parents),
+        )
     wanted = (index < work.counts[:, None] - 1) & active[:, None]
     return draft.replace(
         tokens=jnp.where(wanted, draft.tokens, NO_TOKEN),

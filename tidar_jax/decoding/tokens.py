@@ -62,6 +62,7 @@ def decode_tokens(
         check_diffusion(params)
     batch, prompts = len(lengths), _clipped((token_ids, lengths))
     guidance = Guidance.off(batch)
+    settings = jax.tree.map(lambda x: jnp.broadcast_to(x, batch), settings)
     if guidance_scale is not None:
         prompts = _with_unconditional(prompts, negative_prompt)
         settings = jax.tree.map(lambda x: jnp.tile(x, 2), settings)

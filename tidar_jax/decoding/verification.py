@@ -5,52 +5,25 @@ Coupled verification names AR's own sample. Rejection names the draft itself wit
 min(1, p / q), and else a sample from what p has more of than q, which is never the draft.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from tidar_jax.decoding import sampling
-from tidar_jax.decoding.guidance import Guidance, Scores, guide
+from tidar_jax.decoding.guidance import Guidance, Scores
 from tidar_jax.decoding.logprobs import Logprobs, logprobs_of
-from tidar_jax.decoding.settings import Settings
-from tidar_jax.decoding.state import NO_TOKEN, Draft, Rows
-from tidar_jax.model.layout import Layout
+from tidar_jax.decoding.scores import Checked, Listed, guided, in_blocks, rules_of, scores_of
+from tidar_jax.decoding.state import NO_TOKEN, Draft
 from tidar_jax.model.params import Params
 from tidar_jax.model.transformer import read_out
 
 Tokens = Int[Array, "batch tokens"]
 # Added to an output index, these give noise that is independent of the draft's.
 ACCEPTANCE_NOISE, RESIDUAL_NOISE = 1 << 29, 1 << 30
-SCORES_A_BLOCK = 1 << 16
-
-
-class Checked(NamedTuple):
-    """A pass that has run. Its rows' tokens come first in its list, and the prompts' after them."""
-
-    layout: Layout
-    hidden: Array
-    rows: Rows
-    draft: Draft
-    tokens: Array
-    draft_states: Array
-    """The whole state's, with the rows' `indices` into them."""
-    indices: Array
-
-
-class Listed(NamedTuple):
-    """For each clean token of the list, as a batch of its own."""
-
-    entry: Array
-    output_index: Array
-    settings: Settings
-    guidance: Guidance
 
 
 def name_tokens(
-    params: Params, checked: Checked, masks: int, rejection: bool
+    params: Params, checked: Checked, masks: int, extras: bool
 ) -> tuple[Tokens, Logprobs]:
     """For each row's anchor and drafts: the token after it, and that token's log-probabilities."""
     layout, rows, listed = checked.layout, checked.rows, checked.layout.listed
@@ -68,6 +41,7 @@ def name_tokens(
             entry[pair.unconditional[row], index],
             pair.scale[row],
         ),
+        rules_of(checked, row, index) if extras and checked.state.penalties else None,
     )
 
     logits = params.logits(checked.hidden[:size, None], count)
@@ -77,28 +51,28 @@ def name_tokens(
         logits = _mixed(params, logits, checked.hidden[first_masks], previous, each.settings.ar_mix)
 
     def sampled(some: Listed) -> Tokens:
-        scores = guide(logits[some.entry], some.guidance, among=logits)
+        scores = scores_of(params, checked, logits, some)
         vocabulary = jnp.arange(scores.shape[-1])
         return sampling.sample(scores, vocabulary, some.output_index, some.settings)
 
     zeros = jnp.zeros((size, 1), jnp.int32)
+    changed = ((rows.settings.temperature > 0) | (pair.conditional != pair.unconditional)).any()
     named = jax.lax.cond(
-        ((rows.settings.temperature > 0) | (pair.conditional != pair.unconditional)).any(),
-        lambda: _in_blocks(params, sampled, each, count, zeros),
-        lambda: _in_blocks(params, sampling.argmax, logits, count, zeros),  # copies no scores
+        changed | each.rules.apply.any() if each.rules else changed,
+        lambda: in_blocks(params, sampled, each, count, zeros),
+        lambda: in_blocks(params, sampling.argmax, logits, count, zeros),  # copies no scores
     )
-    if rejection and checked.draft.tokens.shape[1]:
+    if extras and checked.draft.tokens.shape[1]:
         named = _with_rejection(params, checked, each, (row, index, count), logits, named)
 
     def scored(both: tuple[Listed, Array]) -> Logprobs:
         some, named = both
-        scores = guide(logits[some.entry], some.guidance, among=logits)
-        return logprobs_of(scores, named, some.settings.logprobs)
+        return logprobs_of(guided(logits, some), named, some.settings.logprobs)
 
     nothing = jax.tree.map(jnp.asarray, Logprobs.zeros((size, 1), logits.shape[-1]))
     logprobs = jax.lax.cond(
         rows.settings.logprobs.any(),
-        lambda: _in_blocks(params, scored, (each, named), count, nothing),
+        lambda: in_blocks(params, scored, (each, named), count, nothing),
         lambda: nothing,
     )
     return jax.tree.map(lambda x: x[entry, 0], (named, logprobs))
@@ -137,16 +111,14 @@ def _with_rejection(
     used = settings.rejection & (settings.temperature > 0) & (drafts != NO_TOKEN)
 
     def verified() -> Tokens:
-        states = checked.draft_states.at[checked.indices[row], index].get(mode="clip")
+        states = checked.state.draft_states.at[checked.work.rows[row], index].get(mode="clip")
         proposed = read_out(states[:, None], params.draft_readout, count)
 
         def by_rejection(inputs: tuple[Listed, Array, Array]) -> Tokens:
             some, drafts, copied = inputs
             p, q = (
-                jax.nn.softmax(
-                    sampling.filtered(guide(x[some.entry], some.guidance, x), some.settings)
-                )
-                for x in (logits, proposed)
+                jax.nn.softmax(sampling.filtered(scores, some.settings))
+                for scores in (scores_of(params, checked, logits, some), guided(proposed, some))
             )
             if params.drafting.shortlist_size:
                 q = jnp.zeros_like(p).at[..., params.draft_vocabulary].set(q)
@@ -163,7 +135,7 @@ def _with_rejection(
 
         inputs = (each, drafts, checked.draft.copied.at[row, index].get(mode="clip"))
         return jnp.where(
-            used[:, None], _in_blocks(params, by_rejection, inputs, count, named), named
+            used[:, None], in_blocks(params, by_rejection, inputs, count, named), named
         )
 
     return jax.lax.cond((used & (each.entry < count)).any(), verified, lambda: named)
@@ -185,23 +157,3 @@ def _mixed(
         return jnp.where(weight < 1, weight * logits + (1 - weight) * masks, logits)
 
     return jax.lax.cond((ar_mix < 1).any(), mixed, lambda: logits)
-
-
-def _in_blocks(params: Params, function: Callable, inputs: Any, count: Array, results: Any) -> Any:
-    """`function` of the first `count` tokens. A CPU takes a few at a time, so that their scores
-    stay in its cache and padding costs nothing."""
-    total, size = (
-        len(jax.tree.leaves(inputs)[0]),
-        max(SCORES_A_BLOCK // params.config.vocab_size, 1),
-    )
-    if size >= total or jax.default_backend() != "cpu":
-        return function(inputs)
-
-    def one_block(block: Array, results: Any) -> Any:
-        start = block * size  # both slices move back if they would pass the end
-        own = function(jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size), inputs))
-        return jax.tree.map(
-            lambda x, y: jax.lax.dynamic_update_slice_in_dim(x, y, start, 0), results, own
-        )
-
-    return jax.lax.fori_loop(0, -(-count // size), one_block, results)

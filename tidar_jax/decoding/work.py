@@ -20,6 +20,7 @@ from tidar_jax.model.cache import Cache
 from tidar_jax.model.layout import Layout
 from tidar_jax.model.params import Params
 
+NO_MASK = -1
 NEWEST_PAGES = 3
 """More than a row's table can gain between two of its steps."""
 
@@ -35,8 +36,20 @@ class Shape(NamedTuple):
     """Room in the list for masks."""
     plan: Plan = Plan(1)
     """Of the rows whose masks are in this pass."""
-    rejection: bool = True
-    """Whether it can verify by rejection, which takes long to compile."""
+    extras: bool = True
+    """Whether it has what few requests use, and takes long to compile: rejection, penalties,
+    grammars and the scoring of prompts."""
+
+
+class Constrained(NamedTuple):
+    """For the rows that have a grammar, the host has chosen the drafts and made each one's mask."""
+
+    first_mask: Any
+    """For each row: its anchor's line of `masks`, with the drafts' after it. Else NO_MASK."""
+    drafts: Any
+    parents: Any
+    masks: Any
+    """`[tokens, words]`: a bit for each token id that may come next."""
 
 
 class Work(NamedTuple):
@@ -50,6 +63,7 @@ class Work(NamedTuple):
     """`[segments, 3]`: a prompt's row, its first position to read, and a count."""
     newest_pages: Any = None
     """For each row: an entry of its table, and the pages from that one on."""
+    constrained: Constrained | None = None
 
 
 def with_newest_pages(state: DecodeState, work: Work) -> DecodeState:

@@ -8,6 +8,9 @@ import numpy as np
 from tidar_jax.decoding.settings import Plan
 from tidar_jax.model.config import DrafterConfig
 
+SOURCES = 3
+MASKS, COPIED, FORCED = range(SOURCES)
+"""Where a draft comes from."""
 UNSEEN = 0.7
 """How often the masks' drafts stand on users' prompts, as a share of how often in training."""
 SAMPLED = 0.8
@@ -50,23 +53,24 @@ class Acceptance:
         self._estimate, self.usual = estimate, estimate.copy()
         """The running mean of each draft's chance, the likeliest first."""
         self._weight = PRIOR_STEPS
-        self.accepted, self.expected = np.zeros(2), np.zeros(2)
-        """By source, masks and then copies: drafts that stood, and their summed chances."""
+        self.accepted, self.expected = np.zeros(SOURCES), np.zeros(SOURCES)
+        """By source: drafts that stood, and their summed chances."""
 
     @property
     def trust(self) -> np.ndarray:
         return (self.accepted + PRIOR_DRAFTS) / (self.expected + PRIOR_DRAFTS)
 
-    def chances(self, own: np.ndarray, copied: np.ndarray) -> np.ndarray:
+    def chances(self, own: np.ndarray, source: np.ndarray) -> np.ndarray:
         """The drafter's own chances for a step's drafts, corrected by each source's record."""
-        return np.minimum.accumulate(np.minimum(own * self.trust[copied.astype(int)], 1))
+        return np.minimum.accumulate(np.minimum(own * self.trust[source.astype(int)], 1))
 
-    def learn(self, own: np.ndarray, copied: np.ndarray, verified: int, stood: list[int]) -> None:
+    def learn(self, own: np.ndarray, source: np.ndarray, verified: int, stood: list[int]) -> None:
         """Of a step's drafts, the first `verified` ran, and those with these indices stood."""
         self._weight = min(self._weight + 1, MEMORY)
-        self.usual += (self.chances(own, copied) - self.usual) / self._weight
-        self.expected += np.bincount(copied[:verified], own[:verified], 2) - self.expected / MEMORY
-        self.accepted += np.bincount(copied[stood], None, 2) - self.accepted / MEMORY
+        self.usual += (self.chances(own, source) - self.usual) / self._weight
+        expected = np.bincount(source[:verified], own[:verified], SOURCES)
+        self.expected += expected - self.expected / MEMORY
+        self.accepted += np.bincount(source[stood], None, SOURCES) - self.accepted / MEMORY
 
     def fade(self, steps: int = 1) -> None:
         """So that a row that has stopped drafting tries again some time."""

@@ -1,5 +1,6 @@
 """`Engine`: under everything that decodes. Requests go in, and chunks of replies come out."""
 
+import contextlib
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import jax
 import numpy as np
 
 from tidar_jax.decoding.burst import MOST_STEPS
-from tidar_jax.engine import runtime
+from tidar_jax.engine import grammar, runtime
 from tidar_jax.engine.costs import Costs
 from tidar_jax.engine.job import Job, Step, Text
 from tidar_jax.engine.model import Model
@@ -23,7 +24,7 @@ from tidar_jax.engine.runner import Runner
 from tidar_jax.engine.scheduler import PoolTooSmallError, Scheduler
 from tidar_jax.engine.shapes import Sizes
 from tidar_jax.engine.stepper import Outcome, Stepper
-from tidar_jax.errors import validated
+from tidar_jax.errors import UsageError, validated
 from tidar_jax.kernels.paged import PAGE_SIZE
 from tidar_jax.model.cache import pages_for
 
@@ -69,6 +70,8 @@ class Engine:
         self.watched = True
         """Someone reads each chunk as it comes. If not, a lone request may run in bursts."""
         self._open: dict[Job, Open] = {}
+        self._constrained: set[Job] = set()
+        """While there are any, each step is read before the next, whose masks depend on it."""
         self._make_pool(
             pages_for(self.options.cache_tokens or 0) or sizes.default_pages(model.params)
         )
@@ -92,8 +95,13 @@ class Engine:
         job = Job(
             texts, self.limit_of(request), self.plans.policy_for(options), options.reuse_cache
         )
-        self._open[job] = Open(request, Reply(self.model, options))
-        self.sizes.rejection |= options.verify == "rejection"
+        self._open[job] = own = Open(request, Reply(self.model, request))
+        if options.prompt_logprobs is not None:  # a shared page would leave its tokens unscored
+            job.shares_pages, texts[0].receive_logprobs = False, own.reply.score_prompt
+        if request.constraint:
+            job.constraint = request.constraint.copy()
+            self._constrained.add(job)
+        self.sizes.extras |= options.needs_extras
         self.scheduler.add(job)
         return job
 
@@ -101,7 +109,7 @@ class Engine:
         """The longest reply that its options, the context and a pool of a given size allow."""
         lengths = [len(context) for context in request.contexts]
         limit = min(
-            request.options.max_new_tokens, self.model.params.config.context_len - max(lengths)
+            request.options.longest_reply, self.model.params.config.context_len - max(lengths)
         )
         if not self.options.cache_tokens:
             return limit
@@ -117,6 +125,7 @@ class Engine:
     def abort(self, request: Job) -> None:
         """Forgets a request, and frees its pages. One that has ended is no error."""
         self._open.pop(request, None)
+        self._constrained.discard(request)
         self.planner.records.pop(request, None)
         self.scheduler.remove(request)
 
@@ -131,15 +140,18 @@ class Engine:
         It yields after each program, so that the caller may give up.
         """
         asked = validated(DecodeOptions, options)
-        variants, self.sizes.rejection = [asked], True
+        variants, self.sizes.extras = [asked], True
         if asked.mode != "diffusion":
             drafts = asked.model_copy(update={"mode": None if asked.mode == "ar" else asked.mode})
             variants = [drafts, drafts.model_copy(update={"verify": "rejection"})]
+        if self.model.tokenizer:
+            with contextlib.suppress(UsageError):  # a request for a grammar will say so
+                grammar.vocabulary_of(self.model)
         return self.runner.warm_up({self.plans.policy_for(own).plan for own in variants})
 
     def reset(self) -> None:
         """Aborts every request and empties the pool, as a step that has raised calls for."""
-        self._open, self.planner.records = {}, {}
+        self._open, self.planner.records, self._constrained = {}, {}, set()
         pages = self.scheduler.pages.count
         self.scheduler = Scheduler(Pages(0), self.sizes.max_rows, self.sizes.budget)
         self._make_pool(pages)
@@ -153,7 +165,7 @@ class Engine:
 
     def _outcomes(self) -> Iterator[Outcome]:
         began, under_way = time.perf_counter(), self._stepper.under_way
-        if under_way and not under_way[-1].read_late:
+        if under_way and (self._constrained or not under_way[-1].read_late):
             return self._stepper.read()
         try:
             step = self.scheduler.schedule(may_preempt=not under_way)
@@ -168,7 +180,8 @@ class Engine:
                 # Stop strings are found on the host, and steps past one are wasted.
                 most = MOST_STEPS // (4 if self._open[job].request.options.stop else 1)
                 return self._stepper.burst(step, began, most)
-            self._stepper.launch(step, began, ahead=False if alone else self.looks_ahead or None)
+            waits = alone or self._constrained
+            self._stepper.launch(step, began, ahead=False if waits else self.looks_ahead or None)
             if len(under_way) == 1 and under_way[0].read_late:
                 return iter(())
         return self._stepper.read() if under_way else iter(())
@@ -176,7 +189,7 @@ class Engine:
     def _may_burst(self, step: Step) -> bool:
         """Only on the CPU kernels, since a burst leaves room for all of a plan's drafts."""
         alone = len(self._open) == len(step.turns) == 1 and not (step.admitted or step.preempted)
-        wanted = alone and not self.watched and self.sizes.skips_padding
+        wanted = alone and not (self.watched or self._constrained) and self.sizes.skips_padding
         return wanted and not step.turns[0].job.policy.plan.diffusion
 
     def _change_rows(self, step: Step) -> None:
@@ -185,17 +198,21 @@ class Engine:
         for job in step.admitted:
             own, options = self._open[job], self._open[job].request.options
             settings = own.request.settings(self.model, job.limit, job.policy.plan)
-            self.runner.start(job, settings, options.guidance_scale, own.reply.steps, own.saved)
+            rules = (settings, own.request.penalties, options.guidance_scale)
+            self.runner.start(job, *rules, own.reply.steps, own.saved)
             self.planner.admit(job, options.temperature > 0)
 
     def _chunk(self, outcome: Outcome) -> Chunk:
         job, own, logprobs = outcome.job, self._open[outcome.job], None
         if own.request.options.logprobs is not None:
             logprobs = jax.tree.map(lambda x: np.asarray(x)[outcome.line], outcome.logprobs)
+        tokens, ending = outcome.tokens, None
+        if job.constraint:
+            tokens, ending = job.constraint.advance(tokens)
         chunk = own.reply.extend(
-            outcome.tokens,
+            tokens,
             outcome.steps,
-            ended=outcome.ended,
+            ending=ending or ("length" if outcome.ended else None),
             cached_tokens=job.cached_tokens or 0,
             logprobs=logprobs,
             drafts=outcome.drafts,

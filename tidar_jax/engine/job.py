@@ -1,7 +1,8 @@
 """A request inside the engine, and a step's share of the work. All of it is plain Python."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tidar_jax.decoding.settings import AR, Plan
 from tidar_jax.engine.pages import FIRST
@@ -35,6 +36,8 @@ class Text:
     published: int = 0
     name: int = FIRST
     """Of its last published page."""
+    receive_logprobs: Callable[[int, Any], None] | None = None
+    """Gets each part of the prompt as it is scored, with its first position."""
 
     @property
     def unread(self) -> int:
@@ -48,6 +51,8 @@ class Job:
     """The longest reply."""
     policy: Policy = field(default_factory=Policy)
     shares_pages: bool = True
+    constraint: Any = None
+    """Its place in its grammar, if it has one."""
     reply_len: int = 0
     in_flight: int = 0
     """The most tokens that the steps under way can add."""

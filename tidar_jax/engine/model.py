@@ -36,6 +36,8 @@ class Model:
     """What it runs on, in words."""
     fingerprint: str = field(repr=False)
     """Of the backbone's weights."""
+    sampling_defaults: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """The options that its makers advise. `decode` applies them only if they are passed."""
 
     def with_config(self, **changes: Any) -> "Model":
         """The same weights with, say, a shorter `context_len` or other `end_tokens`."""
@@ -93,4 +95,5 @@ def place(
     path = f"{words}, {dtype.dtype}" + (f" on {' and '.join(formats)} weights" if formats else "")
     fingerprint = f"{fingerprint}-{quantize}" if quantize else fingerprint
     params = for_decoding(module, weights, mesh)
-    return Model(params, stored.tokenizer, stored.drafter is not None, path, fingerprint)
+    can_draft = stored.drafter is not None
+    return Model(params, stored.tokenizer, can_draft, path, fingerprint, stored.sampling_defaults)

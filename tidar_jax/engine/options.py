@@ -1,16 +1,28 @@
 """The options of `decode`. The command line's flags are made from the same class."""
 
+import json
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BaseModel, Field, NonNegativeInt, field_validator, model_validator
 
 from tidar_jax.decoding.logprobs import MAX_TOP
-from tidar_jax.decoding.settings import DEFAULT_ENTROPY_BOUND, LayoutName
+from tidar_jax.decoding.penalties import MAX_BIASES
+from tidar_jax.decoding.settings import DEFAULT_ENTROPY_BOUND, NO_LIMIT, LayoutName
 from tidar_jax.errors import Section, validated
+from tidar_jax.text import schemas
+from tidar_jax.text.tools import MAX_TOOLS, Tool
 
 MAX_DRAFT_LEN = 32
 MAX_STOPS, MAX_STOP_LEN = 64, 1024
 DIFFUSION_OPTIONS = ("entropy_bound", "block_len", "max_passes")
+ANSWER_OPTIONS = ("json_schema", "regex", "grammar")
+PENALTY_OPTIONS: tuple[str, ...] = ("repetition_penalty", "frequency_penalty", "presence_penalty")
+PENALTY_OPTIONS += ("logit_bias", "min_tokens")
+JSON_OPTIONS = ("json_schema", "tools", "logit_bias", "chat_template_kwargs")
+"""A flag or a CSV cell gives these as JSON text."""
+OUR_TEMPLATE_VARIABLES = {"messages", "tools", "add_generation_prompt"}
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Bias = Annotated[float, Field(ge=-100, le=100)]
 CachePolicy = Literal["bucketed", "exact", "full"]
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LEN)]
 
@@ -19,11 +31,32 @@ class DecodeOptions(Section):
     mode: Literal["tidar", "ar", "diffusion"] | None = Field(
         default=None, description="tidar, ar or diffusion; by default tidar where drafting pays"
     )
-    max_new_tokens: int = Field(default=256, ge=1, description="the longest reply")
+    max_new_tokens: int = Field(
+        default=256, ge=0, description="the longest reply; a constrained one has no such default"
+    )
+    min_tokens: int = Field(
+        default=0, ge=0, le=NO_LIMIT, description="no end token or stop string comes sooner"
+    )
+    ignore_eos: bool = Field(default=False, description="go on past an end token")
     temperature: float = Field(default=0, ge=0, le=1e6, description="0 is greedy")
-    top_k: int | None = Field(default=None, ge=0, description="sample from the k likeliest tokens")
+    top_k: int | None = Field(default=None, ge=-1, description="sample from the k likeliest tokens")
     top_p: float | None = Field(
         default=None, gt=0, le=1, description="then from the likeliest that make up this mass"
+    )
+    min_p: float = Field(
+        default=0, ge=0, le=1, description="then from those at least this share of the likeliest"
+    )
+    repetition_penalty: float = Field(
+        default=1, ge=1e-3, le=1e3, description="divides the logits of the text's tokens; 1 is off"
+    )
+    frequency_penalty: float = Field(
+        default=0, ge=-2, le=2, description="comes off a logit for each use in the reply"
+    )
+    presence_penalty: float = Field(
+        default=0, ge=-2, le=2, description="comes off the logits of the reply's tokens"
+    )
+    logit_bias: dict[NonNegativeInt, Bias] | None = Field(
+        default=None, max_length=MAX_BIASES, description="what to add to logits, by token id"
     )
     seed: list[int] | int | None = Field(
         default=None, description="prompt i gets seed + i; fresh if unset"
@@ -37,11 +70,38 @@ class DecodeOptions(Section):
         le=MAX_TOP,
         description="report each token's log-probability, and those of this many likeliest",
     )
+    prompt_logprobs: int | None = Field(
+        default=None, ge=0, le=MAX_TOP, description="the same for the prompt's tokens"
+    )
     guidance_scale: float = Field(
         default=1, ge=-1e3, le=1e3, description="classifier-free guidance; 1 is off"
     )
     negative_prompt: Any = Field(
         default=None, description="what guidance leads away from; by default the last token alone"
+    )
+
+    json_schema: dict[str, Any] | None = Field(
+        default=None, description="a JSON schema that the answer must fit"
+    )
+    regex: str | None = Field(default=None, description="what the whole answer must match")
+    grammar: str | None = Field(default=None, description="the same in Lark or GBNF")
+    tools: list[dict[str, Any]] | None = Field(
+        default=None, description="functions that the model may call, as in OpenAI's API"
+    )
+    tool_choice: Any = Field(default=None, description="auto, none, required, or a tool's name")
+    parallel_tool_calls: bool = Field(default=True, description="a reply may hold several calls")
+
+    chat_template_kwargs: dict[str, Any] | None = Field(
+        default=None, description="variables for the chat template, such as enable_thinking"
+    )
+    continue_final_message: bool = Field(
+        default=False, description="go on with a chat's last message, and begin no new one"
+    )
+    reasoning_effort: Effort | None = Field(
+        default=None, description="for the chat template; none turns thinking off"
+    )
+    separate_reasoning: bool = Field(
+        default=False, description="keep the model's thinking apart from its answer"
     )
 
     draft_len: int | None = Field(
@@ -74,12 +134,101 @@ class DecodeOptions(Section):
         default=True, description="share the pages of other texts that begin alike"
     )
 
+    @property
+    def answer_option(self) -> str | None:
+        return next((name for name in ANSWER_OPTIONS if getattr(self, name) is not None), None)
+
+    @property
+    def callable_tools(self) -> list[dict[str, Any]]:
+        """The functions that `tool_choice` allows."""
+        functions, choice = [tool["function"] for tool in self.tools or []], self.tool_choice
+        if isinstance(choice, dict):
+            return [own for own in functions if own["name"] == choice["function"]["name"]]
+        return [] if choice == "none" else functions
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in (None, "auto", "none")
+
+    @property
+    def constrained(self) -> bool:
+        return bool(self.answer_option or self.callable_tools)
+
+    @property
+    def penalised(self) -> list[str]:
+        """The options of that kind that are in use."""
+        fields = DecodeOptions.model_fields
+        return [n for n in PENALTY_OPTIONS if getattr(self, n) not in (fields[n].default, {})]
+
+    @property
+    def needs_extras(self) -> bool:
+        """See `Shape.extras`."""
+        scores_prompt = self.prompt_logprobs is not None
+        return bool(self.constrained or self.penalised or scores_prompt or self.verify != "coupled")
+
+    @property
+    def longest_reply(self) -> int:
+        """A default would only cut a constrained reply short."""
+        if "max_new_tokens" in self.model_fields_set:
+            return self.max_new_tokens
+        return NO_LIMIT if self.constrained else max(self.max_new_tokens, self.min_tokens)
+
+    @field_validator(*JSON_OPTIONS, mode="before")
+    @classmethod
+    def _from_json(cls, value: Any) -> Any:
+        if isinstance(value, type) and issubclass(value, BaseModel):
+            value = value.model_json_schema()
+        try:
+            return json.loads(value) if isinstance(value, str) else value
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"is not valid JSON: {error}") from None
+
+    @field_validator(*ANSWER_OPTIONS)
+    @classmethod
+    def _within_limits(cls, value: Any) -> Any:
+        schemas.check_size(value)
+        return value
+
+    @field_validator("tools")
+    @classmethod
+    def _as_openai_has_them(cls, tools: Any) -> Any:
+        if tools and len(tools) > MAX_TOOLS:
+            raise ValueError(f"are past the limit of {MAX_TOOLS}")
+        schemas.check_size(tools, schemas.MAX_TOOLS_CHARACTERS)
+        functions = [validated(Tool, tool).function for tool in tools or []]
+        if len({function.name for function in functions}) < len(functions):
+            raise ValueError("two have the same name")
+        for function in functions:
+            schemas.check_size(function.parameters)
+            if (function.parameters or {}).get("type", "object") != "object":
+                raise ValueError(f"the parameters of {function.name} must be of type object")
+        return tools
+
+    @field_validator("tool_choice")
+    @classmethod
+    def _as_choice(cls, choice: Any) -> Any:
+        if isinstance(choice, str) and choice.lstrip().startswith("{"):
+            choice = cls._from_json(choice)
+        match choice:
+            case None | "auto" | "none" | "required":
+                return choice
+            case str(name) | {"function": {"name": str(name)}}:
+                return {"type": "function", "function": {"name": name}}
+        raise ValueError("must be auto, none, required, or a function by its name")
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _not_ours(cls, variables: Any) -> Any:
+        if taken := sorted(OUR_TEMPLATE_VARIABLES & set(variables or ())):
+            raise ValueError(f"cannot set {taken[0]}")
+        return variables
+
     @field_validator("stop", mode="before")
     @classmethod
     def _as_list(cls, stop: Any) -> Any:
         return [] if stop is None else [stop] if isinstance(stop, str) else stop
 
-    @field_validator("logprobs", mode="before")
+    @field_validator("logprobs", "prompt_logprobs", mode="before")
     @classmethod
     def _as_count(cls, logprobs: Any) -> Any:
         return None if logprobs is False else 0 if logprobs is True else logprobs
@@ -99,6 +248,23 @@ class DecodeOptions(Section):
             raise ValueError("ar_mix needs layout 'quadratic', whose masks are in the same pass")
         return self
 
+    @model_validator(mode="after")
+    def _check_reply(self) -> "DecodeOptions":
+        if not self.max_new_tokens and self.prompt_logprobs is None:
+            raise ValueError("max_new_tokens: must be at least 1, unless the prompt is scored")
+        if self.min_tokens > self.longest_reply:
+            raise ValueError("min_tokens is more than max_new_tokens")
+        if sum(getattr(self, name) is not None for name in ANSWER_OPTIONS) > 1:
+            raise ValueError("give only one of json_schema, regex and grammar")
+        if self.must_call and not self.callable_tools:
+            raise ValueError("tool_choice asks for a tool that is not in tools")
+        constraint = self.answer_option or ("tools" if self.callable_tools else None)
+        if constraint and self.ignore_eos:
+            raise ValueError(f"ignore_eos cannot go with {constraint}, which must be able to end")
+        if self.mode == "diffusion" and (name := constraint or next(iter(self.penalised), None)):
+            raise ValueError(f"{name} is not for mode 'diffusion', which writes out of order")
+        return self
+
 
 class EngineOptions(Section):
     max_rows: int | None = Field(
@@ -116,4 +282,6 @@ def over_defaults(defaults: dict[str, Any], own: dict[str, Any]) -> DecodeOption
     """A request's options, with a command's flags for those that it leaves out."""
     if own.get("mode") not in (None, "diffusion"):
         defaults = {key: value for key, value in defaults.items() if key not in DIFFUSION_OPTIONS}
+    if own.keys() & ANSWER_OPTIONS:
+        defaults = {key: value for key, value in defaults.items() if key not in ANSWER_OPTIONS}
     return validated(DecodeOptions, defaults | own)

@@ -41,7 +41,7 @@ class Planner:
     def __init__(self, costs: Costs, sizes: Sizes) -> None:
         self.costs, self.sizes = costs, sizes
         self.records: dict[Job, Record] = {}
-        self._latest: dict[tuple[Plan, bool], Acceptance] = {}
+        self._latest: dict[tuple[Plan, bool, bool], Acceptance] = {}
         self._rate = 0.0
         """Tokens a millisecond."""
         self._decided: tuple[Any, set[Job]] = (None, set())
@@ -50,8 +50,8 @@ class Planner:
 
     def admit(self, job: Job, sampled: bool) -> None:
         if job not in self.records:
-            kind = (job.policy.plan, sampled)
-            fresh = Acceptance(acceptance.estimated(self.sizes.drafting, *kind))
+            kind = (job.policy.plan, sampled, bool(job.constraint))
+            fresh = Acceptance(acceptance.estimated(self.sizes.drafting, job.policy.plan, sampled))
             self._latest[kind] = self._latest.get(kind, fresh).for_new_row()
             self.records[job] = Record(self._latest[kind], sampled)
 
@@ -74,7 +74,8 @@ class Planner:
 
     def choose_drafts(self, step: Step, chances: Mapping[Job, np.ndarray]) -> None:
         """Sets the turns' `count`. A row that is not in `chances` has its usual ones."""
-        if turns := [turn for turn in step.turns if turn.has_drafts and turn.job.policy.flexible]:
+        with_drafts = (turn for turn in step.turns if turn.has_drafts or turn.job in chances)
+        if turns := [turn for turn in with_drafts if turn.job.policy.flexible]:
             owners, gains, ms = self._offers(step, turns, chances)
             count = int(np.argmax(gains - self._rate * ms))
             for owner in owners[: count + (2 + count // 2) * self._probing_more]:

@@ -4,8 +4,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from tidar_jax.engine.model import Model
-from tidar_jax.engine.options import DecodeOptions
+from tidar_jax.engine.requests import Request
 from tidar_jax.text.detokenizer import Detokenizer
+from tidar_jax.text.reply_parser import Parts, ReplyParser
+
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 class TokenLogprob(NamedTuple):
@@ -20,13 +23,19 @@ class Completion:
     """Without the end token or stop string. Empty for a model with no tokenizer."""
     token_ids: list[int]
     """With the end token, or the token that completed the stop string."""
-    finish_reason: Literal["stop", "length"]
+    finish_reason: FinishReason
     steps: int = field(compare=False)
     """Full-depth forward passes after the prefill. Under the default plan it follows timings."""
     logprobs: list[TokenLogprob] | None = None
     """One a token, if they were asked for."""
     cached_tokens: int = field(default=0, compare=False)
     """Of the prompt: those that were in the pool already, and so were not computed."""
+    tool_calls: list[dict[str, Any]] | None = None
+    """In OpenAI's shape, if there are any. A call's arguments are JSON text."""
+    reasoning: str | None = None
+    """What the model thought before its answer, if that was kept apart."""
+    prompt_logprobs: list[TokenLogprob | None] | None = None
+    """One for each of the prompt's tokens, if they were asked for. The first is None."""
 
 
 @dataclass(frozen=True)
@@ -39,45 +48,84 @@ class Chunk:
     """What the latest step verified. Those that begin its tokens were accepted."""
     completion: Completion | None
     """In the last chunk."""
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    """Pieces of calls, as OpenAI streams them."""
+    prompt_logprobs: list[TokenLogprob | None] | None = None
+    """In the first chunk."""
 
 
 class Reply:
-    def __init__(self, model: Model, options: DecodeOptions) -> None:
-        self.end_tokens, self.top = model.params.config.end_tokens, options.logprobs
-        self.detokenizer = Detokenizer(model.tokenizer, options.stop) if model.tokenizer else None
-        self.text = ""
-        self.steps = 0
+    def __init__(self, model: Model, request: Request) -> None:
+        self.options = options = request.options
+        self.end_tokens = () if options.ignore_eos else model.params.config.end_tokens
+        self.detokenizer = model.tokenizer and Detokenizer(
+            model.tokenizer,
+            options.stop,
+            continues=request.continues,
+            markers=request.form.markers if request.form else (),
+            min_tokens=options.min_tokens,
+        )
+        # A call's id comes from its prompt, so that one seed gives one completion.
+        self.parser = request.form and ReplyParser(request.form, request.prompt.tobytes())
+        self.text, self.steps, self._prompt_len = "", 0, len(request.prompt)
         self.token_ids: list[int] = []
         self.logprobs: list[TokenLogprob] = []
+        self.prompt_logprobs: list[TokenLogprob | None] | None = (
+            None if options.prompt_logprobs is None else [None]
+        )
+
+    def score_prompt(self, start: int, logprobs: Any) -> None:
+        """With those that follow the tokens from `start` on. A preempted request reads its prompt
+        again, and its reply too."""
+        if self.prompt_logprobs is not None:
+            scored = _listed(logprobs, self._prompt_len, self.options.prompt_logprobs or 0)
+            self.prompt_logprobs += scored[len(self.prompt_logprobs) - start - 1 :]
+            del self.prompt_logprobs[self._prompt_len :]
 
     def extend(
         self,
         token_ids: list[int],
         steps: int,
         *,
-        ended: bool,
+        ending: FinishReason | None,
         cached_tokens: int = 0,
         logprobs: Any = None,
         drafts: list[int] | None = None,
     ) -> Chunk:
         """With one step's tokens. Those past a stop string are dropped."""
-        stopped, text = bool(token_ids) and token_ids[-1] in self.end_tokens, ""
+        has_end, parts = bool(token_ids) and token_ids[-1] in self.end_tokens, Parts()
+        ending, cut = "stop" if has_end else ending, False
         if self.detokenizer:
-            taken = self.detokenizer.feed(token_ids[:-1] if stopped else token_ids)
-            if self.detokenizer.stopped:
-                token_ids, stopped = token_ids[:taken], True
-            text = self.detokenizer.take(last=ended or stopped)
+            taken = self.detokenizer.feed(token_ids[:-1] if has_end else token_ids)
+            if cut := self.detokenizer.stopped:
+                token_ids, ending = token_ids[:taken], "stop"
+            parts.text = self.detokenizer.take(last=bool(ending))
+        if self.parser:
+            parts = self.parser.feed(parts.text, last=bool(ending))
+            ending = "tool_calls" if ending == "stop" and self.parser.calls and not cut else ending
 
-        scored = None if self.top is None else _listed(logprobs, len(token_ids), self.top)
-        self.text += text
+        top, of_prompt = self.options.logprobs, None if self.token_ids else self.prompt_logprobs
+        scored = None if top is None else _listed(logprobs, len(token_ids), top)
+        self.text, self.steps = self.text + parts.text, steps
         self.token_ids += token_ids
         self.logprobs += scored or []
-        self.steps, completion = steps, None
-        if ended or stopped:
-            reason: Any = "stop" if stopped else "length"
-            whole = None if self.top is None else self.logprobs
-            completion = Completion(self.text, self.token_ids, reason, steps, whole, cached_tokens)
-        return Chunk(text, token_ids, scored, drafts or [], completion)
+        completion = self._completion(ending, cached_tokens) if ending else None
+        more = (parts.reasoning, parts.tool_calls, of_prompt)
+        return Chunk(parts.text, token_ids, scored, drafts or [], completion, *more)
+
+    def _completion(self, reason: FinishReason, cached_tokens: int) -> Completion:
+        return Completion(
+            self.text,
+            self.token_ids,
+            reason,
+            self.steps,
+            logprobs=None if self.options.logprobs is None else self.logprobs,
+            cached_tokens=cached_tokens,
+            tool_calls=(self.parser.calls or None) if self.parser else None,
+            reasoning=self.parser.reasoning if self.parser else None,
+            prompt_logprobs=self.prompt_logprobs,
+        )
 
 
 def _listed(logprobs: Any, count: int, top: int) -> list[TokenLogprob]:

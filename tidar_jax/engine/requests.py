@@ -3,25 +3,33 @@
 import numbers
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from tidar_jax.decoding.penalties import Penalties
 from tidar_jax.decoding.settings import DEFAULT_ENTROPY_BOUND, NO_LIMIT, Plan, Settings
 from tidar_jax.decoding.tokens import check_diffusion
+from tidar_jax.engine import grammar
+from tidar_jax.engine.constraint import Constraint
 from tidar_jax.engine.model import Model
-from tidar_jax.engine.options import DecodeOptions
+from tidar_jax.engine.options import ANSWER_OPTIONS, DecodeOptions
 from tidar_jax.errors import UsageError
 from tidar_jax.model.cache import Pool
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.text.chat import Messages
+from tidar_jax.text.conversation import native_call_form
+from tidar_jax.text.reply_parser import ReplyForm, thinking_after
 from tidar_jax.text.tokenizer import Tokenizer
+from tidar_jax.text.tools import HERMES
 
 Prompt = str | Sequence[int] | Messages
 
 # No token is longer than this, so longer text is refused without the wait for the tokenizer.
 MAX_CHARACTERS_A_TOKEN = 256
+PROMPT_END = 32
+"""The tokens that show how a prompt ends."""
 
 
 class PromptTooLongError(UsageError):
@@ -37,26 +45,42 @@ class Request:
     """With guidance: the negative prompt, or the prompt's last token."""
     receive_cache: Callable[[Pool], None] | None = None
     """Gets the prompt's and the reply's pages as it ends, from the layer where masks join."""
+    continues: bool = False
+    """The reply goes on with the prompt's text, and is no new turn of a chat."""
+    form: ReplyForm | None = None
+    """If the reply may hold reasoning or tool calls."""
+    constraint: Constraint | None = None
+    """At the start of the reply."""
 
     @property
     def contexts(self) -> list[np.ndarray]:
         return [self.prompt] if self.unconditional is None else [self.prompt, self.unconditional]
 
+    @property
+    def penalties(self) -> Penalties:
+        own = self.options
+        weights = (own.repetition_penalty, own.frequency_penalty, own.presence_penalty)
+        return Penalties.create(1, *weights, own.min_tokens, own.logit_bias)
+
     def settings(self, model: Model, limit: int, plan: Plan) -> Settings:
         options = self.options
+        drafts_are_drawn = plan.layout != "tree" and not self.constraint
         bound = DEFAULT_ENTROPY_BOUND if options.entropy_bound is None else options.entropy_bound
         return Settings.create(
             1,
             max_new_tokens=limit,
             temperature=options.temperature,
-            top_k=min(options.top_k or 0, model.params.config.vocab_size),
+            top_k=min(max(options.top_k or 0, 0), model.params.config.vocab_size),
             top_p=options.top_p or 1.0,
             seed=self.seed,
-            rejection=options.verify == "rejection" and plan.layout != "tree",
+            rejection=options.verify == "rejection" and drafts_are_drawn,
             ar_mix=options.ar_mix,
             logprobs=options.logprobs is not None,
             entropy_bound=min(bound, 1e30),
             max_passes=min(options.max_passes or NO_LIMIT, NO_LIMIT),
+            min_p=options.min_p,
+            ignore_eos=options.ignore_eos,
+            prompt_logprobs=options.prompt_logprobs is not None,
         )
 
 
@@ -90,15 +114,38 @@ def make_requests(model: Model, prompts: Any, options: DecodeOptions) -> list[Re
 
 def make_request(model: Model, prompt: Any, options: DecodeOptions, seed: int) -> Request:
     negative = check_options(model, options)
-    tokens = encode(prompt, model.tokenizer, model.params.config)
+    tokens = encode(prompt, model.tokenizer, model.params.config, options=options)
     unconditional = tokens[-1:] if negative is None else negative
-    return Request(tokens, options, seed, None if options.guidance_scale == 1 else unconditional)
+    request = Request(tokens, options, seed, None if options.guidance_scale == 1 else unconditional)
+    if not (tokenizer := model.tokenizer):
+        return request
+    end, form = tokens[-PROMPT_END:].tolist(), None
+    in_text = not _is_list_of(Mapping, prompt) or options.continue_final_message
+    # A grammar reads a token's space as part of the reply, wherever that stands.
+    continues = options.constrained or (in_text and bool(tokenizer.decode_continuation(end)))
+    if options.constrained or options.separate_reasoning or options.reasoning_effort:
+        prompt_end = tokenizer.decode(end, special_tokens=True)
+        form = _reply_form(tokenizer.chat_template or "", prompt_end, options)
+    constraint = grammar.compiled(model, options, form) if form and options.constrained else None
+    return replace(request, continues=continues, form=form, constraint=constraint)
+
+
+def _reply_form(template: str, prompt_end: str, options: DecodeOptions) -> ReplyForm:
+    thinking = thinking_after(template, prompt_end, asked=not options.constrained)
+    if not (names := tuple(tool["name"] for tool in options.callable_tools)):
+        return ReplyForm(thinking)
+    calls = native_call_form(template) or HERMES
+    is_free = not (options.must_call or options.answer_option)
+    return ReplyForm(thinking, calls, names, calls_follow_text=is_free and bool(calls.marker))
 
 
 def check_options(model: Model, options: DecodeOptions) -> np.ndarray | None:
     """Refuses what this model cannot do. Returns the negative prompt's tokens, if it has any."""
-    if options.stop and model.tokenizer is None:
-        raise UsageError("stop needs a tokenizer, and this model has none")
+    for name in ("stop", "tools", *ANSWER_OPTIONS) if model.tokenizer is None else ():
+        if getattr(options, name) not in (None, []):
+            raise UsageError(f"{name} needs a tokenizer, and this model has none")
+    if max(options.logit_bias or [0]) >= (vocab_size := model.params.config.vocab_size):
+        raise UsageError(f"logit_bias: token ids must be from 0 to {vocab_size - 1}")
     if options.mode == "diffusion":
         check_diffusion(model.params)
     if options.ar_mix < 1 and model.params.drafting.shift:
@@ -109,19 +156,23 @@ def check_options(model: Model, options: DecodeOptions) -> np.ndarray | None:
     if negative is None or (isinstance(negative, str | list) and not negative):
         return None
     try:
-        return encode(negative, model.tokenizer, model.params.config)
+        return encode(negative, model.tokenizer, model.params.config, options=options)
     except UsageError as error:
         raise UsageError(f"negative_prompt: {error}") from None
 
 
 def encode(
-    prompt: Any, tokenizer: Tokenizer | None, config: BackboneConfig, most: int | None = None
+    prompt: Any,
+    tokenizer: Tokenizer | None,
+    config: BackboneConfig,
+    most: int | None = None,
+    options: DecodeOptions | None = None,
 ) -> np.ndarray:
     """Any form of prompt as token ids: as many as the context holds, or at most `most`."""
     most = most or config.context_len
     prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     if isinstance(prompt, str) or _is_list_of(Mapping, prompt):
-        prompt = _tokenize(tokenizer, prompt, most)
+        prompt = _tokenize(tokenizer, prompt, most, options or DecodeOptions())
     elif not _is_list_of(numbers.Integral, prompt) and prompt != []:
         raise UsageError("a prompt is a string, a list of token ids or a list of chat messages")
     if not prompt:
@@ -133,11 +184,24 @@ def encode(
     return np.array(prompt, np.int32)
 
 
-def _tokenize(tokenizer: Tokenizer | None, prompt: Any, most: int) -> list[int]:
+def chat_text(tokenizer: Tokenizer, messages: Messages, options: DecodeOptions) -> str:
+    effort = options.reasoning_effort
+    variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+    return tokenizer.render_chat(
+        messages,
+        tools=options.tools if options.callable_tools else None,
+        variables=variables | (options.chat_template_kwargs or {}),
+        continue_final_message=options.continue_final_message,
+    )
+
+
+def _tokenize(
+    tokenizer: Tokenizer | None, prompt: Any, most: int, options: DecodeOptions
+) -> list[int]:
     if tokenizer is None:
         raise UsageError("this model has no tokenizer, so a prompt must be token ids")
     raw = isinstance(prompt, str)
-    text = prompt if raw else tokenizer.render_chat(prompt)
+    text = prompt if raw else chat_text(tokenizer, prompt, options)
     if len(text) > MAX_CHARACTERS_A_TOKEN * most:
         raise PromptTooLongError(
             f"the prompt has {len(text)} characters; the context holds {most} tokens"

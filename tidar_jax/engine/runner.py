@@ -4,7 +4,7 @@ No method waits for the device, except those that read from it.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -15,9 +15,19 @@ from tidar_jax.decoding import diffusion, drafting
 from tidar_jax.decoding import step as verifying
 from tidar_jax.decoding.emitting import Emitted
 from tidar_jax.decoding.guidance import Guidance
+from tidar_jax.decoding.penalties import Penalties
 from tidar_jax.decoding.settings import AR, Plan, Settings
-from tidar_jax.decoding.state import NO_ROW, DecodeState, Draft, Rows, put
-from tidar_jax.decoding.work import NEWEST_PAGES, Shape, Work, with_newest_pages
+from tidar_jax.decoding.state import NO_ROW, NO_TOKEN, DecodeState, Draft, Rows, put
+from tidar_jax.decoding.work import (
+    NEWEST_PAGES,
+    NO_MASK,
+    Constrained,
+    Shape,
+    Work,
+    with_newest_pages,
+)
+from tidar_jax.engine.constraint import mask_words
+from tidar_jax.engine.grammar_drafts import GrammarDrafts
 from tidar_jax.engine.job import Job, Step, Text, Turn
 from tidar_jax.engine.options import MAX_DRAFT_LEN
 from tidar_jax.engine.scheduler import PROMPTS_SHARE
@@ -65,13 +75,25 @@ class Runner:
         self.compiled: set[Any] = set()
         """The shapes that have run. A first run's time says nothing of the next's."""
         state, self._idle_row = (
-            DecodeState.idle(params, Pool(None, None), rows, sizes.table_len, MAX_DRAFT_LEN)
+            DecodeState.idle(
+                params, Pool(None, None), rows, sizes.table_len, MAX_DRAFT_LEN
+            ).replace(penalties=Penalties.create(rows))
             for rows in (sizes.rows, 1)
         )
+        self._unconstrained: dict[StepShape, Constrained] = {}
+        """Kept on the device, since most steps send no masks."""
         state = jax.device_put(state, params.sharding_of())
         self.state = state.replace(pool=_empty_pool(params, pages))
 
-    def start(self, job: Job, settings: Settings, scale: float, steps: int, saved: Any) -> None:
+    def start(
+        self,
+        job: Job,
+        settings: Settings,
+        penalties: Penalties,
+        scale: float,
+        steps: int,
+        saved: Any,
+    ) -> None:
         """Gives a job its rows. `saved` is from `save`, if it was preempted."""
         ends = [job.texts[0].row, job.texts[-1].row]
         guidance = Guidance(_ints(ends[0]), _ints(ends[1]), np.array([scale], np.float32))  # type: ignore[arg-type]
@@ -82,7 +104,9 @@ class Runner:
                 reply_len=_ints(job.reply_len),
                 steps=_ints(steps),
             )
-            row = row.replace(rows=rows, text=row.text.copy(), tables=row.tables.copy())
+            row = row.replace(
+                rows=rows, penalties=penalties, text=row.text.copy(), tables=row.tables.copy()
+            )
             row.text[0, : len(text.tokens)], row.tables[0, : len(text.pages)] = (
                 text.tokens,
                 text.pages,
@@ -102,7 +126,7 @@ class Runner:
         self.state, draft = _draft(self._flat, self.state, chosen, plan)
         return draft
 
-    def verify(self, step: Step) -> Emitted:
+    def verify(self, step: Step, drafts: Mapping[Job, GrammarDrafts]) -> Emitted:
         """Its results have a line for each row of the step's turns, in order."""
         rows, pages = [], []
         for turn in step.turns:
@@ -119,7 +143,8 @@ class Runner:
             for text, start, size in step.chunks
             for at in range(start, start + size, width)
         ]
-        return self._run(shapes, rows, pages, chunks)
+        constrained = self._constrained(shapes, step.turns, drafts) if drafts else None
+        return self._run(shapes, rows, pages, chunks, constrained)
 
     def burst(self, turn: Turn, steps: int, prices: np.ndarray, trust: np.ndarray) -> list[Any]:
         """Waits for up to this many steps of one job, and returns each one's history."""
@@ -133,7 +158,7 @@ class Runner:
         )
         tokens, masks = len(rows) * plan.draft_len, turn.job.policy.masks
         shape = Shape(
-            tokens, plan.draft_len, tokens * masks, plan if masks else AR, self.sizes.rejection
+            tokens, plan.draft_len, tokens * masks, plan if masks else AR, self.sizes.extras
         )
         self.compiled.add((shape, plan))
         self.state, results = _burst(self._flat, self.state, work, terms, shape, plan)
@@ -170,7 +195,33 @@ class Runner:
         for shapes in sorted(steps):
             yield jax.block_until_ready(self._run(shapes, [], [], [])) and None
 
-    def _run(self, shapes: StepShape, rows: list, pages: list, chunks: list) -> Emitted:
+    def _constrained(
+        self, shapes: StepShape, turns: list[Turn], drafts: Mapping[Job, GrammarDrafts]
+    ) -> Constrained:
+        size, words = (
+            (shapes.rows, shapes.shape.width - 1),
+            mask_words(self.params.config.vocab_size),
+        )
+        first_mask, tokens = np.full(shapes.rows, NO_MASK, "i4"), np.full(size, NO_TOKEN, "i4")
+        parents, masks = np.zeros(size, "i4"), np.zeros((shapes.shape.tokens, words), "u4")
+        line = used = 0
+        for turn in turns:
+            rows, line = slice(line, line + len(turn.job.texts)), line + len(turn.job.texts)
+            if own := drafts.get(turn.job):
+                count = len(own_masks := own.masks(turn.count))
+                first_mask[rows], masks[used : used + count], used = used, own_masks, used + count
+                tokens[rows, : count - 1] = own.drafted.tokens[: count - 1]
+                parents[rows, : count - 1] = own.drafted.parents[: count - 1]
+        constrained = Constrained(first_mask, tokens, parents, masks)
+        return jax.device_put(constrained, self.params.sharding_of())
+
+    def _run(
+        self, shapes: StepShape, rows: list, pages: list, chunks: list, constrained: Any = None
+    ) -> Emitted:
+        if shapes.shape.extras and not constrained:
+            if shapes not in self._unconstrained:
+                self._unconstrained[shapes] = self._constrained(shapes, [], {})
+            constrained = self._unconstrained[shapes]
         row, counts, with_masks = _table(rows, shapes.rows, 3).T
         work = Work(
             row,
@@ -178,6 +229,7 @@ class Runner:
             with_masks > 0,
             _table(chunks, shapes.chunks, 3),
             _table(pages, shapes.rows, 1 + NEWEST_PAGES),
+            constrained,
         )
         self.compiled.add(shapes)
         self.state, emitted = verify(self._flat, self.state, work, shapes.shape)

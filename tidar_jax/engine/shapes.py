@@ -39,8 +39,8 @@ class Sizes:
         each = DRAFT_ROWS_CPU if cpu else DRAFT_ROWS_ACCELERATOR
         self.draft_rows = sorted({min(size, self.rows) for size in each})
         """One program drafts for this many rows. More take several calls."""
-        self.rejection = False
-        """Set for good by the first request for it, or by a warm-up."""
+        self.extras = False
+        """Set for good by the first request that needs them, or by a warm-up."""
         self.table_len = pages_for(params.config.context_len + MAX_DRAFT_LEN)
 
     def step(self, tokens: int, widest: int = 1, plan: Plan = AR) -> StepShape:
@@ -53,7 +53,7 @@ class Sizes:
         masks = min(size * masks, max(self.budget, 2 * plan.draft_len * masks))
         rows = min(self.rows, size // plan.draft_len if plan.diffusion else size)
         chunks = min(size, size // width + MOST_PROMPTS)
-        return StepShape(Shape(size, width, masks, plan, self.rejection), rows, chunks)
+        return StepShape(Shape(size, width, masks, plan, self.extras), rows, chunks)
 
     def padded(self, tokens: Any) -> Any:
         """The clean tokens that a step pays for."""

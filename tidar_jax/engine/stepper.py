@@ -11,12 +11,13 @@ import numpy as np
 from tidar_jax.decoding.emitting import Emitted
 from tidar_jax.decoding.state import NO_TOKEN, Draft
 from tidar_jax.engine.costs import Load
+from tidar_jax.engine.grammar_drafts import Drafted, GrammarDrafts
 from tidar_jax.engine.job import Job, Step, Turn
 from tidar_jax.engine.planner import DraftCall, Planner
 from tidar_jax.engine.runner import PAGES_A_BURST, Runner
 from tidar_jax.engine.scheduler import Scheduler
 
-Drafted = list[tuple[DraftCall, Draft]]
+Calls = list[tuple[DraftCall, Draft]]
 
 
 class Outcome(NamedTuple):
@@ -35,7 +36,8 @@ class Outcome(NamedTuple):
 
 class Launched(NamedTuple):
     step: Step
-    drafted: Drafted
+    drafted: Calls
+    by_grammar: dict[Job, GrammarDrafts]
     emitted: Emitted
     load: Load
     untimed_drafts: list[DraftCall]
@@ -55,34 +57,46 @@ class Stepper:
 
     def launch(self, step: Step, began: float, *, ahead: bool | None) -> None:
         """`ahead` is whether the next step goes before this one is read. With None it does, unless
-        there are drafts to choose from or a prompt to read."""
+        there are drafts to choose from or a prompt to read. With a grammar it must not."""
         runner, planner, programs = self.runner, self.planner, len(self.runner.compiled)
-        calls, start, chances = planner.choose_rows(step), time.perf_counter(), {}
+        calls, start, own = planner.choose_rows(step), time.perf_counter(), {}
         drafted = [(call, runner.draft(*call)) for call in calls]
         if ahead is None:
             choosing = any(turn.drafting and turn.job.policy.flexible for turn in step.turns)
             ahead = not (choosing or step.chunks or step.admitted)
         if calls and not ahead:
-            chances, seconds = self._chances(step, drafted), time.perf_counter() - start
+            own, seconds = _by_job(step, drafted), time.perf_counter() - start
             if len(runner.compiled) == programs and not self.under_way:
                 planner.costs.learn(1e3 * seconds, [], _sizes(calls))
             calls, began = [], began + seconds
+        by_grammar = {
+            job: GrammarDrafts(job.constraint, own.get(job), job.policy.plan.draft_len - 1)
+            for job in (turn.job for turn in step.turns if turn.job.constraint)
+        }
+        own |= {job: drafts.drafted for job, drafts in by_grammar.items()}
+        chances = {
+            job: planner.records[job].acceptance.chances(drafts.chance, drafts.source)
+            for job, drafts in own.items()
+        }
         planner.choose_drafts(step, chances)
-        emitted, load = runner.verify(step), planner.load_of(step)
+        emitted, load = runner.verify(step, by_grammar), planner.load_of(step)
         self.scheduler.launched(step)
         usual = len(runner.compiled) == programs and not (step.admitted or step.preempted)
         start_time, overlaps = began if usual else None, ahead or bool(self.under_way)
         self.under_way.append(
-            Launched(step, drafted, emitted, load, calls, start_time, ahead, overlaps)
+            Launched(step, drafted, by_grammar, emitted, load, calls, start_time, ahead, overlaps)
         )
 
     def read(self) -> Iterator[Outcome]:
         """Of the oldest step under way."""
         self._wait(launched := self.under_way.popleft())
-        emitted, drafts, line = _as_lists(launched.emitted), _by_row(launched.drafted), 0
+        _pass_on_prompt_logprobs(launched)
+        emitted, line = _as_lists(launched.emitted), 0
+        drafts = _by_job(launched.step, launched.drafted)
+        drafts |= {job: own.drafted for job, own in launched.by_grammar.items() if job in drafts}
         for turn in launched.step.turns:
             if turn.job in self.scheduler.running:  # unless it has ended, or been aborted
-                yield self._record(turn, emitted, line, drafts.get(turn.job.texts[0].row))
+                yield self._record(turn, emitted, line, drafts.get(turn.job))
             line += len(turn.job.texts)
 
     def burst(self, step: Step, began: float, most_steps: int) -> Iterator[Outcome]:
@@ -98,15 +112,10 @@ class Stepper:
             turn.count = int(count)
             loads.append(planner.load_of(step))
             self.scheduler.launched(step)
-            yield self._record(turn, _as_lists(emitted), 0, (chance, copied) if calls else None)
+            drafts = Drafted(None, None, chance, copied) if calls else None
+            yield self._record(turn, _as_lists(emitted), 0, drafts)
         if len(self.runner.compiled) == programs:
             planner.costs.learn(ms, loads, calls * len(loads))
-
-    def _chances(self, step: Step, drafted: Drafted) -> dict[Job, np.ndarray]:
-        """Waits for the drafts."""
-        own, records = _by_row(drafted), self.planner.records
-        jobs = (turn.job for turn in step.turns if turn.has_drafts)
-        return {job: records[job].acceptance.chances(*own[job.texts[0].row]) for job in jobs}
 
     def _wait(self, launched: Launched) -> None:
         """A step's time is known only if we saw both it and the one before it end."""
@@ -118,12 +127,14 @@ class Stepper:
             ms = 1e3 * (end - max(launched.began, last_end))
             self.planner.costs.learn(ms, [launched.load], _sizes(launched.untimed_drafts))
 
-    def _record(self, turn: Turn, emitted: Emitted, line: int, draft: Any) -> Outcome:
+    def _record(self, turn: Turn, emitted: Emitted, line: int, draft: Drafted | None) -> Outcome:
         job, tokens = turn.job, emitted.tokens[line][: emitted.count[line]]
         self.scheduler.record(turn, tokens, emitted.length[line : line + len(job.texts)])
         stood, onward = _branch(emitted.parents[line][: turn.count - 1], emitted.last[line])
         if draft and job.policy.flexible:
-            self.planner.records[job].acceptance.learn(draft[0], draft[1], turn.count - 1, stood)
+            self.planner.records[job].acceptance.learn(
+                draft.chance, draft.source, turn.count - 1, stood
+            )
         shown = (emitted.drafts[line][index] for index in stood + onward)
         drafts, ended = [token for token in shown if token != NO_TOKEN], not emitted.active[line]
         return Outcome(job, tokens, emitted.steps[line], ended, drafts, emitted.logprobs, line)
@@ -135,15 +146,31 @@ def _sizes(calls: list[DraftCall]) -> list[Any]:
 
 def _as_lists(emitted: Emitted) -> Emitted:
     """But for the log-probabilities, which are read only if someone asked."""
-    return Emitted(*(x if x is emitted.logprobs else np.asarray(x).tolist() for x in emitted))
+    kept = (emitted.logprobs, emitted.prompt_logprobs)
+    return Emitted(
+        *(x if x is kept[0] or x is kept[1] else np.asarray(x).tolist() for x in emitted)
+    )
 
 
-def _by_row(drafted: Drafted) -> dict[int, tuple[np.ndarray, np.ndarray]]:
-    """The drafter's chances, and which drafts are copies."""
-    found = {}
-    for call, draft in drafted:
+def _pass_on_prompt_logprobs(launched: Launched) -> None:
+    first = 0
+    for text, start, size in launched.step.chunks:
+        part, first = slice(first, first + size), first + size
+        if text.receive_logprobs:
+            scored = launched.emitted.prompt_logprobs
+            text.receive_logprobs(start, jax.tree.map(lambda x, at=part: np.asarray(x)[at], scored))
+
+
+def _by_job(step: Step, calls: Calls) -> dict[Job, Drafted]:
+    """Waits for the drafts. Their tokens are read only where a grammar needs them."""
+    jobs, found = {turn.job.texts[0].row: turn.job for turn in step.turns}, {}
+    for call, draft in calls:
         chance, copied = np.asarray(draft.chance), np.asarray(draft.copied)
-        found |= {row: (chance[line], copied[line]) for line, row in enumerate(call.rows)}
+        for line, job in enumerate(map(jobs.get, call.rows)):
+            if job:
+                tree = (draft.tokens, draft.parents)
+                tokens, parents = (np.asarray(x)[line] if job.constraint else None for x in tree)
+                found[job] = Drafted(tokens, parents, chance[line], copied[line])
     return found
 
 

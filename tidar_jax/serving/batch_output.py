@@ -41,7 +41,7 @@ class Output:
         self.count(row)
 
     def count(self, row: dict[str, Any]) -> None:
-        self.rows, self.errors = self.rows + 1, self.errors + ("error" in row)
+        self.rows, self.errors = self.rows + 1, self.errors + (row.get("error") is not None)
 
 
 def check(source: Path, path: Path, job: dict[str, Any]) -> dict[str, Any]:

@@ -1,16 +1,16 @@
-"""Completions and chunks in OpenAI's shapes."""
+"""Completions and chunks in the shapes of OpenAI's completions and chat completions."""
 
 import time
 import uuid
-from typing import Any
+from collections.abc import Iterable
 
+from tidar_jax.engine.model import Model
 from tidar_jax.engine.reply import Chunk, Completion
 from tidar_jax.engine.requests import Request
-from tidar_jax.serving.openai_requests import Call
-from tidar_jax.text.detokenizer import INCOMPLETE
-from tidar_jax.text.tokenizer import Tokenizer
+from tidar_jax.serving.openai_logprobs import LogprobsWriter
+from tidar_jax.serving.openai_requests import Call, Json
 
-Json = dict[str, Any]
+Event = Json | str
 
 
 def error(status: int, message: str, code: str | None = None) -> Json:
@@ -19,87 +19,99 @@ def error(status: int, message: str, code: str | None = None) -> Json:
 
 
 class Answer:
-    """The response to one call: `add` each chunk of each choice, and then ask for the `whole`."""
+    """The response to one call. `add` each chunk of each choice, and send the events that it gives
+    or, at the end, the `whole`."""
 
-    def __init__(
-        self, call: Call, requests: list[Request], name: str, tokenizer: Tokenizer
-    ) -> None:
-        self.call, self.tokenizer = call, tokenizer
-        self.prompt_tokens = sum(len(request.prompt) for request in requests[:: call.envelope.n])
+    def __init__(self, call: Call, requests: list[Request], name: str, model: Model) -> None:
+        assert model.tokenizer
+        self.call, self.requests, self.tokenizer = call, requests, model.tokenizer
         self.completions: dict[int, Completion] = {}
-        self._offsets: dict[int, int] = {}
-        kind = "chat.completion.chunk" if call.envelope.stream else "chat.completion"
-        self._head = {
-            "id": f"{'chatcmpl' if call.chat else 'cmpl'}-{uuid.uuid4().hex}",
-            "object": kind if call.chat else "text_completion",
-            "created": int(time.time()),
-            "model": name,
-        }
+        self.head = {"created": int(time.time()), "model": name}
+        self.id = uuid.uuid4().hex
+        self._unlisted = () if call.options.ignore_eos else model.params.config.end_tokens
+        self._writers: dict[int, LogprobsWriter] = {}
 
-    def add(self, index: int, chunk: Chunk) -> None:
+    @property
+    def usage(self) -> tuple[int, int, int]:
+        """Tokens of the prompts, those that were cached, and tokens written. A prompt counts once,
+        however many choices it has."""
+        n, done = self.call.envelope.n, self.completions
+        prompts = sum(len(request.prompt) for request in self.requests[::n])
+        cached = sum(own.cached_tokens for index, own in done.items() if not index % n)
+        return prompts, cached, sum(len(own.token_ids) for own in done.values())
+
+    def add(self, index: int, chunk: Chunk) -> Iterable[Event]:
         if chunk.completion:
             self.completions[index] = chunk.completion
+        news = (chunk.text, chunk.reasoning, chunk.tool_calls, chunk.logprobs, chunk.completion)
+        if not self.call.envelope.stream or not (any(news) or chunk.prompt_logprobs):
+            return []
+        usage = {"usage": None} if self.call.envelope.stream_options.include_usage else {}
+        return [self._with([self._choice(index, chunk, chunk.completion)]) | usage]
+
+    def last_events(self) -> Iterable[Event]:
+        if self.call.envelope.stream_options.include_usage:
+            yield self._with([]) | {"usage": self._usage()}
+        yield "[DONE]"
+
+    def failure(self, message: str) -> Json:
+        """The event that ends a stream in their place."""
+        return error(500, message)
 
     def whole(self) -> Json:
         choices = [self._choice(i, done, done) for i, done in sorted(self.completions.items())]
-        return self._head | {"choices": choices, "usage": self._usage()}
+        return self._with(choices) | {"usage": self._usage()}
 
-    def event(self, index: int, chunk: Chunk) -> Json:
-        usage = {"usage": None} if self.call.envelope.stream_options.include_usage else {}
-        return self._head | {"choices": [self._choice(index, chunk, chunk.completion)], **usage}
-
-    def usage_event(self) -> Json:
-        return self._head | {"choices": [], "usage": self._usage()}
+    def _with(self, choices: list[Json]) -> Json:
+        kind = "chat.completion.chunk" if self.call.envelope.stream else "chat.completion"
+        head = {"id": f"cmpl-{self.id}", "object": "text_completion"}
+        if self.call.chat:
+            head = {"id": f"chatcmpl-{self.id}", "object": kind}
+            if choices and "prompt_logprobs" in choices[0]:  # where vLLM has them
+                head["prompt_logprobs"] = choices[0]["prompt_logprobs"]
+        return head | self.head | {"choices": choices}
 
     def _usage(self) -> Json:
-        written = sum(len(completion.token_ids) for completion in self.completions.values())
-        # A prompt counts once, however many choices it has, and so do its cached tokens.
-        firsts = [done for i, done in self.completions.items() if not i % self.call.envelope.n]
+        prompts, cached, written = self.usage
         return {
-            "prompt_tokens": self.prompt_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(done.cached_tokens for done in firsts)},
+            "prompt_tokens": prompts,
+            "prompt_tokens_details": {"cached_tokens": cached},
             "completion_tokens": written,
-            "total_tokens": self.prompt_tokens + written,
+            "total_tokens": prompts + written,
         }
 
     def _choice(self, index: int, part: Chunk | Completion, done: Completion | None) -> Json:
-        role = {} if index in self._offsets else {"role": "assistant"}
-        self._offsets.setdefault(index, 0)
-        body: Json = {"text": part.text}
+        first, prompt = index not in self._writers, self.requests[index].prompt.tolist()
+        writer = self._writers.setdefault(index, LogprobsWriter(self.tokenizer))
+        scored = list(zip(part.token_ids, part.logprobs or [], strict=False))
+        extras: Json = {"reasoning_content": part.reasoning, "reasoning": part.reasoning}
+        extras = {
+            key: own for key, own in (extras | {"tool_calls": part.tool_calls}).items() if own
+        }
         if self.call.chat:
-            body = {
-                "delta" if self.call.envelope.stream else "message": role | {"content": part.text}
-            }
-        logprobs = None if part.logprobs is None else self._logprobs(index, part)
-        finish = done.finish_reason if done else None
-        return {"index": index, **body, "logprobs": logprobs, "finish_reason": finish}
-
-    def _logprobs(self, index: int, part: Chunk | Completion) -> Json:
-        scored = list(zip(part.token_ids, part.logprobs or [], strict=True))
-        if self.call.chat:
-            content = [
-                self._entry(token, own) | {"top_logprobs": [self._entry(*other) for other in top]}
-                for token, (own, top) in scored
-            ]
-            return {"content": content, "refusal": None}
-        tokens, offsets = [self._spelled(token) for token in part.token_ids], []
-        for text in tokens:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += len(text)
+            content = None if part.tool_calls and not part.text else part.text
+            message = ({"role": "assistant"} if first else {}) | {"content": content} | extras
+            body: Json = {"delta" if self.call.envelope.stream else "message": message}
+            listed = [(token, own) for token, own in scored if token not in self._unlisted]
+            logprobs = writer.for_chat(listed)
+        else:
+            echoes = first and self.call.envelope.echo
+            body = {"text": (self._prompt_text(index) if echoes else "") + part.text} | extras
+            before = list(zip(prompt, part.prompt_logprobs or [], strict=False)) if echoes else []
+            logprobs = writer.for_completion(
+                [*before, *scored] if part.logprobs is not None else []
+            )
+        if part.prompt_logprobs and "prompt_logprobs" in self.call.body:
+            body["prompt_logprobs"] = writer.for_prompt(prompt, part.prompt_logprobs)
         return {
-            "tokens": tokens,
-            "token_logprobs": [own for _, (own, _) in scored],
-            "top_logprobs": [
-                {self._spelled(other): value for other, value in [*top, (token, own)]}
-                for token, (own, top) in scored
-            ],
-            "text_offset": offsets,
+            "index": index,
+            **body,
+            "logprobs": None if part.logprobs is None else logprobs,
+            "finish_reason": done.finish_reason if done else None,
         }
 
-    def _entry(self, token: int, logprob: float) -> Json:
-        text = self._spelled(token)
-        exact = None if INCOMPLETE in text else list(text.encode())
-        return {"token": text, "logprob": logprob, "bytes": exact}
-
-    def _spelled(self, token: int) -> str:
-        return self.tokenizer.decode([token], special_tokens=True)
+    def _prompt_text(self, index: int) -> str:
+        given = self.call.prompts[index // self.call.envelope.n]
+        if isinstance(given, str):
+            return given
+        return self.tokenizer.decode(self.requests[index].prompt.tolist())

@@ -1,5 +1,6 @@
 """OpenAI's request bodies, as the engine's requests. What we cannot honour is refused."""
 
+import dataclasses
 import json
 import secrets
 import sys
@@ -7,12 +8,14 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import Field, StrictBool
 
-from tidar_jax import files
 from tidar_jax.engine.model import Model
 from tidar_jax.engine.options import DecodeOptions, over_defaults
 from tidar_jax.engine.requests import Request, make_request
 from tidar_jax.errors import Section, UsageError, validated
+from tidar_jax.text.chat import ROLES
+from tidar_jax.text.conversation import with_system
 
+Json = dict[str, Any]
 OPTIONS = set(DecodeOptions.model_fields) - {"cache"}
 """Ours pass under their own names, but for the one that the server has warmed up for."""
 LIMIT_KEYS = ("max_tokens", "max_completion_tokens", "max_new_tokens")
@@ -21,24 +24,25 @@ LABELS += ("prompt_cache_options", "prompt_cache_retention")
 """These ask for nothing."""
 ONLY_AS: dict[str, list[Any]] = {
     "best_of": [1],
-    "echo": [False],
-    "frequency_penalty": [0],
     "function_call": ["none"],
     "functions": [[]],
-    "logit_bias": [{}],
     "modalities": [["text"]],
-    "parallel_tool_calls": [False, True],
-    "presence_penalty": [0],
-    "response_format": [{"type": "text"}],
     "service_tier": ["auto", "default"],
     "store": [False],
     "suffix": [""],
-    "tool_choice": ["none", "auto"],
-    "tools": [[]],
 }
 """Features that we lack, with the values that leave them unused. Many clients send those."""
-MESSAGE_KEYS = ("role", "content", "name")
-ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+MESSAGE_KEYS = ("role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content")
+REPEATED_KEYS = ("reasoning", "parsed")
+"""In a reply that a client sends back, these say again what another key says."""
+ANY_OBJECT = {"type": "object"}
+
+
+class Defaults(NamedTuple):
+    """A command's flags, for a request that does not give its own."""
+
+    options: Json
+    system: str | None = None
 
 
 class StreamOptions(Section):
@@ -49,6 +53,7 @@ class StreamOptions(Section):
 class Envelope(Section):
     model: str | None = None
     n: int = Field(default=1, ge=1, strict=True)
+    echo: StrictBool = False
     stream: StrictBool = False
     stream_options: StreamOptions = StreamOptions()
 
@@ -58,6 +63,8 @@ class Call(NamedTuple):
     chat: bool
     prompts: list[Any]
     options: DecodeOptions
+    body: Json
+    """As the client sent it."""
 
     @property
     def choices(self) -> int:
@@ -67,69 +74,90 @@ class Call(NamedTuple):
         """One for each choice. Choice i gets the seed plus i."""
         seed = self.options.seed
         first = seed if isinstance(seed, int) else secrets.randbits(32)
-        prompts = [prompt for prompt in self.prompts for _ in range(self.envelope.n)]
-        return [make_request(model, p, self.options, first + i) for i, p in enumerate(prompts)]
+        made = [make_request(model, prompt, self.options, first) for prompt in self.prompts]
+        each = (request for request in made for _ in range(self.envelope.n))
+        return [dataclasses.replace(request, seed=first + i) for i, request in enumerate(each)]
 
 
-def parse(body: bytes, defaults: dict[str, Any], *, chat: bool) -> Call:
-    fields = files.parse_object(body, "the body")
-    fields = {
-        key: value for key, value in fields.items() if value is not None and key not in LABELS
-    }
-    for key in ONLY_AS.keys() & fields.keys():
-        if fields.pop(key) not in ONLY_AS[key]:
-            raise UsageError(f"{key}: not supported, other than as {json.dumps(ONLY_AS[key][0])}")
-
-    prompts = [_messages(fields.pop("messages", None))] if chat else _prompts(fields)
+def parse(body: Json, defaults: Defaults, *, chat: bool) -> Call:
+    fields = supported_fields(body, ONLY_AS | ({"echo": [False]} if chat else {}))
+    prompts = [messages_of(fields, defaults)] if chat else _prompts(fields)
     limits = {key: fields.pop(key) for key in LIMIT_KEYS if key in fields}
+    least = 0 if fields.get("echo") or "prompt_logprobs" in fields else 1
     for key, limit in limits.items():
-        if (
-            type(limit) is not int
-            or limit < 1
-            or limit != fields.setdefault("max_new_tokens", limit)
-        ):
-            raise UsageError(f"{key}: must be a whole number above 0, and the only such limit")
+        if type(limit) is not int or limit < least:
+            raise UsageError(f"{key}: must be a whole number above 0, or 0 with echo")
+        if limit != fields.setdefault("max_new_tokens", limit):
+            raise UsageError(f"{key}: must be the only such limit")
     if chat:
-        usual = defaults.get("logprobs")
+        usual = defaults.options.get("logprobs")
         wanted = fields.pop("logprobs", usual is not None)
         top = fields.pop("top_logprobs", (usual or 0) if wanted else 0)
         if not isinstance(wanted, bool) or (top and not wanted):
             raise UsageError("logprobs: must be true or false, and true for top_logprobs")
         fields["logprobs"] = top if wanted else None
+    elif fields.get("echo"):
+        top = fields.get("logprobs", defaults.options.get("logprobs"))
+        if (top is not None and top is not False) or fields.get("max_new_tokens") == 0:
+            fields.setdefault("prompt_logprobs", top or 0)
+    schema = _schema_of(fields.pop("response_format", {"type": "text"}))
+    if schema is not None and fields.setdefault("json_schema", schema) != schema:
+        raise UsageError("give only one of response_format and json_schema")
     if fields.get("top_p") == 0:  # OpenAI takes it for the likeliest token alone
         fields["top_p"] = sys.float_info.epsilon
     if isinstance(fields.get("seed"), list):
         raise UsageError("seed: a request takes one seed")
     options = {key: fields.pop(key) for key in OPTIONS & fields.keys()}
     envelope = validated(Envelope, fields)
-    return Call(envelope, chat, prompts, over_defaults(defaults, options))
+    return Call(envelope, chat, prompts, over_defaults(defaults.options, options), body)
 
 
-def _prompts(fields: dict[str, Any]) -> list[Any]:
+def supported_fields(body: Json, only_as: dict[str, list[Any]]) -> Json:
+    """Without those that ask for nothing."""
+    fields = {key: value for key, value in body.items() if value is not None and key not in LABELS}
+    for key in sorted(only_as.keys() & fields.keys()):
+        if fields.pop(key) not in only_as[key]:
+            raise UsageError(f"{key}: not supported, other than as {json.dumps(only_as[key][0])}")
+    return fields
+
+
+def messages_of(fields: Json, defaults: Defaults) -> list[Json]:
+    """Takes them out of `fields`."""
+    begins_turn = not fields.get("continue_final_message")
+    if fields.pop("add_generation_prompt", begins_turn) != begins_turn:
+        raise UsageError("add_generation_prompt: must be the opposite of continue_final_message")
+    if not isinstance(messages := fields.pop("messages", None), list) or not messages:
+        raise UsageError("messages: give a list of at least one")
+    turns = [_message(message, f"messages[{at}]") for at, message in enumerate(messages)]
+    return with_system(turns, defaults.system)
+
+
+def _message(message: Any, where: str) -> Json:
+    if not isinstance(message, dict) or message.get("role") not in ROLES:
+        raise UsageError(f"{where}: needs a role, one of {', '.join(ROLES)}")
+    # A reply that a client sends back has all its other keys, empty.
+    given = {key: value for key, value in message.items() if value or key == "content"}
+    if others := [key for key in given if key not in MESSAGE_KEYS + REPEATED_KEYS]:
+        raise UsageError(f"{where}.{others[0]}: not supported")
+    thought = {"reasoning_content": given["reasoning"]} if "reasoning" in given else {}
+    return thought | {key: given[key] for key in MESSAGE_KEYS if key in given}
+
+
+def _prompts(fields: Json) -> list[Any]:
     prompt = fields.pop("prompt", None)
     if not isinstance(prompt, str | list) or not prompt:
         raise UsageError("prompt: give text, token ids, or a list of either")
     return prompt if isinstance(prompt, list) and isinstance(prompt[0], str | list) else [prompt]
 
 
-def _messages(messages: Any) -> list[dict[str, str]]:
-    if not isinstance(messages, list) or not messages:
-        raise UsageError("messages: give a list of at least one")
-    return [_message(message, f"messages[{at}]") for at, message in enumerate(messages)]
-
-
-def _message(message: Any, where: str) -> dict[str, str]:
-    if not isinstance(message, dict) or str(message.get("role")) not in ROLES:
-        raise UsageError(f"{where}: needs a role, one of {', '.join(ROLES)}")
-    # A reply that a client sends back has all its other keys, empty.
-    if others := [key for key, value in message.items() if value and key not in MESSAGE_KEYS]:
-        raise UsageError(f"{where}.{others[0]}: not supported")
-    parts = message.get("content")
-    if isinstance(parts, list) and all(isinstance(part, dict) for part in parts):
-        texts = [part.get("text") if part.get("type") == "text" else None for part in parts]
-    else:
-        texts = [parts]
-    if not all(isinstance(text, str) for text in texts):
-        raise UsageError(f"{where}.content: only text is supported")
-    named = {"name": str(message["name"])} if message.get("name") else {}
-    return {"role": ROLES[message["role"]], "content": "\n".join(map(str, texts))} | named
+def _schema_of(response_format: Any) -> Any:
+    match response_format:
+        case {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return response_format.get("schema") or ANY_OBJECT
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return schema
+    raise UsageError(
+        "response_format: must be of type text, json_object, or json_schema with a schema"
+    )

@@ -1,9 +1,10 @@
 """The HTTP routes."""
 
+import functools
 import json
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import fastapi
@@ -11,13 +12,18 @@ import prometheus_client
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import Response, StreamingResponse
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
 
+from tidar_jax import files
 from tidar_jax.engine.requests import PromptTooLongError
 from tidar_jax.errors import UsageError
-from tidar_jax.serving import openai_replies, openai_requests
+from tidar_jax.serving import openai_replies, request_log, tokenizing
+from tidar_jax.serving.endpoints import ENDPOINTS, Endpoint
 from tidar_jax.serving.exchange import Exchange
-from tidar_jax.serving.openai_replies import Answer, Json
+from tidar_jax.serving.openai_replies import Answer, Event
+from tidar_jax.serving.openai_requests import Defaults, Json
 from tidar_jax.serving.server_options import ServerOptions
 from tidar_jax.serving.worker import Worker
 
@@ -25,10 +31,7 @@ FAILED = "the server failed; its log has the cause"
 CODES = {401: "invalid_api_key", 413: "request_too_large", 429: "rate_limit_exceeded"}
 
 
-def make_app(
-    worker: Worker, name: str, defaults: dict[str, Any], server: ServerOptions
-) -> fastapi.FastAPI:
-    """`defaults` are the decode options for a request that does not give its own."""
+def make_app(worker: Worker, name: str, defaults: Defaults, server: ServerOptions) -> ASGIApp:
     model, exchanges = worker.engine.model, set[Exchange]()
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "tidar-jax"}
 
@@ -40,7 +43,7 @@ def make_app(
         ):
             raise HTTPException(401, "the API key is missing or wrong")
 
-    def check_name(asked: str | None) -> None:
+    def check_name(asked: Any) -> None:
         if asked not in (None, name):
             raise HTTPException(404, f"the model {asked!r} is not here; this server has {name!r}")
 
@@ -51,45 +54,45 @@ def make_app(
             full = f"the queue holds {server.max_queue} replies, and is full"
             raise HTTPException(429, full, {"Retry-After": "1"})
 
-    async def complete(request: fastapi.Request, *, chat: bool) -> Response:
-        body = await _read_body(request, server.max_request_bytes)
-        call = openai_requests.parse(body, defaults, chat=chat)
+    async def complete(endpoint: Endpoint, request: fastapi.Request) -> Response:
+        call = endpoint.parse(await _read_body(request, server.max_request_bytes), defaults)
         check_name(call.envelope.model)
         check_room(call.choices)
         requests = await run_in_threadpool(call.requests, model)
         for own in requests:
             worker.engine.limit_of(own)  # refuses what the pool could never hold
         check_room(call.choices)  # others may have come meanwhile
-        assert model.tokenizer
-        answer = Answer(call, requests, name, model.tokenizer)
+        request.scope[request_log.ANSWER] = answer = endpoint.answer(call, requests, name, model)
         exchange = Exchange(worker, requests, request.receive, exchanges)
         if call.envelope.stream:
             events, fresh = _events(exchange, answer), {"Cache-Control": "no-cache"}
             return StreamingResponse(events, headers=fresh, media_type="text/event-stream")
         async for index, chunk in exchange.chunks():
             answer.add(index, chunk)
-        return _json(answer.whole())
+        return _json(await run_in_threadpool(answer.whole))
 
-    async def no_route(*_: Any) -> None:
-        raise HTTPException(404, "no such route; a client's base URL must end in /v1")
+    async def convert(converter: Callable[..., Json], request: fastapi.Request) -> Response:
+        body = await _read_body(request, server.max_request_bytes)
+        check_name(body.get("model"))
+        return _json(await run_in_threadpool(converter, model, body, defaults))
+
+    async def no_route(scope: Any, *_: Any) -> None:
+        hint = "" if scope["path"].startswith("/v1/") else "; a client's base URL must end in /v1"
+        raise HTTPException(404, f"the route {scope['path'][:200]} is unknown{hint}")
 
     app = fastapi.FastAPI(openapi_url=None)
     app.router.default = no_route
-    api = fastapi.APIRouter(prefix="/v1", dependencies=[fastapi.Depends(authorise)])
+    api = fastapi.APIRouter(dependencies=[fastapi.Depends(authorise)])
+    for path, endpoint in ENDPOINTS.items():
+        api.post(path)(functools.partial(complete, endpoint))
+    for converter in (tokenizing.tokenize, tokenizing.detokenize):
+        api.post(f"/{converter.__name__}")(functools.partial(convert, converter))
 
-    @api.post("/completions")
-    async def completions(request: fastapi.Request) -> Response:
-        return await complete(request, chat=False)
-
-    @api.post("/chat/completions")
-    async def chat_completions(request: fastapi.Request) -> Response:
-        return await complete(request, chat=True)
-
-    @api.get("/models")
+    @api.get("/v1/models")
     async def models() -> Response:
         return _json({"object": "list", "data": [card]})
 
-    @api.get("/models/{asked:path}")
+    @api.get("/v1/models/{asked:path}")
     async def one_model(asked: str) -> Response:
         check_name(asked)
         return _json(card)
@@ -119,10 +122,13 @@ def make_app(
     for kind in (ClientDisconnect, HTTPException, UsageError, Exception):
         app.add_exception_handler(kind, refuse)
     app.include_router(api)
-    return app
+    if not server.cors:
+        return request_log.logged(app)
+    origins = [origin.rstrip("/").lower() for origin in server.cors]  # as browsers send them
+    return request_log.logged(CORSMiddleware(app, origins, ["GET", "POST"], ["*"]))
 
 
-async def _read_body(request: fastapi.Request, limit: int) -> bytes:
+async def _read_body(request: fastapi.Request, limit: int) -> Json:
     """Starlette's own limit answers in plain text, which no OpenAI client reads."""
     too_large = HTTPException(413, f"the request is over the limit of {limit} bytes")
     if int(request.headers.get("content-length", 0)) > limit:
@@ -132,24 +138,25 @@ async def _read_body(request: fastapi.Request, limit: int) -> bytes:
         body += part
         if len(body) > limit:
             raise too_large
-    return bytes(body)
+    return files.parse_object(bytes(body), "the body")
 
 
 async def _events(exchange: Exchange, answer: Answer) -> AsyncIterator[str]:
-    def event(data: Json) -> str:
-        return f"data: {json.dumps(data)}\n\n"
+    def text(event: Event) -> str:
+        if isinstance(event, str):
+            return f"data: {event}\n\n"
+        named = f"event: {event['type']}\n" if "type" in event else ""
+        return f"{named}data: {json.dumps(event)}\n\n"
 
     try:
         async for index, chunk in exchange.chunks():
-            answer.add(index, chunk)
-            if chunk.text or chunk.logprobs or chunk.completion:
-                yield event(answer.event(index, chunk))
+            for event in answer.add(index, chunk):
+                yield text(event)
     except Exception:  # the status has gone out already; the worker has logged the cause
-        yield event(openai_replies.error(500, FAILED))
+        yield text(answer.failure(FAILED))
         return
-    if answer.call.envelope.stream_options.include_usage:
-        yield event(answer.usage_event())
-    yield "data: [DONE]\n\n"
+    for event in answer.last_events():
+        yield text(event)
 
 
 def _json(content: Json, status: int = 200, headers: Any = None) -> Response:

@@ -4,19 +4,18 @@ import logging
 import socket
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import uvicorn
 
 from tidar_jax.engine import runtime
 from tidar_jax.engine.engine import Engine
 from tidar_jax.engine.model import Model
-from tidar_jax.engine.options import MAX_DRAFT_LEN, DecodeOptions, EngineOptions
-from tidar_jax.engine.requests import check_options
+from tidar_jax.engine.options import MAX_DRAFT_LEN, EngineOptions
 from tidar_jax.engine.shapes import Sizes
 from tidar_jax.errors import UsageError
 from tidar_jax.kernels.paged import PAGE_SIZE
 from tidar_jax.progress import progress
+from tidar_jax.serving.openai_requests import Defaults
 from tidar_jax.serving.routes import make_app
 from tidar_jax.serving.server_options import ROWS_ACCELERATOR, ROWS_CPU, ServerOptions
 from tidar_jax.serving.worker import Worker
@@ -58,7 +57,7 @@ def make_engine(model: Model, max_context: int | None, sizes: EngineOptions) -> 
 def serve(
     model: Model,
     name: str,
-    defaults: dict[str, Any],
+    defaults: Defaults,
     options: ServerOptions,
     sizes: EngineOptions,
     listener: socket.socket,
@@ -67,7 +66,6 @@ def serve(
     """Serves until `stopping`, and then lets the replies that are under way finish."""
     if model.tokenizer is None:
         raise UsageError("--http needs a model with a tokenizer")
-    check_options(model, DecodeOptions(**defaults))
     worker = Worker(make_engine(model, options.max_context, sizes))
     app = make_app(worker, name, defaults, options)
     http = uvicorn.Server(
@@ -79,7 +77,7 @@ def serve(
     address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     log.info("Listening on %s; requests wait for the warm-up", address)
     try:
-        programs = progress(worker.engine.warm_up(**defaults), "Warming up", None)
+        programs = progress(worker.engine.warm_up(**defaults.options), "Warming up", None)
         if not any(stopping() for _ in programs):
             worker.ready = True
             log.info("Ready on %s, with %s on %s", address, name, model.compute_path)

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -21,7 +22,7 @@ PLAIN_TEMPLATE = (
 )
 """For training on chats when the model has no template of its own."""
 END_MARK = "\U0010fffe"  # a code point that Unicode reserves for a program's internal use
-ROLES = ("system", "user", "assistant", "tool")
+ROLES = ("system", "user", "assistant", "tool", "developer")
 
 
 def role_of(turn: Mapping[str, Any]) -> Any:
@@ -37,11 +38,11 @@ def render(
     for message in messages:
         if not all(isinstance(message.get(key), str) for key in ("role", "content")):
             raise UsageError("each chat message needs a string 'role' and a string 'content'")
-    messages = [{**message, "role": role_of(message)} for message in messages]
+    unknown = {} if re.search("""["']developer["']""", template) else {"developer": "system"}
+    messages = [{**turn, "role": unknown.get(role_of(turn), role_of(turn))} for turn in messages]
+    ours = {"messages": messages, "add_generation_prompt": ask}
     try:
-        return _compile(template).render(
-            messages=messages, add_generation_prompt=ask, tools=None, documents=None, **variables
-        )
+        return _compile(template).render({"tools": None, "documents": None, **variables, **ours})
     except Exception as error:  # a template is a program, and messages may lack what it expects
         raise UsageError(f"the chat template failed: {error}") from None
 

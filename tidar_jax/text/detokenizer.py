@@ -1,6 +1,6 @@
 """Turns a reply into text as it comes, and finds stop strings anywhere within tokens and drafts."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from tidar_jax.text.tokenizer import Tokenizer
 
@@ -10,17 +10,28 @@ INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 class Detokenizer:
     """Holds back half a character, and any text that may turn out to begin a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
-        self.tokenizer, self.stops = tokenizer, stops
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stops: Sequence[str],
+        *,
+        continues: bool = False,
+        markers: Collection[str] = (),
+        min_tokens: int = 0,
+    ) -> None:
+        """A reply that `continues` a text keeps its first space. `markers` are the special tokens
+        that stay in the text. No stop string counts that ends in the first `min_tokens`."""
+        self.tokenizer, self.stops, self._markers = tokenizer, stops, markers
+        self._unstoppable = min_tokens
         self.stopped = False
         # Special tokens are no part of the text, so a stop string that is one is matched by id.
         self._stop_tokens = {
             token
             for token in map(tokenizer.backend.token_to_id, stops)
-            if token is not None and not tokenizer.decode([token])
+            if token is not None and not tokenizer.decode_with([token], markers)
         }
         # A token's spelling may depend on the one before, so the last piece stays as context.
-        self._context: list[int] = []
+        self._context = tokenizer.some_text if continues else []
         self._pending: list[int] = []
         self._held = ""
 
@@ -28,9 +39,13 @@ class Detokenizer:
         """Returns how many it took: all, or those up to the one that completes a stop string."""
         for count, token in enumerate(token_ids, 1):
             self._pending.append(token)
-            unsettled = self._settle()
+            searched, unsettled = len(self._held), self._settle()
+            self._unstoppable -= 1
+            if self._unstoppable >= 0:
+                continue
             text = self._held + unsettled.rstrip(INCOMPLETE)
-            found = [at for stop in self.stops if (at := text.find(stop)) >= 0]
+            places = (text.find(stop, max(searched - len(stop) + 1, 0)) for stop in self.stops)
+            found = [at for at in places if at >= 0]
             if found or token in self._stop_tokens:
                 self._held = text[: min(found)] if found else self._held + unsettled
                 self._pending, self.stopped = [], True
@@ -49,8 +64,11 @@ class Detokenizer:
         return text
 
     def _spell(self) -> str:
-        before = self.tokenizer.decode(self._context)
-        return self.tokenizer.decode(self._context + self._pending)[len(before) :]
+        before, whole = (
+            self.tokenizer.decode_with(tokens, self._markers)
+            for tokens in (self._context, self._context + self._pending)
+        )
+        return whole[len(before) :]
 
     def _settle(self) -> str:
         """Moves the pending tokens into the text if they end on a whole character. Else returns

@@ -1,6 +1,7 @@
 """A tokenizer with its chat template, in Hugging Face's files."""
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -10,7 +11,7 @@ import tokenizers
 
 from tidar_jax import files
 from tidar_jax.errors import UsageError
-from tidar_jax.text import chat
+from tidar_jax.text import chat, conversation
 
 END_OF_TEXT = "<|endoftext|>"
 
@@ -30,17 +31,27 @@ class Tokenizer:
 
     def encode_all(self, texts: list[str], *, add_special_tokens: bool = True) -> list[list[int]]:
         encodings = _encode(self.backend.encode_batch_fast, texts, add_special_tokens)
-        return [encoding.ids for encoding in encodings]
+        return [_without_doubles(encoding) for encoding in encodings]
 
     def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         """A rendered chat's ids, and the characters that each one covers."""
         [encoding] = _encode(self.backend.encode_batch, [text], add_special_tokens=False)
         return encoding.ids, encoding.offsets
 
-    def render_chat(self, messages: chat.Messages) -> str:
+    def render_chat(
+        self,
+        messages: chat.Messages,
+        *,
+        tools: list[dict[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+    ) -> str:
         if self.chat_template is None:
             raise UsageError("this model has no chat template; give the prompt as raw text")
-        return chat.render(self.chat_template, messages, self.template_variables(self.today))
+        variables = {**self.template_variables(self.today), **(variables or {})}
+        return conversation.prompt_text(
+            self.chat_template, messages, variables, tools, continue_final_message
+        )
 
     def template_variables(self, today: datetime | None) -> dict[str, Any]:
         day = today or datetime.now()
@@ -49,6 +60,28 @@ class Tokenizer:
     def decode(self, token_ids: Sequence[int], *, special_tokens: bool = False) -> str:
         return self.backend.decode(list(token_ids), skip_special_tokens=not special_tokens)
 
+    def decode_continuation(self, token_ids: Sequence[int], *, special_tokens: bool = False) -> str:
+        """As they read after other text. SentencePiece drops a space at the start of a text."""
+        before = self.decode(self.some_text, special_tokens=special_tokens)
+        whole = self.decode([*self.some_text, *token_ids], special_tokens=special_tokens)
+        return whole[len(before) :]
+
+    def decode_with(self, token_ids: Sequence[int], kept: Collection[str]) -> str:
+        """Without the special tokens, but for these."""
+        if not kept:
+            return self.decode(token_ids)
+        shown = [t for t in token_ids if t not in self._special or self._special[t] in kept]
+        return self.decode(shown, special_tokens=True)
+
+    @functools.cached_property
+    def some_text(self) -> list[int]:
+        return self.encode("a", add_special_tokens=False)
+
+    @functools.cached_property
+    def _special(self) -> dict[int, str]:
+        added = self.backend.get_added_tokens_decoder()
+        return {at: token.content for at, token in added.items() if token.special}
+
     def save(self, folder: Path) -> None:
         # Without a class, transformers would rebuild the tokenizer that the model type suggests.
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", **self.special_tokens}
@@ -56,6 +89,14 @@ class Tokenizer:
         files.write_json(folder / "tokenizer_config.json", settings)
         with files.replacing(folder / "tokenizer.json") as partial:
             self.backend.save(str(partial))
+
+
+def _without_doubles(encoding: tokenizers.Encoding) -> list[int]:
+    """A text that spells out its start or end token does not get a second."""
+    ids, added = encoding.ids, encoding.special_tokens_mask
+    start = added[:2] == [1, 0] and ids[0] == ids[1]
+    end = added[-2:] == [0, 1] and ids[-1] == ids[-2]
+    return ids[start : len(ids) - end]
 
 
 def _encode(encoder: Any, texts: list[str], add_special_tokens: bool) -> list[Any]:

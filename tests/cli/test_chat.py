@@ -1,0 +1,66 @@
+import dataclasses
+import io
+import re
+import signal
+
+import pytest
+
+from tests.chats import TEMPLATES, with_template
+from tidar_jax import Engine, decode
+from tidar_jax.cli.main import main
+from tidar_jax.cli.trace import printable
+
+SYSTEM = {"role": "system", "content": "Otto"}
+
+
+@pytest.fixture(scope="module")
+def model(joint_model):
+    model = with_template(joint_model, TEMPLATES["qwen"])
+    return dataclasses.replace(model, sampling_defaults={"temperature": 1.5})
+
+
+@pytest.fixture
+def talk(model, monkeypatch, capsys):
+    def run(typed, model=model):
+        monkeypatch.setattr("tidar_jax.cli.flags.load_model", lambda args: model)
+        monkeypatch.setattr("sys.stdin", io.StringIO(typed))
+        flags = "--system Otto --seed 1 --max-new-tokens 12 --draft-len 3 --ignore-eos"
+        return main(["chat", "tiny", *flags.split()]), *capsys.readouterr()
+
+    return run
+
+
+def answer(model, *texts, limit=12):
+    turns = [{"role": ("user", "assistant")[at % 2], "content": t} for at, t in enumerate(texts)]
+    options = {"temperature": 1.5, "seed": 1, "max_new_tokens": limit, "ignore_eos": True}
+    return decode(model, [[SYSTEM, *turns]], mode="ar", **options)[0].text
+
+
+def test_a_conversation_keeps_its_turns_until_it_is_cleared(talk, model):
+    status, out, err = talk(f"One\\\nday\n\n{'long ' * 999}\nAnd\n/clear\nAnd\n/exit\nUnread\n")
+    first = answer(model, "One\nday")
+    replies = [first, answer(model, "One\nday", first, "And"), answer(model, "And")]
+    assert status == 0 and out == "".join(f"{printable(text)}\n" for text in replies)
+    assert len(re.findall(r"\[12 tokens, [\d.]+ tokens/s, [\d.]+ tokens per step", err)) == 3
+    assert "left out: the prompt has" in err
+
+
+def test_ctrl_c_cuts_a_reply_and_the_conversation_goes_on(talk, model, monkeypatch):
+    step, pressed = Engine.step, []
+
+    def interrupted(engine):
+        chunks = step(engine)
+        if any(job.limit == 12 for job, _ in chunks) and not pressed:
+            pressed.append(signal.raise_signal(signal.SIGINT))
+        return chunks
+
+    monkeypatch.setattr(Engine, "step", interrupted)
+    status, out, err = talk("One\nAnd\n")
+    cut = answer(model, "One", limit=1)
+    assert (status, out) == (0, printable(f"{cut}\n{answer(model, 'One', cut, 'And')}\n"))
+    assert "[1 tokens, cut]" in err
+
+
+def test_a_model_with_no_template_is_refused(talk, joint_model):
+    status, _, err = talk("One\n", joint_model)
+    assert status == 2 and "no chat template" in err

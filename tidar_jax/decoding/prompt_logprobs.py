@@ -1,0 +1,38 @@
+"""Scores the parts of prompts that a step reads. No more than a step's logits are ever held."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from tidar_jax.decoding.logprobs import Logprobs, logprobs_of
+from tidar_jax.decoding.scores import in_blocks
+from tidar_jax.decoding.state import DecodeState
+from tidar_jax.decoding.work import Shape, Work
+from tidar_jax.model.layout import Layout
+from tidar_jax.model.params import Params
+
+
+def score_prompts(
+    params: Params, state: DecodeState, work: Work, shape: Shape, layout: Layout, hidden: Array
+) -> Logprobs | None:
+    """For each of the step's prompt tokens, in order: the log-probabilities of the next one."""
+    if not (shape.extras and len(work.chunks)):
+        return None
+    assert layout.listed
+    listed, batch, (row, start, sizes) = layout.listed, len(work.rows), work.chunks.T
+    first = jnp.maximum(listed.entry[batch, 0], 0)
+    entry = jnp.minimum(first + jnp.arange(listed.clean_len), listed.clean_len - 1)
+    chunk = jnp.maximum(listed.segment[entry] - batch, 0)
+    following = state.text.at[row[chunk], start[chunk] + listed.index[entry] + 1].get(mode="clip")
+    wanted = state.rows.settings.prompt_logprobs.at[row].get(mode="fill", fill_value=False)
+    nothing = jax.tree.map(jnp.asarray, Logprobs.zeros((len(entry), 1), params.config.vocab_size))
+
+    def scored() -> Logprobs:
+        inputs = (
+            params.logits(hidden[entry, None], sizes.sum()),
+            following[:, None],
+            wanted[chunk],
+        )
+        return in_blocks(params, lambda some: logprobs_of(*some), inputs, sizes.sum(), nothing)
+
+    return jax.tree.map(lambda x: x[:, 0], jax.lax.cond(wanted.any(), scored, lambda: nothing))

@@ -1,0 +1,101 @@
+"""The drafts of a row that has a grammar. The host chooses them, since each needs its own mask.
+
+    anchor ── ' "' ── 'age' ── '":' ── ' ' ─┬─ '4'      The grammar forces the first four, and
+                                            └─ '3'      the drafter has guessed the others.
+
+The likeliest come first, as in the drafter's own tree. Drafts that break the grammar are dropped.
+"""
+
+import heapq
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tidar_jax.decoding.state import NO_TOKEN
+from tidar_jax.engine.acceptance import FORCED
+from tidar_jax.engine.constraint import Constraint
+
+LEAST_CHANCE = 0.02
+NEARLY_FORCED = 0.9
+"""The chance of a token that spells forced text, where a longer one could too."""
+
+
+class Drafted(NamedTuple):
+    """One row's drafts, as `Draft` has them, with a source for each."""
+
+    tokens: Any
+    parents: Any
+    chance: Any
+    source: Any
+
+
+class Node(NamedTuple):
+    constraint: Constraint
+    token: int = NO_TOKEN
+    parent: int = 0
+    chance: float = 1
+    source: int = FORCED
+    twin: int | None = 0
+    """The token of the drafter's tree that has the same branch, where its anchor is 0."""
+
+
+class GrammarDrafts:
+    def __init__(self, constraint: Constraint, own: Drafted | None, size: int) -> None:
+        """`own` are the drafter's, if it has made any."""
+        self._size, self._nodes = size, [Node(constraint)]
+        self._own = Drafted(*(x.tolist() for x in own)) if own else Drafted([], [], [], [])
+        tips: list[tuple[float, int, Node]] = []
+        order = itertools.count()
+        for newest in range(size):
+            for child in self._children(newest):
+                heapq.heappush(tips, (-child.chance, next(order), child))
+            if not self._add_likeliest(tips):
+                break
+
+    def _add_likeliest(self, tips: list[tuple[float, int, Node]]) -> bool:
+        while tips and (node := heapq.heappop(tips)[2]).chance >= LEAST_CHANCE:
+            if following := node.constraint.after(node.token):
+                self._nodes.append(node._replace(constraint=following))
+                return True
+        return False
+
+    @property
+    def drafted(self) -> Drafted:
+        """Padded to its size."""
+        lines = [(n.token, n.parent, n.chance, n.source) for n in self._nodes[1:]]
+        lines += [(NO_TOKEN, 0, 0.0, FORCED)] * (self._size - len(lines))
+        columns = zip(*lines, strict=True) if lines else ([],) * 4
+        return Drafted(*map(np.array, columns, ("i4", "i4", "f4", "i4")))
+
+    def masks(self, count: int) -> list[np.ndarray]:
+        """Of the first `count` tokens, with the anchor. They stop short of a draft whose mask
+        fails, so that only a step's anchor can end a reply that way, as in AR."""
+        masks: list[np.ndarray] = []
+        for node in self._nodes[:count]:
+            mask = node.constraint.mask()
+            if masks and node.constraint.failed:
+                break
+            masks.append(mask)
+        return masks
+
+    def _children(self, index: int) -> Iterator[Node]:
+        node, own = self._nodes[index], self._own
+        twins = {
+            token: at
+            for at, token in enumerate(own.tokens)
+            if own.parents[at] == node.twin and token != NO_TOKEN
+        }
+        if forced := node.constraint.forced_tokens():
+            guesses = {forced[0]: (1.0, FORCED)}
+        else:
+            before = own.chance[node.twin - 1] if node.twin else 1
+            guesses = {t: (own.chance[at] / before, own.source[at]) for t, at in twins.items()}
+            if text := node.constraint.forced_text():
+                guesses = {t: (c * (1 - NEARLY_FORCED), s) for t, (c, s) in guesses.items()}
+                token = node.constraint.vocabulary.tokens.tokenize_bytes(text)[0]
+                guesses[token] = (NEARLY_FORCED, FORCED)
+        for token, (chance, source) in guesses.items():
+            twin = twins[token] + 1 if token in twins else None
+            yield Node(node.constraint, token, index, node.chance * chance, source, twin)

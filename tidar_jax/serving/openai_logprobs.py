@@ -1,0 +1,61 @@
+"""Log-probabilities in the three shapes that clients read. A token keeps its leading space."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tidar_jax.engine.reply import TokenLogprob
+from tidar_jax.text.detokenizer import INCOMPLETE
+from tidar_jax.text.tokenizer import Tokenizer
+
+
+class LogprobsWriter:
+    """For one choice, whole or in parts."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._offset = tokenizer, 0
+
+    def for_chat(self, scored: Sequence[tuple[int, TokenLogprob]]) -> dict[str, Any]:
+        content = [
+            self._entry(token, own) | {"top_logprobs": [self._entry(*other) for other in top]}
+            for token, (own, top) in scored
+        ]
+        return {"content": content, "refusal": None}
+
+    def for_completion(self, scored: Sequence[tuple[int, TokenLogprob | None]]) -> dict[str, Any]:
+        tokens, offsets = [self._text(token) for token, _ in scored], []
+        for text in tokens:
+            offsets.append(self._offset)
+            self._offset += len(text)
+        return {
+            "tokens": tokens,
+            "token_logprobs": [own and own.logprob for _, own in scored],
+            "top_logprobs": [own and self._by_text(token, own) for token, own in scored],
+            "text_offset": offsets,
+        }
+
+    def for_prompt(self, prompt: list[int], scored: Sequence[TokenLogprob | None]) -> list[Any]:
+        """As vLLM has them, but that a token outside the likeliest has no rank."""
+
+        def by_id(token: int, own: TokenLogprob) -> dict[int, Any]:
+            ranks = {other: rank for rank, (other, _) in enumerate(own.top, 1)}
+            return {
+                at: {"logprob": value, "rank": ranks.get(at), "decoded_token": self._text(at)}
+                for at, value in [(token, own.logprob), *own.top]
+            }
+
+        return [own and by_id(token, own) for token, own in zip(prompt, scored, strict=True)]
+
+    def _by_text(self, token: int, own: TokenLogprob) -> dict[str, float]:
+        """Parts of characters all read alike, and the likeliest of them stands."""
+        found: dict[str, float] = {}
+        for other, value in [*own.top, (token, own.logprob)]:
+            found.setdefault(self._text(other), value)
+        return found
+
+    def _entry(self, token: int, logprob: float) -> dict[str, Any]:
+        text = self._text(token)
+        exact = None if INCOMPLETE in text else list(text.encode())
+        return {"token": text, "logprob": logprob, "bytes": exact}
+
+    def _text(self, token: int) -> str:
+        return self._tokenizer.decode_continuation([token], special_tokens=True)

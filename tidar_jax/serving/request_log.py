@@ -1,0 +1,42 @@
+"""One log line a request. It holds no prompt or reply, and no error, which may quote one."""
+
+import logging
+import time
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+log = logging.getLogger(__name__)
+LONGEST_PATH = 80
+ANSWER = "tidar.answer"
+"""Where in its scope a route leaves its `Answer`."""
+
+
+def logged(app: ASGIApp) -> ASGIApp:
+    async def with_log(scope: Scope, receive: Receive, send: Send) -> None:
+        start, status = time.monotonic(), 499  # the usual number for a client that has gone
+
+        async def watch(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            await app(scope, receive, watch)
+        finally:
+            if scope["type"] == "http":
+                path, seconds = ascii(scope["path"][:LONGEST_PATH])[1:-1], time.monotonic() - start
+                log.info(
+                    "%s %s %d in %.2f s%s", scope["method"], path, status, seconds, _work(scope)
+                )
+
+    return with_log
+
+
+def _work(scope: Scope) -> str:
+    if not (answer := scope.get(ANSWER)):
+        return ""
+    prompts, cached, written = answer.usage
+    endings = {done.finish_reason for done in answer.completions.values()}
+    endings |= {"unfinished"} if len(answer.completions) < len(answer.requests) else set()
+    reasons = " ".join(sorted(endings))
+    return f": {prompts} prompt tokens ({cached} cached), {written} written, {reasons}"

@@ -1,0 +1,49 @@
+"""`/tokenize` and `/detokenize`, with vLLM's fields."""
+
+from pydantic import NonNegativeInt, StrictBool
+
+from tidar_jax.engine.model import Model
+from tidar_jax.engine.options import over_defaults
+from tidar_jax.engine.requests import chat_text
+from tidar_jax.errors import Section, UsageError, validated
+from tidar_jax.serving.openai_requests import Defaults, Json, messages_of, supported_fields
+
+TEMPLATE_OPTIONS = ("tools", "chat_template_kwargs", "continue_final_message", "reasoning_effort")
+
+
+class Tokenize(Section):
+    model: str | None = None
+    prompt: str
+    add_special_tokens: StrictBool = True
+    return_token_strs: StrictBool = False
+
+
+class Detokenize(Section):
+    model: str | None = None
+    tokens: list[NonNegativeInt]
+
+
+def tokenize(model: Model, body: Json, defaults: Defaults) -> Json:
+    """A chat gets the tokens that a chat completion would read, even past the context."""
+    assert model.tokenizer
+    fields, tokenizer = supported_fields(body, {}), model.tokenizer
+    if "messages" in fields:
+        if "prompt" in fields:
+            raise UsageError("give either prompt or messages")
+        messages = messages_of(fields, defaults)
+        own = {key: fields.pop(key) for key in TEMPLATE_OPTIONS if key in fields}
+        text = chat_text(tokenizer, messages, over_defaults(defaults.options, own))
+        fields = {"prompt": text, "add_special_tokens": False} | fields
+    asked = validated(Tokenize, fields)
+    tokens = tokenizer.encode(asked.prompt, add_special_tokens=asked.add_special_tokens)
+    names = list(map(tokenizer.backend.id_to_token, tokens)) if asked.return_token_strs else None
+    context = model.params.config.context_len
+    return {"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": names}
+
+
+def detokenize(model: Model, body: Json, defaults: Defaults) -> Json:
+    assert model.tokenizer
+    tokens, size = validated(Detokenize, body).tokens, model.params.config.vocab_size
+    if max(tokens, default=0) >= size:
+        raise UsageError(f"token ids must be from 0 to {size - 1}")
+    return {"prompt": model.tokenizer.decode(tokens, special_tokens=True)}

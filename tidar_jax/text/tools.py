@@ -1,0 +1,108 @@
+"""Tools as OpenAI's API describes them, and the forms in which models write a call."""
+
+import hashlib
+import json
+import re
+from typing import Any, Literal, NamedTuple
+
+from pydantic import Field
+
+from tidar_jax.errors import Section
+
+MAX_TOOLS = 128
+ID_LEN = 9
+"""Mistral's templates take no other length, and only letters and digits."""
+
+
+class Function(Section):
+    name: str = Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Section):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class CallForm(NamedTuple):
+    """`marker first CALL between CALL ... last`, where a call is `head before ARGUMENTS after`.
+
+    `marker` and `head` are text. The other parts are in Lark, llguidance's grammar language.
+    """
+
+    marker: str
+    """Where there is none, calls can only begin a reply."""
+    head: str
+    after: str
+    between: str
+    first: str = ""
+    before: str = ""
+    last: str = ""
+    pattern: str = r'\{"name": "([^"]+)", "(?:arguments|parameters)": (?=\{)'
+    """Finds a call's name, and ends where its arguments begin."""
+
+    def head_of(self, name: str) -> str:
+        return self.head.replace("NAME", name)
+
+
+CALL_ID = f"/[A-Za-z0-9]{{{ID_LEN}}}/"
+HERMES = CallForm(
+    "<tool_call>",
+    '\n{"name": "NAME", "arguments": ',
+    after=r'"}\n" "</tool_call>"',
+    between=r'"\n" "<tool_call>"',
+)
+"""Qwen's and SmolLM's, and the one that we teach a model whose template knows no tools."""
+MISTRAL_LIST = CallForm(
+    "[TOOL_CALLS]",
+    '{"name": "NAME", "arguments": ',
+    first='" "? "["',
+    after=rf'(", \"id\": \"" {CALL_ID} "\"")? "}}"',
+    between='", "',
+    last='"]"',
+)
+MISTRAL_NAMED = CallForm(
+    "[TOOL_CALLS]",
+    "NAME",
+    before=f'("[CALL_ID]" {CALL_ID})? "[ARGS]"',
+    after="",
+    between='"[TOOL_CALLS]"',
+    pattern=r"([\w.:-]+)(?:\[CALL_ID\]\w+)?\[ARGS\](?=\{)",
+)
+LLAMA = CallForm("", '{"name": "NAME", "parameters": ', after='"}"', between='"; "')
+MARKERS = ("<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
+"""Many tokenizers have them as special tokens."""
+
+
+def form_in(rendered: str, name: str) -> CallForm | None:
+    """The form in which a template has written a call of this tool, if we know it."""
+    for form in (HERMES, MISTRAL_LIST, MISTRAL_NAMED, LLAMA):
+        if re.search(re.escape(form.marker) + r" ?\[?" + re.escape(form.head_of(name)), rendered):
+            return form
+    return None
+
+
+def call_id(source: bytes) -> str:
+    return hashlib.sha256(source).hexdigest()[:ID_LEN]
+
+
+def instructions(tools: list[dict[str, Any]]) -> str:
+    """For the system turn of a model whose template knows no tools."""
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    return (
+        f"You can call these tools:\n<tools>\n{listed}\n</tools>\n\n"
+        "To call one, write its name and its arguments as JSON, like this:\n"
+        f"{written_call('tool_name', {'argument_name': 'value'})}\n\n"
+        "Its result will come between <tool_response> tags. If you need no tool, just answer."
+    )
+
+
+def written_call(name: str, arguments: Any) -> str:
+    call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+    return f"<tool_call>\n{call}\n</tool_call>"
+
+
+def written_result(content: str) -> str:
+    return f"<tool_response>\n{content}\n</tool_response>"
