@@ -24,8 +24,9 @@ test-short: $(INSTALLED)
 	  tests/model/test_layout.py tests/model/test_sharding.py \
 	  tests/engine/test_quantize.py tests/engine/test_mesh.py tests/training/test_step.py
 
-# Also the soaks and the large models and, where they are installed, transformers and llama.cpp.
+# Also the soaks, the large models, outside clients and, where it is installed, llama.cpp.
 test-all: $(INSTALLED)
+	$(VENV)/bin/python -m pip install --quiet --editable ".[$(EXTRAS),clients]"
 	$(PYTEST)
 
 lint: $(INSTALLED)

@@ -50,7 +50,7 @@ def run_lap(model: Model, changes: dict[str, Any], requests: list[Request]) -> L
             untimed += len(chunk.token_ids) * (len(started) < len(requests))
         else:
             started.add(index)
-            first = time.perf_counter()
+            first, untimed = time.perf_counter(), untimed + len(chunk.token_ids[1:])
         done[index] = chunk.completion
     end, engine.scheduler.prompts_first = time.perf_counter(), False
 

@@ -26,7 +26,7 @@ def add_suites(add_suite: Any) -> None:
         suite.add_argument(flag, type=kind, nargs="+", default=default, help=purpose, **more)
 
     race = add_suite("decode", "AR and TiDAR on the same prompts", _decode)
-    _add_prompt_flags(race, [*SAMPLING[1:], "negative_prompt"])
+    _add_prompt_flags(race, [*SAMPLING[1:], "negative_prompt", "json_schema"])
     several(race, "--draft-len", flags.positive, [None], "each K to time")
     several(race, "--layout", str, [None], "each layout to time")
     several(race, "--temperature", float, [0], "a race for each")
@@ -106,7 +106,7 @@ def _categories(args: argparse.Namespace) -> list[str]:
 
 def _requests(model: Model, args: argparse.Namespace, count: int = 0, **more: Any) -> list[Request]:
     """The prompts, repeated if there are fewer than `count`."""
-    given = flags.given(args, args.options) | more | {"reuse_cache": False}
+    given = flags.decode_options(args, args.options) | more | {"reuse_cache": False}
     prompts = prompt_column(args)
     prompts = list(itertools.islice(itertools.cycle(prompts), max(count, len(prompts))))
     if args.prompt_len:

@@ -8,8 +8,8 @@ import numpy as np
 from tidar_jax.decoding.settings import Plan
 from tidar_jax.model.config import DrafterConfig
 
-SOURCES = 3
-MASKS, COPIED, FORCED = range(SOURCES)
+SOURCES = 4
+MASKS, COPIED, FORCED, GUESSED = range(SOURCES)
 """Where a draft comes from."""
 UNSEEN = 0.7
 """How often the masks' drafts stand on users' prompts, as a share of how often in training."""

@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tidar_jax.decoding.state import NO_TOKEN
-from tidar_jax.engine.acceptance import FORCED
+from tidar_jax.engine import json_guesses
+from tidar_jax.engine.acceptance import FORCED, GUESSED
 from tidar_jax.engine.constraint import Constraint
 
 LEAST_CHANCE = 0.02
-NEARLY_FORCED = 0.9
-"""The chance of a token that spells forced text, where a longer one could too."""
+CONTEXT_TOKENS, RECENT_TOKENS = 4096, 24
 
 
 class Drafted(NamedTuple):
@@ -33,6 +33,8 @@ class Drafted(NamedTuple):
 
 class Node(NamedTuple):
     constraint: Constraint
+    written: bytes
+    """The end of the text, with this token."""
     token: int = NO_TOKEN
     parent: int = 0
     chance: float = 1
@@ -42,9 +44,16 @@ class Node(NamedTuple):
 
 
 class GrammarDrafts:
-    def __init__(self, constraint: Constraint, own: Drafted | None, size: int) -> None:
-        """`own` are the drafter's, if it has made any."""
-        self._size, self._nodes = size, [Node(constraint)]
+    def __init__(
+        self, constraint: Constraint, text: list[int], own: Drafted | None, size: int
+    ) -> None:
+        """`text` is the row's, and `own` are the drafter's drafts, if it has made any."""
+        self._tokenizer = spelling = constraint.vocabulary.tokens
+        self._context = spelling.decode_bytes(text[-CONTEXT_TOKENS:]) if size else b""
+        self._size, self._nodes = (
+            size,
+            [Node(constraint, spelling.decode_bytes(text[-RECENT_TOKENS:]))],
+        )
         self._own = Drafted(*(x.tolist() for x in own)) if own else Drafted([], [], [], [])
         tips: list[tuple[float, int, Node]] = []
         order = itertools.count()
@@ -92,10 +101,11 @@ class GrammarDrafts:
         else:
             before = own.chance[node.twin - 1] if node.twin else 1
             guesses = {t: (own.chance[at] / before, own.source[at]) for t, at in twins.items()}
-            if text := node.constraint.forced_text():
-                guesses = {t: (c * (1 - NEARLY_FORCED), s) for t, (c, s) in guesses.items()}
-                token = node.constraint.vocabulary.tokens.tokenize_bytes(text)[0]
-                guesses[token] = (NEARLY_FORCED, FORCED)
+            text = node.constraint.forced_text()
+            for more, chance in json_guesses.continuations(self._context, node.written, text):
+                token = self._tokenizer.tokenize_bytes(more)[0]
+                guesses[token] = max(guesses.get(token, (0, 0)), (chance, GUESSED))
         for token, (chance, source) in guesses.items():
             twin = twins[token] + 1 if token in twins else None
-            yield Node(node.constraint, token, index, node.chance * chance, source, twin)
+            written = node.written + self._tokenizer.decode_bytes([token])
+            yield Node(node.constraint, written, token, index, node.chance * chance, source, twin)

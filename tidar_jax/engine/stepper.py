@@ -70,7 +70,9 @@ class Stepper:
                 planner.costs.learn(1e3 * seconds, [], _sizes(calls))
             calls, began = [], began + seconds
         by_grammar = {
-            job: GrammarDrafts(job.constraint, own.get(job), job.policy.plan.draft_len - 1)
+            job: GrammarDrafts(
+                job.constraint, job.texts[0].tokens, own.get(job), job.policy.plan.draft_len - 1
+            )
             for job in (turn.job for turn in step.turns if turn.job.constraint)
         }
         own |= {job: drafts.drafted for job, drafts in by_grammar.items()}
