@@ -1,5 +1,6 @@
 """The README's commands and examples, in its order, at small size."""
 
+import io
 import json
 import os
 import re
@@ -28,6 +29,7 @@ SMALL = {
     "train --config tinystories/cpu": "--model.width 24 --model.layers 1 --data.seq_len 32 "
     "--stages.ar.steps 0 --stages.tidar.steps 31 --eval.prompts 0",
     "export": "",
+    "chat": "--max-new-tokens 8",
     "bench decode": "--model tiny --limit 1 --max-new-tokens 8",
     "serve": "--max-new-tokens 8",
 }
@@ -52,6 +54,7 @@ def shrunk(command):
 @pytest.mark.thorough
 def test_the_commands(tmp_path, monkeypatch, smoke_run):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
     shutil.copytree(smoke_run, "runs/smoke")
     shutil.copytree(ROOT / "tests/formats/v1/export", "tiny")
     (tmp_path / "tiny/chat_template.jinja").write_text(PLAIN_TEMPLATE)
@@ -90,3 +93,12 @@ def test_the_python_examples():
     for code in (code for language, code in BLOCKS if language == "python"):
         exec(code, names)
     assert names["fast"].steps < names["slow"].steps
+
+
+@pytest.mark.usefixtures("smollm2")
+@pytest.mark.slow
+def test_the_examples_of_applications():
+    names, page = {}, (ROOT / "docs/applications.md").read_text()
+    for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(code, names)
+    assert "Oslo" in names["call"]["function"]["arguments"]

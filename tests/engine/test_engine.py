@@ -295,3 +295,13 @@ def test_a_models_pool_serves_its_next_call_and_goes_with_it(endless):
     del model
     gc.collect()
     assert engine() is None
+
+
+@pytest.mark.bursts
+def test_a_preempted_request_that_is_left_alone_reads_all_its_text_again(joint_model):
+    model, engine = joint_model, Engine(joint_model, cache_tokens=256)
+    prompt, engine.watched = story_prompts(model, 2)[1] * 2, False
+    options = {"draft_len": 5, "max_new_tokens": 100, "reuse_cache": False, "ignore_eos": True}
+    _, young = (engine.add(prompt, **options) for _ in range(2))
+    done = drain(engine)
+    assert engine.scheduler.counts["preempted"] and done[young] == alone(model, prompt, **options)

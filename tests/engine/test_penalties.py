@@ -94,6 +94,17 @@ def test_min_tokens_and_ignore_eos(joint_model):
     assert " " in before and late.text == plain.text[: plain.text.index(" ", len(before))]
 
 
+def test_a_neighbour_s_penalties_do_not_touch_a_reply(joint_model):
+    [plain] = decode(joint_model, "One day", mode="ar", max_new_tokens=400)
+    story = joint_model.tokenizer.encode("One day") + plain.token_ids
+    engine, done = Engine(joint_model), {}
+    engine.add(PROMPT, mode="ar", min_tokens=30, max_new_tokens=30, presence_penalty=1)
+    job = engine.add(story[:-5], mode="ar")
+    while engine.busy:
+        done |= {job: chunk.completion for job, chunk in engine.step()}
+    assert done[job].token_ids == story[-5:] and done[job].finish_reason == "stop"
+
+
 CHOICES = {
     "temperature": [0, 0.8, 1.5],
     "top_k": [-1, 0, 8],

@@ -32,9 +32,9 @@ NAME = {"type": "object", "properties": {"name": {"type": "string"}}}
 each_form = pytest.mark.parametrize(("form", "special"), [*itertools.product(TEMPLATES, [1, 0])])
 
 
-def written(model, text, **options):
+def written(model, text, chat=CHAT, **options):
     """The completion if the model wrote this, or None if it may not. Tokens come one by one."""
-    request = make_request(model, CHAT, DecodeOptions(**options), 0)
+    request = make_request(model, chat, DecodeOptions(**options), 0)
     reply, chunks = Reply(model, request), []
     for token in model.tokenizer.encode(text + END):
         tokens, ending = (
@@ -110,6 +110,9 @@ def test_reasoning_is_apart_and_a_schema_binds_only_the_answer(joint_model, spec
     assert written(model, f"<think>{thought}No", json_schema=NAME) is None
     for off in ({"reasoning_effort": "none"}, {"chat_template_kwargs": {"enable_thinking": False}}):
         assert written(model, f"<think>{thought}{answer}", json_schema=NAME, **off) is None
+    begun = [*CHAT, {"role": "assistant", "content": "<think>\nWell" + ", well" * 30}]
+    done = written(model, thought + answer, begun, json_schema=NAME, continue_final_message=True)
+    assert (done.reasoning, done.text) == ("Hm, {a} </b>.", answer)
     unasked = written(model, f"<think>{thought}No")
     assert unasked.reasoning is None and "Hm" in unasked.text
 

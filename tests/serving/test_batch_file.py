@@ -170,11 +170,18 @@ def test_an_unclear_table_is_refused_whole(serve, tmp_path, capsys, content, cau
     assert not (tmp_path / "out.jsonl").exists()
 
 
-def test_a_row_with_too_many_cells_is_an_error_of_its_own(serve, tmp_path):
-    (tmp_path / "in.csv").write_text("prompt,regex\nOne,day,she\nOne,[0-9]{3}\n")
+def test_a_bad_row_of_a_table_is_an_error_of_its_own(serve, tmp_path):
+    rows = [
+        "prompt, regex, stop",
+        "a, b, c, d",
+        '"Hi," she said',
+        'a, "x,[0-9]yz", "[""z"",""y""]"',
+    ]
+    (tmp_path / "in.csv").write_text("\n".join(rows))
     assert serve("in.csv") == 1
-    bad, good = read_log(tmp_path / "out.jsonl")
-    assert "more cells" in bad["error"] and good["id"] == 3 and good["text"].isdecimal()
+    long, quoted, good = read_log(tmp_path / "out.jsonl")
+    assert "more cells" in long["error"] and "badly quoted" in quoted["error"]
+    assert good["id"] == 4 and good["text"][:-1] == "x,"
 
 
 @pytest.fixture

@@ -52,6 +52,15 @@ def test_tokens_in_logprobs_keep_their_space(model):
     assert writer.for_chat(scored)["content"][0]["bytes"] == list(b" a")
 
 
+def test_offsets_index_the_echoed_text(model):
+    tokens, writer = model.tokenizer.encode(TEXT), LogprobsWriter(model.tokenizer)
+    writer.echo(model.tokenizer.decode(tokens[:6]), [(token, None) for token in tokens[:6]])
+    listed = writer.for_completion([(token, None) for token in tokens[6:]])
+    placed = [*zip(listed["tokens"], listed["text_offset"], strict=True)]
+    assert placed[0] == ("<s>", 0) and len(placed) == len(tokens)
+    assert all(TEXT.startswith(text, at) for text, at in placed[2:] if text.isascii())
+
+
 def test_a_text_that_spells_the_start_token_gets_no_second(model):
     start = model.tokenizer.backend.token_to_id("<s>")
     counts = [model.tokenizer.encode(text).count(start) for text in ("a", "<s>a", "<s><s>a")]

@@ -90,7 +90,8 @@ def penalised(
 
     reply_len = history.length - history.prompt_len + (history.drafts >= 0).sum(-1)
     is_end = jnp.isin(jnp.arange(flat.shape[1]), jnp.array(end_tokens, jnp.int32))
-    return jnp.where(is_end & (reply_len < own.min_tokens)[:, None], BANNED, flat)[:, None]
+    flat = jnp.where(is_end & (reply_len < own.min_tokens)[:, None], BANNED, flat)
+    return jnp.where(own.used[:, None, None], flat[:, None], scores)
 
 
 def _counts(text: Array, history: History, vocab_size: int) -> tuple[Array, Array]:

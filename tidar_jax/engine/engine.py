@@ -188,7 +188,8 @@ class Engine:
 
     def _may_burst(self, step: Step) -> bool:
         """Only on the CPU kernels, since a burst leaves room for all of a plan's drafts."""
-        alone = len(self._open) == len(step.turns) == 1 and not (step.admitted or step.preempted)
+        only_decodes = not (step.admitted or step.preempted or step.chunks)
+        alone = len(self._open) == len(step.turns) == 1 and only_decodes
         wanted = alone and not (self.watched or self._constrained) and self.sizes.skips_padding
         return wanted and not step.turns[0].job.policy.plan.diffusion
 

@@ -19,7 +19,7 @@ from tidar_jax.engine.acceptance import FORCED, GUESSED
 from tidar_jax.engine.constraint import Constraint
 
 LEAST_CHANCE = 0.02
-CONTEXT_TOKENS, RECENT_TOKENS = 4096, 24
+CONTEXT_TOKENS, RECENT_TOKENS = 4096, 128
 
 
 class Drafted(NamedTuple):
@@ -101,6 +101,7 @@ class GrammarDrafts:
         else:
             before = own.chance[node.twin - 1] if node.twin else 1
             guesses = {t: (own.chance[at] / before, own.source[at]) for t, at in twins.items()}
+            self._doubt_full_stops(node, guesses)
             text = node.constraint.forced_text()
             for more, chance in json_guesses.continuations(self._context, node.written, text):
                 token = self._tokenizer.tokenize_bytes(more)[0]
@@ -109,3 +110,12 @@ class GrammarDrafts:
             twin = twins[token] + 1 if token in twins else None
             written = node.written + self._tokenizer.decode_bytes([token])
             yield Node(node.constraint, written, token, index, node.chance * chance, source, twin)
+
+    def _doubt_full_stops(self, node: Node, guesses: dict[int, tuple[float, int]]) -> None:
+        """A quotation in a JSON string mostly ends with its sentence, though its source goes on."""
+        [*_, stop] = self._tokenizer.tokenize_bytes(b".")
+        if stop in guesses and json_guesses.in_a_string(node.written):
+            (chance, source), share = guesses[stop], json_guesses.SENTENCE_ENDS_VALUE
+            endings = (self._tokenizer.tokenize_bytes(t)[0] for t in json_guesses.AFTER_A_SENTENCE)
+            if (ending := next(filter(node.constraint.after, endings), stop)) != stop:
+                guesses |= {stop: (chance * (1 - share), source), ending: (chance * share, GUESSED)}

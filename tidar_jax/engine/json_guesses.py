@@ -12,8 +12,14 @@ LOOKAHEAD, SHORT_VALUE = 32, 32
 OPEN_VALUE = re.compile(rb'(?:[:,] |\[)"([^"]+)\Z')
 IN_A_LIST = (b'"', b'{"', b"],")
 AFTER_A_VALUE = (b'",', b'"},', b'"],')
+AFTER_A_SENTENCE = (b'.",', b'."')
+SENTENCE_ENDS_VALUE = 0.7
 NEARLY_FORCED, EACH_WAY, QUOTE_GOES_ON, VALUE_ENDS = 0.9, 0.45, (0.5, 0.8), 0.25
 """Rough chances, which a row's record corrects. A quotation has one for its first two letters."""
+
+
+def in_a_string(written: bytes) -> bool:
+    return bool(OPEN_VALUE.search(written))
 
 
 def continuations(context: bytes, written: bytes, forced: bytes) -> Iterator[tuple[bytes, float]]:

@@ -70,7 +70,7 @@ class Planner:
                 turn.drafting = chosen or (turn.job, True) in crowd[0]
                 if not turn.drafting:
                     self.records[turn.job].acceptance.fade()
-        return self._calls([turn for turn in step.turns if turn.has_drafts])
+        return self._calls([t for t in step.turns if t.has_drafts and not _is_forced(t.job)])
 
     def choose_drafts(self, step: Step, chances: Mapping[Job, np.ndarray]) -> None:
         """Sets the turns' `count`. A row that is not in `chances` has its usual ones."""
@@ -189,6 +189,11 @@ class Planner:
             for plan, own in rows.items()
             for call in self.sizes.draft_calls(own)
         ]
+
+
+def _is_forced(job: Job) -> bool:
+    """Then its grammar has the drafts, and a drafter would not know of them."""
+    return bool(job.constraint and job.constraint.forced_tokens())
 
 
 def _is_probe(number: int) -> bool:

@@ -20,7 +20,7 @@ from tidar_jax.model.cache import Pool
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.text.chat import Messages
 from tidar_jax.text.conversation import native_call_form
-from tidar_jax.text.reply_parser import ReplyForm, thinking_after
+from tidar_jax.text.reply_parser import ReplyForm, last_thinking_marker, thinking_after
 from tidar_jax.text.tokenizer import Tokenizer
 from tidar_jax.text.tools import HERMES
 
@@ -122,9 +122,11 @@ def make_request(model: Model, prompt: Any, options: DecodeOptions, seed: int) -
     end, form = tokens[-PROMPT_END:].tolist(), None
     in_text = not _is_list_of(Mapping, prompt) or options.continue_final_message
     # A grammar reads a token's space as part of the reply, wherever that stands.
-    continues = options.constrained or (in_text and bool(tokenizer.decode_continuation(end)))
+    continues = bool(options.answer_option or (in_text and tokenizer.decode_continuation(end)))
     if options.constrained or options.separate_reasoning or options.reasoning_effort:
         prompt_end = tokenizer.decode(end, special_tokens=True)
+        if options.continue_final_message and _is_list_of(Mapping, prompt):
+            prompt_end = last_thinking_marker(str(prompt[-1].get("content"))) or prompt_end
         form = _reply_form(tokenizer.chat_template or "", prompt_end, options)
     constraint = grammar.compiled(model, options, form) if form and options.constrained else None
     return replace(request, continues=continues, form=form, constraint=constraint)

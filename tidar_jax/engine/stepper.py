@@ -95,7 +95,7 @@ class Stepper:
         _pass_on_prompt_logprobs(launched)
         emitted, line = _as_lists(launched.emitted), 0
         drafts = _by_job(launched.step, launched.drafted)
-        drafts |= {job: own.drafted for job, own in launched.by_grammar.items() if job in drafts}
+        drafts |= {job: own.drafted for job, own in launched.by_grammar.items()}
         for turn in launched.step.turns:
             if turn.job in self.scheduler.running:  # unless it has ended, or been aborted
                 yield self._record(turn, emitted, line, drafts.get(turn.job))
@@ -133,7 +133,7 @@ class Stepper:
         job, tokens = turn.job, emitted.tokens[line][: emitted.count[line]]
         self.scheduler.record(turn, tokens, emitted.length[line : line + len(job.texts)])
         stood, onward = _branch(emitted.parents[line][: turn.count - 1], emitted.last[line])
-        if draft and job.policy.flexible:
+        if draft and turn.drafting and job.policy.flexible:
             self.planner.records[job].acceptance.learn(
                 draft.chance, draft.source, turn.count - 1, stood
             )

@@ -17,6 +17,7 @@ PROMPT_KEYS = ("prompt", "messages")
 DELIMITERS = {".csv": ",;\t", ".tsv": "\t"}
 """Where the comma is the decimal mark, a spreadsheet saves CSV with semicolons."""
 LONGEST_CELL = 1 << 26
+QUOTING = "a cell that holds a quotation mark goes between two, with its own doubled"
 BOM = "\ufeff"  # files that were joined have one in the middle
 NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 """What UTF-16 and bad bytes leave in a line that is read as UTF-8."""
@@ -53,17 +54,20 @@ def _table(path: Path, file: TextIO) -> Iterator[tuple[int, Fields]]:
             return
     delimiter, header = _header(path, first)
     csv.field_size_limit(LONGEST_CELL)
-    reader, start = csv.reader(lines, delimiter=delimiter, strict=True), number + 1
-    try:
-        for cells in reader:
+    spaced = f"{delimiter} " in first  # as a table that was typed may be
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    while True:
+        start = number + reader.line_num + 1
+        try:
+            if (cells := next(reader, None)) is None:
+                return
             if any(cell.strip() for cell in cells):
                 yield start, _cells(header, cells, f"line {start}")
-            start = number + reader.line_num + 1
-    except csv.Error as error:
-        raise UsageError(
-            f"{path} line {start} is badly quoted ({error}); a cell that holds a quotation mark "
-            "goes between two, with its own doubled"
-        ) from None
+        except csv.Error as error:
+            problem = f"line {start} is badly quoted ({error}); {QUOTING}"
+            if number + reader.line_num > start:  # it has swallowed other rows
+                raise UsageError(f"{path} {problem}") from None
+            yield start, UsageError(problem)
 
 
 def _header(path: Path, line: str) -> tuple[str, list[str]]:

@@ -112,11 +112,12 @@ class RowParser:
 
     def _request(self, row: Json, defaults: Json) -> Request:
         row.pop("id", None)
-        if self.from_table and "messages" in row:
-            try:
-                row["messages"] = json.loads(row["messages"])
-            except (ValueError, RecursionError) as error:
-                raise UsageError(f"messages is not valid JSON: {error}") from None
+        for key in ("messages", "stop") if self.from_table else ():
+            if key in row and (key == "messages" or row[key].startswith('["')):
+                try:
+                    row[key] = json.loads(row[key])
+                except (ValueError, RecursionError) as error:
+                    raise UsageError(f"{key} is not valid JSON: {error}") from None
         if len(prompts := [row.pop(key) for key in PROMPT_KEYS if key in row]) != 1:
             raise UsageError("a row needs either 'prompt' or 'messages'")
         options = over_defaults(defaults, row)

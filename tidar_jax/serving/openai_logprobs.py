@@ -1,18 +1,27 @@
 """Log-probabilities in the three shapes that clients read. A token keeps its leading space."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from tidar_jax.engine.reply import TokenLogprob
-from tidar_jax.text.detokenizer import INCOMPLETE
+from tidar_jax.text.detokenizer import INCOMPLETE, Detokenizer
 from tidar_jax.text.tokenizer import Tokenizer
 
 
 class LogprobsWriter:
     """For one choice, whole or in parts."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._offset = tokenizer, 0
+    def __init__(self, tokenizer: Tokenizer, continues: bool = True) -> None:
+        self._tokenizer, self._continues, self._offset = tokenizer, continues, 0
+        self._unwritten: list[tuple[int, TokenLogprob | None, int]] = []
+        """Each with its offset in the choice's text."""
+
+    def echo(self, text: str, scored: Sequence[tuple[int, TokenLogprob | None]]) -> None:
+        """Puts the prompt first. Special tokens take room only where its text spells them."""
+        spelled = {name for token, _ in scored if (name := self._text(token)) in text}
+        self._place(scored, Detokenizer(self._tokenizer, [], markers=spelled))
+        self._offset = len(text)
 
     def for_chat(self, scored: Sequence[tuple[int, TokenLogprob]]) -> dict[str, Any]:
         content = [
@@ -22,15 +31,14 @@ class LogprobsWriter:
         return {"content": content, "refusal": None}
 
     def for_completion(self, scored: Sequence[tuple[int, TokenLogprob | None]]) -> dict[str, Any]:
-        tokens, offsets = [self._text(token) for token, _ in scored], []
-        for text in tokens:
-            offsets.append(self._offset)
-            self._offset += len(text)
+        if scored:
+            self._place(scored, self._detokenizer)
+        placed, self._unwritten = self._unwritten, []
         return {
-            "tokens": tokens,
-            "token_logprobs": [own and own.logprob for _, own in scored],
-            "top_logprobs": [own and self._by_text(token, own) for token, own in scored],
-            "text_offset": offsets,
+            "tokens": [self._text(token) for token, _, _ in placed],
+            "token_logprobs": [own and own.logprob for _, own, _ in placed],
+            "top_logprobs": [own and self._by_text(token, own) for token, own, _ in placed],
+            "text_offset": [offset for _, _, offset in placed],
         }
 
     def for_prompt(self, prompt: list[int], scored: Sequence[TokenLogprob | None]) -> list[Any]:
@@ -44,6 +52,18 @@ class LogprobsWriter:
             }
 
         return [own and by_id(token, own) for token, own in zip(prompt, scored, strict=True)]
+
+    @functools.cached_property
+    def _detokenizer(self) -> Detokenizer:
+        return Detokenizer(self._tokenizer, [], continues=self._continues)
+
+    def _place(
+        self, scored: Sequence[tuple[int, TokenLogprob | None]], detokenizer: Detokenizer
+    ) -> None:
+        for token, own in scored:
+            self._unwritten.append((token, own, self._offset))
+            detokenizer.feed([token])
+            self._offset += len(detokenizer.take())
 
     def _by_text(self, token: int, own: TokenLogprob) -> dict[str, float]:
         """Parts of characters all read alike, and the likeliest of them stands."""

@@ -47,7 +47,11 @@ class Answer:
         if not self.call.envelope.stream or not (any(news) or chunk.prompt_logprobs):
             return []
         usage = {"usage": None} if self.call.envelope.stream_options.include_usage else {}
-        return [self._with([self._choice(index, chunk, chunk.completion)]) | usage]
+        # OpenAI's client needs a chat's choices to begin in order.
+        earlier = [at for at in range(index * self.call.chat) if at not in self._writers]
+        choices = [self._choice(at, Chunk("", [], None, [], None), None) for at in earlier]
+        choices.append(self._choice(index, chunk, chunk.completion))
+        return [self._with([choice]) | usage for choice in choices]
 
     def last_events(self) -> Iterable[Event]:
         if self.call.envelope.stream_options.include_usage:
@@ -82,7 +86,9 @@ class Answer:
 
     def _choice(self, index: int, part: Chunk | Completion, done: Completion | None) -> Json:
         first, prompt = index not in self._writers, self.requests[index].prompt.tolist()
-        writer = self._writers.setdefault(index, LogprobsWriter(self.tokenizer))
+        if first:
+            self._writers[index] = LogprobsWriter(self.tokenizer, self.requests[index].continues)
+        writer = self._writers[index]
         scored = list(zip(part.token_ids, part.logprobs or [], strict=False))
         extras: Json = {"reasoning_content": part.reasoning, "reasoning": part.reasoning}
         extras = {
@@ -96,11 +102,11 @@ class Answer:
             logprobs = writer.for_chat(listed)
         else:
             echoes = first and self.call.envelope.echo
-            body = {"text": (self._prompt_text(index) if echoes else "") + part.text} | extras
-            before = list(zip(prompt, part.prompt_logprobs or [], strict=False)) if echoes else []
-            logprobs = writer.for_completion(
-                [*before, *scored] if part.logprobs is not None else []
-            )
+            echo = self._prompt_text(index) if echoes else ""
+            body = {"text": echo + part.text} | extras
+            if echoes and part.logprobs is not None:
+                writer.echo(echo, list(zip(prompt, part.prompt_logprobs or [], strict=False)))
+            logprobs = writer.for_completion(scored)
         if part.prompt_logprobs and "prompt_logprobs" in self.call.body:
             body["prompt_logprobs"] = writer.for_prompt(prompt, part.prompt_logprobs)
         return {

@@ -77,9 +77,9 @@ def of_reply(
         elif calls.marker:
             rules += ["reply: SAID | said calls", *text_until(calls.marker, "said")]
         else:
-            starts = rf"/\n*/ ({' | '.join(heads)})"
+            starts = rf"/[ \n]*/ ({' | '.join(heads)})"
             rules += ["reply: SAID | calls", f"SAID: {ANY_TEXT} & ~({starts} {ANY_TEXT})"]
-            rules += [rf"HEAD{at}: /\n{{0,2}}/ {head}" for at, head in enumerate(heads)]
+            rules += [rf"HEAD{at}: /[ \n]{{0,2}}/ {head}" for at, head in enumerate(heads)]
             heads = [f"HEAD{at}" for at in range(len(heads))]
         if answer and not calls.marker:  # the lexer never goes back, so both must be split alike
             pieces = (JSON_LEXEME.findall(calls.head_of(name)) for name in form.tool_names)

@@ -44,6 +44,11 @@ def thinking_after(template: str, prompt_end: str, asked: bool) -> Thinking | No
     return Thinking(*pair, end.endswith(pair[0])) if pair and not end.endswith(pair[1]) else None
 
 
+def last_thinking_marker(text: str) -> str | None:
+    found = [marker for pair in THINKING_MARKERS for marker in pair if marker in text]
+    return max(found, key=text.rfind, default=None)
+
+
 @dataclass
 class Parts:
     text: str = ""
@@ -94,7 +99,7 @@ class ReplyParser:
         if not (calls := self.form.calls) or self.form.calls_follow_text:
             return self._answer
         starts = [calls.marker] if calls.marker else list(map(calls.head_of, self.form.tool_names))
-        if (text := self._held.lstrip("\n")).startswith(tuple(starts)):
+        if (text := self._held.lstrip(" \n")).startswith(tuple(starts)):
             return self._between_calls
         return None if self._may_become(text, starts) else self._answer
 
