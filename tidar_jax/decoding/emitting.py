@@ -40,7 +40,8 @@ def emit(
     index, limit = jnp.arange(tokens.shape[1]), rows.settings.max_new_tokens
     is_end = jnp.isin(tokens, jnp.array(params.config.end_tokens, jnp.int32))
     is_end &= ~rows.settings.ignore_eos[:, None]
-    after_end = jnp.cumsum(is_end, axis=1) > is_end
+    # Not by a cumulative sum, on which XLA (jax 0.10.2) aborts for a model with no end tokens.
+    after_end = index > jnp.where(is_end, index, len(index)).min(1, keepdims=True)
     kept = index < jnp.minimum(count, limit - rows.reply_len)[:, None]
     kept &= rows.active[:, None] & ~after_end
 
