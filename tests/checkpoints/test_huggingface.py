@@ -33,13 +33,14 @@ def edited(tmp_path, name, tensors=None, **settings):
     return folder
 
 
-@pytest.mark.parametrize("kernels", ["auto", "off"])
+@pytest.mark.parametrize("kernels", ["auto", pytest.param("off", marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3"])
 def test_tiny_models_equal_transformers(monkeypatch, name, kernels):
     monkeypatch.setenv("TIDAR_KERNELS", kernels)
     assert_equals_transformers(tidar_jax.load(REFERENCES / name, dtype="float32"), name)
 
 
+@pytest.mark.thorough
 def test_smollm2_equals_transformers(smollm2):
     model = tidar_jax.load(smollm2, dtype="float32")
     chat = [{"role": "user", "content": "Why is the sky blue? Answer for a naïve child."}]

@@ -98,6 +98,7 @@ def test_train(bench, joint_run):
     assert all(row["tokens/s"] > 0 and row["MFU"] > 0 for row in rows)
 
 
+@pytest.mark.slow
 def test_refill(bench, joint_run, monkeypatch):
     """On a clock that counts steps, a speed is the mean number of busy rows."""
     steps, real = [], Engine.step
@@ -131,6 +132,7 @@ def test_llama_cpp_writes_our_tokens_with_and_without_drafts(bench, tmp_path):
     assert [row["identical"] for row in together] == ["2/2"] * 3
 
 
+@pytest.mark.slow
 def test_diffusion(bench, smoke_run):
     flags = "--bounds 0 1000 --max-new-tokens 8 --prompt-len 2"
     ar, careful, hasty = bench(f"diffusion --model {smoke_run} PROMPTS {flags}")["results"]

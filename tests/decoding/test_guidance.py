@@ -8,7 +8,10 @@ from tidar_jax import Settings, decode, decode_tokens
 
 
 @pytest.mark.filterwarnings("ignore:this model is not trained to draft")
-@pytest.mark.parametrize(("name", "mode"), [("llama", "ar"), ("llama", "tidar"), ("qwen3", "ar")])
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [("llama", "ar"), ("llama", "tidar"), pytest.param("qwen3", "ar", marks=pytest.mark.slow)],
+)
 def test_guided_tokens_equal_those_of_transformers(name, mode):
     model = tidar_jax.load(REFERENCES / name, dtype="float32")
     recorded = {k: v.tolist() for k, v in load_file(REFERENCES / f"{name}.safetensors").items()}

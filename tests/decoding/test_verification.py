@@ -66,11 +66,12 @@ def fit(params, filters, *, rejection, scale=None, rows=ROWS, **plan):
     ("filters", "scale"),
     [
         (FILTERS[0], None),
-        pytest.param(FILTERS[1], 1.5, marks=pytest.mark.thorough),
+        pytest.param(FILTERS[1], 1.5, marks=pytest.mark.slow),
         pytest.param(FILTERS[0], 1.5, marks=pytest.mark.slow),
         pytest.param(FILTERS[1], None, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.thorough
 def test_three_tokens_follow_the_exact_joint_distribution(params, filters, rejection, scale):
     assert fit(params, filters, rejection=rejection, scale=scale) > 1e-3
 
@@ -82,6 +83,7 @@ def test_that_test_fails_if_the_residual_is_p(params, monkeypatch):
         assert fit(params, filters, rejection=True, rows=ROWS + 1) < 1e-6
 
 
+@pytest.mark.slow
 def test_rejection_keeps_the_distribution_where_the_drafts_are_copies_alone():
     params = random_params(COPYING_ALONE, dataclasses.replace(TINY, vocab_size=VOCABULARY))
     assert fit(params, FILTERS[0], rejection=True, draft_len=3) > 1e-3

@@ -73,6 +73,7 @@ def test_an_untrained_model_copies_by_default_and_says_once_how_to_teach_it(monk
         decode(model, "text")
 
 
+@pytest.mark.thorough
 def test_bfloat16_stays_close_to_float32(drafter_run, drafter_model):
     narrow = tidar_jax.load(drafter_run, dtype="bfloat16")
     assert narrow.params.weights["backbone"]["embedding"].dtype == "bfloat16"
@@ -91,7 +92,7 @@ def test_bfloat16_stays_close_to_float32(drafter_run, drafter_model):
         ("max_new_tokens", 2.5),
         ("temperature", -1),
         ("temperature", float("nan")),
-        ("top_k", -1),
+        ("top_k", -2),
         ("top_p", 0),
         ("seed", [1, 2]),
         ("stop", [""]),

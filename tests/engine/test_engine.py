@@ -61,6 +61,7 @@ def test_every_mode_beside_every_other_gives_what_it_gives_alone(endless):
 
 
 @pytest.mark.parametrize("looks_ahead", [False, True])
+@pytest.mark.thorough
 def test_a_pool_of_a_quarter_of_the_load_gives_the_same_text(endless, looks_ahead):
     prompts, engine = story_prompts(endless, 10), Engine(endless, cache_tokens=256)
     engine.looks_ahead, options = looks_ahead, {"temperature": 1.5, "max_new_tokens": 90, "seed": 0}
@@ -298,6 +299,7 @@ def test_a_models_pool_serves_its_next_call_and_goes_with_it(endless):
 
 
 @pytest.mark.bursts
+@pytest.mark.thorough
 def test_a_preempted_request_that_is_left_alone_reads_all_its_text_again(joint_model):
     model, engine = joint_model, Engine(joint_model, cache_tokens=256)
     prompt, engine.watched = story_prompts(model, 2)[1] * 2, False

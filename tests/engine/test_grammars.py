@@ -106,6 +106,7 @@ def test_a_pydantic_class_gives_json_with_no_other_keys_or_blanks(drafter_model)
     assert text.startswith('{"pets": [')
 
 
+@pytest.mark.thorough
 def test_it_holds_through_preemption_and_beside_steps_that_go_ahead(drafter_model):
     engine, prompts = Engine(drafter_model, cache_tokens=256), story_prompts(drafter_model, 8)
     engine.looks_ahead = True

@@ -53,6 +53,7 @@ def test_bands_leave_out_most_of_the_papers_layout():
     assert sum(len(band) * sum(map(len, seen)) for band, seen in bands) < 0.38 * 4096**2
 
 
+@pytest.mark.slow
 def test_splash_equals_plain_attention(monkeypatch):
     monkeypatch.setattr(spans, "SPLASH_TILE", 128)  # so that some are skipped
     interpreted = functools.partial(

@@ -132,9 +132,9 @@ def test_the_states_come_from_the_pass_that_wrote_the_answers(
     config = drafter_config.model_copy(update={"answers": AnswersSection(**answers)})
     prefilled, verify = [], Runner.verify
 
-    def counted(runner, step):
+    def counted(runner, step, drafts):
         prefilled.extend(chunk.size for chunk in step.chunks)
-        return verify(runner, step)
+        return verify(runner, step, drafts)
 
     monkeypatch.setattr(Runner, "verify", counted)
     train(config, tmp_path, prepare_only=True)

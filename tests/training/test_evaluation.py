@@ -13,6 +13,7 @@ from tidar_jax.training.config_file import read_config
 from tidar_jax.training.train import train
 
 
+@pytest.mark.thorough
 def test_eval_equals_each_document_alone_and_the_engines_decoding(
     joint_run, joint_model, tmp_path, capsys
 ):
@@ -63,6 +64,7 @@ def test_training_evaluates_on_documents_that_it_never_sees(tmp_path, monkeypatc
     train(read_config("smoke", overrides), tmp_path / "run")
 
 
+@pytest.mark.thorough
 def test_too_few_documents_to_hold_one_out_all_go_to_training(tmp_path, capsys):
     arguments = ["--run-dir", str(tmp_path), "--data.held_out", "4", "--stages.tidar.steps", "0"]
     assert main(["train", "--config", "smoke", *arguments]) == 0

@@ -146,6 +146,7 @@ def test_a_step_that_is_not_finite_is_skipped_and_a_run_of_them_ends_the_job(tmp
     assert saved_steps(tmp_path) == [11]  # a save waits for a step that works
 
 
+@pytest.mark.thorough
 def test_weights_that_are_not_finite_are_never_saved_and_the_rate_can_be_corrected(tmp_path):
     one_stage = {"stages.tidar.steps": 0}
     overflowing = {"stages.ar": {"learning_rate": 1e39, "warmup_steps": 0}, "checkpoint_every": 1}

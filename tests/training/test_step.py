@@ -51,6 +51,7 @@ def stepper(loss_chunk=10**6, microbatches=1, remat=False):
     )
 
 
+@pytest.mark.thorough
 def test_chunks_microbatches_and_remat_give_the_plain_gradients():
     plain_program, plain = stepper()
     program, frugal = stepper(loss_chunk=12, microbatches=2, remat=True)
