@@ -132,6 +132,8 @@ def test_a_grammar_that_turns_slow_ends_its_own_reply_alone(drafter_model, monke
         done |= {job: chunk.completion for job, chunk in engine.step()}
     assert (done[slow].finish_reason, done[slow].token_ids) == ("length", [])
     assert len(done[other].token_ids) == 9
+    with pytest.raises(ValueError, match="first mask is past the limit"):
+        engine.add("One", regex=".*")
 
 
 def nested(depth):
@@ -172,6 +174,12 @@ def test_what_cannot_be_enforced_is_refused_before_it_takes_a_row(drafter_model,
     with pytest.raises(ValueError, match=cause):
         engine.add("One day", **options)
     assert not engine.busy
+
+
+def test_an_object_may_have_as_many_properties_as_the_limit_holds(drafter_model):
+    schema = {"type": "object", "properties": {f"k{at}": {"const": 1} for at in range(2500)}}
+    [reply] = decode(drafter_model, "One", json_schema=schema, max_new_tokens=9, **TREE)
+    assert reply.finish_reason == "stop" or len(reply.token_ids) == 9
 
 
 def test_a_long_chain_of_rules_does_not_overflow_the_stack(drafter_model):

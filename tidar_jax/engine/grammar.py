@@ -12,7 +12,7 @@ import llguidance
 import tokenizers
 from llguidance import LLMatcher, LLTokenizer
 
-from tidar_jax.engine.constraint import Constraint, Vocabulary
+from tidar_jax.engine.constraint import SLOWEST_MASK, Constraint, Vocabulary
 from tidar_jax.engine.model import Model
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.errors import UsageError, first_line
@@ -23,6 +23,8 @@ from tidar_jax.text.reply_parser import ReplyForm
 log = logging.getLogger(__name__)
 STACK_BYTES = 256 << 20
 """llguidance follows references by recursion, and a chain of 2,500 overflows a usual stack."""
+PARSER_LIMITS: dict[str, Any] = {"max_items_in_row": 20_000, "step_max_items": 1_000_000}
+"""Its own would end a reply at an object of 2,000 optional properties, which ours let in."""
 STAND_IN_END = "<|tidar-jax has no end token|>"
 _STARTING_A_THREAD = threading.Lock()
 
@@ -97,10 +99,12 @@ def _answer(options: DecodeOptions) -> Part | None:
 
 
 def _matcher(vocabulary: Vocabulary, parts: list[Part]) -> LLMatcher:
-    limits = llguidance.LLParserLimits(verbose_errors=False)
+    limits = llguidance.LLParserLimits(**PARSER_LIMITS, verbose_errors=False)
     text = json.dumps({"grammars": parts})
     matcher = LLMatcher(vocabulary.tokens, text, log_level=0, limits=limits)
-    matcher.compute_bitmask()  # which finds a grammar that no text fits
+    (first := Constraint(matcher, vocabulary)).mask()  # which finds a grammar that no text fits
+    if first.failed and not matcher.is_error():
+        raise UsageError(f"the grammar's first mask is past the limit of {SLOWEST_MASK:g} s")
     return matcher
 
 
