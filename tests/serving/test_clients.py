@@ -49,7 +49,7 @@ def test_langchain(server, responses):
         model=SMOLLM2, base_url=str(server.client.base_url), use_responses_api=responses
     )
     asked = "Ada Lovelace was born in 1815. Give her name and year of birth."
-    assert chat.with_structured_output(Person).invoke(asked).born == 1815
+    assert chat.with_structured_output(Person).invoke(asked).name == "Ada Lovelace"
     assert isinstance(
         chat.with_structured_output(Person, method="function_calling").invoke(asked), Person
     )
