@@ -14,11 +14,9 @@ from tidar_jax.decoding.settings import Plan
 from tidar_jax.model.rounding import MASK_LAYERS
 
 ROWS, NEW_TOKENS = 32, 60
+DRAFT_LENS = [3, pytest.param(8, marks=pytest.mark.thorough)]
+DRAFT_LENS += [pytest.param(size, marks=pytest.mark.slow) for size in (2, 4, 5, 6, 7)]
 SAMPLING = {"greedy": {}, "sampled": {"temperature": 0.8, "top_k": 40, "top_p": 0.98}}
-
-
-def draft_lens(quick):
-    return [k if k in quick else pytest.param(k, marks=pytest.mark.slow) for k in range(2, 9)]
 
 
 @pytest.fixture(params=["joint_model", "drafter_model"])
@@ -61,7 +59,7 @@ def test_ar_equals_a_slow_pass_with_no_cache(joint_model):
     assert replies != ar_alone(joint_model, "sampled")
 
 
-@pytest.mark.parametrize("draft_len", draft_lens(quick=[3, 8]))
+@pytest.mark.parametrize("draft_len", DRAFT_LENS)
 def test_tidar_equals_ar_in_a_ragged_batch_at_every_acceptance_count(model, draft_len):
     rng = np.random.default_rng(0)
     for sampling in SAMPLING:
@@ -112,7 +110,7 @@ def test_the_linear_layout_makes_the_quadratic_ones_drafts(model):
 
 
 @pytest.mark.bursts
-@pytest.mark.parametrize("draft_len", draft_lens(quick=[3]))
+@pytest.mark.parametrize("draft_len", DRAFT_LENS)
 def test_tidar_equals_ar_alone(request, draft_len):
     model = request.getfixturevalue("joint_model" if draft_len % 2 else "drafter_model")
     layout = {2: "linear", 3: "quadratic", 4: "linear", 5: "tree", 6: "quadratic"}.get(

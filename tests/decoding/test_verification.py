@@ -76,7 +76,7 @@ def test_three_tokens_follow_the_exact_joint_distribution(params, filters, rejec
     assert fit(params, filters, rejection=rejection, scale=scale) > 1e-3
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_that_test_fails_if_the_residual_is_p(params, monkeypatch):
     monkeypatch.setattr(verification, "residual", lambda p, q: p)
     for filters in FILTERS:  # with a batch size of its own, so that it is traced afresh

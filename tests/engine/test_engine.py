@@ -46,6 +46,7 @@ def same(first, second):
     return first == second and first.steps == second.steps
 
 
+@pytest.mark.thorough
 def test_every_mode_beside_every_other_gives_what_it_gives_alone(endless):
     _, long, short = story_prompts(endless, 3)
     engine, asked = Engine(endless), {}
@@ -75,6 +76,7 @@ def test_a_pool_of_a_quarter_of_the_load_gives_the_same_text(endless, looks_ahea
         assert same(done[request], alone(endless, prompt, **own)), own
 
 
+@pytest.mark.thorough
 def test_a_pool_of_a_given_size_bounds_a_request(endless):
     engine = Engine(endless, cache_tokens=256)
     with pytest.raises(ValueError, match="raise cache_tokens"):

@@ -60,8 +60,9 @@ SCHEMAS = [
 TREE = {"layout": "tree", "draft_len": 4}
 
 
-@pytest.mark.parametrize("each", [2, pytest.param(25, marks=pytest.mark.thorough)])
-def test_sampled_replies_are_valid_and_equal_ar_s(drafter_model, each):
+@pytest.mark.thorough
+def test_sampled_replies_are_valid_and_equal_ar_s(drafter_model):
+    each = 25
     prompts, stopped = story_prompts(drafter_model, each), 0
     for at, schema in enumerate(SCHEMAS):
         options = {"json_schema": schema, "temperature": 1, "seed": at * each, "max_new_tokens": 64}

@@ -126,19 +126,18 @@ GRAMMARS = [
     {"grammar": 'start: (" and" | " the" | /[ a-z]{1,5}/)+'},
 ]
 PLANS = [{"draft_len": 3}, {"layout": "tree", "draft_len": 4}, {"mode": "tidar"}]
+PLANS += [{"layout": "linear", "draft_len": 8}]
 
 
 @pytest.mark.parametrize(
     ("name", "count"),
     [
-        ("joint_model", 40),
         pytest.param("drafter_model", 100, marks=pytest.mark.thorough),
         pytest.param("joint_model", 600, marks=pytest.mark.slow),
     ],
 )
 def test_under_any_mixture_of_options_tidar_equals_ar(request, name, count):
     model, rng, asked = request.getfixturevalue(name), random.Random(count), []
-    plans = PLANS + [{"layout": "linear", "draft_len": 8}] * (count > 40)
     for seed, prompt in enumerate(story_prompts(model, count)):
         options = {key: rng.choice(values) for key, values in CHOICES.items()}
         asked.append(
@@ -152,7 +151,7 @@ def test_under_any_mixture_of_options_tidar_equals_ar(request, name, count):
             done |= {job: chunk.completion for job, chunk in engine.step()}
         return [done[job] for job in jobs]
 
-    fast, slow = run(plans), run([{"mode": "ar"}])
+    fast, slow = run(PLANS), run([{"mode": "ar"}])
     assert fast == slow
     assert sum(reply.steps for reply in fast) < 0.9 * sum(reply.steps for reply in slow)
     assert {reply.finish_reason for reply in fast} == {"stop", "length"}

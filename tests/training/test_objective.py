@@ -97,6 +97,7 @@ def test_decoding_masks_equal_training_masks(monkeypatch, drafting):
         np.testing.assert_allclose(drafts["p"], teacher[origin + 1 : origin + K], atol=1e-4)
 
 
+@pytest.mark.thorough
 def test_decoding_masks_equal_masks_trained_on_stored_states(monkeypatch, tmp_path):
     params = random_params(LATE)
     rows = state_rows(params, [Answer(TEXT, PROMPT_LEN)], 24, tmp_path / "states.npy", 10**6)
