@@ -122,6 +122,7 @@ def test_a_missing_folder_is_refused():
         tidar_jax.load("/no/such/folder")
 
 
+@pytest.mark.thorough
 def test_the_shipped_drafter_is_small_and_drafts_well(smollm2):
     sizes = {path.name: path.stat().st_size for path in SHIPPED_FOLDER.glob("*.safetensors")}
     assert sorted(sizes) == sorted(SHIPPED.values()) and max(sizes.values()) <= 15_000_000

@@ -110,6 +110,7 @@ def test_refill(bench, joint_run, monkeypatch):
     assert 1.05 < refilling["speed-up"] < 2
 
 
+@pytest.mark.slow
 def test_quantize(bench, joint_run, smoke_run):
     rows = bench(f"quantize --model {joint_run} PROMPTS --against {smoke_run}")["results"]
     original, int8, int4, another = (row["KL"] for row in rows)

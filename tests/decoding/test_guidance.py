@@ -24,6 +24,7 @@ def test_guided_tokens_equal_those_of_transformers(name, mode):
 
 @pytest.mark.parametrize("fixture", ["joint_model", "drafter_model"])
 @pytest.mark.parametrize("temperature", [pytest.param(0, marks=pytest.mark.slow), 0.8])
+@pytest.mark.thorough
 def test_guided_tidar_is_exact_and_still_drafts_well(request, fixture, temperature):
     model = request.getfixturevalue(fixture)
     prompts = story_prompts(model, 16)

@@ -112,6 +112,7 @@ def test_requests_that_share_a_system_prompt_compute_it_once(endless):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("ending", ["limit", "stop string", "aborted"])
+@pytest.mark.thorough
 def test_going_on_from_the_middle_of_a_block_equals_a_fresh_prefill(endless, mode, ending):
     """The first turn ends about where a page does, so that page has held drafts."""
     prompt, options = (

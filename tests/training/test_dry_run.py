@@ -59,6 +59,7 @@ def test_remat_saves_memory():
     assert remat["memory_per_device_GB"] < 0.7 * plain["memory_per_device_GB"]
 
 
+@pytest.mark.slow
 def test_its_figures_are_those_of_the_real_run(smoke_run):
     ar, tidar = dry_run(read_config("smoke"))
     layer = 2 * 64 * 64 + 2 * 32 * 64 + 3 * 128 * 64 + 2 * 64
