@@ -89,7 +89,9 @@ def test_chat_with_the_server_s_defaults_and_our_own_options(server, model):
     usage = {"stream_options": {"include_usage": True}}
     with server.client.chat.completions.stream(**call, **usage, extra_body=ours) as events:
         deltas = [event.delta for event in events if event.type == "content.delta"]
-        assert events.current_completion_snapshot.usage.total_tokens == whole.usage.total_tokens
+        uncached = {"prompt_tokens_details": None}  # the second call finds the first one's pages
+        streamed = events.current_completion_snapshot.usage
+        assert streamed.model_copy(update=uncached) == whole.usage.model_copy(update=uncached)
     assert "".join(deltas) == expected.text and len(deltas) > 3
 
 

@@ -11,9 +11,9 @@ from typing import Any
 from tidar_jax.cli import flags
 from tidar_jax.cli.trace import printable
 from tidar_jax.engine.engine import Engine
-from tidar_jax.engine.options import DecodeOptions, over_defaults
+from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.reply import Chunk
-from tidar_jax.engine.requests import PromptTooLongError, one_request
+from tidar_jax.engine.requests import PromptTooLongError
 from tidar_jax.errors import UsageError
 from tidar_jax.stopping import Stopped, caught_signals
 from tidar_jax.text.conversation import with_system
@@ -84,7 +84,7 @@ def _read() -> str:
 
 def _reply(engine: Engine, turns: list[dict[str, str]], options: dict[str, Any]) -> str:
     """Prints it as it comes. A signal is answered between steps, which leaves the engine whole."""
-    job = engine.submit(one_request(engine.model, turns, over_defaults(options, {})))
+    job = engine.add(turns, **options)
     chunks, start = list[Chunk](), 0.0
     with caught_signals() as signals:
         while engine.busy and not signals:

@@ -6,6 +6,7 @@
 The likeliest come first, as in the drafter's own tree. Drafts that break the grammar are dropped.
 """
 
+import functools
 import heapq
 import itertools
 from collections.abc import Iterator
@@ -70,7 +71,7 @@ class GrammarDrafts:
                 return True
         return False
 
-    @property
+    @functools.cached_property
     def drafted(self) -> Drafted:
         """Padded to its size."""
         lines = [(n.token, n.parent, n.chance, n.source) for n in self._nodes[1:]]

@@ -85,7 +85,7 @@ class Answer:
         }
 
     def _choice(self, index: int, part: Chunk | Completion, done: Completion | None) -> Json:
-        first, prompt = index not in self._writers, self.requests[index].prompt.tolist()
+        first, prompt = index not in self._writers, self.requests[index].prompt
         if first:
             self._writers[index] = LogprobsWriter(self.tokenizer, self.requests[index].continues)
         writer = self._writers[index]
@@ -105,10 +105,11 @@ class Answer:
             echo = self._prompt_text(index) if echoes else ""
             body = {"text": echo + part.text} | extras
             if echoes and part.logprobs is not None:
-                writer.echo(echo, list(zip(prompt, part.prompt_logprobs or [], strict=False)))
+                of_prompt = zip(prompt.tolist(), part.prompt_logprobs or [], strict=False)
+                writer.echo(echo, list(of_prompt))
             logprobs = writer.for_completion(scored)
         if part.prompt_logprobs and "prompt_logprobs" in self.call.body:
-            body["prompt_logprobs"] = writer.for_prompt(prompt, part.prompt_logprobs)
+            body["prompt_logprobs"] = writer.for_prompt(prompt.tolist(), part.prompt_logprobs)
         return {
             "index": index,
             **body,
