@@ -84,6 +84,9 @@ def pull(copy: Path, nested: bool = True) -> None:
         for _, stale in list(_files_in(copy, nested)):
             if stale not in wanted:
                 stale.unlink()
+        if nested and not wanted:  # it was deleted, so what only the copy keeps goes too
+            for folder in copy.glob("*/"):
+                shutil.rmtree(folder)
         for path, source in wanted.items():
             facts = source.stat()
             have = path.exists() and (path.stat().st_size, int(path.stat().st_mtime))

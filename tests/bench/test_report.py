@@ -86,9 +86,26 @@ def test_seeds_are_grouped_and_paired_and_a_lone_one_says_so(tmp_path):
     assert (tmp_path / "scores.pdf").read_bytes().startswith(b"%PDF")
 
 
-@pytest.mark.parametrize(("seeds", "by_prompt"), [(2, 0), (3, 0), (5, 0), (5, 0.3)])
-def test_where_only_seeds_differ_one_interval_in_twenty_excludes_zero(seeds, by_prompt):
-    """`by_prompt` lets each setting suit some prompts, and none on average."""
+@pytest.mark.parametrize(
+    ("drafter", "warns"),
+    [({"shift": 0}, True), ({"shift": 1, "joint": True}, True), ({"shift": 1}, False)],
+)
+def test_a_joint_runs_seeds_on_other_data_get_a_warning(drafter, warns, tmp_path, caplog):
+    runs = [make_run(tmp_path / str(seed), HARDNESS, changes={"seed": seed}) for seed in (0, 1)]
+    for run in runs:
+        origin = {"model": {"fingerprint": None}, "drafter": drafter, "data": {"a": run.name}}
+        write_json(run / "eval.json", read_json(run / "eval.json") | {"origin": origin})
+    compare(read_runs(runs))
+    assert ("had other data" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(
+    ("seeds", "by_prompt", "lone"),
+    [(2, 0, False), (3, 0, False), (5, 0, False), (5, 0.3, False), (5, 0, True)],
+)
+def test_where_only_seeds_differ_one_interval_in_twenty_excludes_zero(seeds, by_prompt, lone):
+    """`by_prompt` lets each setting suit some prompts, and none on average. A `lone` run's seed is
+    not known."""
     rng, excluded = np.random.default_rng(0), []
 
     def runs_of(setting):
@@ -104,6 +121,8 @@ def test_where_only_seeds_differ_one_interval_in_twenty_excludes_zero(seeds, by_
             yield Run(f"{setting}{seed}", [], scores, seed, setting)
 
     for _ in range(600):
-        low, high = compare([*runs_of("a"), *runs_of("b")])[1]["paired_interval"]
+        baseline, others = list(runs_of("a")), runs_of("b")
+        others = [next(others)._replace(seed=None)] if lone else others
+        low, high = compare([*baseline, *others])[1]["paired_interval"]
         excluded.append(not low < 0 < high)
     assert 0.025 < np.mean(excluded) < 0.075

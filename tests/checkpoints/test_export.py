@@ -58,6 +58,8 @@ def test_it_keeps_what_the_makers_set(tmp_path):
         assert read_json(tmp_path / "model" / name) == read_json(source / name)
     export(export(source, tmp_path / "a.gguf"), tmp_path / "back")
     assert read_model(tmp_path / "back").sampling_defaults == {"temperature": 0.5, "top_k": 9}
+    for_a_run = read_model(tmp_path / "a.gguf").published["generation_config.json"]
+    assert for_a_run == {"do_sample": True, "temperature": 0.5, "top_k": 9}
 
 
 def test_it_overwrites_nothing_and_a_newer_format_is_refused(tmp_path):

@@ -7,7 +7,9 @@ import pytest
 import tokenizers
 
 from tests.chats import TEMPLATES, TOOLS
+from tests.engine.test_lowering import LLAMA_8B
 from tidar_jax.data import prepared, showing
+from tidar_jax.data.documents import Document
 from tidar_jax.data.encoding import turn_end
 from tidar_jax.data.packing import pack
 from tidar_jax.data.prepared import Cut
@@ -16,6 +18,7 @@ from tidar_jax.data.sources import Source, read_prompts
 from tidar_jax.errors import UsageError
 from tidar_jax.files import write_log
 from tidar_jax.text.tokenizer import train_tokenizer
+from tidar_jax.training.distillation.prompts import tokens_of
 
 BYTES, END = train_tokenizer([], 257), "<|endoftext|>"
 ASKED, ANSWERED = {"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}
@@ -54,6 +57,9 @@ def parts(turn):
         {"instruction": "Why?", "context": None, "response": "So."},
         {"prompt": [ASKED], "completion": [ANSWERED]},
         {"prompt": [ASKED], "completion": "So."},
+        {"messages": [ASKED], "response": "So."},
+        {"messages": [ASKED, ANSWERED | {"content": None, "refusal": "So."}]},
+        {"messages": [ASKED, ANSWERED | {"content": [{"type": "refusal", "refusal": "So."}]}]},
     ],
 )
 def test_every_shape_of_one_chat_gives_the_same_tokens(shown, tmp_path, row):
@@ -84,6 +90,39 @@ def test_a_turn_of_weight_0_and_a_completions_prompt_are_not_scored(shown):
         f"user:\nWhy?\nassistant:\nNo.{END}\n{CLEAN}",
         f"Hot is⟦ not cold.{END}⟧",
     ]
+
+
+def test_a_completion_keeps_its_system_turn_and_may_look_like_a_chat(shown, tmp_path):
+    flights = '[{"from": "SFO", "to": "JFK"}]'
+    rows = [{"system": "Be", "prompt": "Why?", "response": "So."}]
+    assert shown(*rows, {"prompt": "Flights:", "completion": flights}) == [
+        f"system:\nBe\n{CLEAN}",
+        f"Flights:⟦{flights}{END}⟧",
+    ]
+    prompt = next(read_prompts(Source(source=str(tmp_path / "a.jsonl"))))
+    assert prompt.content == [{"role": "system", "content": "Be"}, ASKED]
+
+
+def test_a_tools_result_reaches_a_template_that_knows_no_such_role(shown):
+    two_roles = "{% for m in messages if m.role != 'tool' %}{{ m.content }}|{% endfor %}"
+    turns = [ASKED, ANSWERED, {"from": "observation", "value": "Rain"}, ANSWERED]
+    [text] = shown({"conversations": turns}, tokenizer=with_template(two_roles))
+    assert "Rain" in text.split("⟧")[1].partition("⟦")[0]
+
+
+def test_a_model_with_no_template_gets_a_chats_prompt_in_the_plain_one():
+    prompt = tokens_of(Document("", "prompt", [ASKED]), BYTES, LLAMA_8B, 99)
+    assert BYTES.decode(prompt) == CLEAN.partition("⟦")[0]
+
+
+def test_a_skipped_table_is_named_again_when_the_rows_come_from_the_cache(tmp_path, caplog):
+    (tmp_path / "a.txt").write_text("Once")
+    (tmp_path / "b.csv").write_text("question,answer\nWhy?,So.\n")
+    for _ in range(2):
+        caplog.clear()
+        counts = prepared.prepare(Source(source=str(tmp_path)), BYTES, [0], Cut(8)).counts
+        prepared.log_counts(counts)
+        assert "b.csv" in caplog.text
 
 
 @pytest.mark.parametrize("form", TEMPLATES)

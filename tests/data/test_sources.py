@@ -179,3 +179,12 @@ def test_a_tfds_data_set_is_read_by_name_or_folder(tmp_path, monkeypatch):
     assert read(f"tfds:{tmp_path}/tidar_fables/1.0.0") == DOCUMENTS
     with pytest.raises(UsageError, match=r"cannot read tfds:.*nothing"):
         read("tfds:tidar_fables", split="nothing")
+
+
+def test_a_builder_that_needs_tensorflow_names_the_extra(monkeypatch):
+    def data_source(*_, **__):
+        raise ModuleNotFoundError("No module named 'tensorflow'")
+
+    monkeypatch.setattr(tfds, "data_source", data_source)
+    with pytest.raises(UsageError, match=r"tidar-jax\[tfds\]"):
+        read("tfds:stories")

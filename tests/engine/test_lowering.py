@@ -27,12 +27,12 @@ from tidar_jax.decoding.state import DecodeState
 from tidar_jax.decoding.work import NEWEST_PAGES, Constrained, Work
 from tidar_jax.engine import runner
 from tidar_jax.engine.constraint import mask_words
-from tidar_jax.engine.options import MAX_DRAFT_LEN, EngineOptions
+from tidar_jax.engine.options import EngineOptions
 from tidar_jax.engine.shapes import Sizes
 from tidar_jax.kernels import attention, paged_kernels, spans
 from tidar_jax.kernels.checking import Check
 from tidar_jax.model import sharding, stacking
-from tidar_jax.model.config import BackboneConfig, DrafterConfig, LayerSpec
+from tidar_jax.model.config import MAX_DRAFT_LEN, BackboneConfig, DrafterConfig, LayerSpec
 from tidar_jax.model.params import Params, weight_shapes
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.training import placement

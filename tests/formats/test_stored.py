@@ -100,3 +100,9 @@ def test_an_old_run_keeps_its_reading_with_a_notice(capsys):
     assert "begun by the first release" in capsys.readouterr().err
     assert files.read_json(Path("run/origin.json"))["reading"] == 1
     assert main(["train", "--config", "mine.yaml", "--run-dir", "new"]) == 2
+
+
+def test_a_run_that_was_only_prepared_keeps_its_reading_and_shows_it(capsys):
+    shutil.rmtree("run/checkpoints")
+    assert main(["train", "--config", "run/config.yaml", "--run-dir", "run", "--show-data"]) == 0
+    assert "begun by the first release" in capsys.readouterr().out

@@ -7,13 +7,16 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from etils import epath
 
 import tidar_jax
 from tests import bucket
 from tests.support import REFERENCES, losses
 from tidar_jax import buckets, files
+from tidar_jax.checkpoints import run as checkpoints
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.cli.main import main
+from tidar_jax.errors import UsageError
 from tidar_jax.training.run_folder.records import Records
 
 
@@ -93,6 +96,24 @@ def test_a_sweep_of_drafters_shares_its_answers_and_is_reported(store, joint_run
     assert main(["report", "gs://bucket/sweep"]) == 0
     assert len(json.loads(store.cat_file("bucket/sweep/report/table.json"))["runs"]) == 2
     assert tidar_jax.load("gs://bucket/sweep/b").can_draft
+
+
+def test_only_unfinished_saves_are_cleared_from_a_bucket(store):
+    store.pipe({"bucket/lab/10/weights/part": b"half", "bucket/lab/2024/notes.txt": b"mine"})
+    with pytest.raises(UsageError, match="2024 is no checkpoint"):
+        checkpoints.clear_after(epath.Path("gs://bucket/lab"), 0)
+    assert store.cat_file("bucket/lab/2024/notes.txt") == b"mine"
+    store.rm("bucket/lab/2024", recursive=True)
+    checkpoints.clear_after(epath.Path("gs://bucket/lab"), 0)
+    assert not store.exists("bucket/lab/10/weights/part")
+
+
+def test_the_copy_of_a_deleted_run_keeps_nothing():
+    (copy := buckets.working_copy("gs://bucket/deleted")).joinpath("states").mkdir(parents=True)
+    for name in ("config.yaml", "states/one"):
+        (copy / name).touch()
+    buckets.pull(copy)
+    assert not list(copy.iterdir())
 
 
 @pytest.mark.parametrize(

@@ -217,6 +217,8 @@ def test_given_answers_come_in_several_forms(drafter_config, stored, tmp_path, c
         {"prompt": [5, 6], "token_ids": [7] * 99, "text": "its ids go first"},
         {"prompt": "long " * 99, "completion": "One day"},
         {"messages": [*question, {"role": "assistant", "content": None}]},
+        {"messages": [*question, {"role": "assistant", "content": "No", "weight": 0}]},
+        {"messages": [*question, {"role": "gpt", "content": "So", "function_call": {"name": "f"}}]},
     ]
     write_log(path := tmp_path / "log.jsonl", rows)
     config = drafter_config.model_copy(update={"answers": AnswersSection(given=str(path))})
@@ -224,7 +226,7 @@ def test_given_answers_come_in_several_forms(drafter_config, stored, tmp_path, c
     expected = [*[(chat, reply)] * 3, (encode("Mina"), reply[:-1]), ([5, 6], [7] * 78)]
     answers = read_answers(stored, config)
     assert [(a[:n].tolist(), a[n:].tolist()) for a, n in answers] == expected
-    assert caplog.text.count("Skipped 1 rows") == 2
+    assert "Skipped 1 rows" in caplog.text and "Skipped 3 rows" in caplog.text
     write_log(path, [rows[0], {"prompt": "only"}])
     with pytest.raises(UsageError, match="line 2: an answer is"):
         read_answers(stored, config)

@@ -48,8 +48,9 @@ def test_every_shipped_config_passes(name, no_weights, tmp_path, monkeypatch, ca
         main(["sweep" if "sweep" in values else "train", "--config", name, "--dry-run", *flags])
         == 0
     )
-    printed = capsys.readouterr().out
+    printed, said = capsys.readouterr()
     assert "memory per device" in printed and set(expected) <= set(printed.split())
+    assert "Compiling" in said
     assert not list(tmp_path.iterdir())
 
 

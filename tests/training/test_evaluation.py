@@ -1,4 +1,8 @@
 import math
+import os
+import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -6,6 +10,7 @@ from scipy.special import log_softmax
 
 from tests.support import causal_logits, padded, story_prompts, write_stories
 from tidar_jax import decode
+from tidar_jax.checkpoints.export import export
 from tidar_jax.cli.main import main
 from tidar_jax.files import read_json, read_log, write_log
 from tidar_jax.text.repetition import repetition
@@ -64,6 +69,34 @@ def test_eval_tells_the_sources_of_drafts_apart_at_a_temperature(
     assert np.add(masks["accepted"], copying["accepted"]) == pytest.approx(result["acceptance"])
     assert all(0 < own["accepted"][0] <= own["drafted"][0] < 1 for own in (masks, copying))
     assert "copying accepted" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_eval_shows_what_copying_alone_gives(joint_run, joint_model, tmp_path):
+    shutil.rmtree(export(joint_run, tmp_path / "bare") / "tidar")
+    told = [[*prompt, 0, *prompt[:12]] for prompt in story_prompts(joint_model, 4)]
+    write_log(tmp_path / "prompts.jsonl", [{"prompt": prompt} for prompt in told])
+    command = f"eval --model {tmp_path}/bare --data {tmp_path}/prompts.jsonl --json {tmp_path}/out"
+    assert main(command.split()) == 0
+    result = read_json(tmp_path / "out")
+    assert result["draft_len"] == 4 and result["tokens_per_step"] > 1
+    masks, copying = (result["by_source"][name] for name in ("masks", "copying"))
+    assert not any(masks["drafted"]) and 0 < copying["accepted"][0] < copying["drafted"][0] < 1
+
+
+@pytest.mark.slow
+def test_eval_on_a_mesh_equals_one_device(drafter_run, tmp_path):
+    data = write_stories(tmp_path / "stories.jsonl", 4)
+    command = f"eval --model {drafter_run} --data {data} --dtype float32 --seq-len 64".split()
+    command += ["--max-new-tokens", "20", "--prompt-len", "6"]
+    assert main([*command, "--json", f"{tmp_path}/one"]) == 0
+    program = "import sys; from tidar_jax.cli.main import main; sys.exit(main())"
+    mesh = ["--mesh.fsdp", "2", "--mesh.tensor", "2", "--json", f"{tmp_path}/four"]
+    devices = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
+    subprocess.run([sys.executable, "-c", program, *command, *mesh], env=devices, check=True)
+    one, four = read_json(tmp_path / "one"), read_json(tmp_path / "four")
+    assert four["ar_loss"] == pytest.approx(one["ar_loss"], rel=1e-4)
+    assert four["by_source"] == one["by_source"] and one["tokens_per_step"] > 1
 
 
 @pytest.mark.thorough

@@ -14,7 +14,9 @@ import sys
 import pytest
 
 from tests.engine.test_lowering import LLAMA_8B
-from tests.support import ROOT
+from tests.support import REFERENCES, ROOT
+from tidar_jax.checkpoints.hf_config import backbone_of, settings_of
+from tidar_jax.files import read_json
 from tidar_jax.model import sharding
 from tidar_jax.training import placement
 from tidar_jax.training.config.loading import read_config
@@ -23,14 +25,16 @@ from tidar_jax.training.recipes.recipe import build_module, module_at
 from tidar_jax.training.step import compile_step, memory_needed
 
 BACKBONE = dataclasses.replace(LLAMA_8B, layers=2)
+QWEN3_8B = backbone_of(settings_of(read_json(REFERENCES / "published/qwen3-8b.json"), ""), "")
 
 
-def compiled(fsdp, tensor, microbatches):
+def compiled(fsdp=None, tensor=None, microbatches=None):
+    """By default the shipped config as it is, with every layer."""
     changes = {"mesh": {"fsdp": fsdp, "tensor": tensor}, "data.seq_len": 512}
     changes["stages.tidar"] = {"batch_size": 32, "microbatches": microbatches}
-    config = read_config("paper/8b", changes)
+    config, backbone = read_config("paper/8b", fsdp and changes), BACKBONE if fsdp else QWEN3_8B
     mesh, [phase] = placement.mesh_for(config), config.timeline()
-    module = module_at(config, build_module(config, BACKBONE), phase.end)
+    module = module_at(config, build_module(config, backbone), phase.end)
     with sharding.on_mesh(mesh, module):
         trained, frozen = placement.shapes_on(mesh, module)
         state = state_shapes(trained, mesh, config.optimizer)
@@ -63,6 +67,12 @@ def test_under_fsdp_no_array_is_larger_than_a_share_of_the_embedding():
 def test_four_microbatches_need_less_memory_than_one(mesh):
     one, four = in_a_process([*mesh, 1], [*mesh, 4])
     assert four["bytes"] < one["bytes"]
+
+
+@pytest.mark.slow
+def test_the_papers_8b_config_needs_under_60_gb_on_each_of_eight_devices():
+    [step] = in_a_process([])
+    assert read_config("paper/8b").data.seq_len == 4096 and step["bytes"] < 60e9
 
 
 if __name__ == "__main__":

@@ -199,6 +199,8 @@ def test_other_text_in_the_same_file_is_refused(smoke_run, tmp_path, monkeypatch
     monkeypatch.setitem(BUILTIN, "builtin:stories", edited)
     with pytest.raises(UsageError, match="data has changed since step 10: builtin:stories"):
         train(read_config("smoke"), run)
+    train(read_config("smoke"), run, prepare_only=True)
+    assert (run / "origin.json").read_text() == (smoke_run / "origin.json").read_text()
 
 
 def test_checkpoints_kept_elsewhere_outlive_the_run_folder(smoke_run, tmp_path):

@@ -11,12 +11,18 @@ Scores = dict[str, Any]
 """An evaluation, with each prompt's counts."""
 
 
-def interval(own: Sequence[Scores], baseline: Sequence[Scores] = ()) -> list[float]:
-    """Of the mean over seeds, less the baseline's at the same seeds. All have the same prompts."""
+def interval(
+    own: Sequence[Scores], baseline: Sequence[Scores] = (), repeats_a_run: bool = False
+) -> list[float]:
+    """Of the mean over seeds, less the baseline's at the same seeds. All have the same prompts.
+
+    With `repeats_a_run`, one side is a lone run that stands for every seed. Its own luck is then
+    taken to be as large as the other side's spread.
+    """
     if len(own) == 1:
         resampled = _resampled(own[0]) - (_resampled(baseline[0]) if baseline else 0)
         return np.percentile(resampled, [2.5, 97.5]).tolist()
-    return _over_seeds(_by_prompt(own) - (_by_prompt(baseline) if baseline else 0))
+    return _over_seeds(_by_prompt(own) - (_by_prompt(baseline) if baseline else 0), repeats_a_run)
 
 
 def _resampled(scores: Scores) -> np.ndarray:
@@ -34,12 +40,13 @@ def _by_prompt(runs: Sequence[Scores]) -> np.ndarray:
     return ratio + (tokens - ratio * steps) / steps.mean(1, keepdims=True)
 
 
-def _over_seeds(values: np.ndarray) -> list[float]:
+def _over_seeds(values: np.ndarray, repeats_a_run: bool) -> list[float]:
     """Student's t over the seeds' means, since a bootstrap of a few seeds is far too narrow. It is
     widened by what the prompts do to every seed alike, which that spread cannot show."""
     (seeds, prompts), mean = values.shape, values.mean()
     by_seed, by_prompt = values.mean(1), values.mean(0)
-    squared = scipy.stats.t.ppf(0.975, seeds - 1) ** 2 * by_seed.var(ddof=1) / seeds
+    squared = scipy.stats.t.ppf(0.975, seeds - 1) ** 2 * by_seed.var(ddof=1)
+    squared *= 1 / seeds + repeats_a_run
     if prompts > 1:
         residuals = values - by_seed[:, None] - by_prompt + mean
         noise = np.square(residuals).sum() / ((seeds - 1) * (prompts - 1))

@@ -96,13 +96,15 @@ def compare(runs: list[Run]) -> list[dict[str, Any]]:
         if "tokens_per_step" not in first.evaluation:
             log.warning("%s has decoded nothing; run tidar eval --json RUN/eval.json", setting.name)
         else:
-            row["interval"], seeds = interval(scores), len(scores)
+            row["interval"], seeds, lone = interval(scores), len(scores), False
             if pairs := _pairs(setting, settings[0]):
                 own, baseline = [a.evaluation for a, _ in pairs], [b.evaluation for _, b in pairs]
                 means = [np.mean([e["tokens_per_step"] for e in each]) for each in (own, baseline)]
                 row["over_baseline"] = float(means[0] - means[1])
-                row["paired_interval"], seeds = interval(own, baseline), len(pairs)
-            row["intervals_cover"] = "prompts and seeds" if seeds > 1 else "prompts only: one seed"
+                lone = len(pairs) > min(len(setting.runs), len(settings[0].runs))
+                row["paired_interval"], seeds = interval(own, baseline, lone), len(pairs)
+            cover = "prompts and seeds" if seeds > 1 else "prompts only: one seed"
+            row["intervals_cover"] = f"{cover}: one side has one seed" if lone else cover
         rows.append(row)
     return rows
 
@@ -145,12 +147,16 @@ def _warn_of_other_origins(setting: Setting) -> None:
     """Equal configs may name files that have changed. A drafter's data differs by seed anyway."""
     origins = [own for run in setting.runs if (own := run.evaluation.get("origin"))]
     facts = {
-        str([own["model"]["fingerprint"], own["drafter"]["shift"] or own["data"]])
+        str([own["model"]["fingerprint"], _is_joint(own["drafter"]) and own["data"]])
         for own in origins
         if "documents" not in setting.runs[0].evaluation
     }
     if len(facts) > 1:
         log.warning("The seeds of %s had other data, or another pretrained model", setting.name)
+
+
+def _is_joint(drafter: dict[str, Any]) -> bool:
+    return drafter.get("joint", not drafter["shift"])  # it is left out where the shift tells it
 
 
 def _common_name(runs: list[Run]) -> str:

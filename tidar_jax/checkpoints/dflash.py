@@ -10,9 +10,9 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveIn
 from tidar_jax import files
 from tidar_jax.checkpoints import hf_config, huggingface, tensors
 from tidar_jax.checkpoints.families import LLAMA_NAMES
-from tidar_jax.checkpoints.stored import MAX_TRAINED_LEN, StoredDrafter, StoredModel
+from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
 from tidar_jax.errors import UsageError, validated
-from tidar_jax.model.config import BackboneConfig, DFlashConfig, DrafterConfig
+from tidar_jax.model.config import MAX_DRAFT_LEN, BackboneConfig, DFlashConfig, DrafterConfig
 from tidar_jax.model.dflash import OWN
 from tidar_jax.model.host_weights import embedding_of
 
@@ -68,7 +68,7 @@ def read(folder: Path, model: StoredModel) -> StoredDrafter:
     found["final_norm"] = np.asarray(found["final_norm"], np.float32) * own.output_multiplier
     weights = {name if name.startswith("join") else OWN + name: found[name] for name in found}
     drafting = DrafterConfig(
-        draft_len=min(own.block_size, MAX_TRAINED_LEN),
+        draft_len=min(own.block_size, MAX_DRAFT_LEN),
         shift=0,
         copy_match=COPY_MATCH,
         acceptance=1.0,

@@ -13,6 +13,7 @@ from tidar_jax.checkpoints import gguf_config, gguf_file, gguf_rope, sampling_de
 from tidar_jax.checkpoints.families import FAMILIES, GGUF_NAMES, Family, gguf_names_of
 from tidar_jax.checkpoints.gguf_file import Tensor
 from tidar_jax.checkpoints.hf_config import EXPORT_VERSION
+from tidar_jax.checkpoints.published import GENERATION
 from tidar_jax.checkpoints.stored import DTYPES, StoredModel
 from tidar_jax.errors import UsageError
 from tidar_jax.kernels.quantized import BLOCK_FORMATS, Quantized
@@ -44,7 +45,8 @@ def read(path: Path) -> StoredModel:
             stacklevel=1,
         )
     tokenizer, sampling = gguf_tokenizer.read(metadata, path), sampling_defaults.from_gguf(metadata)
-    return StoredModel(config, weights, tokenizer, sampling_defaults=sampling)
+    own = {GENERATION: sampling_defaults.as_generation(sampling)} if sampling else {}
+    return StoredModel(config, weights, tokenizer, sampling_defaults=sampling, published=own)
 
 
 def read_config(path: Path) -> BackboneConfig:

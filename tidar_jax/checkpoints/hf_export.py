@@ -46,7 +46,8 @@ def write(model: StoredModel, folder: Path) -> None:
     ids = _token_ids(config) | _start_and_padding(model, source)
     ours = config_json(config, name) | {"dtype": dtype} | ids
     files.write_json(folder / CONFIG, _unread(source, name) | ours)
-    generation = generation or ids | sampling_defaults.as_generation(model.sampling_defaults)
+    if not (source and generation):
+        generation = ids | sampling_defaults.as_generation(model.sampling_defaults)
     files.write_json(folder / GENERATION, generation | {"eos_token_id": ids["eos_token_id"]})
     safetensors.numpy.save_file(arrays, folder / "model.safetensors", {"format": "pt"})
     # safetensors would let only its owner read it.

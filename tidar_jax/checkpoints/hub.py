@@ -15,6 +15,7 @@ from tidar_jax.errors import UsageError, first_line
 
 log = logging.getLogger(__name__)
 NOT_FOR_US = (401, 403, 404)
+NAME = re.compile(r"(?P<repository>\w[\w.-]*/[\w.-]+)(?P<quantization>:[\w.-]*)?", re.ASCII)
 
 
 class Wanted(NamedTuple):

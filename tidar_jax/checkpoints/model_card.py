@@ -6,10 +6,9 @@ from pathlib import Path
 import yaml
 
 from tidar_jax import files
-from tidar_jax.checkpoints import drafter_file
+from tidar_jax.checkpoints import drafter_file, hub
 from tidar_jax.checkpoints.drafter_file import DrafterFile
 
-HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+(:[\w.-]+)?", re.ASCII)
 CARD = """\
 ---
 {metadata}---
@@ -39,8 +38,8 @@ print(tidar_jax.decode(model, "Once upon a time")[0].text)
 def write_folder(folder: Path, contents: DrafterFile) -> None:
     """Nothing in it tells a path of this machine."""
     metadata: dict[str, object] = {"library_name": "tidar-jax", "tags": ["speculative-decoding"]}
-    if HUB_NAME.fullmatch(backbone := contents.backbone):
-        metadata["base_model"] = backbone.partition(":")[0]
+    if name := hub.NAME.fullmatch(backbone := contents.backbone):
+        metadata["base_model"] = name["repository"]
     else:
         backbone = re.sub(r"[^\w.-]", "_", Path(backbone).name)
     folder.mkdir(exist_ok=True)

@@ -7,9 +7,9 @@ import numpy as np
 from tidar_jax.checkpoints import lora
 from tidar_jax.checkpoints.families import names_of
 from tidar_jax.checkpoints.hf_config import Settings
-from tidar_jax.checkpoints.stored import MAX_TRAINED_LEN, StoredDrafter
+from tidar_jax.checkpoints.stored import StoredDrafter
 from tidar_jax.errors import UsageError
-from tidar_jax.model.config import DrafterConfig
+from tidar_jax.model.config import MAX_DRAFT_LEN, DrafterConfig
 from tidar_jax.model.host_weights import embedding_of
 from tidar_jax.model.layer import GROUPS
 from tidar_jax.model.weights import Weights
@@ -28,7 +28,7 @@ def read(folder: Path, settings: Settings, backbone: Weights) -> StoredDrafter |
         _adapters(folder / DRAFT_LORA, settings, backbone) if (folder / DRAFT_LORA).exists() else {}
     )
     config = DrafterConfig(
-        draft_len=min(max(settings.block_size or MAX_TRAINED_LEN, 2), MAX_TRAINED_LEN),
+        draft_len=min(max(settings.block_size or MAX_DRAFT_LEN, 2), MAX_DRAFT_LEN),
         shift=0,
         adapter_rank=len(adapters["adapters_0"][ADAPTED_GROUP]) if adapters else 0,
         unadapted=tuple(group for group in GROUPS if group != ADAPTED_GROUP),

@@ -42,6 +42,7 @@ NOT_DAMAGE = re.compile(
     "UNAVAILABLE|DEADLINE_EXCEEDED"
 )
 """Failures of the machine or the network, as XLA, TensorStore and Python name them."""
+IN_A_CHECKPOINT = re.compile(r"(weights|optimizer|description)(\.orbax.*)?|_CHECKPOINT_METADATA")
 Items = dict[str, Any]
 """The trees of a checkpoint, by name: "weights" and "optimizer"."""
 
@@ -176,7 +177,17 @@ def clear_after(folder: epath.Path, step: int) -> None:
             if int(path.name) > step:
                 path.rename(folder / f"damaged-{path.name}-at-{int(time.time())}s")
         elif re.fullmatch(r"\d+(\.orbax-checkpoint-tmp.*)?", path.name):
+            if path.name.isdigit() and not _is_begun_save(path):
+                raise UsageError(
+                    f"{path} is no checkpoint; give checkpoint_dir a folder of its own"
+                )
             path.rmtree()
+
+
+def _is_begun_save(path: epath.Path) -> bool:
+    """In a bucket, Orbax takes any numbered folder without its commit file for one."""
+    names = [own.name for own in path.iterdir()] if path.is_dir() else [path.name]
+    return not names or any(map(IN_A_CHECKPOINT.fullmatch, names))
 
 
 def read_module(run_dir: Path) -> Transformer:

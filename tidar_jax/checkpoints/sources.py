@@ -1,7 +1,6 @@
 """Finds out what kind of thing a model's name points at, and reads it."""
 
 import dataclasses
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
@@ -24,7 +23,6 @@ from tidar_jax.model.config import BackboneConfig
 from tidar_jax.text.tokenizer import read_tokenizer
 
 Kind = Literal["name", "folder", "gguf", "lora", "drafter run", "joint run"]
-HUB_NAME = r"\w[\w.-]*/[\w.-]+"
 
 
 def read_model(source: str | Path, drafter: str | Path | None = None) -> StoredModel:
@@ -118,8 +116,8 @@ def _base_of(adapter: Path, kinds: Mapping[str, hub.Wanted]) -> Path:
 
 def _with_drafter(model: StoredModel, source: str | Path) -> StoredModel:
     path = buckets.fetched(source)
-    is_name = re.fullmatch(HUB_NAME, str(source)) and path.suffix != ".safetensors"
-    if is_name and not path.exists():
+    name = hub.NAME.fullmatch(str(source))
+    if name and not name["quantization"] and path.suffix != ".safetensors" and not path.exists():
         path = hub.download(str(source), hub.DRAFTER)
     if (path / drafter_file.IN_EXPORT).exists():
         path /= drafter_file.IN_EXPORT
@@ -146,7 +144,8 @@ def kind_of(source: str | Path) -> Kind:
     if not folder.exists():
         if folder.suffix.lower() == ".gguf":
             raise UsageError(f"there is no file at {source}; one on the hub is owner/repo:Q4_K_M")
-        return "gguf" if re.fullmatch(r"[\w.-]+/[\w.-]+:[\w.-]*", str(source)) else "name"
+        name = hub.NAME.fullmatch(str(source))
+        return "gguf" if name and name["quantization"] else "name"
     if lora.is_lora(folder):
         return "lora"
     if (folder / "config.json").exists():

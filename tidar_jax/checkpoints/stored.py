@@ -24,8 +24,6 @@ from tidar_jax.text.tokenizer import Tokenizer
 RUN_CONFIG = "config.yaml"
 RUN_VERSION: Final = 1
 """The format version of a run: its config, and its checkpoints."""
-MAX_TRAINED_LEN = 32
-"""A checkpoint with longer blocks drafts with this many tokens of each."""
 OPTIONAL_FIELDS = ("joint", "reveals_anchor", "unadapted", "dflash")
 DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
 """By their names in both safetensors and GGUF files."""

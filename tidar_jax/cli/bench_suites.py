@@ -12,9 +12,10 @@ from tidar_jax.cli.printing import side_by_side
 from tidar_jax.data.sources import Source, read_prompts
 from tidar_jax.engine import runtime
 from tidar_jax.engine.model import Model, load
-from tidar_jax.engine.options import MAX_DRAFT_LEN, DecodeOptions
+from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.requests import Request, encode, make_requests
 from tidar_jax.errors import UsageError, validated
+from tidar_jax.model.config import MAX_DRAFT_LEN
 from tidar_jax.model.rounding import Quantization, check_quantization
 
 SAMPLING = ["temperature", "top_k", "top_p"]

@@ -36,7 +36,7 @@ def add_parser(commands: Any) -> None:
 
 def run(args: argparse.Namespace) -> None:
     given, model = flags.decode_options(args, OPTIONS), flags.load_model(args)
-    if not (model.tokenizer and model.tokenizer.chat_template):
+    if not model.has_chat_template:
         raise UsageError(f"{args.model} has no chat template; try tidar serve --prompt")
     options = flags.with_model_defaults(model, given)
     engine = Engine(model, max_rows=2)

@@ -1,13 +1,9 @@
 """`tidar eval`."""
 
 import argparse
-import hashlib
 import logging
 from pathlib import Path
 from typing import Any
-
-import jax
-import numpy as np
 
 from tidar_jax import buckets, files
 from tidar_jax.cli import flags
@@ -21,7 +17,7 @@ from tidar_jax.training.config.schema import EvalSection
 log = logging.getLogger(__name__)
 SETTINGS = [name for name in EvalSection.model_fields if name != "every"]
 SOURCE_KEYS = ("subset", "split", "column")
-DEFAULT_SEQ_LEN = 1024
+DEFAULT_SEQ_LEN, COPYING_DRAFT_LEN = 1024, 4
 
 
 def add_parser(commands: Any) -> None:
@@ -32,7 +28,7 @@ def add_parser(commands: Any) -> None:
     flags.add_flags(parser, sources.Source, SOURCE_KEYS)
     flags.add_flags(parser, EvalSection, SETTINGS)
     parser.add_argument("--seq-len", type=flags.positive, help="longer documents are cut in pieces")
-    parser.add_argument("--draft-len", help="K; by default the trained one")
+    parser.add_argument("--draft-len", help="K; by default the trained one, or 4 with no drafter")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     parser.set_defaults(run=run)
 
@@ -59,7 +55,9 @@ def run(args: argparse.Namespace) -> None:
         raise UsageError(f"--seq-len {seq_len} is past the context of {backbone.context_len}")
 
     text = held_out.prepare(documents, model.tokenizer, backbone, settings, seq_len)
-    draft_len = wanted or model.params.drafting.draft_len
+    draft_len = wanted or (
+        model.params.drafting.draft_len if model.can_draft else COPYING_DRAFT_LEN
+    )
     result: dict[str, Any] = {"documents": len(documents)}
     result |= scoring.evaluate(model.params, text, settings, draft_len)
     for name in ("documents", "scored_tokens", "draft_len", *scoring.SCORES):
@@ -74,14 +72,6 @@ def run(args: argparse.Namespace) -> None:
         print(f"\nAs shares of all steps:\n{table(rows, decimals=3)}")
     if args.json:
         data = {args.data: origin.digest_of([document[1:] for document in documents])}
-        made_by = origin.describe(args.model, model.fingerprint, model.params.drafting, data)
-        weights = jax.tree.leaves(model.params.weights["drafter"])
-        digest = hashlib.sha256(b"".join(np.asarray(weight).tobytes() for weight in weights))
-        made_by["drafter"] |= {"source": args.drafter, "fingerprint": digest.hexdigest()}
-        run_dir = buckets.working_copy(args.drafter or args.model).expanduser()
-        made_by |= origin.setting_of(run_dir.parent if run_dir.is_file() else run_dir)
-        if "setting" in made_by and (args.drafter or args.quantize):
-            others = [args.drafter and args.model, args.quantize]
-            made_by["setting"] = origin.digest_of([made_by["setting"], *others])
+        made_by = origin.of_evaluation(model, data, args.model, args.drafter, args.quantize)
         files.write_json(path := buckets.working_copy(args.json), result | {"origin": made_by})
         buckets.push(path)

@@ -74,13 +74,9 @@ def _load(args: argparse.Namespace, options: dict[str, Any]) -> tuple[Model, Def
     model = flags.load_model(args)
     options = flags.with_model_defaults(model, options) if args.defaults else options
     check_options(model, DecodeOptions(**options))
-    if (args.as_chat or args.system is not None) and not _has_template(model):
+    if (args.as_chat or args.system is not None) and not model.has_chat_template:
         raise UsageError("--as-chat and --system need a model with a chat template")
     return model, Defaults(options, args.system)
-
-
-def _has_template(model: Model) -> bool:
-    return bool(model.tokenizer and model.tokenizer.chat_template)
 
 
 def _serve_prompt(args: argparse.Namespace, options: dict[str, Any]) -> int:
@@ -99,7 +95,7 @@ def _serve_prompt(args: argparse.Namespace, options: dict[str, Any]) -> int:
     completion = chunk.completion
     assert completion
     print(json.dumps(result_row(completion)) if as_json else "", flush=True)
-    if raw and not completion.text and not as_json and _has_template(model):
+    if raw and not completion.text and not as_json and model.has_chat_template:
         log.warning("This chat model got raw text; --chat sends it as a user's message")
     log.info(
         "%d tokens in %d steps after the prefill (%s), on %s",

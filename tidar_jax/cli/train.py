@@ -63,11 +63,12 @@ def run_train(args: argparse.Namespace) -> int:
     if args.dry_run and "sweep" in read_values(args.config, first_release=True):
         return run_sweep(args)
     overrides, run_dir = parse_overrides(args.overrides), _begin(args)
-    config = read_config(args.config, overrides, _is_an_old_run(args, overrides, run_dir))
+    old = _is_an_old_run(args, overrides, run_dir)
+    config = read_config(args.config, overrides, old)
     if args.show_data:
         from tidar_jax.training.preview import preview
 
-        print(*preview(config), sep="\n\n")
+        print(*preview(config, old), sep="\n\n")
     elif args.dry_run:
         from tidar_jax.training.dry_run import answers_cost, dry_run
 
@@ -90,11 +91,11 @@ def _is_an_old_run(args: argparse.Namespace, overrides: dict[str, Any], run_dir:
     from tidar_jax.training.config.loading import read_config
     from tidar_jax.training.run_folder.folder import is_of_first_release
 
-    try:
+    if args.dry_run:
+        return False
+    try:  # where its checkpoints would be, as that release read the config
         config = read_config(args.config, overrides, first_release=True)
     except UsageError:
-        return False
-    if args.dry_run or args.show_data:
         return False
     return is_of_first_release(run_dir, folder_of(run_dir, config.checkpoint_dir))
 

@@ -15,7 +15,7 @@ from tidar_jax.data import readers
 from tidar_jax.data.sources import Source
 
 FORMAT_VERSION = 1
-READING = 2
+READING = 3
 """It goes up whenever the same file would give other rows."""
 
 

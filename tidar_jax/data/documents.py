@@ -12,7 +12,7 @@ DOCUMENT_KEYS = ("messages", "conversations", "instruction", "completion", "resp
 PROMPT_KEYS = ("messages", "prompt", "conversations", "instruction", "text")
 """A row is read by the first of these that it has a value for."""
 FIRST_RELEASE_KEYS = ("messages", "prompt", "text")
-CHAT_KEYS = ("messages", "conversations")
+CHAT_KEYS, REPLY_KEYS = ("messages", "conversations"), ("completion", "response")
 CHAT_JSON = re.compile(r'\s*\[\s*\{\s*"(role|from|content)"\s*:')
 ROLES = {
     **dict.fromkeys(("human", "prompter"), "user"),
@@ -57,7 +57,10 @@ def document_of(row: Row, where: str, keys: Sequence[str], first_release: bool) 
                 return Document(where, "completion", content[1], prompt=content[0])
             if not is_chat(content):
                 return Document(where, key, content)
-            return Document(where, key, _turns(content, by_key, where), _tools(by_key, where))
+            turns = _turns(content, by_key, where)
+            if len(keys) > 1 and "response" in keys and turns[-1]["role"] != "assistant":
+                turns += _reply_beside(by_key, where)
+            return Document(where, key, turns, _tools(by_key, where))
     return None
 
 
@@ -82,14 +85,24 @@ def _shaped(row: Row, where: str, key: str) -> Any:
     if key == "instruction":
         answered = row.get("output") or row.get("response")
         return _alpaca_chat(row, where) if answered or not row.get("text") else None
-    if key not in ("completion", "response"):
+    if key == "prompt":
+        return _prompt(row, where)
+    if key not in REPLY_KEYS:
         return _value(row, where, key)
     if "prompt" not in row and "text" in row:
         return None
-    prompt, completion = _value(row, where, "prompt"), _value(row, where, key)
+    prompt = _prompt(row, where)
+    completion = _value(row, where, key) if is_chat(prompt) else _content(row[key], where, key)
     if isinstance(completion, str) and "prompt" in row and not isinstance(prompt, list):
         return prompt or "", completion
     return completion and _completed_chat(prompt, completion, where, key)
+
+
+def _prompt(row: Row, where: str) -> Any:
+    """Beside a `system`, text is the user's turn."""
+    prompt = _value(row, where, "prompt")
+    is_turn = isinstance(prompt, str) and row.get("system")
+    return [{"role": "user", "content": prompt}] if is_turn else prompt
 
 
 def _value(row: Row, where: str, key: str) -> Any:
@@ -150,6 +163,13 @@ def _completed_chat(prompt: Any, completion: Any, where: str, key: str) -> list[
     if isinstance(completion, str):
         completion = [{"role": "assistant", "content": completion}]
     return [turn | {"weight": 0} for turn in prompt] + completion
+
+
+def _reply_beside(row: Row, where: str) -> list[Row]:
+    """A log keeps the reply to its `messages` under a key of its own."""
+    keys = (key for key in REPLY_KEYS if isinstance(row.get(key), str))
+    reply = next(filter(None, (_content(row[key], where, key) for key in keys)), None)
+    return [{"role": "assistant", "content": reply}] if reply else []
 
 
 def _turns(chat: list[Row], row: Row, where: str) -> list[Row]:

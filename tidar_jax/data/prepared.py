@@ -82,6 +82,8 @@ def log_counts(manifest: dict[str, Any]) -> None:
     if manifest["cut_short"]:
         notice = "%d chats or completions lose their end at data.seq_len"
         log.warning(notice, manifest["cut_short"])
+    if tables := manifest.get("skipped_tables"):
+        log.warning("None of those rows is from %s, for want of a known column", ", ".join(tables))
     if manifest.get("capped"):
         log.info("Reading stopped at its share of data.max_tokens")
 
@@ -115,6 +117,7 @@ def _write(
     if not manifest["rows"]:
         raise UsageError(f"{source.source} has nothing to learn from: {in_words(reading.left_out)}")
     manifest |= {"left_out": reading.left_out, "cut_short": reading.cut_short}
+    manifest["skipped_tables"] = reading.skipped_tables
     (folder / MANIFEST).write_text(json.dumps(manifest | {"digest": digest.hexdigest()}))
 
 

@@ -47,9 +47,9 @@ def local_files(name: str, first_release: bool = False) -> list[Path]:
     return sorted(found)
 
 
-def warn_of_skipped_files(name: str, first_release: bool = False) -> None:
+def warn_of_skipped_files(name: str) -> None:
     folder = Path(name).expanduser()
-    if skipped := sorted(file for file in _under(folder) if not _is_data(file, first_release)):
+    if skipped := sorted(file for file in _under(folder) if not _is_data(file)):
         names = [str(file.relative_to(folder)) for file in skipped[:MOST_NAMED]]
         shown = ", ".join(names + ["..."] * (len(skipped) > MOST_NAMED))
         log.warning("Skipped %d files of an unknown kind in %s: %s", len(skipped), name, shown)
@@ -66,9 +66,10 @@ def file_rows(
             yield from _parquet_rows(path) if first_release else from_arrow(_parquet_rows(path))
             return
         with _opened(path) as file:
-            start = file.read(FIRST_BYTES).removeprefix(BOM.encode()).lstrip()
+            head = file.read(FIRST_BYTES)
+        start = head.removeprefix(BOM.encode()).lstrip()
         if suffix in JSONL and start.startswith(b"["):
-            yield from _array_rows(path)
+            yield from _array_rows(path, begins_at=len(head) - len(start))
             return
         with io.TextIOWrapper(_opened(path), encoding="utf-8-sig") as text:
             if suffix in tables.DELIMITERS:
@@ -134,14 +135,14 @@ def _under(folder: Path) -> list[Path]:
     return [folder / name for name in visible if (folder / name).is_file()]
 
 
-def _is_data(path: Path, first_release: bool) -> bool:
+def _is_data(path: Path, first_release: bool = False) -> bool:
     if first_release:
-        return Path(path.name.lower().removesuffix(".gz")).suffix in JSONL + PARQUET + TEXT
+        return _suffix(path, (".gz",)) in JSONL + PARQUET + TEXT
     return _suffix(path) in (*JSONL, *PARQUET, *TEXT, *tables.DELIMITERS)
 
 
-def _suffix(path: Path) -> str:
-    return (Path(path.stem) if path.suffix.lower() in COMPRESSED else path).suffix.lower()
+def _suffix(path: Path, compressed: Sequence[str] = COMPRESSED) -> str:
+    return (Path(path.stem) if path.suffix.lower() in compressed else path).suffix.lower()
 
 
 def _opened(path: Path) -> Any:
@@ -181,9 +182,9 @@ def _documents(file: io.TextIOBase, path: Path) -> Iterator[tuple[str, str]]:
     return ((str(path), text.strip()) for text in pieces() if text.strip())
 
 
-def _array_rows(path: Path) -> Rows:
-    with _opened(path) as file, _opened(path) as probe:
-        file.read(len(BOM.encode()) * (probe.read(3) == BOM.encode()))
+def _array_rows(path: Path, begins_at: int) -> Rows:
+    with _opened(path) as file:
+        file.read(begins_at)
         try:
             items = ijson.items(file, "item", use_float=True)
             for number, row in enumerate(items, 1):

@@ -13,6 +13,8 @@ class Reading:
     """Rows of the source, by cause."""
     cut_short: int = 0
     """Chats and completions that lost their end."""
+    skipped_tables: list[str] = field(default_factory=list)
+    """A folder's, with no column that we read."""
 
 
 def in_words(left_out: dict[str, int]) -> str:

@@ -109,6 +109,7 @@ def _rows(source: Source, keys: Sequence[str], reading: Reading, by_line: bool) 
                 if not Path(source.source).expanduser().is_dir():
                     raise
                 log.warning("Skipped a table: %s", error)
+                reading.skipped_tables.append(path.name)
     else:
         service, _, name = source.source.partition(":")
         rows = SERVICES[service](name, source.subset, source.split)

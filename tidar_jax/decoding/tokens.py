@@ -13,7 +13,7 @@ from tidar_jax.decoding import drafting, step
 from tidar_jax.decoding.guidance import Guidance
 from tidar_jax.decoding.prefill import prefill
 from tidar_jax.decoding.settings import LayoutName, Plan, Settings
-from tidar_jax.decoding.state import DecodeState, Rows
+from tidar_jax.decoding.state import NO_TOKEN, DecodeState, Rows
 from tidar_jax.decoding.work import Shape, Work
 from tidar_jax.errors import UsageError
 from tidar_jax.model.params import Params
@@ -32,8 +32,9 @@ class Decoded(NamedTuple):
 class Steps(NamedTuple):
     counts: Array
     """`[steps, batch]`: the tokens that each added."""
+    from_masks: Array
     copied: Array
-    """`[steps, batch, drafts]`: which of the drafts that it verified were copies."""
+    """`[steps, batch, drafts]`: where its drafts came from. Neither is set where it had none."""
 
 
 @functools.partial(jax.jit, static_argnames=("output_len", "draft_len", "layout", "diffusion"))
@@ -101,12 +102,13 @@ def run_to_end(
     def take_step(carry: tuple[Array, DecodeState, Steps]) -> tuple[Array, DecodeState, Steps]:
         taken, state, steps = carry
         state, count = verify_all(params, state, plan)
-        own = Steps(count, state.draft.copied)
+        offered, copied = state.draft.tokens != NO_TOKEN, state.draft.copied
+        own = Steps(count, offered & ~copied, offered & copied)
         steps = jax.tree.map(lambda old, new: old.at[taken].set(new, mode="drop"), steps, own)
         return taken + 1, draft_all(params, _reread_outgrown(params, state), plan), steps
 
-    shape = (output_len, *state.draft.copied.shape)
-    start = (jnp.int32(0), state, Steps(jnp.zeros(shape[:2], jnp.int32), jnp.zeros(shape, bool)))
+    none = jnp.zeros((output_len, *state.draft.copied.shape), bool)
+    start = (jnp.int32(0), state, Steps(jnp.zeros(none.shape[:2], jnp.int32), none, none))
     return jax.lax.while_loop(lambda carry: carry[1].rows.active.any(), take_step, start)[1:]
 
 

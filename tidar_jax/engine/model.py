@@ -39,6 +39,11 @@ class Model:
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """The options that its makers advise. `decode` applies them only if they are passed."""
 
+    @property
+    def has_chat_template(self) -> bool:
+        """Whether it takes chats, and not raw text alone."""
+        return bool(self.tokenizer and self.tokenizer.chat_template)
+
     def with_config(self, **changes: Any) -> "Model":
         """The same weights with, say, a shorter `context_len` or other `end_tokens`."""
         config = replace(self.params.config, **changes)

@@ -9,10 +9,10 @@ from tidar_jax.decoding.logprobs import MAX_TOP
 from tidar_jax.decoding.penalties import MAX_BIASES
 from tidar_jax.decoding.settings import DEFAULT_ENTROPY_BOUND, NO_LIMIT, LayoutName
 from tidar_jax.errors import Section, validated
+from tidar_jax.model.config import MAX_DRAFT_LEN
 from tidar_jax.text import schemas
 from tidar_jax.text.tools import MAX_TOOLS, Tool
 
-MAX_DRAFT_LEN = 32
 MAX_STOPS, MAX_STOP_LEN = 64, 1024
 DIFFUSION_OPTIONS = ("entropy_bound", "block_len", "max_passes")
 ANSWER_OPTIONS = ("json_schema", "regex", "grammar")

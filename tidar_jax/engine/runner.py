@@ -29,12 +29,12 @@ from tidar_jax.decoding.work import (
 from tidar_jax.engine.constraint import mask_words
 from tidar_jax.engine.grammar_drafts import GrammarDrafts
 from tidar_jax.engine.job import Job, Step, Text, Turn
-from tidar_jax.engine.options import MAX_DRAFT_LEN
 from tidar_jax.engine.scheduler import PROMPTS_SHARE
 from tidar_jax.engine.shapes import Sizes, StepShape
 from tidar_jax.kernels.paged import PAGE_SIZE
 from tidar_jax.model.attention import POOL_AXES
 from tidar_jax.model.cache import NO_PAGE, Pool
+from tidar_jax.model.config import MAX_DRAFT_LEN
 from tidar_jax.model.params import Params
 
 PAGES_A_READ = 4

@@ -8,9 +8,10 @@ import numpy as np
 from tidar_jax.decoding.settings import AR, Plan
 from tidar_jax.decoding.work import Shape
 from tidar_jax.engine import runtime
-from tidar_jax.engine.options import MAX_DRAFT_LEN, EngineOptions
+from tidar_jax.engine.options import EngineOptions
 from tidar_jax.engine.scheduler import MOST_PROMPTS
 from tidar_jax.model.cache import pages_for
+from tidar_jax.model.config import MAX_DRAFT_LEN
 from tidar_jax.model.params import Params
 
 MAX_ROWS_CPU, MAX_ROWS_ACCELERATOR = 32, 256

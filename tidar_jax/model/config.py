@@ -5,6 +5,9 @@ from typing import Literal
 
 from tidar_jax.model.rope import LongRope, Rope, RopeScaling
 
+MAX_DRAFT_LEN = 32
+"""A checkpoint with longer blocks drafts with this many tokens of each."""
+
 
 @dataclass(frozen=True)
 class LayerSpec:

@@ -129,9 +129,7 @@ class RowParser:
     def _prompt(self, prompt: Any) -> Any:
         if isinstance(prompt, str) and self.as_chat:
             prompt = [{"role": "user", "content": prompt}]
-        elif (
-            isinstance(prompt, str) and self.model.tokenizer and self.model.tokenizer.chat_template
-        ):
+        elif isinstance(prompt, str) and self.model.has_chat_template:
             self._say_once(RAW_PROMPTS)
         is_chat = isinstance(prompt, list) and prompt and all(isinstance(t, dict) for t in prompt)
         return with_system(prompt, self.defaults.system) if is_chat else prompt

@@ -10,10 +10,11 @@ import uvicorn
 from tidar_jax.engine import runtime
 from tidar_jax.engine.engine import Engine
 from tidar_jax.engine.model import Model
-from tidar_jax.engine.options import MAX_DRAFT_LEN, EngineOptions
+from tidar_jax.engine.options import EngineOptions
 from tidar_jax.engine.shapes import Sizes
 from tidar_jax.errors import UsageError
 from tidar_jax.kernels.paged import PAGE_SIZE
+from tidar_jax.model.config import MAX_DRAFT_LEN
 from tidar_jax.progress import progress
 from tidar_jax.serving.openai_requests import Defaults
 from tidar_jax.serving.routes import make_app

@@ -15,7 +15,7 @@ from tidar_jax.text.chat import END_MARK, Messages
 from tidar_jax.text.tools import CallForm
 
 Turn = dict[str, Any]
-SYSTEM_ROLES = ("system", "developer")
+SYSTEM_ROLES, TEXT_PARTS = ("system", "developer"), ("text", "refusal")
 
 
 def prompt_text(
@@ -52,7 +52,9 @@ def for_template(
             turns, variables = _for_form(turns, form), {**variables, "tools": offered or None}
         else:
             turns = _without_tool_turns(turns, offered)
-    if _loses_a_system_turn(template, turns, variables):
+    elif _loses_a_turn(("tool",), template, turns, variables):
+        turns = _without_tool_turns(turns, None)
+    if _loses_a_turn(SYSTEM_ROLES, template, turns, variables):
         turns = _without_system_turns(turns)
     return turns, variables
 
@@ -99,13 +101,14 @@ def plain_turn(message: Mapping[str, Any], where: str) -> Turn:
         turn["tool_calls"] = [_call(call, f"{where}.tool_calls") for call in calls]
     if isinstance(content, list):
         texts = [
-            isinstance(p, Mapping) and p.get("type") == "text" and p.get("text") for p in content
+            isinstance(part, Mapping) and part.get("type") in TEXT_PARTS and part.get(part["type"])
+            for part in content
         ]
         if not all(isinstance(text, str) for text in texts):
             raise UsageError(f"{where}.content: only text is supported")
         content = "\n".join(map(str, texts))
     elif content is None and turn["role"] in ("assistant", "tool"):
-        content = ""
+        content = message.get("refusal") or ""
     if not isinstance(content, str) or not isinstance(turn["role"], str):
         raise UsageError("each chat message needs a string 'role' and a string 'content'")
     return turn | {"content": content}
@@ -165,9 +168,11 @@ def _without_tool_turns(turns: list[Turn], offered: list[dict[str, Any]] | None)
     return [{"role": "system", "content": "\n\n".join([*own, tools.instructions(offered)])}, *plain]
 
 
-def _loses_a_system_turn(template: str, turns: list[Turn], variables: Mapping[str, Any]) -> bool:
-    count = sum(turn["role"] in SYSTEM_ROLES for turn in turns)
-    marked = [t | {"content": END_MARK} if t["role"] in SYSTEM_ROLES else t for t in turns]
+def _loses_a_turn(
+    roles: tuple[str, ...], template: str, turns: list[Turn], variables: Mapping[str, Any]
+) -> bool:
+    count = sum(turn["role"] in roles for turn in turns)
+    marked = [t | {"content": END_MARK} if t["role"] in roles else t for t in turns]
     try:
         return bool(count) and chat.render(template, marked, variables).count(END_MARK) < count
     except UsageError:

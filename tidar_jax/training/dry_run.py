@@ -36,6 +36,9 @@ def dry_run(config: TrainConfig, after: int = 0) -> list[dict[str, Any]]:
     with sharding.on_mesh(mesh, untrained):
         trained, frozen = placement.shapes_on(mesh, untrained)
         state = state_shapes(trained, mesh, config.optimizer)
+        parameters = _size(trained) + _size(frozen.get("backbone"))
+        if config.reads_states and not config.evaluates:
+            frozen = placement.read_by_masks(frozen, untrained)
         state, frozen, _ = placement.stacked(state, frozen, untrained)
         for phase in (phase for phase in config.timeline() if phase.begin >= after):
             module, stage = module_at(config, untrained, phase.end), phase.stage
@@ -44,7 +47,7 @@ def dry_run(config: TrainConfig, after: int = 0) -> list[dict[str, Any]]:
             rows.append(
                 {
                     "stage": phase.name,
-                    "parameters": _size(trained) + _size(frozen.get("backbone")),
+                    "parameters": parameters,
                     "trained": _size(trained),
                     "steps": stage.steps,
                     "batch_tokens": stage.batch_size * phase.data.seq_len,

@@ -35,7 +35,8 @@ def compile_step(
     """Takes arrays or just their shapes and shardings. The step updates its state in place."""
     shardings = jax.tree.map(lambda leaf: leaf.sharding, state)
     step = functools.partial(train_step, config, stage, module, shardings=shardings.weights)
-    jitted = jax.jit(step, donate_argnums=0, out_shardings=(shardings, None))
+    # Frozen weights that only evaluation reads are on the device too, so their memory counts.
+    jitted = jax.jit(step, donate_argnums=0, out_shardings=(shardings, None), keep_unused=True)
     # On a CPU, the first pass would hold all the gradients twice, to add them up in one call. With
     # the second, JAX 0.10 drops remat's barriers and then recomputes all the layers at once.
     passes = ["cpu-all-reduce-combiner", *["cse_barrier_expander"] * module.remat]

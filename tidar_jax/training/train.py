@@ -69,9 +69,9 @@ def train(
             raise UsageError("the hosts have different configs or data")
         drafting = module_at(config, recipe.module, config.total_steps).drafting
         made_by = origin.describe(config.model.pretrained, recipe.fingerprint, drafting, digests)
-        if hosts.is_primary():
-            run.record_origin(made_by)
         if prepare_only:
+            if hosts.is_primary() and not checkpoints.steps(run.checkpoints):
+                run.record_origin(made_by)
             return
 
         kind, sizes = (
@@ -89,6 +89,8 @@ def train(
         trained, frozen = placement.shapes_on(mesh, recipe.module)
         like = state_shapes(trained, mesh, config.optimizer)
         state, progress = _starting_point(recipe, run, like, digests)
+        if hosts.is_primary():  # only now, since a resume on other data is refused
+            run.record_origin(made_by)
         if config.reads_states and not recipe.held_out:
             frozen = placement.read_by_masks(frozen, recipe.module)
         frozen = placement.create(frozen, recipe.given, recipe.module, config.seed)

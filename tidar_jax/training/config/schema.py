@@ -12,8 +12,8 @@ from pydantic import PositiveInt as Size
 from tidar_jax.checkpoints.stored import RUN_VERSION
 from tidar_jax.data.sources import Mixture
 from tidar_jax.decoding.sources.copying import LONGEST_MATCH
-from tidar_jax.engine.options import MAX_DRAFT_LEN
 from tidar_jax.errors import Section
+from tidar_jax.model.config import MAX_DRAFT_LEN
 from tidar_jax.model.rounding import Quantization
 from tidar_jax.model.sharding import MeshSection
 from tidar_jax.training.config.stages import (

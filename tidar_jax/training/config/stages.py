@@ -9,8 +9,8 @@ from pydantic import PositiveFloat as Positive
 from pydantic import PositiveInt as Size
 
 from tidar_jax.data.sources import Mixture
-from tidar_jax.engine.options import MAX_DRAFT_LEN
 from tidar_jax.errors import Section
+from tidar_jax.model.config import MAX_DRAFT_LEN
 
 HUGE = 1 << 22
 Dimension = Annotated[int, Field(ge=1, le=HUGE)]

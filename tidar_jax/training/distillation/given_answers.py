@@ -37,7 +37,7 @@ def read_answers(model: StoredModel, config: TrainConfig) -> list[Answer]:
             except UsageError as error:
                 raise UsageError(f"{where}: {error}") from None
             if not reply:
-                left_out["have no text as their reply"] += 1
+                left_out["have no text as their reply, or a tool call or a weight of 0"] += 1
                 continue
             answers.append(Answer.of(prompt, reply[: room - len(prompt)]))
             if len(answers) == enough:
@@ -55,7 +55,8 @@ def _tokens(model: StoredModel, row: dict[str, Any], longest: int) -> tuple[list
     row, prompt = {key.lower(): row[key] for key in row}, document and document.content
     reply = next((row[key] for key in REPLY_KEYS if row.get(key) is not None), None)
     if prompt and is_chat(prompt) and prompt[-1]["role"] == "assistant":
-        prompt, reply = prompt[:-1], plain_turn(prompt[-1], "the reply")["content"]
+        prompt, last = prompt[:-1], plain_turn(prompt[-1], "the reply")
+        reply = "" if last.get("tool_calls") or last.get("weight") == 0 else last["content"]
     if document is None or reply is None:
         raise UsageError(
             "an answer is `messages` that end with the assistant's, or a `prompt` or `messages` "

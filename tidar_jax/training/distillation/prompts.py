@@ -10,7 +10,7 @@ import numpy as np
 from tidar_jax.checkpoints.stored import StoredModel
 from tidar_jax.data import cache, sources
 from tidar_jax.data.documents import Document
-from tidar_jax.data.encoding import encode_prompt, tokenizer_facts, undated
+from tidar_jax.data.encoding import encode_prompt, for_chat, tokenizer_facts, undated
 from tidar_jax.data.reading import Reading, in_words
 from tidar_jax.engine.requests import PromptTooLongError, encode
 from tidar_jax.errors import UsageError
@@ -49,7 +49,7 @@ def tokens_of(
     """None if it has more than `room`."""
     try:
         content = prompt.content
-        if (own := undated(tokenizer)) and (prompt.tools or first_release):
+        if (own := undated(tokenizer and for_chat(tokenizer))) and (prompt.tools or first_release):
             content = encode_prompt(prompt, own, first_release)
         return encode(content, own, backbone, room).tolist()
     except PromptTooLongError:

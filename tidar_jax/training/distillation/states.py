@@ -106,6 +106,7 @@ class StateStore:
                 states_of(writer(), missing[:count]), "Storing states", count
             ):
                 self._write(tokens, states)
+        self._room = self.budget_bytes - total + sum(sizes[count:])
         return count == len(missing)
 
     @functools.cached_property

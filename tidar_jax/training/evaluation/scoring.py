@@ -60,7 +60,7 @@ def evaluate(
 def _decoding_scores(
     params: Params, prompts: list[list[int]], settings: EvalSection, draft_len: int
 ) -> dict[str, Any]:
-    replies, tokens_of_step, copies = list[list[int]](), [], []
+    replies, tokens_of_step, sources = list[list[int]](), [], []
     for part in _batches(sorted(prompts, key=len), [], settings, "Decoding"):
         lengths = np.array([len(prompt) for prompt in part], np.int32)
         padded = np.zeros((len(part), bucket(int(lengths.max()))), np.int32)
@@ -68,19 +68,20 @@ def _decoding_scores(
             padded[row, : len(prompt)] = prompt
         sampling = Settings.create(len(part), temperature=settings.temperature, seed=len(replies))
         decoded = _decode(params, padded, lengths, sampling, settings.max_new_tokens, draft_len)
-        for start, tokens, counts, copied in zip(lengths, *hosts.fetch(decoded), strict=True):
+        for start, tokens, counts, source in zip(lengths, *hosts.fetch(decoded), strict=True):
             if start:
                 replies.append(tokens[start : start + counts.sum()].tolist())
                 tokens_of_step.append(counts[counts > 0][1:])
-                copies.append(copied[counts > 0][1:])
+                sources.append(source[counts > 0][1:])
 
     every_step = np.concatenate(tokens_of_step)
     if not len(every_step):  # each reply ended with the token from its prefill
         return {}
-    stood, copied = every_step[:, None] > np.arange(1, draft_len), np.concatenate(copies)
+    stood = every_step[:, None] > np.arange(1, draft_len)
+    from_masks, copied = np.concatenate(sources).swapaxes(0, 1)
     by_source = {
         name: {"drafted": own.mean(0).tolist(), "accepted": (own & stood).mean(0).tolist()}
-        for name, own in {"masks": ~copied, "copying": copied}.items()
+        for name, own in {"masks": from_masks, "copying": copied}.items()
     }
     return {
         "draft_len": draft_len,
@@ -120,11 +121,12 @@ def _decode(
     output_len: int,
     draft_len: int,
 ) -> tuple[Array, ...]:
-    """Each row's text, how many tokens each of its steps added, and which drafts were copies."""
+    """Each row's text, how many tokens each of its steps added, and their drafts' sources."""
     linear = params.drafting.reveals_anchor and draft_len > 1  # its blocks need the anchor
     unguided, plan = (
         Guidance.off(len(lengths)),
         Plan(draft_len, "linear" if linear else "quadratic"),
     )
     state, steps = run_to_end(params, (tokens, lengths), settings, unguided, output_len, plan)
-    return state.text, steps.counts.T, steps.copied.swapaxes(0, 1)
+    sources = jnp.stack([steps.from_masks, steps.copied], axis=2)
+    return state.text, steps.counts.T, sources.swapaxes(0, 1)

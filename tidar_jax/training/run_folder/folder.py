@@ -105,7 +105,7 @@ class RunFolder:
                 tokenizer.save(self.path)
             if self.trunk and (self.trunk.path / METRICS).exists():
                 shutil.copyfile(self.trunk.path / METRICS, self.path / METRICS)
-            buckets.push_or_warn(self.path)
+            buckets.push(self.path)  # a bucket that we cannot write to must show before long work
         hosts.meet()
 
     def record_origin(self, facts: dict[str, Any]) -> None:
@@ -163,10 +163,10 @@ class RunFolder:
 
 
 def is_of_first_release(run_dir: Path, folder: epath.Path) -> bool:
-    """Whether that release made the checkpoints in `folder` or, before any, the run's answers."""
+    """Whether that release made the checkpoints in `folder` or, before any, prepared the run."""
     if newest := checkpoints.newest_description(folder):
         made_by = newest[1]["training"]["progress"]
-    elif (run_dir / ANSWERS).exists():
+    elif (run_dir / ANSWERS).exists() or (run_dir / "tokenizer.json").exists():
         made_by = origin.read(run_dir)
     else:
         return False

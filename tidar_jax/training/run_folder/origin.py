@@ -8,8 +8,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tidar_jax import files
+import jax
+import numpy as np
+
+from tidar_jax import buckets, files
 from tidar_jax.checkpoints.stored import RUN_CONFIG, drafter_fields
+from tidar_jax.engine.model import Model
 from tidar_jax.errors import UsageError, validated
 from tidar_jax.model.config import DrafterConfig
 from tidar_jax.training.config.schema import TrainConfig
@@ -30,6 +34,21 @@ def describe(
         "data": data,
         "code": code(),
     }
+
+
+def of_evaluation(
+    model: Model, data: dict[str, str], source: str, drafter: str | None, quantize: str | None
+) -> dict[str, Any]:
+    """The last three are as `load` took them. If a run was loaded, it gives a seed and setting."""
+    made_by = describe(source, model.fingerprint, model.params.drafting, data)
+    weights = jax.tree.leaves(model.params.weights["drafter"])
+    digest = hashlib.sha256(b"".join(np.asarray(weight).tobytes() for weight in weights))
+    made_by["drafter"] |= {"source": drafter, "fingerprint": digest.hexdigest()}
+    run_dir = buckets.working_copy(drafter or source).expanduser()
+    made_by |= setting_of(run_dir.parent if run_dir.is_file() else run_dir)
+    if "setting" in made_by and (drafter or quantize):
+        made_by["setting"] = digest_of([made_by["setting"], drafter and source, quantize])
+    return made_by
 
 
 @functools.cache
