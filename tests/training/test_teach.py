@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -17,11 +18,14 @@ from safetensors.numpy import load_file, save_file
 import tidar_jax
 from tests.checkpoints.test_lora import random_lora
 from tests.support import story_prompts
-from tidar_jax.checkpoints import drafter_file, taught
+from tidar_jax.checkpoints import drafter_file, drafters, taught
 from tidar_jax.checkpoints.export import export
 from tidar_jax.checkpoints.sources import read_model
+from tidar_jax.checkpoints.stored import StoredDrafter
 from tidar_jax.cli.main import main
+from tidar_jax.engine.model import Model
 from tidar_jax.files import read_log, write_log
+from tidar_jax.model.config import COPYING_ALONE
 from tidar_jax.training import loop
 from tidar_jax.training.config.loading import read_config
 from tidar_jax.training.config.stages import Loss, Stage
@@ -35,12 +39,21 @@ def model(joint_run, tmp_path, monkeypatch):
     return tmp_path / "model"
 
 
+@pytest.fixture
+def few_answers(monkeypatch):
+    """A lesson then ends long before its time, so no timing counts."""
+    answer = writing.answer
+    monkeypatch.setattr(
+        writing, "answer", lambda m, asked, *rest: answer(m, itertools.islice(asked, 24), *rest)
+    )
+
+
 def found(source):
     return taught.with_found_drafter(read_model(source)).drafter
 
 
 def test_a_stored_drafter_is_found_for_copies_and_loras_and_for_no_other(
-    model, drafter_run, tmp_path, caplog
+    model, drafter_run, tmp_path, caplog, monkeypatch
 ):
     def store(source, acceptance):
         stored, file = read_model(source), drafter_file.read(drafter_run)
@@ -63,6 +76,9 @@ def test_a_stored_drafter_is_found_for_copies_and_loras_and_for_no_other(
     assert not found(other.parent) and tidar_jax.load(model, quantize="int8").can_draft
     store(lora, 0.2)
     assert [found(source).config.acceptance for source in (model, rounded, lora)] == [0.1, 0.1, 0.2]
+    with monkeypatch.context() as patch:
+        patch.setattr(drafters, "shipped_for", lambda _: drafter_run)
+        assert [found(source).config.acceptance == 0.1 for source in (model, rounded)] == [1, 0]
     path.write_bytes(path.read_bytes()[:99])
     assert not found(model) and "is not used" in caplog.text
 
@@ -79,8 +95,33 @@ def test_held_out_prompts_are_never_answered(model, tmp_path):
     (tmp_path / "prompts.txt").write_text("".join(f"Day {n % 25}\n" for n in range(50)))
     config = choices.lesson_config(str(model), stored, None)
     to_answer, held_out = writing.read_prompts(str(tmp_path / "prompts.txt"), stored, config)
-    assert list(map(stored.tokenizer.decode, held_out)) == ["Day 9", "Day 19"]
-    assert len(to_answer) == 23 and not any(prompt in to_answer for prompt in held_out)
+    days = [int(stored.tokenizer.decode(prompt).split()[1]) for prompt in to_answer + held_out]
+    assert len(held_out) == 2 and sorted(days) == list(range(25)) and max(days[:5]) > 12
+
+
+@pytest.mark.parametrize("compared", [0, 2, 3])
+@pytest.mark.parametrize("seconds", [240.0, 600.0, 3600.0])
+def test_judging_leaves_training_its_time(seconds, compared):
+    times = choices.timetable(seconds, compared)
+    assert times.training_ends - times.writing_ends > 0.15 * seconds
+    assert times.training_ends + compared * times.comparing < seconds
+
+
+def test_drafters_are_compared_on_the_prompts_that_the_first_has_time_for(monkeypatch):
+    decoded, first, second = [], Mock(StoredDrafter, steps=3), Mock(StoredDrafter, steps=2)
+
+    def decode(model, prompts, **_):
+        decoded.extend((model.drafter, prompt) for prompt in prompts)
+        return [Mock(token_ids=[0] * 7, steps=model.drafter.steps) for _ in prompts]
+
+    def placed(drafter):
+        return Mock(Model, drafter=drafter, params=Mock(drafting=COPYING_ALONE))
+
+    monkeypatch.setattr(judging, "decode", decode)
+    monkeypatch.setattr(time, "monotonic", lambda: float(len(decoded)))  # a second for each prompt
+    prompts = [[token] for token in range(64)]
+    assert judging.compare([first, second], placed, prompts, 20.0) == [2.0, 3.0]
+    assert decoded == [(drafter, prompt) for drafter in (first, second) for prompt in prompts[:16]]
 
 
 @pytest.mark.parametrize(
@@ -92,15 +133,12 @@ def test_bad_flags_get_one_line(model, flags, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("few_answers")
 def test_a_lesson_is_found_improves_and_never_makes_it_worse(
     model, joint_model, tmp_path, capsys, monkeypatch
 ):
     write_log(
         tmp_path / "p.jsonl", [{"prompt": prompt} for prompt in story_prompts(joint_model, 40)]
-    )
-    answer = writing.answer  # with few answers it ends long before its time, so no timing counts
-    monkeypatch.setattr(
-        writing, "answer", lambda m, asked, *rest: answer(m, itertools.islice(asked, 24), *rest)
     )
     command = ["teach", str(model), "--minutes", "10", "--prompts", str(tmp_path / "p.jsonl")]
     assert main(command) == 0
@@ -118,8 +156,7 @@ def test_a_lesson_is_found_improves_and_never_makes_it_worse(
     assert "is no worse, and stays" in capsys.readouterr().out
     assert (folder / "drafter.safetensors").read_bytes() == first
 
-    scores = iter([1.0, 2.0])
-    monkeypatch.setattr(judging, "tokens_per_step", lambda *_: next(scores))
+    monkeypatch.setattr(judging, "compare", lambda *_: [1.0, 2.0])
     assert main(command) == 0
     assert (folder / "drafter.safetensors").read_bytes() != first
     assert read_log(run / "metrics.jsonl")[0]["loss"] < 0.8 * first_loss
@@ -128,6 +165,31 @@ def test_a_lesson_is_found_improves_and_never_makes_it_worse(
     steps = read_config(run / "config.yaml").total_steps
     more = ["--config", str(run / "config.yaml"), "--run-dir", str(run), "--stages.more.steps", "2"]
     assert main(["train", *more]) == 0 and read_log(run / "metrics.jsonl")[-1]["step"] == steps + 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gguf", "lora"])
+@pytest.mark.usefixtures("few_answers")
+def test_a_gguf_file_and_a_lora_go_on_from_the_shipped_drafter(
+    kind, model, drafter_run, tmp_path, monkeypatch, capsys
+):
+    if kind == "gguf":
+        source = export(model, tmp_path / "q.gguf", "int8")
+    else:
+        (tmp_path / "lora").mkdir()
+        source = random_lora(tmp_path / "lora", model, 64)
+    monkeypatch.setattr(drafters, "shipped_for", lambda _: drafter_run)
+    monkeypatch.setattr(judging, "compare", lambda *_: [1.0, 2.0])
+    assert main(["teach", str(source)]) == 0
+    folder = taught.folder_for(read_model(source))
+    assert f"drafts with {folder}" in capsys.readouterr().out
+    shipped, start, learned = (
+        drafter_file.read(path).drafter.weights["masks"]
+        for path in (drafter_run, folder / "start.safetensors", folder)
+    )
+    assert np.array_equal(start, shipped) and not np.array_equal(learned, shipped)
+    assert np.array_equal(found(source).weights["masks"], learned)
+    assert np.array_equal(found(model).weights["masks"], shipped)
 
 
 @pytest.mark.slow

@@ -26,11 +26,14 @@ SHIPPED = {
 """By the start of their backbone's `norms_fingerprint`, which its quantised copies share."""
 
 
+def shipped_for(model: StoredModel) -> Path | None:
+    name = SHIPPED.get((model.base or model).norms_fingerprint()[:16])
+    return SHIPPED_FOLDER / name if name else None
+
+
 def with_shipped_drafter(model: StoredModel) -> StoredModel:
-    if model.drafter is None and (
-        name := SHIPPED.get((model.base or model).norms_fingerprint()[:16])
-    ):
-        model = dataclasses.replace(model, drafter=drafter_file.read(SHIPPED_FOLDER / name).drafter)
+    if model.drafter is None and (path := shipped_for(model)):
+        model = dataclasses.replace(model, drafter=drafter_file.read(path).drafter)
     if model.base and model.drafter:
         log.info("A drafter that was trained for the LoRA's base may have fewer drafts accepted")
     return model

@@ -19,7 +19,6 @@ from tidar_jax.checkpoints.drafter_file import FILE_NAME, DrafterFile
 from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
 from tidar_jax.errors import UsageError
 from tidar_jax.model.host_weights import fetch, floats
-from tidar_jax.model.rounding import block_formats
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION, RECORD = 1, "backbone.json"
@@ -33,7 +32,6 @@ def folder_for(model: StoredModel) -> Path:
 def store(model: StoredModel, file: DrafterFile) -> Path:
     folder = folder_for(model)
     record = {"format_version": FORMAT_VERSION, "is_lora": bool(model.base)}
-    record["is_quantized"] = bool(block_formats(model.backbone))
     files.write_json(folder / RECORD, record | {"sample": _sample(model).tolist()})
     drafter_file.write(folder / FILE_NAME, file)
     return folder / FILE_NAME
@@ -71,25 +69,24 @@ def _candidates(model: StoredModel) -> list[Path]:
     if not (folders := [path.parent for path in paths]):
         return []
     if model.drafter:
-        return [own] if (own := folder_for(model)) in folders else []
+        return [folder for folder in folders if folder == folder_for(model)]
     exact = [folder_for(one) for one in (model, model.base) if one]
-    copies = [one for one in folders if one not in exact and _is_copy(one, model.base or model)]
-    return [one for one in exact if one in folders] + copies
+    own = [one for one in exact if one in folders]
+    # What looks like a copy may be a merged fine-tune, so its drafter displaces no other.
+    if drafters.shipped_for(model):
+        return own
+    return own + [one for one in folders if one not in exact and _is_copy(one, model.base or model)]
 
 
 def _is_copy(folder: Path, model: StoredModel) -> bool:
-    """Fresh models have equal norms too, so some other weights must be alike. If neither is
-    quantised, that one may be a merged fine-tune, whose drafter must not displace a shipped one."""
+    """Fresh models have equal norms too, so some other weights must be alike."""
     try:
         record = files.read_json(folder / RECORD)
         files.check_version(record.get("format_version"), FORMAT_VERSION, folder)
     except (UsageError, OSError) as error:
         log.warning("The taught drafter in %s is not used: %s", folder, error)
         return False
-    if record["is_lora"] or float(_sample(model) @ record["sample"]) < LEAST_SIMILARITY:
-        return False
-    is_rounded = record["is_quantized"] or block_formats(model.backbone)
-    return bool(is_rounded) or not drafters.with_shipped_drafter(model).drafter
+    return not record["is_lora"] and float(_sample(model) @ record["sample"]) >= LEAST_SIMILARITY
 
 
 def _kin_folder(model: StoredModel) -> Path:

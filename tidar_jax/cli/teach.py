@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
     from tidar_jax.training.teach.lesson import teach
 
     try:
-        before, after, stored, race, is_found, folder = teach(
+        before, after, stored, race, are_new, is_found, folder = teach(
             args.model, args.minutes, args.prompts, began
         )
     except (KeyboardInterrupt, Stopped):
@@ -46,8 +46,9 @@ def run(args: argparse.Namespace) -> None:
     if before and after:
         print(f"Tokens per step in a chain: {before:.2f} before this lesson, {after:.2f} after")
     speeds = f"{race.speed:.1f} tokens/s against AR's {race.ar_speed:.1f}"
+    which = "that it did not train on" if are_new else "that it trained on, for want of others"
     print(
-        f"On {race.prompts} prompts that it did not train on: {race.tokens_per_step:.2f} tokens "
+        f"On {race.prompts} prompts {which}: {race.tokens_per_step:.2f} tokens "
         f"per step, and {speeds}, or {race.speed / (race.ar_speed or 1):.2f}x; "
         f"{race.identical} replies are identical"
     )

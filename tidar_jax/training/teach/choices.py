@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -17,6 +17,12 @@ from tidar_jax.training.config.stages import HUGE
 
 WRITING_SHARE = 0.7
 """Of the minutes. Writing a token costs more than training on it, but new text teaches the most."""
+COMPILING = 10
+RACE_SHARE, LONGEST_RACE = 0.04, 60
+COMPARING_SHARE, LONGEST_COMPARING = 0.06, 90
+MOST_FOR_JUDGING = 0.25
+"""The race, and each drafter that is compared, gets some seconds for compiling, and a share of the
+minutes up to a number of seconds. Together they get at most this share."""
 MOST_EPOCHS = 8
 """More passes over the answers would only learn them by heart."""
 MASK_WEIGHTS_ON_A_CPU = 1e7
@@ -25,6 +31,24 @@ nothing: the answers are too few."""
 WORTH_ROUNDING = 1e8
 """On a CPU, a model with more weights writes its answers in four bits."""
 NEW_RATE, LATER_RATE = 2e-3, 7e-4
+
+
+class Timetable(NamedTuple):
+    """In seconds, from the lesson's start."""
+
+    writing_ends: float
+    training_ends: float
+    comparing: float
+    """How long each drafter gets, after that."""
+
+
+def timetable(seconds: float, compared: int) -> Timetable:
+    """Comparing drafters takes from writing and from training alike."""
+    race = COMPILING + min(RACE_SHARE * seconds, LONGEST_RACE)
+    each = COMPILING + min(COMPARING_SHARE * seconds, LONGEST_COMPARING)
+    scale = min(MOST_FOR_JUDGING * seconds / (race + compared * each), 1)
+    rest = seconds - compared * each * scale
+    return Timetable(WRITING_SHARE * rest, rest - race * scale, each * scale)
 
 
 def lesson_config(source: str, model: StoredModel, start: DrafterConfig | None) -> TrainConfig:

@@ -29,8 +29,6 @@ from tidar_jax.training.train import train
 log = logging.getLogger(__name__)
 RUN, START, UNJUDGED = "run", "start.safetensors", "unjudged"
 FEW_STEPS = 50
-RACE_SHARE, LONGEST_RACE, COMPILING = 0.04, 60, 10
-"""The race's share of the minutes. Then in seconds: its most, and what its programs take."""
 
 
 class Outcome(NamedTuple):
@@ -40,6 +38,8 @@ class Outcome(NamedTuple):
     stored: Path | None
     """None if the drafter that was there stays."""
     race: judging.Race
+    prompts_are_new: bool
+    """It has not trained on those of the race."""
     is_found: bool
     """`load` takes it unasked."""
     run: Path
@@ -81,13 +81,14 @@ def _lesson(
     _clear_run(folder, bare, start, config)
 
     count = min(max(round(seconds / 40), 8), writing.MOST_HELD_OUT)
-    deadline = began + choices.WRITING_SHARE * seconds
-    held_out, speed = _write(bare, config, given, count, run, deadline)
-    racing = COMPILING + min(RACE_SHARE * seconds, LONGEST_RACE)
-    judged = len(rivals) + bool(rivals)
-    comparing = judged * (COMPILING + 2 * count * judging.REPLY_LEN / max(speed, 1.0))
-    config = _for_answers(config, writing.read_answers(run / ANSWERS), folder, bool(start))
-    train(config, run, deadline=began + seconds - min(racing + comparing, 0.25 * seconds))
+    times = choices.timetable(seconds, compared=len(rivals) + bool(rivals))
+    held_out = _write(bare, config, given, count, run, began + times.writing_ends)
+    warn_of_empty(answers := writing.read_answers(run / ANSWERS))
+    answered = _prompts_of(answers)
+    unseen = [prompt for prompt in held_out if tuple(prompt) not in answered]
+    held_out = unseen or held_out
+    config = _for_answers(config, answers, folder, bool(start))
+    train(config, run, deadline=began + times.training_ends)
     if (steps := files.read_log(run / METRICS)[-1]["step"]) < FEW_STEPS:
         log.warning("It trained for only %d steps; run it again, with more --minutes", steps)
 
@@ -97,13 +98,13 @@ def _lesson(
 
     file = drafter_file.read(run)
     drafters_met = [*rivals, file.drafter]
-    scores = [judging.tokens_per_step(placed(own), held_out) for own in drafters_met if rivals]
+    scores = judging.compare(drafters_met, placed, held_out, times.comparing) if rivals else []
     winner = drafters_met[scores.index(max(scores))] if scores else file.drafter
     stored = taught.store(model, file) if winner is file.drafter else None
     (folder / UNJUDGED).unlink()
     race = judging.race(placed(winner), held_out, began + seconds)
     before, after = (max(scores[:-1]), scores[-1]) if scores else (None, None)
-    return Outcome(before, after, stored, race, not is_joint, run)
+    return Outcome(before, after, stored, race, bool(unseen), not is_joint, run)
 
 
 def _choose_start(
@@ -144,26 +145,24 @@ def _write(
     count: int,
     run: Path,
     deadline: float,
-) -> tuple[list[list[int]], float]:
-    """Returns `count` prompts that have no answer, and the tokens that it wrote a second."""
+) -> list[list[int]]:
+    """Returns `count` prompts that it was not asked to answer."""
     module = build_module(config, model.config)
     writer, store = (
         recipe.place_writer(model, module, config),
         recipe.state_store(model, module, config, run),
     )
-    answered = _prompts_of(writing.read_answers(run / ANSWERS))
+    answered = _prompts_of(earlier := writing.read_answers(run / ANSWERS))
+    if store:  # making any that are lost takes from the writing's time, and not the training's
+        store.keep(earlier, lambda: writer)
     held_out = [prompt for prompt in given.held_out if tuple(prompt) not in answered][:count]
     if len(held_out) < count:
         held_out += writing.own_held_out(model, writer, config, count - len(held_out))
     new = [prompt for prompt in given.to_answer if tuple(prompt) not in answered]
-    speed = writing.write_until(
+    writing.write_until(
         deadline, model, writer, config, new, run / ANSWERS, store.take if store else None
     )
-    answered = _prompts_of(answers := writing.read_answers(run / ANSWERS))
-    warn_of_empty(answers)
-    if not (unseen := [prompt for prompt in held_out if tuple(prompt) not in answered]):
-        log.warning("The model's prompts hardly vary, so it is judged on some that it has answered")
-    return unseen or held_out, speed
+    return held_out
 
 
 def _prompts_of(answers: list[Answer]) -> set[tuple[int, ...]]:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import logging
+import random
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -33,7 +34,8 @@ class Prompts(NamedTuple):
 
 
 def read_prompts(path: str, model: StoredModel, config: TrainConfig) -> Prompts:
-    """A chat model gets a line of text as a user's turn. Every tenth prompt is held out."""
+    """A chat model gets a line of text as a user's turn. The prompts come shuffled, since a short
+    lesson reaches only some, and a file may be sorted by topic."""
     tokenizer, room = model.tokenizer, config.data.seq_len - config.answers.max_new_tokens
     found, too_long, reading = dict[tuple[int, ...], None](), 0, Reading()
     warn_of_skipped_files(path)
@@ -54,8 +56,9 @@ def read_prompts(path: str, model: StoredModel, config: TrainConfig) -> Prompts:
     if next(documents, None):
         log.warning("Only the first %d prompts of %s are read", MOST_PROMPTS, path)
     prompts = list(map(list, found))
-    held_out = list(sources.held_out(iter(prompts), MOST_HELD_OUT))  # type: ignore[arg-type]
-    return Prompts(list(sources.not_held_out(iter(prompts), MOST_HELD_OUT)), held_out)  # type: ignore[arg-type]
+    random.Random(0).shuffle(prompts)
+    count = min(len(prompts) // sources.HELD_OUT_EVERY, MOST_HELD_OUT)
+    return Prompts(prompts[count:], prompts[:count])
 
 
 def read_answers(path: Path) -> list[Answer]:
@@ -86,15 +89,10 @@ def write_until(
     prompts: list[list[int]],
     path: Path,
     take_states: TakeStates | None,
-) -> float:
-    """Adds to the answers in `path`: to these prompts, and then to its own. It ends with at least
-    one. Returns the tokens that it wrote a second."""
-    numbers, began, tokens, new = (
-        [row["index"] for row in files.read_log(path)],
-        time.monotonic(),
-        0,
-        0,
-    )
+) -> None:
+    """Adds at least one answer to those in `path`: to these prompts, and then to its own."""
+    numbers = [row["index"] for row in files.read_log(path)]
+    began, tokens, new = time.monotonic(), 0, 0
     first = max(numbers, default=-1) + 1
     started: dict[int, float] = {}
     latency = 0.0
@@ -123,4 +121,3 @@ def write_until(
             if new and now > deadline:
                 break
     log.info("Wrote %d answers, of %d tokens in all", new, tokens)
-    return tokens / (time.monotonic() - began)
