@@ -44,9 +44,8 @@ def own_gpus(environment: Mapping[str, str]) -> list[int] | None:
     visible = len(list(filter(None, environment.get("CUDA_VISIBLE_DEVICES", "").split(","))))
     by_node = environment.get("SLURM_STEP_TASKS_PER_NODE")
     # The ranks of mpirun inherit the variables of its launcher, which is one task on each node.
-    if not (visible and by_node) or {"JAX_LOCAL_DEVICE_IDS", "OMPI_COMM_WORLD_SIZE"} & {
-        *environment
-    }:
+    under_mpirun = "OMPI_COMM_WORLD_SIZE" in environment
+    if not (visible and by_node) or under_mpirun or "JAX_LOCAL_DEVICE_IDS" in environment:
         return None
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", by_node)  # "2(x3),1" is 2, 2, 2, 1
     counts = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
