@@ -80,6 +80,7 @@ def test_eval_shows_what_copying_alone_gives(joint_run, joint_model, tmp_path):
     assert main(command.split()) == 0
     result = read_json(tmp_path / "out")
     assert result["draft_len"] == 4 and result["tokens_per_step"] > 1
+    assert result["origin"]["drafter"]["fingerprint"] is None
     masks, copying = (result["by_source"][name] for name in ("masks", "copying"))
     assert not any(masks["drafted"]) and 0 < copying["accepted"][0] < copying["drafted"][0] < 1
 

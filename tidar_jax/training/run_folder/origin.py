@@ -41,9 +41,10 @@ def of_evaluation(
 ) -> dict[str, Any]:
     """The last three are as `load` took them. If a run was loaded, it gives a seed and setting."""
     made_by = describe(source, model.fingerprint, model.params.drafting, data)
-    weights = jax.tree.leaves(model.params.weights["drafter"])
+    weights = jax.tree.leaves(model.params.weights.get("drafter"))  # copying alone has none
     digest = hashlib.sha256(b"".join(np.asarray(weight).tobytes() for weight in weights))
-    made_by["drafter"] |= {"source": drafter, "fingerprint": digest.hexdigest()}
+    fingerprint = digest.hexdigest() if weights else None
+    made_by["drafter"] |= {"source": drafter, "fingerprint": fingerprint}
     run_dir = buckets.working_copy(drafter or source).expanduser()
     made_by |= setting_of(run_dir.parent if run_dir.is_file() else run_dir)
     if "setting" in made_by and (drafter or quantize):
