@@ -61,6 +61,11 @@ def test_ctrl_c_cuts_a_reply_and_the_conversation_goes_on(talk, model, monkeypat
     assert "[1 tokens, cut]" in err
 
 
+def test_help_is_not_sent_to_the_model(talk):
+    status, out, err = talk("/help\n")
+    assert (status, out) == (0, "") and err.count("/clear starts again") == 2
+
+
 def test_a_model_with_no_template_is_refused(talk, joint_model):
     status, _, err = talk("One\n", joint_model)
     assert status == 2 and "no chat template" in err

@@ -195,7 +195,7 @@ def test_without_stored_states_the_losses_are_the_same(drafter_config, devices, 
         assert main(["train", *flags]) == 0
     else:
         [(_, log)] = finish(start(4, *flags, "--mesh.fsdp", "2", "--mesh.tensor", "2"))
-        assert "The backbone runs on XLA on 2 of cpu" in log
+        assert "The model writes the answers, on XLA on 2 of cpu" in log
     assert not (tmp_path / "run" / "states").exists()
     np.testing.assert_allclose(losses(tmp_path / "run"), losses(tmp_path / "stored"), rtol=0.01)
 

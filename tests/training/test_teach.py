@@ -182,7 +182,9 @@ def test_a_gguf_file_and_a_lora_go_on_from_the_shipped_drafter(
     monkeypatch.setattr(judging, "compare", lambda *_: [1.0, 2.0])
     assert main(["teach", str(source)]) == 0
     folder = taught.folder_for(read_model(source))
-    assert f"drafts with {folder}" in capsys.readouterr().out
+    out = capsys.readouterr().out
+    assert f"drafts with {folder}" in out and f"{folder / 'run'} holds" in out
+    assert "wrote those prompts itself" in out
     shipped, start, learned = (
         drafter_file.read(path).drafter.weights["masks"]
         for path in (drafter_run, folder / "start.safetensors", folder)

@@ -49,6 +49,8 @@ def run(args: argparse.Namespace) -> None:
     while (message := _read()) not in ("/exit", "/quit"):
         if message == "/clear":
             turns = []
+        elif message == "/help":
+            log.info(HELP)
         elif message:
             asked = [*turns, {"role": "user", "content": message}]
             try:

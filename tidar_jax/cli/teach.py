@@ -52,6 +52,10 @@ def run(args: argparse.Namespace) -> None:
         f"per step, and {speeds}, or {race.speed / (race.ar_speed or 1):.2f}x; "
         f"{race.identical} replies are identical"
     )
+    if not args.prompts:
+        print("It wrote those prompts itself. Yours may gain less, unless you give --prompts")
+    size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    print(f"{folder} holds {size / 1e6:,.0f} MB for the next lesson; you may delete it")
     if not stored:
         print(f"The drafter that was there is no worse, and stays. This lesson's is in {folder}")
     elif is_found:

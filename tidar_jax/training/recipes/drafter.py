@@ -107,7 +107,8 @@ def decoding_mesh(stored: StoredModel, config: TrainConfig) -> Mesh | None:
 def place_writer(stored: StoredModel, module: Transformer, config: TrainConfig) -> Model:
     """The backbone, ready to write answers."""
     model = place(stored, module.dtype, decoding_mesh(stored, config), config.answers.quantize)
-    log.info("The backbone runs on %s", model.compute_path)
+    copy = f"A copy in {config.answers.quantize}" if config.answers.quantize else "The model"
+    log.info("%s writes the answers, on %s", copy, model.compute_path)
     entry_layer = module.drafting.entry_layer
     return keeping_states(model, entry_layer) if config.answers.store_states else model
 
