@@ -86,7 +86,8 @@ def test_eval_shows_what_copying_alone_gives(joint_run, joint_model, tmp_path):
 
 
 @pytest.mark.slow
-def test_eval_on_a_mesh_equals_one_device(drafter_run, tmp_path):
+def test_eval_on_a_mesh_equals_one_device(drafter_run, tmp_path, monkeypatch):
+    monkeypatch.setenv("TIDAR_KERNELS", "off")  # the kernels round a drafter, and a mesh does not
     data = write_stories(tmp_path / "stories.jsonl", 4)
     command = f"eval --model {drafter_run} --data {data} --dtype float32 --seq-len 64".split()
     command += ["--max-new-tokens", "20", "--prompt-len", "6"]
