@@ -52,6 +52,9 @@ def shared(tmp_path_factory):
     """A folder for what all the test processes share: compiled programs, data and trained runs."""
     folder = tmp_path_factory.getbasetemp()
     folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+    if kept := os.environ.get("TIDAR_TEST_CACHE"):  # saves the training at each later start
+        folder = Path(kept)
+        folder.mkdir(parents=True, exist_ok=True)
     os.environ["TIDAR_DATA_CACHE"] = str(folder / "data")
     os.environ["XDG_DATA_HOME"] = str(folder / "taught")  # so that `load` finds none of the user's
     settings = {

@@ -28,7 +28,7 @@ def test_settings_and_lengths_do_not_recompile(joint_model):
     with traces() as first:
         decode(joint_model, ["One", "Two day " * 20], max_new_tokens=30, mode="ar")
     with traces() as later:
-        decode(joint_model, ["A b c " * 80, "x"], max_new_tokens=200, mode="ar", cache="exact")
+        decode(joint_model, ["A b c " * 80, "x"], max_new_tokens=200, mode="ar")
         options = {"temperature": 0.7, "top_k": 5, "top_p": 0.9, "seed": 2**40, "stop": "e"}
         decode(joint_model, ["One", "Two"], max_new_tokens=10**12, mode="ar", **options)
     assert first and not later
@@ -106,7 +106,7 @@ def test_bfloat16_stays_close_to_float32(drafter_run, drafter_model):
         ("negative_prompt", [[1]]),
         ("entropy_bound", 0.1),
         ("ar_mix", 2),
-        ("cache", "huge"),
+        ("cache_salt", 3),
     ],
 )
 def test_a_bad_option_is_named(joint_model, name, value):

@@ -149,7 +149,6 @@ def random_request(rng, prompts):
         "guidance_scale": [1, 1, 1, 1.5],
         "negative_prompt": [None, prompts[1]],
         "logprobs": [None, None, 2],
-        "cache": ["bucketed", "exact", "full"],
     }
     options = {name: values[rng.integers(len(values))] for name, values in choices.items()}
     return prompt, options | {"max_new_tokens": int(rng.integers(1, 40))}

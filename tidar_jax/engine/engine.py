@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from tidar_jax.decoding.burst import MOST_STEPS
-from tidar_jax.engine import grammar, runtime
+from tidar_jax.engine import matchers, runtime
 from tidar_jax.engine.costs import Costs
 from tidar_jax.engine.job import Job, Step, Text
 from tidar_jax.engine.model import Model
@@ -146,7 +146,7 @@ class Engine:
             variants = [drafts, drafts.model_copy(update={"verify": "rejection"})]
         if self.model.tokenizer:
             with contextlib.suppress(UsageError):  # a request for a grammar will say so
-                grammar.vocabulary_of(self.model)
+                matchers.vocabulary_of(self.model)
         return self.runner.warm_up({self.plans.policy_for(own).plan for own in variants})
 
     def reset(self) -> None:

@@ -14,6 +14,7 @@ from tidar_jax.text import schemas
 from tidar_jax.text.tools import MAX_TOOLS, Tool
 
 MAX_STOPS, MAX_STOP_LEN = 64, 1024
+MAX_SALT_LEN = 1024
 DIFFUSION_OPTIONS = ("entropy_bound", "block_len", "max_passes")
 ANSWER_OPTIONS = ("json_schema", "regex", "grammar")
 PENALTY_OPTIONS: tuple[str, ...] = ("repetition_penalty", "frequency_penalty", "presence_penalty")
@@ -23,7 +24,6 @@ JSON_OPTIONS = ("json_schema", "tools", "logit_bias", "chat_template_kwargs")
 OUR_TEMPLATE_VARIABLES = {"messages", "tools", "add_generation_prompt"}
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Bias = Annotated[float, Field(ge=-100, le=100)]
-CachePolicy = Literal["bucketed", "exact", "full"]
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LEN)]
 
 
@@ -127,11 +127,11 @@ class DecodeOptions(Section):
         default=None, ge=1, description="diffusion: the most passes for a block"
     )
 
-    cache: CachePolicy = Field(
-        default="bucketed", description="bucketed, exact or full; all use the pool of pages"
-    )
     reuse_cache: bool = Field(
         default=True, description="share the pages of other texts that begin alike"
+    )
+    cache_salt: str | None = Field(
+        default=None, max_length=MAX_SALT_LEN, description="share pages only under the same salt"
     )
 
     @property

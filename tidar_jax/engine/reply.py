@@ -1,6 +1,6 @@
 """A reply as it grows: the chunks that are streamed, and the completion that they add up to."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from tidar_jax.engine.model import Model
@@ -8,7 +8,7 @@ from tidar_jax.engine.requests import Request
 from tidar_jax.text.detokenizer import Detokenizer
 from tidar_jax.text.reply_parser import Parts, ReplyParser
 
-FinishReason = Literal["stop", "length", "tool_calls"]
+FinishReason = Literal["stop", "length", "tool_calls", "error"]
 
 
 class TokenLogprob(NamedTuple):
@@ -36,6 +36,9 @@ class Completion:
     """What the model thought before its answer, if that was kept apart."""
     prompt_logprobs: list[TokenLogprob | None] | None = None
     """One for each of the prompt's tokens, if they were asked for. The first is None."""
+    error: Exception | None = field(default=None, compare=False)
+    """Why the request failed, with the finish reason "error". A `UsageError` means that the
+    request was at fault, and anything else that the engine was."""
 
 
 @dataclass(frozen=True)
@@ -113,6 +116,11 @@ class Reply:
         completion = self._completion(ending, cached_tokens) if ending else None
         more = (parts.reasoning, parts.tool_calls, of_prompt)
         return Chunk(parts.text, token_ids, scored, drafts or [], completion, *more)
+
+    def fail(self, error: Exception) -> Chunk:
+        """The last chunk of a reply that cannot go on. It holds no tool calls."""
+        completion = replace(self._completion("error", 0), tool_calls=None, error=error)
+        return Chunk("", [], None, [], completion)
 
     def _completion(self, reason: FinishReason, cached_tokens: int) -> Completion:
         return Completion(

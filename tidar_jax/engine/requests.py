@@ -15,14 +15,13 @@ from tidar_jax.engine import grammar
 from tidar_jax.engine.constraint import Constraint
 from tidar_jax.engine.model import Model
 from tidar_jax.engine.options import ANSWER_OPTIONS, DecodeOptions
+from tidar_jax.engine.reply_form import reply_form
 from tidar_jax.errors import UsageError
 from tidar_jax.model.cache import Pool
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.text.chat import Messages
-from tidar_jax.text.conversation import native_call_form
-from tidar_jax.text.reply_parser import ReplyForm, last_thinking_marker, thinking_after
+from tidar_jax.text.reply_parser import ReplyForm, last_thinking_marker
 from tidar_jax.text.tokenizer import Tokenizer
-from tidar_jax.text.tools import HERMES
 
 Prompt = str | Sequence[int] | Messages
 
@@ -51,6 +50,8 @@ class Request:
     """If the reply may hold reasoning or tool calls."""
     constraint: Constraint | None = None
     """At the start of the reply."""
+    caller: str = ""
+    """Who sent it. It shares pages only with requests of the same caller and `cache_salt`."""
 
     @property
     def contexts(self) -> list[np.ndarray]:
@@ -127,18 +128,9 @@ def make_request(model: Model, prompt: Any, options: DecodeOptions, seed: int) -
         prompt_end = tokenizer.decode(end, special_tokens=True)
         if options.continue_final_message and _is_list_of(Mapping, prompt):
             prompt_end = last_thinking_marker(str(prompt[-1].get("content"))) or prompt_end
-        form = _reply_form(tokenizer.chat_template or "", prompt_end, options)
+        form = reply_form(tokenizer.chat_template or "", prompt_end, options)
     constraint = grammar.compiled(model, options, form) if form and options.constrained else None
     return replace(request, continues=continues, form=form, constraint=constraint)
-
-
-def _reply_form(template: str, prompt_end: str, options: DecodeOptions) -> ReplyForm:
-    thinking = thinking_after(template, prompt_end, asked=not options.constrained)
-    if not (names := tuple(tool["name"] for tool in options.callable_tools)):
-        return ReplyForm(thinking)
-    calls = native_call_form(template) or HERMES
-    is_free = not (options.must_call or options.answer_option)
-    return ReplyForm(thinking, calls, names, calls_follow_text=is_free and bool(calls.marker))
 
 
 def check_options(model: Model, options: DecodeOptions) -> np.ndarray | None:

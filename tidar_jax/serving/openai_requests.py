@@ -16,7 +16,7 @@ from tidar_jax.text.chat import ROLES
 from tidar_jax.text.conversation import with_system
 
 Json = dict[str, Any]
-OPTIONS = set(DecodeOptions.model_fields) - {"cache"}
+OPTIONS = set(DecodeOptions.model_fields)
 """Ours pass under their own names, but for the one that the server has warmed up for."""
 LIMIT_KEYS = ("max_tokens", "max_completion_tokens", "max_new_tokens")
 LABELS: tuple[str, ...] = ("user", "metadata", "safety_identifier", "prompt_cache_key")
