@@ -12,7 +12,6 @@ from typing import Any
 
 import platformdirs
 import ruamel.yaml
-import yaml
 
 from tidar_jax.errors import UsageError
 
@@ -62,16 +61,16 @@ class _YamlValues(ruamel.yaml.SafeConstructor):
 _YamlValues.add_constructor("tag:yaml.org,2002:float", _YamlValues.float_or_text)
 
 
-def read_yaml(path: Path, first_release: bool = False) -> dict[str, Any]:
-    """As YAML 1.2. The first release read 1.1, where 0100 is 64, and let a key come twice."""
+def read_yaml(path: Path) -> dict[str, Any]:
+    """As YAML 1.2."""
     reader = ruamel.yaml.YAML(typ="safe", pure=True)
     reader.Constructor = _YamlValues
     try:
-        values = (yaml.safe_load if first_release else reader.load)(read_text(path))
+        values = reader.load(read_text(path))
     except ruamel.yaml.constructor.DuplicateKeyError as error:
         key, line = str(error.problem).partition(" with value")[0], error.problem_mark.line + 1
         raise UsageError(f"{path} line {line}: {key.removeprefix('found ')}") from None
-    except (yaml.YAMLError, ruamel.yaml.YAMLError) as error:
+    except ruamel.yaml.YAMLError as error:
         raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(values, dict):
         raise UsageError(f"{path} does not hold keys and values")

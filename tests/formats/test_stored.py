@@ -91,18 +91,3 @@ def make_newer(path):
         values = files.read_yaml(path)
         [key] = (key for key in values if key.endswith("format_version"))
         path.write_text(json.dumps(values | {key: 99}))
-
-
-def test_an_old_run_keeps_its_reading_with_a_notice(capsys):
-    text = Path("run/config.yaml").read_text().replace("steps: 400", "steps: 0620")  # octal
-    Path("mine.yaml").write_text(f"{text}seed: 0\n")  # a second time
-    assert main(["train", "--config", "mine.yaml", "--run-dir", "run"]) == 0
-    assert "begun by the first release" in capsys.readouterr().err
-    assert files.read_json(Path("run/origin.json"))["reading"] == 1
-    assert main(["train", "--config", "mine.yaml", "--run-dir", "new"]) == 2
-
-
-def test_a_run_that_was_only_prepared_keeps_its_reading_and_shows_it(capsys):
-    shutil.rmtree("run/checkpoints")
-    assert main(["train", "--config", "run/config.yaml", "--run-dir", "run", "--show-data"]) == 0
-    assert "begun by the first release" in capsys.readouterr().out

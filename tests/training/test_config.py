@@ -20,9 +20,9 @@ def test_a_file_overrides_its_base_and_flags_override_both(tmp_path):
     assert (stage.learning_rate, stage.steps, stage.loss.ar) == (3e-4, 7, 1)
 
 
-def test_yaml_is_1_2_but_for_a_run_of_the_first_release(tmp_path):
+def test_yaml_is_1_2(tmp_path):
     (path := tmp_path / "a.yaml").write_text("base: smoke\nseed: 0100\nremat: yes\nwandb: '09'")
-    assert [read_config(path, {}, old).seed for old in (False, True)] == [100, 64]
+    assert read_config(path).seed == 100
     path.write_text(dump_config(config := read_config(path)))
     assert read_config(path) == config and config.remat
 

@@ -60,15 +60,14 @@ def _add_command(commands: Any, name: str, purpose: str, run: Any) -> argparse.A
 def run_train(args: argparse.Namespace) -> int:
     from tidar_jax.training.config.loading import read_config, read_values
 
-    if args.dry_run and "sweep" in read_values(args.config, first_release=True):
+    if args.dry_run and "sweep" in read_values(args.config):
         return run_sweep(args)
     overrides, run_dir = parse_overrides(args.overrides), _begin(args)
-    old = _is_an_old_run(args, overrides, run_dir)
-    config = read_config(args.config, overrides, old)
+    config = read_config(args.config, overrides)
     if args.show_data:
         from tidar_jax.training.preview import preview
 
-        print(*preview(config, old), sep="\n\n")
+        print(*preview(config), sep="\n\n")
     elif args.dry_run:
         from tidar_jax.training.dry_run import answers_cost, dry_run
 
@@ -83,21 +82,6 @@ def run_train(args: argparse.Namespace) -> int:
             _log_last_scores(run_dir)
         print(buckets.shown(run_dir))
     return 0
-
-
-def _is_an_old_run(args: argparse.Namespace, overrides: dict[str, Any], run_dir: Path) -> bool:
-    """Whether the first release began it, and so read its config as YAML 1.1."""
-    from tidar_jax.checkpoints.run import folder_of
-    from tidar_jax.training.config.loading import read_config
-    from tidar_jax.training.run_folder.folder import is_of_first_release
-
-    if args.dry_run:
-        return False
-    try:  # where its checkpoints would be, as that release read the config
-        config = read_config(args.config, overrides, first_release=True)
-    except UsageError:
-        return False
-    return is_of_first_release(run_dir, folder_of(run_dir, config.checkpoint_dir))
 
 
 def _log_last_scores(run_dir: Path) -> None:
@@ -116,9 +100,7 @@ def run_sweep(args: argparse.Namespace) -> int:
 
     overrides, folder = parse_overrides(args.overrides), _begin(args)
     buckets.pull(folder / sweep.INDEX)
-    if old := sweep.is_of_first_release(folder):
-        log.warning("This sweep was begun by the first release, so its config is read as YAML 1.1")
-    variants = sweep_config.read_sweep(args.config, overrides, old)
+    variants = sweep_config.read_sweep(args.config, overrides)
     chosen = sweep_config.choose(variants, args.only)
     if args.dry_run:
         print(table(sweep.dry_run_sweep(chosen), decimals=3))

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,32 +20,29 @@ READING = 3
 
 
 @contextlib.contextmanager
-def entry(sources: Sequence[Source], facts: Any, first_release: bool) -> Iterator[Path]:
+def entry(sources: Sequence[Source], facts: Any) -> Iterator[Path]:
     """The path for what follows from these sources and facts. Other jobs wait until we leave."""
     chosen = os.environ.get("TIDAR_DATA_CACHE")
     folder = Path(chosen) if chosen else files.cache_folder() / "data"
-    identities = [_identity(source, first_release) for source in sources]
-    mended = [] if first_release else [READING]
-    key = json.dumps([FORMAT_VERSION, identities, facts, *mended], sort_keys=True)
+    identities = [_identity(source) for source in sources]
+    key = json.dumps([FORMAT_VERSION, identities, facts, READING], sort_keys=True)
     path = folder / hashlib.sha256(key.encode()).hexdigest()[:24]
     with filelock.FileLock(path.with_suffix(".lock")):
         yield path
 
 
-def remembered(
-    sources: Sequence[Source], facts: Any, first_release: bool, compute: Callable[[], Any]
-) -> Any:
+def remembered(sources: Sequence[Source], facts: Any, *compute: Any) -> Any:
     """A small result, as it comes back from JSON. With these kept, a run resumes offline."""
-    with entry(sources, facts, first_release) as path:
+    with entry(sources, facts) as path:
         if not path.exists():
-            files.write_json(path, {"value": compute()})
+            files.write_json(path, {"value": compute[-1]()})
         return files.read_json(path)["value"]
 
 
-def _identity(source: Source, first_release: bool) -> list[Any]:
+def _identity(source: Source) -> list[Any]:
     """A local file is known by its size and time, since to hash it would be to read it."""
     if source.is_local:
-        paths = readers.local_files(source.source, first_release)
+        paths = readers.local_files(source.source)
     else:
         name = source.source.partition(":")[2]
         paths = sorted(Path(name).rglob("*")) if name and Path(name).is_dir() else []

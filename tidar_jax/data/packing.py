@@ -16,7 +16,7 @@ def fitted(documents: Iterable[Encoded], seq_len: int, reading: Reading) -> Iter
     would lack its question. One with nothing to score is left out. Both are counted."""
     for document in documents:
         tokens, scored, *_ = document
-        if not document.has_prompt or (reading.first_release and document.is_chat):
+        if not document.has_prompt:
             yield document
         elif not scored.any():
             reading.left_out["with no assistant's turn to score"] += 1

@@ -46,13 +46,11 @@ class Cut(NamedTuple):
     held_out: int = 0
 
 
-def prepare(
-    source: Source, tokenizer: Tokenizer, end: list[int], cut: Cut, first_release: bool = False
-) -> Prepared:
+def prepare(source: Source, tokenizer: Tokenizer, end: list[int], cut: Cut) -> Prepared:
     facts = ["rows", tokenizer_facts(tokenizer), end, cut]
-    with cache.entry([source], facts, first_release) as folder:
+    with cache.entry([source], facts) as folder:
         if not folder.exists():
-            reading = Reading(first_release)
+            reading = Reading()
             with files.new_folder(folder) as partial:
                 _write(partial, source, encoded(source, tokenizer, end, cut, reading), cut, reading)
     return read(folder)
@@ -63,7 +61,7 @@ def encoded(
 ) -> Iterator[Encoded]:
     """The documents that train."""
     documents = not_held_out(read_documents(source, reading=reading), cut.held_out, reading)
-    return fitted(encode(documents, tokenizer, end, reading.first_release), cut.seq_len, reading)
+    return fitted(encode(documents, tokenizer, end), cut.seq_len, reading)
 
 
 def read(folder: Path) -> Prepared:
@@ -75,8 +73,6 @@ def read(folder: Path) -> Prepared:
 
 def log_counts(manifest: dict[str, Any]) -> None:
     """What a source's rows hold, and what was left out."""
-    if "documents" not in manifest:  # the first release kept no counts
-        return
     counts = "{source}: {documents:,} documents in {rows:,} rows; {scored_tokens:,} of {tokens:,} "
     log.info("%stokens are scored; %s", counts.format(**manifest), in_words(manifest["left_out"]))
     if manifest["cut_short"]:

@@ -33,11 +33,11 @@ LONGEST_TEXT = 1 << 20
 MOST_NAMED, FIRST_BYTES = 5, 1 << 12
 
 
-def local_files(name: str, first_release: bool = False) -> list[Path]:
+def local_files(name: str) -> list[Path]:
     """A file, the data files under a folder, or the matches of a pattern."""
     path = BUILTIN.get(name) or Path(name).expanduser()
     if path.is_dir():
-        found = [file for file in _under(path) if _is_data(file, first_release)]
+        found = [file for file in _under(path) if _is_data(file)]
     else:
         matches = [path] if path.exists() else glob.glob(str(path), recursive=True)  # noqa: PTH207
         found = [file for file in map(Path, matches) if file.is_file()]
@@ -55,15 +55,13 @@ def warn_of_skipped_files(name: str) -> None:
         log.warning("Skipped %d files of an unknown kind in %s: %s", len(skipped), name, shown)
 
 
-def file_rows(
-    path: Path, columns: Sequence[str], *, by_line: bool, first_release: bool = False
-) -> Rows:
+def file_rows(path: Path, columns: Sequence[str], *, by_line: bool) -> Rows:
     """A text file's rows are its lines if `by_line`, and else its documents. A table's header has
     one of the `columns`."""
     suffix = _suffix(path)
     try:
         if suffix in PARQUET:
-            yield from _parquet_rows(path) if first_release else from_arrow(_parquet_rows(path))
+            yield from from_arrow(_parquet_rows(path))
             return
         with _opened(path) as file:
             head = file.read(FIRST_BYTES)
@@ -82,7 +80,7 @@ def file_rows(
                 if re.match(rb'\{\s*"[^"]+"\s*:', start):
                     log.warning("%s is read as text, but looks like JSONL; rename it if so", path)
                 for where, own in _lines(text, path) if by_line else _documents(text, path):
-                    yield where, {"text": own if first_release else _plain(own, where)}
+                    yield where, {"text": _plain(own, where)}
     except UnicodeDecodeError as error:
         raise files.not_utf8(path, error) from None
     except (OSError, EOFError, zlib.error) as error:
@@ -135,14 +133,12 @@ def _under(folder: Path) -> list[Path]:
     return [folder / name for name in visible if (folder / name).is_file()]
 
 
-def _is_data(path: Path, first_release: bool = False) -> bool:
-    if first_release:
-        return _suffix(path, (".gz",)) in JSONL + PARQUET + TEXT
+def _is_data(path: Path) -> bool:
     return _suffix(path) in (*JSONL, *PARQUET, *TEXT, *tables.DELIMITERS)
 
 
-def _suffix(path: Path, compressed: Sequence[str] = COMPRESSED) -> str:
-    return (Path(path.stem) if path.suffix.lower() in compressed else path).suffix.lower()
+def _suffix(path: Path) -> str:
+    return (Path(path.stem) if path.suffix.lower() in COMPRESSED else path).suffix.lower()
 
 
 def _opened(path: Path) -> Any:

@@ -1,5 +1,6 @@
 """A source of data, as a config names it, and the documents or prompts in it."""
 
+import inspect
 import itertools
 import logging
 import math
@@ -90,7 +91,9 @@ def _read(
 ) -> Iterator[Document]:
     keys, empty = [source.column] if source.column else keys, True
     for where, row in _rows(source, keys, reading, by_line):
-        if document := document_of(row, where, keys, reading.first_release):
+        if document := document_of(
+            row, where, keys, *[False][: len(inspect.signature(document_of).parameters) - 3]
+        ):
             empty = False
             yield document
         else:
@@ -101,10 +104,9 @@ def _read(
 
 def _rows(source: Source, keys: Sequence[str], reading: Reading, by_line: bool) -> readers.Rows:
     if source.is_local:
-        old = reading.first_release
-        for path in readers.local_files(source.source, old):
+        for path in readers.local_files(source.source):
             try:
-                yield from readers.file_rows(path, keys, by_line=by_line, first_release=old)
+                yield from readers.file_rows(path, keys, by_line=by_line)
             except HeaderError as error:  # a folder may hold other tables beside its data
                 if not Path(source.source).expanduser().is_dir():
                     raise
@@ -113,4 +115,4 @@ def _rows(source: Source, keys: Sequence[str], reading: Reading, by_line: bool) 
     else:
         service, _, name = source.source.partition(":")
         rows = SERVICES[service](name, source.subset, source.split)
-        yield from rows if reading.first_release or service != "hf" else readers.from_arrow(rows)
+        yield from rows if service != "hf" else readers.from_arrow(rows)

@@ -14,28 +14,26 @@ from tidar_jax.training.distillation.given_answers import read_answers
 from tidar_jax.training.distillation.prompts import read_prompt_file
 from tidar_jax.training.distillation.states import AnswerRows
 from tidar_jax.training.recipes import joint
-from tidar_jax.training.train import FIRST_RELEASE, check_data
+from tidar_jax.training.train import check_data
 
 ROWS, DOCUMENTS_A_ROW = 3, 4
 
 
-def preview(config: TrainConfig, first_release: bool = False) -> Iterator[str]:
+def preview(config: TrainConfig) -> Iterator[str]:
     """Paragraphs to print."""
     check_data(config)
     yield showing.LEGEND
-    if first_release:
-        yield FIRST_RELEASE
     of_the_recipe = _of_a_drafter if config.recipe == "drafter" else _of_a_joint_run
-    yield from of_the_recipe(config, first_release)
+    yield from of_the_recipe(config)
 
 
-def _of_a_joint_run(config: TrainConfig, first_release: bool) -> Iterator[str]:
-    start = joint.starting_model(config, first_release=first_release)
+def _of_a_joint_run(config: TrainConfig) -> Iterator[str]:
+    start = joint.starting_model(config)
     tokenizer, end = for_chat(start.tokenizer), list(start.module.config.end_tokens[:1])
     for data in dict.fromkeys(phase.data for phase in config.timeline()):
         for source in data.train or ():
             cut = prepared.Cut(data.seq_len, held_out=data.held_out)
-            reading = Reading(first_release)
+            reading = Reading()
             rows = pack(prepared.encoded(source, tokenizer, end, cut, reading), data.seq_len)
             for number, row in enumerate(itertools.islice(rows, ROWS), 1):
                 texts = list(showing.documents_in(row, tokenizer))
@@ -44,12 +42,12 @@ def _of_a_joint_run(config: TrainConfig, first_release: bool) -> Iterator[str]:
             yield f"# Up to there: {in_words(reading.left_out)}, and {reading.cut_short} cut short"
 
 
-def _of_a_drafter(config: TrainConfig, first_release: bool) -> Iterator[str]:
+def _of_a_drafter(config: TrainConfig) -> Iterator[str]:
     model = read_model(str(config.model.pretrained))
     few = config.model_copy(update={"answers": config.answers.model_copy(update={"count": ROWS})})
     if config.answers.given:
         answers, unwritten = read_answers(model, few), ""
-    elif prompts := read_prompt_file(model, few, first_release):
+    elif prompts := read_prompt_file(model, few):
         answers = [Answer.of(prompt, []) for prompt in prompts]
         unwritten = f"{showing.OPEN}the answer that the model will write{showing.CLOSE}"
     else:

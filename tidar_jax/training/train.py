@@ -27,14 +27,10 @@ from tidar_jax.training.run_folder import origin
 from tidar_jax.training.run_folder.dashboards import require_extras
 from tidar_jax.training.run_folder.folder import RunFolder
 from tidar_jax.training.run_folder.records import Records
-from tidar_jax.training.run_folder.resuming import FIRST_READING, Progress, settled
+from tidar_jax.training.run_folder.resuming import Progress, settled
 
 log = logging.getLogger(__name__)
 RECIPES = {"joint": joint.prepare, "drafter": drafter.prepare}
-FIRST_RELEASE = (
-    "This run was begun by the first release, so it reads its data and its config as that did. "
-    "docs/data.md lists what a new run would read otherwise"
-)
 BYTES_A_WEIGHT = 16
 """In float32: the weight, its gradient and Adam's two moments."""
 
@@ -45,23 +41,19 @@ def train(
     trunk: RunFolder | None = None,
     prepare_only: bool = False,
     deadline: float | None = None,
-    of_old_sweep: bool = False,
 ) -> None:
     """Trains to the end of the last stage, from the newest checkpoint in `run_dir`, if any.
 
     `trunk` is a finished run of this config's first stages, to branch from. With a `deadline`, by
     `time.monotonic`, the only stage has no more steps than fit, and the run's config says how many.
-    `of_old_sweep` reads the data as the first release did for the sweep's other runs.
     """
     with hosts.together():
         check_inputs(config)
-        run = RunFolder(run_dir, config, trunk, of_old_sweep)
+        run = RunFolder(run_dir, config, trunk)
     mesh = placement.mesh_for(config)
     runtime.keep_compilations()
     with contextlib.ExitStack() as stack:
         stack.enter_context(run.claimed())
-        if run.first_release:
-            log.warning(FIRST_RELEASE)
         with hosts.together():
             recipe = RECIPES[config.recipe](config, run)
         digests = {part.name: part.digest for parts in recipe.data.values() for part in parts}
@@ -159,7 +151,7 @@ def _starting_point(
     progress = (
         Progress(**saved.description["training"]["progress"])
         if saved
-        else Progress(reading=FIRST_READING if run.first_release else READING)
+        else Progress(reading=READING)
     )
     progress.refuse_changed(digests)
     with hosts.together():

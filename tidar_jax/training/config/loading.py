@@ -28,19 +28,16 @@ _Dumper.add_implicit_resolver(
 )
 
 
-def read_config(
-    source: str | Path, overrides: Mapping[str, Any] | None = None, first_release: bool = False
-) -> TrainConfig:
+def read_config(source: str | Path, overrides: Mapping[str, Any] | None = None) -> TrainConfig:
     """`source` is a path, or the name of a shipped config."""
-    values = override(read_values(source, first_release), overrides or {})
+    values = override(read_values(source), overrides or {})
     if "sweep" in values:
         raise UsageError(f"{source} is a sweep; run it with tidar sweep")
     return validated(TrainConfig, values, f"{source}: ")
 
 
-def read_values(source: str | Path, first_release: bool = False) -> Values:
-    """`first_release` is for a run or a sweep that was begun with that release's YAML 1.1."""
-    return _read_with_bases(_locate(str(source), Path()), (), first_release)
+def read_values(source: str | Path) -> Values:
+    return _read_with_bases(_locate(str(source), Path()), ())
 
 
 def override(values: Values, changes: Mapping[str, Any]) -> Values:
@@ -66,16 +63,16 @@ def _locate(source: str, folder: Path) -> Path:
     raise UsageError(f"there is no config {source}; the shipped ones are {', '.join(names)}")
 
 
-def _read_with_bases(path: Path, children: tuple[Path, ...], first_release: bool) -> Values:
+def _read_with_bases(path: Path, children: tuple[Path, ...]) -> Values:
     if path in children:
         raise UsageError(f"{path} is its own base")
-    values = files.read_yaml(path, first_release)
+    values = files.read_yaml(path)
     files.check_version(values.get("format_version", RUN_VERSION), RUN_VERSION, path)
     bases, merged = values.pop("base", None) or [], Values()
     for base in bases if isinstance(bases, list) else [bases]:
         merged = _merge(
             merged,
-            _read_with_bases(_locate(str(base), path.parent), (*children, path), first_release),
+            _read_with_bases(_locate(str(base), path.parent), (*children, path)),
         )
     return override(merged, values)
 

@@ -26,7 +26,7 @@ class HeldOut(NamedTuple):
 
 
 def for_training(
-    config: TrainConfig, tokenizer: Tokenizer | None, backbone: BackboneConfig, first_release: bool
+    config: TrainConfig, tokenizer: Tokenizer | None, backbone: BackboneConfig
 ) -> HeldOut | None:
     """`data.valid`, or what `data.held_out` keeps from training; None if there is neither."""
     data, first = config.data, config.timeline()[0].data
@@ -35,7 +35,7 @@ def for_training(
 
     def read(source: Source) -> Iterator[Document]:
         reader = sources.read_prompts if config.recipe == "drafter" else sources.read_documents
-        documents = reader(source, reading=Reading(first_release))
+        documents = reader(source)
         return documents if data.valid else sources.held_out(documents, data.held_out)
 
     mixture, count = data.valid or first.train or (), config.eval.documents
@@ -45,7 +45,7 @@ def for_training(
         not data.valid and data.held_out,
         sources.shares(mixture, count),
     ]
-    kept = cache.remembered(mixture, facts, first_release, lambda: take(mixture, read, count))
+    kept = cache.remembered(mixture, facts, lambda: take(mixture, read, count))
     documents = [Document(*document) for document in kept]
     if not documents:
         log.warning(
@@ -53,7 +53,7 @@ def for_training(
             "data.valid names other text for that"
         )
         return None
-    return prepare(documents, tokenizer, backbone, config.eval, first.seq_len, first_release)
+    return prepare(documents, tokenizer, backbone, config.eval, first.seq_len)
 
 
 def take(
@@ -74,15 +74,14 @@ def prepare(
     backbone: BackboneConfig,
     settings: EvalSection,
     seq_len: int,
-    first_release: bool = False,
 ) -> HeldOut:
     """A document with the key "prompt" is decoded from whole, and has no loss."""
     rows: list[Row] = []
     if texts := [document for document in documents if document.key != "prompt"]:
         if tokenizer is None:
             raise UsageError("this model has no tokenizer.json to read the data with")
-        encoded = encode(texts, tokenizer, list(backbone.end_tokens[:1]), first_release)
-        reading = Reading(first_release)
+        encoded = encode(texts, tokenizer, list(backbone.end_tokens[:1]))
+        reading = Reading()
         rows = list(pack(fitted(encoded, seq_len, reading), seq_len, whole=True))
         if reading.left_out or reading.cut_short:
             notice = "The AR loss has %s, and %d that lose their end at %d tokens"
@@ -99,7 +98,7 @@ def prepare(
             document = document._replace(content=opening)
         if document.key != "prompt":
             document = as_prompt(document)
-        if prompt := tokens_of(document, tokenizer, backbone, longest, first_release):
+        if prompt := tokens_of(document, tokenizer, backbone, longest):
             prompts.append(prompt)
         else:
             too_long += 1

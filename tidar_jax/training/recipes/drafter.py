@@ -49,8 +49,8 @@ def prepare(config: TrainConfig, run: RunFolder) -> Recipe:
     module = build_module(config, stored.config)
     drafting, start = module.drafting, _starting_drafter(config, module.drafting)
     answers = read_answers(stored, config) if config.answers.given else None
-    prompts = None if answers else read_prompt_file(stored, config, run.first_release)
-    kept = held_out.for_training(config, stored.tokenizer, stored.config, run.first_release)
+    prompts = None if answers else read_prompt_file(stored, config)
+    kept = held_out.for_training(config, stored.tokenizer, stored.config)
     if run.is_in_bucket and jax.process_count() > 1 and not answers:
         _require_answers(run, config.answers.count if prompts is None else len(prompts))
     run.start(stored.tokenizer, {})

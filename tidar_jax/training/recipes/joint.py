@@ -13,7 +13,6 @@ from tidar_jax.checkpoints.stored import StoredModel
 from tidar_jax.data import prepared, sources
 from tidar_jax.data.documents import Document
 from tidar_jax.data.encoding import for_chat, turn_end
-from tidar_jax.data.reading import Reading
 from tidar_jax.errors import UsageError
 from tidar_jax.model.host_weights import mean_mask
 from tidar_jax.model.transformer import Transformer
@@ -38,11 +37,10 @@ class Start(NamedTuple):
 
 
 def prepare(config: TrainConfig, run: RunFolder) -> Recipe:
-    old = run.first_release
-    module, tokenizer, given, source = starting_model(config, run.saved_tokenizer, old)
-    kept = held_out.for_training(config, for_chat(tokenizer), module.config, old)
+    module, tokenizer, given, source = starting_model(config, run.saved_tokenizer)
+    kept = held_out.for_training(config, for_chat(tokenizer), module.config)
     ends = module.config.end_tokens
-    packed = functools.cache(lambda data: list(_pack(data, tokenizer, list(ends[:1]), old)))
+    packed = functools.cache(lambda data: list(_pack(data, tokenizer, list(ends[:1]))))
     data = {phase.name: packed(phase.data) for phase in config.timeline()}
     for part in {part.name: part for parts in data.values() for part in parts}.values():
         prepared.log_counts(part.counts or {})
@@ -62,7 +60,6 @@ def prepare(config: TrainConfig, run: RunFolder) -> Recipe:
 def starting_model(
     config: TrainConfig,
     saved_tokenizer: Callable[[], Tokenizer | None] = lambda: None,
-    first_release: bool = False,
 ) -> Start:
     given, stored = Weights(), None
     if config.model.pretrained:
@@ -71,9 +68,7 @@ def starting_model(
         module, drafter = _with_own_drafter(build_module(config, stored.config), stored)
         given = {"backbone": stored.backbone, "drafter": drafter}
     else:
-        tokenizer = saved_tokenizer() or _new_tokenizer(
-            config, config.timeline()[0].data, first_release
-        )
+        tokenizer = saved_tokenizer() or _new_tokenizer(config, config.timeline()[0].data)
         end = tokenizer.eos_token_id
         module = build_module(config, new_backbone(config.model, () if end is None else (end,)))
     if (needed := tokenizer.backend.get_vocab_size()) > module.config.vocab_size:
@@ -81,24 +76,20 @@ def starting_model(
     return Start(module, tokenizer, given, stored)
 
 
-def _pack(
-    data: DataSection, tokenizer: Tokenizer, end: list[int], first_release: bool
-) -> Iterator[Part]:
+def _pack(data: DataSection, tokenizer: Tokenizer, end: list[int]) -> Iterator[Part]:
     assert data.train is not None
     caps: Sequence[int | None] = [None] * len(data.train)
     if data.max_tokens:
         caps = sources.shares(data.train, data.max_tokens)
     for source, cap in zip(data.train, caps, strict=True):
         cut = prepared.Cut(data.seq_len, cap, data.held_out)
-        rows, digest, has_chats, counts = prepared.prepare(
-            source, tokenizer, end, cut, first_release
-        )
+        rows, digest, has_chats, counts = prepared.prepare(source, tokenizer, end, cut)
         facts = source.model_dump(exclude={"source", "weight"}) | cut._asdict()
         name = f"{source.source} ({', '.join(f'{k} {v}' for k, v in facts.items() if v)})"
         yield Part(name, rows, source.weight, digest, has_chats, counts)
 
 
-def _new_tokenizer(config: TrainConfig, data: DataSection, first_release: bool) -> Tokenizer:
+def _new_tokenizer(config: TrainConfig, data: DataSection) -> Tokenizer:
     if name := config.model.tokenizer:
         folder = Path(name).expanduser()
         if not folder.exists():
@@ -109,7 +100,7 @@ def _new_tokenizer(config: TrainConfig, data: DataSection, first_release: bool) 
     # A token is about four characters, and a cap on them is a cap on the download.
     size, sample = min(TOKENIZER_SAMPLE, 4 * (data.max_tokens or TOKENIZER_SAMPLE)), []
     for source, left in zip(data.train, sources.shares(data.train, size), strict=True):
-        documents = sources.read_documents(source, reading=Reading(first_release))
+        documents = sources.read_documents(source)
         for document in sources.not_held_out(documents, data.held_out):
             sample.append(_words_of(document))
             if (left := left - len(sample[-1])) <= 0:

@@ -1,7 +1,6 @@
 """A run folder: who may write it, and what it starts with. Only the first host writes it."""
 
 import contextlib
-import functools
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -21,7 +20,7 @@ from tidar_jax.text.tokenizer import Tokenizer, read_tokenizer
 from tidar_jax.training.config.loading import dump_config, read_config
 from tidar_jax.training.config.schema import TrainConfig
 from tidar_jax.training.run_folder import origin
-from tidar_jax.training.run_folder.resuming import FIRST_READING, refuse_changes
+from tidar_jax.training.run_folder.resuming import refuse_changes
 
 CONFIG, METRICS, EVALUATION = RUN_CONFIG, "metrics.jsonl", "eval.json"
 ANSWERS, STATES, UPLOAD = "answers.jsonl", "states", "upload"
@@ -40,13 +39,12 @@ class RunFolder:
         path: Path,
         config: TrainConfig,
         trunk: "RunFolder | None" = None,
-        of_old_sweep: bool = False,
     ) -> None:
         """Until it has a checkpoint of its own, the run goes on from `trunk`, if any."""
         self.path, self.config = path, config
         self.checkpoints = checkpoints.folder_of(path, config.checkpoint_dir)
         self.trunk = None if checkpoints.steps(self.checkpoints) else trunk
-        self._source_of_answers, self._of_old_sweep = trunk, of_old_sweep
+        self._source_of_answers = trunk
         self._lock = filelock.FileLock(path / "run.lock", blocking=False)
         self._is_claimed = False
 
@@ -77,13 +75,6 @@ class RunFolder:
         trunk = self._source_of_answers
         return trunk.path if trunk and not (self.path / ANSWERS).exists() else self.path
 
-    @functools.cached_property
-    def first_release(self) -> bool:
-        """Whether it reads its data as the first release did. A branch does as its trunk."""
-        return self._of_old_sweep or is_of_first_release(
-            (self.trunk or self).path, self.resumes_from
-        )
-
     @property
     def resumes_from(self) -> epath.Path:
         return (self.trunk or self).checkpoints
@@ -93,12 +84,11 @@ class RunFolder:
         return read_tokenizer((self.trunk or self).path) if trained else None
 
     def start(self, tokenizer: Tokenizer | None, of_source: published.Published) -> None:
-        reading = FIRST_READING if self.first_release else READING
         hosts.meet()
         if hosts.is_primary():
             self._claim()
             self.save_config(self.config)
-            self.record_origin({"reading": reading})
+            self.record_origin({"reading": READING})
             if of_source:
                 published.save_in_run(self.path, of_source)
             if tokenizer:
@@ -160,14 +150,3 @@ class RunFolder:
                 refuse_changes(
                     read_config(self.path / CONFIG), self.config, 0, buckets.shown(self.path)
                 )
-
-
-def is_of_first_release(run_dir: Path, folder: epath.Path) -> bool:
-    """Whether that release made the checkpoints in `folder` or, before any, prepared the run."""
-    if newest := checkpoints.newest_description(folder):
-        made_by = newest[1]["training"]["progress"]
-    elif (run_dir / ANSWERS).exists() or (run_dir / "tokenizer.json").exists():
-        made_by = origin.read(run_dir)
-    else:
-        return False
-    return made_by.get("reading", FIRST_READING) == FIRST_READING

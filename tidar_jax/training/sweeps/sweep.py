@@ -14,7 +14,6 @@ from tidar_jax.errors import UsageError, first_line
 from tidar_jax.training.config.schema import TrainConfig
 from tidar_jax.training.dry_run import dry_run
 from tidar_jax.training.run_folder.folder import CONFIG, RunFolder
-from tidar_jax.training.run_folder.resuming import FIRST_READING
 from tidar_jax.training.sweeps.variants import Variant
 from tidar_jax.training.train import check_inputs, train
 
@@ -31,7 +30,6 @@ def run_sweep(
     buckets.pull(folder, nested=False)
     if (folder / CONFIG).exists():
         raise UsageError(f"{buckets.shown(folder)} holds a run; give a sweep another --run-dir")
-    old = is_of_first_release(folder)
     # Jobs that train other variants of this sweep take turns at its index and its trunks.
     shared = filelock.FileLock(folder / "sweep.lock") if hosts.is_primary() else nullcontext()
     with hosts.together():
@@ -41,7 +39,7 @@ def run_sweep(
         with shared:
             if hosts.is_primary():
                 index: dict[str, Any] = {"format_version": FORMAT_VERSION, "variants": names}
-                index["reading"] = FIRST_READING if old else READING
+                index["reading"] = READING
                 files.write_json(folder / INDEX, index)
                 buckets.push(folder / INDEX)
 
@@ -51,7 +49,7 @@ def run_sweep(
         if name not in outcomes:
             log.info("Training %s", name)
             try:
-                train(config, folder / name, trunk, prepare_only, of_old_sweep=old)
+                train(config, folder / name, trunk, prepare_only)
                 outcomes[name] = None
             except Exception as error:  # out of memory, say: the next variant may fit
                 if jax.process_count() > 1 and not isinstance(error, UsageError):
@@ -80,11 +78,6 @@ def dry_run_sweep(variants: list[Variant]) -> list[dict[str, Any]]:
         (name, config, trunk.config.total_steps if trunk else 0) for name, config, trunk in variants
     ]
     return [{"run": name, **row} for name, config, after in runs for row in dry_run(config, after)]
-
-
-def is_of_first_release(folder: Path) -> bool:
-    index = files.read_json(folder / INDEX, optional=True)
-    return bool(index) and index.get("reading", FIRST_READING) == FIRST_READING
 
 
 def runs_in(folder: Path) -> list[Path]:

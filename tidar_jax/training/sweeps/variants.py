@@ -57,11 +57,9 @@ class Variant(NamedTuple):
     trunk: Trunk | None
 
 
-def read_sweep(
-    source: str | Path, overrides: Mapping[str, Any] | None = None, first_release: bool = False
-) -> list[Variant]:
+def read_sweep(source: str | Path, overrides: Mapping[str, Any] | None = None) -> list[Variant]:
     """Every variant's config is checked before any trains. `overrides` apply to them all."""
-    values = read_values(source, first_release)
+    values = read_values(source)
     if "sweep" not in values:
         raise UsageError(f"{source} has no sweep section; run it with tidar train")
     section = validated(SweepSection, values.pop("sweep"), f"{source}: sweep: ")
