@@ -11,11 +11,10 @@ from pydantic import PositiveInt as Size
 
 from tidar_jax.checkpoints.stored import RUN_VERSION
 from tidar_jax.data.sources import Mixture
-from tidar_jax.decoding.sources.copying import LONGEST_MATCH
 from tidar_jax.errors import Section
-from tidar_jax.model.config import MAX_DRAFT_LEN
 from tidar_jax.model.rounding import Quantization
 from tidar_jax.model.sharding import MeshSection
+from tidar_jax.training.config.drafter import DrafterSection
 from tidar_jax.training.config.stages import (
     DEFAULT_LOSS,
     HUGE,
@@ -58,25 +57,6 @@ class ModelSection(Section):
         if self.width % (2 * self.heads) or self.heads % self.kv_heads:
             raise ValueError("width must divide by 2 x heads, and heads by kv_heads")
         return self
-
-
-class DrafterSection(Section):
-    """The masks, in either recipe."""
-
-    draft_len: int = Field(default=4, ge=2, le=MAX_DRAFT_LEN)
-    """The K to train for, the anchor included."""
-    layers: Size | None = None
-    """Masks run through this many of the last layers; by default all."""
-    adapter_rank: int = Field(default=0, ge=0, le=4096)
-    """Of the adapters that act on masks alone; 0 is none."""
-    head_width: int = Field(default=0, ge=0, le=1 << 16)
-    """Of the previous-token head; 0 is none."""
-    shortlist_size: Count = 0
-    """Masks predict only this many frequent tokens; 0 is all. Drafter recipe only."""
-    copy_match: int = Field(default=0, ge=0, le=LONGEST_MATCH)
-    """Copy where this many of the last tokens occur earlier; 0 is never. Drafter recipe only."""
-    start: str | None = None
-    """A drafter of this shape, to start from its weights. Drafter recipe only."""
 
 
 class DataSection(Section):

@@ -1,0 +1,74 @@
+"""The config's `drafter` section."""
+
+import dataclasses
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import Field, ValidationError, field_validator
+from pydantic import NonNegativeInt as Count
+from pydantic import PositiveInt as Size
+
+from tidar_jax.decoding.sources.copying import LONGEST_MATCH
+from tidar_jax.engine.costs import weights_read
+from tidar_jax.errors import Section
+from tidar_jax.model.config import MAX_DRAFT_LEN, BackboneConfig
+
+AUTO_LAYER_WEIGHTS = 1e7
+"""The layers that masks go through have about this many weights. With the little distillation data
+that a CPU can generate, more gain nothing."""
+AUTO_HEAD_WIDTH = 1024
+
+
+class FittedDrafter(NamedTuple):
+    """A `DrafterSection`'s shape on one backbone, with a number in place of each `auto`."""
+
+    draft_len: int
+    layers: int
+    adapter_rank: int
+    head_width: int
+    shortlist_size: int
+    copy_match: int
+
+
+class DrafterSection(Section):
+    """The masks, in either recipe."""
+
+    draft_len: int = Field(default=4, ge=2, le=MAX_DRAFT_LEN)
+    """The K to train for, the anchor included."""
+    layers: Size | Literal["auto"] | None = None
+    """Masks run through this many of the last layers; `null` is all. `auto` is those with about 10M
+    weights: at least one, and at most a quarter."""
+    adapter_rank: int = Field(default=0, ge=0, le=4096)
+    """Of the adapters that act on masks alone; 0 is none."""
+    head_width: Annotated[int, Field(ge=0, le=1 << 16)] | Literal["auto"] = 0
+    """Of the previous-token head; 0 is none. `auto` is twice the model's width, up to 1,024."""
+    shortlist_size: Count = 0
+    """Masks predict only this many frequent tokens; 0 is all. Drafter recipe only."""
+    copy_match: int = Field(default=0, ge=0, le=LONGEST_MATCH)
+    """Copy where this many of the last tokens occur earlier; 0 is never. Drafter recipe only."""
+    start: str | None = None
+    """A drafter of this shape, to start from its weights. Drafter recipe only."""
+
+    @field_validator("layers", "head_width", mode="wrap")
+    @classmethod
+    def _with_one_message(cls, value: Any, validate: Any) -> Any:
+        """pydantic would report each alternative of the type as a mistake of its own."""
+        try:
+            return validate(value)
+        except ValidationError as error:
+            raise ValueError(f"{error.errors()[0]['msg']}, or be auto") from None
+
+    def fitted_to(self, backbone: BackboneConfig) -> FittedDrafter:
+        layers, head_width = self.layers or backbone.layers, self.head_width
+        if layers == "auto":
+            layer_weights = weights_read(dataclasses.replace(backbone, layers=1, vocab_size=0))
+            layers = max(min(round(AUTO_LAYER_WEIGHTS / layer_weights), backbone.layers // 4), 1)
+        if head_width == "auto":
+            head_width = min(2 * backbone.width, AUTO_HEAD_WIDTH)
+        return FittedDrafter(
+            self.draft_len,
+            layers,
+            self.adapter_rank,
+            head_width,
+            self.shortlist_size,
+            self.copy_match,
+        )
