@@ -129,6 +129,8 @@ def answer(
         for job, chunk in engine.step():
             if not chunk.completion:
                 continue
+            if chunk.completion.error:
+                raise chunk.completion.error
             (number, prompt), tokens = open_jobs.pop(job), chunk.completion.token_ids
             if isinstance(prompt, Unwritten):
                 submit(number, prompt.completed(tokens, model.params.config.end_tokens))
