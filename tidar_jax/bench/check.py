@@ -21,7 +21,7 @@ from tidar_jax.engine.decode import decode
 from tidar_jax.engine.model import Model, place
 from tidar_jax.engine.paths import attention_shape
 from tidar_jax.errors import first_line
-from tidar_jax.kernels import attention, matmul, native, paged_kernels, spans
+from tidar_jax.kernels import attention, matmul_check, native, paged_kernels, spans
 from tidar_jax.kernels.checking import Check, compare
 from tidar_jax.model.config import BackboneConfig, DrafterConfig
 from tidar_jax.model.params import weight_shapes
@@ -88,7 +88,7 @@ def _fast_paths(model: Model | None) -> Iterator[Finding]:
     if backend == "tpu":
         checks.append(spans.check())
     if backend == "cpu" and (instructions := native.instruction_set()):
-        checks.append(matmul.check(instructions))
+        checks += matmul_check.checks(instructions)
         for weights, tolerance in ((None, 1e-4), ("int8", 0.05), ("int4", 0.05)):
             name = f"the CPU kernels' whole pass, on {weights or 'unrounded'} weights"
             checks.append(compare(name, functools.partial(_both_cpu_paths, weights), tolerance))

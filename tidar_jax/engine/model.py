@@ -96,7 +96,7 @@ def place(
         weights["shortlist"] = shortlist_weights(stored.backbone, drafter.shortlist)
 
     formats = block_formats(backbone)
-    words, cpu_kernels, attention = choose_path(dtype, mesh, stored.config, bool(formats))
+    words, cpu_kernels, attention = choose_path(dtype, mesh, stored.config, drafter.config, formats)
     module = Transformer(stored.config, drafter.config, dtype, cpu_kernels)
     module = module.clone(half_cache=cpu_kernels and bool(formats), attention_kernel=attention)
     path = f"{words}, {dtype.dtype}" + (f" on {' and '.join(formats)} weights" if formats else "")

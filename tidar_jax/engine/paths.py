@@ -1,6 +1,7 @@
 """Chooses the compute path: the fastest that fits the model and passes its check."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,9 +9,9 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from tidar_jax.engine import runtime
-from tidar_jax.kernels import matmul, native, paged_kernels
+from tidar_jax.kernels import matmul_check, native, paged_kernels
 from tidar_jax.kernels.paged import PrefixAttention
-from tidar_jax.model.config import BackboneConfig
+from tidar_jax.model.config import BackboneConfig, DrafterConfig
 from tidar_jax.model.layer import beyond_kernel
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,14 @@ class Path(NamedTuple):
     attention_kernel: PrefixAttention | None = None
 
 
-def choose_path(dtype: Any, mesh: Mesh | None, config: BackboneConfig, quantised: bool) -> Path:
+def choose_path(
+    dtype: Any,
+    mesh: Mesh | None,
+    config: BackboneConfig,
+    drafting: DrafterConfig,
+    block_formats: Sequence[str],
+) -> Path:
+    """`block_formats` are those of the backbone's quantised weights."""
     if mesh is not None or not runtime.on_cpu():
         where, platform = jax.local_devices()[0].device_kind, jax.default_backend()
         if mesh is not None:
@@ -39,12 +47,14 @@ def choose_path(dtype: Any, mesh: Mesh | None, config: BackboneConfig, quantised
         return Path("XLA on the CPU (the kernels take float32 only)")
     if problem := beyond_kernel(config):
         log.warning("This model's layers run in plain JAX, which is slower: %s", problem)
-    if quantised and problem:
+    if block_formats and problem:
         # XLA would do their attention, and the kernels' rounding would magnify its last bits.
         return Path(f"XLA on the CPU ({problem})")
     if not (instructions := native.instruction_set()):
         return Path("XLA on the CPU (the kernels are not available, or TIDAR_KERNELS is off)")
-    if not matmul.check(instructions).or_notice():
+    # On the kernels, a drafter that runs apart from the backbone has weights in 8 bits.
+    formats = {*block_formats, "Q8_0"} if drafting.shallow else block_formats
+    if not all(check.or_notice() for check in matmul_check.checks(instructions, formats)):
         return Path("XLA on the CPU (the kernels failed their check)")
     return Path(f"CPU kernels ({instructions})", cpu_kernels=True)
 

@@ -1,6 +1,5 @@
 """Products with weight matrices: plain ones run on XLA, packed ones on the CPU kernel."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from tidar_jax.kernels import native
-from tidar_jax.kernels.checking import Check, compare, random_arrays
-from tidar_jax.kernels.packing import Packed, kernel_arguments, pack
+from tidar_jax.kernels.packing import Packed, kernel_arguments
 from tidar_jax.kernels.quantized import Quantized
 
 Matrix = Float[Array, "_ _"] | Quantized | Packed
@@ -73,14 +71,3 @@ def take_rows(matrix: Matrix, rows: Int[Array, "*batch"]) -> Float[Array, "*batc
 def precision_for(dtype: Any) -> jax.lax.Precision | None:
     """float32 is the exact mode, and accelerators would otherwise multiply it in fewer bits."""
     return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
-
-
-@functools.cache
-def check(instructions: str) -> Check:
-    """One product. It fails, for example, if this JAX refuses the kernels' version of its FFI."""
-    x, matrix = random_arrays(np.float32, (3, 64), (40, 64))
-
-    def both() -> tuple[Any, Any]:
-        return jax.jit(lambda *inputs: project(*inputs)[0])(x, [pack(matrix)]), x @ matrix.T
-
-    return compare(f"the CPU kernels' product ({instructions})", both, 1e-5)
