@@ -7,6 +7,7 @@ from safetensors.numpy import load_file
 
 import tidar_jax
 from tests.support import REFERENCES, ROOT, causal_logits
+from tidar_jax.checkpoints import drafter_file, drafters, taught
 from tidar_jax.checkpoints.export import export
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.cli.main import main
@@ -25,6 +26,31 @@ def test_an_export_holds_the_whole_run_unrounded(run, request, tmp_path):
     assert ours.tokenizer.backend.to_str() == theirs.tokenizer.backend.to_str()
     assert len({path.stat().st_mode for path in tmp_path.glob("*.*")}) == 1
     assert str(run.parent) not in (tmp_path / "tidar/drafter.safetensors").read_text("latin-1")
+
+
+@pytest.mark.parametrize(
+    ("name", "quantize"), [("out", None), ("out.gguf", None), ("out", "int8")], ids=str
+)
+@pytest.mark.filterwarnings("ignore:matrices with 16 inputs")
+def test_an_export_drafts_with_the_taught_drafter_on_another_machine(
+    name, quantize, tmp_path, monkeypatch
+):
+    stored = ROOT / "tests/formats/v1"
+    source = shutil.copytree(stored / "export", tmp_path / "source")
+    shutil.rmtree(source / "tidar")
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "here"))
+    model, drafter = read_model(source), drafter_file.read(stored / "drafter_run").drafter
+    taught.folder_for(model).mkdir(parents=True)
+    taught.store(model, drafters.file_for(model, drafter, str(source)))
+    before = tidar_jax.load(source, dtype="float32")
+    written = export(source, tmp_path / name, quantize)
+
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "elsewhere"))
+    after = tidar_jax.load(written, dtype="float32")
+    assert after.can_draft and after.params.drafting == drafter.config
+    options = {"draft_len": 4, "layout": "linear", "max_new_tokens": 24}
+    [then], [now] = (tidar_jax.decode(one, "One day", **options) for one in (before, after))
+    assert (now.token_ids, now.steps) == (then.token_ids, then.steps) and now.steps < 20
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3"])

@@ -128,7 +128,7 @@ def test_cut_or_pickled_weights_are_refused(tmp_path):
 
 
 def test_a_missing_folder_is_refused():
-    with pytest.raises(ValueError, match="is not a folder, and not a Hugging Face name"):
+    with pytest.raises(ValueError, match="there is no model or run at /no/such/folder"):
         tidar_jax.load("/no/such/folder")
 
 

@@ -68,7 +68,7 @@ def test_the_train_launcher_reports_a_mistake_in_one_line():
         ("sweep --config tinystories/heads_cpu --data.train missing.txt", "missing.txt"),
         ("sweep --config tinystories/heads_cpu --only wide", "there are heads_6"),
         ("report .", "neither a run nor a sweep"),
-        ("export missing out", "no run at missing"),
+        ("export missing out", "no model or run at missing"),
         ("eval --model . --data missing.txt", "missing.txt"),
         ("serve --model . --prompt a", "no config.json"),
         ("serve --model . --prompt a --top-p 2", "top_p"),

@@ -15,20 +15,19 @@ from tidar_jax.checkpoints import (
 )
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.checkpoints.stored import StoredModel
+from tidar_jax.checkpoints.taught import with_found_drafter
 from tidar_jax.errors import UsageError
 from tidar_jax.model.rounding import check_quantization, quantized
 
 
-def export(source: Path, target: Path, quantize: str | None = None) -> Path:
+def export(source: str | Path, target: Path, quantize: str | None = None) -> Path:
     """Writes a Hugging Face folder or, with `quantize` or for a `.gguf` name, a GGUF file.
 
-    Without `quantize`, the weights are those that `load` has. Returns what it wrote.
+    The drafter, and without `quantize` the weights, are those that `load` has.
+    Returns what it wrote.
     """
     check_quantization(quantize)
     named_gguf = target.suffix.lower() == ".gguf"
-    # For a GGUF file, the model may come from the hub.
-    if not (source.exists() or buckets.is_url(source) or named_gguf or quantize):
-        raise UsageError(f"there is no run at {source}")
     if not buckets.is_url(target):
         return _export(source, target.resolve(), quantize)
     copy = buckets.working_copy(target, user := f"exporting-{uuid.uuid4().hex}")
@@ -44,17 +43,18 @@ def export(source: Path, target: Path, quantize: str | None = None) -> Path:
         buckets.drop_copies(user)
 
 
-def _export(source: Path, target: Path, quantize: str | None) -> Path:
+def _export(source: str | Path, target: Path, quantize: str | None) -> Path:
     if target.suffix.lower() == ".gguf":
         for path in filter(Path.exists, (target, drafter_file.beside_gguf(target))):
             raise UsageError(f"{path} already exists; give a new name")
-        model = read_model(source)
+        model = with_found_drafter(read_model(source))
         target.parent.mkdir(parents=True, exist_ok=True)
         _write_gguf(model, target, quantize)
         return target
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise UsageError(f"{target} already holds something; give a new or empty folder")
-    model, name = read_model(source), f"model-{quantize}.gguf" if quantize else ""
+    model = with_found_drafter(read_model(source))
+    name = f"model-{quantize}.gguf" if quantize else ""
     with files.new_folder(target) as partial:
         if quantize:
             _write_gguf(model, partial / name, quantize)

@@ -11,11 +11,12 @@ import huggingface_hub as hub
 
 from tidar_jax import files
 from tidar_jax.checkpoints import dflash, drafter_file, hf_config, huggingface, lora
+from tidar_jax.checkpoints.hub_names import NAME as NAME
+from tidar_jax.checkpoints.hub_names import cache_folder, require_hub_name
 from tidar_jax.errors import UsageError, first_line
 
 log = logging.getLogger(__name__)
 NOT_FOR_US = (401, 403, 404)
-NAME = re.compile(r"(?P<repository>\w[\w.-]*/[\w.-]+)(?P<quantization>:[\w.-]*)?", re.ASCII)
 
 
 class Wanted(NamedTuple):
@@ -61,6 +62,7 @@ TOKENIZER = {CONFIG: Wanted(huggingface.TOKENIZER_FILES)}
 
 def download(name: str, kinds: Mapping[str, Wanted] = MODEL, revision: str | None = None) -> Path:
     """The repository's folder in the hub's cache."""
+    require_hub_name(name)
 
     def online() -> Path:
         patterns, settings, check, _ = kinds[_first_present(name, list(kinds), revision)]
@@ -144,7 +146,7 @@ def _online_or_cached(
 
 def _snapshots(name: str, revision: str | None) -> Iterator[Path]:
     """That revision's, or else all of them, the newest first."""
-    folder = Path(hub.constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
+    folder = cache_folder(name)
     if revision and (branch := folder / "refs" / revision).is_file():
         revision = branch.read_text()
     found = (path for path in folder.glob("snapshots/*") if revision in (None, path.name))

@@ -17,6 +17,7 @@ from tidar_jax.checkpoints import (
     huggingface,
     lora,
 )
+from tidar_jax.checkpoints.hub_names import NAME, require_hub_name
 from tidar_jax.checkpoints.stored import RUN_CONFIG, StoredModel
 from tidar_jax.errors import UsageError
 from tidar_jax.model.config import BackboneConfig
@@ -116,8 +117,8 @@ def _base_of(adapter: Path, kinds: Mapping[str, hub.Wanted]) -> Path:
 
 def _with_drafter(model: StoredModel, source: str | Path) -> StoredModel:
     path = buckets.fetched(source)
-    name = hub.NAME.fullmatch(str(source))
-    if name and not name["quantization"] and path.suffix != ".safetensors" and not path.exists():
+    if not path.exists():
+        require_hub_name(source, "drafter")
         path = hub.download(str(source), hub.DRAFTER)
     if (path / drafter_file.IN_EXPORT).exists():
         path /= drafter_file.IN_EXPORT
@@ -144,7 +145,8 @@ def kind_of(source: str | Path) -> Kind:
     if not folder.exists():
         if folder.suffix.lower() == ".gguf":
             raise UsageError(f"there is no file at {source}; one on the hub is owner/repo:Q4_K_M")
-        name = hub.NAME.fullmatch(str(source))
+        require_hub_name(source, "model or run")
+        name = NAME.fullmatch(str(source))
         return "gguf" if name and name["quantization"] else "name"
     if lora.is_lora(folder):
         return "lora"

@@ -31,17 +31,15 @@ def add_parser(commands: Any) -> None:
     )
     parser.set_defaults(run=run_report)
 
-    parser = commands.add_parser("export", help="write a run as a Hugging Face folder or as GGUF")
-    parser.add_argument(
-        "run_dir", metavar="RUN_DIR", type=Path, help="of either recipe; for GGUF, any model"
-    )
+    parser = commands.add_parser("export", help="write a model as a Hugging Face folder or GGUF")
+    parser.add_argument("source", metavar="MODEL", help="a run folder, or any other model")
     parser.add_argument(
         "out_dir",
         metavar="OUT_DIR",
         type=Path,
         help="a new or empty folder, or a new .gguf file; either may be in a gs:// bucket",
     )
-    parser.add_argument("--quantize", help="int8 or int4: write a GGUF file with rounded weights")
+    parser.add_argument("--quantize", help="int8 or int4: write a GGUF file with quantised weights")
     parser.set_defaults(run=run_export)
 
 
@@ -63,7 +61,7 @@ def run_report(args: argparse.Namespace) -> None:
 
 
 def run_export(args: argparse.Namespace) -> None:
-    written = export(args.run_dir, args.out_dir, args.quantize)
+    written = export(args.source, args.out_dir, args.quantize)
     if buckets.is_url(args.out_dir):
         print(buckets.shown(written))
     else:
