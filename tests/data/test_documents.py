@@ -181,8 +181,6 @@ def test_a_text_that_spells_out_its_start_or_end_gets_no_second(shown):
     tokenizer = dataclasses.replace(BYTES, backend=backend)
     rows = [{"text": "a"}, {"text": f"<s>a{END}\n"}, {"prompt": "<s>", "completion": f"a{END}"}]
     assert shown(*rows, tokenizer=tokenizer) == [f"<s>⟦a{END}⟧"] * 3
-    old = shown(rows[1], tokenizer=tokenizer, reading=Reading(first_release=True))
-    assert old == [f"<s>⟦<s>a{END}\n{END}⟧"]
 
 
 def test_a_long_chat_loses_its_end_and_never_its_question(shown):
@@ -193,16 +191,6 @@ def test_a_long_chat_loses_its_end_and_never_its_question(shown):
         "user:\nWhy?\nassistant:\n⟦xxx⟧"
     ]
     assert reading.cut_short == 1 and list(reading.left_out.values()) == [1, 1, 1]
-
-
-def test_the_first_releases_reading_keeps_its_faults_and_takes_new_shapes(shown):
-    rows = [
-        {"messages": [ASKED | {"role": "developer"}, ANSWERED | {"weight": 0}]},
-        {"messages": [], "text": "dropped"},
-        {"instruction": "Why?", "output": "So."},
-    ]
-    old = shown(*rows, reading=Reading(first_release=True))
-    assert old == [CLEAN.replace("user", "developer"), CLEAN]
 
 
 def test_the_token_that_closes_a_turn_is_found_if_it_is_one_of_its_own():

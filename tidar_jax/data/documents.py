@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tidar_jax.errors import UsageError
-from tidar_jax.text.chat import is_plain, role_of
+from tidar_jax.text.chat import role_of
 
 DOCUMENT_KEYS = ("messages", "conversations", "instruction", "completion", "response", "text")
 PROMPT_KEYS = ("messages", "prompt", "conversations", "instruction", "text")
 """A row is read by the first of these that it has a value for."""
-FIRST_RELEASE_KEYS = ("messages", "prompt", "text")
 CHAT_KEYS, REPLY_KEYS = ("messages", "conversations"), ("completion", "response")
 CHAT_JSON = re.compile(r'\s*\[\s*\{\s*"(role|from|content)"\s*:')
 ROLES = {
@@ -36,21 +35,11 @@ class Document(NamedTuple):
     """Text before the content, which is seen but not scored."""
 
 
-def document_of(row: Row, where: str, keys: Sequence[str], first_release: bool) -> Document | None:
+def document_of(row: Row, where: str, keys: Sequence[str]) -> Document | None:
     """None if the row is blank."""
     by_key = {name.strip().lower(): value for name, value in row.items()} | row
     if not (present := [key for key in keys if key in by_key]):
         raise UsageError(f"{where} has no {' or '.join(map(repr, keys))}, only {list(row)}")
-    if first_release and (known := [key for key in present if _was_read(key, keys)]):
-        key = next((key for key in known if by_key[key] is not None), known[0])
-        content = _content(by_key[key], where, key)
-        if not content:
-            return None
-        document = Document(where, key, content)
-        read = as_prompt(document).content if "prompt" in keys else content
-        if not is_chat(read) or is_plain(read):
-            return document
-
     for key in present:
         if content := _shaped(by_key, where, key) if len(keys) > 1 else _value(by_key, where, key):
             if isinstance(content, tuple):
@@ -74,10 +63,6 @@ def as_prompt(document: Document) -> Document:
     if is_chat(content) and len(content) > 1 and role_of(content[-1]) == "assistant":
         content = content[:-1]
     return document._replace(key="prompt", content=content, prompt="")
-
-
-def _was_read(key: str, keys: Sequence[str]) -> bool:
-    return key in FIRST_RELEASE_KEYS or len(keys) == 1
 
 
 def _shaped(row: Row, where: str, key: str) -> Any:

@@ -46,7 +46,7 @@ def tokenizer_facts(tokenizer: Tokenizer | None) -> Any:
 
 
 def encode(
-    documents: Iterable[Document], tokenizer: Tokenizer, end: list[int], first_release: bool = False
+    documents: Iterable[Document], tokenizer: Tokenizer, end: list[int]
 ) -> Iterator[Encoded]:
     """All of a text counts, and `end` follows it. Of a chat, only the assistant's turns count, and
     of a prompt with its completion, only that."""
@@ -58,7 +58,7 @@ def encode(
             texts.append(document.content)
             characters += len(document.content)
         if characters >= CHARACTERS_AT_ONCE or not is_text:
-            yield from _encode_texts(texts, tokenizer, end, first_release)
+            yield from _encode_texts(texts, tokenizer, end)
             texts, characters = [], 0
         if document.prompt:
             yield _encode_completion(document, tokenizer, end)
@@ -67,22 +67,18 @@ def encode(
                 notice = "%s: the role %r is none that we know, so its turns are not scored"
                 log.warning(notice, document.where, role)
                 roles.add(role)
-            yield _encode_chat(document, for_chat(tokenizer), first_release)
-    yield from _encode_texts(texts, tokenizer, end, first_release)
+            yield _encode_chat(document, for_chat(tokenizer))
+    yield from _encode_texts(texts, tokenizer, end)
 
 
-def encode_prompt(prompt: Document, tokenizer: Tokenizer, first_release: bool) -> list[Any]:
+def encode_prompt(prompt: Document, tokenizer: Tokenizer) -> list[Any]:
     """For what a request would not take as it is: a data set's tools, which may break the rules of
-    OpenAI's API, and any prompt of a run of the first release."""
+    OpenAI's API."""
     if isinstance(content := prompt.content, str):
         return tokenizer.backend.encode(content).ids
     if not is_chat(content):
         return content
-    if first_release and tokenizer.chat_template and chat.is_plain(content) and not prompt.tools:
-        variables = tokenizer.template_variables(FIXED_DAY)
-        text = chat.render(tokenizer.chat_template, content, variables, keep_roles=True)
-    else:
-        text = tokenizer.render_chat(content, tools=prompt.tools)
+    text = tokenizer.render_chat(content, tools=prompt.tools)
     return tokenizer.encode(text, add_special_tokens=False)
 
 
@@ -90,22 +86,17 @@ def turn_end(tokenizer: Tokenizer) -> int | None:
     """The token with which the template closes the assistant's turn, if it has one for that."""
     turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
     try:
-        tokens, scored, *_ = _encode_chat(Document("", "", turns), for_chat(tokenizer), False)
+        tokens, scored, *_ = _encode_chat(Document("", "", turns), for_chat(tokenizer))
     except UsageError:  # the template wants more of a chat than this has
         return None
     last = tokens[scored][-1:].tolist()
     return next((t for t in last if t in tokenizer.backend.get_added_tokens_decoder()), None)
 
 
-def _encode_texts(
-    texts: list[str], tokenizer: Tokenizer, end: list[int], first_release: bool
-) -> Iterator[Encoded]:
-    if first_release:
-        encoded = [own.ids + end for own in tokenizer.backend.encode_batch_fast(texts)]
-    else:
-        ending = tokenizer.decode(end, special_tokens=True)
-        trimmed = [_up_to(ending, text) for text in texts]
-        encoded = [_ended(ids, end) for ids in tokenizer.encode_all(trimmed)]
+def _encode_texts(texts: list[str], tokenizer: Tokenizer, end: list[int]) -> Iterator[Encoded]:
+    ending = tokenizer.decode(end, special_tokens=True)
+    trimmed = [_up_to(ending, text) for text in texts]
+    encoded = [_ended(ids, end) for ids in tokenizer.encode_all(trimmed)]
     return (Encoded(np.array(ids, np.int32), np.ones(len(ids), bool)) for ids in encoded)
 
 
@@ -128,12 +119,12 @@ def _ended(ids: list[int], end: list[int]) -> list[int]:
     return ids if ids[-1:] == end else ids + end
 
 
-def _encode_chat(document: Document, tokenizer: Tokenizer, first_release: bool) -> Encoded:
+def _encode_chat(document: Document, tokenizer: Tokenizer) -> Encoded:
     assert tokenizer.chat_template is not None
     try:
         variables = tokenizer.template_variables(FIXED_DAY)
         text, replies = transcript(
-            tokenizer.chat_template, document.content, variables, document.tools, first_release
+            tokenizer.chat_template, document.content, variables, document.tools
         )
         ids, offsets = tokenizer.encode_with_offsets(text)
     except UsageError as error:

@@ -41,12 +41,11 @@ def render(
     variables: Mapping[str, Any],
     *,
     ask: bool = True,
-    keep_roles: bool = False,
 ) -> str:
     """The conversation as text. With `ask`, it runs on to where the assistant's reply begins."""
     if not is_plain(messages):
         raise UsageError("each chat message needs a string 'role' and a string 'content'")
-    known = keep_roles or re.search("""["']developer["']""", template)
+    known = re.search("""["']developer["']""", template)
     unknown = {} if known else {"developer": "system"}
     messages = [{**turn, "role": unknown.get(role_of(turn), role_of(turn))} for turn in messages]
     ours = {"messages": messages, "add_generation_prompt": ask}

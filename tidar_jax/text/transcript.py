@@ -20,32 +20,29 @@ def transcript(
     messages: Messages,
     variables: Mapping[str, Any],
     offered: list[dict[str, Any]] | None = None,
-    first_release: bool = False,
 ) -> tuple[str, list[tuple[int, int]]]:
     """Also returns, for each of the assistant's turns that counts, where it begins and a place in
-    the token that closes it. With `first_release`, plain turns go to the template as they are."""
-    turns: list[Turn] = list(map(dict, messages))
-    if not (as_given := first_release and chat.is_plain(turns)):
-        turns, variables = conversation.for_template(
-            template, messages, variables, offered, any_form=True
-        )
-    render = functools.partial(chat.render, template, variables=variables, keep_roles=as_given)
+    the token that closes it."""
+    turns, variables = conversation.for_template(
+        template, messages, variables, offered, any_form=True
+    )
+    render = functools.partial(chat.render, template, variables=variables)
     text, replies = render(turns, ask=False), []
     for index, turn in enumerate(turns):
-        unusual = not as_given and turn["role"] not in chat.ROLES
+        unusual = turn["role"] not in chat.ROLES
         if unusual and END_MARK not in render(_marked(turns, index), ask=False):
             raise UsageError(f"the chat template leaves out turns of the role {turn['role']!r}")
         if chat.role_of(turn) != "assistant" or not index:
             continue
-        if not (as_given or turn.get("weight", 1)):
+        if not turn.get("weight", 1):
             continue
         prompt = render(turns[:index])
         first = _shared(prompt, text)
-        if first < len(prompt) and not as_given:
+        if first < len(prompt):
             first = max(first, _past_turn(render, text, turns, index - 1, ask=True))
-        if turn.get("tool_calls") and not as_given:
+        if turn.get("tool_calls"):
             closing = _past_turn(render, text, turns, index, ask=False) - 1
-        elif (closing := render(_marked(turns, index, as_given), ask=False).find(END_MARK)) >= 0:
+        elif (closing := render(_marked(turns, index), ask=False).find(END_MARK)) >= 0:
             closing = len(text) - len(text[closing:].lstrip())
         if closing < 0:
             raise UsageError("the chat template leaves out one of the assistant's turns")
@@ -65,10 +62,10 @@ def _past_turn(
     return at + _shared(rest.lstrip() if ask else rest.strip(), text[at:])
 
 
-def _marked(turns: list[Turn], index: int, in_content: bool = False) -> list[Turn]:
+def _marked(turns: list[Turn], index: int) -> list[Turn]:
     """With a mark after a turn's text or, if it calls tools, after the last one's name."""
     turn = turns[index]
-    if turn.get("tool_calls") and not in_content:
+    if turn.get("tool_calls"):
         *others, last = turn["tool_calls"]
         function = last["function"] | {"name": last["function"]["name"] + END_MARK}
         turn = turn | {"tool_calls": [*others, last | {"function": function}]}

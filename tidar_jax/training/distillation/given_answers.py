@@ -51,7 +51,7 @@ def read_answers(model: StoredModel, config: TrainConfig) -> list[Answer]:
 
 
 def _tokens(model: StoredModel, row: dict[str, Any], longest: int) -> tuple[list[int], list[int]]:
-    document = document_of(row, "it", PROMPT_KEYS_OF_ANSWERS, first_release=False)
+    document = document_of(row, "it", PROMPT_KEYS_OF_ANSWERS)
     row, prompt = {key.lower(): row[key] for key in row}, document and document.content
     reply = next((row[key] for key in REPLY_KEYS if row.get(key) is not None), None)
     if prompt and is_chat(prompt) and prompt[-1]["role"] == "assistant":

@@ -44,13 +44,12 @@ def tokens_of(
     tokenizer: Tokenizer | None,
     backbone: BackboneConfig,
     room: int,
-    first_release: bool = False,
 ) -> list[int] | None:
     """None if it has more than `room`."""
     try:
         content = prompt.content
-        if (own := undated(tokenizer and for_chat(tokenizer))) and (prompt.tools or first_release):
-            content = encode_prompt(prompt, own, first_release)
+        if (own := undated(tokenizer and for_chat(tokenizer))) and prompt.tools:
+            content = encode_prompt(prompt, own)
         return encode(content, own, backbone, room).tolist()
     except PromptTooLongError:
         return None
@@ -58,9 +57,7 @@ def tokens_of(
         raise UsageError(f"{prompt.where}: {error}") from None
 
 
-def read_prompt_file(
-    model: StoredModel, config: TrainConfig, first_release: bool = False
-) -> list[list[int]] | None:
+def read_prompt_file(model: StoredModel, config: TrainConfig) -> list[list[int]] | None:
     """The first prompts of `data.train` that leave room for an answer, or None without a file."""
     if (mixture := config.data.train) is None:
         return None
@@ -69,11 +66,11 @@ def read_prompt_file(
 
     def read() -> tuple[Any, ...]:
         prompts: list[list[int]] = []
-        too_long, reading = 0, Reading(first_release)
+        too_long, reading = 0, Reading()
         for source, share in zip(mixture, shares, strict=True):
             enough, documents = len(prompts) + share, sources.read_prompts(source, reading)
             for document in sources.not_held_out(documents, held_out, reading):
-                if tokens := tokens_of(document, tokenizer, model.config, room, first_release):
+                if tokens := tokens_of(document, tokenizer, model.config, room):
                     prompts.append(tokens)
                 else:
                     too_long += 1
@@ -82,8 +79,8 @@ def read_prompt_file(
         return prompts, too_long, reading.left_out
 
     facts = [tokenizer_facts(tokenizer), model.config.vocab_size, room, shares, held_out]
-    prompts, too_long, *more = cache.remembered(mixture, ["prompts", *facts], first_release, read)
-    for left_out in filter(None, more):  # the first release kept no count of those
+    prompts, too_long, left_out = cache.remembered(mixture, ["prompts", *facts], read)
+    if left_out:
         log.info("data.train: %s", in_words(left_out))
     problem = f"over the {room} tokens that data.seq_len leaves beside answers.max_new_tokens"
     if not prompts:
