@@ -128,7 +128,7 @@ def make_request(model: Model, prompt: Any, options: DecodeOptions, seed: int) -
         prompt_end = tokenizer.decode(end, special_tokens=True)
         if options.continue_final_message and _is_list_of(Mapping, prompt):
             prompt_end = last_thinking_marker(str(prompt[-1].get("content"))) or prompt_end
-        form = reply_form(tokenizer.chat_template or "", prompt_end, options)
+        form = reply_form(tokenizer.template_for(options.callable_tools) or "", prompt_end, options)
     constraint = grammar.compiled(model, options, form) if form and options.constrained else None
     return replace(request, continues=continues, form=form, constraint=constraint)
 
@@ -187,6 +187,11 @@ def chat_text(tokenizer: Tokenizer, messages: Messages, options: DecodeOptions) 
         variables=variables | (options.chat_template_kwargs or {}),
         continue_final_message=options.continue_final_message,
     )
+
+
+def chat_tokens(tokenizer: Tokenizer, messages: Messages, options: DecodeOptions) -> list[int]:
+    """The tokens that the model reads for this chat, however many they are."""
+    return tokenizer.encode(chat_text(tokenizer, messages, options), add_special_tokens=False)
 
 
 def _tokenize(

@@ -15,6 +15,7 @@ from tidar_jax.errors import UsageError
 from tidar_jax.text import chat, conversation
 
 END_OF_TEXT = "<|endoftext|>"
+TEMPLATE_FOLDER = "additional_chat_templates"
 OF_THE_BACKEND = re.compile(r"add(ed)?_.*|.*_(file|path|class)|auto_map|legacy|from_slow|backend")
 """Settings that tell transformers how to build what `tokenizer.json` already holds."""
 
@@ -29,6 +30,8 @@ class Tokenizer:
     """The date for a template that writes one, if not the real one."""
     settings: dict[str, Any] = field(default_factory=dict)
     """The rest of its `tokenizer_config.json`, for an export to keep."""
+    named_templates: dict[str, str] = field(default_factory=dict)
+    """Its chat templates other than the default one. `tool_use` is for chats with tools."""
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Raw text, after a start token if the model wants one."""
@@ -51,12 +54,16 @@ class Tokenizer:
         variables: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
     ) -> str:
-        if self.chat_template is None:
+        if (template := self.template_for(tools)) is None:
             raise UsageError("this model has no chat template; give the prompt as raw text")
         variables = {**self.template_variables(self.today), **(variables or {})}
         return conversation.prompt_text(
-            self.chat_template, messages, variables, tools, continue_final_message
+            template, messages, variables, tools, continue_final_message
         )
+
+    def template_for(self, tools: Sequence[Any] | None) -> str | None:
+        """The chat template that transformers would choose for a chat with these tools."""
+        return (self.named_templates.get("tool_use") if tools else None) or self.chat_template
 
     def template_variables(self, today: datetime | None) -> dict[str, Any]:
         day = today or datetime.now()
@@ -95,8 +102,13 @@ class Tokenizer:
         # Without a class, transformers would rebuild the tokenizer that the model type suggests.
         settings = {**self.settings, "tokenizer_class": "PreTrainedTokenizerFast"}
         settings |= self.special_tokens
-        if self.chat_template not in _named_templates(settings).values():
-            settings |= {"chat_template": self.chat_template} if self.chat_template else {}
+        if self.named_templates:
+            templates = {"default": self.chat_template, **self.named_templates}
+            settings["chat_template"] = [
+                {"name": name, "template": text} for name, text in templates.items() if text
+            ]
+        elif self.chat_template:
+            settings["chat_template"] = self.chat_template
         files.write_json(folder / "tokenizer_config.json", settings)
         with files.replacing(folder / "tokenizer.json") as partial:
             self.backend.save(str(partial))
@@ -137,30 +149,39 @@ def read_tokenizer(folder: Path, base: Tokenizer | None = None) -> Tokenizer | N
         backend.add_tokens([tokenizers.AddedToken(**added[key]) for key in sorted(added, key=int)])
     else:
         settings |= files.read_json(folder / "special_tokens_map.json", optional=True)
-    template = settings.get("chat_template")
-    if (template_file := folder / "chat_template.jinja").exists():
-        template = files.read_text(template_file)
-    elif isinstance(template, list):
-        template = _named_templates(settings).get("default")
+    templates = _read_templates(folder, settings.pop("chat_template", None))
     special_tokens = {
         name: token["content"] if isinstance(token, dict) else token
         for name, token in settings.items()
         if name.endswith("_token") and isinstance(token, str | dict)
     }
     rest = {key: value for key, value in settings.items() if not OF_THE_BACKEND.fullmatch(key)}
+    default = templates.pop("default", None)
     if base:
-        template, special_tokens = (
-            template or base.chat_template,
-            base.special_tokens | special_tokens,
-        )
-    return Tokenizer(
-        backend, template, special_tokens, settings=(base.settings if base else {}) | rest
+        special_tokens, rest = base.special_tokens | special_tokens, base.settings | rest
+        if default is None:
+            default, templates = base.chat_template, base.named_templates | templates
+    return Tokenizer(backend, default, special_tokens, settings=rest, named_templates=templates)
+
+
+def _read_templates(folder: Path, in_config: Any) -> dict[str, str]:
+    """The chat templates by name. Template files replace those in `tokenizer_config.json`."""
+    paths = {path.stem: path for path in sorted((folder / TEMPLATE_FOLDER).glob("*.jinja"))}
+    if (default := folder / "chat_template.jinja").exists():
+        paths["default"] = default
+    from_files = {name: files.read_text(path) for name, path in paths.items()}
+    if "default" in from_files or not in_config:
+        return from_files
+    listed = (
+        [{"name": "default", "template": in_config}] if isinstance(in_config, str) else in_config
     )
-
-
-def _named_templates(settings: dict[str, Any]) -> dict[str, str]:
-    listed = settings.get("chat_template")
-    return {own["name"]: own["template"] for own in listed} if isinstance(listed, list) else {}
+    try:
+        return {entry["name"]: entry["template"] for entry in listed} | from_files
+    except (KeyError, TypeError):
+        raise UsageError(
+            f"{folder / 'tokenizer_config.json'}: chat_template must be text, or a list of objects "
+            "with a name and a template"
+        ) from None
 
 
 def train_tokenizer(documents: Iterable[str], vocab_size: int) -> Tokenizer:
