@@ -96,3 +96,9 @@ def test_broken_files_are_named(tmp_path, text, cause):
     (tmp_path / "bad.yaml").write_text(text)
     with pytest.raises(UsageError, match=cause):
         read_config(tmp_path / "bad.yaml")
+
+
+def test_a_saved_config_is_unambiguous_in_any_version_of_yaml():
+    text = dump_config(read_config("smoke", {"wandb": "no", "stages.09.steps": 1}))
+    assert text.startswith("format_version: 1\n")
+    assert all(line in text for line in ("wandb: 'no'\n", "  '09':\n", "epsilon: 1.0e-08\n"))

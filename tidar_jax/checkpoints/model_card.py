@@ -3,8 +3,6 @@
 import re
 from pathlib import Path
 
-import yaml
-
 from tidar_jax import files
 from tidar_jax.checkpoints import drafter_file, hub
 from tidar_jax.checkpoints.drafter_file import DrafterFile
@@ -44,6 +42,6 @@ def write_folder(folder: Path, contents: DrafterFile) -> None:
         backbone = re.sub(r"[^\w.-]", "_", Path(backbone).name)
     folder.mkdir(exist_ok=True)
     drafter_file.write(folder / drafter_file.FILE_NAME, contents._replace(backbone=backbone))
-    values = {"metadata": yaml.safe_dump(metadata), "config": contents.drafter.config}
+    values = {"metadata": files.as_yaml(metadata), "config": contents.drafter.config}
     with files.replacing(folder / "README.md") as partial:
         partial.write_text(CARD.format(backbone=backbone, **values), "utf-8")

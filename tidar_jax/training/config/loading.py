@@ -1,31 +1,18 @@
 """Reads a YAML config: its `base` or list of bases, then the file itself, then dotted overrides."""
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
 from flax import traverse_util
 
 from tidar_jax import buckets, files
 from tidar_jax.checkpoints.stored import RUN_VERSION
 from tidar_jax.errors import UsageError, validated
 from tidar_jax.training.config.schema import TrainConfig
+from tidar_jax.training.config.shipped import SHIPPED
 
-PACKAGE = Path(__file__).parents[2]
-# A checkout keeps the configs beside the package, and a wheel inside it.
-SHIPPED = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.parent / "configs"
 Values = dict[str, Any]
-
-
-class _Dumper(yaml.SafeDumper):
-    """Also quotes text that only YAML 1.2 would take for a number, such as 09 or 0o7."""
-
-
-_Dumper.add_implicit_resolver(
-    "tag:yaml.org,2002:int", re.compile(r"[-+.]*\d"), list("-+.0123456789")
-)
 
 
 def read_config(source: str | Path, overrides: Mapping[str, Any] | None = None) -> TrainConfig:
@@ -48,7 +35,7 @@ def override(values: Values, changes: Mapping[str, Any]) -> Values:
 
 
 def dump_config(config: TrainConfig) -> str:
-    return yaml.dump(config.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False)
+    return files.as_yaml(config.model_dump(mode="json"))
 
 
 def _locate(source: str, folder: Path) -> Path:
