@@ -139,14 +139,21 @@ def drafter_config(tmp_path_factory, joint_run, joint_model):
     overrides = {
         "dtype": "float32",
         "model.pretrained": str(joint_run),
-        "drafter": {"draft_len": 8, "layers": 1, "head_width": 64, "shortlist_size": 240},
+        "drafter": {
+            "draft_len": 8,
+            "layers": 1,
+            "head_width": 64,
+            "shortlist_size": 240,
+            "copy_match": 3,
+        },
         "data": {"train": str(prompts), "seq_len": 80},
-        "answers": {"count": 32, "max_new_tokens": 40},
+        "answers": {"count": 32, "max_new_tokens": 40, "temperature": 0, "sampled_share": 1},
         "stages.draft": {
             "steps": 300,
             "blocks": 8,
             "learning_rate": 1e-2,
-            "loss": {"slot_decay": 1},
+            "warmup_steps": 20,
+            "loss": {"slot_decay": 1, "greedy_temperature": 0.5},
         },
     }
     return read_config("drafter", overrides)

@@ -35,6 +35,9 @@ class Steps(NamedTuple):
     from_masks: Array
     copied: Array
     """`[steps, batch, drafts]`: where its drafts came from. Neither is set where it had none."""
+    drafts: Array
+    parents: Array
+    """`[steps, batch, drafts]`: the drafts themselves, as `Draft` has them."""
 
 
 @functools.partial(jax.jit, static_argnames=("output_len", "draft_len", "layout", "diffusion"))
@@ -103,12 +106,16 @@ def run_to_end(
         taken, state, steps = carry
         state, count = verify_all(params, state, plan)
         offered, copied = state.draft.tokens != NO_TOKEN, state.draft.copied
-        own = Steps(count, offered & ~copied, offered & copied)
+        own = Steps(
+            count, offered & ~copied, offered & copied, state.draft.tokens, state.draft.parents
+        )
         steps = jax.tree.map(lambda old, new: old.at[taken].set(new, mode="drop"), steps, own)
         return taken + 1, draft_all(params, _reread_outgrown(params, state), plan), steps
 
     none = jnp.zeros((output_len, *state.draft.copied.shape), bool)
-    start = (jnp.int32(0), state, Steps(jnp.zeros(none.shape[:2], jnp.int32), none, none))
+    zeros = none.astype(jnp.int32)
+    steps = Steps(jnp.zeros(none.shape[:2], jnp.int32), none, none, zeros, zeros)
+    start = (jnp.int32(0), state, steps)
     return jax.lax.while_loop(lambda carry: carry[1].rows.active.any(), take_step, start)[1:]
 
 

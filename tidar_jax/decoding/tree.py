@@ -86,6 +86,9 @@ def _children(
 
 
 def _likeliest(guesses: Guesses, size: int) -> Draft:
+    """With fewer guesses than `size`, the last places stay empty."""
+    missing = max(size - guesses.chance.shape[1], 0)
+    guesses = jax.tree.map(lambda x: jnp.pad(x, ((0, 0), (0, missing))), guesses)
     chance, kept = jax.lax.top_k(guesses.chance, size)  # in a tie, a parent comes first
     tokens, _, parents, copied = (jnp.take_along_axis(x, kept, 1) for x in guesses)
     is_parent = (parents[:, :, None] == kept[:, None, :]) & jnp.tri(size, k=-1, dtype=bool)
