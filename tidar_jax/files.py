@@ -2,8 +2,10 @@
 
 import contextlib
 import errno
+import io
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -75,6 +77,33 @@ def read_yaml(path: Path) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise UsageError(f"{path} does not hold keys and values")
     return values
+
+
+class _PortableYaml(ruamel.yaml.SafeRepresenter):
+    """Writes what every YAML library reads alike. Many take a bare `no` for false, and `1e-08` for
+    text."""
+
+    def text(self, value: str) -> Any:
+        is_ambiguous = re.fullmatch(r"(?i)yes|no|on|off|[-+.\d].*", value)
+        return self.represent_scalar("tag:yaml.org,2002:str", value, "'" if is_ambiguous else None)
+
+    def number(self, value: float) -> Any:
+        node = self.represent_float(value)
+        node.value = re.sub(r"^(-?\d+)e", r"\1.0e", node.value)
+        return node
+
+
+_PortableYaml.add_representer(str, _PortableYaml.text)
+_PortableYaml.add_representer(float, _PortableYaml.number)
+
+
+def as_yaml(values: dict[str, Any]) -> str:
+    writer, text = ruamel.yaml.YAML(typ="safe", pure=True), io.StringIO()
+    writer.Representer, writer.default_flow_style = _PortableYaml, False
+    writer.allow_unicode = False
+    writer.representer.sort_base_mapping_type_on_output = False
+    writer.dump(values, text)
+    return text.getvalue()
 
 
 def read_log(path: Path) -> list[dict[str, Any]]:

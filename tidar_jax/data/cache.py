@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,11 +31,11 @@ def entry(sources: Sequence[Source], facts: Any) -> Iterator[Path]:
         yield path
 
 
-def remembered(sources: Sequence[Source], facts: Any, *compute: Any) -> Any:
+def remembered(sources: Sequence[Source], facts: Any, compute: Callable[[], Any]) -> Any:
     """A small result, as it comes back from JSON. With these kept, a run resumes offline."""
     with entry(sources, facts) as path:
         if not path.exists():
-            files.write_json(path, {"value": compute[-1]()})
+            files.write_json(path, {"value": compute()})
         return files.read_json(path)["value"]
 
 

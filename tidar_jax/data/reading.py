@@ -1,4 +1,4 @@
-"""How a source is being read, and a count of what that has left out."""
+"""A count of what reading a source has left out."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -6,9 +6,6 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Reading:
-    first_release: bool = False
-    """Whatever release 0.1.0 could read is read as it was then, faults and all, so that its runs
-    resume on the same rows. docs/data.md lists the differences."""
     left_out: Counter[str] = field(default_factory=Counter)
     """Rows of the source, by cause."""
     cut_short: int = 0

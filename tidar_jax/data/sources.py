@@ -1,6 +1,5 @@
 """A source of data, as a config names it, and the documents or prompts in it."""
 
-import inspect
 import itertools
 import logging
 import math
@@ -91,9 +90,7 @@ def _read(
 ) -> Iterator[Document]:
     keys, empty = [source.column] if source.column else keys, True
     for where, row in _rows(source, keys, reading, by_line):
-        if document := document_of(
-            row, where, keys, *[False][: len(inspect.signature(document_of).parameters) - 3]
-        ):
+        if document := document_of(row, where, keys):
             empty = False
             yield document
         else:

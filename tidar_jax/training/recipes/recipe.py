@@ -46,7 +46,8 @@ def new_backbone(model: ModelSection, end_tokens: tuple[int, ...] = (0,)) -> Bac
 
 def build_module(config: TrainConfig, backbone: BackboneConfig) -> Transformer:
     """The config's drafter on this backbone, untrained, or an error if the two do not fit."""
-    section, frozen, phases = config.drafter, config.recipe == "drafter", config.timeline()
+    section = config.drafter.fitted_to(backbone)
+    frozen, phases = config.recipe == "drafter", config.timeline()
     if (seq_len := max(phase.data.seq_len for phase in phases)) > backbone.context_len:
         raise UsageError(f"data.seq_len {seq_len} is past the context of {backbone.context_len}")
     drafting = DrafterConfig(
@@ -54,7 +55,7 @@ def build_module(config: TrainConfig, backbone: BackboneConfig) -> Transformer:
         shift=int(frozen),
         # The paper has one mask token. A frozen backbone needs help to tell the slots apart.
         mask_embeddings=section.draft_len - 1 if frozen else 1,
-        entry_layer=max(backbone.layers - (section.layers or backbone.layers), 0),
+        entry_layer=max(backbone.layers - section.layers, 0),
         adapter_rank=section.adapter_rank,
         head_width=section.head_width,
         shortlist_size=min(section.shortlist_size, backbone.vocab_size),
