@@ -1,5 +1,6 @@
 """Many clients against a running server that has OpenAI's API: ours, or another's."""
 
+import contextlib
 import json
 import time
 import urllib.error
@@ -38,14 +39,22 @@ class Server(NamedTuple):
         except OSError as error:
             raise UsageError(f"cannot reach {self.url}: {first_line(error)}") from None
 
-    def first_model(self) -> str:
+    def first_model(self) -> dict[str, Any]:
         with self.open("models") as response:
             try:
-                return json.load(response)["data"][0]["id"]
+                card = json.load(response)["data"][0]
+                return {"id": card["id"], "owned_by": card.get("owned_by")}
             except (ValueError, LookupError, TypeError):
                 raise UsageError(
                     f"{self.url} does not list its models as OpenAI's API does"
                 ) from None
+
+    def plain_sampling(self) -> dict[str, Any]:
+        """Fields that turn off the model's own sampling settings. Other servers may refuse them."""
+        with contextlib.suppress(UsageError):
+            if self.first_model()["owned_by"] == "tidar-jax":
+                return {"top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
+        return {}
 
 
 class Visit(NamedTuple):
@@ -105,9 +114,9 @@ def _visit(server: Server, prompt: Any, options: dict[str, Any]) -> Visit:
 
 
 def _has_content(choice: dict[str, Any]) -> bool:
-    return bool(
-        choice.get("text") or choice.get("delta", {}).get("content") or choice.get("finish_reason")
-    )
+    delta = choice.get("delta", {})
+    parts = (delta.get(key) for key in ("content", "reasoning_content", "reasoning"))
+    return bool(choice.get("text") or any(parts) or choice.get("finish_reason"))
 
 
 def _percentiles(values: list[float]) -> list[float] | None:

@@ -91,8 +91,9 @@ def run_against_server(args: argparse.Namespace) -> None:
     count = args.limit = (args.requests or 4 * max(args.clients)) * len(args.clients)
     if len(prompts := prompt_column(args)) < count:
         log.warning("The %d prompts are repeated, so the server may find them cached", len(prompts))
-    name = args.model or server.first_model()
+    name = args.model or server.first_model()["id"]
     options = {"model": name, "max_tokens": args.max_new_tokens, "temperature": args.temperature}
+    options |= server.plain_sampling()
     prompts = list(itertools.islice(itertools.cycle(prompts), count))
     results, title = serve.measure(server, prompts, args.clients, options), f"{name} at {args.url}"
     print(title)

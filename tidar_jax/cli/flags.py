@@ -71,7 +71,10 @@ def decode_options(args: argparse.Namespace, names: Collection[str]) -> dict[str
 
 def with_model_defaults(model: Model, options: dict[str, Any]) -> dict[str, Any]:
     """Under the options: the model's own sampling settings, and no limit but the context."""
-    merged = {"max_new_tokens": NO_LIMIT, **model.sampling_defaults, **options}
+    advised = dict(model.sampling_defaults)
+    if options.get("mode") == "diffusion":  # which has no penalties
+        advised.pop("repetition_penalty", None)
+    merged = {"max_new_tokens": NO_LIMIT, **advised, **options}
     validated(DecodeOptions, merged, "with the model's own sampling settings, ")
     return merged
 

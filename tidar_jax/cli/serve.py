@@ -10,6 +10,7 @@ from typing import Any
 
 from tidar_jax.cli import flags
 from tidar_jax.cli.trace import Trace
+from tidar_jax.decoding.settings import NO_LIMIT
 from tidar_jax.engine.decode import stream
 from tidar_jax.engine.engine import Engine
 from tidar_jax.engine.model import Model
@@ -43,7 +44,9 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--as-chat", action="store_true", help="send each prompt as a user's turn")
     parser.add_argument("--system", help="the system turn of a chat that has none")
     parser.add_argument(
-        "--defaults", choices=["model"], help="take its sampling settings, and lift the token limit"
+        "--defaults",
+        choices=["model"],
+        help="take its sampling settings, and lift the token limit, as --http does",
     )
     parser.add_argument("--trace", action="store_true", help="colour anchors and drafts")
     flags.add_flags(parser.add_argument_group("decoding"), DecodeOptions)
@@ -72,7 +75,10 @@ def run(args: argparse.Namespace) -> int:
 
 def _load(args: argparse.Namespace, options: dict[str, Any]) -> tuple[Model, Defaults]:
     model = flags.load_model(args)
-    options = flags.with_model_defaults(model, options) if args.defaults else options
+    if args.defaults or (args.http and options.get("temperature") != 0):
+        options = flags.with_model_defaults(model, options)
+    elif args.http:  # plain greedy decoding, with no penalty that the model advises for sampling
+        options = {"max_new_tokens": NO_LIMIT, **options}
     check_options(model, DecodeOptions(**options))
     if (args.as_chat or args.system is not None) and not model.has_chat_template:
         raise UsageError("--as-chat and --system need a model with a chat template")
@@ -129,7 +135,7 @@ def _serve_file(args: argparse.Namespace, options: dict[str, Any]) -> int:
 
 
 def _serve_http(args: argparse.Namespace, options: dict[str, Any]) -> int:
-    key = {"api_key": os.environ.get("TIDAR_API_KEY")}
+    key = {"api_key": [os.environ["TIDAR_API_KEY"]]} if "TIDAR_API_KEY" in os.environ else {}
     settings = validated(ServerOptions, key | flags.given(args, ServerOptions.model_fields))
     try:
         from tidar_jax.serving import server

@@ -145,7 +145,7 @@ class RowParser:
             raise UsageError(f"a row cannot stream, nor have more than {MOST_CHOICES} choices")
         if call.envelope.model not in (None, self.name):
             self._say_once(f"{self.name} also answers the rows that name another model")
-        row.requests = call.requests(self.model)
+        row.requests = list(call.requests(self.model))
         row.answer = endpoint.answer(call, row.requests, self.name, self.model)
 
     def _passed_through(self, others: Json, taken: tuple[str, ...]) -> Json:

@@ -1,56 +1,114 @@
-"""One HTTP request's replies, on their way from the engine's thread to the event loop."""
+"""One HTTP request's replies: their places in the queue, their preparation, and their way from
+the engine's thread to the event loop."""
 
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
 from tidar_jax.engine.reply import Chunk
 from tidar_jax.engine.requests import Request
+from tidar_jax.errors import UsageError
 from tidar_jax.serving.worker import Listener, Worker
+
+PREPARING_THREADS = 32
+
+
+class Queue:
+    """Counts each reply from its arrival until the engine ends it, whether or not it is read."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.taken = size, 0
+        # Threads that compile a grammar, or wait for their turn to, never keep a plain request out.
+        self.plain_threads = ThreadPoolExecutor(PREPARING_THREADS, "prepare")
+        self.grammar_threads = ThreadPoolExecutor(PREPARING_THREADS, "prepare-grammar")
+
+    def take(self, places: int) -> None:
+        if places > self.size:
+            raise UsageError(f"n: {places} replies are more than the {self.size} allowed")
+        if self.taken + places > self.size:
+            full = f"the queue holds {self.size} replies, and is full"
+            raise HTTPException(429, full, {"Retry-After": "1"})
+        self.taken += places
 
 
 class Exchange:
-    """Submits the requests, and cancels what is left of them when the client goes."""
+    """Holds a place for each reply, and cancels what is left of them when the client goes."""
 
-    def __init__(
-        self,
-        worker: Worker,
-        requests: list[Request],
-        receive: Receive,
-        open_exchanges: set["Exchange"],
-    ) -> None:
-        self.worker, self.size, self.open_exchanges = worker, len(requests), open_exchanges
+    def __init__(self, worker: Worker, queue: Queue, size: int, receive: Receive) -> None:
+        queue.take(size)
+        self._worker, self._queue, self._size = worker, queue, size
+        self._unfinished = set(range(size))
+        self._started = self._client_left = False
         self._loop = asyncio.get_running_loop()
         self._events: asyncio.Queue[tuple[int, Chunk | Exception]] = asyncio.Queue()
-        open_exchanges.add(self)
-        for index, request in enumerate(requests):
-            worker.submit((self, index), request, Listener(functools.partial(self._post, index)))
         # A task of its own, since a response that is never started would never clean up.
         self._watcher = asyncio.create_task(self._watch(receive))
 
+    async def start(self, unprepared: Iterator[Request], *, has_grammar: bool) -> list[Request]:
+        """Prepares the requests on another thread, and submits them."""
+        threads = self._queue.grammar_threads if has_grammar else self._queue.plain_threads
+        try:
+            requests = await self._loop.run_in_executor(threads, self._prepare, unprepared)
+            if self._client_left:
+                raise ClientDisconnect
+        except BaseException:
+            self._close()
+            raise
+        self._started = True
+        for index, request in enumerate(requests):
+            listener = Listener(functools.partial(self._post, index))
+            self._worker.submit((self, index), request, listener)
+        return requests
+
     async def chunks(self) -> AsyncIterator[tuple[int, Chunk]]:
-        """Each with its request's index. Raises if the engine fails or the client hangs up."""
-        left = self.size
-        while left:
-            index, event = await self._events.get()
-            if isinstance(event, Exception):
-                raise event
-            left -= bool(event.completion)
-            yield index, event
+        """Each with its request's index. Raises if a reply fails or the client hangs up."""
+        left = self._size
+        try:
+            while left:
+                index, event = await self._events.get()
+                if isinstance(event, Exception):
+                    raise event
+                left -= bool(event.completion)
+                yield index, event
+        finally:
+            self._close()
+
+    def _prepare(self, unprepared: Iterator[Request]) -> list[Request]:
+        requests = []
+        while not self._client_left and (request := next(unprepared, None)):
+            self._worker.engine.limit_of(request)  # refuses what the pool could never hold
+            requests.append(request)
+        return requests
 
     def _post(self, index: int, event: Chunk | Exception) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._events.put_nowait, (index, event))
+            self._loop.call_soon_threadsafe(self._receive, index, event)
+
+    def _receive(self, index: int, event: Chunk | Exception) -> None:
+        if index in self._unfinished:
+            self._events.put_nowait((index, event))
+            if isinstance(event, Exception) or event.completion:
+                self._unfinished.remove(index)
+                self._queue.taken -= 1
 
     async def _watch(self, receive: Receive) -> None:
         """ASGI reports a disconnect when the client hangs up, and once the response is sent."""
         while (await receive())["type"] != "http.disconnect":
             pass
-        self.open_exchanges.remove(self)
-        self._events.put_nowait((0, ClientDisconnect()))
-        for index in range(self.size):
-            self.worker.cancel((self, index))
+        self._client_left = True
+        if self._started:  # a request that is being prepared keeps its places until that ends
+            self._events.put_nowait((0, ClientDisconnect()))
+            self._close()
+
+    def _close(self) -> None:
+        self._watcher.cancel()
+        for index in self._unfinished:
+            self._worker.cancel((self, index))
+        self._queue.taken -= len(self._unfinished)
+        self._unfinished.clear()

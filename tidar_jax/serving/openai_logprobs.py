@@ -6,6 +6,7 @@ from typing import Any
 
 from tidar_jax.engine.reply import TokenLogprob
 from tidar_jax.text.detokenizer import INCOMPLETE, Detokenizer
+from tidar_jax.text.token_bytes import token_bytes
 from tidar_jax.text.tokenizer import Tokenizer
 
 
@@ -66,16 +67,20 @@ class LogprobsWriter:
             self._offset += len(detokenizer.take())
 
     def _by_text(self, token: int, own: TokenLogprob) -> dict[str, float]:
-        """Parts of characters all read alike, and the likeliest of them stands."""
+        """Parts of characters all read alike, so the alternatives that are such are spelled by
+        their bytes, as OpenAI spells them."""
         found: dict[str, float] = {}
         for other, value in [*own.top, (token, own.logprob)]:
-            found.setdefault(self._text(other), value)
+            if INCOMPLETE in (text := self._text(other)) and other != token:
+                text = "bytes:" + "".join(
+                    f"\\x{b:02x}" for b in token_bytes(self._tokenizer, other)
+                )
+            found.setdefault(text, value)
         return found
 
     def _entry(self, token: int, logprob: float) -> dict[str, Any]:
-        text = self._text(token)
-        exact = None if INCOMPLETE in text else list(text.encode())
-        return {"token": text, "logprob": logprob, "bytes": exact}
+        exact = list(token_bytes(self._tokenizer, token))
+        return {"token": self._text(token), "logprob": logprob, "bytes": exact}
 
     def _text(self, token: int) -> str:
         return self._tokenizer.decode_continuation([token], special_tokens=True)

@@ -26,6 +26,7 @@ class Answer:
         assert model.tokenizer
         self.call, self.requests, self.tokenizer = call, requests, model.tokenizer
         self.completions: dict[int, Completion] = {}
+        self.failed = False
         self.head = {"created": int(time.time()), "model": name}
         self.id = uuid.uuid4().hex
         self._unlisted = () if call.options.ignore_eos else model.params.config.end_tokens
@@ -58,9 +59,9 @@ class Answer:
             yield self._with([]) | {"usage": self._usage()}
         yield "[DONE]"
 
-    def failure(self, message: str) -> Json:
-        """The event that ends a stream in their place."""
-        return error(500, message)
+    def failure_events(self, status: int, message: str) -> Iterable[Event]:
+        """What ends a stream in place of the last events. OpenAI's client raises it."""
+        return [error(status, message)]
 
     def whole(self) -> Json:
         choices = [self._choice(i, done, done) for i, done in sorted(self.completions.items())]

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import secrets
 import sys
+from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from pydantic import Field, StrictBool
@@ -17,7 +18,7 @@ from tidar_jax.text.conversation import with_system
 
 Json = dict[str, Any]
 OPTIONS = set(DecodeOptions.model_fields)
-"""Ours pass under their own names, but for the one that the server has warmed up for."""
+"""Ours pass under their own names."""
 LIMIT_KEYS = ("max_tokens", "max_completion_tokens", "max_new_tokens")
 LABELS: tuple[str, ...] = ("user", "metadata", "safety_identifier", "prompt_cache_key")
 LABELS += ("prompt_cache_options", "prompt_cache_retention")
@@ -70,13 +71,19 @@ class Call(NamedTuple):
     def choices(self) -> int:
         return len(self.prompts) * self.envelope.n
 
-    def requests(self, model: Model) -> list[Request]:
-        """One for each choice. Choice i gets the seed plus i."""
+    def requests(self, model: Model, caller: str = "") -> Iterator[Request]:
+        """One for each choice, made as it is asked for. Choice i gets the seed plus i."""
         seed = self.options.seed
         first = seed if isinstance(seed, int) else secrets.randbits(32)
-        made = [make_request(model, prompt, self.options, first) for prompt in self.prompts]
+        made = (make_request(model, prompt, self.options, first) for prompt in self.prompts)
         each = (request for request in made for _ in range(self.envelope.n))
-        return [dataclasses.replace(request, seed=first + i) for i, request in enumerate(each)]
+        for index, request in enumerate(each):
+            yield dataclasses.replace(request, seed=first + index, caller=caller)
+
+    def with_reasoning_apart(self) -> "Call":
+        """If it is a chat. A completion's text is all that the model wrote."""
+        options = self.options.model_copy(update={"separate_reasoning": True})
+        return self._replace(options=options) if self.chat else self
 
 
 def parse(body: Json, defaults: Defaults, *, chat: bool) -> Call:
@@ -107,6 +114,8 @@ def parse(body: Json, defaults: Defaults, *, chat: bool) -> Call:
         fields["top_p"] = sys.float_info.epsilon
     if isinstance(fields.get("seed"), list):
         raise UsageError("seed: a request takes one seed")
+    if fields.get("mode") == "diffusion":  # which has no penalties, though the model may advise one
+        fields.setdefault("repetition_penalty", 1)
     options = {key: fields.pop(key) for key in OPTIONS & fields.keys()}
     envelope = validated(Envelope, fields)
     return Call(envelope, chat, prompts, over_defaults(defaults.options, options), body)

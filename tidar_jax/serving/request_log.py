@@ -33,10 +33,11 @@ def logged(app: ASGIApp) -> ASGIApp:
 
 
 def _work(scope: Scope) -> str:
-    if not (answer := scope.get(ANSWER)):
+    if not (answer := scope.pop(ANSWER, None)):
         return ""
     prompts, cached, written = answer.usage
     endings = {done.finish_reason for done in answer.completions.values()}
-    endings |= {"unfinished"} if len(answer.completions) < len(answer.requests) else set()
+    if len(answer.completions) < len(answer.requests):
+        endings.add("error" if answer.failed else "unfinished")
     reasons = " ".join(sorted(endings))
     return f": {prompts} prompt tokens ({cached} cached), {written} written, {reasons}"

@@ -52,10 +52,12 @@ class ResponsesAnswer(Answer):
     def last_events(self) -> Iterable[Event]:
         return []
 
-    def failure(self, message: str) -> Json:
-        failed = {"status": "failed", "error": {"code": "server_error", "message": message}}
-        event = {"type": "response.failed", "sequence_number": next(self._numbers)}
-        return event | {"response": self.whole() | failed}
+    def failure_events(self, status: int, message: str) -> Iterable[Event]:
+        for item in self._items[-1:]:
+            item["status"] = "incomplete"
+        error = {"code": "server_error" if status == 500 else "invalid_prompt", "message": message}
+        self._send("failed", response=self.whole() | {"status": "failed", "error": error})
+        return self._events
 
     def whole(self) -> Json:
         done, options = self.completions.get(0), self.call.options

@@ -2,7 +2,7 @@
 
 import functools
 import json
-import secrets
+import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any
@@ -14,60 +14,53 @@ from fastapi.responses import Response, StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tidar_jax import files
+from tidar_jax.engine.reply import Chunk
 from tidar_jax.engine.requests import PromptTooLongError
 from tidar_jax.errors import UsageError
 from tidar_jax.serving import openai_replies, request_log, tokenizing
+from tidar_jax.serving.access import Access, caller_of
+from tidar_jax.serving.backlog import BacklogMiddleware
 from tidar_jax.serving.endpoints import ENDPOINTS, Endpoint
-from tidar_jax.serving.exchange import Exchange
+from tidar_jax.serving.exchange import Exchange, Queue
 from tidar_jax.serving.openai_replies import Answer, Event
 from tidar_jax.serving.openai_requests import Defaults, Json
 from tidar_jax.serving.server_options import ServerOptions
 from tidar_jax.serving.worker import Worker
 
+log = logging.getLogger(__name__)
 FAILED = "the server failed; its log has the cause"
 CODES = {401: "invalid_api_key", 413: "request_too_large", 429: "rate_limit_exceeded"}
 
 
-def make_app(worker: Worker, name: str, defaults: Defaults, server: ServerOptions) -> ASGIApp:
-    model, exchanges = worker.engine.model, set[Exchange]()
+def make_app(
+    worker: Worker, name: str, defaults: Defaults, server: ServerOptions, address: str
+) -> ASGIApp:
+    """`address` is the IP address that the server listens on."""
+    model, queue, access = worker.engine.model, Queue(server.max_queue), Access(server, address)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "tidar-jax"}
 
     async def authorise(request: fastapi.Request) -> None:
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        if server.api_key and not (
-            scheme.lower() == "bearer"
-            and secrets.compare_digest(key.encode("latin-1"), server.api_key.encode())
-        ):
-            raise HTTPException(401, "the API key is missing or wrong")
+        access.check_key(request)
 
     def check_name(asked: Any) -> None:
         if asked not in (None, name):
             raise HTTPException(404, f"the model {asked!r} is not here; this server has {name!r}")
 
-    def check_room(choices: int) -> None:
-        if choices > server.max_queue:
-            raise UsageError(f"n: {choices} replies are more than the {server.max_queue} allowed")
-        if sum(exchange.size for exchange in exchanges) + choices > server.max_queue:
-            full = f"the queue holds {server.max_queue} replies, and is full"
-            raise HTTPException(429, full, {"Retry-After": "1"})
-
     async def complete(endpoint: Endpoint, request: fastapi.Request) -> Response:
-        call = endpoint.parse(await _read_body(request, server.max_request_bytes), defaults)
+        body = await _read_body(request, server.max_request_bytes)
+        call = endpoint.parse(body, defaults).with_reasoning_apart()
         check_name(call.envelope.model)
-        check_room(call.choices)
-        requests = await run_in_threadpool(call.requests, model)
-        for own in requests:
-            worker.engine.limit_of(own)  # refuses what the pool could never hold
-        check_room(call.choices)  # others may have come meanwhile
+        exchange = Exchange(worker, queue, call.choices, request.receive)
+        unprepared = call.requests(model, caller_of(request))
+        requests = await exchange.start(unprepared, has_grammar=call.options.constrained)
         request.scope[request_log.ANSWER] = answer = endpoint.answer(call, requests, name, model)
-        exchange = Exchange(worker, requests, request.receive, exchanges)
         if call.envelope.stream:
-            events, fresh = _events(exchange, answer), {"Cache-Control": "no-cache"}
+            events, fresh = _stream(exchange, answer), {"Cache-Control": "no-cache"}
             return StreamingResponse(events, headers=fresh, media_type="text/event-stream")
-        async for index, chunk in exchange.chunks():
+        async for index, chunk in _chunks(exchange, answer):
             answer.add(index, chunk)
         return _json(await run_in_threadpool(answer.whole))
 
@@ -122,10 +115,17 @@ def make_app(worker: Worker, name: str, defaults: Defaults, server: ServerOption
     for kind in (ClientDisconnect, HTTPException, UsageError, Exception):
         app.add_exception_handler(kind, refuse)
     app.include_router(api)
-    if not server.cors:
-        return request_log.logged(app)
-    origins = [origin.rstrip("/").lower() for origin in server.cors]  # as browsers send them
-    return request_log.logged(CORSMiddleware(app, origins, ["GET", "POST"], ["*"]))
+    with_cors = CORSMiddleware(app, server.cors, ["GET", "POST"], ["*"]) if server.cors else app
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            try:
+                access.check_site(request := fastapi.Request(scope))
+            except HTTPException as problem:
+                return await (await refuse(request, problem))(scope, receive, send)
+        await with_cors(scope, receive, send)
+
+    return BacklogMiddleware(request_log.logged(guarded))
 
 
 async def _read_body(request: fastapi.Request, limit: int) -> Json:
@@ -141,22 +141,43 @@ async def _read_body(request: fastapi.Request, limit: int) -> Json:
     return files.parse_object(bytes(body), "the body")
 
 
-async def _events(exchange: Exchange, answer: Answer) -> AsyncIterator[str]:
-    def text(event: Event) -> str:
-        if isinstance(event, str):
-            return f"data: {event}\n\n"
-        named = f"event: {event['type']}\n" if "type" in event else ""
-        return f"{named}data: {json.dumps(event)}\n\n"
-
+async def _chunks(exchange: Exchange, answer: Answer) -> AsyncIterator[tuple[int, Chunk]]:
+    """A reply that fails raises the `HTTPException` for its client."""
     try:
-        async for index, chunk in exchange.chunks():
+        async for indexed_chunk in exchange.chunks():
+            yield indexed_chunk
+    except ClientDisconnect:
+        raise
+    except Exception as error:  # the worker has logged any that is not the request's fault
+        answer.failed = True
+        if isinstance(error, UsageError):
+            raise HTTPException(400, str(error)) from None
+        raise HTTPException(500, FAILED) from None
+
+
+async def _stream(exchange: Exchange, answer: Answer) -> AsyncIterator[str]:
+    """The status has gone out already, so a failure is the last event."""
+    try:
+        async for index, chunk in _chunks(exchange, answer):
             for event in answer.add(index, chunk):
-                yield text(event)
-    except Exception:  # the status has gone out already; the worker has logged the cause
-        yield text(answer.failure(FAILED))
+                yield _event_text(event)
+        last_events = list(answer.last_events())
+    except ClientDisconnect:
         return
-    for event in answer.last_events():
-        yield text(event)
+    except HTTPException as problem:
+        last_events = list(answer.failure_events(problem.status_code, problem.detail))
+    except Exception:
+        log.exception("A reply could not be written")
+        last_events = list(answer.failure_events(500, FAILED))
+    for event in last_events:
+        yield _event_text(event)
+
+
+def _event_text(event: Event) -> str:
+    if isinstance(event, str):
+        return f"data: {event}\n\n"
+    named = f"event: {event['type']}\n" if "type" in event else ""
+    return f"{named}data: {json.dumps(event)}\n\n"
 
 
 def _json(content: Json, status: int = 200, headers: Any = None) -> Response:

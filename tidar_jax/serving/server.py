@@ -68,13 +68,16 @@ def serve(
     if model.tokenizer is None:
         raise UsageError("--http needs a model with a tokenizer")
     worker = Worker(make_engine(model, options.max_context, sizes))
-    app = make_app(worker, name, defaults, options)
-    http = uvicorn.Server(
-        uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=DRAIN_SECONDS)
+    host, port = listener.getsockname()[:2]
+    config = uvicorn.Config(
+        make_app(worker, name, defaults, options, host),
+        log_level="warning",
+        timeout_graceful_shutdown=DRAIN_SECONDS,
+        proxy_headers=False,  # or X-Forwarded-For would let a client choose its own address
     )
+    http = uvicorn.Server(config)
     thread = threading.Thread(target=http.run, args=([listener],), daemon=True)
     thread.start()
-    host, port = listener.getsockname()[:2]
     address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     log.info("Listening on %s; requests wait for the warm-up", address)
     try:

@@ -11,6 +11,7 @@ from tidar_jax.engine.engine import Engine
 from tidar_jax.engine.job import Job
 from tidar_jax.engine.reply import Chunk
 from tidar_jax.engine.requests import Request
+from tidar_jax.errors import UsageError
 from tidar_jax.serving.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -20,7 +21,7 @@ IDLE_SECONDS = 0.1
 @dataclass
 class Listener:
     deliver: Callable[[Chunk | Exception], None]
-    """Called on the engine's thread."""
+    """Called on the engine's thread. A reply that fails ends with an exception."""
     arrived: float = field(default_factory=time.monotonic)
     started: bool = False
 
@@ -47,7 +48,7 @@ class Worker:
             self._read_inbox()
             for job, chunk in self.engine.step():
                 self._deliver(job, chunk)
-        except Exception as error:  # such as no memory: these requests fail, and the server lives
+        except Exception as error:  # no one request's: they all fail, and the server lives
             log.exception("The engine failed")
             for _, listener in self.listeners.values():
                 metrics.replies.labels("error").inc()
@@ -70,8 +71,12 @@ class Worker:
             self._inbox.get()()
 
     def _submit(self, key: Hashable, request: Request, listener: Listener) -> None:
-        job = self._jobs[key] = self.engine.submit(request)
-        self.listeners[job] = (key, listener)
+        try:
+            job = self._jobs[key] = self.engine.submit(request)
+        except Exception as error:
+            self._fail(listener, error)
+        else:
+            self.listeners[job] = (key, listener)
 
     def _cancel(self, key: Hashable) -> None:
         if job := self._jobs.pop(key, None):
@@ -81,14 +86,23 @@ class Worker:
 
     def _deliver(self, job: Job, chunk: Chunk) -> None:
         (key, listener), metrics = self.listeners[job], self.metrics
+        if done := chunk.completion:
+            del self.listeners[job], self._jobs[key]
+            if done.error:
+                return self._fail(listener, done.error)
         waited = time.monotonic() - listener.arrived
         if not listener.started:
             listener.started = True
             metrics.first_token.observe(waited)
-        if done := chunk.completion:
-            del self.listeners[job], self._jobs[key]
+        if done:
             metrics.replies.labels(done.finish_reason).inc()
             metrics.generated.inc(len(done.token_ids))
             metrics.steps.inc(done.steps)
             metrics.reply_time.observe(waited)
         listener.deliver(chunk)
+
+    def _fail(self, listener: Listener, error: Exception) -> None:
+        if not isinstance(error, UsageError):
+            log.error("A request failed in the engine", exc_info=error)
+        self.metrics.replies.labels("error").inc()
+        listener.deliver(error)
