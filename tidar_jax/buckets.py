@@ -74,6 +74,15 @@ def fetched(name: str | Path) -> Path:
     return copy
 
 
+def latest(copy: Path) -> Path:
+    """A local path to the bucket's version of a file, if any. It leaves a job's copy alone."""
+    if not _is_copy(copy):
+        return copy
+    with filelock.FileLock(_copies() / "reading.lock"):
+        pull(fresh := working_copy(shown(copy)))
+    return fresh
+
+
 def pull(copy: Path, nested: bool = True) -> None:
     """Makes the copy equal the bucket. Without `nested`, folders inside it are left alone."""
     if not _is_copy(copy):

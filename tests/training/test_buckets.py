@@ -58,7 +58,7 @@ def test_a_run_is_killed_resumes_elsewhere_and_exports(store, smoke_run, monkeyp
     assert printed == "gs://bucket/run\n" and "Resuming after step 40" in said
     rows = store.cat_file("bucket/run/metrics.jsonl").splitlines()
     assert [json.loads(row)["loss"] for row in rows] == losses(smoke_run)
-    assert len(store.ls("bucket/run/checkpoints")) == 3
+    assert checkpoints.steps(epath.Path("gs://bucket/run/checkpoints")) == [60, 50, 40, 30]
 
     on_another_machine()
     for name in ("gs://bucket/model", "gs://bucket/model.gguf"):

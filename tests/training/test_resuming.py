@@ -52,7 +52,7 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(smoke_run,
     assert saved_steps(tmp_path)[-1] in (30, 40)
     assert smoke(tmp_path) == 0
     assert_same_run(tmp_path, smoke_run)
-    assert len(list(tmp_path.glob("checkpoints/*"))) == 3
+    assert sorted(path.name for path in tmp_path.glob("checkpoints/*")) == ["30", "40", "50", "60"]
 
 
 @pytest.mark.thorough

@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
+import itertools
 import json
 import logging
 import re
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ import pydantic
 from etils import epath
 
 from tidar_jax import buckets, files
-from tidar_jax.checkpoints import published, sampling_defaults
+from tidar_jax.checkpoints import drafter_file, published, sampling_defaults
 from tidar_jax.checkpoints.stored import (
     RUN_CONFIG,
     RUN_VERSION,
@@ -56,9 +57,17 @@ class Checkpoint(NamedTuple):
 class Writer:
     """Saves in the background and atomically. A save that fails leaves the earlier ones."""
 
-    def __init__(self, folder: epath.Path, keep: int, keep_every: int | None) -> None:
+    def __init__(
+        self, folder: epath.Path, keep: int, keep_every: int | None, stage_ends: Sequence[int]
+    ) -> None:
+        """The newest `keep` stay, with the multiples of `keep_every` and each stage's last."""
+        policies = ocp.checkpoint_managers
+        kept = [policies.LatestN(keep), policies.CustomSteps(stage_ends)]
+        kept += [policies.EveryNSteps(keep_every)] if keep_every else []
         # Not cleanup_tmp_directories: in a bucket it deletes every folder that is no checkpoint.
-        options = ocp.CheckpointManagerOptions(max_to_keep=keep, keep_period=keep_every)
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=policies.AnyPreservationPolicy(kept)
+        )
         self._manager = ocp.CheckpointManager(folder, options=options)
         self._writing = functools.partial(files.writing, f"a checkpoint in {folder}")
 
@@ -133,13 +142,16 @@ def newest_description(folder: epath.Path) -> tuple[int, dict[str, Any]] | None:
 
 
 def restore(
-    folder: epath.Path, like: Items, failed: Callable[[bool], bool] = bool
+    folder: epath.Path,
+    like: Items,
+    failed: Callable[[bool], bool] = bool,
+    only: int | None = None,
 ) -> Checkpoint | None:
     """The newest checkpoint that is whole, with the types and shardings of `like`.
 
     Hosts that restore together say through `failed` whether any of them could not.
     """
-    for step in (candidates := steps(folder)):
+    for step in (candidates := steps(folder) if only is None else [only]):
         problem, out_of_reach = None, False
         try:
             description = _description(folder, step)
@@ -165,7 +177,8 @@ def restore(
             return Checkpoint(step, description, items)
         log.warning("WARNING: checkpoint %d in %s is damaged: %s", step, folder, problem)
     if candidates:
-        raise UsageError(f"every checkpoint in {folder} is damaged")
+        which = "every checkpoint" if only is None else f"checkpoint {only}"
+        raise UsageError(f"{which} in {folder} is damaged")
     return None
 
 
@@ -198,15 +211,12 @@ def read_module(run_dir: Path) -> Transformer:
     return Transformer(backbone, drafter_config(newest[1]["drafter"]))
 
 
-def read(run_dir: Path) -> StoredModel:
-    """The newest whole checkpoint of a joint run."""
+def read(run_dir: Path, name: str | None = None) -> StoredModel:
+    """A joint run's checkpoint of this step or stage, or else its newest whole one."""
     module = read_module(run_dir)
     if not module.drafting.joint:
         raise UsageError(f"the run in {run_dir} has no drafter.safetensors; resume it")
-    shapes = nn.unbox(weight_shapes(module))
-    on_host = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), shapes)
-    checkpoint = restore(saved_folder_of(run_dir), {"weights": on_host})
-    assert checkpoint is not None
+    checkpoint = _weights_on_host(run_dir, nn.unbox(weight_shapes(module)), name)
     weights = checkpoint.items["weights"]
     drafting = drafter_config(checkpoint.description["drafter"])
     drafter = StoredDrafter(drafting, weights["drafter"]) if drafting.draft_len > 1 else None
@@ -215,6 +225,36 @@ def read(run_dir: Path) -> StoredModel:
     return StoredModel(
         module.config, weights["backbone"], tokenizer, drafter, sampling, published=of_source
     )
+
+
+def read_drafter(run_dir: Path, name: str) -> drafter_file.DrafterFile:
+    """A drafter run's file, as it was at the checkpoint of this step or stage."""
+    newest = drafter_file.read(run_dir)
+    checkpoint = _weights_on_host(run_dir, {"drafter": newest.drafter.weights}, name)
+    drafting = drafter_config(checkpoint.description["drafter"])
+    weights = checkpoint.items["weights"]["drafter"]
+    return newest._replace(drafter=StoredDrafter(drafting, weights, newest.drafter.shortlist))
+
+
+def _weights_on_host(run_dir: Path, shapes: Any, name: str | None) -> Checkpoint:
+    folder = saved_folder_of(run_dir)
+    step = None if name is None else _step_named(folder, name)
+    on_host = jax.tree.map(lambda leaf: np.empty(leaf.shape, np.float32), shapes)
+    checkpoint = restore(folder, {"weights": on_host}, only=step)
+    assert checkpoint is not None
+    return checkpoint
+
+
+def _step_named(folder: epath.Path, name: str) -> int:
+    saved, newest = steps(folder), newest_description(folder)
+    stages = newest[1]["training"]["config"]["stages"] if newest else {}
+    lengths = {stage: keys["steps"] for stage, keys in stages.items() if keys["steps"]}
+    ends = zip(lengths, itertools.accumulate(lengths.values()), strict=True)
+    named = {stage: end for stage, end in ends if end in saved}
+    named |= {str(step): step for step in reversed(saved)}
+    if name not in named:
+        raise UsageError(f"{folder} has no checkpoint {name}; it has {', '.join(named) or 'none'}")
+    return named[name]
 
 
 def _description(folder: epath.Path, step: int) -> dict[str, Any]:

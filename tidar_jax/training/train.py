@@ -90,7 +90,8 @@ def train(
         state, frozen, stacks = placement.stacked(state, frozen, recipe.module)
 
         signals = stack.enter_context(caught_signals())
-        keep = (config.keep_checkpoints, config.keep_every)
+        stage_ends = [phase.end for phase in config.timeline()]
+        keep = (config.keep_checkpoints, config.keep_every, stage_ends)
         writer = checkpoints.Writer(run.checkpoints, *keep)
         stack.callback(writer.close)
         records = Records(run_dir, progress.step, config, made_by)
