@@ -2,8 +2,7 @@
 
 import functools
 import logging
-
-from llguidance import LLMatcher
+from typing import Any
 
 from tidar_jax.engine.constraint import Constraint
 from tidar_jax.engine.matchers import new_matcher, vocabulary_of, with_deep_stack
@@ -30,7 +29,7 @@ def _compile(model: Model, options: DecodeOptions, form: ReplyForm) -> Constrain
     answer = _answer(options)
     arguments = [grammars.from_schema(schemas.of_arguments(t.get("parameters"))) for t in tools]
 
-    def whole() -> LLMatcher:
+    def whole() -> Any:
         parallel = options.parallel_tool_calls and not isinstance(options.tool_choice, dict)
         how = {"must_call": options.must_call, "parallel": parallel}
         return new_matcher(vocabulary, grammars.of_reply(form, answer, arguments, special, **how))
