@@ -1,13 +1,16 @@
 import dataclasses
+import fcntl
 import json
 
 import pytest
 
 from tests.chats import TEMPLATES, with_template
+from tests.serving.live import break_steps_of
 from tidar_jax import Engine, decode
 from tidar_jax.cli.main import main
+from tidar_jax.errors import UsageError
 from tidar_jax.files import read_log, write_log
-from tidar_jax.serving import batch_file, batch_output
+from tidar_jax.serving import batch_file
 
 SAMPLING = {"max_new_tokens": 12, "temperature": 1.5}
 
@@ -58,10 +61,29 @@ def test_rows_have_their_own_options_and_a_bad_one_costs_no_other(
     assert last.items() >= alone(joint_model, [5, 6], seed=7, stop=" ").items()
     causes = ["not valid JSON", "top_p", "not UTF-8", "either 'prompt'", "context"]
     for row, cause in zip(bad, causes, strict=True):
-        assert set(row) == {"id", "error"} and cause in row["error"]
+        assert "steps" not in row and cause in row["error"]
     log = capsys.readouterr().err
     assert log.count("'note'") == log.count("'temprature'") == 1
     assert log.count("did you mean temperature?") == 1 and "8 rows, 5 of them errors" in log
+
+
+@pytest.mark.parametrize("error", [RuntimeError("no memory"), UsageError("past a limit")])
+def test_a_step_that_raises_fails_one_row_of_eight(
+    serve, joint_model, tmp_path, monkeypatch, error
+):
+    prompts = [[10 + index, 5, 6] for index in range(8)]
+    expected = [alone(joint_model, prompt, seed=100 + at) for at, prompt in enumerate(prompts)]
+    rows = [{"prompt": prompt} for prompt in prompts]
+    in_kind = {"url": "/v1/completions", "body": {"prompt": [prompts[0], prompts[3]], "seed": 102}}
+    write_log(tmp_path / "in.jsonl", [*rows, in_kind])
+    monkeypatch.setattr(batch_file, "WINDOW", 16)
+    break_steps_of(prompts[3], monkeypatch, error)
+    assert serve("in.jsonl") == 1
+    *rows, in_kind = read_log(tmp_path / "out.jsonl")
+    assert rows[3].keys() == {"id", "prompt", "error"} and str(error) in rows[3]["error"]
+    assert all(rows[at].items() >= expected[at].items() for at in (0, 1, 2, 4, 5, 6, 7))
+    code = "invalid_request" if isinstance(error, UsageError) else "server_error"
+    assert in_kind["response"] is None and in_kind["error"]["code"] == code
 
 
 def test_it_writes_as_it_goes_and_resumes_with_no_row_lost_or_doubled(
@@ -111,9 +133,8 @@ def test_no_other_file_and_no_other_jobs_results_are_written_over(
     out.unlink()
     assert serve("in.jsonl") == 0
     refused("another top_k", "in.jsonl", "--top-k", "3")
-    job = {"model": "joint", "dtype": None, "seed": 100, **SAMPLING}
-    job["checkpoint"] = joint_model.fingerprint
-    with batch_output.opened(tmp_path / "in.jsonl", out, job):
+    with out.open() as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
         refused("another job is writing", "in.jsonl")
     for edited in (out.read_text() * 2, '{"id": 12, "text": ""}\n', "my thesis"):
         out.write_text(edited)
@@ -147,7 +168,8 @@ CLEAN = 'id,prompt,max_new_tokens,note\na,"One day, she",,=1+1\nb,"Mina\nhad ""a
 )
 def test_a_table_as_people_save_it(serve, joint_model, tmp_path, name, content):
     (tmp_path / name).write_bytes(content.encode())
-    assert serve(name) == serve(name) == 0
+    flags = ["--option-columns", "max_new_tokens"]
+    assert serve(name, *flags) == serve(name, *flags) == 0
     first, second = read_log(tmp_path / "out.jsonl")
     expected = alone(joint_model, "One day, she", seed=100) | {"id": "a", "note": "=1+1"}
     assert first.items() >= expected.items()
@@ -178,7 +200,7 @@ def test_a_bad_row_of_a_table_is_an_error_of_its_own(serve, tmp_path):
         'a, "x,[0-9]yz", "[""z"",""y""]"',
     ]
     (tmp_path / "in.csv").write_text("\n".join(rows))
-    assert serve("in.csv") == 1
+    assert serve("in.csv", "--option-columns", "regex", "stop") == 1
     long, quoted, good = read_log(tmp_path / "out.jsonl")
     assert "more cells" in long["error"] and "badly quoted" in quoted["error"]
     assert good["id"] == 4 and good["text"][:-1] == "x,"

@@ -19,7 +19,8 @@ from tidar_jax.engine.requests import check_options
 from tidar_jax.errors import UsageError, validated
 from tidar_jax.serving import batch_output
 from tidar_jax.serving.batch_file import decode_file
-from tidar_jax.serving.batch_input import is_table, read_rows
+from tidar_jax.serving.batch_formats import format_for
+from tidar_jax.serving.batch_input import BatchInput
 from tidar_jax.serving.batch_rows import RowParser, result_row
 from tidar_jax.serving.openai_requests import Defaults
 from tidar_jax.serving.server_options import ServerOptions
@@ -29,6 +30,7 @@ from tidar_jax.text.conversation import with_system
 log = logging.getLogger(__name__)
 AS_JSON = {"logprobs", "prompt_logprobs", "tools"}
 """With one of these, one prompt's result is printed as a batch's row is."""
+INPUT_FLAGS = ("prompt_column", "template", "option_columns")
 
 
 def add_parser(commands: Any) -> None:
@@ -38,9 +40,9 @@ def add_parser(commands: Any) -> None:
     prompt = parser.add_mutually_exclusive_group(required=True)
     prompt.add_argument("--prompt", help="raw text to continue")
     prompt.add_argument("--chat", help="a user's message, for the model's chat template")
-    prompt.add_argument("--input", type=Path, help="JSONL, CSV, TSV, or a prompt on each line")
+    prompt.add_argument("--input", type=Path, help="JSONL, JSON, CSV, TSV, or a prompt a line")
     prompt.add_argument("--http", action="store_true", help="serve OpenAI's API")
-    parser.add_argument("--output", type=Path, help="JSONL; the same command resumes it")
+    parser.add_argument("--output", type=Path, help="JSONL, .csv or .tsv; a rerun resumes it")
     parser.add_argument("--as-chat", action="store_true", help="send each prompt as a user's turn")
     parser.add_argument("--system", help="the system turn of a chat that has none")
     parser.add_argument(
@@ -50,6 +52,18 @@ def add_parser(commands: Any) -> None:
     )
     parser.add_argument("--trace", action="store_true", help="colour anchors and drafts")
     flags.add_flags(parser.add_argument_group("decoding"), DecodeOptions)
+    batch = parser.add_argument_group("with --input")
+    from_columns = batch.add_mutually_exclusive_group()
+    from_columns.add_argument("--prompt-column", metavar="NAME", help="the column with the prompt")
+    from_columns.add_argument("--template", help='a user\'s turn, such as "Translate: {text}"')
+    batch.add_argument(
+        "--option-columns",
+        nargs="+",
+        action="extend",
+        type=str.lower,
+        metavar="NAME",
+        help="a table's columns that are decode options, and not data",
+    )
     flags.add_flags(parser.add_argument_group("with --http or --input"), EngineOptions)
     flags.add_flags(parser.add_argument_group("with --http"), ServerOptions)
     parser.set_defaults(run=run)
@@ -63,6 +77,8 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("--input and --output go together")
     if not args.http and (stray := flags.given(args, ServerOptions.model_fields)):
         raise UsageError(f"--{next(iter(stray)).replace('_', '-')} needs --http")
+    if not args.input and (stray := flags.given(args, INPUT_FLAGS)):
+        raise UsageError(f"--{next(iter(stray)).replace('_', '-')} needs --input")
     if not (args.http or args.input) and (stray := flags.given(args, EngineOptions.model_fields)):
         raise UsageError(f"--{next(iter(stray)).replace('_', '-')} needs --http or --input")
     args.sizes = validated(EngineOptions, flags.given(args, EngineOptions.model_fields))
@@ -115,16 +131,22 @@ def _serve_prompt(args: argparse.Namespace, options: dict[str, Any]) -> int:
 
 def _serve_file(args: argparse.Namespace, options: dict[str, Any]) -> int:
     job = {"model": args.model, "drafter": args.drafter, "dtype": args.dtype, **options}
-    job |= flags.given(args, ["quantize", "system", "defaults"])
+    job |= flags.given(args, ["quantize", "system", "defaults", "prompt_column", "template"])
     job |= {"as_chat": True} if args.as_chat else {}
-    batch_output.check(args.input, args.output, job)  # before the wait for the model
-    total = sum(1 for _ in read_rows(args.input))
+    job |= {"option_columns": sorted(set(args.option_columns))} if args.option_columns else {}
+    note = batch_output.check(args.input, args.output, job)  # before the wait for the model
+    if columns := note.get("implied", {}).get("option_columns"):
+        log.warning("This job goes on as it began, with these as options: %s", ", ".join(columns))
+    source = BatchInput(args.input, **{name: note[name] for name in INPUT_FLAGS if name in note})
+    contents = source.survey()
+    output_format = format_for(args.output, source, contents, options)
     model, defaults = _load(args, options)
-    job["checkpoint"], from_table = model.fingerprint, is_table(args.input)
-    parser = RowParser(model, args.model, defaults, as_chat=args.as_chat, from_table=from_table)
-    with batch_output.opened(args.input, args.output, job) as output:
+    job["checkpoint"] = model.fingerprint
+    as_chat = args.as_chat or (args.template is not None and model.has_chat_template)
+    parser = RowParser(model, args.model, defaults, as_chat=as_chat)
+    with batch_output.opened(source, args.output, job, output_format) as output:
         engine = Engine(model, **args.sizes.model_dump())
-        done = decode_file(engine, parser, args.input, output, total)
+        done = decode_file(engine, parser, source, output, contents.rows)
     log.info(
         "%s has %d rows, %d of them errors and %d from before. "
         "Decoded %d tokens in %.1f s, at %.2f tokens per step, on %s",

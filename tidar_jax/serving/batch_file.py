@@ -3,15 +3,13 @@
 import itertools
 import time
 from collections import deque
-from pathlib import Path
 from typing import NamedTuple
 
 from tidar_jax.engine.engine import Engine
 from tidar_jax.engine.job import Job
 from tidar_jax.engine.shapes import MAX_ROWS_ACCELERATOR
-from tidar_jax.errors import UsageError
 from tidar_jax.progress import progress
-from tidar_jax.serving.batch_input import read_rows
+from tidar_jax.serving.batch_input import BatchInput
 from tidar_jax.serving.batch_output import Output
 from tidar_jax.serving.batch_rows import Row, RowParser
 
@@ -30,32 +28,39 @@ class Summary(NamedTuple):
 
 
 def decode_file(
-    engine: Engine, parser: RowParser, source: Path, output: Output, total: int
+    engine: Engine, parser: RowParser, source: BatchInput, output: Output, total: int
 ) -> Summary:
     """Goes on after the rows that `output` has."""
     engine.watched = False
-    output.resume(itertools.starmap(parser.id_of, read_rows(source)))
     resumed, owners = output.rows, dict[Job, tuple[Row, int]]()
-    unread, unwritten = itertools.islice(enumerate(read_rows(source)), resumed, None), deque[Row]()
+    unread, unwritten = itertools.islice(enumerate(source.rows()), resumed, None), deque[Row]()
     tokens, stepped_tokens, steps, start = 0, 0, 0, time.perf_counter()
 
     with progress(None, "Decoding", total, initial=resumed, unit="row") as bar:
         while True:
             while max(len(unwritten), len(owners)) < WINDOW and (found := next(unread, None)):
-                unwritten.append(row := parser.parse(found[0], *found[1]))
+                unwritten.append(row := parser.parse(*found))
                 owners |= {job: (row, at) for at, job in enumerate(_submit(engine, row))}
             if not unwritten:
                 break
             for job, chunk in engine.step():
+                if job not in owners:  # another choice of its row has just failed
+                    continue
                 row, index = owners[job]
+                if (completion := chunk.completion) and completion.error:
+                    row.fail(completion.error)
+                    for choice in [other for other in owners if owners[other][0] is row]:
+                        engine.abort(choice)
+                        del owners[choice]
+                    continue
                 row.add(index, chunk)
-                if completion := chunk.completion:
+                if completion:
                     del owners[job]
-                    row.unfinished -= 1
                     tokens, steps = tokens + len(completion.token_ids), steps + completion.steps
                     stepped_tokens += len(completion.token_ids[1:])
-            while unwritten and not unwritten[0].unfinished:
-                output.append(unwritten.popleft().output)
+            while unwritten and unwritten[0].reply:
+                row = unwritten.popleft()
+                output.append(row.input, row.reply)
                 bar.update()
 
     seconds = time.perf_counter() - start
@@ -64,10 +69,12 @@ def decode_file(
 
 
 def _submit(engine: Engine, row: Row) -> list[Job]:
+    jobs = []
     try:
         for request in row.requests:
-            engine.limit_of(request)  # refuses what the pool could never hold
-    except UsageError as error:
+            jobs.append(engine.submit(request))
+    except Exception as error:  # such as a prompt that the pool could never hold
         row.fail(error)
-    row.unfinished = len(row.requests)
-    return [engine.submit(request) for request in row.requests]
+        while jobs:
+            engine.abort(jobs.pop())
+    return jobs

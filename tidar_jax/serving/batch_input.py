@@ -1,31 +1,199 @@
-"""Reads a batch file's rows: JSONL, a table with a header, or a prompt on each line."""
+"""Reads a batch file: JSONL, a JSON array, a table with a header, or a prompt on each line.
 
-from collections.abc import Iterator
+It settles which of a row's keys are its id, its prompt and its options. The rest is data.
+"""
+
+import codecs
+import json
+import logging
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import TextIO
+from typing import Any, NamedTuple, TextIO
 
 from tidar_jax import files, tables
-from tidar_jax.errors import UsageError
+from tidar_jax.engine.options import DecodeOptions
+from tidar_jax.errors import UsageError, suggestion
+from tidar_jax.serving.batch_template import Template
+from tidar_jax.serving.openai_requests import Json
 from tidar_jax.tables import DELIMITERS, Fields
 
+log = logging.getLogger(__name__)
 PROMPT_KEYS = ("prompt", "messages")
+OPTION_NAMES = tuple(DecodeOptions.model_fields)
+OPENAI_REQUEST_KEYS = ("method", "url", "body")
+MOST_KEYS_NAMED = 100
+MOST_COLUMNS = 16_384
+"""As many as a spreadsheet holds."""
 
 
-def is_table(path: Path) -> bool:
-    return path.suffix.lower() in DELIMITERS
+class InputRow(NamedTuple):
+    id: Any
+    """Its own or else its line number, or its place in an array."""
+    fields: Json
+    """What comes back unchanged."""
+    request: Json | UsageError
+    """The prompt and the options under our names, or the keys of an OpenAI request."""
+    keys_read: Collection[str] = ()
+    """The fields that are more than data."""
+    is_openai: bool = False
 
 
-def read_rows(path: Path) -> Iterator[tuple[int, Fields]]:
-    """Those that are not blank, by their first line's number. A bad byte spoils only its own."""
-    with path.open(encoding="utf-8", errors="surrogateescape") as file:
-        if is_table(path):
-            yield from tables.read(file, path, DELIMITERS[path.suffix.lower()], PROMPT_KEYS)
-        else:
-            yield from _lines(path, file)
+class Contents(NamedTuple):
+    rows: int
+    columns: list[str]
+    """Every key of any row, in order, up to one more than `MOST_COLUMNS`."""
+    options: set[str]
+    """Those that any row sets."""
+    formats: set[bool]
+    """The values that the rows have for `is_openai`."""
 
 
-def _lines(path: Path, file: TextIO) -> Iterator[tuple[int, Fields]]:
-    is_jsonl = path.suffix.lower() in files.JSONL
+class BatchInput:
+    def __init__(
+        self,
+        path: Path,
+        prompt_column: str | None = None,
+        template: str | None = None,
+        option_columns: Sequence[str] = (),
+    ) -> None:
+        self.path, self.is_table = path, path.suffix.lower() in DELIMITERS
+        self.template = None if template is None else Template(template)
+        self._named = self.template.columns if self.template else []
+        """The columns that the flags take the prompt from."""
+        self._named += [] if prompt_column is None else [prompt_column]
+        self._options = option_columns if self.is_table else OPTION_NAMES
+        with path.open("rb") as file:
+            head = file.read(tables.FIRST_BYTES)
+        self.has_bom = head.startswith(codecs.BOM_UTF8)
+        self._array_start = tables.array_start(head) if path.suffix.lower() == ".json" else None
+        self.is_array = self._array_start is not None
+        if option_columns and not self.is_table:
+            raise UsageError("--option-columns is for a table; in JSON an option's key is one")
+        for name in option_columns:
+            if name not in OPTION_NAMES:
+                hint = suggestion(name, OPTION_NAMES)
+                raise UsageError(f"--option-columns: {name!r} is not an option{hint}")
+
+    def rows(self) -> Iterator[InputRow]:
+        """Those that are not blank. A bad byte in a line spoils only its own row."""
+        return (self._row(number, fields) for number, fields in self._numbered_fields())
+
+    def header(self) -> list[str]:
+        """Empty but for a table."""
+        if not self.is_table:
+            return []
+        with self._open() as file:
+            try:
+                return tables.read_header(file, self.path, *self._table_format()).names
+            except tables.HeaderError as error:
+                advice = "" if self._named else ". --prompt-column or --template names others"
+                raise UsageError(f"{error}{advice}") from None
+
+    def survey(self) -> Contents:
+        """Reads the whole file, refuses one that is unclear, and says which keys are only data."""
+        columns, rows = dict.fromkeys(self.header()), 0
+        options, formats, data_keys = set[str](), set[bool](), dict[str, None]()
+        self._require([*self._named, *self._options] if self.is_table else [], columns)
+        for row in self.rows():
+            rows += 1
+            for key in row.fields:
+                if len(columns) <= MOST_COLUMNS:
+                    columns[key] = None
+                if key not in row.keys_read and len(data_keys) < MOST_KEYS_NAMED:
+                    data_keys[key] = None
+            options |= set() if isinstance(row.request, UsageError) else row.request.keys()
+            formats |= {row.is_openai} if row.keys_read else set()
+        self._require(self._named, columns)
+        self._name_data_keys(list(data_keys))
+        return Contents(rows, list(columns), options, formats or {False})
+
+    def _require(self, names: Sequence[str], columns: Collection[str]) -> None:
+        for name in names if columns else ():
+            if _key_for(name, columns) is None:
+                hint = suggestion(name, columns)
+                raise UsageError(f"{self.path} has no column named {name!r}{hint}")
+
+    def _name_data_keys(self, keys: list[str]) -> None:
+        if not self.is_table:
+            for key in keys:
+                hint = suggestion(key, ("id", *PROMPT_KEYS, *OPTION_NAMES))
+                log.warning("The key %r is not an option%s, and is passed through", key, hint)
+        elif names := " ".join(key.lower() for key in keys if key.lower() in OPTION_NAMES):
+            log.warning("A table's columns are data; --option-columns %s makes options", names)
+
+    def _open(self) -> TextIO:
+        return self.path.open(encoding="utf-8", errors="surrogateescape")
+
+    def _table_format(self) -> tuple[str, Sequence[str]]:
+        return DELIMITERS[self.path.suffix.lower()], self._named or PROMPT_KEYS
+
+    def _numbered_fields(self) -> Iterator[tuple[int, Fields]]:
+        if self._array_start is not None:
+            with self.path.open("rb") as binary:
+                binary.seek(self._array_start)
+                yield from tables.read_array(binary, self.path, "prompt")
+            return
+        with self._open() as file:
+            if self.is_table:
+                yield from tables.read(file, self.path, *self._table_format())
+            else:
+                yield from _lines(file, self.path.suffix.lower() in files.JSONL)
+
+    def _row(self, number: int, fields: Fields) -> InputRow:
+        if isinstance(fields, UsageError):
+            return InputRow(number, {}, fields)
+        if not self._named and _is_openai(fields):
+            sent = {key: fields.pop(key) for key in OPENAI_REQUEST_KEYS if key in fields}
+            fields = {"custom_id": None} | fields
+            return InputRow(f"batch_req_{number}", fields, sent, ["custom_id"], is_openai=True)
+
+        prompt_keys = {name: _key_for(name, fields) for name in self._named}
+        ours = {"id", *self._options, *(() if self._named else PROMPT_KEYS)}
+        keys = {key: key.lower() for key in fields if key.lower() in ours}
+        keys = {key: name for key, name in keys.items() if key == _key_for(name, fields)}
+        keys = {
+            k: name for k, name in keys.items() if name == "id" or k not in prompt_keys.values()
+        }
+        unset = (None, "") if self.is_table else (None,)
+        request = {name: fields[key] for key, name in keys.items() if fields[key] not in unset}
+        row_id, keys_read = request.pop("id", number), {*keys, *filter(None, prompt_keys.values())}
+        try:
+            request |= self._named_prompt({n: k and fields[k] for n, k in prompt_keys.items()})
+            return InputRow(row_id, fields, self._with_lists(request), keys_read)
+        except UsageError as error:
+            return InputRow(row_id, fields, error, keys_read)
+
+    def _named_prompt(self, values: Json) -> Json:
+        for name, value in values.items():
+            if value is None:
+                raise UsageError(f"the row has no {name!r}")
+        if self.template:
+            return {"prompt": self.template.fill(values)}
+        return {"messages" if n.lower() == "messages" else "prompt": v for n, v in values.items()}
+
+    def _with_lists(self, request: Json) -> Json:
+        """A table's cell holds a list as JSON text."""
+        for key in ("messages", "stop") if self.is_table else ():
+            if key in request and (key == "messages" or request[key].startswith('["')):
+                try:
+                    request[key] = json.loads(request[key])
+                except (ValueError, RecursionError) as error:
+                    raise UsageError(f"{key} is not valid JSON: {error}") from None
+        return request
+
+
+def _key_for(name: str, keys: Collection[str]) -> str | None:
+    """The key of that name, which may be in another letter case if there is no better."""
+    return name if name in keys else next((k for k in keys if k.lower() == name.lower()), None)
+
+
+def _is_openai(fields: Json) -> bool:
+    """A row with a prompt of its own may have any other keys."""
+    has_prompt = any(key.lower() in PROMPT_KEYS for key in fields)
+    return isinstance(fields.get("body"), dict) and not has_prompt
+
+
+def _lines(file: TextIO, is_jsonl: bool) -> Iterator[tuple[int, Fields]]:
     for number, line in enumerate(file, 1):
         if (text := line.removeprefix(files.BOM).removesuffix("\n")).strip():
             fields: Fields

@@ -1,33 +1,28 @@
 """The rows of a batch file, as requests, and their results. A bad row becomes an error."""
 
-import json
 import logging
 import secrets
 from dataclasses import dataclass, field
 from typing import Any
 
 from tidar_jax.engine.model import Model
-from tidar_jax.engine.options import DecodeOptions, over_defaults
+from tidar_jax.engine.options import over_defaults
 from tidar_jax.engine.reply import Chunk, Completion
 from tidar_jax.engine.requests import Request, make_request
-from tidar_jax.errors import UsageError, suggestion
-from tidar_jax.serving.batch_input import PROMPT_KEYS
+from tidar_jax.errors import UsageError, first_line
+from tidar_jax.serving.batch_input import PROMPT_KEYS, InputRow
 from tidar_jax.serving.endpoints import ENDPOINTS
 from tidar_jax.serving.openai_replies import Answer
 from tidar_jax.serving.openai_requests import Defaults, Json
-from tidar_jax.tables import Fields
 from tidar_jax.text.conversation import with_system
 
 log = logging.getLogger(__name__)
-INPUT_KEYS = ("id", *PROMPT_KEYS, *DecodeOptions.model_fields)
-RESULT_KEYS = ("text", "token_ids", "finish_reason", "steps", "error")
-OPENAI_KEYS = ("custom_id", "method", "url", "body")
-MOST_KEYS_NAMED, MOST_CHOICES = 100, 256
+MOST_CHOICES = 256
 RAW_PROMPTS = "Prompts go to this chat model as raw text; --as-chat sends each as a user's message"
 
 
 def result_row(completion: Completion) -> Json:
-    row = {key: getattr(completion, key) for key in RESULT_KEYS if key != "error"}
+    row = {key: getattr(completion, key) for key in ("text", "token_ids", "finish_reason", "steps")}
     for key in ("reasoning", "tool_calls"):
         row |= {} if (value := getattr(completion, key)) is None else {key: value}
     for key in ("logprobs", "prompt_logprobs"):
@@ -38,15 +33,24 @@ def result_row(completion: Completion) -> Json:
 
 @dataclass
 class Row:
-    output: Json
+    input: InputRow
+    reply: Json = field(default_factory=dict)
+    """Our fields of the output row. It is empty until the row has finished."""
     requests: list[Request] = field(default_factory=list)
-    unfinished: int = 0
 
     def add(self, index: int, chunk: Chunk) -> None:
-        self.output |= result_row(chunk.completion) if chunk.completion else {}
+        if chunk.completion:
+            self.reply = result_row(chunk.completion)
 
-    def fail(self, cause: UsageError) -> None:
-        self.output["error"], self.requests = str(cause), []
+    def fail(self, error: Exception) -> None:
+        message, code = str(error), "invalid_request"
+        if not isinstance(error, UsageError):
+            log.error("The row with the id %r failed", self.input.id, exc_info=error)
+            message, code = f"the engine failed: {first_line(error)}", "server_error"
+        self.reply, self.requests = self._error_fields(message, code), []
+
+    def _error_fields(self, message: str, code: str) -> Json:
+        return {"error": message}
 
 
 @dataclass
@@ -60,65 +64,34 @@ class OpenAIRow(Row):
         self.answer.add(index, chunk)
         if len(self.answer.completions) == len(self.requests):
             response = {"status_code": 200, "request_id": self.answer.id}
-            self.output["response"] = response | {"body": self.answer.whole()}
+            self.reply = {"response": response | {"body": self.answer.whole()}, "error": None}
 
-    def fail(self, cause: UsageError) -> None:
-        self.output["error"], self.requests = {"code": "invalid_request", "message": str(cause)}, []
+    def _error_fields(self, message: str, code: str) -> Json:
+        return {"response": None, "error": {"code": code, "message": message}}
 
 
 class RowParser:
-    def __init__(
-        self, model: Model, name: str, defaults: Defaults, *, as_chat: bool, from_table: bool
-    ) -> None:
+    def __init__(self, model: Model, name: str, defaults: Defaults, *, as_chat: bool) -> None:
         self.model, self.name, self.defaults = model, name, defaults
-        self.as_chat, self.from_table = as_chat or defaults.system is not None, from_table
+        self.as_chat = as_chat or defaults.system is not None
         self.first_seed = defaults.options.get("seed", secrets.randbits(32))
         self._said: set[str] = set()
 
-    def parse(self, index: int, number: int, fields: Fields) -> Row:
-        row = Row({"id": self.id_of(number, fields)})
+    def parse(self, index: int, source: InputRow) -> Row:
+        row = OpenAIRow(source) if source.is_openai else Row(source)
         options = self.defaults.options | {"seed": self.first_seed + index}
         try:
-            if isinstance(fields, UsageError):
-                raise fields
-            if _is_openai(fields):
-                own = {"custom_id": fields.get("custom_id"), "response": None, "error": None}
-                others = {key: value for key, value in fields.items() if key not in OPENAI_KEYS}
-                row = OpenAIRow(row.output | own)
-                row.output = row.output | self._passed_through(others, ("id", *own))
-                self._openai_request(row, fields, self.defaults._replace(options=options))
+            if isinstance(source.request, UsageError):
+                raise source.request
+            if isinstance(row, OpenAIRow):
+                self._openai_request(row, source.request, self.defaults._replace(options=options))
             else:
-                known, others = self._split(fields)
-                row.output |= self._passed_through(others, RESULT_KEYS)
-                row.requests = [self._request(known, options)]
-        except UsageError as error:
+                row.requests = [self._request(dict(source.request), options)]
+        except Exception as error:  # whatever it is, a resumed job would meet it again
             row.fail(error)
         return row
 
-    def id_of(self, number: int, fields: Fields) -> Any:
-        if isinstance(fields, UsageError):
-            return number
-        return (
-            f"batch_req_{number}"
-            if _is_openai(fields)
-            else self._split(fields)[0].get("id", number)
-        )
-
-    def _split(self, row: Json) -> tuple[Json, Json]:
-        """Our keys and the user's own. Ours may be in another case, if the row has no better."""
-        ours = {k for k in row if k.lower() in INPUT_KEYS and (k.islower() or k.lower() not in row)}
-        unset = (None, "") if self.from_table else (None,)
-        known = {k.lower(): value for k, value in row.items() if k in ours and value not in unset}
-        return known, {key: value for key, value in row.items() if key not in ours}
-
     def _request(self, row: Json, defaults: Json) -> Request:
-        row.pop("id", None)
-        for key in ("messages", "stop") if self.from_table else ():
-            if key in row and (key == "messages" or row[key].startswith('["')):
-                try:
-                    row[key] = json.loads(row[key])
-                except (ValueError, RecursionError) as error:
-                    raise UsageError(f"{key} is not valid JSON: {error}") from None
         if len(prompts := [row.pop(key) for key in PROMPT_KEYS if key in row]) != 1:
             raise UsageError("a row needs either 'prompt' or 'messages'")
         options = over_defaults(defaults, row)
@@ -148,22 +121,7 @@ class RowParser:
         row.requests = list(call.requests(self.model))
         row.answer = endpoint.answer(call, row.requests, self.name, self.model)
 
-    def _passed_through(self, others: Json, taken: tuple[str, ...]) -> Json:
-        for key in others:
-            fate = "is dropped, since results have it" if key in taken else "is passed through"
-            if len(self._said) < MOST_KEYS_NAMED and key not in self._said:
-                self._said.add(key)
-                hint = suggestion(key, INPUT_KEYS)
-                log.warning("The key %r is not an option%s, and %s", key, hint, fate)
-        return {key: value for key, value in others.items() if key not in taken}
-
     def _say_once(self, notice: str) -> None:
         if notice not in self._said:
             self._said.add(notice)
             log.warning("%s", notice)
-
-
-def _is_openai(fields: Json) -> bool:
-    """A row with a prompt of its own may have any other keys."""
-    has_prompt = any(key.lower() in PROMPT_KEYS for key in fields)
-    return isinstance(fields.get("body"), dict) and not has_prompt

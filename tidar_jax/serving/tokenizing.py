@@ -4,18 +4,22 @@ from pydantic import NonNegativeInt, StrictBool
 
 from tidar_jax.engine.model import Model
 from tidar_jax.engine.options import over_defaults
-from tidar_jax.engine.requests import chat_text
+from tidar_jax.engine.requests import chat_tokens
 from tidar_jax.errors import Section, UsageError, validated
 from tidar_jax.serving.openai_requests import Defaults, Json, messages_of, supported_fields
 
 TEMPLATE_OPTIONS = ("tools", "chat_template_kwargs", "continue_final_message", "reasoning_effort")
 
 
-class Tokenize(Section):
+class TokenizeChat(Section):
     model: str | None = None
+    add_special_tokens: StrictBool = False
+    return_token_strs: StrictBool = False
+
+
+class TokenizeText(TokenizeChat):
     prompt: str
     add_special_tokens: StrictBool = True
-    return_token_strs: StrictBool = False
 
 
 class Detokenize(Section):
@@ -31,11 +35,14 @@ def tokenize(model: Model, body: Json, defaults: Defaults) -> Json:
         if "prompt" in fields:
             raise UsageError("give either prompt or messages")
         messages = messages_of(fields, defaults)
-        own = {key: fields.pop(key) for key in TEMPLATE_OPTIONS if key in fields}
-        text = chat_text(tokenizer, messages, over_defaults(defaults.options, own))
-        fields = {"prompt": text, "add_special_tokens": False} | fields
-    asked = validated(Tokenize, fields)
-    tokens = tokenizer.encode(asked.prompt, add_special_tokens=asked.add_special_tokens)
+        options = {key: fields.pop(key) for key in TEMPLATE_OPTIONS if key in fields}
+        asked = validated(TokenizeChat, fields)
+        tokens = chat_tokens(tokenizer, messages, over_defaults(defaults.options, options))
+        start = tokenizer.encode("") if asked.add_special_tokens else []
+        tokens = tokens if tokens[: len(start)] == start else start + tokens
+    else:
+        asked = text = validated(TokenizeText, fields)
+        tokens = tokenizer.encode(text.prompt, add_special_tokens=text.add_special_tokens)
     names = list(map(tokenizer.backend.id_to_token, tokens)) if asked.return_token_strs else None
     context = model.params.config.context_len
     return {"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": names}
