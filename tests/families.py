@@ -1,15 +1,19 @@
 """The tiny model of each family; see tests/references/record_families.py."""
 
 import dataclasses
+import re
+import shutil
 
 import numpy as np
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from tests.support import REFERENCES, causal_logits
+from tidar_jax.checkpoints.export import export
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.checkpoints.stored import StoredDrafter
 from tidar_jax.engine import runtime
 from tidar_jax.engine.model import place
+from tidar_jax.files import read_json, write_json
 from tidar_jax.model.config import DrafterConfig
 from tidar_jax.model.host_weights import mean_mask
 
@@ -22,6 +26,31 @@ SHORT = 30
 
 def recorded(name):
     return load_file(FOLDER / f"{name}.safetensors")
+
+
+def edited(source, folder, **changes):
+    """A copy of a model, with these keys in its config."""
+    shutil.copytree(source, folder)
+    write_json(folder / "config.json", read_json(folder / "config.json") | changes)
+    return folder
+
+
+def with_biases(source, folder, projections, **changes):
+    """A copy with random biases on some of the attention's projections, such as "qkv"."""
+    export(source, folder)
+    weights, rng = load_file(folder / "model.safetensors"), np.random.default_rng(0)
+    for name in [name for name in weights if re.search(rf"\.[{projections}]_proj\.weight", name)]:
+        weights[name.replace("weight", "bias")] = rng.normal(size=len(weights[name])).astype("f4")
+    save_file(weights, folder / "model.safetensors")
+    plain = {"architectures": None, "no_rope_layers": None, "attention_bias": True}
+    write_json(folder / "config.json", read_json(folder / "config.json") | plain | changes)
+    return folder
+
+
+def exportable(name, folder):
+    """The family's model, without a window that llama.cpp would ignore."""
+    changes = {"sliding_window": None} if name in ("mistral", "phi3") else {}
+    return edited(FOLDER / name, folder / name, **changes)
 
 
 def logits_error(params, name):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import tidar_jax
-from tests.families import FOLDER, MAIN, VARIANTS, logits_error, recorded
+from tests.families import FOLDER, MAIN, VARIANTS, exportable, logits_error, recorded
 from tests.support import REFERENCES, causal_logits
 from tidar_jax.checkpoints import dflash, gguf_file, hf_config, tensors
 from tidar_jax.checkpoints.export import export
@@ -129,14 +129,13 @@ def test_llama_cpps_converter_writes_the_same_model(name, tmp_path):
     if name == "mistral":  # it drops the window, which llama.cpp has not for that architecture
         model = dataclasses.replace(model, config=dataclasses.replace(model.config, layer_specs=()))
     assert_same_model(converted, model)
-    with warnings.catch_warnings(record=True, action="always") as notices:
-        ours = gguf.GGUFReader(export(FOLDER / name, tmp_path / "model.gguf")).tensors
-    assert any("sliding window" in str(n.message) for n in notices) == (name in ("mistral", "phi3"))
+    source = exportable(name, tmp_path)
+    ours = gguf.GGUFReader(export(source, tmp_path / "model.gguf")).tensors
     theirs = gguf_file.read(FOLDER / f"{name}.gguf")[1]
     assert {t.name: t.data.tobytes() for t in ours} == {
         n: t.raw().tobytes() for n, t in theirs.items()
     }
-    assert_same_model(read_model(tmp_path / "model.gguf"), read_model(FOLDER / name))
+    assert_same_model(read_model(tmp_path / "model.gguf"), read_model(source))
 
 
 def test_what_gguf_has_no_key_for_is_not_exported(tmp_path):
@@ -168,28 +167,6 @@ def test_transformers_loads_an_export(source, tmp_path):
     )
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["ministral3", "gemma3", "smollm3", "phi3"])
-def test_llama_cpp_runs_an_export(name, tmp_path):
-    llama_cpp = pytest.importorskip("llama_cpp")
-    folder = shutil.copytree(FOLDER / name, tmp_path / name)
-    if name == "phi3":
-        write_json(
-            folder / "config.json", read_json(folder / "config.json") | {"sliding_window": None}
-        )
-    path, prompt = export(folder, tmp_path / "model.gguf"), recorded(name)["prompt"]
-    model = llama_cpp.llama_model_load_from_file(
-        bytes(path), llama_cpp.llama_model_default_params()
-    )
-    settings = llama_cpp.llama_context_default_params()
-    settings.n_ctx, tokens = 128, (llama_cpp.llama_token * len(prompt))(*prompt)
-    context = llama_cpp.llama_init_from_model(model, settings)
-    assert not llama_cpp.llama_decode(context, llama_cpp.llama_batch_get_one(tokens, len(prompt)))
-    theirs = np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(context, -1), (64,))
-    # It rounds its activations to bfloat16.
-    np.testing.assert_allclose(causal_logits(load(folder).params, prompt)[-1], theirs, atol=0.15)
-
-
 @pytest.mark.thorough
 @pytest.mark.parametrize("name", MAIN)
 def test_it_quantises_as_it_loads_and_as_it_exports(name, tmp_path):
@@ -197,8 +174,7 @@ def test_it_quantises_as_it_loads_and_as_it_exports(name, tmp_path):
     reference = recorded(name)
     error = np.abs(causal_logits(params, reference["prompt"])[:, ::2] - reference["logits"]).mean()
     assert params.quantized and 1e-3 < error < 0.15  # other tokens' logits differ by about 1
-    with warnings.catch_warnings(action="ignore"):
-        exported = load(export(FOLDER / name, tmp_path / "model.gguf", "int8")).params
+    exported = load(export(exportable(name, tmp_path), tmp_path / "model.gguf", "int8")).params
     jax.tree.map(np.testing.assert_array_equal, exported.weights, params.weights)
 
 
@@ -216,7 +192,7 @@ def test_a_fused_tensor_has_the_format_of_its_finest_part():
 
 
 @pytest.mark.parametrize("name", BILLIONS)
-def test_a_published_config_has_no_unknown_key_and_gives_its_size(name, tmp_path):
+def test_a_published_config_loads_quietly_and_gives_its_size(name, tmp_path):
     with warnings.catch_warnings(action="error"):
         config = hf_config.read_config(published(name, tmp_path, quantization_config=None))
     entries = tensors.table(config, names_of(FAMILIES[config.family]))
@@ -248,17 +224,13 @@ def test_published_configs_have_their_traits(tmp_path):
     assert drafter.target_layers == (1, 8, 15, 22, 29) and drafter.network.layers == 5
 
 
-def test_other_keys_are_refused_or_get_a_notice(tmp_path):
+def test_other_keys_are_refused(tmp_path):
     with pytest.raises(UsageError, match=r"quantization_config.*fp8"):
         hf_config.read_config(published("ministral-3-14b-instruct-2512", tmp_path))
     with pytest.raises(UsageError, match="use_bidirectional_attention"):
         hf_config.read_config(published("gemma-3-270m", tmp_path, use_bidirectional_attention=True))
     with pytest.raises(UsageError, match="is a DFlash drafter"):
         hf_config.read_config(published("dflash-llama-3.1-8b", tmp_path))
-    with pytest.warns(UserWarning, match="attn_factor has no effect"):
-        hf_config.read_config(published("deepseek-r1-0528-qwen3-8b", tmp_path))
-    with pytest.warns(UserWarning, match="do not use: novelty$"):
-        hf_config.read_config(published("qwen3-8b", tmp_path, novelty=2))
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,19 @@
 """On files that llama.cpp converted and quantised; see tests/references/record_gguf.py."""
 
+import itertools
 import shutil
 import struct
+import warnings
 
 import gguf
+import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
 import tidar_jax
+from tests.families import FOLDER, with_biases
+from tests.gguf_files import rewritten
 from tests.support import GGUF, REFERENCES, assert_equals_transformers, causal_logits
 from tidar_jax.checkpoints import gguf_config, gguf_file, gguf_rope
 from tidar_jax.checkpoints.export import export
@@ -120,11 +125,68 @@ def test_a_missing_file_or_part_is_named(tmp_path):
         ("llama.expert_count", 8),
         ("llama.rope.dimension_count", 32),
         ("llama.final_logit_softcapping", 30.0),
+        ("llama.nextn_predict_layers", 1),
+        ("llama.attention.key_length_swa", 32),
+        ("prism.hadamard.version", 1),
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(key, value):
     with pytest.raises(UsageError, match=f"{value}.* not implemented"):
         gguf_config.read(gguf_file.read(Q4_K_M)[0] | {key: value}, {}, "file")
+
+
+def test_keys_that_llama_cpp_ignores_load_quietly():
+    metadata = gguf_file.read(FOLDER / "smollm3.gguf")[0]
+    more = {"smollm3.rope.scaling.yarn_attn_factor": 0.88, "quantize.imatrix.file": "a.dat"}
+    with warnings.catch_warnings(action="error"):
+        assert gguf_config.read(metadata | more, {}, "") == gguf_config.read(metadata, {}, "")
+
+
+def fuse(tensors, layer, fused, parts, kind):
+    names = [f"blk.{layer}.{part}.{kind}" for part in parts]
+    types, rows = zip(*map(tensors.pop, names), strict=True)
+    assert len(set(types)) == 1
+    tensors[f"blk.{layer}.{fused}.{kind}"] = (types[0], np.concatenate(rows))
+
+
+def assert_same_weights(path, source):
+    ours, theirs = read_model(path), read_model(source)
+    assert (ours.config, ours.fingerprint()) == (theirs.config, theirs.fingerprint())
+    arrays = (jax.tree.map(np.asarray, model.backbone) for model in (ours, theirs))
+    jax.tree.map(np.testing.assert_array_equal, *arrays)
+
+
+@pytest.mark.parametrize(
+    ("source", "kinds"),
+    [
+        (GGUF / "llama.gguf", ["weight"]),  # its queries and keys are permuted
+        (GGUF / FLOAT32["qwen2"], ["weight", "bias"]),
+        (GGUF / FLOAT32["qwen2"], ["weight"]),
+        (FOLDER / "gemma3.gguf", ["weight"]),
+        ("quantised, with permuted biases", ["weight", "bias"]),
+    ],
+    ids=lambda value: getattr(value, "stem", str(value)),
+)
+def test_fused_projections_load_in_any_family(source, kinds, tmp_path):
+    if isinstance(source, str):
+        folder = with_biases(FOLDER / "smollm3", tmp_path / "biased", "qkvo", model_type="llama")
+        source = export(folder, tmp_path / "biased.gguf", "int8")
+
+    def change(_, tensors):
+        for layer, kind in itertools.product((0, 1), kinds):
+            fuse(tensors, layer, "attn_qkv", ["attn_q", "attn_k", "attn_v"], kind)
+        fuse(tensors, 1, "ffn_up", ["ffn_gate", "ffn_up"], "weight")
+
+    assert_same_weights(rewritten(source, tmp_path / "fused.gguf", change), source)
+
+
+def test_a_fused_tensor_of_the_wrong_size_is_named(tmp_path):
+    def change(_, tensors):
+        fuse(tensors, 0, "attn_qkv", ["attn_q", "attn_k"], "weight")
+        del tensors["blk.0.attn_v.weight"]
+
+    with pytest.raises(UsageError, match=r"blk\.0\.attn_qkv\.weight with \d+ rows"):
+        read_model(rewritten(GGUF / "llama.gguf", tmp_path / "fused.gguf", change))
 
 
 def test_llama_3s_rope_tensor_is_known_for_its_settings():

@@ -3,6 +3,7 @@
 import shutil
 
 import huggingface_hub.constants
+import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -72,13 +73,32 @@ def test_tensors_that_do_not_fit_are_refused(changes, cause, tmp_path):
         read_model(edited(tmp_path, **changes))
 
 
-def test_pickled_weights_are_refused_and_a_merged_folder_is_no_lora(tmp_path):
+def test_pickled_weights_are_refused(tmp_path):
     (edited(tmp_path) / lora.WEIGHTS).rename(tmp_path / "adapter_model.bin")
     with pytest.raises(UsageError, match="pickled"):
         read_model(tmp_path)
-    shutil.copytree("qwen3", edited(tmp_path), dirs_exist_ok=True)
-    with pytest.warns(UserWarning, match="is not applied"):
-        assert read_model(tmp_path).fingerprint() == read_model("qwen3").fingerprint()
+
+
+def all_weights(source):
+    return np.concatenate([np.ravel(w) for w in jax.tree.leaves(read_model(source).backbone)])
+
+
+def test_a_lora_beside_full_weights_is_applied_once(tmp_path):
+    merged = export("lora/dora", tmp_path / "merged")
+    unmerged = shutil.copytree("qwen2", tmp_path / "unmerged")
+    wanted = all_weights(merged)
+    assert not np.array_equal(all_weights(unmerged), wanted)
+    for folder in (merged, unmerged):
+        np.testing.assert_array_equal(all_weights(edited(folder)), wanted)
+    for base in ("/on/another/machine", str(merged)):
+        with pytest.raises(UsageError, match="cannot tell whether it is merged"):
+            read_model(edited(merged, base_model_name_or_path=base))
+
+
+@pytest.mark.slow
+def test_every_default_option_of_peft_is_taken(tmp_path):
+    pytest.importorskip("peft").LoraConfig(r=3).save_pretrained(tmp_path)
+    assert lora.read_config(tmp_path).r == 3
 
 
 def test_it_is_found_by_name_with_its_base_at_its_revision(tmp_path, monkeypatch):

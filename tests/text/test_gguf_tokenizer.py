@@ -2,6 +2,7 @@
 
 import pytest
 import tokenizers
+from gguf import TokenType
 
 from tests.support import GGUF
 from tidar_jax.checkpoints import gguf_file
@@ -48,6 +49,35 @@ def test_the_template_and_the_end_tokens_are_the_files():
         7,
         300,
     )
+
+
+@pytest.mark.parametrize("name", ["sentencepiece", "qwen2"])
+def test_chat_markers_that_are_typed_as_normal_tokens_stay_whole(name):
+    hidden = ["<|im_start|>", "<|im_end|>", "<start_of_turn>", "<end_of_turn>", "[INST]", "<sys>"]
+    shown, ordinary = ["<think>", "</think>"], "<table>"
+    metadata = metadata_for(name)
+    for token in (*hidden, *shown, ordinary):
+        metadata["tokenizer.ggml.tokens"].append(token)
+        metadata["tokenizer.ggml.token_type"].append(TokenType.NORMAL)
+        metadata.get("tokenizer.ggml.scores", []).append(0.0)
+    metadata["tokenizer.chat_template"] = "[INST]{{ messages[0].content }}<think></think>"
+    metadata["tokenizer.chat_template.tool_use"] = "<sys>{{ tools }}"
+    tokenizer = gguf_tokenizer.read(metadata, "file")
+    ids = tokenizer.encode("".join(hidden + shown), add_special_tokens=False)
+    assert ids == list(range(512, 520)) and tokenizer.decode(ids) == "<think></think>"
+    assert 520 not in tokenizer.encode(ordinary)
+
+
+def test_a_named_template_is_read_and_written():
+    metadata = metadata_for("qwen2") | {"tokenizer.chat_template": "plain"}
+    tokenizer = gguf_tokenizer.read(metadata | {"tokenizer.chat_template.tool_use": "tools"}, "")
+    assert (tokenizer.chat_template, tokenizer.named_templates) == ("plain", {"tool_use": "tools"})
+    written = gguf_vocabulary.metadata_of(tokenizer, 512, (0,))
+    assert {key: value for key, value in written.items() if "chat_template" in key} == {
+        "tokenizer.chat_template": "plain",
+        "tokenizer.chat_template.tool_use": "tools",
+        "tokenizer.chat_templates": ["tool_use"],
+    }
 
 
 @pytest.mark.parametrize(

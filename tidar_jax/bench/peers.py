@@ -248,7 +248,12 @@ def _gguf_of(source: str, quantize: str | None, path: Path) -> Path:
         backbone = jax.tree.map(_as_float16, stored.backbone, is_leaf=is_weight)
         if quantize:
             backbone = quantized(stored.backbone, stored.config, quantize)
-        gguf_export.write(dataclasses.replace(stored, backbone=backbone, tokenizer=None), path)
+        # The caller looks for end tokens itself. An export must end at any sliding window.
+        windows = [spec.window for spec in stored.config.layer_specs if spec.window]
+        context_len = min([stored.config.context_len, *windows])
+        config = dataclasses.replace(stored.config, end_tokens=(), context_len=context_len)
+        bare = dataclasses.replace(stored, config=config, backbone=backbone, tokenizer=None)
+        gguf_export.write(bare, path)
     return path
 
 

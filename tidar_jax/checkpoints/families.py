@@ -42,7 +42,7 @@ class Family:
     gguf: tuple[str, ...] = ()
     """The architectures that its GGUF files name. An export has the first."""
     reads: tuple[str, ...] = ()
-    """Those of `hf_config.OPTIONAL` that its code honours."""
+    """Those of `hf_keys.OPTIONAL` that its code honours."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """transformers', for keys that `config.json` leaves out."""
     always: Mapping[str, Any] = field(default_factory=dict)

@@ -12,7 +12,8 @@ from tidar_jax.checkpoints.hf_config import FULL, MOST_LAYERS, SLIDING, Raw
 from tidar_jax.errors import UsageError, validated
 from tidar_jax.model.config import BackboneConfig
 
-# Settings that change the forward pass, each with the only values that we implement.
+# Settings that change the forward pass, each with the only values that we implement. llama.cpp
+# computes with no other key for these architectures, so any that we do not read is ignored.
 IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "rope.scaling.type": ("none", "linear", "yarn", "longrope"),
     "rope.scaling.yarn_ext_factor": (-1, 1),
@@ -24,6 +25,8 @@ IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "attn_logit_softcapping": (0,),
     "final_logit_softcapping": (0,),
     "pooling_type": (0,),
+    "nextn_predict_layers": (0,),
+    "prism.hadamard.version": (),
 }
 WINDOW, PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
 ROTATED, SLIDING_THETA = "rope.dimension_count", "rope.freq_base_swa"
@@ -55,16 +58,21 @@ def read(metadata: Mapping[str, Any], rope: gguf_rope.Tensors, where: Any) -> Ba
     reads, share = FAMILIES[name].reads, sizes.hidden_size // sizes.num_attention_heads
     head_dim = sizes.head_dim or share
 
-    allowed = IMPLEMENTED | {"attention.value_length": (head_dim,)}
+    head_widths = (
+        "attention.value_length",
+        "attention.key_length_swa",
+        "attention.value_length_swa",
+    )
+    allowed = IMPLEMENTED | dict.fromkeys(head_widths, (head_dim,))
+    allowed[f"{ROTATED}_swa"] = (sizes.rotated or head_dim,)
     allowed |= {} if "partial_rotary_factor" in reads else {ROTATED: (head_dim,)}
     allowed |= (
         {} if "sliding_window" in reads and "use_sliding_window" not in reads else {WINDOW: (0,)}
     )
     for key, values in allowed.items():
         if key in own and own[key] not in values:
-            raise UsageError(
-                f"{where} sets {architecture}.{key} = {own[key]}, which is not implemented"
-            )
+            full_key = key if key in metadata else f"{architecture}.{key}"
+            raise UsageError(f"{where} sets {full_key} = {own[key]}, which is not implemented")
 
     raw = sizes.model_dump() | {"model_type": name, "vocab_size": 1, "head_dim": head_dim}
     raw["sliding_window"] = sizes.sliding_window or None

@@ -2,31 +2,30 @@
 
 import dataclasses
 import statistics
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import gguf
 import numpy as np
 
-from tidar_jax.checkpoints import gguf_config, sampling_defaults, tensors
+from tidar_jax.checkpoints import gguf_config, llama_cpp_limits, sampling_defaults, tensors
 from tidar_jax.checkpoints.families import FAMILIES, Family, gguf_names_of
 from tidar_jax.checkpoints.fitting import first_that_fits
 from tidar_jax.checkpoints.gguf_model import VERSION_KEY, row_order
 from tidar_jax.checkpoints.hf_config import EXPORT_VERSION
 from tidar_jax.checkpoints.stored import DTYPES, StoredModel
+from tidar_jax.errors import UsageError
 from tidar_jax.kernels import native
 from tidar_jax.kernels.quantized import Quantized
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.host_weights import fetch, format_of
-from tidar_jax.model.rope import Llama3Scaling, Yarn
+from tidar_jax.model.rope import Llama3Scaling
 from tidar_jax.progress import progress
 from tidar_jax.text import gguf_vocabulary
 
 TYPE_NAMES = {np.dtype(dtype).name: name for name, dtype in DTYPES.items()}
 FILE_TYPES = {"Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 """A file is labelled by its commonest format, and llama.cpp has no plain label for these."""
-WITH_WINDOWS = ("gemma3",)
 
 
 def write(model: StoredModel, path: Path) -> None:
@@ -80,12 +79,17 @@ def write(model: StoredModel, path: Path) -> None:
         writer.close()
 
 
-def _family_for(config: BackboneConfig) -> Family:
+def _family_for(model: BackboneConfig) -> Family:
+    """One whose file reads back as this model, and that llama.cpp runs as we do."""
+    config = model
     if isinstance(config.rope_scaling, Llama3Scaling) or config.rope_divisors:  # a tensor has them
         config = dataclasses.replace(config, rope_scaling=None, rope_divisors=())
 
     def read_back(name: str) -> BackboneConfig:
-        metadata, rope = gguf_config.metadata_of(config, architecture := FAMILIES[name].gguf[0])
+        architecture = FAMILIES[name].gguf[0]
+        if problem := llama_cpp_limits.difference(model, architecture):
+            raise UsageError(problem)
+        metadata, rope = gguf_config.metadata_of(config, architecture)
         found = gguf_config.read(metadata | {"general.architecture": architecture}, rope, "it")
         told_apart = ("vocab_size", "tied_embeddings", "biases", "end_tokens")
         return dataclasses.replace(found, **{key: getattr(config, key) for key in told_apart})
@@ -93,17 +97,4 @@ def _family_for(config: BackboneConfig) -> Family:
     known = [name for name, family in FAMILIES.items() if family.gguf]
     if config.biases == FAMILIES["qwen2"].always["biases"] and not config.family:
         config = dataclasses.replace(config, family="qwen2")
-    family = FAMILIES[first_that_fits(config, known, read_back, "a GGUF file")]
-    window = min(config.spec(layer).window or config.context_len for layer in range(config.layers))
-    if window < config.context_len and family.gguf[0] not in WITH_WINDOWS:
-        notice = (
-            f"llama.cpp ignores this model's sliding window, so it differs past {window} tokens"
-        )
-        warnings.warn(notice, stacklevel=1)
-    yarn = config.rope_scaling
-    if isinstance(yarn, Yarn) and yarn != Yarn(
-        yarn.factor, yarn.original_context_len, yarn.magnitude
-    ):
-        notice = "llama.cpp may ignore this model's beta_fast, beta_slow or truncate, and so differ"
-        warnings.warn(notice, stacklevel=1)
-    return family
+    return FAMILIES[first_that_fits(config, known, read_back, "a GGUF file")]

@@ -39,6 +39,11 @@ class Tensor(NamedTuple):
     def raw(self) -> np.ndarray:
         return mapped(self.path, np.uint8, self.offset, self.byte_shape)
 
+    def rows(self, start: int, count: int) -> "Tensor":
+        """A part along the first axis."""
+        row_bytes = math.prod(self.byte_shape) // self.shape[0]
+        return self._replace(offset=self.offset + start * row_bytes, shape=(count, *self.shape[1:]))
+
     def read(self) -> np.ndarray | Quantized:
         """As it is if we have its format, and else as float32."""
         data = self.raw()

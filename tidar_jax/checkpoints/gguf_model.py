@@ -1,6 +1,7 @@
 """Reads a GGUF file as a model."""
 
 import dataclasses
+import itertools
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 
 from tidar_jax import files
 from tidar_jax.checkpoints import gguf_config, gguf_file, gguf_rope, sampling_defaults, tensors
-from tidar_jax.checkpoints.families import FAMILIES, GGUF_NAMES, Family, gguf_names_of
+from tidar_jax.checkpoints.families import FAMILIES, GGUF_NAMES, Family
 from tidar_jax.checkpoints.gguf_file import Tensor
 from tidar_jax.checkpoints.hf_config import EXPORT_VERSION
 from tidar_jax.checkpoints.published import GENERATION
@@ -26,13 +27,15 @@ from tidar_jax.text import gguf_tokenizer
 EMBEDDING, READOUT = (f"{GGUF_NAMES[ours]}.weight" for ours in ("embedding", "readout"))
 VERSION_KEY = "tidar.format_version"
 ROTATED = (GGUF_NAMES["query"], GGUF_NAMES["key"])
+FUSED = {"attn_qkv": ("query", "key", "value"), GGUF_NAMES["up"]: ("gate", "up")}
+"""Tensors that may hold several projections, one after another. A fused MLP has no ffn_gate."""
 
 
 def read(path: Path) -> StoredModel:
     metadata, found = gguf_file.read(path)
     config = _config(path, metadata, found)
-    family = FAMILIES[str(config.family)]
-    entries, deferred = tensors.table(config, gguf_names_of(family)), {}
+    family, found = FAMILIES[str(config.family)], _unfused(found, config, path)
+    entries, deferred = tensors.table(config, GGUF_NAMES), {}
     for name in (name for name in found if name not in gguf_rope.TENSORS):
         order = row_order(family, name, config, entries[name].shape[0]) if name in entries else None
         deferred[name] = _deferred(name, found[name], None if order is None else np.argsort(order))
@@ -66,16 +69,36 @@ def _config(path: Path, metadata: Mapping[str, Any], found: dict[str, Tensor]) -
     config = gguf_config.read(metadata, rope, path)
     if EMBEDDING not in found:
         raise UsageError(f"{path} has no {EMBEDDING}")
-    names = gguf_names_of(FAMILIES[str(config.family)])
+    first_layer = _unfused({n: found[n] for n in found if n.startswith("blk.0.")}, config, path)
     return dataclasses.replace(
         config,
         vocab_size=found[EMBEDDING].shape[0],
         tied_embeddings=READOUT not in found,
         biases=tuple(
-            own for own in projection_specs(config) if f"blk.0.{names[own]}.bias" in found
+            name
+            for name in projection_specs(config)
+            if f"blk.0.{GGUF_NAMES[name]}.bias" in first_layer
         ),
         end_tokens=gguf_tokenizer.end_tokens(metadata, path),
     )
+
+
+def _unfused(found: dict[str, Tensor], config: BackboneConfig, path: Path) -> dict[str, Tensor]:
+    """With a tensor for each projection. Any layer's weights or biases may be fused or apart."""
+    result, specs = dict(found), projection_specs(config)
+    for layer, fused, kind in itertools.product(range(config.layers), FUSED, ("weight", "bias")):
+        name = f"blk.{layer}.{fused}.{kind}"
+        parts = {f"blk.{layer}.{GGUF_NAMES[p]}.{kind}": specs[p].shape[0] for p in FUSED[fused]}
+        if name not in found or any(part in found for part in parts if part != name):
+            continue
+        if (rows := found[name].shape[0]) != (wanted := sum(parts.values())):
+            if name in parts:  # it is not fused, and its neighbour is missing
+                continue
+            raise UsageError(f"{path} has {name} with {rows} rows; its config implies {wanted}")
+        tensor, start = result.pop(name), 0
+        for part, count in parts.items():
+            result[part], start = tensor.rows(start, count), start + count
+    return result
 
 
 def _deferred(name: str, tensor: Tensor, rows: np.ndarray | None) -> Deferred:

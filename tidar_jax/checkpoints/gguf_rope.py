@@ -1,7 +1,6 @@
 """Translates a GGUF file's rope scaling, which is partly metadata and partly tensors."""
 
 import dataclasses
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -48,9 +47,7 @@ def read(own: Raw, tensors: Tensors, where: Any) -> Raw:
         scaling |= {key: tensors[name].tolist() for key, name in lists.items() if name in tensors}
         return scaling | {"rope_type": "longrope", "attention_factor": given.attn_factor}
     if given.type == "yarn":
-        if "yarn_attn_factor" in keys:  # the converter writes two different settings to it
-            notice = f"the yarn_attn_factor of {where} has no effect, as in llama.cpp"
-            warnings.warn(notice, stacklevel=1)
+        # As in llama.cpp, yarn_attn_factor is not read: converters write two settings to that key.
         usual = yarn_magnitude(factor) / yarn_magnitude(factor, given.yarn_log_multiplier)
         scaling |= {key: keys.get(f"yarn_{key}") for key in YARN_KEYS}
         scaling["attention_factor"] = usual * given.attn_factor

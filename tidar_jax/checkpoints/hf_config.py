@@ -1,14 +1,13 @@
 """Reads a Hugging Face `config.json`, and refuses what the model does not implement."""
 
 import math
-import warnings
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from tidar_jax import files
-from tidar_jax.checkpoints import hf_rope
+from tidar_jax.checkpoints import hf_keys, hf_rope
 from tidar_jax.checkpoints.families import FAMILIES, MULTIMODAL, Family
 from tidar_jax.errors import UsageError, validated
 from tidar_jax.model.config import BackboneConfig, LayerSpec, QueryGrowth, layer_specs
@@ -18,39 +17,6 @@ EXPORT_VERSION = 1
 MOST_LAYERS = 1024
 Raw = dict[str, Any]
 
-OPTIONAL: dict[str, tuple[Any, ...]] = {
-    "sliding_window": (),
-    "use_sliding_window": (False,),
-    "partial_rotary_factor": (1,),
-    "query_pre_attn_scalar": (),
-    "rope_local_base_freq": (),
-    "no_rope_layers": (),
-    "llama_4_scaling_beta": (0,),
-}
-"""Keys that only some families honour. In any other, each must be null or have a value given here.
-Some also honour `layer_types`, `mask_token_id`, and the two for biases, which the tensors check."""
-NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("quantization_config", "dual_chunk_attention_config", "sparse_attention"), ()),
-    **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"), ()),
-    **dict.fromkeys(("attention_chunk_size", "attention_multiplier", "per_layer_config"), ()),
-    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), (0,)),
-    **dict.fromkeys(("rope_interleaved", "use_bidirectional_attention", "lm_head_bias"), (False,)),
-    **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling"), (1,)),
-    **dict.fromkeys(("logit_scale", "full_attn_mod", "interpolate_factor"), (1,)),
-    "is_causal": (True,),
-    "dlm_paradigm": ("bidirectional", "block_diff", "autoregressive"),
-}
-"""Keys that would change the forward pass, each with the values that do not."""
-WITHOUT_EFFECT = {
-    *("architectures", "auto_map", "dtype", "torch_dtype", "transformers_version", "use_cache"),
-    *("bos_token_id", "pad_token_id", "sep_token_id", "unk_token_id", "tokenizer_class"),
-    *("attention_dropout", "embd_pdrop", "resid_pdrop", "initializer_range", "pretraining_tp"),
-    *("attn_implementation", "cache_implementation", "transformers.js_config", "is_llama_config"),
-    *("ar_loss_weight", "dlm_loss_weight", "dp_varying_mask_ratio", "use_mrope"),
-    *("unsloth_fixed", "unsloth_version", "tidar_format_version", "gradient_checkpointing"),
-}
-"""Any key that is in none of these lists gets a notice."""
-ACTIVATIONS = {"silu": ("silu", "swish"), "gelu": ("gelu_pytorch_tanh", "gelu_new")}
 LAYER_TYPES = FULL, SLIDING = "full_attention", "sliding_attention"
 
 
@@ -111,13 +77,6 @@ class Settings(BaseModel, allow_inf_nan=False):
         new = self.rope_parameters or {}
         if not all(isinstance(new.get(key) or {}, dict) for key in LAYER_TYPES):
             raise ValueError("rope_parameters must hold an object for each type of layer")
-        if (
-            self.rope_scaling
-            and "rope_theta" in new
-            and not (self.rope_theta or "rope_theta" in self.rope_scaling)
-        ):
-            notice = "as in transformers, rope_scaling replaces rope_parameters and its rope_theta"
-            warnings.warn(notice, stacklevel=1)
         if self.num_attention_heads % (self.num_key_value_heads or 1):
             raise ValueError("num_key_value_heads does not divide num_attention_heads")
         return self
@@ -132,11 +91,11 @@ class Settings(BaseModel, allow_inf_nan=False):
         new, theta = self.rope_parameters or {}, self.rope_theta or 10_000.0
         if layer_type == SLIDING and self.rope_local_base_freq:
             return {"rope_theta": self.rope_local_base_freq} | (new.get(SLIDING) or {})
+        original = {"original_max_position_embeddings": self.original_max_position_embeddings}
         if new.keys() & {*LAYER_TYPES}:
-            given = (new.get(layer_type) or {}) | (self.rope_scaling or {})
+            given, original = (new.get(layer_type) or {}) | (self.rope_scaling or {}), {}
         else:
             given = self.rope_scaling or new
-        original = {"original_max_position_embeddings": self.original_max_position_embeddings}
         layers = ({"rope_theta": theta}, given, original)
         return {key: value for own in layers for key, value in own.items() if value is not None}
 
@@ -191,18 +150,7 @@ def settings_of(raw: Raw, where: Any) -> Settings:
         raw = raw | {key: settings.rope_for(FULL).get(key, raw.get(key))}
     settings = validated(Settings, {**family.defaults, **raw}, f"{where}: ")
 
-    activations = ACTIVATIONS[family.always.get("activation", "silu")]
-    allowed = {key: OPTIONAL[key] for key in OPTIONAL if key not in family.reads} | NOT_IMPLEMENTED
-    allowed |= dict.fromkeys(("hidden_act", "hidden_activation"), activations)
-    for key, values in allowed.items():
-        if raw.get(key) is not None and raw[key] not in values:
-            raise UsageError(
-                f"{where} sets {key} = {raw[key]}, which is not implemented for {name}"
-            )
-    listed = {*Settings.model_fields, *NOT_IMPLEMENTED, *WITHOUT_EFFECT}
-    if unknown := [key for key in raw if key not in listed and not key.startswith("_")]:
-        notice = f"{where} has keys that {name} models do not use: {', '.join(unknown)}"
-        warnings.warn(notice, stacklevel=1)
+    hf_keys.check(raw, name, Settings.model_fields, where)
     return settings
 
 
@@ -222,6 +170,7 @@ def _backbone(given: Settings) -> BackboneConfig:
     rope, sliding_rope = (
         hf_rope.read(given.rope_for(t), context_len, rotated) for t in LAYER_TYPES
     )
+    _check_theta_is_kept(given, rope.theta)
     if sliding_rope != rope and isinstance(sliding_rope.scaling, LongRope):
         raise UsageError("rope_parameters has longrope for sliding layers alone")
     own_rope: Rope | None = None if sliding_rope == rope else sliding_rope
@@ -267,6 +216,18 @@ def _backbone(given: Settings) -> BackboneConfig:
         family=given.model_type,
         **fields,
     )
+
+
+def _check_theta_is_kept(given: Settings, theta: float) -> None:
+    """Model cards say to add `rope_scaling` for a longer context. In a file that has
+    `rope_parameters`, transformers then forgets the model's `rope_theta`, which ruins its text."""
+    trained = (given.rope_parameters or {}).get("rope_theta") or theta
+    is_default = given.rope_theta == given.family.defaults.get("rope_theta")
+    if trained != theta and is_default and "rope_theta" not in (given.rope_scaling or {}):
+        raise UsageError(
+            f"rope_scaling would replace rope_parameters, and lose its rope_theta of {trained}; "
+            "move the keys of rope_scaling into rope_parameters"
+        )
 
 
 def _text_model(raw: Raw) -> Raw:

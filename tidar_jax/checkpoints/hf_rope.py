@@ -1,7 +1,6 @@
 """Translates the rotary settings of a `config.json`, in both directions."""
 
 import math
-import warnings
 from typing import Any
 
 from pydantic import BaseModel, NonNegativeFloat, PositiveFloat, PositiveInt
@@ -18,8 +17,8 @@ from tidar_jax.model.rope import (
 )
 
 READ_ELSEWHERE = ("partial_rotary_factor", "llama_4_scaling_beta")
-WITHOUT_EFFECT = ("type", "max_position_embeddings", "finetuned")
-IGNORED_BY_TRANSFORMERS = ("attn_factor",)
+OF_OTHER_MODELS = ("mrope_section", "short_mscale", "long_mscale", "alpha")
+"""These change how other models' code scales. Any other key is ignored, as in transformers."""
 
 
 class Parameters(BaseModel, allow_inf_nan=False):
@@ -49,11 +48,9 @@ def read(given: dict[str, Any], context_len: int, rotary_width: int) -> Rope:
     """`given` is `rope_scaling` or `rope_parameters`, with its `rope_theta`."""
     given = {key: value for key, value in given.items() if value is not None}
     kind = given.get("rope_type", given.get("type", "default"))
-    for key in given.keys() - {*Parameters.model_fields, *READ_ELSEWHERE, *WITHOUT_EFFECT}:
-        if key not in IGNORED_BY_TRANSFORMERS and kind not in ("default", "llama3"):
+    for key in OF_OTHER_MODELS:
+        if key in given and kind not in ("default", "llama3"):
             raise UsageError(f"the rope setting {key} = {given[key]} is not implemented")
-        notice = f"the rope setting {key} has no effect, as in transformers"
-        warnings.warn(notice, stacklevel=1)
     defaults = {"rope_type": kind, "original_max_position_embeddings": context_len}
     own = validated(Parameters, defaults | given, "rope: ")
     return Rope(own.rope_theta, _scaling(own, context_len, rotary_width // 2))

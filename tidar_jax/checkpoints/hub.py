@@ -1,6 +1,7 @@
 """Downloads from Hugging Face. What is in its cache loads whatever the hub says."""
 
 import contextlib
+import functools
 import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -70,12 +71,18 @@ def download(name: str, kinds: Mapping[str, Wanted] = MODEL, revision: str | Non
             check(Path(hub.hf_hub_download(name, settings, revision=revision)).parent)
         return Path(hub.snapshot_download(name, allow_patterns=list(patterns), revision=revision))
 
-    def cached(folder: Path) -> Path | None:
-        for marker in (marker for marker in kinds if (folder / marker).exists()):
-            return folder if all(path.exists() for path in kinds[marker].weights(folder)) else None
-        return None
+    return _online_or_cached(name, online, functools.partial(_if_whole, kinds), revision)
 
-    return _online_or_cached(name, online, cached, revision)
+
+def cached_model(name: str, revision: str | None) -> Path | None:
+    """The model's folder if all of it is in the cache. The hub is not asked."""
+    return _cached(name, functools.partial(_if_whole, {CONFIG: A_MODEL}), revision)
+
+
+def _if_whole(kinds: Mapping[str, Wanted], folder: Path) -> Path | None:
+    for marker in (marker for marker in kinds if (folder / marker).exists()):
+        return folder if all(path.exists() for path in kinds[marker].weights(folder)) else None
+    return None
 
 
 def _first_present(name: str, markers: list[str], revision: str | None) -> str:
@@ -135,13 +142,19 @@ def _online_or_cached(
     except UsageError:
         raise
     except Exception as error:  # the hub's errors and its HTTP client's share no base class
-        for folder in _snapshots(name, revision):
-            with contextlib.suppress(UsageError):
-                if found := cached(folder):
-                    return found
+        if found := _cached(name, cached, revision):
+            return found
         if cause := files.want_of_room(error):
             raise UsageError(f"cannot write {name} to Hugging Face's cache: {cause}") from None
         raise UsageError(f"{name!r} is not a folder, and {_why_not(error)}") from None
+
+
+def _cached(name: str, find: Callable[[Path], Path | None], revision: str | None) -> Path | None:
+    for folder in _snapshots(name, revision):
+        with contextlib.suppress(UsageError):
+            if found := find(folder):
+                return found
+    return None
 
 
 def _snapshots(name: str, revision: str | None) -> Iterator[Path]:

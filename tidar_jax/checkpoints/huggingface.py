@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import re
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -26,6 +25,7 @@ TOKENIZER_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
 )
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 MODEL_FILES = (*TOKENIZER_FILES, *WEIGHT_FILES, IN_EXPORT, *own_masks.FILES)
@@ -38,10 +38,6 @@ def read(folder: Path, adapter: Path | None = None) -> StoredModel:
     """`adapter` is a LoRA's folder, to merge."""
     settings = hf_config.read_settings(folder)
     config, names = hf_config.backbone_of(settings, "config.json"), names_of(settings.family)
-    if (folder / lora.WEIGHTS).exists():
-        warnings.warn(
-            f"{folder} has weights of its own, so its {lora.WEIGHTS} is not applied", stacklevel=1
-        )
     found = _of_text_model(read_tensors(folder), folder)
     embedding, readout = (f"{names[ours]}.weight" for ours in ("embedding", "readout"))
     if config.tied_embeddings and (either := found.get(embedding, found.get(readout))):
@@ -61,7 +57,8 @@ def read(folder: Path, adapter: Path | None = None) -> StoredModel:
     backbone = tensors.to_weights(found, entries, folder, settings.family.norm_offset)
     drafter = own_masks.read(folder, settings, backbone)
     own = published.from_folder(folder)
-    sampling = sampling_defaults.from_generation(own[published.GENERATION])
+    # As in transformers, a folder with no file for them may have its settings in config.json.
+    sampling = sampling_defaults.from_generation(own[published.GENERATION] or own[published.CONFIG])
     return StoredModel(config, backbone, read_tokenizer(folder), drafter, sampling, published=own)
 
 

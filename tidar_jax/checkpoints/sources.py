@@ -1,11 +1,12 @@
 """Finds out what kind of thing a model's name points at, and reads it."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
-from tidar_jax import buckets
+from tidar_jax import buckets, files
 from tidar_jax.checkpoints import (
     dflash,
     drafter_file,
@@ -39,10 +40,11 @@ def read_model(source: str | Path, drafter: str | Path | None = None) -> StoredM
     elif kind == "gguf":
         path = gguf_path(source)
         model, own = gguf_model.read(path), drafter_file.beside_gguf(path)
-    elif kind == "lora":
+    elif kind == "lora" or (kind_of(source) == "folder" and _has_unmerged_lora(folder)):
         model = _read_lora(folder)
     else:
         model, own = huggingface.read(folder), folder / drafter_file.IN_EXPORT
+    model = model.with_all_end_tokens()
     if drafter is not None:
         return dataclasses.replace(_with_drafter(model, drafter), drafter_was_named=True)
     model = dataclasses.replace(model, drafter_was_named=kind == "drafter run")
@@ -91,14 +93,29 @@ def _read_lora(folder: Path) -> StoredModel:
     """With the adapter's tokenizer, if it has one, and the base's drafter."""
     base_folder = _base_of(folder, hub.MODEL)
     model, base = huggingface.read(base_folder, folder), read_model(base_folder)
-    if tokenizer := read_tokenizer(folder, model.tokenizer):
-        end = tokenizer.eos_token_id
-        before = base.tokenizer and base.tokenizer.special_tokens.get("eos_token")
-        new = [] if end is None or tokenizer.special_tokens["eos_token"] == before else [end]
-        ends = tuple(dict.fromkeys([*model.config.end_tokens, *new]))
-        config = dataclasses.replace(model.config, end_tokens=ends)
-        model = dataclasses.replace(model, config=config, tokenizer=tokenizer)
+    config = dataclasses.replace(model.config, end_tokens=base.config.end_tokens)
+    tokenizer = read_tokenizer(folder, model.tokenizer)
+    model = dataclasses.replace(model, config=config, tokenizer=tokenizer)
     return dataclasses.replace(model, drafter=model.drafter or base.drafter, base=base)
+
+
+def _has_unmerged_lora(folder: Path) -> bool:
+    """A folder with both weights and a LoRA may hold the LoRA's base, or the finished merge."""
+    if not all((folder / name).exists() for name in lora.FILES):
+        return False
+    config = files.read_json(folder / lora.CONFIG)
+    name = str(config.get("base_model_name_or_path"))
+    local = Path(name).expanduser()
+    base = local if local.is_dir() else hub.cached_model(name, config.get("revision"))
+    fingerprint = huggingface.read(folder).fingerprint()
+    if base and not base.samefile(folder):
+        with contextlib.suppress(UsageError):  # such as for a base in bitsandbytes' 4 bits
+            return fingerprint == huggingface.read(base).fingerprint()
+    raise UsageError(
+        f"{folder} has both a model's weights and a LoRA, and without a copy of the LoRA's base we "
+        f"cannot tell whether it is merged; move {lora.CONFIG} and {lora.WEIGHTS} to another "
+        "folder, and load that one to apply the LoRA, or this one if it is merged already"
+    )
 
 
 def _base_of(adapter: Path, kinds: Mapping[str, hub.Wanted]) -> Path:

@@ -19,6 +19,7 @@ from tidar_jax.errors import UsageError
 from tidar_jax.model.config import BackboneConfig, DrafterConfig
 from tidar_jax.model.host_weights import Deferred, fetch, is_weight
 from tidar_jax.model.weights import Weights
+from tidar_jax.text import markers
 from tidar_jax.text.tokenizer import Tokenizer
 
 RUN_CONFIG = "config.yaml"
@@ -49,6 +50,21 @@ class StoredModel:
     drafter_was_named: bool = False
     """By the caller, or by a source that is a drafter's run. No other may then take its place."""
     published: Published = field(default_factory=dict)
+
+    def with_all_end_tokens(self) -> "StoredModel":
+        """Adds the tokenizer's end token, and those that are known by their text.
+
+        The config's stay first, since training puts the first between documents.
+        """
+        if self.tokenizer is None:
+            return self
+        backend = self.tokenizer.backend
+        added = backend.get_added_tokens_decoder()
+        known = markers.end_tokens(backend.token_to_id, lambda t: t in added and added[t].special)
+        more = (self.tokenizer.eos_token_id, *known)
+        usable = [token for token in more if token is not None and token < self.config.vocab_size]
+        ends = tuple(dict.fromkeys([*self.config.end_tokens, *usable]))
+        return dataclasses.replace(self, config=dataclasses.replace(self.config, end_tokens=ends))
 
     def fingerprint(self) -> str:
         """Tells backbones apart by a sample of each weight's values, whatever its float type."""

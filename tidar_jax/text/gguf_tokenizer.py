@@ -4,7 +4,7 @@ The file has the tokens and their merges or scores. How text is split before tha
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import tokenizers
 from gguf import TokenType
@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, model_validator
 from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
 from tidar_jax.errors import UsageError, first_line, validated
+from tidar_jax.text import markers
 from tidar_jax.text.tokenizer import Tokenizer
 
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
@@ -49,16 +50,11 @@ SPLITTINGS = {
     ),
 }
 """By the names in `tokenizer.ggml.pre`."""
-TURN_ENDS = (
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|im_end|>",
-    "<|end|>",
-    "<end_of_turn>",
-    "<|endoftext|>",
-    "<|end_of_text|>",
-)
-"""A file names one end token, so llama.cpp also stops at these."""
+UNSPLIT = "sarvam-moe"
+"""The `pre` of a BPE that works as SentencePiece does: on whole lines, with SPACE for a space."""
+END_KEYS = ("eos", "eot", "eom")
+FILE_END_KEYS = ("fim_pad", "fim_rep", "fim_sep")
+TEMPLATE_KEY = "tokenizer.chat_template"
 SPECIAL = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 NEVER_STRIP = ("<unk>", "<s>", "<|endoftext|>")
 HIDDEN = (TokenType.CONTROL, TokenType.UNKNOWN)
@@ -76,6 +72,11 @@ class Vocabulary(BaseModel):
     add_bos_token: bool | None = None
     add_eos_token: bool = False
     add_space_prefix: bool = True
+    """For SentencePiece: a space goes before a text, and after each special token in it."""
+    prepend_scheme: Literal["never", "first", "always"] | None = Field(
+        default=None, alias="metaspace.prepend_scheme"
+    )
+    """For UNSPLIT. With "first", a space goes before a text alone."""
     strips_after_special: bool = Field(default=False, exclude=True)
     """Phi-3's tokens take the white space after them. llama.cpp knows that by the model's name."""
     ids: dict[str, NonNegativeInt] = Field(default={})
@@ -91,27 +92,73 @@ class Vocabulary(BaseModel):
             self.ids = {name: at for name, at in self.ids.items() if at < len(self.tokens)}
         return self
 
+    @property
+    def has_text_tokens(self) -> bool:
+        """Whether its tokens are spelled as text, and not as bytes."""
+        return self.model == "llama" or self.pre == UNSPLIT
+
+    def ends_by_text(self) -> list[int]:
+        ids = {token: at for at, token in enumerate(self.tokens)}
+        return markers.end_tokens(ids.get, lambda at: self.token_type[at] == TokenType.CONTROL)
+
 
 def read(metadata: Mapping[str, Any], where: Any) -> Tokenizer | None:
     vocabulary = _vocabulary(metadata, where)
     if vocabulary.model in ("none", "no_vocab"):
         return None
+    template = metadata.get(TEMPLATE_KEY)
+    template = template if isinstance(template, str) else None
+    named = {
+        key.removeprefix(f"{TEMPLATE_KEY}."): text
+        for key, text in metadata.items()
+        if key.startswith(f"{TEMPLATE_KEY}.") and isinstance(text, str)
+    }
+    vocabulary.token_type = _types_with_markers(vocabulary, [template or "", *named.values()])
     try:
         backend = backend_of(vocabulary)
     except UsageError as error:
         raise UsageError(f"{where} has {error}") from None
     except Exception as error:  # the library raises nothing narrower
         raise UsageError(f"{where} has a damaged tokenizer: {first_line(error)}") from None
-    ids, template = vocabulary.ids, metadata.get("tokenizer.chat_template")
+    ids = vocabulary.ids
     special = {name: vocabulary.tokens[ids[key]] for name, key in SPECIAL.items() if key in ids}
-    return Tokenizer(backend, template if isinstance(template, str) else None, special)
+    return Tokenizer(backend, template, special, named_templates=named)
 
 
 def end_tokens(metadata: Mapping[str, Any], where: Any) -> tuple[int, ...]:
+    """Those that the file names, and those that are known by their text."""
     vocabulary = _vocabulary(metadata, where)
-    named = [vocabulary.ids[key] for key in ("eos", "eot", "eom") if key in vocabulary.ids]
-    usual = [at for at, token in enumerate(vocabulary.tokens) if token in TURN_ENDS]
-    return tuple(dict.fromkeys(named + usual))
+    ids = vocabulary.ids
+    turn_ends, file_ends = (
+        [ids[key] for key in keys if key in ids] for keys in (END_KEYS, FILE_END_KEYS)
+    )
+    return tuple(dict.fromkeys([*turn_ends, *vocabulary.ends_by_text(), *file_ends]))
+
+
+def _types_with_markers(vocabulary: Vocabulary, templates: list[str]) -> list[int]:
+    """Some converters type chat markers as normal tokens, which would split them into pieces."""
+    tokens, types = vocabulary.tokens, list(vocabulary.token_type)
+    known, ends = set(tokens), set(vocabulary.ends_by_text())
+    named = set(vocabulary.ids.values())
+    written = {"<start_of_turn>"}.union(*map(markers.MARKER_SHAPE.findall, templates))
+
+    def is_merged(token: str) -> bool:
+        """A byte-level BPE splits text at brackets, so it never merges its way to a marker."""
+        cuts = range(1, len(token)) if vocabulary.has_text_tokens else ()
+        return any(token[:cut] in known and token[cut:] in known for cut in cuts)
+
+    for at, token in enumerate(tokens):
+        if types[at] not in (TokenType.NORMAL, TokenType.UNUSED):
+            continue
+        is_named = at in named and markers.MARKER_SHAPE.fullmatch(token)
+        if at in ends or is_named or markers.CONTROL_SHAPE.fullmatch(token):
+            types[at] = TokenType.CONTROL
+        elif token in written and not is_merged(token):
+            # Pairs such as <think> and </think> are part of a reply's text, and must stay visible.
+            tag = token.lstrip("</")
+            is_paired = f"<{tag}" in known and f"</{tag}" in known and tag != "s>"
+            types[at] = TokenType.USER_DEFINED if is_paired else TokenType.CONTROL
+    return types
 
 
 def _vocabulary(metadata: Mapping[str, Any], where: Any) -> Vocabulary:
@@ -126,7 +173,9 @@ def _vocabulary(metadata: Mapping[str, Any], where: Any) -> Vocabulary:
 def backend_of(vocabulary: Vocabulary) -> tokenizers.Tokenizer:
     tokens = vocabulary.tokens
     ids = {token: index for index, token in enumerate(tokens)}
-    if vocabulary.model == "gpt2":
+    if vocabulary.model == "gpt2" and vocabulary.pre == UNSPLIT:
+        backend, adds_start = _unsplit(vocabulary, ids), False
+    elif vocabulary.model == "gpt2":
         backend, adds_start = _byte_level(vocabulary, ids)
     elif vocabulary.model == "llama":
         backend, adds_start = _sentencepiece(vocabulary, ids), True
@@ -163,9 +212,8 @@ def _byte_level(vocabulary: Vocabulary, ids: dict[str, int]) -> tuple[tokenizers
         raise UsageError(
             f"the pre-tokenizer {vocabulary.pre!r}, which is not implemented; these are: {known}"
         )
-    merges: Any = [tuple(merge.split(" ", 1)) for merge in vocabulary.merges]
     backend = tokenizers.Tokenizer(
-        tokenizers.models.BPE(ids, merges, ignore_merges=splitting.whole_words)
+        tokenizers.models.BPE(ids, _merges(vocabulary), ignore_merges=splitting.whole_words)
     )
     if splitting.composes:
         backend.normalizer = normalizers.NFC()
@@ -194,6 +242,27 @@ def _sentencepiece(vocabulary: Vocabulary, ids: dict[str, int]) -> tokenizers.To
     backend.normalizer = normalizers.Sequence(
         [*[normalizers.Prepend(SPACE)] * prefixed, normalizers.Replace(" ", SPACE)]
     )
-    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", int(prefixed))])
+    backend.decoder = _text_decoder(prefixed)
     return backend
+
+
+def _unsplit(vocabulary: Vocabulary, ids: dict[str, int]) -> tokenizers.Tokenizer:
+    unknown = vocabulary.tokens[vocabulary.ids["unknown"]] if "unknown" in vocabulary.ids else None
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE(ids, _merges(vocabulary), unk_token=unknown, byte_fallback=True)
+    )
+    scheme = vocabulary.prepend_scheme or "never"
+    lines = pre_tokenizers.Split(tokenizers.Regex(r"\n+"), "isolated")
+    spaces = pre_tokenizers.Metaspace(SPACE, prepend_scheme=scheme, split=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([spaces, lines])
+    backend.decoder = _text_decoder(scheme != "never")
+    return backend
+
+
+def _merges(vocabulary: Vocabulary) -> Any:
+    return [tuple(merge.split(" ", 1)) for merge in vocabulary.merges]
+
+
+def _text_decoder(prefixed: bool) -> Any:
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    return decoders.Sequence([*steps, decoders.Strip(" ", int(prefixed))])

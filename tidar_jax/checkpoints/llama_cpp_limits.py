@@ -1,0 +1,57 @@
+"""What a GGUF file can say but llama.cpp ignores or refuses, by the file's architecture.
+
+The sources are its `src/models/ARCHITECTURE.cpp` and `llama-context.cpp`.
+"""
+
+import math
+
+from tidar_jax.model.config import BackboneConfig
+from tidar_jax.model.rope import Llama3Scaling, LongRope, Yarn, yarn_magnitude
+
+WITH_WINDOWS = ("gemma3",)
+WITH_ROPE_DIVISORS = ("llama", "mistral3")
+WITH_LONGROPE = ("llama", "mistral3", "phi3")
+WITH_YARN_BETAS = ("mistral3",)
+WITH_ALL_BIASES = ("llama", "mistral3")
+"""The others have biases for queries, keys and values alone."""
+WITH_HEADS_THAT_FILL_THE_WIDTH = ("qwen2", "phi3")
+
+
+def difference(config: BackboneConfig, architecture: str) -> str | None:
+    """Why llama.cpp would not compute what we do, if the model were written as `architecture`."""
+    window = min(config.spec(layer).window or config.context_len for layer in range(config.layers))
+    if window < config.context_len and architecture not in WITH_WINDOWS:
+        return (
+            f"llama.cpp ignores its sliding window, and would differ past {window} tokens; export "
+            f"a folder, and to get a GGUF file for texts up to that length, set that folder's "
+            f"max_position_embeddings to {window} and export it"
+        )
+    others = [name for name in config.biases if name not in ("query", "key", "value")]
+    if others and architecture not in WITH_ALL_BIASES:
+        return f"llama.cpp's {architecture} has no bias for the {others[0]} projection"
+    fills_width = config.heads * config.head_dim == config.width
+    if not fills_width and architecture in WITH_HEADS_THAT_FILL_THE_WIDTH:
+        return f"llama.cpp's {architecture} needs head_dim to be hidden_size over the heads"
+    if setting := _rope_difference(config, architecture):
+        return f"llama.cpp's {architecture} does not compute its {setting}"
+    return None
+
+
+def _rope_difference(config: BackboneConfig, architecture: str) -> str | None:
+    scaling = config.rope_scaling
+    if isinstance(scaling, Llama3Scaling) or config.rope_divisors:
+        return None if architecture in WITH_ROPE_DIVISORS else "llama3 rope scaling"
+    if isinstance(scaling, LongRope) and architecture not in WITH_LONGROPE:
+        return "longrope scaling"
+    if not isinstance(scaling, Yarn):
+        return None
+    if not scaling.truncate:
+        return "YaRN with truncate = false"
+    has_usual_betas = (scaling.beta_fast, scaling.beta_slow) == (Yarn.beta_fast, Yarn.beta_slow)
+    if not has_usual_betas and architecture not in WITH_YARN_BETAS:
+        return "YaRN beta_fast and beta_slow"
+    # It would apply an attention factor to the layers that have a rope of their own too.
+    has_usual_factor = math.isclose(scaling.magnitude, yarn_magnitude(scaling.factor), rel_tol=1e-6)
+    if not has_usual_factor and any(spec.rope for spec in config.layer_specs):
+        return "YaRN attention_factor"
+    return None
