@@ -71,7 +71,7 @@ def test_a_pool_of_a_quarter_of_the_load_gives_the_same_text(endless, looks_ahea
     assert sum(len(prompt) + 90 for prompt, _ in asked) > 4 * 240
     requests = [engine.add(prompt, **own) for prompt, own in asked]
     done = drain(engine)
-    assert engine.scheduler.counts["preempted"] >= 8 and engine.scheduler.pages.available == 16
+    assert engine.scheduler.counts["preempted"] >= 8 and not engine.scheduler.pages.holders
     for request, (prompt, own) in zip(requests, asked, strict=True):
         assert same(done[request], alone(endless, prompt, **own)), own
 
@@ -81,9 +81,10 @@ def test_a_pool_of_a_given_size_bounds_a_request(endless):
     engine = Engine(endless, cache_tokens=256)
     with pytest.raises(ValueError, match="raise cache_tokens"):
         engine.add([1] * 300)
-    engine.add([1] * 200, mode="ar")
-    [reply] = drain(engine).values()
-    assert reply == alone(endless, [1] * 200, mode="ar", max_new_tokens=55)
+    expected = alone(endless, [1] * 200, mode="ar", max_new_tokens=55)
+    for mode in ("ar", "tidar", "tree"):
+        engine.add([1] * 200, **MODES[mode])
+        assert list(drain(engine).values()) == [expected]
 
 
 @pytest.mark.slow
@@ -108,6 +109,21 @@ def test_requests_that_share_a_system_prompt_compute_it_once(endless):
     expected = decode(endless, prompts, max_new_tokens=8, mode="ar", reuse_cache=False)
     assert [done[request] for request in requests] == expected
     assert not any(reply.cached_tokens for reply in expected)
+
+
+def test_pages_are_shared_only_under_one_salt(endless):
+    engine = Engine(endless)
+
+    def cached(*salts):
+        options = {"max_new_tokens": 2, "mode": "ar"}
+        requests = [engine.add([5] * 100, **options, cache_salt=salt) for salt in salts]
+        engine.step()
+        started = len(engine.scheduler.running)  # one that waits for another's pages would tell
+        done = drain(engine)
+        return started, [done[request].cached_tokens for request in requests]
+
+    assert cached("a", "b", None) == (3, [0, 0, 0])
+    assert cached("a", "c", None) == (3, [96, 0, 96])
 
 
 @pytest.mark.parametrize("mode", MODES)

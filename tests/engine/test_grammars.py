@@ -11,7 +11,6 @@ import pytest
 import tidar_jax
 from tests.support import GGUF, story_prompts
 from tidar_jax import Engine, decode, stream
-from tidar_jax.engine import constraint
 
 
 def record(**properties):
@@ -123,18 +122,6 @@ def test_it_holds_through_preemption_and_beside_steps_that_go_ahead(drafter_mode
     assert engine.scheduler.counts["preempted"]
     for job, (prompt, options) in zip(jobs, asked, strict=True):
         assert [done[job]] == decode(drafter_model, [prompt], **options, mode="ar")
-
-
-def test_a_grammar_that_turns_slow_ends_its_own_reply_alone(drafter_model, monkeypatch):
-    engine, done = Engine(drafter_model), {}
-    slow, other = (engine.add("One", max_new_tokens=9, **TREE, **o) for o in ({"regex": ".*"}, {}))
-    monkeypatch.setattr(constraint, "SLOWEST_MASK", -1)
-    while engine.busy:
-        done |= {job: chunk.completion for job, chunk in engine.step()}
-    assert (done[slow].finish_reason, done[slow].token_ids) == ("length", [])
-    assert len(done[other].token_ids) == 9
-    with pytest.raises(ValueError, match="first mask is past the limit"):
-        engine.add("One", regex=".*")
 
 
 def nested(depth):

@@ -10,7 +10,7 @@ import pytest
 from tidar_jax.decoding.settings import Plan
 from tidar_jax.decoding.work import NEWEST_PAGES
 from tidar_jax.engine.job import Job, Policy, Text
-from tidar_jax.engine.pages import FIRST, Pages
+from tidar_jax.engine.pages import Pages
 from tidar_jax.engine.scheduler import MOST_PROMPTS, PoolTooSmallError, Scheduler
 from tidar_jax.kernels.paged import PAGE_SIZE
 
@@ -162,18 +162,23 @@ def test_any_schedule_gives_true_replies_and_no_page_leaks_or_request_starves(se
 def test_a_page_is_known_by_all_the_tokens_before_it():
     pages, a, b = Pages(4), [1] * PAGE_SIZE, [2] * PAGE_SIZE
     held = [pages.take(), pages.take()]
-    pages.publish(held[1], pages.publish(held[0], FIRST, a), b)
-    assert [pages.share(text)[0] for text in (a + b, b, b + b, a + a)] == [held, [], [], held[:1]]
+    pages.publish(held[1], pages.publish(held[0], "start", a), b)
+    assert [pages.share(text, "start")[0] for text in (a + b, b, b + b, a + a)] == [
+        held,
+        [],
+        [],
+        held[:1],
+    ]
 
 
 def test_a_page_that_was_given_another_text_leads_to_none_of_its_old_successors():
     pages, (a, b, c) = Pages(2), ([token] * PAGE_SIZE for token in range(3))
     first, second = pages.take(), pages.take()
-    pages.publish(second, pages.publish(first, FIRST, a), b)
+    pages.publish(second, pages.publish(first, "start", a), b)
     pages.release([first])
     assert pages.take() == first
-    pages.publish(first, FIRST, c)
-    assert pages.share(c + b)[0] == [first]
+    pages.publish(first, "start", c)
+    assert pages.share(c + b, "start")[0] == [first]
 
 
 def test_requests_that_arrive_together_read_their_common_start_once():

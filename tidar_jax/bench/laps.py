@@ -9,6 +9,7 @@ import numpy as np
 
 from tidar_jax.bench.results import Table
 from tidar_jax.bench.timing import quartiles
+from tidar_jax.engine.decode import chunks_of
 from tidar_jax.engine.model import Model
 from tidar_jax.engine.options import over_defaults
 from tidar_jax.engine.reply import Completion
@@ -40,11 +41,11 @@ def with_options(request: Request, **changes: Any) -> Request:
 def run_lap(model: Model, changes: dict[str, Any], requests: list[Request]) -> Lap:
     """No cache is reused, so that every lap reads its whole prompts."""
     requests = [with_options(request, **changes, reuse_cache=False) for request in requests]
-    shared, start = shared_engine(model), time.perf_counter()
-    engine = shared.engine
+    start = time.perf_counter()
+    engine = shared_engine(model).engine
     engine.scheduler.prompts_first = len(requests) > 1
     first, started, done, counts, untimed = start, set[int](), {}, [], 0
-    for index, chunk in shared.run(requests):
+    for index, chunk in chunks_of(model, requests):
         if index in started:
             counts.append(len(chunk.token_ids))
             untimed += len(chunk.token_ids) * (len(started) < len(requests))

@@ -44,5 +44,8 @@ def _speed(engine: Engine, at_once: int, requests: list[Request]) -> float:
         for request in requests[at : at + at_once]:
             engine.submit(request)
         while engine.busy:
-            tokens += sum(len(chunk.token_ids) for _, chunk in engine.step())
+            for _, chunk in engine.step():
+                if chunk.completion and chunk.completion.error:
+                    raise chunk.completion.error
+                tokens += len(chunk.token_ids)
     return tokens / (time.perf_counter() - start)

@@ -1,5 +1,6 @@
 """`decode` and `stream`: the engine from Python."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,10 +20,20 @@ def decode(model: Model, prompts: Any, **options: Any) -> list[Completion]:
         prompts: A list of prompts, or one string. A prompt is a string of raw text, a list of token
             ids, or a list of chat messages.
         **options: The fields of `DecodeOptions`.
+
+    If a request fails, the others still finish. Then its error is raised, with every prompt's
+    completion as its `completions`.
     """
     requests = make_requests(model, prompts, validated(DecodeOptions, options))
-    finished = dict(as_finished(model, requests))
-    return [finished[index] for index in range(len(finished))]
+    chunks = shared_engine(model).run(requests)
+    finished = {index: chunk.completion for index, chunk in chunks if chunk.completion}
+    completions = [finished[index] for index in range(len(finished))]
+    for index, completion in enumerate(completions):
+        if error := completion.error:
+            error.add_note(f"This is the error of prompts[{index}].")
+            error.completions = completions  # type: ignore[attr-defined]
+            raise error
+    return completions
 
 
 def stream(model: Model, prompt: Any, **options: Any) -> Iterator[Chunk]:
@@ -31,10 +42,21 @@ def stream(model: Model, prompt: Any, **options: Any) -> Iterator[Chunk]:
     No chunk's text holds half a character, or any part of the stop string that ends the reply.
     """
     request = one_request(model, prompt, validated(DecodeOptions, options))
-    return (chunk for _, chunk in shared_engine(model).run([request], watched=True))
+    return (chunk for _, chunk in chunks_of(model, [request], watched=True))
 
 
 def as_finished(model: Model, requests: list[Request]) -> Iterator[tuple[int, Completion]]:
     """Yields each request's index and completion as soon as it ends."""
-    chunks = shared_engine(model).run(requests)
+    chunks = chunks_of(model, requests)
     return ((index, chunk.completion) for index, chunk in chunks if chunk.completion)
+
+
+def chunks_of(
+    model: Model, requests: list[Request], watched: bool = False
+) -> Iterator[tuple[int, Chunk]]:
+    """Each with its request's index. The first request that fails raises, and aborts the rest."""
+    with contextlib.closing(shared_engine(model).run(requests, watched)) as chunks:
+        for index, chunk in chunks:
+            if chunk.completion and chunk.completion.error:
+                raise chunk.completion.error
+            yield index, chunk

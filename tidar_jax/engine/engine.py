@@ -1,7 +1,9 @@
 """`Engine`: under everything that decodes. Requests go in, and chunks of replies come out."""
 
 import contextlib
+import logging
 import time
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +14,7 @@ import numpy as np
 from tidar_jax.decoding.burst import MOST_STEPS
 from tidar_jax.engine import matchers, runtime
 from tidar_jax.engine.costs import Costs
+from tidar_jax.engine.grammar_threads import GrammarThreads
 from tidar_jax.engine.job import Job, Step, Text
 from tidar_jax.engine.model import Model
 from tidar_jax.engine.options import DecodeOptions, EngineOptions
@@ -24,12 +27,19 @@ from tidar_jax.engine.runner import Runner
 from tidar_jax.engine.scheduler import PoolTooSmallError, Scheduler
 from tidar_jax.engine.shapes import Sizes
 from tidar_jax.engine.stepper import Outcome, Stepper
-from tidar_jax.errors import UsageError, validated
+from tidar_jax.errors import UsageError, first_line, validated
 from tidar_jax.kernels.paged import PAGE_SIZE
 from tidar_jax.model.cache import pages_for
+from tidar_jax.model.config import MAX_DRAFT_LEN
 
+log = logging.getLogger(__name__)
 IDLE_SHARE_ON_HOST = 4
 """A host lends memory as pages are first written, so one part in this many may hold old texts."""
+DRAFT_PAGES = 2 * pages_for(MAX_DRAFT_LEN)
+"""Beyond `cache_tokens`, for the drafts of a request's rows. So a reply that fills the pool is
+as long under every plan."""
+TRIAL_TOKENS = 2
+"""A job's first token comes without drafts, so it takes two to show that its steps work."""
 
 
 @dataclass
@@ -39,6 +49,8 @@ class Open:
     request: Request
     reply: Reply
     saved: Any = None
+    steps: int = 0
+    """Those that the job's text has taken."""
 
 
 class Engine:
@@ -72,9 +84,9 @@ class Engine:
         self._open: dict[Job, Open] = {}
         self._constrained: set[Job] = set()
         """While there are any, each step is read before the next, whose masks depend on it."""
-        self._make_pool(
-            pages_for(self.options.cache_tokens or 0) or sizes.default_pages(model.params)
-        )
+        self._grammars, self._idle = GrammarThreads(), False
+        pages = pages_for(self.options.cache_tokens or 0)
+        self._make_pool(pages + DRAFT_PAGES if pages else sizes.default_pages(model.params))
 
     @property
     def busy(self) -> bool:
@@ -91,18 +103,16 @@ class Engine:
 
     def submit(self, request: Request) -> Job:
         """`add`, for a request that is made already."""
-        options, texts = request.options, [Text(own.tolist()) for own in request.contexts]
-        job = Job(
-            texts, self.limit_of(request), self.plans.policy_for(options), options.reuse_cache
-        )
-        self._open[job] = own = Open(request, Reply(self.model, request))
-        if options.prompt_logprobs is not None:  # a shared page would leave its tokens unscored
-            job.shares_pages, texts[0].receive_logprobs = False, own.reply.score_prompt
+        options = request.options
+        job = Job([], self.limit_of(request), self.plans.policy_for(options), options.reuse_cache)
+        job.owner = (request.caller, options.cache_salt or "")
+        job.shares_pages &= options.prompt_logprobs is None  # shared tokens would go unscored
+        self._open[job] = Open(request, Reply(self.model, request))
         if request.constraint:
-            job.constraint = request.constraint.copy()
+            job.constraint, job.slow_grammar = request.constraint, request.constraint.slow
             self._constrained.add(job)
         self.sizes.extras |= options.needs_extras
-        self.scheduler.add(job)
+        self._enqueue(job)
         return job
 
     def limit_of(self, request: Request) -> int:
@@ -113,9 +123,8 @@ class Engine:
         )
         if not self.options.cache_tokens:
             return limit
-        size, rows = self.scheduler.pages.count * PAGE_SIZE, len(lengths)
-        drafts = self.plans.policy_for(request.options).plan.draft_len
-        if (room := (size - sum(lengths)) // rows - drafts - PAGE_SIZE * (rows - 1)) < 1:
+        size, rows = pages_for(self.options.cache_tokens) * PAGE_SIZE, len(lengths)
+        if (room := (size - sum(lengths)) // rows - 1 - PAGE_SIZE * (rows - 1)) < 1:
             raise PromptTooLongError(
                 f"the prompt has {sum(lengths)} tokens, and leaves no room for a reply in a "
                 f"pool of {size}; raise cache_tokens"
@@ -126,12 +135,26 @@ class Engine:
         """Forgets a request, and frees its pages. One that has ended is no error."""
         self._open.pop(request, None)
         self._constrained.discard(request)
+        self._grammars.forget(request)
         self.planner.records.pop(request, None)
         self.scheduler.remove(request)
 
     def step(self) -> list[tuple[Job, Chunk]]:
-        """Takes one step, and returns what each reply gained. A last chunk has the completion."""
-        chunks = [(outcome.job, self._chunk(outcome)) for outcome in self._outcomes()]
+        """Takes one step, and returns what each reply gained. A last chunk has the completion.
+
+        A request that fails gets a completion with its `error`, and the others go on.
+        """
+        chunks: list[tuple[Job, Chunk]] = []
+        failed = self._grammars.collect_masks(self._idle)
+        try:
+            for job, error in failed.items():
+                chunks.append((job, self._fail(job, error)))
+            for outcome in self._outcomes():
+                chunks.append((outcome.job, self._chunk(outcome)))
+        except Exception as error:
+            if not self._open:
+                raise
+            chunks += self._recover(error)
         return [(job, chunk) for job, chunk in chunks if chunk.token_ids or chunk.completion]
 
     def warm_up(self, **options: Any) -> Iterator[None]:
@@ -150,11 +173,54 @@ class Engine:
         return self.runner.warm_up({self.plans.policy_for(own).plan for own in variants})
 
     def reset(self) -> None:
-        """Aborts every request and empties the pool, as a step that has raised calls for."""
-        self._open, self.planner.records, self._constrained = {}, {}, set()
-        pages = self.scheduler.pages.count
-        self.scheduler = self._new_scheduler()
-        self._make_pool(pages)
+        """Aborts every request and empties the pool, as after a step that Ctrl-C cut short."""
+        for job in list(self._open):
+            self.abort(job)
+        self._empty_pool()
+
+    def _empty_pool(self) -> None:
+        counts, self.scheduler = self.scheduler.counts, self._new_scheduler()
+        self.scheduler.counts = counts
+        self._make_pool(self._page_count)
+
+    def _enqueue(self, job: Job) -> None:
+        """With the reply so far, and nothing on the device."""
+        known = self._open[job]
+        # Where drafts decide the text, only the same steps from the start can give the same text.
+        restarts = known.request.options.drafts_decide_text and not job.constraint
+        reply = [] if restarts else known.reply.token_ids
+        job.texts = [Text(context.tolist() + reply) for context in known.request.contexts]
+        job.reply_len, job.in_flight, job.prefilled, job.can_draft = len(reply), 0, False, False
+        if known.request.options.prompt_logprobs is not None:
+            job.texts[0].receive_logprobs = known.reply.score_prompt
+        known.saved, known.steps = None, known.steps if reply else 0
+        self.scheduler.add(job)
+
+    def _recover(self, error: Exception) -> list[tuple[Job, Chunk]]:
+        """A step that raised has spoilt the pool, so every job starts again from its text.
+
+        A job that ran alone is at fault. Several join one at a time, the newest first. The one that
+        fails on joining is thus the first, and alone, in the next round.
+        """
+        traceback.clear_frames(error.__traceback__)  # they hold the old pool
+        running = [job for job in reversed(self.scheduler.running) if job in self._open]
+        suspects, failed = running or [next(iter(self.scheduler.waiting or self._open))], []
+        if len(suspects) == 1:
+            job = suspects.pop()
+            failed.append((job, self._fail(job, error)))
+        else:
+            log.warning("A step failed, so its requests run one by one: %s", first_line(error))
+        self._empty_pool()
+        for job in dict.fromkeys([*suspects, *self._open]):
+            trial = len(self._open[job].reply.token_ids) + TRIAL_TOKENS
+            job.on_trial_until = trial if job in suspects else 0
+            self._enqueue(job)
+        return failed
+
+    def _fail(self, job: Job, error: Exception) -> Chunk:
+        chunk = self._open[job].reply.fail(error)
+        self.abort(job)
+        return chunk
 
     def _new_scheduler(self) -> Scheduler:
         sizes, config = self.sizes, self.model.params.config
@@ -165,7 +231,8 @@ class Engine:
         self.scheduler.pages = Pages(pages, pages // IDLE_SHARE_ON_HOST if lazy else None)
         vars(self).pop("_stepper", None)  # so that two pools are never held at once
         runner = Runner(self.model.params, self.sizes, pages)
-        self._stepper = Stepper(self.scheduler, self.planner, runner)
+        self._stepper = Stepper(self.scheduler, self.planner, runner, self._grammars)
+        self._page_count = pages
 
     def _outcomes(self) -> Iterator[Outcome]:
         began, under_way = time.perf_counter(), self._stepper.under_way
@@ -178,7 +245,9 @@ class Engine:
             return iter(())
         if step:
             self._change_rows(step)
-        if step and (step.turns or step.chunks):
+        self._idle = not (step and (step.turns or step.chunks))
+        self._grammars.others_wait = len(self._open) > 1
+        if step and not self._idle:
             alone = self._may_burst(step)
             if alone and not under_way and (job := step.turns[0].job).reply_len and job.can_draft:
                 # Stop strings are found on the host, and steps past one are wasted.
@@ -202,19 +271,40 @@ class Engine:
             self._open[job].saved = self.runner.save(rows)
         for job in step.admitted:
             own, options = self._open[job], self._open[job].request.options
+            if job.constraint and job.constraint is own.request.constraint:
+                job.constraint = job.constraint.copy()  # only now, since a copy may be large
             settings = own.request.settings(self.model, job.limit, job.policy.plan)
             rules = (settings, own.request.penalties, options.guidance_scale)
-            self.runner.start(job, *rules, own.reply.steps, own.saved)
+            self.runner.start(job, *rules, own.steps, own.saved)
             self.planner.admit(job, options.temperature > 0)
 
     def _chunk(self, outcome: Outcome) -> Chunk:
-        job, own, logprobs = outcome.job, self._open[outcome.job], None
-        if own.request.options.logprobs is not None:
-            logprobs = jax.tree.map(lambda x: np.asarray(x)[outcome.line], outcome.logprobs)
-        tokens, ending = outcome.tokens, None
+        job = outcome.job
+        try:
+            chunk = self._extend_reply(outcome)
+        except Exception as error:  # nothing that other jobs use is touched here
+            return self._fail(job, error)
+        if chunk.completion:
+            self.abort(job)
+        elif job.constraint and outcome.tokens:
+            self._grammars.start_mask(job)
+        return chunk
+
+    def _extend_reply(self, outcome: Outcome) -> Chunk:
+        job, known, logprobs = outcome.job, self._open[outcome.job], None
+        tokens, ending, known.steps = outcome.tokens, None, outcome.steps
+        # A job that started again first repeats what its caller has already.
+        repeated = known.reply.token_ids[job.reply_len - len(tokens) : job.reply_len]
+        if tokens[: len(repeated)] != repeated:
+            raise RuntimeError("a step failed, and this reply came out otherwise the second time")
+        if not (tokens := tokens[len(repeated) :]) and repeated:
+            return Chunk("", [], None, [], None)
+        if known.request.options.logprobs is not None:
+            part = (outcome.line, slice(len(repeated), None))
+            logprobs = jax.tree.map(lambda x: np.asarray(x)[part], outcome.logprobs)
         if job.constraint:
             tokens, ending = job.constraint.advance(tokens)
-        chunk = own.reply.extend(
+        chunk = known.reply.extend(
             tokens,
             outcome.steps,
             ending=ending or ("length" if outcome.ended else None),
@@ -222,9 +312,7 @@ class Engine:
             logprobs=logprobs,
             drafts=outcome.drafts,
         )
-        if chunk.completion:
-            if receive := own.request.receive_cache:
-                entry_layer = self.model.params.drafting.entry_layer
-                receive(self.runner.read(job.texts[0].pages, entry_layer))
-            self.abort(job)
+        if chunk.completion and (receive := known.request.receive_cache):
+            entry_layer = self.model.params.drafting.entry_layer
+            receive(self.runner.read(job.texts[0].pages, entry_layer))
         return chunk

@@ -9,6 +9,7 @@ The likeliest come first, as in the drafter's own tree. Drafts that break the gr
 import functools
 import heapq
 import itertools
+import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ from tidar_jax.engine.constraint import Constraint
 
 LEAST_CHANCE = 0.02
 CONTEXT_TOKENS, RECENT_TOKENS = 4096, 128
+MOST_SECONDS = 0.05
+"""Of the processor, for choosing a step's drafts, and again for their masks."""
 
 
 class Drafted(NamedTuple):
@@ -45,24 +48,28 @@ class Node(NamedTuple):
 
 
 class GrammarDrafts:
-    def __init__(
-        self, constraint: Constraint, text: list[int], own: Drafted | None, size: int
-    ) -> None:
+    def __init__(self, constraint: Constraint, size: int) -> None:
+        """With room for `size` drafts, and none as yet."""
+        self._tokenizer, self._size = constraint.vocabulary.tokens, size
+        self._nodes = [Node(constraint, b"")]
+        self._context, self._own = b"", Drafted([], [], [], [])
+        self.masks = [constraint.mask()]
+        """The anchor's, and those of the drafts that the step will verify."""
+
+    def grow(self, text: list[int], own: Drafted | None) -> "GrammarDrafts":
         """`text` is the row's, and `own` are the drafter's drafts, if it has made any."""
-        self._tokenizer = spelling = constraint.vocabulary.tokens
-        self._context = spelling.decode_bytes(text[-CONTEXT_TOKENS:]) if size else b""
-        self._size, self._nodes = (
-            size,
-            [Node(constraint, spelling.decode_bytes(text[-RECENT_TOKENS:]))],
-        )
-        self._own = Drafted(*(x.tolist() for x in own)) if own else Drafted([], [], [], [])
+        spell, deadline = self._tokenizer.decode_bytes, time.thread_time() + MOST_SECONDS
+        self._context = spell(text[-CONTEXT_TOKENS:])
+        self._nodes = [self._nodes[0]._replace(written=spell(text[-RECENT_TOKENS:]))]
+        self._own = Drafted(*(x.tolist() for x in own)) if own else self._own
         tips: list[tuple[float, int, Node]] = []
         order = itertools.count()
-        for newest in range(size):
+        for newest in range(self._size):
             for child in self._children(newest):
                 heapq.heappush(tips, (-child.chance, next(order), child))
-            if not self._add_likeliest(tips):
+            if time.thread_time() > deadline or not self._add_likeliest(tips):
                 break
+        return self
 
     def _add_likeliest(self, tips: list[tuple[float, int, Node]]) -> bool:
         while tips and (node := heapq.heappop(tips)[2]).chance >= LEAST_CHANCE:
@@ -79,13 +86,12 @@ class GrammarDrafts:
         columns = zip(*lines, strict=True) if lines else ([],) * 4
         return Drafted(*map(np.array, columns, ("i4", "i4", "f4", "i4")))
 
-    def masks(self, count: int) -> list[np.ndarray]:
-        """Of the first `count` tokens, with the anchor. They stop short of a draft whose mask
-        fails, so that only a step's anchor can end a reply that way, as in AR."""
-        masks: list[np.ndarray] = []
-        for node in self._nodes[:count]:
-            mask = node.constraint.mask()
-            if masks and node.constraint.failed:
+    def draft_masks(self, count: int) -> list[np.ndarray]:
+        """Of the first `count` drafts. They stop short of one whose mask fails, so that only a
+        step's anchor can end a reply that way, as in AR."""
+        masks, deadline = [], time.thread_time() + MOST_SECONDS
+        for node in self._nodes[1 : 1 + count]:
+            if time.thread_time() > deadline or (mask := node.constraint.mask()) is None:
                 break
             masks.append(mask)
         return masks

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tidar_jax.decoding.settings import AR, Plan
-from tidar_jax.engine.pages import FIRST
+from tidar_jax.engine.pages import Name
 
 
 class Policy(NamedTuple):
@@ -34,7 +34,7 @@ class Text:
     cached: int = 0
     """The tokens that its pages hold, or will by the end of the steps under way."""
     published: int = 0
-    name: int = FIRST
+    name: Name = None
     """Of its last published page."""
     is_long: bool = False
     """It was past LongRoPE's original context when it was given its row."""
@@ -53,8 +53,16 @@ class Job:
     """The longest reply."""
     policy: Policy = field(default_factory=Policy)
     shares_pages: bool = True
+    owner: tuple[str, str] = ("", "")
+    """Its caller and its cache salt. It shares pages only with jobs that have the same."""
     constraint: Any = None
     """Its place in its grammar, if it has one."""
+    awaits_mask: bool = False
+    """Another thread is computing its next mask, so it sits out the steps until then."""
+    slow_grammar: bool = False
+    """Its latest mask took so long that no step waits for the next."""
+    on_trial_until: int = 0
+    """After a step has failed: no further job is admitted until this one's reply is this long."""
     reply_len: int = 0
     in_flight: int = 0
     """The most tokens that the steps under way can add."""

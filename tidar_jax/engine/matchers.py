@@ -1,27 +1,26 @@
 """Makes llguidance's matchers, within limits on their time and memory."""
 
 import functools
-import json
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-import llguidance
 import tokenizers
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLTokenizer
 
-from tidar_jax.engine.constraint import SLOWEST_MASK, Constraint, Vocabulary
+from tidar_jax.engine.bounded_matcher import BoundedMatcher
+from tidar_jax.engine.constraint import Vocabulary
+from tidar_jax.engine.grammar_threads import lower_priority
 from tidar_jax.engine.model import Model
 from tidar_jax.errors import UsageError, first_line
 from tidar_jax.text.grammars import Part
 
 STACK_BYTES = 256 << 20
 """llguidance follows references by recursion, and a chain of 2,500 overflows a usual stack."""
-PARSER_LIMITS: dict[str, Any] = {"max_items_in_row": 20_000, "step_max_items": 1_000_000}
-"""Its own would end a reply at an object of 2,000 optional properties, which ours let in."""
 STAND_IN_END = "<|tidar-jax has no end token|>"
 _STARTING_A_THREAD = threading.Lock()
+_COMPILERS = ThreadPoolExecutor(2, "tidar-grammar", lower_priority)
 
 
 def vocabulary_of(model: Model) -> Vocabulary:
@@ -46,21 +45,17 @@ def _vocabulary(backend: tokenizers.Tokenizer, size: int, ends: tuple[int, ...])
     return Vocabulary(tokens, size, stand_in)
 
 
-def new_matcher(vocabulary: Vocabulary, parts: list[Part]) -> LLMatcher:
-    limits = llguidance.LLParserLimits(**PARSER_LIMITS, verbose_errors=False)
-    text = json.dumps({"grammars": parts})
-    matcher = LLMatcher(vocabulary.tokens, text, log_level=0, limits=limits)
-    (first := Constraint(matcher, vocabulary)).mask()  # which finds a grammar that no text fits
-    if first.failed and not matcher.is_error():
-        raise UsageError(f"the grammar's first mask is past the limit of {SLOWEST_MASK:g} s")
+def new_matcher(vocabulary: Vocabulary, parts: list[Part]) -> BoundedMatcher:
+    matcher = BoundedMatcher.of(vocabulary.tokens, parts)
+    matcher.mask()  # which finds a grammar that no text fits
     return matcher
 
 
 def with_deep_stack(function: Callable[[], Any]) -> Future:
+    """Only a few grammars are compiled at once, which bounds the memory that they take."""
     with _STARTING_A_THREAD:
-        usual, pool = threading.stack_size(STACK_BYTES), ThreadPoolExecutor(1)
+        usual = threading.stack_size(STACK_BYTES)
         try:
-            return pool.submit(function)
+            return _COMPILERS.submit(function)
         finally:
             threading.stack_size(usual)
-            pool.shutdown(wait=False)

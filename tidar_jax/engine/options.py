@@ -155,6 +155,11 @@ class DecodeOptions(Section):
         return bool(self.answer_option or self.callable_tools)
 
     @property
+    def drafts_decide_text(self) -> bool:
+        """Then neither other requests nor timings may change the drafts."""
+        return self.verify == "rejection" or self.ar_mix < 1
+
+    @property
     def penalised(self) -> list[str]:
         """The options of that kind that are in use."""
         fields = DecodeOptions.model_fields

@@ -7,13 +7,14 @@ until its room is needed.
 
 import itertools
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from tidar_jax.kernels.paged import PAGE_SIZE
 
-FIRST, FIRST_OF_LONG = 0, -1
-"""The name of what comes before a text's first page. LongRoPE gives a long text other keys."""
-Key = tuple[int, tuple[int, ...]]
+Name = Hashable
+"""A published page's name is a number. Before a text's first page stands a name that the scheduler
+chooses, and texts with different ones share nothing."""
+Key = tuple[Name, tuple[int, ...]]
 """The name of the page before, and a page's own tokens. Keys are compared whole."""
 
 
@@ -28,7 +29,7 @@ class Pages:
         self._published: dict[Key, tuple[int, int]] = {}
         """A page and its name. Unlike a page's number, a name is never given twice."""
         self._keys: dict[int, Key] = {}
-        self._names = itertools.count(FIRST + 1)
+        self._names = itertools.count(1)
 
     @property
     def available(self) -> int:
@@ -46,7 +47,7 @@ class Pages:
         self.holders[page] = 1
         return page
 
-    def share(self, tokens: Sequence[int], first: int = FIRST) -> tuple[list[int], int]:
+    def share(self, tokens: Sequence[int], first: Name) -> tuple[list[int], Name]:
         """Holds the published pages that begin this text. Also returns the last one's name."""
         pages, name = [], first
         for start in range(0, len(tokens) - PAGE_SIZE + 1, PAGE_SIZE):
@@ -58,7 +59,7 @@ class Pages:
             self._idle.pop(page, None)
         return pages, name
 
-    def publish(self, page: int, before: int, tokens: Sequence[int]) -> int:
+    def publish(self, page: int, before: Name, tokens: Sequence[int]) -> int:
         """Returns its name. If another page has the same text, this one stays private."""
         if (key := (before, tuple(tokens))) not in self._published:
             self._published[key], self._keys[page] = (page, next(self._names)), key

@@ -39,8 +39,7 @@ class Plans:
             block_len = options.block_len or options.draft_len or self.drafting.draft_len
             return Policy(Plan(block_len, "diffusion"), 1, math.inf, fixed=True)
         given = bool(options.draft_len or options.layout)
-        # Rejection's text depends on the drafts, so neither neighbours nor timings may change them.
-        decides_text = options.verify == "rejection" or options.ar_mix < 1
+        decides_text = options.drafts_decide_text
         if options.mode == "ar" or options.draft_len == 1:
             return Policy()
         if not self.can_draft:

@@ -209,8 +209,8 @@ class Runner:
         for turn in turns:
             rows, line = slice(line, line + len(turn.job.texts)), line + len(turn.job.texts)
             if own := drafts.get(turn.job):
-                count = len(own_masks := own.masks(turn.count))
-                first_mask[rows], masks[used : used + count], used = used, own_masks, used + count
+                count = len(own.masks)
+                first_mask[rows], masks[used : used + count], used = used, own.masks, used + count
                 tokens[rows, : count - 1] = own.drafted.tokens[: count - 1]
                 parents[rows, : count - 1] = own.drafted.parents[: count - 1]
         constrained = Constrained(first_mask, tokens, parents, masks)

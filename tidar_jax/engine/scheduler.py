@@ -11,7 +11,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Sequence
 
 from tidar_jax.engine.job import Job, PromptChunk, Step, Text, Turn
-from tidar_jax.engine.pages import FIRST, FIRST_OF_LONG, Pages
+from tidar_jax.engine.pages import Pages
 from tidar_jax.kernels.paged import PAGE_SIZE
 from tidar_jax.model.cache import pages_for
 
@@ -59,7 +59,7 @@ class Scheduler:
         step = Step(budget=self.budget)
         if not self._grow(step, may_preempt):
             return None
-        while self.waiting and not step.preempted and self._admit(job := next(iter(self.waiting))):
+        while not step.preempted and (job := self._next_in_line()) and self._admit(job):
             step.admitted.append(job)
         reading = [job for job in self.running if not job.prefilled]
         reserved = self.budget // PROMPTS_SHARE * bool(reading)
@@ -128,13 +128,21 @@ class Scheduler:
         self.waiting[job] = None
         self.waiting.move_to_end(job, last=False)
 
+    def _next_in_line(self) -> Job | None:
+        """Jobs with slow grammars seldom use their rows, so they get at most half of them."""
+        if not self.waiting or any(job.reply_len < job.on_trial_until for job in self.running):
+            return None
+        slow = sum(len(job.texts) for job in self.running if job.slow_grammar)
+        full = 2 * slow >= self.max_rows
+        return next((job for job in self.waiting if not (full and job.slow_grammar)), None)
+
     def _admit(self, job: Job) -> bool:
         if self.running and self.rows_in_use + len(job.texts) > self.max_rows:
             return False
         for text in job.texts:
             text.is_long = len(text.tokens) > self.short_text_len
         for text in job.texts if job.shares_pages else ():
-            first = FIRST_OF_LONG if text.is_long else FIRST
+            first = (job.owner, text.is_long)  # LongRoPE gives a long text other keys
             text.pages, text.name = self.pages.share(text.tokens[:-1], first)
             text.published, text.cached = len(text.pages), len(text.pages) * PAGE_SIZE
         missing = [self._pages_needed(job, text) - len(text.pages) for text in job.texts]
@@ -156,7 +164,8 @@ class Scheduler:
 
     def _soon_shared(self, job: Job) -> bool:
         """Whether a prompt that is being read will publish the next page that this job needs."""
-        others = [t for j in self.running if j.shares_pages and not j.prefilled for t in j.texts]
+        reading = (j for j in self.running if j.shares_pages and not j.prefilled)
+        others = [text for other in reading if other.owner == job.owner for text in other.texts]
         return job.shares_pages and any(
             other.cached
             < (end := text.cached + PAGE_SIZE)
@@ -169,7 +178,7 @@ class Scheduler:
         """Each gets the fewest tokens that it can take. Those left out go first next time."""
         left, rows = step.spare - reserved, self.rows_in_use
         kinds = {turn.job.policy.plan: turn.job.policy.masks for turn in step.turns}
-        for job in jobs:
+        for job in (job for job in jobs if not job.awaits_mask):
             plan, masks, must_draft_up_to, fixed = job.policy
             turn = Turn(job, drafting=rows <= must_draft_up_to)
             if plan.diffusion or turn.has_drafts:
@@ -216,4 +225,4 @@ class Scheduler:
     def _drop_pages(self, job: Job) -> None:
         for text in job.texts:
             self.pages.release(text.pages)
-            text.pages, text.cached, text.published, text.name = [], 0, 0, FIRST
+            text.pages, text.cached, text.published, text.name = [], 0, 0, None

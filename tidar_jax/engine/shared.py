@@ -9,7 +9,7 @@ import functools
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 
 from tidar_jax.engine.engine import Engine
 from tidar_jax.engine.job import Job
@@ -35,7 +35,7 @@ class SharedEngine:
 
     def run(
         self, requests: Sequence[Request], watched: bool = False
-    ) -> Iterator[tuple[int, Chunk]]:
+    ) -> Generator[tuple[int, Chunk], None, None]:
         """Each chunk with its request's index. Closing the iterator aborts those that are left."""
         inbox, left = Inbox(), len(requests)
         self._orders.append((inbox, requests))

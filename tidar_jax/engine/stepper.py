@@ -12,6 +12,7 @@ from tidar_jax.decoding.emitting import Emitted
 from tidar_jax.decoding.state import NO_TOKEN, Draft
 from tidar_jax.engine.costs import Load
 from tidar_jax.engine.grammar_drafts import Drafted, GrammarDrafts
+from tidar_jax.engine.grammar_threads import GrammarThreads
 from tidar_jax.engine.job import Job, Step, Turn
 from tidar_jax.engine.planner import DraftCall, Planner
 from tidar_jax.engine.runner import PAGES_A_BURST, Runner
@@ -50,8 +51,11 @@ class Launched(NamedTuple):
 
 
 class Stepper:
-    def __init__(self, scheduler: Scheduler, planner: Planner, runner: Runner) -> None:
+    def __init__(
+        self, scheduler: Scheduler, planner: Planner, runner: Runner, grammars: GrammarThreads
+    ) -> None:
         self.scheduler, self.planner, self.runner = scheduler, planner, runner
+        self.grammars = grammars
         self.under_way: deque[Launched] = deque()
         self._last_end: float | None = 0.0
 
@@ -69,18 +73,16 @@ class Stepper:
             if len(runner.compiled) == programs and not self.under_way:
                 planner.costs.learn(1e3 * seconds, [], _sizes(calls))
             calls, began = [], began + seconds
-        by_grammar = {
-            job: GrammarDrafts(
-                job.constraint, job.texts[0].tokens, own.get(job), job.policy.plan.draft_len - 1
-            )
-            for job in (turn.job for turn in step.turns if turn.job.constraint)
-        }
+        constrained = [turn for turn in step.turns if turn.job.constraint]
+        by_grammar = {t.job: self.grammars.drafts(t.job, own.get(t.job)) for t in constrained}
         own |= {job: drafts.drafted for job, drafts in by_grammar.items()}
         chances = {
             job: planner.records[job].acceptance.chances(drafts.chance, drafts.source)
             for job, drafts in own.items()
         }
         planner.choose_drafts(step, chances)
+        for turn in constrained:
+            self.grammars.add_masks(turn.job, by_grammar[turn.job], turn.count - 1)
         emitted, load = runner.verify(step, by_grammar), planner.load_of(step)
         self.scheduler.launched(step)
         usual = len(runner.compiled) == programs and not (step.admitted or step.preempted)

@@ -1,0 +1,138 @@
+"""llguidance's matcher, with limits on the text that a grammar may force and on its masks' time.
+
+Before each mask, llguidance writes out all the text that is forced from there on, and none of its
+limits counts those bytes. Nine short rules can force a gigabyte. So a second matcher, which is told
+not to force anything, first walks ahead to the next choice, and gives up at the limit.
+"""
+
+import copy
+import functools
+import itertools
+import json
+import time
+from typing import Any
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+MOST_FORCED_BYTES = 8192
+SLOW_MASK = 0.01
+"""In seconds of the processor, as are the times below. No step waits for a mask that is slower."""
+MASK_ALLOWANCE, MASK_ALLOWANCE_A_TOKEN, MOST_OVERTIME = 0.02, 4e-7, 0.3
+"""llguidance's limits count items, and not the time that an ambiguous grammar spends on each. So a
+reply's masks may take an allowance on average, which grows with a large vocabulary, and this much
+more in all."""
+NO_FORCING = '%llguidance {"no_forcing": true}\nstart: @reply_without_forcing'
+"""A grammar around the real one. Its option holds for both."""
+COMMON_CHARACTERS = ("a", "e", " ", "A", "1", "2", '"', ",")
+MOST_PREFIXES = 64
+"""A mask with more tokens than this has some that differ, and so offers a choice."""
+
+
+def parser_limits(vocab_size: int) -> LLParserLimits:
+    """Rows may be wider than by llguidance's default, for objects of 2,000 optional properties. A
+    grammar of single characters needs items in proportion to the vocabulary."""
+    items = max(50_000, 2 * vocab_size)
+    return LLParserLimits(max_items_in_row=20_000, step_max_items=items, verbose_errors=False)
+
+
+class BoundedMatcher:
+    def __init__(self, tokenizer: LLTokenizer, matcher: LLMatcher, scout: LLMatcher) -> None:
+        self._tokenizer, self._matcher, self._scout = tokenizer, matcher, scout
+        self._error, self._overtime, self.slow = "", 0.0, False
+        self._mask: np.ndarray | None = None
+        self._forced_bytes: int | None = None
+        """What is left of the forced text, or None if the scout has yet to look from here."""
+
+    @classmethod
+    def of(cls, tokenizer: LLTokenizer, grammars: list[dict[str, Any]]) -> "BoundedMatcher":
+        """The first of `grammars` is the whole, and may refer to the others by name."""
+        first, *others = grammars
+        unforced = [{"lark_grammar": NO_FORCING}, first | {"name": "reply_without_forcing"}]
+        limits = parser_limits(tokenizer.vocab_size)
+        matcher, scout = (
+            LLMatcher(tokenizer, json.dumps({"grammars": parts}), log_level=0, limits=limits)
+            for parts in (grammars, [*unforced, *others])
+        )
+        return cls(tokenizer, matcher, scout)
+
+    def get_error(self) -> str:
+        return self._error or self._matcher.get_error() or self._scout.get_error()
+
+    def is_error(self) -> bool:
+        return bool(self.get_error())
+
+    def is_stopped(self) -> bool:
+        return self._matcher.is_stopped()
+
+    def copy(self) -> "BoundedMatcher":
+        other = copy.copy(self)
+        other._matcher, other._scout = self._matcher.deep_copy(), self._scout.deep_copy()
+        return other
+
+    def consume(self, token: int) -> bool:
+        if self.is_error() or not self._matcher.consume_token(token):
+            return False
+        left = (self._forced_bytes or 0) - len(self._tokenizer.decode_bytes([token]))
+        self._forced_bytes, self._mask = left if left > 0 else None, None
+        return self._matcher.is_stopped() or self._scout.consume_token(token)
+
+    def mask(self) -> np.ndarray | None:
+        """A bit for each token that may come next, or None after an error."""
+        start = time.thread_time()
+        if self._mask is None and self._within_limit():
+            self._mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32).copy()
+            self._count_time(time.thread_time() - start)
+        return None if self.is_error() else self._mask
+
+    def forced_tokens(self) -> list[int]:
+        return self._matcher.compute_ff_tokens() if self._within_limit() else []
+
+    def forced_text(self) -> bytes:
+        return self._matcher.compute_ff_bytes() if self._within_limit() else b""
+
+    def _count_time(self, seconds: float) -> None:
+        allowance = max(MASK_ALLOWANCE, MASK_ALLOWANCE_A_TOKEN * self._tokenizer.vocab_size)
+        self._overtime = max(self._overtime + seconds - allowance, 0)
+        self.slow = seconds > SLOW_MASK
+        if self._overtime > MOST_OVERTIME:
+            self._error = f"its masks take more than {allowance:.2g} s a token"
+
+    def _within_limit(self) -> bool:
+        if self._forced_bytes is None and not (self.is_error() or self.is_stopped()):
+            if self._forces_too_much():
+                self._error = f"it forces more than {MOST_FORCED_BYTES} bytes of text in a row"
+            else:
+                self._forced_bytes = len(self._matcher.compute_ff_bytes())
+        return not self.is_error()
+
+    def _forces_too_much(self) -> bool:
+        scout, length = self._scout, 0
+        while not self._offers_a_choice(scout) and (token := self._only_way(scout)) is not None:
+            scout = scout if length else scout.deep_copy()
+            length += len(self._tokenizer.decode_bytes([token])) or 1
+            if length > MOST_FORCED_BYTES:
+                return True
+            scout.consume_token(token)
+        return False
+
+    def _offers_a_choice(self, scout: LLMatcher) -> bool:
+        """A quick test, which saves a mask where masks cost most. False settles nothing."""
+        allowed = (t for t in _common_tokens(self._tokenizer) if scout.validate_tokens([t]))
+        return len(list(itertools.islice(allowed, 2))) == 2
+
+    def _only_way(self, scout: LLMatcher) -> int | None:
+        """The longest token that may come next, if all the others are its prefixes."""
+        bits = np.unpackbits(np.frombuffer(scout.compute_bitmask(), np.uint8), bitorder="little")
+        tokens = np.flatnonzero(bits.view(bool))
+        if scout.is_stopped() or not 0 < len(tokens) <= MOST_PREFIXES:
+            return None
+        texts = {self._tokenizer.decode_bytes([token]): token for token in tokens.tolist()}
+        longest = max(texts, key=len)
+        return texts[longest] if all(map(longest.startswith, texts)) else None
+
+
+@functools.lru_cache(maxsize=4)
+def _common_tokens(tokenizer: LLTokenizer) -> list[int]:
+    found = (tokenizer.greedy_tokenize(character) for character in COMMON_CHARACTERS)
+    return [tokens[0] for tokens in found if len(tokens) == 1]
