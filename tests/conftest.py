@@ -68,14 +68,20 @@ def shared(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def real_learning():
-    """A device with a few free tokens, so that no plan hangs on a timing. Yields the real thing."""
-    real = costs.Costs.learn
+def real_costs():
+    """A device with a few free tokens, so that no plan hangs on a timing. Yields the real ones."""
+    real = [(costs, "CPU"), (costs, "FREE_TOKENS"), (costs.Costs, "learn")]
+    real = [(owner, name, getattr(owner, name)) for owner, name in real]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(costs, "CPU", costs.CPU._replace(weight_bytes=4e4, free_tokens=6))
         patch.setattr(costs, "FREE_TOKENS", {})
         patch.setattr(costs.Costs, "learn", lambda *_: None)
         yield real
+
+
+@pytest.fixture(scope="session")
+def real_learning(real_costs):
+    return real_costs[-1][-1]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -88,9 +94,13 @@ def room_for_programs():
 
 
 @pytest.fixture(autouse=True)
-def bursts(request, monkeypatch):
-    """They are one more program to compile, so only the tests that are marked have them."""
-    if not (request.node.get_closest_marker("bursts") or request.node.get_closest_marker("slow")):
+def switched_off(request, monkeypatch, real_costs):
+    """Bursts are one more program to compile, so only the tests that are marked have them."""
+    marks = {mark.name for mark in request.node.iter_markers()}
+    if "default_path" in marks:
+        for owner, name, real in real_costs:
+            monkeypatch.setattr(owner, name, real)
+    elif not marks & {"bursts", "slow"}:
         monkeypatch.setattr(tidar_jax.Engine, "_may_burst", lambda *_: False)
 
 

@@ -7,6 +7,7 @@ from tidar_jax.engine.engine import Engine
 from tidar_jax.engine.model import Model, load
 from tidar_jax.engine.reply import Chunk, Completion, TokenLogprob
 
+__version__ = "0.2.0"
 __all__ = [
     "Chunk",
     "Completion",

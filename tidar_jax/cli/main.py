@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import jax
 
+from tidar_jax import __version__
 from tidar_jax.cli import bench, chat, check, evaluate, messages, results, serve, teach, train
 from tidar_jax.errors import UsageError, first_line
 from tidar_jax.stopping import Stopped
@@ -21,6 +22,7 @@ class Parser(argparse.ArgumentParser):
 
 def make_parser() -> Parser:
     parser = Parser(prog="tidar", description="Train TiDAR models and decode with them.")
+    parser.add_argument("--version", action="version", version=f"tidar-jax {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for command in (teach, train, evaluate, results, serve, chat, bench, check):
         command.add_parser(commands)

@@ -1,0 +1,73 @@
+"""The engine as users run it, with learned costs and bursts: every plan gives AR's text."""
+
+import itertools
+import random
+
+import jax.numpy as jnp
+import pytest
+
+import tidar_jax
+from tests.families import FOLDER
+from tests.support import REFERENCES, random_params
+from tidar_jax import decode, stream
+from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
+from tidar_jax.engine.model import place
+from tidar_jax.model.config import MAX_DRAFT_LEN, DrafterConfig
+
+pytestmark = pytest.mark.default_path
+
+
+def with_adapters(**more):
+    params = random_params(DrafterConfig(4, shift=1, entry_layer=1, adapter_rank=8, **more))
+    drafter = StoredDrafter(params.drafting, params.weights["drafter"])
+    return place(StoredModel(params.config, params.weights["backbone"], None, drafter), jnp.float32)
+
+
+def load(source, **more):
+    return tidar_jax.load(source, dtype="float32", **more)
+
+
+KINDS = {
+    "prompt lookup": lambda _: load(FOLDER / "smollm3"),
+    "joint": lambda fixture: load(fixture("smoke_run")),
+    "adapters": lambda _: with_adapters(),
+    "adapters, head and lookup": lambda fixture: load(fixture("drafter_run")),
+    "DFlash": lambda _: load(FOLDER / "smollm3", drafter=REFERENCES / "dflash"),
+    "Nemotron": lambda _: load(REFERENCES / "nemotron"),
+}
+QUICK = [("joint", "tree", 12), ("adapters", None, None)]
+
+
+def cases():
+    """Each kind and layout with the planner's K, and with one from a seeded shuffle of them all."""
+    sizes = itertools.cycle(random.Random(0).sample(range(2, MAX_DRAFT_LEN + 1), MAX_DRAFT_LEN - 1))
+    yield from QUICK
+    for kind, layout in itertools.product(KINDS, (None, "quadratic", "linear", "tree")):
+        for case in ((kind, layout, None), (kind, layout, next(sizes)))[: 2 if layout else 1]:
+            if case not in QUICK:
+                yield pytest.param(
+                    *case, marks=pytest.mark.slow if layout else pytest.mark.thorough
+                )
+
+
+@pytest.fixture(scope="module")
+def models():
+    return {}
+
+
+@pytest.mark.filterwarnings("ignore:this model is not trained")
+@pytest.mark.parametrize(("kind", "layout", "draft_len"), list(cases()))
+def test_alone_streamed_and_in_a_batch_it_gives_ar_s_text(models, request, kind, layout, draft_len):
+    if kind not in models:
+        models[kind] = KINDS[kind](request.getfixturevalue)
+    model, rng = models[kind], random.Random(f"{kind} {layout} {draft_len}")
+    prompts = [rng.choices(range(3, 12), k=rng.randint(1, 20)) for _ in range(3)]
+    options = {"temperature": rng.choice([0, 0.8]), "seed": 5, "max_new_tokens": 40}
+    options |= {"ignore_eos": True}
+    expected = decode(model, prompts, **options, mode="ar")
+
+    options |= {"mode": "tidar", "layout": layout, "draft_len": draft_len}
+    assert decode(model, prompts[:1], **options) == expected[:1]
+    assert decode(model, prompts, **options) == expected
+    chunks = list(stream(model, prompts[0], **options))
+    assert chunks[-1].completion == expected[0] and any(chunk.drafts for chunk in chunks)
