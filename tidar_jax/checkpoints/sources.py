@@ -18,6 +18,7 @@ from tidar_jax.checkpoints import (
     huggingface,
     lora,
 )
+from tidar_jax.checkpoints.checkpoint_names import split_checkpoint
 from tidar_jax.checkpoints.hub_names import NAME, require_hub_name
 from tidar_jax.checkpoints.stored import RUN_CONFIG, StoredModel
 from tidar_jax.errors import UsageError
@@ -29,6 +30,7 @@ Kind = Literal["name", "folder", "gguf", "lora", "drafter run", "joint run"]
 
 def read_model(source: str | Path, drafter: str | Path | None = None) -> StoredModel:
     """Reads anything that `load` takes. `drafter` replaces the model's own."""
+    source, checkpoint = split_checkpoint(source)
     folder, kind = _located(source := _at_hand(source), hub.MODEL)
     own = None
     if kind == "drafter run":
@@ -36,7 +38,7 @@ def read_model(source: str | Path, drafter: str | Path | None = None) -> StoredM
     elif kind == "joint run":
         from tidar_jax.checkpoints import run  # Orbax takes seconds to import
 
-        model = run.read(folder)
+        model = run.read(folder, checkpoint)
     elif kind == "gguf":
         path = gguf_path(source)
         model, own = gguf_model.read(path), drafter_file.beside_gguf(path)
@@ -48,12 +50,14 @@ def read_model(source: str | Path, drafter: str | Path | None = None) -> StoredM
     if drafter is not None:
         return dataclasses.replace(_with_drafter(model, drafter), drafter_was_named=True)
     model = dataclasses.replace(model, drafter_was_named=kind == "drafter run")
-    return drafters.attach(model, drafter_file.read(own)) if own and own.exists() else model
+    if own and own.exists():
+        return drafters.attach(model, _read_drafter(own, checkpoint))
+    return model
 
 
 def read_architecture(source: str) -> BackboneConfig:
     """What `read_model` would find, without reading a weight. Only a GGUF file downloads whole."""
-    folder, kind = _located(local := _at_hand(source), hub.ARCHITECTURE)
+    folder, kind = _located(local := _at_hand(split_checkpoint(source)[0]), hub.ARCHITECTURE)
     if kind == "drafter run":
         return read_architecture(_backbone_of(folder))
     if kind == "joint run":
@@ -133,6 +137,7 @@ def _base_of(adapter: Path, kinds: Mapping[str, hub.Wanted]) -> Path:
 
 
 def _with_drafter(model: StoredModel, source: str | Path) -> StoredModel:
+    source, checkpoint = split_checkpoint(source)
     path = buckets.fetched(source)
     if not path.exists():
         require_hub_name(source, "drafter")
@@ -141,7 +146,15 @@ def _with_drafter(model: StoredModel, source: str | Path) -> StoredModel:
         path /= drafter_file.IN_EXPORT
     elif (path / "config.json").exists() and not (path / drafter_file.FILE_NAME).exists():
         return dataclasses.replace(model, drafter=dflash.read(path, model))
-    return drafters.attach(model, drafter_file.read(path))
+    return drafters.attach(model, _read_drafter(path, checkpoint))
+
+
+def _read_drafter(path: Path, checkpoint: str | None) -> drafter_file.DrafterFile:
+    if checkpoint is None:
+        return drafter_file.read(path)
+    from tidar_jax.checkpoints import run
+
+    return run.read_drafter(path, checkpoint)
 
 
 def gguf_path(source: str | Path) -> Path:
@@ -152,7 +165,7 @@ def gguf_path(source: str | Path) -> Path:
 
 
 def kind_of(source: str | Path) -> Kind:
-    folder = Path(source).expanduser()
+    folder = Path(split_checkpoint(source)[0]).expanduser()
     if folder.is_file():
         if gguf_file.is_gguf(folder):
             return "gguf"
