@@ -40,15 +40,15 @@ def test_packing_loses_nothing_and_marks_documents_and_padding():
     ("template", "expected"),
     [
         (None, f"assistant{END}hm</think> naïve {END}user{END}"),
-        (REWRITING, f"assistant{END}naïve{END}user{END}"),
+        (REWRITING, f"assistant{END}hm</think> naïve {END}user{END}"),
     ],
     ids=["plain", "rewriting"],
 )
 def test_only_the_assistants_words_and_their_end_are_scored(template, expected):
     tokenizer = dataclasses.replace(BYTES, chat_template=template)
     turns = chat("assistant", "assistant", "猫?", "hm</think> naïve ", "more", "user")
-    [(tokens, scored, *_)] = encoded(turns, tokenizer=tokenizer)
-    assert tokenizer.decode(tokens[scored].tolist(), special_tokens=True) == expected
+    scored = [tokens[counts] for tokens, counts, *_ in encoded(turns, tokenizer=tokenizer)]
+    assert tokenizer.decode(np.concatenate(scored).tolist(), special_tokens=True) == expected
 
 
 def test_a_chat_is_one_document_in_one_row_and_the_users_turn_is_part_of_it():

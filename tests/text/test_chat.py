@@ -1,5 +1,6 @@
-from tidar_jax.text.chat import PLAIN_TEMPLATE, render
-from tidar_jax.text.transcript import transcript
+from tidar_jax.text.chat import PLAIN_TEMPLATE, Chat, render
+from tidar_jax.text.conversation import plain_turns
+from tidar_jax.text.transcript import transcripts
 
 VARIABLES = {"eos_token": "</s>"}
 
@@ -9,7 +10,8 @@ def chat(*roles):
 
 
 def test_the_usual_roles_may_be_in_any_case():
-    text, replies = transcript(PLAIN_TEMPLATE, chat("User ", "ASSISTANT"), VARIABLES)
+    turns = plain_turns(chat("User ", "ASSISTANT"))
+    [(text, replies, _)] = transcripts(PLAIN_TEMPLATE, Chat(turns, None, VARIABLES))
     assert text == "user:\nHi\nassistant:\nHi</s>\n"
     assert [text[first:end] for first, end in replies] == ["Hi"]
 

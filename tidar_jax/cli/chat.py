@@ -66,7 +66,12 @@ def _warm_up(engine: Engine, options: dict[str, Any]) -> None:
     short = options | {"max_new_tokens": 8, "min_tokens": 0}
     engine.add([{"role": "user", "content": "Hello"}], **short)
     while engine.busy:
-        engine.step()
+        _raise_any_error([chunk for _, chunk in engine.step()])
+
+
+def _raise_any_error(chunks: list[Chunk]) -> None:
+    if chunks and (completion := chunks[-1].completion) and completion.error:
+        raise completion.error
 
 
 def _read() -> str:
@@ -99,6 +104,7 @@ def _reply(engine: Engine, turns: list[dict[str, str]], options: dict[str, Any])
     print(flush=True)
     if signal.SIGTERM in signals:
         raise Stopped(signal.SIGTERM)
+    _raise_any_error(chunks)
     tokens, done = sum(len(chunk.token_ids) for chunk in chunks), chunks and chunks[-1].completion
     figures = [f"{tokens} tokens"]
     if later := sum(len(chunk.token_ids) for chunk in chunks[1:]):

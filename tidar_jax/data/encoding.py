@@ -8,15 +8,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tidar_jax.data.documents import Document, is_chat
+from tidar_jax.data.documents import Document
+from tidar_jax.data.reading import Reading
 from tidar_jax.errors import UsageError
 from tidar_jax.text import chat
+from tidar_jax.text.conversation import plain_turns
+from tidar_jax.text.reasoning import split_reasoning
 from tidar_jax.text.tokenizer import Tokenizer
-from tidar_jax.text.transcript import transcript
+from tidar_jax.text.transcript import is_scored
 
 log = logging.getLogger(__name__)
 CHARACTERS_AT_ONCE = 1 << 18
 FIXED_DAY = datetime(2025, 1, 1)
+EMPTY_REPLY, MOST_ROWS_NAMED = "with an empty reply", 20
 
 
 class Encoded(NamedTuple):
@@ -42,16 +46,20 @@ def tokenizer_facts(tokenizer: Tokenizer | None) -> Any:
     """All that decides its tokens, for a cache key."""
     if tokenizer is None:
         return None
-    return [tokenizer.backend.to_str(), for_chat(tokenizer).chat_template, tokenizer.special_tokens]
+    templates = [for_chat(tokenizer).chat_template, tokenizer.named_templates]
+    return [tokenizer.backend.to_str(), *templates, tokenizer.special_tokens]
 
 
 def encode(
-    documents: Iterable[Document], tokenizer: Tokenizer, end: list[int]
+    documents: Iterable[Document],
+    tokenizer: Tokenizer,
+    end: list[int],
+    reading: Reading | None = None,
 ) -> Iterator[Encoded]:
     """All of a text counts, and `end` follows it. Of a chat, only the assistant's turns count, and
-    of a prompt with its completion, only that."""
+    of a prompt with its completion, only that. `reading` counts the chats that are left out."""
     texts: list[str] = []
-    characters, roles = 0, set(chat.ROLES)
+    characters, roles, reading = 0, set(chat.ROLES), reading or Reading()
     for document in documents:
         is_text = isinstance(document.content, str) and not document.prompt
         if is_text:
@@ -67,30 +75,39 @@ def encode(
                 notice = "%s: the role %r is none that we know, so its turns are not scored"
                 log.warning(notice, document.where, role)
                 roles.add(role)
-            yield _encode_chat(document, for_chat(tokenizer))
+            try:
+                if any(map(_is_empty_reply, plain_turns(document.content))):
+                    _leave_out(document, reading)
+                else:
+                    yield from _encode_chat(document.content, document.tools, tokenizer)
+            except UsageError as error:
+                raise UsageError(f"{document.where}: {error}") from None
     yield from _encode_texts(texts, tokenizer, end)
-
-
-def encode_prompt(prompt: Document, tokenizer: Tokenizer) -> list[Any]:
-    """For what a request would not take as it is: a data set's tools, which may break the rules of
-    OpenAI's API."""
-    if isinstance(content := prompt.content, str):
-        return tokenizer.backend.encode(content).ids
-    if not is_chat(content):
-        return content
-    text = tokenizer.render_chat(content, tools=prompt.tools)
-    return tokenizer.encode(text, add_special_tokens=False)
 
 
 def turn_end(tokenizer: Tokenizer) -> int | None:
     """The token with which the template closes the assistant's turn, if it has one for that."""
     turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
     try:
-        tokens, scored, *_ = _encode_chat(Document("", "", turns), for_chat(tokenizer))
+        [(tokens, scored, *_)] = _encode_chat(turns, None, tokenizer)
     except UsageError:  # the template wants more of a chat than this has
         return None
     last = tokens[scored][-1:].tolist()
     return next((t for t in last if t in tokenizer.backend.get_added_tokens_decoder()), None)
+
+
+def _is_empty_reply(turn: chat.Turn) -> bool:
+    """Logs have these where a request failed or was cut. They teach a model to say nothing."""
+    if not is_scored(turn) or "tool_calls" in turn:
+        return False
+    return not split_reasoning(turn)[1]["content"].strip()
+
+
+def _leave_out(document: Document, reading: Reading) -> None:
+    reading.left_out[EMPTY_REPLY] += 1
+    if (count := reading.left_out[EMPTY_REPLY]) <= MOST_ROWS_NAMED:
+        more = "; further such rows are only counted" if count == MOST_ROWS_NAMED else ""
+        log.warning("%s is left out: an assistant's turn has no content%s", document.where, more)
 
 
 def _encode_texts(texts: list[str], tokenizer: Tokenizer, end: list[int]) -> Iterator[Encoded]:
@@ -119,18 +136,15 @@ def _ended(ids: list[int], end: list[int]) -> list[int]:
     return ids if ids[-1:] == end else ids + end
 
 
-def _encode_chat(document: Document, tokenizer: Tokenizer) -> Encoded:
-    assert tokenizer.chat_template is not None
-    try:
-        variables = tokenizer.template_variables(FIXED_DAY)
-        text, replies = transcript(
-            tokenizer.chat_template, document.content, variables, document.tools
-        )
-        ids, offsets = tokenizer.encode_with_offsets(text)
-    except UsageError as error:
-        raise UsageError(f"{document.where}: {error}") from None
-    starts, stops = np.array(offsets).reshape(-1, 2).T
-    scored = np.zeros(len(ids), bool)
-    for first, closing in replies:
-        scored |= (stops > first) & (starts <= closing)
-    return Encoded(np.array(ids, np.int32), scored, is_chat=True, has_prompt=True)
+def _encode_chat(
+    messages: chat.Messages, tools: list[dict[str, Any]] | None, tokenizer: Tokenizer
+) -> Iterator[Encoded]:
+    """Several documents, if the template cuts the reasoning of earlier replies."""
+    tokenizer = dataclasses.replace(for_chat(tokenizer), today=FIXED_DAY)
+    for transcript in tokenizer.transcripts(messages, tools):
+        ids, offsets = tokenizer.encode_rendered(transcript)
+        starts, stops = np.array(offsets).reshape(-1, 2).T
+        scored = np.zeros(len(ids), bool)
+        for first, closing in transcript.replies:
+            scored |= (stops > first) & (starts <= closing)
+        yield Encoded(np.array(ids, np.int32), scored, is_chat=True, has_prompt=True)

@@ -19,7 +19,7 @@ from tidar_jax.engine.reply_form import reply_form
 from tidar_jax.errors import UsageError
 from tidar_jax.model.cache import Pool
 from tidar_jax.model.config import BackboneConfig
-from tidar_jax.text.chat import Messages
+from tidar_jax.text.chat import Messages, Rendered
 from tidar_jax.text.reply_parser import ReplyForm, last_thinking_marker
 from tidar_jax.text.tokenizer import Tokenizer
 
@@ -178,10 +178,19 @@ def encode(
     return np.array(prompt, np.int32)
 
 
+def chat_tokens(tokenizer: Tokenizer, messages: Messages, options: DecodeOptions) -> list[int]:
+    """The tokens that the model reads for this chat, however many they are."""
+    return tokenizer.encode_rendered(_chat_prompt(tokenizer, messages, options))[0]
+
+
 def chat_text(tokenizer: Tokenizer, messages: Messages, options: DecodeOptions) -> str:
+    return _chat_prompt(tokenizer, messages, options).text
+
+
+def _chat_prompt(tokenizer: Tokenizer, messages: Messages, options: DecodeOptions) -> Rendered:
     effort = options.reasoning_effort
     variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
-    return tokenizer.render_chat(
+    return tokenizer.chat_prompt(
         messages,
         tools=options.tools if options.callable_tools else None,
         variables=variables | (options.chat_template_kwargs or {}),
@@ -189,23 +198,18 @@ def chat_text(tokenizer: Tokenizer, messages: Messages, options: DecodeOptions) 
     )
 
 
-def chat_tokens(tokenizer: Tokenizer, messages: Messages, options: DecodeOptions) -> list[int]:
-    """The tokens that the model reads for this chat, however many they are."""
-    return tokenizer.encode(chat_text(tokenizer, messages, options), add_special_tokens=False)
-
-
 def _tokenize(
     tokenizer: Tokenizer | None, prompt: Any, most: int, options: DecodeOptions
 ) -> list[int]:
     if tokenizer is None:
         raise UsageError("this model has no tokenizer, so a prompt must be token ids")
-    raw = isinstance(prompt, str)
-    text = prompt if raw else chat_text(tokenizer, prompt, options)
+    rendered = None if isinstance(prompt, str) else _chat_prompt(tokenizer, prompt, options)
+    text = rendered.text if rendered else prompt
     if len(text) > MAX_CHARACTERS_A_TOKEN * most:
         raise PromptTooLongError(
             f"the prompt has {len(text)} characters; the context holds {most} tokens"
         )
-    return tokenizer.encode(text, add_special_tokens=raw)
+    return tokenizer.encode_rendered(rendered)[0] if rendered else tokenizer.encode(text)
 
 
 def _is_list_of(kind: type, prompt: Any) -> bool:

@@ -4,7 +4,7 @@ import functools
 import json
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jinja2
 import jinja2.ext
@@ -14,6 +14,7 @@ import jinja2.sandbox
 from tidar_jax.errors import UsageError
 
 Messages = Sequence[Mapping[str, Any]]
+Turn = dict[str, Any]
 
 PLAIN_TEMPLATE = (
     "{% for turn in messages %}{{ turn.role }}:\n{{ turn.content }}"
@@ -23,6 +24,42 @@ PLAIN_TEMPLATE = (
 """For training on chats when the model has no template of its own."""
 END_MARK = "\U0010fffe"  # a code point that Unicode reserves for a program's internal use
 ROLES = ("system", "user", "assistant", "tool", "developer")
+SYSTEM_ROLES = ("system", "developer")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+"""Clients, data sets and templates each use one of these for an assistant's reasoning."""
+
+
+class TextParts(str):
+    """Content that came as a list of text parts: their text, joined by newlines.
+
+    A template that takes such a list gets it back. Changing the text gives an ordinary string.
+    """
+
+    parts: tuple[str, ...]
+
+    @classmethod
+    def of(cls, parts: Sequence[str]) -> "TextParts":
+        joined = cls("\n".join(parts))
+        joined.parts = tuple(parts)
+        return joined
+
+
+class Chat(NamedTuple):
+    """Everything that a caller gives a template."""
+
+    turns: list[Turn]
+    tools: list[dict[str, Any]] | None
+    variables: Mapping[str, Any]
+
+
+class Rendered(NamedTuple):
+    """A chat as text."""
+
+    text: str
+    replies: Sequence[tuple[int, int]] = ()
+    """For training: where each scored reply begins, and a place in the token that closes it."""
+    spelled: Sequence[int] = ()
+    """Where control tokens begin that a message spelled out, and that are therefore plain text."""
 
 
 def role_of(turn: Mapping[str, Any]) -> Any:
@@ -31,28 +68,49 @@ def role_of(turn: Mapping[str, Any]) -> Any:
     return usual if usual in ROLES else turn.get("role")
 
 
-def is_plain(messages: Messages) -> bool:
-    return all(isinstance(turn.get(key), str) for turn in messages for key in ("role", "content"))
-
-
 def render(
-    template: str,
-    messages: Messages,
-    variables: Mapping[str, Any],
-    *,
-    ask: bool = True,
+    template: str, messages: Messages, variables: Mapping[str, Any], *, ask: bool = True
 ) -> str:
     """The conversation as text. With `ask`, it runs on to where the assistant's reply begins."""
-    if not is_plain(messages):
-        raise UsageError("each chat message needs a string 'role' and a string 'content'")
-    known = re.search("""["']developer["']""", template)
-    unknown = {} if known else {"developer": "system"}
-    messages = [{**turn, "role": unknown.get(role_of(turn), role_of(turn))} for turn in messages]
-    ours = {"messages": messages, "add_generation_prompt": ask}
+    knows_developer = re.search("""["']developer["']""", template)
+    turns = []
+    for turn in messages:
+        role, content = role_of(turn), turn["content"]
+        role = "system" if role == "developer" and not knows_developer else role
+        if isinstance(content, TextParts):
+            as_list = content.parts and _takes_parts(template, role)
+            content = _listed(content.parts) if as_list else str(content)
+        turns.append({**turn, "role": role, "content": content})
+    ours = {"messages": turns, "add_generation_prompt": ask}
     try:
         return _compile(template).render({"tools": None, "documents": None, **variables, **ours})
     except Exception as error:  # a template is a program, and messages may lack what it expects
         raise UsageError(f"the chat template failed: {error}") from None
+
+
+def probe(template: str, turns: Messages, **variables: Any) -> str:
+    """Renders a made-up chat, to see what the template does with it. Empty if it is refused."""
+    usual = {"bos_token": "", "eos_token": "", "strftime_now": str}
+    try:
+        return render(template, turns, usual | variables)
+    except UsageError:
+        return ""
+
+
+def _listed(parts: Sequence[str]) -> list[dict[str, str]]:
+    return [{"type": "text", "text": part} for part in parts]
+
+
+@functools.lru_cache(maxsize=64)
+def _takes_parts(template: str, role: str) -> bool:
+    """Whether the template writes every text part of this role's content, and not their `repr`."""
+    turn = {"role": role, "content": _listed(["FIRST_PART", "SECOND_PART"])}
+    user = {"role": "user", "content": "Hello"}
+    text = probe(
+        template,
+        [turn] if role == "user" else [turn, user] if role in SYSTEM_ROLES else [user, turn],
+    )
+    return bool(re.search(r"FIRST_PART\s*SECOND_PART", text))
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -69,12 +127,16 @@ def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
+def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
+    """As in transformers. Jinja's own `tojson` escapes HTML, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
 @functools.lru_cache(maxsize=8)
 def _compile(template: str) -> jinja2.Template:
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
     )
-    # Jinja's own tojson escapes HTML, which no model was trained on.
-    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _refuse
     return environment.from_string(template)

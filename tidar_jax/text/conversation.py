@@ -1,35 +1,38 @@
 """A chat in OpenAI's shape, as the prompt that a model's template makes of it.
 
-Templates differ in what they know. What one would drop or refuse, we write into its other turns.
+A chat reaches the template as it is, so its prompt is the one that transformers makes. Only if the
+template would drop or refuse some of it is it rewritten, as little as will do.
 """
 
 import contextlib
 import functools
 import json
-from collections.abc import Mapping
-from typing import Any
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from tidar_jax.errors import UsageError
-from tidar_jax.text import chat, tools
-from tidar_jax.text.chat import END_MARK, Messages
+from tidar_jax.text import chat, rewriting, tools
+from tidar_jax.text.chat import (
+    END_MARK,
+    REASONING_KEYS,
+    SYSTEM_ROLES,
+    Chat,
+    Messages,
+    TextParts,
+    Turn,
+)
 from tidar_jax.text.tools import CallForm
 
-Turn = dict[str, Any]
-SYSTEM_ROLES, TEXT_PARTS = ("system", "developer"), ("text", "refusal")
+TEXT_PARTS = ("text", "refusal")
 
 
-def prompt_text(
-    template: str,
-    messages: Messages,
-    variables: Mapping[str, Any],
-    offered: list[dict[str, Any]] | None = None,
-    continue_final_message: bool = False,
-) -> str:
-    turns, variables = for_template(template, messages, variables, offered)
+def prompt_text(template: str, given: Chat, continue_final_message: bool = False) -> str:
+    turns, variables = for_template(template, given, ask=not continue_final_message)
     if not continue_final_message:
         return chat.render(template, turns, variables)
 
-    turns[-1] = turns[-1] | {"content": f"{turns[-1]['content']}{END_MARK} "}
+    turns = [*turns[:-1], turns[-1] | {"content": f"{turns[-1]['content']}{END_MARK} "}]
     text, found, rest = chat.render(template, turns, variables, ask=False).rpartition(END_MARK)
     if not found:
         raise UsageError("continue_final_message: the chat template leaves out the last message")
@@ -37,26 +40,66 @@ def prompt_text(
 
 
 def for_template(
-    template: str,
-    messages: Messages,
-    variables: Mapping[str, Any],
-    offered: list[dict[str, Any]] | None,
-    any_form: bool = False,
+    template: str, given: Chat, *, ask: bool, any_form: bool = False
 ) -> tuple[list[Turn], Mapping[str, Any]]:
     """The turns and variables with which this template shows the whole chat. With `any_form`, it
     may write calls in a form of its own that we could not parse in a reply."""
-    turns = [plain_turn(message, f"messages[{at}]") for at, message in enumerate(messages)]
-    if offered or any(turn.get("tool_calls") for turn in turns):
-        form = native_call_form(template)
-        if form or (any_form and _rendered_call(template).count("probe") > 1):
-            turns, variables = _for_form(turns, form), {**variables, "tools": offered or None}
-        else:
-            turns = _without_tool_turns(turns, offered)
-    elif _loses_a_turn(("tool",), template, turns, variables):
-        turns = _without_tool_turns(turns, None)
-    if _loses_a_turn(SYSTEM_ROLES, template, turns, variables):
-        turns = _without_system_turns(turns)
-    return turns, variables
+    refusal: UsageError | None = None
+    tried = []
+    for turns, offered in _versions(template, given, any_form):
+        if (turns, offered) in tried:
+            continue
+        tried.append((turns, offered))
+        variables = {**given.variables, "tools": offered} if offered else given.variables
+        try:
+            if _shows_all(template, turns, variables, ask):
+                return turns, variables
+        except UsageError as error:
+            refusal = refusal or error
+    raise refusal or UsageError("the chat template leaves out some of the chat")
+
+
+def _versions(
+    template: str, given: Chat, any_form: bool
+) -> Iterator[tuple[list[Turn], list[dict[str, Any]] | None]]:
+    """The chat's turns and the tools for the template, from the least rewritten to the most."""
+    for turns, offered in _tool_versions(template, given, any_form):
+        gathered = rewriting.one_system_turn(turns, keep_places=_system_is_a_prefix(template))
+        for version in (turns, gathered, rewriting.system_as_user_turns(turns)):
+            yield version, offered
+            yield rewriting.alternating(version), offered
+
+
+def _tool_versions(
+    template: str, given: Chat, any_form: bool
+) -> Iterator[tuple[list[Turn], list[dict[str, Any]] | None]]:
+    turns, offered, support = given.turns, given.tools, _tool_support(template)
+    if not (offered or any("tool_calls" in turn for turn in turns)):
+        yield turns, None
+    elif support.form or (any_form and support.writes_calls):
+        native = rewriting.for_call_form(turns, support.form)
+        native = native if support.writes_calls else rewriting.calls_as_text(native)
+        yield native, offered
+        yield native, offered and rewriting.with_all_tool_fields(offered)
+        if support.form != tools.HERMES:  # our own instructions would ask for another form
+            return
+    as_text = rewriting.results_as_user_turns(rewriting.calls_as_text(turns))
+    yield rewriting.tools_in_system_turn(as_text, offered), None
+
+
+def _shows_all(template: str, turns: list[Turn], variables: Mapping[str, Any], ask: bool) -> bool:
+    """Whether the template writes what templates tend to drop: system turns, tools and results."""
+    at_risk = [turn["role"] in (*SYSTEM_ROLES, "tool") and bool(turn["content"]) for turn in turns]
+    marked = [
+        turn | {"content": turn["content"] + END_MARK} if risky else turn
+        for turn, risky in zip(turns, at_risk, strict=True)
+    ]
+    text = chat.render(template, marked, variables, ask=ask)
+    if variables.get("tools"):  # SmolLM3's template drops them after `/system_override`
+        with contextlib.suppress(UsageError):
+            if text == chat.render(template, marked, {**variables, "tools": None}, ask=ask):
+                return False
+    return text.count(END_MARK) >= sum(at_risk)
 
 
 def with_system(messages: Any, system: str | None) -> Any:
@@ -66,52 +109,80 @@ def with_system(messages: Any, system: str | None) -> Any:
     return [{"role": "system", "content": system}, *messages]
 
 
-@functools.lru_cache(maxsize=8)
 def native_call_form(template: str) -> CallForm | None:
-    """Found by rendering a call. None unless the template also shows the tools and the results."""
-    text = _rendered_call(template)
-    return tools.form_in(text, "probe") if "DESCRIBED" in text else None
+    """The form of the calls that the template asks for, if it knows tools and we know the form."""
+    return _tool_support(template).form
+
+
+class _ToolSupport(NamedTuple):
+    form: CallForm | None = None
+    writes_calls: bool = False
+    """SmolLM3's template describes the tools and the form of a call, but ignores `tool_calls`."""
 
 
 @functools.lru_cache(maxsize=8)
-def _rendered_call(template: str) -> str:
-    """A chat that calls the tool `probe`. Empty if the template refuses it, or hides the result."""
+def _tool_support(template: str) -> _ToolSupport:
+    """Found by rendering a call. The template must also show the tool and its result."""
     number = {"type": "object", "properties": {"x": {"type": "number", "description": "x"}}}
     tool = {"name": "probe", "description": "DESCRIBED", "parameters": number | {"required": ["x"]}}
-    call = {"id": "a" * tools.ID_LEN, "function": {"name": "probe", "arguments": {"x": 1}}}
-    turns: list[Turn] = [
-        {"role": "user", "content": "Hello"},
-        {"role": "assistant", "content": "", "tool_calls": [call | {"type": "function"}]},
-        {"role": "tool", "content": "RETURNED", "tool_call_id": call["id"], "name": "probe"},
-    ]
-    variables = {"tools": [{"type": "function", "function": tool}], "strftime_now": str}
-    try:
-        text = chat.render(template, turns, variables | {"bos_token": "", "eos_token": ""})
-    except UsageError:
-        return ""
-    return text if "RETURNED" in text else ""
+    function = {"name": "probe", "arguments": {"x": 1}}
+    call = {"id": "a" * tools.ID_LEN, "type": "function", "function": function}
+    question: Turn = {"role": "user", "content": "Hello"}
+    calling = {"role": "assistant", "content": "", "tool_calls": [call]}
+    result = {"role": "tool", "content": "RETURNED", "tool_call_id": call["id"], "name": "probe"}
+    offered = [{"type": "function", "function": tool}]
+    listing = chat.probe(template, [question], tools=offered)
+    text = chat.probe(template, [question, calling, result], tools=offered)
+    if "RETURNED" not in text or "DESCRIBED" not in listing:
+        return _ToolSupport()
+    if text.count("probe") > listing.count("probe"):
+        return _ToolSupport(tools.form_in(text, "probe"), writes_calls=True)
+    return _ToolSupport(tools.HERMES if tools.HERMES.marker in listing else None)
+
+
+@functools.lru_cache(maxsize=8)
+def _system_is_a_prefix(template: str) -> bool:
+    """Gemma and Mistral 7B have no system turn: their templates put its text before the user's."""
+    turns = [{"role": "system", "content": "SYSTEM_TEXT"}, {"role": "user", "content": "USER_TEXT"}]
+    return bool(re.search(r"SYSTEM_TEXT\s*USER_TEXT", chat.probe(template, turns)))
+
+
+def plain_turns(messages: Messages) -> list[Turn]:
+    return [plain_turn(message, f"messages[{at}]") for at, message in enumerate(messages)]
 
 
 def plain_turn(message: Mapping[str, Any], where: str) -> Turn:
-    """With its content as one string, and its calls' arguments as objects."""
-    turn, content = {**message, "role": chat.role_of(message)}, message.get("content")
+    """With its content as a string, its calls' arguments as objects, its reasoning under every
+    key that a template may read, and no null values."""
+    turn = {key: value for key, value in message.items() if value is not None}
+    turn["role"], content = chat.role_of(message), message.get("content")
     if calls := turn.pop("tool_calls", None):  # templates test for the key
         if not isinstance(calls, list):
             raise UsageError(f"{where}.tool_calls: must be a list")
         turn["tool_calls"] = [_call(call, f"{where}.tool_calls") for call in calls]
     if isinstance(content, list):
-        texts = [
-            isinstance(part, Mapping) and part.get("type") in TEXT_PARTS and part.get(part["type"])
-            for part in content
-        ]
-        if not all(isinstance(text, str) for text in texts):
-            raise UsageError(f"{where}.content: only text is supported")
-        content = "\n".join(map(str, texts))
+        content = _text_parts(content, where)
     elif content is None and turn["role"] in ("assistant", "tool"):
         content = message.get("refusal") or ""
     if not isinstance(content, str) or not isinstance(turn["role"], str):
         raise UsageError("each chat message needs a string 'role' and a string 'content'")
+    if turn["role"] == "assistant":
+        given = {key: turn.pop(key) for key in REASONING_KEYS if key in turn}
+        if key := next((key for key in given if given[key]), None):
+            if not isinstance(given[key], str):
+                raise UsageError(f"{where}.{key}: must be text")
+            turn |= dict.fromkeys(REASONING_KEYS, given[key])
     return turn | {"content": content}
+
+
+def _text_parts(parts: list[Any], where: str) -> TextParts:
+    texts = [
+        isinstance(part, Mapping) and part.get("type") in TEXT_PARTS and part.get(part["type"])
+        for part in parts
+    ]
+    if not all(isinstance(text, str) for text in texts):
+        raise UsageError(f"{where}.content: only text is supported")
+    return TextParts.of(list(map(str, texts)))
 
 
 def _call(call: Any, where: str) -> dict[str, Any]:
@@ -120,73 +191,8 @@ def _call(call: Any, where: str) -> dict[str, Any]:
         raise UsageError(f"{where}: each call needs a function with a name")
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
-        with contextlib.suppress(
-            ValueError, RecursionError
-        ):  # a call that was cut short stays text
+        # A call that was cut short stays text.
+        with contextlib.suppress(ValueError, RecursionError):
             arguments = json.loads(arguments)
     function = {"name": function["name"], "arguments": arguments}
     return {"id": str(call.get("id") or ""), "type": "function", "function": function}
-
-
-def _for_form(turns: list[Turn], form: CallForm | None) -> list[Turn]:
-    if form in (tools.MISTRAL_LIST, tools.MISTRAL_NAMED):
-        return [_with_short_ids(turn) for turn in turns]
-    if form != tools.LLAMA:
-        return turns
-    split: list[Turn] = []  # its template takes one call a turn
-    for turn in turns:
-        split += [turn | {"tool_calls": [call]} for call in turn.get("tool_calls", ())] or [turn]
-    return split
-
-
-def _with_short_ids(turn: Turn) -> Turn:
-    def short(given: str) -> str:
-        fits = len(given) == tools.ID_LEN and given.isalnum()
-        return given if fits else tools.call_id(given.encode(errors="replace"))
-
-    if turn["role"] == "tool":
-        return turn | {"tool_call_id": short(str(turn.get("tool_call_id") or ""))}
-    calls = [call | {"id": short(call["id"])} for call in turn.get("tool_calls", ())]
-    return turn | {"tool_calls": calls} if calls else turn
-
-
-def _without_tool_turns(turns: list[Turn], offered: list[dict[str, Any]] | None) -> list[Turn]:
-    """Tools go into the system turn, calls into the assistant's, and results into the user's."""
-    plain: list[Turn] = []
-    for before, turn in zip([{}, *turns], turns, strict=False):
-        if turn["role"] != "tool":
-            calls = [tools.written_call(**call["function"]) for call in turn.get("tool_calls", ())]
-            rest = {key: value for key, value in turn.items() if key != "tool_calls"}
-            plain.append(rest | {"content": "\n".join(filter(None, [turn["content"], *calls]))})
-        elif before.get("role") == "tool":
-            plain[-1]["content"] += f"\n{tools.written_result(turn['content'])}"
-        else:
-            plain.append({"role": "user", "content": tools.written_result(turn["content"])})
-    if not offered:
-        return plain
-    own = [plain.pop(0)["content"]] if plain[0]["role"] in SYSTEM_ROLES else []
-    return [{"role": "system", "content": "\n\n".join([*own, tools.instructions(offered)])}, *plain]
-
-
-def _loses_a_turn(
-    roles: tuple[str, ...], template: str, turns: list[Turn], variables: Mapping[str, Any]
-) -> bool:
-    count = sum(turn["role"] in roles for turn in turns)
-    marked = [t | {"content": END_MARK} if t["role"] in roles else t for t in turns]
-    try:
-        return bool(count) and chat.render(template, marked, variables).count(END_MARK) < count
-    except UsageError:
-        return True
-
-
-def _without_system_turns(turns: list[Turn]) -> list[Turn]:
-    """Each joins the user's turn that is next to it, or else becomes one."""
-    joined: list[Turn] = []
-    for before, turn in zip([{}, *turns], turns, strict=False):
-        is_system, follows_one = (t.get("role") in SYSTEM_ROLES for t in (turn, before))
-        turn = turn | {"role": "user"} if is_system else turn
-        if (is_system or follows_one) and joined and joined[-1]["role"] == turn["role"] == "user":
-            joined[-1] = joined[-1] | {"content": f"{joined[-1]['content']}\n\n{turn['content']}"}
-        else:
-            joined.append(turn)
-    return joined

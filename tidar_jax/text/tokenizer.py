@@ -1,8 +1,9 @@
 """A tokenizer with its chat template, in Hugging Face's files."""
 
+import contextlib
 import functools
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -12,7 +13,10 @@ import tokenizers
 
 from tidar_jax import files
 from tidar_jax.errors import UsageError
-from tidar_jax.text import chat, conversation
+from tidar_jax.text import conversation
+from tidar_jax.text.chat import Chat, Messages, Rendered
+from tidar_jax.text.control_tokens import ControlTokens, control_tokens
+from tidar_jax.text.transcript import transcripts
 
 END_OF_TEXT = "<|endoftext|>"
 TEMPLATE_FOLDER = "additional_chat_templates"
@@ -38,36 +42,69 @@ class Tokenizer:
         return self.encode_all([text], add_special_tokens=add_special_tokens)[0]
 
     def encode_all(self, texts: list[str], *, add_special_tokens: bool = True) -> list[list[int]]:
-        encodings = _encode(self.backend.encode_batch_fast, texts, add_special_tokens)
+        with _valid_unicode():
+            encodings = self.backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
         return [_without_doubles(encoding) for encoding in encodings]
 
     def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        """A rendered chat's ids, and the characters that each one covers."""
-        [encoding] = _encode(self.backend.encode_batch, [text], add_special_tokens=False)
+        """Raw text's ids, with no start token, and the characters that each one covers."""
+        with _valid_unicode():
+            [encoding] = self.backend.encode_batch([text], add_special_tokens=False)
         return encoding.ids, encoding.offsets
 
-    def render_chat(
+    def encode_rendered(self, rendered: Rendered) -> tuple[list[int], list[tuple[int, int]]]:
+        """A rendered chat's ids, and the characters that each one covers."""
+        with _valid_unicode():
+            return self.control_tokens.encode(rendered)
+
+    def encode_chat(self, messages: Messages, **options: Any) -> list[int]:
+        """The prompt for the chat's next reply. It takes the options of `chat_prompt`."""
+        return self.encode_rendered(self.chat_prompt(messages, **options))[0]
+
+    def chat_prompt(
         self,
-        messages: chat.Messages,
+        messages: Messages,
         *,
         tools: list[dict[str, Any]] | None = None,
         variables: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
-    ) -> str:
+    ) -> Rendered:
+        def prompt(template: str, given: Chat) -> list[Rendered]:
+            return [Rendered(conversation.prompt_text(template, given, continue_final_message))]
+
+        return self._render(prompt, messages, tools, variables or {})[0]
+
+    def render_chat(self, messages: Messages, **options: Any) -> str:
+        """The prompt's text, to read. To `encode` it would make tokens of spelled-out markers."""
+        return self.chat_prompt(messages, **options).text
+
+    def transcripts(self, messages: Messages, tools: list[dict[str, Any]] | None) -> list[Rendered]:
+        """The texts in which a chat's replies are trained on."""
+        return self._render(transcripts, messages, tools, {})
+
+    def _render(
+        self,
+        render: Callable[[str, Chat], list[Rendered]],
+        messages: Messages,
+        tools: list[dict[str, Any]] | None,
+        variables: Mapping[str, Any],
+    ) -> list[Rendered]:
         if (template := self.template_for(tools)) is None:
             raise UsageError("this model has no chat template; give the prompt as raw text")
-        variables = {**self.template_variables(self.today), **(variables or {})}
-        return conversation.prompt_text(
-            template, messages, variables, tools, continue_final_message
+        ours = self.special_tokens | {"strftime_now": (self.today or datetime.now()).strftime}
+        return self.control_tokens.render(
+            Chat(conversation.plain_turns(messages), tools or None, variables),
+            lambda given: render(template, given._replace(variables={**ours, **given.variables})),
         )
+
+    @property
+    def control_tokens(self) -> ControlTokens:
+        templates = filter(None, [self.chat_template, *self.named_templates.values()])
+        return control_tokens(self.backend, tuple(templates), tuple(self.special_tokens.values()))
 
     def template_for(self, tools: Sequence[Any] | None) -> str | None:
         """The chat template that transformers would choose for a chat with these tools."""
         return (self.named_templates.get("tool_use") if tools else None) or self.chat_template
-
-    def template_variables(self, today: datetime | None) -> dict[str, Any]:
-        day = today or datetime.now()
-        return self.special_tokens | {"strftime_now": lambda pattern: day.strftime(pattern)}
 
     def decode(self, token_ids: Sequence[int], *, special_tokens: bool = False) -> str:
         return self.backend.decode(list(token_ids), skip_special_tokens=not special_tokens)
@@ -122,9 +159,10 @@ def _without_doubles(encoding: tokenizers.Encoding) -> list[int]:
     return ids[start : len(ids) - end]
 
 
-def _encode(encoder: Any, texts: list[str], add_special_tokens: bool) -> list[Any]:
+@contextlib.contextmanager
+def _valid_unicode() -> Iterator[None]:
     try:
-        return encoder(texts, add_special_tokens=add_special_tokens)
+        yield
     except (TypeError, UnicodeError):
         raise UsageError("the text is not valid Unicode: it has a lone surrogate") from None
 

@@ -1,58 +1,102 @@
-"""A whole conversation as text, with the places of the assistant's turns, for training on those.
+"""A conversation as text, with the places of the assistant's turns, for training on those.
 
 Templates rewrite turns: they trim them, drop the reasoning of all but the last, or move the tools
 to the last question. So the template itself shows each place, by a mark at the end of a turn.
+
+A reply whose reasoning the template cuts is scored in a shorter text, which ends with that reply:
+
+    user: A  assistant: [<think>why</think>B]
+    user: A  assistant: B  user: C  assistant: [<think>why</think>D]
 """
 
 import functools
 import os
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 from tidar_jax.errors import UsageError
 from tidar_jax.text import chat, conversation
-from tidar_jax.text.chat import END_MARK, Messages
-from tidar_jax.text.conversation import Turn
+from tidar_jax.text.chat import END_MARK, Chat, Rendered, Turn
+from tidar_jax.text.reasoning import (
+    opens_reasoning,
+    split_reasoning,
+    with_marked_reasoning,
+    written_reasoning,
+)
+
+Render = Callable[..., str]
 
 
-def transcript(
-    template: str,
-    messages: Messages,
-    variables: Mapping[str, Any],
-    offered: list[dict[str, Any]] | None = None,
-) -> tuple[str, list[tuple[int, int]]]:
-    """Also returns, for each of the assistant's turns that counts, where it begins and a place in
-    the token that closes it."""
-    turns, variables = conversation.for_template(
-        template, messages, variables, offered, any_form=True
-    )
+def transcripts(template: str, given: Chat) -> list[Rendered]:
+    """One text for most chats. Each of the assistant's turns that counts is scored in just one."""
+    if any(split_reasoning(turn)[0] for turn in given.turns if turn["role"] == "assistant"):
+        given = given._replace(variables={"enable_thinking": True, **given.variables})
+    turns, variables = conversation.for_template(template, given, ask=False, any_form=True)
     render = functools.partial(chat.render, template, variables=variables)
-    text, replies = render(turns, ask=False), []
     for index, turn in enumerate(turns):
-        unusual = turn["role"] not in chat.ROLES
-        if unusual and END_MARK not in render(_marked(turns, index), ask=False):
+        is_unusual = turn["role"] not in chat.ROLES
+        if is_unusual and END_MARK not in render(_marked(turns, index), ask=False):
             raise UsageError(f"the chat template leaves out turns of the role {turn['role']!r}")
-        if chat.role_of(turn) != "assistant" or not index:
-            continue
-        if not turn.get("weight", 1):
-            continue
-        prompt = render(turns[:index])
-        first = _shared(prompt, text)
-        if first < len(prompt):
-            first = max(first, _past_turn(render, text, turns, index - 1, ask=True))
-        if turn.get("tool_calls"):
-            closing = _past_turn(render, text, turns, index, ask=False) - 1
-        elif (closing := render(_marked(turns, index), ask=False).find(END_MARK)) >= 0:
-            closing = len(text) - len(text[closing:].lstrip())
-        if closing < 0:
-            raise UsageError("the chat template leaves out one of the assistant's turns")
-        replies.append((first, closing))
-    return text, replies
+
+    texts: list[Rendered] = []
+    pending = [index for index, turn in enumerate(turns) if index and is_scored(turn)]
+    while pending:  # from the last reply to the first
+        shown = turns[: pending[-1] + 1] if texts else turns
+        text, replies = render(shown, ask=False), []
+        while pending and _shows_reasoning(render, text, shown, pending[-1]):
+            replies.insert(0, _place_of_reply(render, text, shown, pending.pop()))
+        if replies:
+            texts.insert(0, Rendered(text, replies))
+        elif len(shown) > pending[-1] + 1:  # the turns after the last reply hide its reasoning
+            turns = turns[: pending[-1] + 1]
+        else:
+            texts.insert(0, _with_reasoning_written(template, render, shown))
+            pending.pop()
+    return texts or [Rendered(render(turns, ask=False))]
 
 
-def _past_turn(
-    render: Callable[..., str], text: str, turns: list[Turn], index: int, ask: bool
-) -> int:
+def is_scored(turn: Turn) -> bool:
+    return turn["role"] == "assistant" and bool(turn.get("weight", 1))
+
+
+def _shows_reasoning(render: Render, text: str, turns: list[Turn], index: int) -> bool:
+    """Whether the text has this turn's reasoning, if any, where the model would write it."""
+    if not split_reasoning(turns[index])[0]:
+        return True
+    marked = [*turns[:index], with_marked_reasoning(turns[index]), *turns[index + 1 :]]
+    if END_MARK not in render(marked, ask=False):
+        return False
+    prompt = render(turns[:index])
+    return text.startswith(prompt) or not opens_reasoning(prompt)
+
+
+def _with_reasoning_written(template: str, render: Render, turns: list[Turn]) -> Rendered:
+    """For a template that never writes this reasoning: the prompt as it is in decoding, then the
+    last turn's reasoning, and then the rest of that turn as the template writes it."""
+    *earlier, last = turns
+    reasoning, answer = split_reasoning(last)
+    text, prompt = render([*earlier, answer], ask=False), render(earlier)
+    _, closing = _place_of_reply(render, text, [*earlier, answer], len(earlier))
+    before_answer = render([*earlier, {"role": "assistant", "content": END_MARK}], ask=False)
+    start = _shared(before_answer.partition(END_MARK)[0], text)
+    head = prompt + written_reasoning(template, prompt, reasoning)
+    return Rendered(head + text[start:], [(len(prompt), len(head) + closing - start)])
+
+
+def _place_of_reply(render: Render, text: str, turns: list[Turn], index: int) -> tuple[int, int]:
+    """Where this turn begins in the text, and a place in the token that closes it."""
+    prompt = render(turns[:index])
+    if (first := _shared(prompt, text)) < len(prompt):
+        first = max(first, _past_turn(render, text, turns, index - 1, ask=True))
+    if turns[index].get("tool_calls"):
+        closing = _past_turn(render, text, turns, index, ask=False) - 1
+    elif (closing := render(_marked(turns, index), ask=False).find(END_MARK)) >= 0:
+        closing = len(text) - len(text[closing:].lstrip())
+    if closing < 0:
+        raise UsageError("the chat template leaves out one of the assistant's turns")
+    return first, closing
+
+
+def _past_turn(render: Render, text: str, turns: list[Turn], index: int, ask: bool) -> int:
     """Where the conversation would end if this turn were its last; 0 if the turn is not shown."""
     marked = _marked(turns, index)
     if (at := render(marked, ask=False).find(END_MARK)) < 0:

@@ -9,9 +9,12 @@ from tidar_jax.data import sources
 from tidar_jax.data.documents import document_of, is_chat
 from tidar_jax.data.encoding import undated
 from tidar_jax.engine.options import DecodeOptions
-from tidar_jax.engine.requests import PromptTooLongError, encode
+from tidar_jax.engine.requests import PROMPT_END, PromptTooLongError, encode
 from tidar_jax.errors import UsageError, validated
+from tidar_jax.text.chat import REASONING_KEYS
 from tidar_jax.text.conversation import plain_turn
+from tidar_jax.text.reasoning import written_reasoning
+from tidar_jax.text.tokenizer import Tokenizer
 from tidar_jax.training.config.schema import TrainConfig
 from tidar_jax.training.distillation.answers import Answer
 
@@ -53,7 +56,10 @@ def read_answers(model: StoredModel, config: TrainConfig) -> list[Answer]:
 def _tokens(model: StoredModel, row: dict[str, Any], longest: int) -> tuple[list[int], list[int]]:
     document = document_of(row, "it", PROMPT_KEYS_OF_ANSWERS)
     row, prompt = {key.lower(): row[key] for key in row}, document and document.content
+    # A batch file's output has `reply_text` where its input had a `text`, and so on.
+    row |= {key.removeprefix("reply_"): row[key] for key in row if key.startswith("reply_")}
     reply = next((row[key] for key in REPLY_KEYS if row.get(key) is not None), None)
+    last = row
     if prompt and is_chat(prompt) and prompt[-1]["role"] == "assistant":
         prompt, last = prompt[:-1], plain_turn(prompt[-1], "the reply")
         reply = "" if last.get("tool_calls") or last.get("weight") == 0 else last["content"]
@@ -62,16 +68,30 @@ def _tokens(model: StoredModel, row: dict[str, Any], longest: int) -> tuple[list
             "an answer is `messages` that end with the assistant's, or a `prompt` or `messages` "
             f"with one of {', '.join(REPLY_KEYS)}"
         )
-    tokenizer, options = (
-        undated(model.tokenizer),
-        validated(DecodeOptions, {"tools": document.tools}),
-    )
+    tokenizer = undated(model.tokenizer)
+    options = validated(DecodeOptions, {"tools": document.tools})
     asked = encode(prompt, tokenizer, model.config, longest, options).tolist()
     if isinstance(reply, str) and tokenizer:
-        ids = tokenizer.encode(reply, add_special_tokens=False)
+        if reply and is_chat(prompt):
+            reasoning = next(filter(None, map(last.get, REASONING_KEYS)), None)
+            ids = _chat_reply(
+                tokenizer, tokenizer.template_for(document.tools), asked, reasoning, reply
+            )
+        else:
+            ids = tokenizer.encode(reply, add_special_tokens=False)
         end = tokenizer.eos_token_id
         has_ended = ids and row.get("finish_reason") != "length" and end in model.config.end_tokens
         return asked, [*ids, end] if has_ended and end is not None else ids
     if not isinstance(reply, list) or (reply and is_chat(reply)):
         raise UsageError("a reply is token ids, or text if the model has a tokenizer")
     return asked, encode(reply[:longest], None, model.config).tolist() if reply else []
+
+
+def _chat_reply(
+    tokenizer: Tokenizer, template: str | None, prompt: list[int], reasoning: Any, answer: str
+) -> list[int]:
+    """As the model wrote it: after any reasoning that the log keeps apart."""
+    if isinstance(reasoning, str) and reasoning.strip():
+        prompt_end = tokenizer.decode(prompt[-PROMPT_END:], special_tokens=True)
+        answer = written_reasoning(template or "", prompt_end, reasoning.strip()) + answer.lstrip()
+    return tokenizer.encode_rendered(tokenizer.control_tokens.as_reply(answer))[0]

@@ -3,6 +3,7 @@
 import functools
 import importlib.resources
 import logging
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from tidar_jax.checkpoints.stored import StoredModel
 from tidar_jax.data import cache, sources
 from tidar_jax.data.documents import Document
-from tidar_jax.data.encoding import encode_prompt, for_chat, tokenizer_facts, undated
+from tidar_jax.data.encoding import for_chat, tokenizer_facts, undated
 from tidar_jax.data.reading import Reading, in_words
 from tidar_jax.engine.requests import PromptTooLongError, encode
 from tidar_jax.errors import UsageError
@@ -31,9 +32,12 @@ class Unwritten(NamedTuple):
     before: list[int]
     after: list[int]
     longest: int
+    control_tokens: Container[int] = ()
+    """Only the template writes these, so they are left out of the middle."""
 
     def completed(self, written: list[int], end_tokens: tuple[int, ...]) -> list[int]:
-        return self.before + [token for token in written if token not in end_tokens] + self.after
+        words = [t for t in written if t not in end_tokens and t not in self.control_tokens]
+        return self.before + words + self.after
 
 
 Prompt = list[int] | Unwritten
@@ -47,10 +51,10 @@ def tokens_of(
 ) -> list[int] | None:
     """None if it has more than `room`."""
     try:
-        content = prompt.content
-        if (own := undated(tokenizer and for_chat(tokenizer))) and prompt.tools:
-            content = encode_prompt(prompt, own)
-        return encode(content, own, backbone, room).tolist()
+        content, tokenizer = prompt.content, undated(tokenizer and for_chat(tokenizer))
+        if tokenizer and prompt.tools:  # a data set's tools need not follow the rules of a request
+            content = tokenizer.encode_chat(content, tools=prompt.tools)
+        return encode(content, tokenizer, backbone, room).tolist()
     except PromptTooLongError:
         return None
     except UsageError as error:
@@ -98,6 +102,7 @@ def unwritten(
     """A chat model goes on from the opening of a user's turn, which makes its prompts vary. Any
     other goes on from its start token or, if it has none, from a random token."""
     before, after, longest = tokenizer.encode("") if tokenizer else [], [], TEXT_OPENING_LEN
+    control_tokens: Container[int] = ()
     if (tokenizer := undated(tokenizer)) and tokenizer.chat_template:
         opening = _openings()[index % len(_openings())]
         start, end = tokenizer.render_chat([{"role": "user", "content": "\0"}]).split("\0", 1)
@@ -105,10 +110,11 @@ def unwritten(
         opened, before, after = tokenizer.encode_all(texts, add_special_tokens=False)
         before = opened if len(opened) + len(after) < room else before
         longest = PASSAGE_LEN if "\n" in opening else QUESTION_LEN
+        control_tokens = tokenizer.control_tokens.by_id
     before = before or [int(np.random.default_rng([seed, index]).integers(backbone.vocab_size))]
     if (left := room - len(before) - len(after)) < 1:
         raise UsageError("data.seq_len leaves no room for a prompt beside answers.max_new_tokens")
-    return Unwritten(before, after, min(longest, left))
+    return Unwritten(before, after, min(longest, left), control_tokens)
 
 
 @functools.cache

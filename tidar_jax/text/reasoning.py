@@ -1,0 +1,45 @@
+"""The reasoning in an assistant's turn, which is under a key of its own or inside the content."""
+
+import re
+
+from tidar_jax.text import chat
+from tidar_jax.text.chat import END_MARK, REASONING_KEYS, Turn
+from tidar_jax.text.reply_parser import THINKING_MARKERS
+
+
+def split_reasoning(turn: Turn) -> tuple[str, Turn]:
+    """The turn's reasoning, empty if it has none, and the turn without it."""
+    rest = {key: value for key, value in turn.items() if key not in REASONING_KEYS}
+    if reasoning := turn.get(REASONING_KEYS[0], "").strip():
+        return reasoning, rest
+    for opening, closing in THINKING_MARKERS:
+        before, found, answer = turn["content"].rpartition(closing)
+        if found:  # the opening marker is missing where the prompt wrote it
+            return before.replace(opening, "", 1).strip(), rest | {"content": answer.lstrip()}
+    return "", rest
+
+
+def with_marked_reasoning(turn: Turn) -> Turn:
+    """With a mark at the end of its reasoning, to see whether a template writes that."""
+    if turn.get(REASONING_KEYS[0], "").strip():
+        return turn | dict.fromkeys(REASONING_KEYS, turn[REASONING_KEYS[0]] + END_MARK)
+    closing = next(closing for _, closing in THINKING_MARKERS if closing in turn["content"])
+    before, _, answer = turn["content"].rpartition(closing)
+    return turn | {"content": before + END_MARK + closing + answer}
+
+
+def opens_reasoning(prompt: str) -> bool:
+    return prompt.rstrip().endswith(tuple(opening for opening, _ in THINKING_MARKERS))
+
+
+def written_reasoning(template: str, prompt: str, reasoning: str) -> str:
+    """As the model would write it after this prompt, up to where its answer begins."""
+    known = (pair for pair in THINKING_MARKERS if pair[0] in template or pair[1] in template)
+    opening, closing = next(known, THINKING_MARKERS[0])
+    if opening != "<think>":  # Mistral's models write no white space around theirs
+        return ("" if opens_reasoning(prompt) else opening) + reasoning + closing
+    # A template that can turn thinking off shows what the model writes after the closing marker.
+    not_thinking = chat.probe(template, [{"role": "user", "content": "Hi"}], enable_thinking=False)
+    gap = re.search(rf"{closing}(\s+)\Z", not_thinking)
+    start = "" if opens_reasoning(prompt) else f"{opening}\n"
+    return f"{start}{reasoning}\n{closing}" + (gap[1] if gap else "\n\n")

@@ -1,0 +1,125 @@
+"""Rewrites a chat whose turns a template would drop or refuse, so that the model sees them all."""
+
+import itertools
+from typing import Any
+
+from tidar_jax.text import tools
+from tidar_jax.text.chat import REASONING_KEYS, SYSTEM_ROLES, Turn
+from tidar_jax.text.tools import CallForm
+
+
+def for_call_form(turns: list[Turn], form: CallForm | None) -> list[Turn]:
+    """Mistral's templates take only short call ids, and Llama's one call a turn."""
+    if form in (tools.MISTRAL_LIST, tools.MISTRAL_NAMED):
+        return [_with_short_ids(turn) for turn in turns]
+    if form != tools.LLAMA:
+        return turns
+    split: list[Turn] = []
+    for turn in turns:
+        split += [turn | {"tool_calls": [call]} for call in turn.get("tool_calls", ())] or [turn]
+    return split
+
+
+def _with_short_ids(turn: Turn) -> Turn:
+    def short(given: str) -> str:
+        fits = len(given) == tools.ID_LEN and given.isalnum()
+        return given if fits else tools.call_id(given.encode(errors="replace"))
+
+    if turn["role"] == "tool":
+        return turn | {"tool_call_id": short(str(turn.get("tool_call_id") or ""))}
+    calls = [call | {"id": short(call["id"])} for call in turn.get("tool_calls", ())]
+    return turn | {"tool_calls": calls} if calls else turn
+
+
+def with_all_tool_fields(offered: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """OpenAI's API lets a tool leave out its description and parameters. Some templates do not."""
+    empty = {"description": "", "parameters": {"type": "object", "properties": {}}}
+
+    def filled(function: dict[str, Any]) -> dict[str, Any]:
+        return function | {key: empty[key] for key in empty if function.get(key) is None}
+
+    return [tool | {"function": filled(tool["function"])} for tool in offered]
+
+
+def tools_in_system_turn(turns: list[Turn], offered: list[dict[str, Any]] | None) -> list[Turn]:
+    if not offered:
+        return turns
+    listing = {"role": "system", "content": tools.instructions(offered)}
+    if turns[0]["role"] in SYSTEM_ROLES:
+        return [_joined(turns[0], listing) | {"role": "system"}, *turns[1:]]
+    return [listing, *turns]
+
+
+def calls_as_text(turns: list[Turn]) -> list[Turn]:
+    def written(turn: Turn) -> Turn:
+        calls = [tools.written_call(**call["function"]) for call in turn["tool_calls"]]
+        rest = {key: value for key, value in turn.items() if key != "tool_calls"}
+        return rest | {"content": "\n".join(filter(None, [turn["content"], *calls]))}
+
+    return [written(turn) if "tool_calls" in turn else turn for turn in turns]
+
+
+def results_as_user_turns(turns: list[Turn]) -> list[Turn]:
+    rewritten: list[Turn] = []
+    for are_results, run in itertools.groupby(turns, lambda turn: turn["role"] == "tool"):
+        if are_results:
+            results = "\n".join(tools.written_result(turn["content"]) for turn in run)
+            rewritten.append({"role": "user", "content": results})
+        else:
+            rewritten += run
+    return rewritten
+
+
+def one_system_turn(turns: list[Turn], *, keep_places: bool) -> list[Turn]:
+    """Joins the system and developer turns into one, at the start. With `keep_places`, those from
+    later in the chat join the user's turns instead."""
+    if keep_places:
+        system = list(itertools.takewhile(_is_system, turns))
+        rest = system_as_user_turns(turns[len(system) :])
+    else:
+        system, rest = list(filter(_is_system, turns)), [t for t in turns if not _is_system(t)]
+    return [_joined(*system) | {"role": "system"}, *rest] if system else rest
+
+
+def system_as_user_turns(turns: list[Turn]) -> list[Turn]:
+    """Each system turn joins the user's turn that is next to it, or else becomes one."""
+    rewritten: list[Turn] = []
+    for before, turn in itertools.pairwise([{}, *turns]):
+        joins = _is_system(turn) or _is_system(before)
+        turn = turn | {"role": "user"} if _is_system(turn) else turn
+        if joins and rewritten and rewritten[-1]["role"] == turn["role"] == "user":
+            turn = _joined(rewritten.pop(), turn)
+        rewritten.append(turn)
+    return rewritten
+
+
+def alternating(turns: list[Turn]) -> list[Turn]:
+    """For a template that wants the user first, and then the two sides in turn. Two turns of one
+    side are joined. Where that cannot be done, the other side gets a blank turn."""
+    rewritten: list[Turn] = []
+    for turn in turns:
+        before = rewritten[-1] if rewritten else {"role": "system"}
+        roles = (before["role"], turn["role"])
+        if roles == ("user", "user") or (roles == ("assistant",) * 2 and _can_join(before, turn)):
+            turn = _joined(rewritten.pop(), turn)
+        elif roles == ("tool", "user"):  # Ministral's template refuses an empty reply
+            rewritten.append({"role": "assistant", "content": " ", "weight": 0})
+        elif turn["role"] == "assistant" and before["role"] not in ("user", "tool"):
+            rewritten += [] if "tool_calls" in before else [{"role": "user", "content": ""}]
+        rewritten.append(turn)
+    return rewritten
+
+
+def _can_join(first: Turn, second: Turn) -> bool:
+    """Whether two of the assistant's turns can be one, with nothing lost or out of order."""
+    same_weight = first.get("weight", 1) == second.get("weight", 1)
+    return same_weight and "tool_calls" not in first and REASONING_KEYS[0] not in second
+
+
+def _is_system(turn: Turn) -> bool:
+    return turn.get("role") in SYSTEM_ROLES
+
+
+def _joined(*turns: Turn) -> Turn:
+    content = "\n\n".join(filter(None, (turn["content"] for turn in turns)))
+    return {key: value for turn in turns for key, value in turn.items()} | {"content": content}
