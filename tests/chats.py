@@ -37,6 +37,29 @@ TEMPLATES = {
 }
 THINKING = TEMPLATES["qwen"] + "{{ '<think></think>' if enable_thinking is false }}{{ opener }}"
 
+CHATML = r"""
+{%- if tools or documents %}{{ '<|im_start|>system\n' ~ (tools or documents) | tojson }}
+    {{- '<|im_end|>\n' }}{% endif %}
+{%- for m in messages %}
+    {{- '<|im_start|>' ~ m.role ~ (' ' ~ m.name if m.name else '') ~ '\n' }}
+    {%- if m.reasoning_content and loop.last %}
+        {{- '<think>\n' ~ m.reasoning_content ~ '\n</think>\n\n' ~ m.content }}
+    {%- elif m.role == 'tool' %}{{ '<tool_response>' ~ m.content ~ '</tool_response>' }}
+    {%- elif m.content is not string %}{{ m.content | map(attribute='text') | join }}
+    {%- elif m.role == 'assistant' and messages[loop.index:] | selectattr('role', 'eq', 'assistant')
+        | list %}{{ m.content.split('</think>')[-1] }}
+    {%- else %}{{ m.content }}{% endif %}
+    {%- for call in m.tool_calls %}{{ '<tool_call>\n' ~ call.function | tojson ~ '\n</tool_call>' }}
+    {%- endfor %}
+    {{- '<|im_end|>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"""
+"""It writes every part of a chat, joins text parts, and cuts the reasoning of earlier replies."""
+
+
+def turn(role, content, **more):
+    return {"role": role, "content": content, **more}
+
 
 def tool(name, **properties):
     parameters = {"type": "object", "properties": properties, "required": list(properties)}

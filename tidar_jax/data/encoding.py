@@ -142,7 +142,7 @@ def _encode_chat(
     """Several documents, if the template cuts the reasoning of earlier replies."""
     tokenizer = dataclasses.replace(for_chat(tokenizer), today=FIXED_DAY)
     for transcript in tokenizer.transcripts(messages, tools):
-        ids, offsets = tokenizer.encode_rendered(transcript)
+        ids, offsets = tokenizer.encode_with_offsets(transcript)
         starts, stops = np.array(offsets).reshape(-1, 2).T
         scored = np.zeros(len(ids), bool)
         for first, closing in transcript.replies:

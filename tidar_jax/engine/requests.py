@@ -180,11 +180,7 @@ def encode(
 
 def chat_tokens(tokenizer: Tokenizer, messages: Messages, options: DecodeOptions) -> list[int]:
     """The tokens that the model reads for this chat, however many they are."""
-    return tokenizer.encode_rendered(_chat_prompt(tokenizer, messages, options))[0]
-
-
-def chat_text(tokenizer: Tokenizer, messages: Messages, options: DecodeOptions) -> str:
-    return _chat_prompt(tokenizer, messages, options).text
+    return tokenizer.encode_rendered(_chat_prompt(tokenizer, messages, options))
 
 
 def _chat_prompt(tokenizer: Tokenizer, messages: Messages, options: DecodeOptions) -> Rendered:
@@ -209,7 +205,7 @@ def _tokenize(
         raise PromptTooLongError(
             f"the prompt has {len(text)} characters; the context holds {most} tokens"
         )
-    return tokenizer.encode_rendered(rendered)[0] if rendered else tokenizer.encode(text)
+    return tokenizer.encode_rendered(rendered) if rendered else tokenizer.encode(text)
 
 
 def _is_list_of(kind: type, prompt: Any) -> bool:

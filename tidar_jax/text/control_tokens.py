@@ -75,14 +75,15 @@ class ControlTokens:
         given = Chat([{"role": "assistant", "content": text}], None, {})
         return self.render(given, lambda reply: [Rendered(reply.turns[0]["content"])])[0]
 
-    def encode(self, rendered: Rendered) -> tuple[list[int], Offsets]:
-        """The token ids, and the characters that each one covers."""
+    def encode(self, rendered: Rendered, *, with_offsets: bool) -> tuple[list[int], Offsets]:
+        """The token ids and, at twice the cost, the characters that each one covers."""
         if not rendered.spelled:
-            [encoding] = self._backend.encode_batch([rendered.text], add_special_tokens=False)
+            encode = self._backend.encode_batch if with_offsets else self._backend.encode_batch_fast
+            [encoding] = encode([rendered.text], add_special_tokens=False)
             ids = encoding.ids
             # A normalizer, or the vocabulary itself, may make a control token of other text.
             if sum(index in self.by_id for index in ids) <= len(self._tokens_in(rendered)):
-                return ids, encoding.offsets
+                return ids, encoding.offsets if with_offsets else []
         return self._encode_as_text(rendered)
 
     def _tokens_in(self, rendered: Rendered) -> list[str]:

@@ -133,7 +133,7 @@ def _tool_support(template: str) -> _ToolSupport:
     offered = [{"type": "function", "function": tool}]
     listing = chat.probe(template, [question], tools=offered)
     text = chat.probe(template, [question, calling, result], tools=offered)
-    if "RETURNED" not in text or "DESCRIBED" not in listing:
+    if "RETURNED" not in text or not re.search("probe|DESCRIBED", listing):
         return _ToolSupport()
     if text.count("probe") > listing.count("probe"):
         return _ToolSupport(tools.form_in(text, "probe"), writes_calls=True)

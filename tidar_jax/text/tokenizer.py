@@ -46,20 +46,22 @@ class Tokenizer:
             encodings = self.backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
         return [_without_doubles(encoding) for encoding in encodings]
 
-    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        """Raw text's ids, with no start token, and the characters that each one covers."""
+    def encode_with_offsets(self, text: str | Rendered) -> tuple[list[int], list[tuple[int, int]]]:
+        """The ids of raw text or a chat, with none added, and the characters that each covers."""
         with _valid_unicode():
+            if isinstance(text, Rendered):
+                return self.control_tokens.encode(text, with_offsets=True)
             [encoding] = self.backend.encode_batch([text], add_special_tokens=False)
         return encoding.ids, encoding.offsets
 
-    def encode_rendered(self, rendered: Rendered) -> tuple[list[int], list[tuple[int, int]]]:
-        """A rendered chat's ids, and the characters that each one covers."""
+    def encode_rendered(self, rendered: Rendered) -> list[int]:
+        """A chat's ids. Its only control tokens are those that the template wrote."""
         with _valid_unicode():
-            return self.control_tokens.encode(rendered)
+            return self.control_tokens.encode(rendered, with_offsets=False)[0]
 
     def encode_chat(self, messages: Messages, **options: Any) -> list[int]:
         """The prompt for the chat's next reply. It takes the options of `chat_prompt`."""
-        return self.encode_rendered(self.chat_prompt(messages, **options))[0]
+        return self.encode_rendered(self.chat_prompt(messages, **options))
 
     def chat_prompt(
         self,

@@ -94,4 +94,4 @@ def _chat_reply(
     if isinstance(reasoning, str) and reasoning.strip():
         prompt_end = tokenizer.decode(prompt[-PROMPT_END:], special_tokens=True)
         answer = written_reasoning(template or "", prompt_end, reasoning.strip()) + answer.lstrip()
-    return tokenizer.encode_rendered(tokenizer.control_tokens.as_reply(answer))[0]
+    return tokenizer.encode_rendered(tokenizer.control_tokens.as_reply(answer))
