@@ -13,7 +13,7 @@ import numpy as np
 from tidar_jax import buckets, files
 from tidar_jax.bench.intervals import interval
 from tidar_jax.errors import UsageError
-from tidar_jax.training.evaluation import scoring
+from tidar_jax.training.evaluation.results import read_evaluation
 from tidar_jax.training.run_folder import origin
 from tidar_jax.training.run_folder.folder import CONFIG, EVALUATION, METRICS
 from tidar_jax.training.sweeps.sweep import runs_in
@@ -21,7 +21,7 @@ from tidar_jax.training.sweeps.sweep import runs_in
 log = logging.getLogger(__name__)
 SCORES = ("ar_loss", "repetition", "tokens_per_step")
 SAME_PROMPTS = ("prompts_digest", "max_new_tokens")
-SAME_EVALUATION = (*SAME_PROMPTS, "draft_len", "temperature", "step")
+SAME_EVALUATION = (*SAME_PROMPTS, "layout", "draft_len", "temperature", "step")
 
 
 class Run(NamedTuple):
@@ -51,9 +51,8 @@ def read_runs(places: Sequence[Path], baseline: str | None = None) -> list[Run]:
     runs = []
     for path in dict.fromkeys(paths):
         name, alone = str(path.relative_to(common)), path.is_file()
-        scores = files.read_json(path if alone else path / EVALUATION, optional=True)
-        if scores or alone:
-            files.check_version(scores.get("format_version"), scoring.FORMAT_VERSION, path)
+        evaluation = path if alone else path / EVALUATION
+        scores = read_evaluation(evaluation) if evaluation.exists() else {}
         if (metrics := files.read_log(path / METRICS)) or alone:
             made_by = scores.get("origin", {}) if alone else origin.setting_of(path)
             seed, setting = made_by.get("seed"), made_by.get("setting")
@@ -91,6 +90,7 @@ def compare(runs: list[Run]) -> list[dict[str, Any]]:
         _warn_of_other_origins(setting)
         last = first.metrics[-1] if first.metrics else {}
         row = {"run": setting.name, "seeds": len(scores), "step": (last | scores[0]).get("step")}
+        row["decoding"] = decoding_of(setting)
         row |= {name: _mean([own.get(name) for own in scores]) for name in SCORES}
         row |= dict.fromkeys(("interval", "over_baseline", "paired_interval", "intervals_cover"))
         if "tokens_per_step" not in first.evaluation:
@@ -107,6 +107,15 @@ def compare(runs: list[Run]) -> list[dict[str, Any]]:
             row["intervals_cover"] = f"{cover}: one side has one seed" if lone else cover
         rows.append(row)
     return rows
+
+
+def decoding_of(setting: Setting) -> str | None:
+    """How its tokens per step were measured, in a few words. None if they were not."""
+    evaluation = setting.runs[0].evaluation
+    if "tokens_per_step" not in evaluation:
+        return None
+    sampled = f", T={temperature:g}" if (temperature := evaluation.get("temperature")) else ""
+    return f"{evaluation['layout']}, K={evaluation['draft_len']}{sampled}"
 
 
 def by_seed(settings: list[Setting]) -> list[dict[str, Any]]:
@@ -136,6 +145,9 @@ def _pairs(setting: Setting, baseline: Setting) -> list[tuple[Run, Run]]:
         if "tokens_per_step" in other:
             log.warning("%s and the baseline did not decode the same prompts", setting.name)
         return []
+    if (decoding := decoding_of(setting)) != decoding_of(baseline):
+        notice = "%s was decoded as %s and the baseline as %s, which is part of their difference"
+        log.warning(notice, setting.name, f"({decoding})", f"({decoding_of(baseline)})")
     pairs = paired(setting, baseline)
     for run in setting.runs:
         if not any(run is own for own, _ in pairs):

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from tidar_jax.bench.report import Run, Setting, paired
+from tidar_jax.bench.report import Run, Setting, decoding_of, paired
 from tidar_jax.bench.results import Table
 from tidar_jax.training.config.stages import MASK_TERMS
 
@@ -31,6 +31,8 @@ Curve = dict[int, float]
 
 def draw(settings: list[Setting], table: Table, folder: Path, formats: Sequence[str]) -> list[Path]:
     """The first is the baseline. Returns the files, which are fewer if some would be empty."""
+
+    labels = _labels(settings)
 
     def logged(run: Run, key: str) -> Curve:
         return {row["step"]: row[key] for row in run.metrics if row.get(key) is not None}
@@ -52,18 +54,28 @@ def draw(settings: list[Setting], table: Table, folder: Path, formats: Sequence[
     comparable, ends = CURVES[1:], _stage_ends(settings)  # the total's terms differ between runs
     pictures = {
         "curves": ("Metrics", "step", curves, CURVES, ends),
-        "difference": (f"Each less {settings[0].name}", "step", differences, comparable, ends),
+        "difference": (f"Each less {labels[0]}", "step", differences, comparable, ends),
         "acceptance": ("Shares by position", "position", by_position, positions, set[int]()),
     }
     written = []
     # A run's name is plain text. Journals refuse the PDF fonts that matplotlib uses by default.
     with matplotlib.rc_context({"text.parse_math": False, "pdf.fonttype": 42}):
         figures = {name: _figure(settings, *picture) for name, picture in pictures.items()}
-        for name, figure in {"scores": _scores(table), **figures}.items():
+        for name, figure in {"scores": _scores(table, labels), **figures}.items():
             for format in formats if figure else ():
                 written.append(folder / f"{name}.{format}")
                 figure.savefig(written[-1], dpi=110)  # type: ignore[union-attr]
     return written
+
+
+def _labels(settings: list[Setting]) -> list[str]:
+    """Their names and, unless all were decoded alike, how each was."""
+    decodings = list(map(decoding_of, settings))
+    differ = len(set(decodings) - {None}) > 1
+    return [
+        f"{setting.name} ({decoding})" if differ and decoding else setting.name
+        for setting, decoding in zip(settings, decodings, strict=True)
+    ]
 
 
 def _agreement(run: Run) -> Curve:
@@ -82,7 +94,7 @@ def _stage_ends(settings: list[Setting]) -> set[int]:
     }
 
 
-def _scores(table: Table) -> Figure | None:
+def _scores(table: Table, labels: list[str]) -> Figure | None:
     """A line for each setting, with the baseline's score marked through them all."""
     keys = [key for key in SCORES if any(row[key] is not None for row in table)]
     if not keys:
@@ -98,7 +110,7 @@ def _scores(table: Table) -> Figure | None:
         for line, row in enumerate(table):
             axes.plot(row.get(SCORES[key]) or [np.nan] * 2, [line, line], color="C0")
             axes.plot(np.array(row[key], float), line, "o", color="C0")
-    panels[0].set_yticks(range(len(table)), [row["run"] for row in table])
+    panels[0].set_yticks(range(len(table)), labels)
     panels[0].set_ylim(len(table) - 0.5, -0.5)
     return figure
 
@@ -131,7 +143,7 @@ def _figure(
         for step in (step for step in stage_ends if first < step < last):
             axes.axvline(step, color="grey", linestyle="--", linewidth=0.8, gid="stage-end")
     handles = [Line2D([], [], **style) for style in styles]
-    figure.legend(handles, [own.name for own in settings], loc="outside right center")
+    figure.legend(handles, _labels(settings), loc="outside right center")
     figure.suptitle(title)
     return figure
 

@@ -17,7 +17,7 @@ from tidar_jax.training.config.schema import EvalSection
 log = logging.getLogger(__name__)
 SETTINGS = [name for name in EvalSection.model_fields if name != "every"]
 SOURCE_KEYS = ("subset", "split", "column")
-DEFAULT_SEQ_LEN, COPYING_DRAFT_LEN = 1024, 4
+DEFAULT_SEQ_LEN = 1024
 
 
 def add_parser(commands: Any) -> None:
@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
     from tidar_jax.training.run_folder import origin
 
     settings = validated(EvalSection, flags.given(args, SETTINGS))
-    wanted = validated(DecodeOptions, flags.given(args, ["draft_len"])).draft_len
+    draft_len = validated(DecodeOptions, flags.given(args, ["draft_len"])).draft_len
     source = validated(sources.Source, {"source": args.data} | flags.given(args, SOURCE_KEYS))
     readers.warn_of_skipped_files(source.source)
     keys = (*DOCUMENT_KEYS, "prompt")
@@ -55,21 +55,18 @@ def run(args: argparse.Namespace) -> None:
         raise UsageError(f"--seq-len {seq_len} is past the context of {backbone.context_len}")
 
     text = held_out.prepare(documents, model.tokenizer, backbone, settings, seq_len)
-    draft_len = wanted or (
-        model.params.drafting.draft_len if model.can_draft else COPYING_DRAFT_LEN
-    )
     result: dict[str, Any] = {"documents": len(documents)}
     result |= scoring.evaluate(model.params, text, settings, draft_len)
-    for name in ("documents", "scored_tokens", "draft_len", *scoring.SCORES):
+    for name in ("documents", "scored_tokens", "layout", "draft_len", *scoring.SCORES):
         print(f"{name.replace('_', ' '):16}{cell(result.get(name), 4)}")
     if positions := range(len(result.get("acceptance", ()))):
         sources_of_drafts = result["by_source"].items()
         rows = [
-            {"draft": at + 1}
+            {"depth": at + 1}
             | {f"{name} {key}": own[key][at] for name, own in sources_of_drafts for key in own}
             for at in positions
         ]
-        print(f"\nAs shares of all steps:\n{table(rows, decimals=3)}")
+        print(f"\nAs shares of the steps that verify drafts:\n{table(rows, decimals=3)}")
     if args.json:
         data = {args.data: origin.digest_of([document[1:] for document in documents])}
         made_by = origin.of_evaluation(model, data, args.model, args.drafter, args.quantize)

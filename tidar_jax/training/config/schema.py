@@ -11,6 +11,7 @@ from pydantic import PositiveInt as Size
 
 from tidar_jax.checkpoints.stored import RUN_VERSION
 from tidar_jax.data.sources import Mixture
+from tidar_jax.decoding.settings import LayoutName
 from tidar_jax.errors import Section
 from tidar_jax.model.rounding import Quantization
 from tidar_jax.model.sharding import MeshSection
@@ -89,6 +90,8 @@ class EvalSection(Section):
     """The longest reply."""
     temperature: Weight = 0
     """Of the replies; 0 is greedy. Each prompt has the same noise in every evaluation."""
+    layout: LayoutName | None = None
+    """`quadratic`, `linear` or `tree`; by default the one that `decode` and the server choose."""
     batch_size: Size = 16
     """Rows at once."""
 

@@ -17,8 +17,11 @@ from jaxtyping import Array
 from tidar_jax import hosts
 from tidar_jax.data.packing import empty_row
 from tidar_jax.decoding.guidance import Guidance
-from tidar_jax.decoding.settings import Plan, Settings
-from tidar_jax.decoding.tokens import run_to_end
+from tidar_jax.decoding.settings import LayoutName, Plan, Settings
+from tidar_jax.decoding.tokens import Steps, run_to_end
+from tidar_jax.engine.model import Model
+from tidar_jax.engine.options import DecodeOptions
+from tidar_jax.engine.plans import Plans
 from tidar_jax.engine.shapes import bucket
 from tidar_jax.model import sharding
 from tidar_jax.model.params import Params
@@ -26,11 +29,14 @@ from tidar_jax.progress import progress
 from tidar_jax.text.repetition import repetition
 from tidar_jax.training.config.schema import EvalSection
 from tidar_jax.training.config.stages import Loss
+from tidar_jax.training.evaluation.acceptance import Verified, acceptance_scores
 from tidar_jax.training.evaluation.held_out import HeldOut
+from tidar_jax.training.evaluation.results import FORMAT_VERSION
 from tidar_jax.training.objectives.objective import joint_loss
 from tidar_jax.training.objectives.targets import Batch, Targets, counts_after
 
-FORMAT_VERSION = 1
+LOOKUP_DRAFT_LEN = 4
+"""The K of a model that has no drafter, and so drafts by prompt lookup alone."""
 SCORES = ("ar_loss", "perplexity", "tokens_per_step", "repetition", "acceptance")
 
 
@@ -38,7 +44,7 @@ def evaluate(
     params: Params,
     held_out: HeldOut,
     settings: EvalSection,
-    draft_len: int,
+    draft_len: int | None,
     loss_chunk: int = 1024,
 ) -> dict[str, Any]:
     """The `SCORES` that the text allows, and each prompt's counts, for comparing runs."""
@@ -53,48 +59,64 @@ def evaluate(
         result |= {"scored_tokens": count, "ar_loss": ar_loss}
         result["perplexity"] = math.exp(min(ar_loss, 700))
     if held_out.prompts:
-        result |= _decoding_scores(params, held_out.prompts, settings, draft_len)
+        plan = served_plan(params, settings.layout, draft_len)
+        result |= _decoding_scores(params, held_out.prompts, settings, plan)
     return result
 
 
+def served_plan(params: Params, layout: LayoutName | None, draft_len: int | None) -> Plan:
+    """The layout that the engine chooses for a request with these options. The engine would also
+    vary K with its timings, so here K is the trained one unless it is given."""
+    can_draft = bool(params.drafting.mask_embeddings)
+    plans = Plans(Model(params, None, can_draft, compute_path="", fingerprint=""))
+    chosen = plans.policy_for(DecodeOptions(layout=layout, draft_len=draft_len)).plan
+    usual_len = params.drafting.draft_len if can_draft else LOOKUP_DRAFT_LEN
+    return Plan(draft_len or usual_len, chosen.layout)
+
+
 def _decoding_scores(
-    params: Params, prompts: list[list[int]], settings: EvalSection, draft_len: int
+    params: Params, prompts: list[list[int]], settings: EvalSection, plan: Plan
 ) -> dict[str, Any]:
-    replies, tokens_of_step, sources = list[list[int]](), [], []
+    replies, steps_by_prompt, verified = list[list[int]](), [], []
     for part in _batches(sorted(prompts, key=len), [], settings, "Decoding"):
         lengths = np.array([len(prompt) for prompt in part], np.int32)
         padded = np.zeros((len(part), bucket(int(lengths.max()))), np.int32)
         for row, prompt in enumerate(part):
             padded[row, : len(prompt)] = prompt
         sampling = Settings.create(len(part), temperature=settings.temperature, seed=len(replies))
-        decoded = _decode(params, padded, lengths, sampling, settings.max_new_tokens, draft_len)
-        for start, tokens, counts, source in zip(lengths, *hosts.fetch(decoded), strict=True):
-            if start:
-                replies.append(tokens[start : start + counts.sum()].tolist())
-                tokens_of_step.append(counts[counts > 0][1:])
-                sources.append(source[counts > 0][1:])
+        decoded = _decode(params, padded, lengths, sampling, settings.max_new_tokens, plan)
+        texts, step_counts, records = hosts.fetch(decoded)
+        for row in np.flatnonzero(lengths):
+            record = Steps(*(field[row] for field in records))
+            reply = texts[row, lengths[row] :][: record.counts.sum()]
+            replies.append(reply.tolist())
+            steps_by_prompt.append(int(step_counts[row]))
+            verified.append(_after_the_prefill(record, reply))
 
-    every_step = np.concatenate(tokens_of_step)
-    if not len(every_step):  # each reply ended with the token from its prefill
+    if not any(steps_by_prompt):  # each reply ended with the token from its prefill
         return {}
-    stood = every_step[:, None] > np.arange(1, draft_len)
-    from_masks, copied = np.concatenate(sources).swapaxes(0, 1)
-    by_source = {
-        name: {"drafted": own.mean(0).tolist(), "accepted": (own & stood).mean(0).tolist()}
-        for name, own in {"masks": from_masks, "copying": copied}.items()
-    }
+    tokens_by_prompt = [int(steps.counts.sum()) for steps in verified]
     return {
-        "draft_len": draft_len,
+        "layout": plan.layout,
+        "draft_len": plan.draft_len,
         "max_new_tokens": settings.max_new_tokens,
-        "tokens_per_step": float(every_step.mean()),
+        "tokens_per_step": sum(tokens_by_prompt) / sum(steps_by_prompt),
         "repetition": float(np.mean([repetition(reply) for reply in replies])),
         "temperature": settings.temperature,
-        "acceptance": stood.mean(0).tolist(),
-        "by_source": by_source,
+        **acceptance_scores(Verified(*map(np.concatenate, zip(*verified, strict=True)))),
         "prompts_digest": hashlib.sha256(json.dumps(prompts).encode()).hexdigest(),
-        "tokens_by_prompt": [int(steps.sum()) for steps in tokens_of_step],
-        "steps_by_prompt": [len(steps) for steps in tokens_of_step],
+        "tokens_by_prompt": tokens_by_prompt,
+        "steps_by_prompt": steps_by_prompt,
     }
+
+
+def _after_the_prefill(record: Steps, reply: np.ndarray) -> Verified:
+    """One row's steps that added tokens, less the first, which ended its prefill."""
+    kept, size = np.flatnonzero(record.counts)[1:], record.drafts.shape[1]
+    starts = np.cumsum(record.counts) - record.counts
+    added = np.pad(reply, (0, size))[starts[kept, None] + np.arange(size)]
+    per_draft = (record.drafts, record.parents, record.from_masks, record.copied)
+    return Verified(record.counts[kept], added, *(field[kept] for field in per_draft))
 
 
 def _batches(items: Sequence[Any], filler: Any, settings: EvalSection, title: str) -> Iterator[Any]:
@@ -112,21 +134,14 @@ def _ar_loss(params: Params, batch: Batch, chunk: int) -> tuple[Array, Array]:
     return joint_loss(params, batch, targets, Loss(ar=1), chunk)[0], counts.sum()
 
 
-@jax.jit(static_argnames=("output_len", "draft_len"))
+@jax.jit(static_argnames=("output_len", "plan"))
 def _decode(
-    params: Params,
-    tokens: Array,
-    lengths: Array,
-    settings: Settings,
-    output_len: int,
-    draft_len: int,
-) -> tuple[Array, ...]:
-    """Each row's text, how many tokens each of its steps added, and their drafts' sources."""
-    linear = params.drafting.reveals_anchor and draft_len > 1  # its blocks need the anchor
-    unguided, plan = (
-        Guidance.off(len(lengths)),
-        Plan(draft_len, "linear" if linear else "quadratic"),
-    )
+    params: Params, tokens: Array, lengths: Array, settings: Settings, output_len: int, plan: Plan
+) -> tuple[Array, Array, Steps]:
+    """By row: its text, its steps as `decode` counts them, and a record of those that verified.
+
+    The count also has each separate pass of masks that goes through all the layers.
+    """
+    unguided = Guidance.off(len(lengths))
     state, steps = run_to_end(params, (tokens, lengths), settings, unguided, output_len, plan)
-    sources = jnp.stack([steps.from_masks, steps.copied], axis=2)
-    return state.text, steps.counts.T, sources.swapaxes(0, 1)
+    return state.text, state.rows.steps, jax.tree.map(lambda x: x.swapaxes(0, 1), steps)
