@@ -30,7 +30,7 @@ class FittedDrafter(NamedTuple):
 
 
 class DrafterSection(Section):
-    """The masks, in either recipe."""
+    """The masks. These defaults are the joint recipe's; the config `drafter` has the other's."""
 
     draft_len: int = Field(default=4, ge=2, le=MAX_DRAFT_LEN)
     """The K to train for, the anchor included."""

@@ -16,6 +16,7 @@ from tidar_jax.errors import Section
 from tidar_jax.model.rounding import Quantization
 from tidar_jax.model.sharding import MeshSection
 from tidar_jax.training.config.drafter import DrafterSection
+from tidar_jax.training.config.shipped import with_drafter_defaults
 from tidar_jax.training.config.stages import (
     DEFAULT_LOSS,
     HUGE,
@@ -97,7 +98,10 @@ class EvalSection(Section):
 
 
 class AnswersSection(Section):
-    """What the frozen backbone writes for its drafter to learn from."""
+    """What the frozen backbone writes for its drafter to learn from.
+
+    A key that the config `drafter` sets has its default from there.
+    """
 
     count: Dimension = 1000
     """Prompts to answer."""
@@ -218,6 +222,12 @@ class TrainConfig(Section):
                 phases.append(Phase(name, stage, begin, data, draft_len))
                 begin += stage.steps
         return phases
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_recipe_defaults(cls, values: Any) -> Any:
+        is_drafter = isinstance(values, dict) and values.get("recipe") == "drafter"
+        return with_drafter_defaults(values) if is_drafter else values
 
     @field_validator("stages", mode="before")
     @classmethod

@@ -11,6 +11,7 @@ from pydantic import PositiveInt as Size
 from tidar_jax.data.sources import Mixture
 from tidar_jax.errors import Section
 from tidar_jax.model.config import MAX_DRAFT_LEN
+from tidar_jax.training.config.shipped import DRAFTER_STAGE
 
 HUGE = 1 << 22
 Dimension = Annotated[int, Field(ge=1, le=HUGE)]
@@ -25,7 +26,7 @@ MASK_TERMS = (
 )
 DEFAULT_LOSS = {
     "joint": {"ar": 1, "diffusion": 1, "kl_forward": 0.1, "greedy": 0.3},  # see docs/results.md
-    "drafter": {"greedy": 1, "greedy_temperature": 0.5, "slot_decay": 0.7},
+    "drafter": DRAFTER_STAGE["loss"],
 }
 
 
@@ -76,7 +77,10 @@ class Loss(Section):
 
 
 class Stage(Section):
-    """A stretch of training with its own loss and schedule, and a fresh optimizer state."""
+    """A stretch of training with its own loss and schedule, and a fresh optimizer state.
+
+    In the drafter recipe, the first stage's defaults are those in the config `drafter`.
+    """
 
     steps: Count
     """Optimizer steps; 0 skips the stage."""
