@@ -23,6 +23,7 @@ def make_run(folder, steps_by_prompt, prompts="the same", changes=None):
         "format_version": 1,
         "tokens_per_step": 63 / np.mean(steps_by_prompt),
         "acceptance": [0.5, 0.2],
+        "draft_len": 3,
         "max_new_tokens": 64,
         "prompts_digest": prompts,
         "tokens_by_prompt": [63] * 80,
@@ -63,6 +64,31 @@ def test_evaluations_compare_without_their_runs(tmp_path):
     assert main(["report", *alone]) == 0
     expected = [row | {"step": None} for row in compare(read_runs(runs))]
     assert read_json(tmp_path / "report/table.json")["runs"] == expected
+
+
+def changed(run, **values):
+    write_json(run / "eval.json", read_json(run / "eval.json") | values)
+
+
+def test_other_layouts_are_never_averaged_and_are_compared_with_a_warning(tmp_path, capsys):
+    runs = [make_run(tmp_path / str(seed), HARDNESS, changes={"seed": seed}) for seed in (0, 1)]
+    runs.append(make_run(tmp_path / "tree", HARDNESS - 2, changes={"seed": 0}))
+    changed(runs[1], format_version=2, layout="quadratic")
+    changed(runs[2], format_version=2, layout="tree")
+    assert main(["report", *map(str, runs), "--out", str(tmp_path), "--format", "svg"]) == 0
+    rows = read_json(tmp_path / "table.json")["runs"]
+    assert [(r["seeds"], r["decoding"]) for r in rows] == [(2, "quadratic, K=3"), (1, "tree, K=3")]
+    assert "decoded as (tree, K=3) and the baseline as (quadratic, K=3)" in capsys.readouterr().err
+    assert "tree (tree, K=3)" in (tmp_path / "scores.svg").read_text()
+
+
+def test_an_old_evaluation_of_nemotron_gets_its_passes_of_masks_counted(tmp_path):
+    origin = {"model": {"fingerprint": None}, "drafter": {"shift": 0, "reveals_anchor": True}}
+    changed(run := make_run(tmp_path / "run", HARDNESS), origin=origin | {"data": {}})
+    [row] = compare(read_runs([run]))
+    assert row["tokens_per_step"] == pytest.approx(63 / HARDNESS.mean() / 2)
+    assert row["decoding"] == "linear, K=3"
+    assert row["interval"][0] < row["tokens_per_step"] < row["interval"][1]
 
 
 def test_seeds_are_grouped_and_paired_and_a_lone_one_says_so(tmp_path):
@@ -117,6 +143,8 @@ def test_where_only_seeds_differ_one_interval_in_twenty_excludes_zero(seeds, by_
                 "tokens_per_step": 63 / steps.mean(),
                 "prompts_digest": "",
                 "max_new_tokens": 64,
+                "layout": "linear",
+                "draft_len": 3,
             }
             yield Run(f"{setting}{seed}", [], scores, seed, setting)
 

@@ -58,6 +58,7 @@ def test_eval_tells_the_sources_of_drafts_apart_at_a_temperature(
     prompts[1] += [0, *prompts[1][:12]]  # a story that it has just told
     write_log(tmp_path / "prompts.jsonl", [{"prompt": prompt} for prompt in prompts])
     flags = "--dtype float32 --max-new-tokens 30 --draft-len 4 --temperature 0.5 --mesh.tensor 1"
+    flags += " --layout quadratic"
     command = f"eval --model {drafter_run} --data {tmp_path}/prompts.jsonl --json {tmp_path}/out"
     assert main(f"{command} {flags}".split()) == 0
     result, options = read_json(tmp_path / "out"), {"temperature": 0.5, "seed": 0, "draft_len": 4}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import os
 import re
 import shutil
@@ -21,15 +22,19 @@ from tests.support import story_prompts
 from tidar_jax.checkpoints import drafter_file, drafters, taught
 from tidar_jax.checkpoints.export import export
 from tidar_jax.checkpoints.sources import read_model
-from tidar_jax.checkpoints.stored import StoredDrafter
+from tidar_jax.checkpoints.stored import StoredModel
 from tidar_jax.cli.main import main
 from tidar_jax.engine.model import Model
+from tidar_jax.errors import UsageError
 from tidar_jax.files import read_log, write_log
-from tidar_jax.model.config import COPYING_ALONE
 from tidar_jax.training import loop
 from tidar_jax.training.config.loading import read_config
 from tidar_jax.training.config.stages import Loss, Stage
-from tidar_jax.training.teach import choices, judging, writing
+from tidar_jax.training.distillation import answers as answering
+from tidar_jax.training.distillation.prompts import Unwritten
+from tidar_jax.training.teach import choices, judging, lesson, prompts, writing
+from tidar_jax.training.teach.folder import drafter_in_training
+from tidar_jax.training.teach.timetable import Timetable
 
 
 @pytest.fixture
@@ -45,6 +50,12 @@ def few_answers(monkeypatch):
     answer = writing.answer
     monkeypatch.setattr(
         writing, "answer", lambda m, asked, *rest: answer(m, itertools.islice(asked, 24), *rest)
+    )
+
+
+def as_better(monkeypatch):
+    monkeypatch.setattr(
+        judging, "compare", lambda *_, **__: judging.Comparison(8, 1.0, 2.0, 0.5, 1.5)
     )
 
 
@@ -90,38 +101,153 @@ def test_a_deadline_shortens_the_stage_to_the_steps_that_fit(monkeypatch):
     assert [(own.steps, own.warmup_steps) for own in paced] == [(21, 20), (60, 30), (1000, 30)]
 
 
-def test_held_out_prompts_are_never_answered(model, tmp_path):
+def days_in(path, model, answered=(), deadline=math.inf):
+    """The numbers in the prompts to answer, and in those held out."""
     stored = read_model(model)
-    (tmp_path / "prompts.txt").write_text("".join(f"Day {n % 25}\n" for n in range(50)))
     config = choices.lesson_config(str(model), stored, None)
-    to_answer, held_out = writing.read_prompts(str(tmp_path / "prompts.txt"), stored, config)
-    days = [int(stored.tokenizer.decode(prompt).split()[1]) for prompt in to_answer + held_out]
-    assert len(held_out) == 2 and sorted(days) == list(range(25)) and max(days[:5]) > 12
+    answered = {tuple(stored.tokenizer.encode(f"Day {day}")) for day in answered}
+    parts = prompts.read_prompts(str(path), stored, config, answered, deadline)
+    return [[int(stored.tokenizer.decode(prompt).split()[1]) for prompt in part] for part in parts]
 
 
-@pytest.mark.parametrize("compared", [0, 2, 3])
-@pytest.mark.parametrize("seconds", [240.0, 600.0, 3600.0])
-def test_judging_leaves_training_its_time(seconds, compared):
-    times = choices.timetable(seconds, compared)
-    assert times.training_ends - times.writing_ends > 0.15 * seconds
-    assert times.training_ends + compared * times.comparing < seconds
+def test_held_out_prompts_are_never_answered(model, tmp_path):
+    (path := tmp_path / "prompts.txt").write_text("".join(f"Day {n % 25}\n" for n in range(50)))
+    to_answer, held_out = days_in(path, model)
+    assert len(held_out) == 2 and sorted(to_answer + held_out) == list(range(25))
+    assert max(to_answer[:5]) > 12
+    assert days_in(path, model, answered=to_answer[:9]) == [to_answer[9:], held_out]
 
 
-def test_drafters_are_compared_on_the_prompts_that_the_first_has_time_for(monkeypatch):
-    decoded, first, second = [], Mock(StoredDrafter, steps=3), Mock(StoredDrafter, steps=2)
+def test_a_large_file_is_sampled_from_end_to_end(model, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(prompts, "SAMPLE_SIZE", 40)
+    (path := tmp_path / "prompts.txt").write_text("".join(f"Day {n}\n" for n in range(400)))
+    to_answer, held_out = days_in(path, model)
+    assert len(to_answer + held_out) == 40 and {day // 100 for day in to_answer} == {0, 1, 2, 3}
+    later, _ = days_in(path, model, answered=to_answer)
+    assert len(later) > 30 and not {*later} & {*to_answer, *held_out} and not caplog.text
+    assert max(days_in(path, model, deadline=0.0)[0]) < 40 and "time to read 40" in caplog.text
 
-    def decode(model, prompts, **_):
-        decoded.extend((model.drafter, prompt) for prompt in prompts)
-        return [Mock(token_ids=[0] * 7, steps=model.drafter.steps) for _ in prompts]
 
-    def placed(drafter):
-        return Mock(Model, drafter=drafter, params=Mock(drafting=COPYING_ALONE))
+def test_its_own_held_out_prompts_are_distinct_and_unanswered(model, monkeypatch):
+    stored, middles = read_model(model), itertools.cycle(range(5, 25))
+    config, start = choices.lesson_config(str(model), stored, None), Unwritten([1], [], 4)
+    monkeypatch.setattr(prompts, "own_prompt", lambda *_: start)
+    monkeypatch.setattr(
+        prompts, "decode", lambda _, starts, **__: [Mock(token_ids=[next(middles)]) for _ in starts]
+    )
+    given, answered = prompts.Prompts([[1, 5]], [[1, 6]]), {(1, token) for token in range(7, 15)}
+    held_out = list(prompts.held_out_prompts(given, stored, Mock(Model), config, answered))
+    assert held_out == [[1, token] for token in (6, *range(15, 25))]
+
+
+def test_writing_passes_over_held_out_prompts_and_goes_on_to_a_useful_answer(tmp_path, monkeypatch):
+    written = [([1], [5, 6]), ([2], [0]), ([3], [5, 6]), ([4], [5, 6])]
+
+    def answer(model, asked, *_):
+        return (answering.Written(number, *written[number]) for number, _ in asked)
+
+    monkeypatch.setattr(writing, "answer", answer)
+    asked = [prompt for prompt, _ in written]
+    writing.write_until(
+        0.0,
+        Mock(StoredModel),
+        Mock(Model),
+        read_config("drafter"),
+        asked,
+        [[1]],
+        tmp_path / "answers",
+        None,
+    )
+    assert [row["prompt"] for row in read_log(tmp_path / "answers")] == [[2], [3]]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "measuring", "one_batch"),
+    [(240.0, 15.0, 3.0), (600.0, 35.0, 12.0), (3600.0, 90.0, 60.0)],
+)
+def test_the_timetable_leaves_judging_the_time_that_it_was_seen_to_need(
+    seconds, measuring, one_batch, monkeypatch
+):
+    monkeypatch.setattr(time, "monotonic", lambda: 10.0 + measuring)
+    writing_ends, training_ends = Timetable(0.0, seconds).writing_and_training_end(
+        measuring, one_batch
+    )
+    assert writing_ends > 0.6 * seconds and training_ends - writing_ends > 0.15 * seconds
+    assert training_ends + measuring + 1.5 * one_batch < seconds
+
+
+@pytest.mark.parametrize(("deadline", "count"), [(0.0, 14), (24.0, 21), (999.0, 35)])
+def test_the_baseline_gets_eight_prompts_with_replies_and_more_if_there_is_time(
+    deadline, count, monkeypatch
+):
+    decoded = []
+
+    def decode(model, batch, **_):
+        decoded.extend(batch)
+        return [Mock(token_ids=[0] * 7, steps=3 if token % 8 else 0) for [token] in batch]
 
     monkeypatch.setattr(judging, "decode", decode)
     monkeypatch.setattr(time, "monotonic", lambda: float(len(decoded)))  # a second for each prompt
-    prompts = [[token] for token in range(64)]
-    assert judging.compare([first, second], placed, prompts, 20.0) == [2.0, 3.0]
-    assert decoded == [(drafter, prompt) for drafter in (first, second) for prompt in prompts[:16]]
+    measured = judging.measure_baseline(Mock(Model), ([n] for n in range(40)), 64, 4, deadline)
+    assert len(measured.prompts) == count and measured.tokens_per_step == 2
+    with pytest.raises(UsageError, match=r"takes 8 new prompts.*only 7"):
+        judging.measure_baseline(Mock(Model), ([n] for n in range(8)), 64, 4, deadline)
+
+
+def test_a_race_that_is_out_of_time_has_eight_prompts_with_short_replies(monkeypatch):
+    asked = []
+
+    def stream(model, prompt, mode, max_new_tokens):
+        asked.append(max_new_tokens)
+        reply = Mock(token_ids=[0] * max_new_tokens, steps=5)
+        return iter([Mock(token_ids=[0]), Mock(completion=reply)])
+
+    monkeypatch.setattr(judging, "stream", stream)
+    assert judging.race(Mock(Model), [[n] for n in range(20)], deadline=0.0).prompts == 8
+    assert asked[-1] == judging.SHORTEST_REPLY
+
+
+def with_steps(steps):
+    return judging.Measured([], [63] * len(steps), steps.tolist(), [])
+
+
+def test_a_gain_counts_only_if_it_is_more_than_noise():
+    old = np.array([30, 41, 28, 35, 39, 25, 44, 30])
+    noise = judging.compare(
+        with_steps(old), with_steps(old + np.array([1, -2, 0, 2, -1, -2, 1, 0]))
+    )
+    assert (round(noise.before, 2), round(noise.after, 2)) == (1.85, 1.86)
+    assert not noise.is_better and not noise.is_worse
+    fewer = old - np.array([2, 3, 1, 2, 0, 2, 3, 1])  # far less than the prompts differ
+    assert judging.compare(with_steps(old), with_steps(fewer)).is_better
+    assert not judging.compare(with_steps(old), with_steps(fewer), is_lookup=True).is_better
+    assert judging.compare(with_steps(old), with_steps(fewer - 2), is_lookup=True).is_better
+    assert judging.compare(with_steps(fewer), with_steps(old)).is_worse
+    assert not judging.compare(with_steps(old), with_steps(old)).is_better
+
+
+@pytest.mark.parametrize("count", [8, 64])
+def test_of_equal_drafters_one_in_forty_is_taken_for_better(count):
+    rng, verdicts = np.random.default_rng(0), []
+    for _ in range(1000):
+        hardness = rng.integers(22, 50, count)
+        old, new = (with_steps(hardness + rng.integers(-3, 4, count)) for _ in range(2))
+        verdicts.append(judging.compare(old, new).is_better)
+    assert 0.012 < np.mean(verdicts) < 0.035
+
+
+def test_a_damaged_drafter_is_made_good_and_a_later_releases_is_left_alone(
+    model, drafter_run, capsys
+):
+    (run := (folder := taught.folder_for(read_model(model))) / "run").mkdir(parents=True)
+    path = taught.store(read_model(model), drafter_file.read(drafter_run))
+    shutil.copy(path, run)
+    assert drafter_in_training(folder) is None
+    path.write_bytes(path.read_bytes()[:99])
+    assert drafter_in_training(folder).config == drafter_file.read(drafter_run).drafter.config
+    save_file({"masks": np.zeros(1, "f4")}, path, {"drafter": '{"format_version": 99}'})
+    assert main(["teach", str(model), "--minutes", "0.01"]) == 2
+    assert "upgrade tidar-jax" in capsys.readouterr().err.splitlines()[-1]
 
 
 @pytest.mark.parametrize(
@@ -130,6 +256,32 @@ def test_drafters_are_compared_on_the_prompts_that_the_first_has_time_for(monkey
 def test_bad_flags_get_one_line(model, flags, capsys):
     assert main(["teach", str(model), *flags]) == 2
     assert len(capsys.readouterr().err.splitlines()) == 1
+
+
+@pytest.mark.thorough
+def test_a_first_drafter_that_is_no_better_than_prompt_lookup_is_not_used_and_not_lost(
+    model, capsys
+):
+    command = ["teach", str(model), "--minutes", "0.001"]
+    assert main(command) == 0 and not found(model)
+    out, folder = capsys.readouterr().out, taught.folder_for(read_model(model))
+    assert int(re.search(r"on (\d+) held-out prompts: \S+ with prompt lookup alone", out)[1]) >= 8
+    assert "On 8 prompts" in out and "goes on from the new drafter" in out
+    trained = drafter_file.read(folder / "run").drafter.weights["masks"]
+    shutil.rmtree(folder / "run")
+    assert np.array_equal(drafter_in_training(folder).weights["masks"], trained)
+
+
+@pytest.mark.thorough
+def test_lost_states_are_made_again_only_while_there_is_time(model, tmp_path, caplog):
+    stored = read_model(model)
+    config = choices.lesson_config(str(model), stored, None)
+    rows = [{"index": n, "prompt": [n + 1], "reply": [7] * 200} for n in range(100)]
+    write_log(tmp_path / "answers.jsonl", rows)
+    earlier = writing.read_answers(tmp_path / "answers.jsonl")
+    to_train_on = read_log(lesson._write(stored, config, earlier, [], [], tmp_path, deadline=0.0))
+    assert 1 < len(to_train_on) == len(list((tmp_path / "states").iterdir())) < 50
+    assert read_log(tmp_path / "answers.jsonl")[:100] == rows and "the next lesson" in caplog.text
 
 
 @pytest.mark.slow
@@ -151,12 +303,12 @@ def test_a_lesson_is_found_improves_and_never_makes_it_worse(
     first_loss = read_log(run / "metrics.jsonl")[0]["loss"]
 
     with monkeypatch.context() as patch:
-        patch.setattr(choices, "LATER_RATE", 3.0)
+        patch.setattr(choices, "LATER_RATE_SHARE", 1500)
         assert main(command) == 0
-    assert "is no worse, and stays" in capsys.readouterr().out
+    assert "is worse, so this model drafts as before" in capsys.readouterr().out
     assert (folder / "drafter.safetensors").read_bytes() == first
 
-    monkeypatch.setattr(judging, "compare", lambda *_: [1.0, 2.0])
+    as_better(monkeypatch)
     assert main(command) == 0
     assert (folder / "drafter.safetensors").read_bytes() != first
     assert read_log(run / "metrics.jsonl")[0]["loss"] < 0.8 * first_loss
@@ -179,7 +331,7 @@ def test_a_gguf_file_and_a_lora_go_on_from_the_shipped_drafter(
         (tmp_path / "lora").mkdir()
         source = random_lora(tmp_path / "lora", model, 64)
     monkeypatch.setattr(drafters, "shipped_for", lambda _: drafter_run)
-    monkeypatch.setattr(judging, "compare", lambda *_: [1.0, 2.0])
+    as_better(monkeypatch)
     assert main(["teach", str(source)]) == 0
     folder = taught.folder_for(read_model(source))
     out = capsys.readouterr().out
@@ -210,6 +362,7 @@ def test_it_goes_on_after_a_kill_or_ctrl_c(model, stop, once, capsys):
         os.kill(job.pid, stop)
     assert job.returncode in (-signal.SIGKILL, 130) and not found(model)
     answers = read_log(run / "answers.jsonl")
-    assert main(["teach", str(model), "--minutes", "0.1"]) == 0 and found(model)
+    assert main(["teach", str(model), "--minutes", "0.1"]) == 0
+    assert found(model) or drafter_in_training(run.parent)
     assert read_log(run / "answers.jsonl")[: len(answers)] == answers
-    assert ("cut short" in capsys.readouterr().err) == (stop == signal.SIGINT)
+    assert ("last lesson's training" in capsys.readouterr().err) == (stop == signal.SIGINT)

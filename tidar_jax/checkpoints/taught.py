@@ -2,6 +2,7 @@
 
 DATA/drafters/NORMS/WEIGHTS/drafter.safetensors     the best so far
                             backbone.json           a few of the backbone's weights
+                            start.safetensors       where the last lesson began, or the next will
                             run/                    the last lesson, as an ordinary run
 
 NORMS is a digest that a model's quantised copies and most of its LoRAs share. WEIGHTS is its own.
@@ -35,6 +36,18 @@ def store(model: StoredModel, file: DrafterFile) -> Path:
     files.write_json(folder / RECORD, record | {"sample": _sample(model).tolist()})
     drafter_file.write(folder / FILE_NAME, file)
     return folder / FILE_NAME
+
+
+def is_damaged(folder: Path) -> bool:
+    """Whether it holds a drafter that cannot be read. One from a later release is an error, so that
+    teaching does not replace it."""
+    try:
+        drafter_file.read(folder)
+    except UsageError as error:
+        if str(error).endswith("upgrade tidar-jax"):
+            raise
+        return (folder / FILE_NAME).exists()
+    return False
 
 
 def with_found_drafter(model: StoredModel) -> StoredModel:

@@ -3,11 +3,14 @@
 import argparse
 import logging
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tidar_jax.engine import runtime
 from tidar_jax.errors import UsageError
 from tidar_jax.stopping import Stopped
+
+if TYPE_CHECKING:
+    from tidar_jax.training.teach.lesson import Outcome
 
 log = logging.getLogger(__name__)
 MOST_MINUTES = 100_000
@@ -37,28 +40,46 @@ def run(args: argparse.Namespace) -> None:
     from tidar_jax.training.teach.lesson import teach
 
     try:
-        before, after, stored, race, are_new, is_found, folder = teach(
-            args.model, args.minutes, args.prompts, began
-        )
+        outcome = teach(args.model, args.minutes, args.prompts, began)
     except (KeyboardInterrupt, Stopped):
         log.info("Stopped. The same command goes on from what this has learned")
         raise
-    if before and after:
-        print(f"Tokens per step in a chain: {before:.2f} before this lesson, {after:.2f} after")
-    speeds = f"{race.speed:.1f} tokens/s against AR's {race.ar_speed:.1f}"
-    which = "that it did not train on" if are_new else "that it trained on, for want of others"
+    _print_measurements(outcome, bool(args.prompts))
+    size = sum(path.stat().st_size for path in outcome.run.rglob("*") if path.is_file())
+    print(f"{outcome.run} holds {size / 1e6:,.0f} MB for the next lesson; you may delete it")
+    print(_verdict(outcome))
+
+
+def _print_measurements(outcome: "Outcome", were_given: bool) -> None:
+    comparison, race = outcome.comparison, outcome.race
+    baseline = "the drafter that was there" if outcome.had_drafter else "prompt lookup alone"
     print(
-        f"On {race.prompts} prompts {which}: {race.tokens_per_step:.2f} tokens "
-        f"per step, and {speeds}, or {race.speed / (race.ar_speed or 1):.2f}x; "
-        f"{race.identical} replies are identical"
+        f"Tokens per step on {comparison.prompts} held-out prompts: {comparison.before:.2f} with "
+        f"{baseline}, and {comparison.after:.2f} with the new drafter; the gain's 95% interval is "
+        f"{comparison.low:+.2f} to {comparison.high:+.2f}, and must lie above "
+        f"{comparison.needed:.2f}"
     )
-    if not args.prompts:
+    speeds = f"{race.speed:.1f} tokens/s against AR's {race.ar_speed:.1f}"
+    print(
+        f"On {race.prompts} prompts that it did not train on, with "
+        f"{'the new drafter' if outcome.stored else 'what it had before'}: "
+        f"{race.tokens_per_step:.2f} tokens per step, and {speeds}, or "
+        f"{race.speed / (race.ar_speed or 1):.2f}x; {race.identical} replies are identical"
+    )
+    if not were_given:
         print("It wrote those prompts itself. Yours may gain less, unless you give --prompts")
-    size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-    print(f"{folder} holds {size / 1e6:,.0f} MB for the next lesson; you may delete it")
-    if not stored:
-        print(f"The drafter that was there is no worse, and stays. This lesson's is in {folder}")
-    elif is_found:
-        print(f"From now on this model drafts with {stored}")
-    else:
-        print(f"This model has masks of its own, so name the new drafter: --drafter {stored}")
+    elif outcome.own_prompts:
+        print(f"It wrote {outcome.own_prompts} of the held-out prompts, since yours are too few")
+
+
+def _verdict(outcome: "Outcome") -> str:
+    if outcome.stored and outcome.is_found:
+        return f"From now on this model drafts with {outcome.stored}"
+    if outcome.stored:
+        return f"This model has masks of its own, so name the new one: --drafter {outcome.stored}"
+    finding = "is worse" if outcome.comparison.is_worse else "has not been shown to be better"
+    start = "the new drafter" if outcome.is_continued else "the one that was there"
+    return (
+        f"The new drafter {finding}, so this model drafts as before. The next lesson goes on from "
+        f"{start}, with all the answers so far"
+    )

@@ -38,6 +38,11 @@ class Answer(NamedTuple):
     def of(cls, prompt: list[int], reply: list[int]) -> "Answer":
         return cls(np.array(prompt + reply, np.int32), len(prompt))
 
+    @property
+    def is_empty(self) -> bool:
+        """A reply's first token is never a draft, so one with no more teaches nothing."""
+        return len(self.tokens) - self.prompt_len <= 1
+
 
 class Written(NamedTuple):
     number: int
@@ -82,14 +87,16 @@ def write_answers(
                 file.write(json.dumps(rows[-1] | {"backbone": backbone}) + "\n")
     rows = sorted(rows, key=lambda row: row["index"])[:count]
     answers = [Answer.of(row["prompt"], row["reply"]) for row in rows]
-    warn_of_empty(answers)
+    check_for_empty(answers, "a `prompt` is raw text, so give a chat model rows of `messages`")
     return answers
 
 
-def warn_of_empty(answers: list[Answer]) -> None:
-    empty = sum(len(tokens) - prompt_len <= 1 for tokens, prompt_len in answers)
-    if empty > USUAL_EMPTY_SHARE * (count := len(answers)):
-        advice = "a `prompt` is raw text, so give a chat model rows of `messages`"
+def check_for_empty(answers: list[Answer], advice: str) -> None:
+    """Training on none but empty answers would end well, and give an untrained drafter."""
+    empty, count = sum(answer.is_empty for answer in answers), len(answers)
+    if empty == count:
+        raise UsageError(f"every answer ends at once, so there is nothing to learn from; {advice}")
+    if empty > USUAL_EMPTY_SHARE * count:
         log.warning("%d of %d answers end at once, and teach nothing; %s", empty, count, advice)
 
 

@@ -9,6 +9,8 @@ import dataclasses
 import functools
 import hashlib
 import logging
+import math
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -85,8 +87,11 @@ class StateStore:
     def read(self, tokens: np.ndarray) -> np.ndarray:
         return np.fromfile(self.path_of(tokens), jnp.bfloat16).reshape(len(tokens), -1)
 
-    def keep(self, answers: list[Answer], writer: Callable[[], Model]) -> bool:
-        """Drops the states of other texts, and adds those that fit. Returns whether all do."""
+    def keep(
+        self, answers: list[Answer], writer: Callable[[], Model], deadline: float = math.inf
+    ) -> bool:
+        """Drops the states of other texts, and adds those that fit the budget and the deadline,
+        which is by `time.monotonic`. Returns whether it has them all."""
         wanted = {self.path_of(answer.tokens): answer.tokens for answer in answers}
         for path in self.folder.glob("*"):
             if path not in wanted or not self.has(wanted[path]):
@@ -101,13 +106,15 @@ class StateStore:
                 "answers.state_budget_gb holds the states of %d of %d answers; all need %.2f GB"
             )
             log.warning(notice, len(wanted) - len(missing) + count, len(wanted), total / 1e9)
+        self._room = self.budget_bytes - total + sum(sizes)
         if count:
-            for tokens, states in progress(
-                states_of(writer(), missing[:count]), "Storing states", count
-            ):
+            made = states_of(writer(), missing[:count])
+            for tokens, states in progress(made, "Storing states", count):
                 self._write(tokens, states)
-        self._room = self.budget_bytes - total + sum(sizes[count:])
-        return count == len(missing)
+                self._room -= self.size_of(tokens)
+                if time.monotonic() > deadline:
+                    break
+        return all(map(self.has, missing))
 
     @functools.cached_property
     def _bytes_a_token(self) -> int:

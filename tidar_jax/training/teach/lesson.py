@@ -1,45 +1,56 @@
-"""One lesson: write answers, train on all so far, and keep the drafter if it is the best."""
+"""One teaching run: measure the baseline, write answers, train, and keep what beats it."""
 
 import dataclasses
 import logging
-import shutil
+import time
 from pathlib import Path
 from typing import NamedTuple
 
 import filelock
 
 from tidar_jax import files
-from tidar_jax.checkpoints import drafter_file, drafters, taught
+from tidar_jax.checkpoints import drafter_file, taught
 from tidar_jax.checkpoints.drafter_file import FILE_NAME
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
-from tidar_jax.data.cache import READING
 from tidar_jax.engine import runtime
 from tidar_jax.engine.model import Model, place
 from tidar_jax.errors import UsageError, validated
 from tidar_jax.training.config.loading import override
 from tidar_jax.training.config.schema import TrainConfig
-from tidar_jax.training.distillation.answers import Answer, warn_of_empty
+from tidar_jax.training.distillation.answers import Answer, check_for_empty
 from tidar_jax.training.recipes import drafter as recipe
 from tidar_jax.training.recipes.recipe import build_module
-from tidar_jax.training.run_folder.folder import ANSWERS, CONFIG, METRICS, STATES, RunFolder
+from tidar_jax.training.run_folder.folder import ANSWERS, METRICS, RunFolder
 from tidar_jax.training.teach import choices, judging, writing
+from tidar_jax.training.teach.folder import RUN, START, begin_run, drafter_in_training, end_run
+from tidar_jax.training.teach.prompts import (
+    Prompts,
+    PromptSet,
+    held_out_prompts,
+    most_held_out,
+    read_prompts,
+)
+from tidar_jax.training.teach.timetable import Timetable
 from tidar_jax.training.train import train
 
 log = logging.getLogger(__name__)
-RUN, START, UNJUDGED = "run", "start.safetensors", "unjudged"
+SOME_ANSWERS = "answers_with_states.jsonl"
 FEW_STEPS = 50
 
 
 class Outcome(NamedTuple):
-    before: float | None
-    """The tokens per step of the drafter that was there, if any."""
-    after: float | None
+    comparison: judging.Comparison
+    """With the baseline that came closest, if there were two."""
+    had_drafter: bool
+    """Whether that baseline is a drafter, and not prompt lookup alone."""
+    own_prompts: int
+    """How many of the held-out prompts the model wrote itself."""
     stored: Path | None
-    """None if the drafter that was there stays."""
+    """None if the model goes on drafting as it did."""
+    is_continued: bool
+    """Although it was not stored, the next run goes on from the new drafter."""
     race: judging.Race
-    prompts_are_new: bool
-    """It has not trained on those of the race."""
     is_found: bool
     """`load` takes it unasked."""
     run: Path
@@ -54,131 +65,152 @@ def teach(source: str, minutes: float, prompt_file: str | None, began: float) ->
     (folder / RUN).mkdir(parents=True, exist_ok=True)
     try:
         with filelock.FileLock(folder / "lesson.lock", blocking=False):
-            return _lesson(source, model, folder, prompt_file, began, 60 * minutes)
+            return _lesson(source, model, folder, prompt_file, Timetable(began, 60 * minutes))
     except filelock.Timeout:
         raise UsageError(f"another job is teaching {source}") from None
 
 
 def _lesson(
-    source: str,
-    model: StoredModel,
-    folder: Path,
-    prompt_file: str | None,
-    began: float,
-    seconds: float,
+    source: str, model: StoredModel, folder: Path, prompt_file: str | None, times: Timetable
 ) -> Outcome:
     source = str(path.resolve()) if (path := Path(source).expanduser()).exists() else source
     run, bare = folder / RUN, dataclasses.replace(model, drafter=None)
-    is_joint = bool(model.drafter and model.drafter.config.joint)
-    # Its drafter will be found for the bare weights too, so it must beat what those have.
-    holders = [bare] if is_joint or not model.drafter else [model, bare]
-    rivals = [found for own in holders if (found := taught.with_found_drafter(own).drafter)]
-    start = _choose_start(folder, bare, rivals[0] if rivals else None)
+    start, baselines = drafter_in_training(folder), _baselines(model, folder)
+    in_use = baselines[0] if baselines[0] and choices.can_train_on(baselines[0].config) else None
+    if start:
+        log.info("Going on from the last lesson's training")
+    elif start := in_use:
+        log.info("Going on from the drafter that this model has")
     config = choices.lesson_config(source, bare, start.config if start else None)
-    given = (
-        writing.read_prompts(prompt_file, bare, config) if prompt_file else writing.Prompts([], [])
-    )
-    _clear_run(folder, bare, start, config)
+    earlier = writing.read_answers(run / ANSWERS)
+    answered = {tuple(tokens[:prompt_len].tolist()) for tokens, prompt_len in earlier}
+    given = Prompts([], [])
+    if prompt_file:
+        given = read_prompts(prompt_file, bare, config, answered, times.reading_ends())
+    begin_run(folder, bare, start, config)
 
-    count = min(max(round(seconds / 40), 8), writing.MOST_HELD_OUT)
-    times = choices.timetable(seconds, compared=len(rivals) + bool(rivals))
-    held_out = _write(bare, config, given, count, run, began + times.writing_ends)
-    warn_of_empty(answers := writing.read_answers(run / ANSWERS))
-    answered = _prompts_of(answers)
-    unseen = [prompt for prompt in held_out if tuple(prompt) not in answered]
-    held_out = unseen or held_out
-    config = _for_answers(config, answers, folder, bool(start))
-    train(config, run, deadline=began + times.training_ends)
+    # The baseline goes first, since its time tells how much to leave for the new drafter.
+    draft_len = max([config.drafter.draft_len, *(d.config.draft_len for d in baselines if d)])
+    first, seconds = _measure_first(bare, baselines[0], config, given, answered, draft_len, times)
+    held_out = first.prompts
+    before = [first]
+    before += [
+        judging.measure(_placed(bare, d, config), held_out, draft_len) for d in baselines[1:]
+    ]
+    writing_ends, training_ends = times.writing_and_training_end(
+        seconds, min(first.seconds_by_batch)
+    )
+
+    path = _write(bare, config, earlier, given.to_answer, held_out, run, writing_ends)
+    config = _for_answers(config, path, folder, bool(start))
+    train(config, run, deadline=training_ends)
     if (steps := files.read_log(run / METRICS)[-1]["step"]) < FEW_STEPS:
         log.warning("It trained for only %d steps; run it again, with more --minutes", steps)
 
-    def placed(drafter: StoredDrafter) -> Model:
-        mesh, dtype = recipe.decoding_mesh(bare, config), runtime.compute_dtype(None)
-        return place(dataclasses.replace(bare, drafter=drafter), dtype, mesh)
-
     file = drafter_file.read(run)
-    drafters_met = [*rivals, file.drafter]
-    scores = judging.compare(drafters_met, placed, held_out, times.comparing) if rivals else []
-    winner = drafters_met[scores.index(max(scores))] if scores else file.drafter
-    stored = taught.store(model, file) if winner is file.drafter else None
-    (folder / UNJUDGED).unlink()
-    race = judging.race(placed(winner), held_out, began + seconds)
-    before, after = (max(scores[:-1]), scores[-1]) if scores else (None, None)
-    return Outcome(before, after, stored, race, bool(unseen), not is_joint, run)
+    racer = _placed(bare, file.drafter, config)
+    after = judging.measure(racer, held_out, draft_len)
+    comparisons = [
+        judging.compare(measured, after, is_lookup=drafter is None)
+        for measured, drafter in zip(before, baselines, strict=True)
+    ]
+    closest = min(comparisons, key=lambda comparison: comparison.low - comparison.needed)
+    stored = taught.store(model, file) if closest.is_better else None
+    is_continued = not stored and not (in_use and comparisons[0].is_worse)
+    end_run(folder, file if is_continued else None)
+    if not stored:
+        del racer  # a device may have no room for two
+        racer = _placed(bare, baselines[0], config)
+    return Outcome(
+        comparison=closest,
+        had_drafter=baselines[comparisons.index(closest)] is not None,
+        own_prompts=sum(prompt not in given.held_out for prompt in held_out),
+        stored=stored,
+        is_continued=is_continued,
+        race=judging.race(racer, held_out, times.ends),
+        is_found=not (model.drafter and model.drafter.config.joint),
+        run=run,
+    )
 
 
-def _choose_start(
-    folder: Path, model: StoredModel, best: StoredDrafter | None
-) -> StoredDrafter | None:
-    """What a lesson that was cut short had reached, or else the best drafter so far."""
-    for path in (folder / RUN / FILE_NAME, folder / START) if (folder / UNJUDGED).exists() else ():
-        if path.exists():
-            log.info("Going on from the lesson that was cut short")
-            return drafter_file.read(path).drafter
-    if best and choices.can_train_on(best.config):
-        log.info("Going on from the drafter that this model has")
-        return best
-    return None
+def _baselines(model: StoredModel, folder: Path) -> list[StoredDrafter | None]:
+    """What a new drafter would displace, where None is prompt lookup alone.
+
+    It is stored for the weights, so it is found both for a model that comes with a drafter and for
+    the same weights without one. It never displaces a joint model's masks.
+    """
+    bare = dataclasses.replace(model, drafter=None)
+    if not model.drafter or model.drafter.config.joint:
+        holders = [bare]
+    else:
+        holders = [model] if (folder / FILE_NAME).exists() else [model, bare]
+    return [taught.with_found_drafter(holder).drafter for holder in holders]
 
 
-def _clear_run(
-    folder: Path, model: StoredModel, start: StoredDrafter | None, config: TrainConfig
-) -> None:
-    """Each lesson is a new run. The answers and their states stay."""
-    run = folder / RUN
-    if start:
-        drafter_file.write(
-            folder / START, drafters.file_for(model, start, str(config.model.pretrained))
-        )
-    with filelock.FileLock(run / "run.lock", blocking=False):
-        for path in run.iterdir():
-            if path.name not in (ANSWERS, STATES, CONFIG, "run.lock"):
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
-    RunFolder(run, config).record_origin({"reading": READING})
-    (folder / UNJUDGED).touch()
+def _placed(bare: StoredModel, drafter: StoredDrafter | None, config: TrainConfig) -> Model:
+    mesh, dtype = recipe.decoding_mesh(bare, config), runtime.compute_dtype(None)
+    return place(dataclasses.replace(bare, drafter=drafter), dtype, mesh)
+
+
+def _measure_first(
+    bare: StoredModel,
+    drafter: StoredDrafter | None,
+    config: TrainConfig,
+    given: Prompts,
+    answered: PromptSet,
+    draft_len: int,
+    times: Timetable,
+) -> tuple[judging.Measured, float]:
+    """Chooses the held-out prompts. Also returns the seconds that measuring on them again takes."""
+    log.info("Measuring %s", "the drafter that it has" if drafter else "prompt lookup alone")
+    began, deadline = time.monotonic(), times.baseline_ends()
+    model = _placed(bare, drafter, config)
+    loading = time.monotonic() - began
+    candidates = held_out_prompts(given, bare, model, config, answered)
+    measured = judging.measure_baseline(
+        model, candidates, most_held_out(given), draft_len, deadline
+    )
+    return measured, loading + sum(measured.seconds_by_batch)
 
 
 def _write(
     model: StoredModel,
     config: TrainConfig,
-    given: writing.Prompts,
-    count: int,
+    earlier: list[Answer],
+    prompts: list[list[int]],
+    held_out: list[list[int]],
     run: Path,
     deadline: float,
-) -> list[list[int]]:
-    """Returns `count` prompts that it was not asked to answer."""
-    module = build_module(config, model.config)
-    writer, store = (
-        recipe.place_writer(model, module, config),
-        recipe.state_store(model, module, config, run),
-    )
-    answered = _prompts_of(earlier := writing.read_answers(run / ANSWERS))
-    if store:  # making any that are lost takes from the writing's time, and not the training's
-        store.keep(earlier, lambda: writer)
-    held_out = [prompt for prompt in given.held_out if tuple(prompt) not in answered][:count]
-    if len(held_out) < count:
-        held_out += writing.own_held_out(model, writer, config, count - len(held_out))
-    new = [prompt for prompt in given.to_answer if tuple(prompt) not in answered]
-    writing.write_until(
-        deadline, model, writer, config, new, run / ANSWERS, store.take if store else None
-    )
-    return held_out
+) -> Path:
+    """Adds to the answers, and returns the file of those to train on."""
+    module, path = build_module(config, model.config), run / ANSWERS
+    writer = recipe.place_writer(model, module, config)
+    store = recipe.state_store(model, module, config, run)
+    # Making lost states again is quicker than writing new answers, and so goes first.
+    has_all = not store or store.keep(earlier, lambda: writer, deadline)
+    is_late = time.monotonic() > deadline
+    take = store.take if store else None
+    writing.write_until(deadline, model, writer, config, prompts, held_out, path, take)
+    answers = writing.read_answers(path)
+    check_for_empty(answers, "give prompts that the model replies to, with --prompts")
+    if store and is_late and not has_all:
+        rows = zip(files.read_log(path), answers, strict=True)
+        ready = [row for row, answer in rows if store.has(answer.tokens)]
+        notice = "There was time for the states of %d of %d answers; the next lesson makes more"
+        log.warning(notice, len(ready), len(answers))
+        files.write_log(path := run / SOME_ANSWERS, ready)
+    return path
 
 
-def _prompts_of(answers: list[Answer]) -> set[tuple[int, ...]]:
-    return {tuple(tokens[:prompt_len].tolist()) for tokens, prompt_len in answers}
-
-
-def _for_answers(
-    config: TrainConfig, answers: list[Answer], folder: Path, starts: bool
-) -> TrainConfig:
+def _for_answers(config: TrainConfig, path: Path, folder: Path, starts: bool) -> TrainConfig:
     """Also saves it, since the run's folder may hold the last lesson's."""
+    answers = writing.read_answers(path)
     stage, longest = config.stages["draft"], max(len(answer.tokens) for answer in answers)
     replies = sum(len(tokens) - prompt_len for tokens, prompt_len in answers)
     steps = choices.MOST_EPOCHS * replies // (stage.batch_size * (stage.blocks or 1))
     seq_len = max(longest + 2 + -(longest + 2) % 32, config.answers.max_new_tokens + 1)
     changes = {
-        "answers.given": str(folder / RUN / ANSWERS),
+        "answers.given": str(path),
         "data.seq_len": min(seq_len, config.data.seq_len),
         "drafter.start": str(folder / START) if starts else None,
         "stages.draft.steps": max(steps, 2 * stage.warmup_steps),
