@@ -82,7 +82,8 @@ def read_header(lines: Iterator[str], path: Path, delimiters: str, wanted: Seque
                 spaced = f"{delimiter} " in re.sub('"[^"]*"', "quoted", first)
                 return Header(names, delimiter, spaced, number)
     raise HeaderError(
-        f"{path} needs a header with a column named {' or '.join(wanted)}; "
+        f"{path} needs a header with a column named {' or '.join(wanted)}, and its first row is "
+        f"{first.strip()[:80]!r}{', split at tabs alone' if len(delimiters) == 1 else ''}; "
         "a file of plain text may end in .txt"
     )
 

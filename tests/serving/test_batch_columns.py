@@ -150,11 +150,13 @@ def test_the_prompt_comes_from_a_named_column_or_a_template(model):
         ("in.jsonl", ["--option-columns", "seed"], "is for a table"),
         ("in.jsonl", ["--prompt-column", "promt"], "did you mean prompt?"),
         ("cut.json", [], "not a valid JSON array"),
+        ("wrapped.json", [], "spreads JSON over several lines"),
     ],
 )
 def test_what_is_unclear_is_refused_before_any_output(source, flags, cause, capsys):
     Path("in.csv").write_text(REVIEWS)
     Path("in.jsonl").write_text('{"prompt": "One"}')
+    Path("wrapped.json").write_text(json.dumps({"rows": [{"prompt": "One"}]}, indent=2))
     Path("cut.json").write_text('[{"prompt": "One"}, {"pro')
     assert serve(source, "out.jsonl", *flags) == 2 and cause in capsys.readouterr().err
     assert not Path("out.jsonl").exists()

@@ -137,7 +137,7 @@ class BatchInput:
             if self.is_table:
                 yield from tables.read(file, self.path, *self._table_format())
             else:
-                yield from _lines(file, self.path.suffix.lower() in files.JSONL)
+                yield from _lines(file, self.path)
 
     def _row(self, number: int, fields: Fields) -> InputRow:
         if isinstance(fields, UsageError):
@@ -193,9 +193,15 @@ def _is_openai(fields: Json) -> bool:
     return isinstance(fields.get("body"), dict) and not has_prompt
 
 
-def _lines(file: TextIO, is_jsonl: bool) -> Iterator[tuple[int, Fields]]:
+def _lines(file: TextIO, path: Path) -> Iterator[tuple[int, Fields]]:
+    is_jsonl = path.suffix.lower() in files.JSONL
     for number, line in enumerate(file, 1):
         if (text := line.removeprefix(files.BOM).removesuffix("\n")).strip():
+            if is_jsonl and number == 1 and text.strip() in ("{", "["):
+                raise UsageError(
+                    f"{path} spreads JSON over several lines; write one object on each line, or "
+                    "one array of them in a file that ends in .json"
+                )
             fields: Fields
             try:
                 tables.check_text(text, f"line {number}")
