@@ -9,6 +9,7 @@ from tests.chats import TEMPLATES, with_template
 from tidar_jax import Engine, decode
 from tidar_jax.cli.main import main
 from tidar_jax.cli.trace import printable
+from tidar_jax.errors import UsageError
 
 SYSTEM = {"role": "system", "content": "Otto"}
 
@@ -69,3 +70,27 @@ def test_help_is_not_sent_to_the_model(talk):
 def test_a_model_with_no_template_is_refused(talk, joint_model):
     status, _, err = talk("One\n", joint_model)
     assert status == 2 and "no chat template" in err
+
+
+def fail_the_first_reply(monkeypatch, error):
+    step, errors = Engine.step, [error]
+
+    def failing(engine):
+        chunks = step(engine)
+        for at, (job, chunk) in enumerate(chunks):
+            if chunk.completion and job.limit == 12 and errors:
+                failed = dataclasses.replace(
+                    chunk.completion, finish_reason="error", error=errors.pop()
+                )
+                chunks[at] = job, dataclasses.replace(chunk, completion=failed)
+        return chunks
+
+    monkeypatch.setattr(Engine, "step", failing)
+
+
+def test_a_reply_that_fails_is_named_and_not_kept(talk, model, monkeypatch):
+    without_history = printable(answer(model, "And"))
+    fail_the_first_reply(monkeypatch, UsageError("the grammar is too hard"))
+    status, out, err = talk("One\nAnd\n")
+    assert status == 0 and out.endswith(f"\n{without_history}\n")
+    assert "That message was left out: the grammar is too hard" in err

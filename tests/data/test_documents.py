@@ -204,6 +204,8 @@ def test_the_token_that_closes_a_turn_is_found_if_it_is_one_of_its_own():
         ({"messages": [ASKED | {"content": [{"type": "image_url"}]}]}, "only text"),
         ({"messages": "[{"}, "'messages' is not valid JSON"),
         ({"messages": [ASKED], "tools": 5}, "'tools' must be a list"),
+        ({"messages": [ASKED], "tools": [{"function": "add"}]}, "'tools' must be a list"),
+        ({"messages": [ASKED, ANSWERED | {"thinking": ["Hm"]}]}, "thinking: must be text"),
         ({"completion": "So."}, "needs a 'prompt'"),
         ({"instruction": "Why?", "output": "So.", "history": ["a"]}, "'history' must be"),
     ],

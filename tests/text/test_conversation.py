@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from tests.chats import TEMPLATES, TOOLS
+from tests.chats import TEMPLATES, TOOLS, turn
 from tidar_jax.errors import UsageError
 from tidar_jax.text.tokenizer import train_tokenizer
 
@@ -76,13 +76,101 @@ def test_a_final_message_is_continued_as_the_template_writes_it(content, end):
 
 
 @pytest.mark.parametrize(
-    ("turn", "cause"),
+    ("message", "cause"),
     [
         ({"role": "user", "content": None}, "string 'content'"),
         ({"role": "user", "content": [{"type": "image_url"}]}, "only text"),
         ({"role": "assistant", "tool_calls": [{"function": {}}]}, "function with a name"),
     ],
 )
-def test_a_bad_turn_is_named(turn, cause):
+def test_a_bad_turn_is_named(message, cause):
     with pytest.raises(UsageError, match=cause):
-        prompt_text(PLAIN, [turn])
+        prompt_text(PLAIN, [message])
+
+
+def strict(template, counted="messages"):
+    """As Gemma's and Mistral's do, it refuses a chat whose sides do not take turns."""
+    check = "{{ raise_exception('alternate') if (turn.role == 'user') != loop.index is odd }}"
+    return f"{{% for turn in {counted} %}}{check}{{% endfor %}}{template}"
+
+
+@pytest.mark.parametrize(
+    ("roles", "expected"),
+    [
+        ("user user", "user: u0\n\nu1|"),
+        ("system user user", "user: s0\n\nu1\n\nu2|"),
+        ("assistant user", "user: |assistant: a0|user: u1|"),
+        ("user assistant assistant user", "user: u0|assistant: a1\n\na2|user: u3|"),
+    ],
+)
+def test_a_template_that_wants_the_sides_to_take_turns_gets_them_so(roles, expected):
+    assert prompt_text(strict(PLAIN), chat(*roles.split())) == expected
+
+
+def test_any_other_template_gets_two_users_turns_as_two():
+    assert prompt_text(PLAIN, chat("user", "user")) == "user: u0|user: u1|"
+
+
+def test_the_user_may_speak_right_after_a_tools_result():
+    spoken = "messages if turn.role != 'tool' and 'tool_calls' not in turn"
+    text = prompt_text(strict(TEMPLATES["mistral"], spoken), HISTORY + chat("user"), tools=TOOLS)
+    assert "[TOOL_CALLS]" in text and text.endswith("|tool: 8|assistant:  |user: u0|")
+
+
+def test_a_later_system_turn_keeps_its_place_where_the_system_is_a_prefix_of_the_users_turn():
+    template = (
+        "{% for turn in messages if turn.role != 'system' %}{{ turn.role }}: {{ messages[0].content"
+        " ~ ' ' if loop.first and messages[0].role == 'system' }}{{ turn.content }}|{% endfor %}"
+    )
+    text = prompt_text(template, chat("system", "user", "assistant", "system", "user"))
+    assert text == "user: s0 u1|assistant: a2|user: s3\n\nu4|"
+
+
+DESCRIBES_TOOLS = (
+    "system: {{ messages[0].content if messages[0].role == 'system' }}"
+    "{% if tools and '/override' not in messages[0].content %}"
+    "{{ tools | map(attribute='function.name') | join(' ') }} go in <tool_call>{% endif %}|"
+    "{% for turn in messages if turn.role != 'system' %}"
+    "{{ turn.role | replace('tool', 'user') }}: {{ turn.content }}|{% endfor %}"
+)
+"""As SmolLM3's: it lists the tools, reads one system turn, and never writes a turn's calls."""
+
+
+def test_a_template_that_only_lists_the_tools_does_so_and_we_write_the_calls():
+    messages = chat("system", "developer") + HISTORY
+    system, _, calls, *results, _ = prompt_text(DESCRIBES_TOOLS, messages, tools=TOOLS).split("|")
+    assert system == "system: s0\n\nd1weather add go in <tool_call>"
+    assert calls.endswith('\n{"name": "weather", "arguments": {"city": "Köln"}}\n</tool_call>')
+    assert results == ["user: -3", "user: 8"]
+
+
+def test_tools_that_a_template_drops_from_one_chat_are_listed_by_us():
+    messages = [turn("system", "/override"), *chat("user")]
+    assert '"maxLength": 12' in prompt_text(DESCRIBES_TOOLS, messages, tools=TOOLS)
+
+
+def test_a_tool_needs_no_description_even_if_the_template_reads_one():
+    template = TEMPLATES["mistral"].replace("function.description", "function.description + '!'")
+    text = prompt_text(template, chat("user"), tools=[{"function": {"name": "now"}}])
+    assert text == "!. user: u0|"
+
+
+@pytest.mark.parametrize("given", ["reasoning_content", "reasoning", "thinking"])
+@pytest.mark.parametrize("read", ["reasoning_content", "reasoning", "thinking"])
+def test_reasoning_in_the_history_reaches_the_key_that_the_template_reads(given, read):
+    reply = turn("assistant", "So.", reasoning_content=None) | {given: "Hm"}
+    assert prompt_text("{{ messages[1]." + read + " }}", [*chat("user"), reply]) == "Hm"
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        ("content if content is string else content | map(attribute='text') | join", "ab"),
+        ("content", "a\nb"),
+        ("content if content is string else content[0].text", "a\nb"),
+    ],
+)
+def test_text_parts_are_joined_by_the_template_if_it_writes_them_all(written, expected):
+    parts = [{"type": "text", "text": text} for text in "ab"]
+    template = "{% set content = messages[0].content %}{{ " + written + " }}"
+    assert prompt_text(template, [turn("user", parts)]) == expected

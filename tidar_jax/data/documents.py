@@ -181,6 +181,6 @@ def _turn(given: Row, where: str) -> Row:
 
 def _tools(row: Row, where: str) -> list[Row] | None:
     tools = _from_json(row.get("tools") or row.get("functions"), where, "tools") or []
-    if not is_chat(tools):
+    if not (is_chat(tools) and is_chat([tool.get("function", tool) for tool in tools])):
         raise UsageError(f"{where}: 'tools' must be a list of objects")
     return [t if "function" in t else {"type": "function", "function": t} for t in tools] or None

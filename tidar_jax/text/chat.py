@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -22,7 +23,9 @@ PLAIN_TEMPLATE = (
     "{% if add_generation_prompt %}assistant:\n{% endif %}"
 )
 """For training on chats when the model has no template of its own."""
-END_MARK = "\U0010fffe"  # a code point that Unicode reserves for a program's internal use
+END_MARK = str(secrets.randbits(96))
+"""Put into a turn, to see where a template writes it. Digits pass through any filter unchanged,
+and no message can guess these."""
 ROLES = ("system", "user", "assistant", "tool", "developer")
 SYSTEM_ROLES = ("system", "developer")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")

@@ -4,7 +4,8 @@ import itertools
 from typing import Any
 
 from tidar_jax.text import tools
-from tidar_jax.text.chat import REASONING_KEYS, SYSTEM_ROLES, Turn
+from tidar_jax.text.chat import SYSTEM_ROLES, Turn
+from tidar_jax.text.reasoning import split_reasoning
 from tidar_jax.text.tools import CallForm
 
 
@@ -12,12 +13,18 @@ def for_call_form(turns: list[Turn], form: CallForm | None) -> list[Turn]:
     """Mistral's templates take only short call ids, and Llama's one call a turn."""
     if form in (tools.MISTRAL_LIST, tools.MISTRAL_NAMED):
         return [_with_short_ids(turn) for turn in turns]
-    if form != tools.LLAMA:
-        return turns
-    split: list[Turn] = []
-    for turn in turns:
-        split += [turn | {"tool_calls": [call]} for call in turn.get("tool_calls", ())] or [turn]
-    return split
+    if form == tools.LLAMA:
+        return [single for turn in turns for single in _one_call_each(turn)]
+    return turns
+
+
+def _one_call_each(turn: Turn) -> list[Turn]:
+    """The first keeps the turn's text and reasoning."""
+    if "tool_calls" not in turn:
+        return [turn]
+    first, *others = turn["tool_calls"]
+    blank = split_reasoning(turn)[1] | {"content": ""}
+    return [turn | {"tool_calls": [first]}, *(blank | {"tool_calls": [call]} for call in others)]
 
 
 def _with_short_ids(turn: Turn) -> Turn:
@@ -113,7 +120,7 @@ def alternating(turns: list[Turn]) -> list[Turn]:
 def _can_join(first: Turn, second: Turn) -> bool:
     """Whether two of the assistant's turns can be one, with nothing lost or out of order."""
     same_weight = first.get("weight", 1) == second.get("weight", 1)
-    return same_weight and "tool_calls" not in first and REASONING_KEYS[0] not in second
+    return same_weight and "tool_calls" not in first and not split_reasoning(second)[0]
 
 
 def _is_system(turn: Turn) -> bool:

@@ -210,6 +210,10 @@ def _read_templates(folder: Path, in_config: Any) -> dict[str, str]:
     if (default := folder / "chat_template.jinja").exists():
         paths["default"] = default
     from_files = {name: files.read_text(path) for name, path in paths.items()}
+    # A multimodal checkpoint may keep its template only with its processor.
+    in_config = in_config or files.read_json(folder / "chat_template.json", optional=True).get(
+        "chat_template"
+    )
     if "default" in from_files or not in_config:
         return from_files
     listed = (
