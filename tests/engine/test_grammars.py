@@ -9,6 +9,7 @@ import pydantic
 import pytest
 
 import tidar_jax
+from tests.chats import tool
 from tests.support import GGUF, story_prompts
 from tidar_jax import Engine, decode, stream
 
@@ -137,8 +138,8 @@ def circular():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"json_schema": listed(FLAG, uniqueItems=True)}, "json_schema cannot be.*uniqueItems"),
-        ({"json_schema": {"not": FLAG, "x-guidance": {"lenient": True}}}, "json_schema.*not"),
+        ({"json_schema": {"type": "float"}}, "json_schema cannot be.*type must be.*float"),
+        ({"tools": [tool("f", x={"$ref": "other.json"})]}, "parameters of f.*other.json"),
         ({"json_schema": {"$ref": "#/$defs/missing"}}, "json_schema cannot be.*missing"),
         ({"json_schema": DIGIT | {"minimum": 10}}, "json_schema cannot be.*minimum"),
         ({"json_schema": {"$ref": "#"}}, "json_schema cannot be"),

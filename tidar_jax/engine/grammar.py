@@ -1,72 +1,100 @@
 """Compiles a request's schema, regex, grammar or tools, before the request takes a row."""
 
-import functools
-import logging
-from typing import Any
+import contextlib
+import time
+from collections.abc import Iterator
 
 from tidar_jax.engine.constraint import Constraint
-from tidar_jax.engine.matchers import new_matcher, vocabulary_of, with_deep_stack
+from tidar_jax.engine.matchers import new_matcher, with_deep_stack
 from tidar_jax.engine.model import Model
 from tidar_jax.engine.options import DecodeOptions
+from tidar_jax.engine.vocabulary import silent_tokens, vocabulary_of
 from tidar_jax.errors import UsageError
 from tidar_jax.text import grammars, schemas
-from tidar_jax.text.grammars import Part
+from tidar_jax.text.grammars import Arguments, Part
 from tidar_jax.text.reply_parser import ReplyForm
+from tidar_jax.text.schemas import Schema
+from tidar_jax.text.tools import LLAMA_BUILT_IN_TOOLS
 
-log = logging.getLogger(__name__)
+TOOLS_SECONDS = 5.0
+"""Of the processor, for the schemas of all the tools in a request."""
+
+
+def schemas_of(options: DecodeOptions) -> tuple[Schema | None, dict[str, Schema]]:
+    """That of the answer, and those of the tools by name. A malformed one is refused."""
+
+    def read() -> tuple[Schema | None, dict[str, Schema]]:
+        with _refusing("json_schema"):
+            answer = None if options.json_schema is None else schemas.of_answer(options.json_schema)
+        tools, start = {}, time.thread_time()
+        for tool in options.callable_tools:
+            with _refusing_tool(tool["name"], start):
+                tools[tool["name"]] = schemas.of_arguments(tool.get("parameters"))
+        return answer, tools
+
+    return with_deep_stack(read).result()
 
 
 def compiled(model: Model, options: DecodeOptions, form: ReplyForm) -> Constraint:
-    """At the start of the reply. What cannot be enforced is refused by name."""
+    """At the start of the reply."""
     return with_deep_stack(lambda: _compile(model, options, form)).result()
 
 
 def _compile(model: Model, options: DecodeOptions, form: ReplyForm) -> Constraint:
-    assert model.tokenizer
-    vocabulary, tools = vocabulary_of(model), options.callable_tools
-    ids = {marker: model.tokenizer.backend.token_to_id(marker) for marker in form.markers}
-    special = {m: i for m, i in ids.items() if i is not None and vocabulary.is_special(i)}
-    answer = _answer(options)
-    arguments = [grammars.from_schema(schemas.of_arguments(t.get("parameters"))) for t in tools]
+    vocabulary, start = vocabulary_of(model), time.thread_time()
+    with _refusing(str(options.answer_option)):
+        answer = _answer(model, options, form)
+    arguments = {}
+    for name, schema in form.tools.items():
+        with _refusing_tool(name, start):
+            arguments[name] = _arguments(name, schema, form, options)
 
-    def whole() -> Any:
-        parallel = options.parallel_tool_calls and not isinstance(options.tool_choice, dict)
-        how = {"must_call": options.must_call, "parallel": parallel}
-        return new_matcher(vocabulary, grammars.of_reply(form, answer, arguments, special, **how))
-
-    if not (matcher := whole()).is_error() and not (form.calls or form.thinking):
-        return Constraint(matcher, vocabulary)
-
-    # Each part alone shows which is at fault, and what the whole would find only in mid-reply.
-    if answer and (cause := new_matcher(vocabulary, [answer]).get_error()):
+    parallel = options.parallel_tool_calls and not isinstance(options.tool_choice, dict)
+    how = {"must_call": options.must_call, "parallel": parallel}
+    whole = grammars.of_reply(form, answer, arguments, silent_tokens(model), **how)
+    matcher = new_matcher(vocabulary, whole)
+    # The answer's grammar alone shows what the whole would find only in mid-reply.
+    if answer and len(whole) > 1 and (cause := new_matcher(vocabulary, [answer]).get_error()):
         raise _refusal(str(options.answer_option), cause)
-    relaxed = False
-    for at, tool in enumerate(tools):
-        if cause := new_matcher(vocabulary, [arguments[at]]).get_error():
-            if options.must_call or tool.get("strict"):
-                raise _refusal(f"tools: the parameters of {tool['name']}", cause)
-            _warn_once(tool["name"])
-            arguments[at], relaxed = grammars.from_schema({"type": "object"}), True
-    if (matcher := whole() if relaxed else matcher).is_error():
-        raise _refusal(options.answer_option or "tools", matcher.get_error())
+    if matcher.is_error():
+        raise _refusal("tools" if form.calls else str(options.answer_option), matcher.get_error())
     return Constraint(matcher, vocabulary)
 
 
-def _answer(options: DecodeOptions) -> Part | None:
+def _answer(model: Model, options: DecodeOptions, form: ReplyForm) -> Part | None:
+    assert model.tokenizer
+    if form.answer:
+        return grammars.from_lark(form.answer.lark("answer"))
+    if options.regex is not None:
+        return grammars.from_regex(options.regex)
+    if options.grammar is not None:
+        return grammars.from_grammar(options.grammar, model.tokenizer.backend.token_to_id)
+    return None
+
+
+def _arguments(name: str, schema: Schema, form: ReplyForm, options: DecodeOptions) -> Arguments:
+    assert form.calls
+    usual = grammars.from_lark(schema.lark(form.calls.syntax))
+    named = (options.chat_template_kwargs or {}).get("builtin_tools")
+    is_built_in = name in LLAMA_BUILT_IN_TOOLS or (isinstance(named, list) and name in named)
+    if form.calls.keyword_head and is_built_in:
+        return Arguments(usual, grammars.from_lark(schema.lark("keywords")))
+    return Arguments(usual)
+
+
+@contextlib.contextmanager
+def _refusing(what: str) -> Iterator[None]:
     try:
-        if options.json_schema is not None:
-            return grammars.from_schema(options.json_schema)
-        if options.regex is not None:
-            return grammars.from_regex(options.regex)
-        return None if options.grammar is None else grammars.from_grammar(options.grammar)
+        yield
     except ValueError as error:
-        raise _refusal(str(options.answer_option), str(error)) from None
+        raise _refusal(what, str(error)) from None
+
+
+def _refusing_tool(name: str, start: float) -> contextlib.AbstractContextManager[None]:
+    if time.thread_time() - start > TOOLS_SECONDS:
+        raise _refusal("tools", f"the work on them is past the limit of {TOOLS_SECONDS:g} s")
+    return _refusing(f"tools: the parameters of {name}")
 
 
 def _refusal(what: str, cause: str) -> UsageError:
     return UsageError(f"{what} cannot be enforced: {' '.join(cause.split())[:300]}")
-
-
-@functools.lru_cache(maxsize=256)
-def _warn_once(name: str) -> None:
-    log.warning("The parameters of %s cannot be enforced, so any object passes for them", name)

@@ -5,8 +5,9 @@ from typing import Any, Literal, NamedTuple
 
 from tidar_jax.engine.model import Model
 from tidar_jax.engine.requests import Request
-from tidar_jax.text.detokenizer import Detokenizer
-from tidar_jax.text.reply_parser import Parts, ReplyParser
+from tidar_jax.errors import UsageError
+from tidar_jax.text.reply_parser import Parts
+from tidar_jax.text.reply_reader import ReplyReader
 
 FinishReason = Literal["stop", "length", "tool_calls", "error"]
 
@@ -62,15 +63,14 @@ class Reply:
     def __init__(self, model: Model, request: Request) -> None:
         self.options = options = request.options
         self.end_tokens = () if options.ignore_eos else model.params.config.end_tokens
-        self.detokenizer = model.tokenizer and Detokenizer(
+        self.reader = model.tokenizer and ReplyReader(
             model.tokenizer,
+            request.form,
             options.stop,
             continues=request.continues,
-            markers=request.form.markers if request.form else (),
             min_tokens=options.min_tokens,
+            id_source=request.prompt.tobytes(),  # so that one seed gives one completion
         )
-        # A call's id comes from its prompt, so that one seed gives one completion.
-        self.parser = request.form and ReplyParser(request.form, request.prompt.tobytes())
         self.text, self.steps, self._prompt_len = "", 0, len(request.prompt)
         self.token_ids: list[int] = []
         self.logprobs: list[TokenLogprob] = []
@@ -96,17 +96,20 @@ class Reply:
         logprobs: Any = None,
         drafts: list[int] | None = None,
     ) -> Chunk:
-        """With one step's tokens. Those past a stop string are dropped."""
+        """With one step's tokens. Those past a stop string are dropped. A call or an answer that
+        does not fit its schema makes the reply fail."""
         has_end, parts = bool(token_ids) and token_ids[-1] in self.end_tokens, Parts()
-        ending, cut = "stop" if has_end else ending, False
-        if self.detokenizer:
-            taken = self.detokenizer.feed(token_ids[:-1] if has_end else token_ids)
-            if cut := self.detokenizer.stopped:
-                token_ids, ending = token_ids[:taken], "stop"
-            parts.text = self.detokenizer.take(last=bool(ending))
-        if self.parser:
-            parts = self.parser.feed(parts.text, last=bool(ending))
-            ending = "tool_calls" if ending == "stop" and self.parser.calls and not cut else ending
+        ending = "stop" if has_end else ending
+        if reader := self.reader:
+            try:
+                parts, taken = reader.read(token_ids[: -1 if has_end else None], last=bool(ending))
+                if reader.stopped:
+                    token_ids, ending = token_ids[:taken], "stop"
+                if ending == "stop":
+                    reader.check_end()
+                    ending = "tool_calls" if reader.calls else ending
+            except UsageError as error:
+                return self.fail(error)
 
         top, of_prompt = self.options.logprobs, None if self.token_ids else self.prompt_logprobs
         scored = None if top is None else _listed(logprobs, len(token_ids), top)
@@ -130,8 +133,8 @@ class Reply:
             self.steps,
             logprobs=None if self.options.logprobs is None else self.logprobs,
             cached_tokens=cached_tokens,
-            tool_calls=(self.parser.calls or None) if self.parser else None,
-            reasoning=self.parser.reasoning if self.parser else None,
+            tool_calls=(self.reader.calls or None) if self.reader else None,
+            reasoning=self.reader.reasoning if self.reader else None,
             prompt_logprobs=self.prompt_logprobs,
         )
 

@@ -4,15 +4,19 @@ What may be the start of a marker is held back, so the parts never depend on whe
 """
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from tidar_jax.errors import UsageError
 from tidar_jax.text import tools
+from tidar_jax.text.call_arguments import JsonArguments, KeywordArguments, XmlArguments
+from tidar_jax.text.schemas import Schema
 from tidar_jax.text.tools import CallForm
 
 THINKING_MARKERS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
-JSON_PIECE = re.compile(r'"(?:[^"\\]|\\.)*"|[^"]', re.DOTALL)
+ALL_MARKERS = (*(marker for pair in THINKING_MARKERS for marker in pair), *tools.MARKERS)
 
 
 class Thinking(NamedTuple):
@@ -27,20 +31,24 @@ class ReplyForm(NamedTuple):
 
     thinking: Thinking | None = None
     calls: CallForm | None = None
-    tool_names: tuple[str, ...] = ()
+    tools: Mapping[str, Schema] = MappingProxyType({})
+    """The schema of each one's arguments, by its name."""
     calls_follow_text: bool = False
-
-    @property
-    def markers(self) -> list[str]:
-        thinking = [self.thinking.opening, self.thinking.closing] if self.thinking else []
-        return [*thinking, *(tools.MARKERS if self.calls else ())]
+    answer: Schema | None = None
+    has_grammar: bool = False
+    """A grammar reads every marker as text, even a special token, so the reply must keep them."""
+    keeps_reasoning_in_text: bool = False
+    """Then it is found only so that no stop string within it ends the reply."""
 
 
 def thinking_after(template: str, prompt_end: str, asked: bool) -> Thinking | None:
     """None if the model has no such markers and was not `asked`, or the prompt has closed them."""
     end = prompt_end.rstrip()
-    known = (p for p in THINKING_MARKERS if p[0] in template + end or p[1] in template)
-    pair = next(known, THINKING_MARKERS[0] if asked else None)
+    known = [pair for pair in THINKING_MARKERS if end.endswith(pair)]
+    known += [pair for pair in THINKING_MARKERS if pair[0] in template or pair[1] in template]
+    if not template:
+        known += [pair for pair in THINKING_MARKERS if pair[0] in end]
+    pair = next(iter(known), THINKING_MARKERS[0] if asked else None)
     return Thinking(*pair, end.endswith(pair[0])) if pair and not end.endswith(pair[1]) else None
 
 
@@ -49,12 +57,25 @@ def last_thinking_marker(text: str) -> str | None:
     return max(found, key=text.rfind, default=None)
 
 
+def invalid(what: str, cause: ValueError) -> UsageError:
+    return UsageError(f"{what} failed the check against its schema: {str(cause)[:300]}")
+
+
 @dataclass
 class Parts:
     text: str = ""
     reasoning: str = ""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
     """As OpenAI streams them: each has an `index`, and a call's first has its id and name."""
+    before_answer: str = ""
+    """The reasoning as it was written, with its markers, if that is to stay in the text."""
+
+    def add_to_call(self, piece: dict[str, Any]) -> None:
+        """A chunk has one piece for each call."""
+        if self.tool_calls and self.tool_calls[-1]["index"] == piece["index"]:
+            self.tool_calls[-1]["function"]["arguments"] += piece["function"]["arguments"]
+        else:
+            self.tool_calls.append(piece)
 
 
 class ReplyParser:
@@ -66,20 +87,33 @@ class ReplyParser:
         self.calls: list[dict[str, Any]] = []
         self._state: Callable[[], Any] = self._before_thinking if form.thinking else self._first
         self._held, self._new, self._last = "", Parts(), False
-        self._scanned = self._depth = 0
+        self._reader: JsonArguments | XmlArguments | None = None
+
+    @property
+    def is_within_a_call(self) -> bool:
+        return self._reader is not None
 
     def feed(self, text: str, *, last: bool) -> Parts:
-        self._held, self._new, self._last = self._held + text, Parts(), last
+        """Raises a `UsageError` at the end of a call that does not fit its tool's schema."""
+        unread = self._held + text
+        self._held, self._new, self._last = unread, Parts(), last
         while following := self._state():
             self._state = following
-        return self._new
+        if not self.form.keeps_reasoning_in_text:
+            return self._new
+        passed = len(unread) - len(self._held) - len(self._new.text)
+        return Parts(self._new.text, before_answer=unread[:passed])
 
     def _before_thinking(self) -> Any:
+        """Some models write the opening marker again, though the prompt ends with it."""
         assert self.form.thinking
         opening, _, has_begun = self.form.thinking
-        if not has_begun and not self._held.lstrip().startswith(opening):
-            return None if self._may_become(self._held.lstrip(), [opening]) else self._first
-        self._held = self._held if has_begun else self._held.lstrip().removeprefix(opening)
+        if (text := self._held.lstrip()).startswith(opening):
+            self._held = text.removeprefix(opening)
+        elif self._may_become(text, [opening]):
+            return None
+        elif not has_begun:
+            return self._first
         self.reasoning = ""
         return self._thinking
 
@@ -96,9 +130,11 @@ class ReplyParser:
 
     def _first(self) -> Any:
         """The reply proper begins: with calls, or with the answer."""
-        if not (calls := self.form.calls) or self.form.calls_follow_text:
+        if not (calls := self.form.calls):
             return self._answer
-        starts = [calls.marker] if calls.marker else list(map(calls.head_of, self.form.tool_names))
+        starts = [] if self.form.calls_follow_text else [calls.marker]
+        if calls.marker_is_optional:
+            starts += [head for name in self.form.tools for head in calls.heads_of(name)]
         if (text := self._held.lstrip(" \n")).startswith(tuple(starts)):
             return self._between_calls
         return None if self._may_become(text, starts) else self._answer
@@ -115,30 +151,35 @@ class ReplyParser:
         assert self.form.calls
         if not (head := re.search(self.form.calls.pattern, self._held)):
             return None
-        own_id = tools.call_id(self._id_source + str(len(self.calls)).encode())
-        call = {"id": own_id, "type": "function"}
-        self.calls.append(call | {"function": {"name": head[1], "arguments": ""}})
-        self._new.tool_calls.append(
-            {"index": len(self.calls) - 1, **call, "function": dict(self.calls[-1]["function"])}
-        )
-        self._held, self._scanned = self._held[head.end() :], 0
+        name = head[head.lastindex or 0]
+        if (schema := self.form.tools.get(name)) is None:
+            raise UsageError(f"the model called {name}, which is not among the tools")
+        self._held = self._held[head.end() :]
+        if self.form.calls.syntax == "xml":
+            self._reader = XmlArguments(schema)
+        else:
+            self._reader = (KeywordArguments if self._held[0] == "(" else JsonArguments)(schema)
+        index = len(self.calls)
+        call = {"id": tools.call_id(self._id_source + str(index).encode()), "type": "function"}
+        self.calls.append(call | {"function": {"name": name, "arguments": ""}})
+        self._new.add_to_call({"index": index, **call, "function": {"name": name, "arguments": ""}})
         return self._arguments
 
     def _arguments(self) -> Any:
-        """Up to the brace that closes the first one. A string is passed only once it is whole."""
-        function, whole = self.calls[-1]["function"], False
-        while not whole and (piece := JSON_PIECE.match(self._held, self._scanned)):
-            self._depth += (piece[0] == "{") - (piece[0] == "}")
-            self._scanned, whole = piece.end(), not self._depth
-        arguments = self._held[: self._scanned] if whole else self._held
-        new, function["arguments"] = arguments[len(function["arguments"]) :], arguments
-        index, deltas = len(self.calls) - 1, self._new.tool_calls
-        if deltas and deltas[-1]["index"] == index:
-            deltas[-1]["function"]["arguments"] += new
-        elif new:
-            deltas.append({"index": index, "function": {"arguments": new}})
-        self._held = self._held[self._scanned :] if whole else self._held
-        return self._between_calls if whole else None
+        assert self._reader
+        function = self.calls[-1]["function"]
+        try:
+            new, self._held = self._reader.read(self._held)
+            if self._reader.is_complete:
+                new += "}"
+                self._reader.schema.check(function["arguments"] + new, repeated_keys=False)
+                self._reader = None
+        except ValueError as error:
+            raise invalid(f"the model's call of {function['name']}", error) from None
+        if new:
+            function["arguments"] += new
+            self._new.add_to_call({"index": len(self.calls) - 1, "function": {"arguments": new}})
+        return None if self._reader else self._between_calls
 
     def _take_until(self, marker: str) -> tuple[str, bool]:
         """The text that is surely before the marker and its blanks, and whether the marker came."""

@@ -1,13 +1,22 @@
-"""Users' JSON schemas: their limits, and the form in which they go to llguidance."""
+"""Users' JSON schemas: their limits, their grammars, and the check of a finished reply."""
 
+import functools
 import json
-from collections.abc import Iterator
 from typing import Any
 
+from tidar_jax.text.json_schema import grammar, validation
+from tidar_jax.text.json_schema.grammar import Syntax
+from tidar_jax.text.json_schema.normal_form import normal_form
+from tidar_jax.text.json_schema.strings import Text
+from tidar_jax.text.json_schema.validation import TimeLimit
+from tidar_jax.text.json_schema.values import Constant, Object, Value, values_of
+
 MAX_CHARACTERS, MAX_TOOLS_CHARACTERS, MAX_DEPTH = 1 << 16, 1 << 18, 64
-JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-"""With a free choice of white space, a small model may write it until the limit."""
-COMBINING = {"allOf", "oneOf", "not", "if", "minProperties", "patternProperties"}
+COMPILE_SECONDS = 2.0
+CHECK_SECONDS, CHECK_SECONDS_A_CHARACTER = 0.25, 1e-4
+"""Of the processor. A check may take longer on a long reply, as writing that did."""
+PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+"""Chat templates that write arguments as XML spell them so."""
 
 
 def check_size(value: Any, most: int = MAX_CHARACTERS) -> None:
@@ -29,42 +38,72 @@ def check_size(value: Any, most: int = MAX_CHARACTERS) -> None:
         raise ValueError(f"is past the limit of {most} characters")
 
 
-def enforced(schema: dict[str, Any]) -> dict[str, Any]:
-    """An object that lists its properties gets no others, unless the schema says that it may.
+class Schema:
+    """Its methods raise a `ValueError` that names the cause."""
 
-    That is left out where parts are combined, since closed parts may contradict each other.
-    """
-    schema = json.loads(json.dumps(schema))
-    parts = list(_parts(schema))
-    if all(map(_stands_alone, parts)):
-        for part in parts:
-            if part.get("properties"):
-                part.setdefault("additionalProperties", False)
-    return schema | {"x-guidance": JSON_STYLE}
+    def __init__(self, schema: dict[str, Any]) -> None:
+        with TimeLimit(COMPILE_SECONDS):
+            self._root = normal_form(schema)
+            self._values = values_of(self._root)
+        self._grammars: dict[Syntax, str] = {}
+
+    def lark(self, syntax: Syntax) -> str:
+        if syntax not in self._grammars:
+            with TimeLimit(COMPILE_SECONDS):
+                self._grammars[syntax] = grammar.lark_of(self._values, syntax)
+        return self._grammars[syntax]
+
+    def check(self, text: str, *, repeated_keys: bool) -> None:
+        with _time_to_check(text):
+            value = validation.read_json(text, repeated_keys=repeated_keys)
+            if error := validation.first_error(self._root, value):
+                raise ValueError(error)
+
+    def takes_only_strings(self, key: str) -> bool:
+        return all(
+            isinstance(option, Text) or (isinstance(option, Constant) and type(option.value) is str)
+            for value in self._values_of_property(key)
+            for option in value.options
+        )
+
+    def typed(self, key: str, text: str) -> Any:
+        """A property's value, from text without quotes. It is a string unless it spells a value of
+        another type that fits."""
+        with _time_to_check(text):
+            try:
+                value = validation.read_json(PYTHON_CONSTANTS.get(text, text), repeated_keys=False)
+            except ValueError:
+                return text
+            wanted = [{"allOf": each.parts} for each in self._values_of_property(key)]
+            is_unfit = validation.first_error(self._root, value, {"anyOf": wanted})
+            return text if isinstance(value, str) or is_unfit else value
+
+    def _values_of_property(self, key: str) -> list[Value]:
+        values = []
+        for option in self._values[0].options:
+            if isinstance(option, Object):
+                others = [value for _, value in option.others]
+                values += [option.listed[key]] if key in option.listed else others
+        return values
 
 
-def of_arguments(parameters: dict[str, Any] | None) -> dict[str, Any]:
+def of_answer(schema: dict[str, Any]) -> Schema:
+    return _cached(json.dumps(schema))
+
+
+def of_arguments(parameters: dict[str, Any] | None) -> Schema:
     """A tool's are always an object, and with no properties listed, an empty one."""
     schema = {"type": "object"} | (parameters or {"properties": {}})
-    return {"additionalProperties": False} | schema if schema.get("properties") == {} else schema
+    if schema.get("properties") == {} and not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:
+        schema = {"additionalProperties": False} | schema
+    return _cached(json.dumps(schema))
 
 
-def _parts(schema: Any) -> Iterator[dict[str, Any]]:
-    """A schema, and those within it."""
-    if isinstance(schema, dict):
-        yield schema
-    for key, value in schema.items() if isinstance(schema, dict) else ():
-        if key in ("properties", "$defs", "definitions") and isinstance(value, dict):
-            value = list(value.values())
-        elif key not in ("items", "prefixItems", "anyOf", "additionalProperties"):
-            continue
-        for inner in value if isinstance(value, list) else [value]:
-            yield from _parts(inner)
+@functools.lru_cache(maxsize=256)
+def _cached(schema: str) -> Schema:
+    """An agent sends the same tools with each turn."""
+    return Schema(json.loads(schema))
 
 
-def _stands_alone(part: dict[str, Any]) -> bool:
-    listed, required = part.get("properties", {}), part.get("required", [])
-    if not isinstance(listed, dict) or not isinstance(required, list) or COMBINING & part.keys():
-        return False
-    ways = bool(listed) + ("$ref" in part) + ("anyOf" in part)
-    return ways < 2 and all(str(name) in listed for name in required)
+def _time_to_check(text: str) -> TimeLimit:
+    return TimeLimit(CHECK_SECONDS + CHECK_SECONDS_A_CHARACTER * len(text))

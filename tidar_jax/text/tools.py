@@ -33,7 +33,6 @@ class CallForm(NamedTuple):
     """
 
     marker: str
-    """Where there is none, calls can only begin a reply."""
     head: str
     after: str
     between: str
@@ -42,9 +41,16 @@ class CallForm(NamedTuple):
     last: str = ""
     pattern: str = r'\{"name": "([^"]+)", "(?:arguments|parameters)": (?=\{)'
     """Finds a call's name, and ends where its arguments begin."""
+    syntax: Literal["json", "xml"] = "json"
+    """Of the arguments."""
+    other_heads: tuple[str, ...] = ()
+    keyword_head: str = ""
+    """Of a call whose arguments follow as in Python: `(name="value")`."""
+    marker_is_optional: bool = False
+    """Calls that begin a reply need none."""
 
-    def head_of(self, name: str) -> str:
-        return self.head.replace("NAME", name)
+    def heads_of(self, name: str) -> list[str]:
+        return [head.replace("NAME", name) for head in (self.head, *self.other_heads)]
 
 
 CALL_ID = f"/[A-Za-z0-9]{{{ID_LEN}}}/"
@@ -71,15 +77,36 @@ MISTRAL_NAMED = CallForm(
     between='"[TOOL_CALLS]"',
     pattern=r"([\w.:-]+)(?:\[CALL_ID\]\w+)?\[ARGS\](?=\{)",
 )
-LLAMA = CallForm("", '{"name": "NAME", "parameters": ', after='"}"', between='"; "')
-MARKERS = ("<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
+LLAMA = CallForm(
+    "<|python_tag|>",
+    '{"name": "NAME", "parameters": ',
+    after='"}"',
+    between='"; "',
+    pattern=r'\{(?:"type": "function", )?"name": "([^"]+)", "parameters": (?=\{)'
+    r"|([\w.:-]+)\.call(?=\()",
+    other_heads=('{"type": "function", "name": "NAME", "parameters": ',),
+    keyword_head="NAME.call",
+    marker_is_optional=True,
+)
+LLAMA_BUILT_IN_TOOLS = ("brave_search", "wolfram_alpha", "code_interpreter")
+"""Llama 3.1 calls these with keywords, and so any that its template gets as `builtin_tools`."""
+QWEN_XML = HERMES._replace(
+    head="\n<function=NAME>\n",
+    after=r'"\n" "</tool_call>"',
+    pattern=r"<function=([^>]+)>\n",
+    syntax="xml",
+)
+"""Qwen3-Coder's. Each argument is `<parameter=KEY>\\nVALUE\\n</parameter>\\n`."""
+XML_VALUE_END, XML_END = "</parameter>\n", "</function>"
+MARKERS = ("<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "<|python_tag|>")
 """Many tokenizers have them as special tokens."""
 
 
 def form_in(rendered: str, name: str) -> CallForm | None:
     """The form in which a template has written a call of this tool, if we know it."""
-    for form in (HERMES, MISTRAL_LIST, MISTRAL_NAMED, LLAMA):
-        if re.search(re.escape(form.marker) + r" ?\[?" + re.escape(form.head_of(name)), rendered):
+    for form in (HERMES, QWEN_XML, MISTRAL_LIST, MISTRAL_NAMED, LLAMA):
+        marker = "" if form.marker_is_optional else re.escape(form.marker) + r" ?\[?"
+        if re.search(marker + re.escape(form.heads_of(name)[0]), rendered):
             return form
     return None
 

@@ -1,0 +1,184 @@
+"""A schema's grammar and its check, with no model."""
+
+import itertools
+import json
+import time
+
+import jsonschema
+import pytest
+
+from tests.text.walks import allows, random_texts
+from tidar_jax.text import schemas
+
+INTEGER, STRING = {"type": "integer"}, {"type": "string"}
+
+
+def record(optional=(), **properties):
+    required = [key for key in properties if key not in optional]
+    return {"type": "object", "properties": properties, "required": required}
+
+
+def lark(schema, syntax="json"):
+    return schemas.of_answer(schema).lark(syntax)
+
+
+def error_of(schema, value):
+    try:
+        schemas.of_answer(schema).check(json.dumps(value), repeated_keys=False)
+    except ValueError as error:
+        return str(error)
+    return None
+
+
+def with_keys(keys):
+    return "{" + ", ".join(f'"{key}": 1' for key in keys) + "}"
+
+
+@pytest.mark.parametrize("syntax", ["json", "answer"])
+def test_keys_come_once_and_in_any_order_but_for_an_answers_required_ones(syntax):
+    inner = record("cd", a=INTEGER, b=INTEGER, c=INTEGER, d=INTEGER)
+    grammar = lark(record(rows={"type": "array", "items": inner}), syntax)
+    for keys in (k for n in range(5) for k in itertools.product("abcd", repeat=n)):
+        is_valid = len(set(keys)) == len(keys) and {"a", "b"} <= set(keys)
+        is_allowed = is_valid and (syntax == "json" or keys.index("a") < keys.index("b"))
+        assert allows(grammar, f'{{"rows": [{with_keys(keys)}]}}') == is_allowed, keys
+
+
+@pytest.mark.parametrize(("count", "required"), [(64, 64), (64, 0), (300, 3), (300, 100)])
+def test_a_grammar_grows_only_in_proportion_to_the_properties(count, required):
+    keys = [f"k{n}" for n in range(count)]
+    schema = record(keys[required:], **dict.fromkeys(keys, INTEGER))
+    grammar = lark(schema)
+    assert len(grammar) < 100 * count
+    in_order = keys[50:required] if count > 64 else []
+    shuffled = [key for key in reversed(keys) if key not in in_order]
+    assert allows(grammar, with_keys(shuffled + in_order))
+    assert not allows(grammar, with_keys([*keys, keys[0]]))
+    assert not required or not allows(grammar, with_keys(keys[: required - 1] + keys[required:]))
+    with pytest.raises(ValueError, match="a key comes twice"):
+        schemas.of_answer(schema).check(with_keys([*keys, keys[-1]]), repeated_keys=False)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        STRING,
+        {"maxLength": 9},
+        {"pattern": "^[^0-9]+$"},
+        {"pattern": "ń"},
+        {"enum": ["Gdańsk/🍵\n"]},
+    ],
+)
+def test_every_escape_is_allowed_whole(schema):
+    grammar = lark(record(city=STRING | schema))
+    assert allows(grammar, r'{"city": "Gda\u0144sk/\ud83c\udf75\n"}')
+    assert allows(grammar, '{"city": "Gdańsk/🍵\\n"}')
+    assert "enum" in schema or allows(grammar, r'{"city": "\u0047da\u0144sk\/\uD83C\uDF75\u000a"}')
+    for half in (r"\ud83c", r"\udf75"):
+        assert not allows(grammar, f'{{"city": "ń{half}"}}')
+
+
+def test_a_pattern_holds_for_the_character_that_an_escape_means():
+    grammar = lark(STRING | {"pattern": "^[ą-ż🍴-🎅]$"})
+    for code in (*range(0x100, 0x190), *range(0x1F370, 0x1F390)):
+        is_in_set = "ą" <= chr(code) <= "ż" or "🍴" <= chr(code) <= "🎅"
+        assert allows(grammar, json.dumps(chr(code))) == is_in_set
+
+
+TAG = {"kind": {"enum": ["a", "b"]}}
+ENFORCED = [
+    ({"allOf": [record(a=INTEGER), record("b", b=STRING)]}, {"b": "", "a": 1}, {"a": 1, "b": 2}),
+    (record("a", a=INTEGER) | {"anyOf": [record(b=INTEGER), record(c=INTEGER)]}, {"c": 1}, {}),
+    (record("ab", a=INTEGER, b=INTEGER) | {"minProperties": 1, "maxProperties": 1}, {"b": 1}, {}),
+    (record("ab", a=INTEGER, b=INTEGER) | {"dependencies": {"a": ["b"]}}, {"b": 1}, {"a": 1}),
+    (record("a", a={"not": {}}, b=INTEGER), {"b": 1}, {"a": 1, "b": 1}),
+    ({"type": "object", "propertyNames": {"maxLength": 1}}, {"a": 1}, {"ab": 1}),
+    ({"properties": {"a": {"type": "null", "required": True}}, "type": "object"}, {"a": None}, {}),
+    ({"type": "array", "items": [INTEGER], "additionalItems": False}, [1], [1, 2]),
+    ({"type": "array", "items": {"enum": [1, "a", [2]]}, "uniqueItems": True}, [[2], 1], [1, 1]),
+    ({"type": "integer", "minimum": 0, "exclusiveMinimum": True}, 1, 0),
+    ({"type": "number", "multipleOf": 0.1, "maximum": 9, "minimum": 0}, 0.3, 0.35),
+    ({"enum": ["a", "bb", 3], "type": "string", "minLength": 2}, "bb", "a"),
+    (STRING | {"not": {"enum": ["", "a"]}, "maxLength": 1}, "b", "a"),
+    (STRING | {"pattern": r"^(?!a)\w+?$|^-$"}, "ba", "ab"),
+    (STRING | {"pattern": r"^\d$"}, "1", "1\n"),
+    ({"anyOf": [STRING | {"pattern": "^a$", "minLength": 2}, {"type": "null"}]}, None, "a"),
+    ({"$defs": {"n": {"$anchor": "n", "type": "integer"}}, "$ref": "#n"}, 1, "a"),
+]
+VALIDATED = [
+    ({"oneOf": [INTEGER, {"type": "number", "minimum": 5}]}, 1, 7),
+    ({"type": "array", "contains": {"const": 1}}, [2, 1], [2]),
+    (STRING | {"pattern": r"^(\w)\1\b"}, "aa", "ab"),
+    (
+        record(**TAG) | {"if": {"properties": {"kind": {"const": "a"}}}, "then": record(x=INTEGER)},
+        {"kind": "a", "x": 1},
+        {"kind": "a"},
+    ),
+]
+
+
+@pytest.mark.parametrize(("schema", "right", "wrong"), ENFORCED)
+def test_keywords_that_the_grammar_enforces(schema, right, wrong):
+    grammar = lark(schema)
+    assert allows(grammar, json.dumps(right)) and not allows(grammar, json.dumps(wrong))
+    assert not error_of(schema, right) and error_of(schema, wrong)
+    assert not any(error_of(schema, json.loads(text)) for text in random_texts(grammar, 5))
+
+
+@pytest.mark.parametrize(("schema", "right", "wrong"), VALIDATED)
+def test_keywords_that_only_the_check_enforces(schema, right, wrong):
+    assert allows(lark(schema), json.dumps(right))
+    assert not error_of(schema, right) and error_of(schema, wrong)
+    for value in map(json.loads, random_texts(lark(schema), 10)):
+        is_valid = jsonschema.Draft202012Validator(schema).is_valid(value)
+        assert is_valid == (not error_of(schema, value))
+
+
+def test_a_reference_never_leaves_the_schema(tmp_path):
+    (tmp_path / "other.json").write_text(json.dumps(INTEGER))
+    reference = {"$ref": (tmp_path / "other.json").as_uri()}
+    for schema in (reference, {"not": reference}, {"contains": reference}):
+        with pytest.raises(ValueError, match=r"other\.json leads to nothing in this schema"):
+            schemas.of_answer(schema)
+
+
+def doubling(levels):
+    """Its check tries each of 2 ** levels ways."""
+    named = {str(n): {"anyOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(levels)}
+    return {"$defs": named | {str(levels): INTEGER}, "$ref": "#/$defs/0"}
+
+
+SLOW_PATTERN, SLOW_TEXT = r"^(a|aa)+\1$", "a" * 80 + "!"
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        (
+            {"$schema": "http://json-schema.org/draft-07/schema#", "pattern": SLOW_PATTERN},
+            SLOW_TEXT,
+        ),
+        ({"additionalProperties": False, "patternProperties": {SLOW_PATTERN: {}}}, {SLOW_TEXT: 1}),
+        ({"$defs": doubling(60)["$defs"], "not": {"$ref": "#/$defs/0"}, "type": "string"}, "a"),
+    ],
+)
+def test_a_slow_check_gives_up_quickly(schema, value):
+    start = time.process_time()
+    assert "past the limit" in error_of(schema, value)
+    assert time.process_time() - start < 1.5
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        (doubling(60), "past the limit of 0.2 s"),
+        ({"pattern": "((a{999}){999}){999}"}, "repeats past the limit"),
+        ({"pattern": "a("}, "malformed"),
+        ({"required": "a"}, "required must be a list of names"),
+        (record(next={"$ref": "#"}), "no value fits"),
+    ],
+)
+def test_a_schema_is_refused_with_the_cause(schema, cause, monkeypatch):
+    monkeypatch.setattr(schemas, "COMPILE_SECONDS", 0.2)
+    with pytest.raises(ValueError, match=cause):
+        lark(schema)

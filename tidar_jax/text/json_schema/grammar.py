@@ -1,0 +1,285 @@
+"""Writes the Lark grammar of a schema's values, as JSON or as a tool's arguments in another syntax.
+
+llguidance's lexer never goes back, so every option must split its text alike: a string, a number
+and a punctuation mark are each one terminal.
+"""
+
+import functools
+import json
+from typing import Any, Literal
+
+from llguidance import LLMatcher, LLTokenizer
+
+from tidar_jax.text.json_schema import formats, members, validation
+from tidar_jax.text.json_schema.members import Members, Punctuation
+from tidar_jax.text.json_schema.strings import StringWriter, Text
+from tidar_jax.text.json_schema.values import Array, Constant, Number, Object, Option, Value
+from tidar_jax.text.tools import XML_END, XML_VALUE_END
+
+Syntax = Literal["answer", "json", "xml", "keywords"]
+"""An answer is JSON whose required keys keep the schema's order. The others are for arguments."""
+COMMA, QUOTE = '", "', r'"\""'
+"""With a free choice of white space, a small model may write it until the limit."""
+BRACES, BRACKETS = Punctuation('"{"', COMMA, '"}"'), Punctuation('"["', COMMA, '"]"')
+PUNCTUATION = {
+    "xml": Punctuation("", "", json.dumps(XML_END)),
+    "keywords": Punctuation('"("', COMMA, '")"'),
+}
+KEY_PATTERNS = {"xml": r"^[^<>\n]+$", "keywords": r"^[\w.-]+$"}
+INTEGER = "-?(0|[1-9][0-9]*)"
+EXPONENT = r"[eE](-[0-9]+|\+?0?([12]?[0-9]{1,2}|30[0-8]))"
+NUMBERS = {"integer": f"/{INTEGER}/", "number": rf"/{INTEGER}(\.[0-9]+)?({EXPONENT})?/"}
+SMALL_NUMBER = r"/[1-9](\.[0-9]+)?[eE]-0?[1-9][0-9]?/"
+"""Such as 1e-5. llguidance's ranges have no exponents, and would cut that to 1."""
+
+
+def lark_of(values: list[Value], syntax: Syntax) -> str:
+    """Raises a `ValueError` if no value fits."""
+    return _Writer(values, syntax).lark()
+
+
+class _Writer:
+    def __init__(self, values: list[Value], syntax: Syntax) -> None:
+        self._root, self._syntax = values[0], syntax
+        self._rules: list[str] = []
+        self._terminals: dict[str, str] = {}
+        self._names: dict[Value, str] = {}
+        self._unwritten: list[Value] = []
+        # A reply must never enter a rule that it cannot finish, so find those that it can.
+        self._possible: set[Value] = set()
+        known = -1
+        while known < len(self._possible):
+            known = len(self._possible)
+            for value in reversed(values):
+                if value not in self._possible and any(map(self._is_possible, value.options)):
+                    self._possible.add(value)
+
+    def _is_possible(self, option: Option) -> bool:
+        validation.time_left()
+        if isinstance(option, Text):
+            return _string(option, escaped=True) is not None
+        if isinstance(option, Number):
+            return _number(json.dumps(option)) is not None
+        if isinstance(option, Array):
+            most = self._most_items(option)
+            return most is None or option.least <= most
+        if isinstance(option, Object):
+            keys = {key for key, value in option.listed.items() if value in self._possible}
+            has_enough = option.least <= len(keys) or bool(self._other_keys(option))
+            needed = max(option.least, len(option.required))
+            fits = option.most is None or needed <= option.most
+            return option.required <= keys and has_enough and fits
+        return True
+
+    def _most_items(self, array: Array) -> int | None:
+        items = enumerate([*array.first_items, array.other_items])
+        limits = [array.most, *(index for index, item in items if item not in self._possible)]
+        if (choices := _unique_choices(array)) is not None:
+            limits.append(len(choices))
+        return min((limit for limit in limits if limit is not None), default=None)
+
+    def _other_keys(self, option: Object) -> list[tuple[Text, Value]]:
+        return [(k, v) for k, v in option.others if v in self._possible and self._is_possible(k)]
+
+    def _options(self, value: Value) -> list[Option]:
+        return [option for option in value.options if self._is_possible(option)]
+
+    def lark(self) -> str:
+        options = self._options(self._root)
+        if self._syntax in PUNCTUATION:
+            starts = [self._object(o, self._syntax) for o in options if isinstance(o, Object)]
+        else:
+            starts = [self._value(self._root)] if options else []
+        if not starts:
+            raise ValueError(f"no value fits {json.dumps(self._root.parts, ensure_ascii=False)}")
+        for value in self._unwritten:  # the list grows as rules refer to further values
+            self._rules.append(f"{self._names[value]}: {self._either(self._options(value))}")
+        terminals = [f"{name}: {expression}" for name, expression in self._terminals.items()]
+        return "\n".join([f"start: {' | '.join(starts)}", *self._rules, *terminals])
+
+    def _value(self, value: Value) -> str:
+        if value not in self._names:
+            self._names[value] = f"value{len(self._names)}"
+            self._unwritten.append(value)
+        return self._names[value]
+
+    def _either(self, options: list[Option]) -> str:
+        expressions, scalars = [], []
+        for option in options:
+            validation.time_left()
+            if isinstance(option, Constant) and not isinstance(option.value, dict | list):
+                scalars.append(_literal(option.value))
+            elif isinstance(option, Constant):
+                expressions.append(_literal(option.value))
+            elif isinstance(option, Text):
+                scalars.append(f"{QUOTE} {self._string(option, escaped=True)} {QUOTE}")
+            elif isinstance(option, Number):
+                expressions.append(str(_number(json.dumps(option))))
+            elif isinstance(option, Array):
+                expressions.append(self._array(option))
+            else:
+                expressions.append(self._object(option, "json"))
+        return " | ".join(expressions + ([self._terminal(" | ".join(scalars))] if scalars else []))
+
+    def _terminal(self, expression: str) -> str:
+        name = f"LEXEME{len(self._terminals)}"
+        self._terminals[name] = expression
+        return name
+
+    def _string(self, text: Text, *, escaped: bool) -> str | None:
+        name, definitions = _string(text, escaped=escaped) or (None, {})
+        self._terminals |= definitions
+        return name
+
+    def _rule(self, expression: str, attributes: str = "") -> str:
+        name = f"rule{len(self._rules)}"
+        self._rules.append(f"{name}{attributes}: {expression}")
+        return name
+
+    def _members(self, listed: Members, marks: Punctuation) -> str:
+        name = f"rule{len(self._rules)}"
+        self._rules += members.rules(name, listed, marks, keep_order=self._syntax == "answer")
+        return name
+
+    def _array(self, array: Array) -> str:
+        least, most = array.least, self._most_items(array)
+        if choices := _unique_choices(array):
+            return self._members(
+                Members([], [*map(_literal, choices)], [], least, array.most), BRACKETS
+            )
+        first = array.first_items[:most]
+        rest, more = "", None if most is None else most - len(first)
+        if more != 0:
+            item = self._value(array.other_items)
+            rest = members.repeated(item, COMMA, max(least - len(first), 1), more)
+        # From the back: what follows the first `count` items is optional once there are enough.
+        for count in range(len(first), -1, -1):
+            if rest:
+                rest = self._rule(f"{COMMA if count else ''} {rest}") + "?" * (count >= least)
+            if count:
+                rest = f"{self._value(first[count - 1])} {rest}"
+        return f'"[" {rest} "]"'
+
+    def _object(self, option: Object, syntax: Syntax) -> str:
+        listed = {
+            key: self._member(key, value, syntax)
+            for key, value in option.listed.items()
+            if value in self._possible
+        }
+        required = [member for key, member in listed.items() if key in option.required]
+        optional = [member for key, member in listed.items() if key not in option.required]
+        others = [self._member(keys, value, syntax) for keys, value in self._other_keys(option)]
+        every = Members(required, optional, list(filter(None, others)), option.least, option.most)
+        return self._members(every, PUNCTUATION.get(syntax, BRACES))
+
+    def _member(self, key: str | Text, value: Value, syntax: Syntax) -> str:
+        """Empty if this syntax cannot spell any of the keys."""
+        validation.time_left()
+        if syntax == "json":
+            name = _literal(key) if isinstance(key, str) else self._either([key])
+            return f'{name} ": " {self._value(value)}'
+        if isinstance(key, str):
+            spelled: str | None = json.dumps(key, ensure_ascii=False)
+        else:
+            key = key._replace(patterns=(*key.patterns, KEY_PATTERNS[syntax]))
+            spelled = self._string(key, escaped=False)
+        if not spelled:
+            return ""
+        if syntax == "keywords":
+            return self._terminal(f'{spelled} "="') + f" {self._value(value)}"
+        return self._terminal(rf'"<parameter=" {spelled} ">\n"') + f" {self._xml_value(value)}"
+
+    def _xml_value(self, value: Value) -> str:
+        """A string stands as it is. Other values are JSON, or Python's `True`, `False`, `None`."""
+        end, texts = json.dumps(XML_VALUE_END), []
+        others: list[Option] = []
+        for option in self._options(value):
+            if isinstance(option, Text):
+                texts.append(self._string(option, escaped=False))
+            elif isinstance(option, Constant) and not isinstance(option.value, dict | list):
+                spellings = {str(option.value), xml_spelling(option.value)}
+                texts += [
+                    json.dumps(spelling, ensure_ascii=False) for spelling in sorted(spellings)
+                ]
+            else:
+                others.append(option)
+        choices = [rf'({self._either(others)}) "\n"? {end}'] if others else []
+        if texts:
+            text = self._terminal(" | ".join(map(str, texts)))
+            choices.append(self._rule(rf'{text} "\n"? {end}', "[lazy]"))
+        return self._rule(" | ".join(choices))
+
+
+def xml_spelling(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _unique_choices(array: Array) -> list[Any] | None:
+    """The values of a set that draws on a fixed list. Other sets are left to validation."""
+    options = array.other_items.options
+    constants = [option.value for option in options if isinstance(option, Constant)]
+    if not array.unique or array.first_items or len(constants) < len(options):
+        return None
+    return list({validation.identity(value): value for value in constants}.values())
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, dict):
+        pairs = (f'{_literal(key)} ": " {_literal(inner)}' for key, inner in value.items())
+        return f'"{{" {f" {COMMA} ".join(pairs)} "}}"'
+    if isinstance(value, list):
+        return f'"[" {f" {COMMA} ".join(map(_literal, value))} "]"'
+    plain, escaped = (
+        json.dumps(json.dumps(value, ensure_ascii=e), ensure_ascii=False) for e in (False, True)
+    )
+    return plain if plain == escaped else f"({plain} | {escaped})"
+
+
+@functools.lru_cache(maxsize=1024)
+def _string(text: Text, *, escaped: bool) -> tuple[str, dict[str, str]] | None:
+    """The terminal's name and the definitions that it needs, or None if no string fits. Of a string
+    that is too hard for llguidance, only the format is enforced."""
+    writer = StringWriter(escaped=escaped)
+    if not (name := writer.terminal(text)):
+        return None
+    definitions = "".join(f"\n{key}: {value}" for key, value in writer.definitions.items())
+    error = _first_error(f'start: WHOLE\nWHOLE: "a" {name}{definitions}')
+    easier = Text(tuple(p for p in text.patterns if p in formats.PATTERNS.values())[:1])
+    if error and "NoExtension" not in error and text != easier:
+        return _string(easier, escaped=escaped)
+    return None if "NoExtension" in error else (name, writer.definitions)
+
+
+@functools.lru_cache(maxsize=1024)
+def _number(option: str) -> str | None:
+    """For a `Number` as JSON. A limit that llguidance cannot enforce is left out."""
+    kind, limits = json.loads(option)
+
+    def lark(kept: list[dict[str, Any]]) -> str:
+        schema = {"type": kind, "allOf": kept, "x-guidance": {"whitespace_flexible": False}}
+        return f"%json {json.dumps(schema)}" if kept else NUMBERS[kind]
+
+    kept: list[dict[str, Any]] = []
+    for limit in ({keyword: bound} for part in limits for keyword, bound in part.items()):
+        validation.time_left()
+        error = _first_error(f"start: {lark([*kept, limit])}")
+        if "Unsatisfiable" in error or "NoExtension" in error:
+            return None
+        kept += [] if error else [limit]
+    is_range = kind == "number" and kept and not any("multipleOf" in limit for limit in kept)
+    has_small = is_range and not any(
+        validation.first_error({"allOf": kept}, n) for n in (1e-99, 10)
+    )
+    return f"{lark(kept)} | {SMALL_NUMBER}" if has_small else lark(kept)
+
+
+def _first_error(lark: str) -> str:
+    """What llguidance says as it compiles a grammar and begins to follow it."""
+    matcher = LLMatcher(_byte_tokenizer(), lark, log_level=0)
+    matcher.compute_bitmask()
+    return matcher.get_error()
+
+
+@functools.cache
+def _byte_tokenizer() -> LLTokenizer:
+    return LLTokenizer("byte", slices=[])

@@ -1,0 +1,181 @@
+"""Rewrites a schema of any draft as one of draft 2020-12 that the other modules can trust.
+
+The result has only keywords that constrain a value, each with an argument of the right type, and
+every reference is `#/$defs/N`. Nothing outside the schema is ever fetched.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from referencing import Anchor, Registry, Specification
+from referencing.exceptions import Unresolvable
+
+from tidar_jax.text.json_schema import patterns
+
+JsonSchema = dict[str, Any]
+TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
+REFERENCE_PREFIX = "#/$defs/"
+UNSUPPORTED = ("$dynamicRef", "$recursiveRef")
+ONE_SCHEMA = {"items", "contains", "additionalProperties", "propertyNames", "contentSchema"}
+ONE_SCHEMA |= {"not", "if", "then", "else", "unevaluatedItems", "unevaluatedProperties"}
+SCHEMA_LISTS = {"allOf", "anyOf", "oneOf", "prefixItems"}
+SCHEMA_MAPS = {"properties", "patternProperties", "dependentSchemas"}
+COUNTS = [
+    m + what for m in ("min", "max") for what in ("Length", "Items", "Properties", "Contains")
+]
+BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _is_names(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(name, str) for name in value)
+
+
+ARGUMENTS: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    **dict.fromkeys(COUNTS, ("a count", lambda n: _is_number(n) and n >= 0 and n == int(n))),
+    **dict.fromkeys(BOUNDS, ("a number", _is_number)),
+    **dict.fromkeys(
+        ("$ref", "pattern", "format", "contentMediaType", "contentEncoding"),
+        ("a string", lambda text: isinstance(text, str)),
+    ),
+    **dict.fromkeys((*SCHEMA_LISTS, "enum"), ("a list", lambda items: isinstance(items, list))),
+    **dict.fromkeys(SCHEMA_MAPS, ("an object", lambda named: isinstance(named, dict))),
+    **dict.fromkeys(ONE_SCHEMA, ("a schema", lambda inner: isinstance(inner, dict | bool))),
+    "const": ("any value", lambda _: True),
+    "dependentRequired": (
+        "an object of lists of names",
+        lambda named: isinstance(named, dict) and all(map(_is_names, named.values())),
+    ),
+    "multipleOf": ("a positive number", lambda n: _is_number(n) and n > 0),
+    "required": ("a list of names", _is_names),
+    "type": (f"among {', '.join(TYPES)}", lambda names: all(name in TYPES for name in names)),
+    "uniqueItems": ("true or false", lambda flag: isinstance(flag, bool)),
+}
+"""What each keyword takes. Any other key is an annotation."""
+
+
+def normal_form(schema: JsonSchema) -> JsonSchema:
+    """Raises a `ValueError` that names what is malformed."""
+    return _Rewriter(schema).result()
+
+
+def target_of(root: JsonSchema, reference: str) -> JsonSchema:
+    return root["$defs"][reference.removeprefix(REFERENCE_PREFIX)]
+
+
+class _Rewriter:
+    def __init__(self, schema: JsonSchema) -> None:
+        self._resolver = Registry().resolver_with_root(ANY_DRAFT.create_resource(schema))
+        self._targets: list[tuple[Any, Any]] = [(schema, self._resolver)]
+        self._numbers = {id(schema): 0}
+        self._keywords: set[str] = set()
+
+    def result(self) -> JsonSchema:
+        # Rewriting a target may append further targets to the list.
+        definitions = {str(n): self._rewritten(*target) for n, target in enumerate(self._targets)}
+        if {"unevaluatedProperties", "patternProperties"} <= self._keywords:
+            # For this pair, jsonschema runs the patterns with no limit on their time.
+            raise ValueError("unevaluatedProperties is not supported beside patternProperties")
+        return {"$ref": f"{REFERENCE_PREFIX}0", "$defs": definitions}
+
+    def _rewritten(self, schema: Any, resolver: Any) -> JsonSchema:
+        if isinstance(schema, bool):
+            return {} if schema else {"enum": []}
+        if not isinstance(schema, dict):
+            raise ValueError(f"a schema must be an object, and {schema!r} is not")
+
+        def inner(child: Any) -> JsonSchema:
+            return self._rewritten(child, resolver.in_subresource(ANY_DRAFT.create_resource(child)))
+
+        result: JsonSchema = {}
+        for keyword, argument in _upgraded(schema).items():
+            if keyword in UNSUPPORTED:
+                raise ValueError(f"{keyword} is not supported")
+            if keyword not in ARGUMENTS:
+                continue
+            expected, fits = ARGUMENTS[keyword]
+            if not fits(argument):
+                raise ValueError(f"{keyword} must be {expected}, and is {argument!r}")
+            self._keywords.add(keyword)
+            if keyword == "$ref":
+                argument = self._local_reference(argument, resolver)
+            elif keyword in ONE_SCHEMA:
+                argument = inner(argument)
+            elif keyword in SCHEMA_LISTS:
+                argument = [inner(child) for child in argument]
+            elif keyword in SCHEMA_MAPS:
+                argument = {name: inner(child) for name, child in argument.items()}
+            result[keyword] = int(argument) if keyword in COUNTS else argument
+        for pattern in (result.get("pattern", ""), *result.get("patternProperties", ())):
+            patterns.compiled(pattern)
+        return result
+
+    def _local_reference(self, reference: str, resolver: Any) -> str:
+        try:
+            target = resolver.lookup(reference)
+        except (Unresolvable, TypeError, ValueError):
+            raise ValueError(f"the $ref {reference} leads to nothing in this schema") from None
+        if id(target.contents) not in self._numbers:
+            self._numbers[id(target.contents)] = len(self._targets)
+            self._targets.append((target.contents, target.resolver))
+        return f"{REFERENCE_PREFIX}{self._numbers[id(target.contents)]}"
+
+
+def _upgraded(schema: JsonSchema) -> JsonSchema:
+    """With the keywords of drafts 3 to 2019-09 in today's spelling, and `type` as a list."""
+    new = {key: value for key, value in schema.items() if value is not None or key == "const"}
+    if not isinstance(new.get("type", []), list):
+        new["type"] = [new["type"]]
+    if isinstance(new.get("items"), list):
+        new["prefixItems"], new["items"] = new["items"], new.get("additionalItems", True)
+    for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+        if isinstance(new.get(exclusive), bool) and new.pop(exclusive) and bound in new:
+            new[exclusive] = new.pop(bound)
+    if isinstance(dependencies := new.get("dependencies"), dict):
+        new["dependentRequired"] = {k: v for k, v in dependencies.items() if isinstance(v, list)}
+        new["dependentSchemas"] = {k: v for k, v in dependencies.items() if not isinstance(v, list)}
+    if isinstance(new.get("required"), bool):
+        del new["required"]
+    if isinstance(listed := new.get("properties"), dict) and _is_names(new.get("required", [])):
+        flagged = [
+            k for k, v in listed.items() if isinstance(v, dict) and v.get("required") is True
+        ]
+        new["required"] = list(dict.fromkeys([*new.get("required", []), *flagged]))
+    return new
+
+
+def _subschemas(schema: Any) -> Iterator[Any]:
+    for keyword, argument in schema.items() if isinstance(schema, dict) else ():
+        if keyword in (*SCHEMA_MAPS, "$defs", "definitions") and isinstance(argument, dict):
+            yield from (child for child in argument.values() if isinstance(child, dict))
+        elif keyword in ONE_SCHEMA | SCHEMA_LISTS:
+            children = argument if isinstance(argument, list) else [argument]
+            yield from (child for child in children if isinstance(child, dict))
+
+
+def _id_of(schema: Any) -> str | None:
+    given = schema.get("$id", schema.get("id")) if isinstance(schema, dict) else None
+    return given if isinstance(given, str) and not given.startswith("#") else None
+
+
+def _anchors_in(specification: Any, schema: Any) -> list[Any]:
+    """Before draft 2019-09, an anchor was an id that begins with `#`."""
+    names = [schema.get("$anchor"), schema.get("$dynamicAnchor")]
+    names += [schema[key][1:] for key in ("$id", "id") if str(schema.get(key)).startswith("#")]
+    resource = specification.create_resource(schema)
+    return [Anchor(name, resource) for name in names if isinstance(name, str)]  # type: ignore[call-arg]
+
+
+ANY_DRAFT: Specification[Any] = Specification(  # type: ignore[call-arg]
+    name="any draft",
+    id_of=_id_of,
+    subresources_of=_subschemas,
+    anchors_in=_anchors_in,
+    maybe_in_subresource=lambda segments, resolver, subresource: resolver.in_subresource(
+        subresource
+    ),
+)
+"""Tools' schemas seldom name their draft, and often mix several."""

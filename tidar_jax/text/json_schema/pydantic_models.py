@@ -1,0 +1,107 @@
+"""Narrows the schemas that pydantic writes, where they allow values that pydantic then refuses."""
+
+import re
+from typing import Any
+
+import pydantic
+from pydantic.json_schema import GenerateJsonSchema
+
+from tidar_jax.text.json_schema import formats
+from tidar_jax.text.json_schema.normal_form import JsonSchema
+
+DECIMAL_PATTERN_START = r"^(?!^[-+.]*$)[+-]?0*"
+"""In pydantic 2.12 and 2.13. The rest of the pattern gives the limits on digits away."""
+MAX_DIGITS_PLUS_ONE = re.compile(r"\(\?=\[\\d\.\]\{1,(\d{1,3})\}")
+DECIMAL_PLACES = re.compile(r"\\\.\??\\d\{0,(\d{1,3})\}")
+NUMBER_DIGITS = (15, 9)
+"""The most that llguidance can limit a number to, before and after the point."""
+REAL = r"\d+(?:\.\d+)?"
+KEY_PATTERNS = {"int": r"^(?:0|-?[1-9]\d*)$", "float": f"^-?{REAL}$", "bool": "^(?:true|false)$"}
+"""JSON's keys are strings, which pydantic converts to the type of a dict's keys."""
+
+
+def schema_of(model: type[pydantic.BaseModel]) -> JsonSchema:
+    """The class knows more than its usual schema says."""
+    return model.model_json_schema(schema_generator=_NarrowSchemas)
+
+
+def narrowed_union(options: list[JsonSchema]) -> list[JsonSchema]:
+    """The options of an `anyOf`, in normal form. Where two are pydantic's for a `Decimal`, the
+    number gains the string's limits on digits, and the string goes if the number has bounds."""
+    narrowed = list(options)
+    for at in reversed(range(len(options))):
+        if (pattern := options[at].get("pattern", "")).startswith(DECIMAL_PATTERN_START):
+            digits, places = MAX_DIGITS_PLUS_ONE.search(pattern), DECIMAL_PLACES.search(pattern)
+            number = options[at - 1] if at and options[at - 1].get("type") == ["number"] else None
+            limits = (int(digits[1]) - 1 if digits else None, int(places[1]) if places else None)
+            narrowed[at - bool(number) : at + 1] = _decimal(number, *limits)
+    return narrowed
+
+
+def _decimal(number: JsonSchema | None, digits: int | None, places: int | None) -> list[JsonSchema]:
+    """The schemas of a decimal with at most `digits` digits, `places` of them after the point."""
+    splits: list[tuple[int | None, int | None]] = [(None, places)]
+    if digits is not None:
+        counts = range(digits + 1) if places is None else [min(places, digits)]
+        splits = [(digits - after, after) for after in counts]
+
+    strings, numbers = [], []
+    for before, after in splits:
+        fraction = "" if after == 0 else rf"\.\d{{1,{after or ''}}}"
+        if before == 0:  # pydantic counts one digit before the point in zero
+            strings.append(rf"0(?=\.0*[1-9]){fraction}")
+        else:
+            strings.append(rf"\d{{1,{before or ''}}}(?:{fraction})?")
+        limits: JsonSchema = {}
+        if after is not None:
+            limits["multipleOf"] = float(f"1e-{min(after, NUMBER_DIGITS[1])}")
+        if before is not None:
+            size = 10 ** min(before, NUMBER_DIGITS[0])
+            limits |= {"exclusiveMinimum": -size, "exclusiveMaximum": size}
+        signs = [{"exclusiveMinimum": 0}, {"exclusiveMaximum": 0}] if before == 0 else [{}]
+        numbers += [{"allOf": [number, limits | sign]} for sign in signs if number]
+    string = {"type": ["string"], "pattern": f"^[+-]?(?:{'|'.join(strings)})$"}
+    has_bounds = number and len(number) > 1  # which no pattern carries
+    return numbers if has_bounds else [*numbers, string]
+
+
+class _NarrowSchemas(GenerateJsonSchema):
+    def decimal_schema(self, schema: Any) -> JsonSchema:
+        number = super().decimal_schema(schema)["anyOf"][0]
+        return {"anyOf": _decimal(number, schema.get("max_digits"), schema.get("decimal_places"))}
+
+    def complex_schema(self, schema: Any) -> JsonSchema:
+        return {"type": "string", "pattern": f"^-?{REAL}(?:j|[+-]{REAL}j)?$"}
+
+    def datetime_schema(self, schema: Any) -> JsonSchema:
+        if schema.get("tz_constraint") == "naive":
+            return {"type": "string", "pattern": f"^{formats.DATE}T{formats.LOCAL_TIME}$"}
+        return super().datetime_schema(schema)
+
+    def dict_schema(self, schema: Any) -> JsonSchema:
+        usual, keys = super().dict_schema(schema), schema.get("keys_schema", {})
+        if pattern := KEY_PATTERNS.get(keys.get("type")):
+            usual["propertyNames"] = {"pattern": pattern}
+        return usual
+
+    def str_schema(self, schema: Any) -> JsonSchema:
+        usual = super().str_schema(schema)
+        if usual.get("pattern") == pydantic.ByteSize.byte_string_pattern:
+            units = "|".join(pydantic.ByteSize.byte_sizes)
+            either_case = re.sub("[a-z]", lambda c: f"[{c[0]}{c[0].upper()}]", units)
+            usual["pattern"] = f"^{REAL}(?: ?(?:{either_case}))?$"
+        return usual
+
+    def url_schema(self, schema: Any) -> JsonSchema:
+        return _url(super().url_schema(schema), schema.get("allowed_schemes"))
+
+    def multi_host_url_schema(self, schema: Any) -> JsonSchema:
+        return _url(super().multi_host_url_schema(schema), schema.get("allowed_schemes"))
+
+
+def _url(usual: JsonSchema, schemes: list[str] | None) -> JsonSchema:
+    if not schemes:
+        return usual
+    many_hosts = usual.pop("format") == "multi-host-uri"
+    with_host = formats.url("|".join(map(re.escape, schemes)), many_hosts=many_hosts)
+    return usual | {"pattern": f"^{formats.FILE_URL if schemes == ['file'] else with_host}$"}

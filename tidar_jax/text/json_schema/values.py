@@ -1,0 +1,256 @@
+"""Works out which values a schema allows, with its references and combinations resolved.
+
+A `Value` stands for all the schemas that apply at one place. It has a flat list of options, each of
+one JSON type, and these refer to the values within them. Recursive schemas make cycles.
+
+The options allow all that the schema does, and more where a keyword such as `contains` is left to
+validation. There is one exception: an object that lists its properties gets no others, unless the
+schema says that it may.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tidar_jax.text.json_schema import formats, pydantic_models, validation
+from tidar_jax.text.json_schema.normal_form import BOUNDS, TYPES, JsonSchema, target_of
+from tidar_jax.text.json_schema.strings import Text
+
+MAX_COMBINATIONS = 64
+"""Several unions at one place multiply. Those that would pass this are left to validation."""
+COMBINING = {"$ref", "allOf", "anyOf", "oneOf", "if", "then", "else"}
+COMBINING |= {"dependentRequired", "dependentSchemas"}
+NOTHING: JsonSchema = {"enum": []}
+ANY_KEYS: JsonSchema = {"additionalProperties": {}}
+Parts = list[JsonSchema]
+"""Schemas that must all hold."""
+
+
+@dataclass(eq=False)
+class Value:
+    parts: Parts
+    options: list["Option"] = field(default_factory=list)
+
+
+class Constant(NamedTuple):
+    value: Any
+
+
+class Number(NamedTuple):
+    type: str
+    limits: Parts
+
+
+class Array(NamedTuple):
+    first_items: list[Value]
+    other_items: Value
+    least: int
+    most: int | None
+    unique: bool
+
+
+class Object(NamedTuple):
+    listed: dict[str, Value]
+    required: set[str]
+    others: list[tuple[Text, Value]]
+    """The keys that it may have beyond those listed, with their values."""
+    least: int
+    most: int | None
+
+
+Option = Constant | Number | Text | Array | Object
+
+
+def values_of(root: JsonSchema) -> list[Value]:
+    """For a schema in normal form. The first is that of the whole."""
+    return _Resolver(root).values
+
+
+class _Resolver:
+    def __init__(self, root: JsonSchema) -> None:
+        self._root = root
+        self._known: dict[frozenset[int], Value] = {}
+        self._unions: dict[int, list[Parts]] = {}
+        self.values: list[Value] = []
+        self._value([root])
+        for value in self.values:  # the list grows as options refer to new values
+            value.options = list(self._options(value.parts))
+
+    def _value(self, parts: Iterable[JsonSchema]) -> Value:
+        distinct: dict[int, JsonSchema] = {}
+        for part in parts:
+            part = target_of(self._root, part["$ref"]) if part.keys() == {"$ref"} else part
+            distinct |= {id(part): part} if part else {}
+        if (key := frozenset(distinct)) not in self._known:
+            self._known[key] = Value(list(distinct.values()))
+            self.values.append(self._known[key])
+        return self._known[key]
+
+    def _options(self, parts: Parts) -> Iterator[Option]:
+        for branch in self._branches(parts, [], MAX_COMBINATIONS):
+            yield from self._options_of_branch(branch)
+
+    def _branches(self, pending: Parts, done: Parts, room: int) -> Iterator[Parts]:
+        """The parts for each way to choose one option of every union."""
+        validation.time_left()
+        pending, done, unions = list(pending), list(done), []
+        seen = set(map(id, done))
+        while pending:
+            if id(part := pending.pop(0)) not in seen:
+                seen.add(id(part))
+                done.append(part)
+                referred = [target_of(self._root, part["$ref"])] if "$ref" in part else []
+                pending[:0] = [*referred, *part.get("allOf", ())]
+                unions += self._unions_in(part)
+        choices: list[Parts] = [[]]
+        for union in unions:
+            if len(choices) > 1 and len(choices) * len(union) > room:
+                done.append(ANY_KEYS)  # the union that is left out may list further properties
+            else:
+                choices = [[*chosen, *option] for chosen in choices for option in union]
+        if not unions:
+            yield done
+        for chosen in choices if unions else ():
+            yield from self._branches(chosen, done, room // len(choices))
+
+    def _unions_in(self, part: JsonSchema) -> list[Any]:
+        """That only one option of a `oneOf` fits, or that an `if` fails, is left to validation."""
+        if id(part) not in self._unions:  # kept, since values are told apart by their parts' ids
+            unions: list[Any] = [
+                [[option] for option in pydantic_models.narrowed_union(part[keyword])]
+                for keyword in ("anyOf", "oneOf")
+                if keyword in part
+            ]
+            if "if" in part:
+                unions.append([[part["if"], part.get("then", {})], [part.get("else", {})]])
+            needs = [(k, {"required": v}) for k, v in part.get("dependentRequired", {}).items()]
+            for key, needed in [*needs, *part.get("dependentSchemas", {}).items()]:
+                unions.append([[{"properties": {key: NOTHING}}], [{"required": [key]}, needed]])
+            self._unions[id(part)] = unions
+        return self._unions[id(part)]
+
+    def _options_of_branch(self, parts: Parts) -> Iterator[Option]:
+        if {} in _arguments(parts, "not"):
+            return
+        if lists := _arguments(parts, "enum") + [[one] for one in _arguments(parts, "const")]:
+            yield from map(Constant, self._fitting(lists, parts))
+            return
+        types = set(TYPES)
+        for named in _arguments(parts, "type"):
+            types &= {*named, "integer"} if "number" in named else set(named)
+        constants = [None] * ("null" in types) + [True, False] * ("boolean" in types)
+        yield from map(Constant, self._fitting([constants], parts))
+        if "integer" in types:
+            limits = [{k: part[k] for k in (*BOUNDS, "multipleOf") if k in part} for part in parts]
+            yield Number("number" if "number" in types else "integer", list(filter(None, limits)))
+        if "string" in types:
+            yield _text(parts)
+        if "array" in types:
+            yield self._array(parts)
+        if "object" in types:
+            yield self._object(parts)
+
+    def _fitting(self, lists: list[list[Any]], parts: Parts) -> list[Any]:
+        """The values that are in all these lists, and fit the parts' other keywords."""
+        sets = [set(map(validation.identity, values)) for values in lists[1:]]
+        skipped = {*COMBINING, "enum", "const"}
+        rest = {"allOf": [{k: v for k, v in part.items() if k not in skipped} for part in parts]}
+        return [
+            value
+            for value in lists[0]
+            if all(validation.identity(value) in other for other in sets)
+            and not validation.first_error(self._root, value, rest)
+        ]
+
+    def _array(self, parts: Parts) -> Array:
+        def item(index: int) -> Value:
+            return self._value(
+                part["prefixItems"][index]
+                if index < len(part.get("prefixItems", ()))
+                else part.get("items", {})
+                for part in parts
+            )
+
+        count = max(map(len, _arguments(parts, "prefixItems")), default=0)
+        unique = any(_arguments(parts, "uniqueItems"))
+        return Array([*map(item, range(count))], item(count), *_size(parts, "Items"), unique)
+
+    def _object(self, parts: Parts) -> Object:
+        required = [key for keys in _arguments(parts, "required") for key in keys]
+        keys = [key for listed in _arguments(parts, "properties") for key in listed] + required
+        names = [*self._options([{"type": ["string"]}, *_arguments(parts, "propertyNames")])]
+        patterns = tuple(p for named in _arguments(parts, "patternProperties") for p in named)
+        is_open = not _lists_its_keys(parts)
+        if is_open or patterns:
+            keys += [name.value for name in names if isinstance(name, Constant)]
+
+        listed = {key: self._value(self._parts_of_property(parts, key)) for key in keys}
+        others = []
+        for name in (name._replace(excluded=(*name.excluded, *keys)) for name in _texts(names)):
+            for pattern in patterns:
+                value = self._value(_parts_of_other_keys(parts, pattern))
+                others.append((name._replace(patterns=(*name.patterns, pattern)), value))
+            if is_open:
+                value = self._value(_parts_of_other_keys(parts, None))
+                others.append((name._replace(excluded_patterns=patterns), value))
+        return Object(listed, set(required), others, *_size(parts, "Properties"))
+
+    def _parts_of_property(self, parts: Parts, key: str) -> Iterator[JsonSchema]:
+        validation.time_left()
+        for part in parts:
+            patterned = part.get("patternProperties", {})
+            named = [inner for p, inner in patterned.items() if validation.matches(p, key)]
+            named += [part["properties"][key]] if key in part.get("properties", ()) else []
+            yield from named or [part.get("additionalProperties", {})]
+            names = part.get("propertyNames")
+            if names and validation.first_error(self._root, key, names):
+                yield NOTHING
+
+
+def _lists_its_keys(parts: Parts) -> bool:
+    """And does not say that there may be others."""
+    said = _arguments(parts, "additionalProperties") + _arguments(parts, "unevaluatedProperties")
+    if said:
+        return NOTHING in said
+    listed = [inner for named in _arguments(parts, "properties") for inner in named.values()]
+    return any(inner != NOTHING for inner in listed) or any(_arguments(parts, "patternProperties"))
+
+
+def _parts_of_other_keys(parts: Parts, pattern: str | None) -> Iterator[JsonSchema]:
+    """For the keys that match this pattern, or none. Their overlaps are left to validation."""
+    for part in parts:
+        patterned = part.get("patternProperties", {})
+        if pattern in patterned:
+            yield patterned[pattern]
+        elif pattern is None or not patterned:
+            yield part.get("additionalProperties", {})
+
+
+def _text(parts: Parts) -> Text:
+    """Its format's pattern comes first."""
+    known = [
+        formats.PATTERNS[name] for name in _arguments(parts, "format") if name in formats.PATTERNS
+    ]
+    banned = [
+        string
+        for negated in _arguments(parts, "not")
+        if negated.keys() <= {"enum", "const"}
+        for string in negated.get("enum", [negated.get("const")])
+        if isinstance(string, str)
+    ]
+    patterns = (*known, *_arguments(parts, "pattern"))
+    return Text(patterns, *_size(parts, "Length"), excluded=tuple(banned))
+
+
+def _texts(options: list[Option]) -> list[Text]:
+    return [option for option in options if isinstance(option, Text)]
+
+
+def _arguments(parts: Parts, keyword: str) -> list[Any]:
+    return [part[keyword] for part in parts if keyword in part]
+
+
+def _size(parts: Parts, what: str) -> tuple[int, int | None]:
+    most = min(_arguments(parts, f"max{what}"), default=math.inf)
+    return max(_arguments(parts, f"min{what}"), default=0), None if most == math.inf else int(most)

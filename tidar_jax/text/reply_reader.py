@@ -1,0 +1,99 @@
+"""Turns a reply's tokens into its reasoning, answer and calls, and looks for stop strings.
+
+    tokens ─ Detokenizer ─ ReplyParser ─┬─ reasoning
+                                        ├─ tool calls
+                                        └─ answer ─ StopFinder
+
+A stop string is meant for the answer, so it is not looked for in reasoning or in a call. One that
+holds a marker, such as `</think>`, or is a special token, counts wherever it comes.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tidar_jax.errors import UsageError
+from tidar_jax.text.detokenizer import Detokenizer, StopFinder
+from tidar_jax.text.reply_parser import ALL_MARKERS, Parts, ReplyForm, ReplyParser, invalid
+from tidar_jax.text.tokenizer import Tokenizer
+
+
+class ReplyReader:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        form: ReplyForm | None,
+        stops: Sequence[str],
+        *,
+        continues: bool,
+        min_tokens: int,
+        id_source: bytes,
+    ) -> None:
+        def is_hidden(text: str) -> bool:
+            token = tokenizer.backend.token_to_id(text)
+            return token is not None and not tokenizer.decode([token])
+
+        self._form = form = form or ReplyForm()
+        self._parser = ReplyParser(form, id_source)
+        markers = [*form.thinking[:2]] if form.thinking else []
+        self._hidden = list(filter(is_hidden, markers)) if form.keeps_reasoning_in_text else []
+        markers = list(ALL_MARKERS) if form.has_grammar else markers
+        anywhere = [
+            stop
+            for stop in stops
+            if not (form.thinking or form.calls)
+            or is_hidden(stop)
+            or any(m in stop for m in markers)
+        ]
+        self._detokenizer = Detokenizer(
+            tokenizer, anywhere, continues=continues, markers=markers, min_tokens=min_tokens
+        )
+        self._answer_stops = StopFinder([stop for stop in stops if stop not in anywhere])
+        self._unstoppable, self._answer = min_tokens, ""
+
+    @property
+    def stopped(self) -> bool:
+        return self._detokenizer.stopped or self._answer_stops.stopped
+
+    @property
+    def calls(self) -> list[dict[str, Any]]:
+        return self._parser.calls
+
+    @property
+    def reasoning(self) -> str | None:
+        return None if self._form.keeps_reasoning_in_text else self._parser.reasoning
+
+    def read(self, token_ids: list[int], *, last: bool) -> tuple[Parts, int]:
+        """What is new, and how many tokens it took: all, or those up to a stop string's end."""
+        parts, taken = Parts(), 0
+        while taken < len(token_ids) and not self.stopped:
+            count = 1 if self._answer_stops.stops else len(token_ids)
+            taken += self._detokenizer.feed(token_ids[taken : taken + count])
+            self._unstoppable -= count
+            self._parse(parts, last=self._detokenizer.stopped)
+        if last and not self.stopped:
+            self._parse(parts, last=True)
+        for marker in self._hidden:
+            parts.text = parts.text.replace(marker, "")
+        self._answer += parts.text if self._form.answer else ""
+        return parts, taken
+
+    def check_end(self) -> None:
+        """For a reply that no token limit has cut. Raises a `UsageError` if it is invalid."""
+        if self._parser.is_within_a_call:
+            name = self._parser.calls[-1]["function"]["name"]
+            cause = "a stop string" if self.stopped else "the end of the reply"
+            raise UsageError(f"{cause} cut the model's call of {name} short")
+        if self._form.answer and not self._parser.calls and not self.stopped:
+            try:
+                self._form.answer.check(self._answer, repeated_keys=True)
+            except ValueError as error:
+                raise invalid("the model's answer", error) from None
+
+    def _parse(self, parts: Parts, *, last: bool) -> None:
+        new = self._parser.feed(self._detokenizer.take(last=last), last=last)
+        self._answer_stops.add(new.text, may_stop=self._unstoppable < 0)
+        ends_answer = last or self.stopped or bool(self._parser.calls)
+        parts.text += new.before_answer + self._answer_stops.take(last=ends_answer)
+        parts.reasoning += new.reasoning
+        for piece in new.tool_calls:
+            parts.add_to_call(piece)
