@@ -9,7 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import ijson
 
@@ -94,7 +94,7 @@ def array_start(head: bytes) -> int | None:
     return len(head) - len(start) if start.startswith(b"[") else None
 
 
-def read_array(file: BinaryIO, path: Path, text_key: str) -> Iterator[tuple[int, Fields]]:
+def read_array(file: Any, path: Path, text_key: str) -> Iterator[tuple[int, Fields]]:
     """The rows of the JSON array that begins here, from 1. A string is a row of one `text_key`."""
     try:
         for number, item in enumerate(ijson.items(file, "item"), 1):

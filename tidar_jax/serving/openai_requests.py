@@ -33,8 +33,9 @@ ONLY_AS: dict[str, list[Any]] = {
     "suffix": [""],
 }
 """Features that we lack, with the values that leave them unused. Many clients send those."""
-MESSAGE_KEYS = ("role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content")
-REPEATED_KEYS = ("reasoning", "thinking", "parsed")
+MESSAGE_KEYS: tuple[str, ...] = ("role", "content", "name", "tool_calls", "tool_call_id")
+MESSAGE_KEYS += ("reasoning_content", "reasoning", "thinking")
+REPEATED_KEYS = ("parsed",)
 """In a reply that a client sends back, these say again what another key says."""
 ANY_OBJECT = {"type": "object"}
 
@@ -148,8 +149,7 @@ def _message(message: Any, where: str) -> Json:
     given = {key: value for key, value in message.items() if value or key == "content"}
     if others := [key for key in given if key not in MESSAGE_KEYS + REPEATED_KEYS]:
         raise UsageError(f"{where}.{others[0]}: not supported")
-    thought = {"reasoning_content": given[key] for key in ("thinking", "reasoning") if key in given}
-    return thought | {key: given[key] for key in MESSAGE_KEYS if key in given}
+    return {key: given[key] for key in MESSAGE_KEYS if key in given}
 
 
 def _prompts(fields: Json) -> list[Any]:
