@@ -8,11 +8,13 @@ import math
 import os
 import platform
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from etils import epath
 
 from tidar_jax import files
 from tidar_jax.errors import UsageError
@@ -95,6 +97,7 @@ def processor() -> str:
 
 def keep_compilations() -> None:
     """Lets later processes reuse what this one compiles, unless the user chose a folder."""
+    _replace_damaged_compilations()
     if jax.config.jax_compilation_cache_dir is not None:  # type: ignore[attr-defined]
         return
     folder = files.cache_folder() / "xla"
@@ -107,3 +110,22 @@ def keep_compilations() -> None:
             jax.config.update("jax_persistent_cache_min_compile_time_secs", seconds)
         if not writable:  # XLA's own cache, of a GPU's tuning, is fatal if it cannot be written
             jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
+
+
+@functools.cache
+def _replace_damaged_compilations() -> None:
+    """JAX writes an entry in place, so a kill or a full disk leaves half of one. It then warns at
+    each start, and never overwrites it. It has no public hook, so we wrap its reader."""
+    cache = sys.modules.get("jax._src.compilation_cache")
+    if (read := getattr(cache, "get_executable_and_time", None)) is None:
+        return
+
+    def read_or_delete(key: str, *arguments: Any, **keywords: Any) -> Any:
+        try:
+            return read(key, *arguments, **keywords)
+        except Exception:  # each decompressor has its own
+            folder = epath.Path(jax.config.jax_compilation_cache_dir)  # type: ignore[attr-defined]
+            (folder / f"{key}-cache").unlink()
+            return None, None
+
+    cache.get_executable_and_time = read_or_delete  # type: ignore[union-attr]
