@@ -11,7 +11,8 @@ import os
 import re
 import shutil
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +27,9 @@ log = logging.getLogger(__name__)
 URL = re.compile(r"([a-z][a-z0-9]+):/+(.*)")
 """`Path` makes one slash of a URL's two."""
 PASSING = re.compile(r"partial-.*|.*\.lock")
-NOT_COPIED = re.compile(r"checkpoints|\d+|states(\.npy)?|wandb")
+NOT_COPIED = re.compile(r"checkpoints|\d+|states|wandb")
 """Of what is inside a run. A number is a checkpoint's name."""
-SECONDS_BETWEEN_PUSHES, SMALL_FILE = 60, 1 << 20
+SECONDS_BETWEEN_PUSHES, SMALL_FILE = 5, 1 << 20
 _in_bucket: dict[Path, tuple[int, int]] = {}
 """Each file's size and time when it was last the same as the bucket's."""
 _pushing = threading.Lock()
@@ -87,7 +88,7 @@ def pull(copy: Path, nested: bool = True) -> None:
     """Makes the copy equal the bucket. Without `nested`, folders inside it are left alone."""
     if not _is_copy(copy):
         return
-    with _reaching(copy):
+    with reaching(copy):
         home = home_of(copy)
         wanted = {copy / name: path for name, path in _files_in(home, nested)}
         for _, stale in list(_files_in(copy, nested)):
@@ -111,7 +112,7 @@ def push(copy: Path, nested: bool = True) -> None:
     """Uploads what has changed. A model's `config.json` goes last, so half a model never loads."""
     if not _is_copy(copy):
         return
-    with _pushing, _reaching(copy):
+    with _pushing, reaching(copy):
         paths = [path for _, path in _files_in(copy, nested)]
         for path in sorted(paths, key=lambda path: path.name == "config.json"):
             if _in_bucket.get(path) != (stamp := _stamp(path)):
@@ -119,29 +120,46 @@ def push(copy: Path, nested: bool = True) -> None:
                 _in_bucket[path] = stamp
 
 
+def has_unpushed(copy: Path) -> bool:
+    paths = (path for _, path in _files_in(copy, nested=True))
+    return _is_copy(copy) and any(_in_bucket.get(path) != _stamp(path) for path in paths)
+
+
 @contextlib.contextmanager
-def kept_up(copy: Path) -> Iterator[None]:
-    """Every host enters it. The first pushes every minute, and at the end, however that comes."""
+def kept_up(copy: Path, confirm: Callable[[], None]) -> Iterator[None]:
+    """Every host enters it. The first pushes what changes within seconds, and again at the end,
+    however that comes. `confirm` raises if the folder is no longer this job's to write."""
     if not _is_copy(copy):
         yield
         return
     ended = threading.Event()
 
-    def push_in_turn() -> None:
-        while hosts.is_primary() and not ended.wait(SECONDS_BETWEEN_PUSHES):
-            push_or_warn(copy)
+    def push_if_allowed() -> None:
+        with contextlib.suppress(UsageError, FileNotFoundError):  # a partial file may be renamed
+            if hosts.is_primary() and has_unpushed(copy):
+                confirm()
+                push_or_warn(copy)
 
-    threading.Thread(target=push_in_turn, daemon=True).start()
+    def push_in_turn() -> None:
+        took = 0.0  # a large file that keeps growing must not keep the network busy
+        while not ended.wait(max(SECONDS_BETWEEN_PUSHES, 4 * took)):
+            began = time.monotonic()
+            push_if_allowed()
+            took = time.monotonic() - began
+
+    (pusher := threading.Thread(target=push_in_turn, daemon=True)).start()
     try:
-        yield
+        try:
+            yield
+        finally:
+            ended.set()
+            pusher.join()
     except BaseException:
-        if hosts.is_primary():
-            push_or_warn(copy)
+        push_if_allowed()
         raise
-    finally:
-        ended.set()
     with hosts.together():
         if hosts.is_primary():
+            confirm()
             push(copy)
 
 
@@ -154,7 +172,7 @@ def push_or_warn(copy: Path) -> None:
 
 
 def holds_something(copy: Path) -> bool:
-    with _reaching(copy):
+    with reaching(copy):
         home = home_of(copy)
         return home.exists() and (not home.is_dir() or any(home.iterdir()))
 
@@ -190,7 +208,7 @@ def _stamp(path: Path) -> tuple[int, int]:
 
 
 @contextlib.contextmanager
-def _reaching(copy: Path) -> Iterator[None]:
+def reaching(copy: Path) -> Iterator[None]:
     try:
         yield
     except UsageError:

@@ -188,3 +188,9 @@ def test_a_builder_that_needs_tensorflow_names_the_extra(monkeypatch):
     monkeypatch.setattr(tfds, "data_source", data_source)
     with pytest.raises(UsageError, match=r"tidar-jax\[tfds\]"):
         read("tfds:stories")
+
+
+@pytest.mark.parametrize("text", ['{"text": "a"}\n{"text": "b"}', '[{"text": "a"}, {"text": "b"}]'])
+def test_json_under_a_name_that_tells_no_format_is_read_as_rows(tmp_path, text):
+    (path := tmp_path / "train.jsonl.part1").write_text(text, "utf-8-sig")
+    assert read(path) == ["a", "b"]

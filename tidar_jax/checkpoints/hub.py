@@ -12,7 +12,6 @@ import huggingface_hub as hub
 
 from tidar_jax import files
 from tidar_jax.checkpoints import dflash, drafter_file, hf_config, huggingface, lora
-from tidar_jax.checkpoints.hub_names import NAME as NAME
 from tidar_jax.checkpoints.hub_names import cache_folder, require_hub_name
 from tidar_jax.errors import UsageError, first_line
 

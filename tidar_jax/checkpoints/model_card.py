@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 
 from tidar_jax import files
-from tidar_jax.checkpoints import drafter_file, hub
+from tidar_jax.checkpoints import drafter_file
 from tidar_jax.checkpoints.drafter_file import DrafterFile
+from tidar_jax.checkpoints.hub_names import NAME
 
 CARD = """\
 ---
@@ -36,7 +37,7 @@ print(tidar_jax.decode(model, "Once upon a time")[0].text)
 def write_folder(folder: Path, contents: DrafterFile) -> None:
     """Nothing in it tells a path of this machine."""
     metadata: dict[str, object] = {"library_name": "tidar-jax", "tags": ["speculative-decoding"]}
-    if name := hub.NAME.fullmatch(backbone := contents.backbone):
+    if name := NAME.fullmatch(backbone := contents.backbone):
         metadata["base_model"] = name["repository"]
     else:
         backbone = re.sub(r"[^\w.-]", "_", Path(backbone).name)

@@ -141,6 +141,13 @@ def newest_description(folder: epath.Path) -> tuple[int, dict[str, Any]] | None:
     return None
 
 
+def times_of(folder: epath.Path, step: int) -> tuple[float, float]:
+    """When a checkpoint was saved, and when its files were written: later, if they are copies."""
+    written = float((folder / str(step) / "description" / "metadata").stat().mtime)
+    saved = ocp.step.standard_name_format().find_step(folder, step).commit_timestamp_nsecs
+    return saved / 1e9 if saved else written, written
+
+
 def restore(
     folder: epath.Path,
     like: Items,

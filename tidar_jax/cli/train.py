@@ -59,11 +59,12 @@ def _add_command(commands: Any, name: str, purpose: str, run: Any) -> argparse.A
 
 def run_train(args: argparse.Namespace) -> int:
     from tidar_jax.training.config.loading import read_config, read_values
+    from tidar_jax.training.run_folder.folder import has_old_defaults
 
     if args.dry_run and "sweep" in read_values(args.config):
         return run_sweep(args)
     overrides, run_dir = parse_overrides(args.overrides), _begin(args)
-    config = read_config(args.config, overrides)
+    config = read_config(args.config, overrides, has_old_defaults(run_dir))
     if args.show_data:
         from tidar_jax.training.preview import preview
 
@@ -99,8 +100,7 @@ def run_sweep(args: argparse.Namespace) -> int:
     from tidar_jax.training.sweeps import variants as sweep_config
 
     overrides, folder = parse_overrides(args.overrides), _begin(args)
-    buckets.pull(folder / sweep.INDEX)
-    variants = sweep_config.read_sweep(args.config, overrides)
+    variants = sweep.read_variants(args.config, overrides, folder)
     chosen = sweep_config.choose(variants, args.only)
     if args.dry_run:
         print(table(sweep.dry_run_sweep(chosen), decimals=3))

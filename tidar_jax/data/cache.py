@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -11,40 +12,70 @@ from typing import Any
 import filelock
 
 from tidar_jax import files
-from tidar_jax.data import readers
+from tidar_jax.data import readers, revisions
 from tidar_jax.data.sources import Source
+from tidar_jax.errors import UsageError
 
+log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
-READING = 3
-"""It goes up whenever the same file would give other rows."""
+READING = 4
+"""The version of the readers. It goes up whenever the same file would give other rows."""
+
+
+def folder() -> Path:
+    chosen = os.environ.get("TIDAR_DATA_CACHE")
+    return Path(chosen) if chosen else files.cache_folder() / "data"
 
 
 @contextlib.contextmanager
 def entry(sources: Sequence[Source], facts: Any) -> Iterator[Path]:
     """The path for what follows from these sources and facts. Other jobs wait until we leave."""
-    chosen = os.environ.get("TIDAR_DATA_CACHE")
-    folder = Path(chosen) if chosen else files.cache_folder() / "data"
-    identities = [_identity(source) for source in sources]
-    key = json.dumps([FORMAT_VERSION, identities, facts, READING], sort_keys=True)
-    path = folder / hashlib.sha256(key.encode()).hexdigest()[:24]
-    with filelock.FileLock(path.with_suffix(".lock")):
+    key = [FORMAT_VERSION, list(map(_identity, sources)), facts, READING]
+    names = [name for source in sources if (name := source.remote_name)]
+    # The revisions that this entry was last used at, for when the hub is out of reach.
+    last_used = _path_for(key).with_suffix(".revisions")
+    with filelock.FileLock(last_used.with_suffix(".lock")), revisions.pinned({}) as pinned:
+        cached = read_if_whole(last_used)
+        for name in names:
+            revisions.pin(name, cached.get(name))
+        used = {name: pinned[name] for name in names if name in pinned}
+        path = _path_for([*key, used] if used else key)
+        for name in sorted(set(names) - set(used)) if path.exists() else ():
+            log.warning("Using the cached copy of %s, which has no revision to check", name)
         yield path
+        if used != cached:
+            files.write_json(last_used, used)
 
 
 def remembered(sources: Sequence[Source], facts: Any, compute: Callable[[], Any]) -> Any:
     """A small result, as it comes back from JSON. With these kept, a run resumes offline."""
     with entry(sources, facts) as path:
-        if not path.exists():
+        if "value" not in read_if_whole(path):
             files.write_json(path, {"value": compute()})
         return files.read_json(path)["value"]
 
 
+def read_if_whole(path: Path) -> dict[str, Any]:
+    """A JSON file of the cache. One that is missing or damaged is empty."""
+    try:
+        return files.read_json(path, optional=True)
+    except UsageError:
+        return {}
+
+
+def files_of(source: Source) -> list[Path]:
+    """Those on this machine that it is read from."""
+    if source.is_local:
+        return readers.local_files(source.source)
+    name = source.source.partition(":")[2]
+    return sorted(Path(name).rglob("*")) if name and Path(name).is_dir() else []
+
+
 def _identity(source: Source) -> list[Any]:
     """A local file is known by its size and time, since to hash it would be to read it."""
-    if source.is_local:
-        paths = readers.local_files(source.source)
-    else:
-        name = source.source.partition(":")[2]
-        paths = sorted(Path(name).rglob("*")) if name and Path(name).is_dir() else []
-    stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+    stamps = [(str(p.resolve()), p.stat().st_size, p.stat().st_mtime_ns) for p in files_of(source)]
     return [source.model_dump(exclude={"weight"}), stamps]
+
+
+def _path_for(key: Any) -> Path:
+    return folder() / hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:24]

@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import json
 import logging
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from tidar_jax.data.encoding import Encoded, encode, tokenizer_facts
 from tidar_jax.data.packing import COLUMNS, Row, fitted, pack
 from tidar_jax.data.reading import Reading, in_words
 from tidar_jax.data.sources import Source, not_held_out, read_documents
-from tidar_jax.errors import UsageError
+from tidar_jax.errors import UsageError, first_line
 from tidar_jax.progress import progress
 from tidar_jax.text.tokenizer import Tokenizer
 
@@ -46,14 +47,40 @@ class Cut(NamedTuple):
     held_out: int = 0
 
 
+class StoredRows:
+    """ArrayRecord checks a record only as it reads it, so some damage shows late."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._rows = tfds.builder_from_directory(folder).as_data_source("train")
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Row:
+        if index >= len(self):
+            raise IndexError(index)
+        try:
+            return self._rows[index]
+        except RuntimeError as error:
+            (self._folder / MANIFEST).unlink(missing_ok=True)
+            raise UsageError(
+                f"cannot read the prepared data in {self._folder} ({first_line(error)}); "
+                "the same command prepares it again, and resumes"
+            ) from None
+
+
 def prepare(source: Source, tokenizer: Tokenizer, end: list[int], cut: Cut) -> Prepared:
     facts = ["rows", tokenizer_facts(tokenizer), end, cut]
     with cache.entry([source], facts) as folder:
+        if folder.exists() and not _is_whole(folder):
+            log.warning("The prepared copy of %s is damaged, and is made again", source.source)
+            shutil.rmtree(folder)
         if not folder.exists():
             reading = Reading()
             with files.new_folder(folder) as partial:
                 _write(partial, source, encoded(source, tokenizer, end, cut, reading), cut, reading)
-    return read(folder)
+        return read(folder)
 
 
 def encoded(
@@ -61,14 +88,20 @@ def encoded(
 ) -> Iterator[Encoded]:
     """The documents that train."""
     documents = not_held_out(read_documents(source, reading=reading), cut.held_out, reading)
-    return fitted(encode(documents, tokenizer, end), cut.seq_len, reading)
+    return fitted(encode(documents, tokenizer, end, reading), cut.seq_len, reading)
 
 
 def read(folder: Path) -> Prepared:
     manifest = files.read_json(folder / MANIFEST)
     files.check_version(manifest["format_version"], FORMAT_VERSION, folder)
-    rows = tfds.builder_from_directory(folder).as_data_source("train")
-    return Prepared(rows, manifest["digest"], manifest["has_chats"], manifest)
+    return Prepared(StoredRows(folder), manifest["digest"], manifest["has_chats"], manifest)
+
+
+def last_prepared(digest: str) -> float | None:
+    """When a source last gave the rows with this digest, if the cache still has them."""
+    manifests = cache.folder().glob(f"*/{MANIFEST}")
+    matching = (path for path in manifests if cache.read_if_whole(path).get("digest") == digest)
+    return max((path.stat().st_mtime for path in matching), default=None)
 
 
 def log_counts(manifest: dict[str, Any]) -> None:
@@ -113,8 +146,23 @@ def _write(
     if not manifest["rows"]:
         raise UsageError(f"{source.source} has nothing to learn from: {in_words(reading.left_out)}")
     manifest |= {"left_out": reading.left_out, "cut_short": reading.cut_short}
-    manifest["skipped_tables"] = reading.skipped_tables
+    manifest |= {"skipped_tables": reading.skipped_tables, "sizes": _sizes(folder)}
     (folder / MANIFEST).write_text(json.dumps(manifest | {"digest": digest.hexdigest()}))
+
+
+def _is_whole(folder: Path) -> bool:
+    sizes = cache.read_if_whole(folder / MANIFEST).get("sizes")
+    if not (sizes and sizes.items() <= _sizes(folder).items()):
+        return False
+    try:
+        StoredRows(folder)[0]
+    except Exception:  # TFDS, protobuf and ArrayRecord each have their own
+        return False
+    return True
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    return {path.name: path.stat().st_size for path in folder.iterdir() if path.name != MANIFEST}
 
 
 def _scored_tokens(row: Row) -> int:

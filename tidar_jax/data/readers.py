@@ -11,8 +11,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import ijson
-
 from tidar_jax import files, tables
 from tidar_jax.errors import UsageError, first_line
 from tidar_jax.files import BOM, JSONL
@@ -30,14 +28,14 @@ PARQUET, TEXT = (".parquet",), (".txt",)
 COMPRESSED = (".gz", ".bz2", ".zst", ".zstd")
 LONGEST_TEXT = 1 << 20
 """A text file is cut into documents of about this many characters, if nothing else cuts it."""
-MOST_NAMED, FIRST_BYTES = 5, 1 << 12
+MOST_NAMED = 5
 
 
 def local_files(name: str) -> list[Path]:
     """A file, the data files under a folder, or the matches of a pattern."""
     path = BUILTIN.get(name) or Path(name).expanduser()
     if path.is_dir():
-        found = [file for file in _under(path) if _is_data(file)]
+        found = [file for file in _under(path) if is_data(file)]
     else:
         matches = [path] if path.exists() else glob.glob(str(path), recursive=True)  # noqa: PTH207
         found = [file for file in map(Path, matches) if file.is_file()]
@@ -49,7 +47,7 @@ def local_files(name: str) -> list[Path]:
 
 def warn_of_skipped_files(name: str) -> None:
     folder = Path(name).expanduser()
-    if skipped := sorted(file for file in _under(folder) if not _is_data(file)):
+    if skipped := sorted(file for file in _under(folder) if not is_data(file)):
         names = [str(file.relative_to(folder)) for file in skipped[:MOST_NAMED]]
         shown = ", ".join(names + ["..."] * (len(skipped) > MOST_NAMED))
         log.warning("Skipped %d files of an unknown kind in %s: %s", len(skipped), name, shown)
@@ -64,10 +62,12 @@ def file_rows(path: Path, columns: Sequence[str], *, by_line: bool) -> Rows:
             yield from from_arrow(_parquet_rows(path))
             return
         with _opened(path) as file:
-            head = file.read(FIRST_BYTES)
-        start = head.removeprefix(BOM.encode()).lstrip()
-        if suffix in JSONL and start.startswith(b"["):
-            yield from _array_rows(path, begins_at=len(head) - len(start))
+            head = file.read(tables.FIRST_BYTES)
+        is_json = bool(re.match(rb'\s*(\[\s*)?\{\s*"[^"]+"\s*:', head.removeprefix(BOM.encode())))
+        if is_json and not is_data(path):
+            suffix = JSONL[0]
+        if suffix in JSONL and (begins_at := tables.array_start(head)) is not None:
+            yield from _array_rows(path, begins_at)
             return
         with io.TextIOWrapper(_opened(path), encoding="utf-8-sig") as text:
             if suffix in tables.DELIMITERS:
@@ -77,7 +77,7 @@ def file_rows(path: Path, columns: Sequence[str], *, by_line: bool) -> Rows:
                     if (line := _plain(line, where)).strip():
                         yield where, files.parse_row(line, where)
             else:
-                if re.match(rb'\{\s*"[^"]+"\s*:', start):
+                if is_json:
                     log.warning("%s is read as text, but looks like JSONL; rename it if so", path)
                 for where, own in _lines(text, path) if by_line else _documents(text, path):
                     yield where, {"text": _plain(own, where)}
@@ -89,18 +89,18 @@ def file_rows(path: Path, columns: Sequence[str], *, by_line: bool) -> Rows:
         raise UsageError(f"{path} is damaged or cut short: {first_line(error)}") from None
 
 
-def hub_rows(name: str, subset: str | None, split: str) -> Rows:
+def hub_rows(name: str, subset: str | None, split: str, revision: str | None) -> Rows:
     """Downloads only as much as is read. `name` may also be a folder in the hub's layout."""
     import datasets  # takes a second, and most runs do without
 
     try:
-        rows = datasets.load_dataset(name, subset, split=split, streaming=True)
+        rows = datasets.load_dataset(name, subset, split=split, revision=revision, streaming=True)
         yield from ((f"hf:{name} row {number}", row) for number, row in enumerate(rows, 1))
     except Exception as error:  # the errors of the hub, HTTP and Arrow share no base class
         raise UsageError(f"cannot read hf:{name}: {first_line(error)}") from None
 
 
-def tfds_rows(name: str, subset: str | None, split: str) -> Rows:
+def tfds_rows(name: str, subset: str | None, split: str, revision: str | None) -> Rows:
     """`name` is in TFDS's catalogue or data folder, or is the folder of a prepared version."""
     import tensorflow_datasets as tfds
 
@@ -108,7 +108,9 @@ def tfds_rows(name: str, subset: str | None, split: str) -> Rows:
         if (Path(name) / "dataset_info.json").exists():
             rows = tfds.builder_from_directory(name).as_data_source(split)
         else:
-            rows = tfds.data_source(f"{name}/{subset}" if subset else name, split=split)
+            full_name = f"{name}/{subset}" if subset else name
+            version = f":{revision}" if revision and ":" not in full_name else ""
+            rows = tfds.data_source(full_name + version, split=split)
         yield from ((f"tfds:{name} row {number}", row) for number, row in enumerate(rows, 1))
     except Exception as error:  # a builder's own code may raise anything
         advice = ""
@@ -133,7 +135,8 @@ def _under(folder: Path) -> list[Path]:
     return [folder / name for name in visible if (folder / name).is_file()]
 
 
-def _is_data(path: Path) -> bool:
+def is_data(path: Path) -> bool:
+    """Whether its name tells its format. Any other file is text, unless it begins as JSON does."""
     return _suffix(path) in (*JSONL, *PARQUET, *TEXT, *tables.DELIMITERS)
 
 
@@ -181,14 +184,10 @@ def _documents(file: io.TextIOBase, path: Path) -> Iterator[tuple[str, str]]:
 def _array_rows(path: Path, begins_at: int) -> Rows:
     with _opened(path) as file:
         file.read(begins_at)
-        try:
-            items = ijson.items(file, "item", use_float=True)
-            for number, row in enumerate(items, 1):
-                if not isinstance(row, dict | str):
-                    raise UsageError(f"{path} row {number} is not a JSON object")
-                yield f"{path} row {number}", row if isinstance(row, dict) else {"text": row}
-        except ijson.JSONError as error:
-            raise UsageError(f"{path} is not a valid JSON array: {first_line(error)}") from None
+        for number, row in tables.read_array(file, path, "text"):
+            if isinstance(row, UsageError):
+                raise UsageError(f"{path} {row}")
+            yield f"{path} row {number}", row
 
 
 def _table_rows(file: io.TextIOBase, path: Path, suffix: str, columns: Sequence[str]) -> Rows:

@@ -9,7 +9,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PositiveFloat
 
-from tidar_jax.data import readers
+from tidar_jax.checkpoints.hub_names import require_hub_name
+from tidar_jax.data import readers, revisions
 from tidar_jax.data.documents import DOCUMENT_KEYS, PROMPT_KEYS, Document, as_prompt, document_of
 from tidar_jax.data.reading import Reading
 from tidar_jax.errors import Section, UsageError
@@ -37,6 +38,17 @@ class Source(Section):
     @property
     def is_local(self) -> bool:
         return self.source.partition(":")[0] not in SERVICES
+
+    @property
+    def remote_name(self) -> str | None:
+        """The name of a hub or TFDS data set that has revisions, which files and folders do not.
+        A mistyped path is refused here, before anything asks the hub about it."""
+        service, _, name = self.source.partition(":")
+        if self.is_local or Path(name).is_dir():
+            return None
+        if service == "hf" and "/" in name and not name.startswith(("hf://", "buckets/")):
+            require_hub_name(name, "data set", "dataset")
+        return f"{self.source}/{self.subset}" if service == "tfds" and self.subset else self.source
 
 
 def _as_mixture(value: Any) -> Any:
@@ -111,5 +123,6 @@ def _rows(source: Source, keys: Sequence[str], reading: Reading, by_line: bool) 
                 reading.skipped_tables.append(path.name)
     else:
         service, _, name = source.source.partition(":")
-        rows = SERVICES[service](name, source.subset, source.split)
+        revision = revisions.in_use().get(source.remote_name or "")
+        rows = SERVICES[service](name, source.subset, source.split, revision)
         yield from rows if service != "hf" else readers.from_arrow(rows)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -48,6 +49,7 @@ class Trainer:
     progress: Progress
     checkpoints: Writer
     records: Records
+    upload: Callable[[], None]
     signals: list[int]
     deadline: float | None = None
     stop_agreed: bool = False
@@ -156,7 +158,7 @@ class Trainer:
         result = scoring.evaluate(
             params, self.recipe.held_out, config.eval, module.drafting.draft_len, config.loss_chunk
         )
-        self.progress.acceptance = [*result.get("acceptance", []), self.progress.acceptance][0]
+        self.progress.acceptance = result.get("first_draft_acceptance", self.progress.acceptance)
         self.records.keep_evaluation({"step": self.progress.step} | result)
         return {f"eval_{name}": result[name] for name in scoring.SCORES if name in result}
 
@@ -164,12 +166,13 @@ class Trainer:
         module = module.clone(drafting=self.progress.scored(module.drafting))
         progress = dataclasses.asdict(self.progress)
         training = {"config": self.config.model_dump(mode="json"), "progress": progress}
-        self.records.push()  # so that a bucket never has a checkpoint without its metrics
+        self.upload()  # so that a bucket never has a checkpoint without its metrics
         self.checkpoints.write(
             self.progress.step, module, self.state._asdict(), training, self.stacks
         )
         drafter = stacking.unstack(self.state.weights["drafter"], self.stacks, stacking.split)
         self.recipe.on_checkpoint(module.drafting, {"drafter": drafter})
+        self.upload()
 
 
 def _paced(stage: Stage, index: int, began: float, deadline: float) -> Stage:

@@ -10,6 +10,7 @@ import jax
 
 from tidar_jax import hosts
 from tidar_jax.checkpoints import run as checkpoints
+from tidar_jax.data import revisions
 from tidar_jax.data.cache import READING
 from tidar_jax.data.readers import local_files, warn_of_skipped_files
 from tidar_jax.engine import runtime
@@ -23,11 +24,11 @@ from tidar_jax.training.loop import Trainer
 from tidar_jax.training.optimizer import TrainState, fresh_state, state_shapes
 from tidar_jax.training.recipes import drafter, joint
 from tidar_jax.training.recipes.recipe import Recipe, build_module, module_at, new_backbone
-from tidar_jax.training.run_folder import origin
+from tidar_jax.training.run_folder import migration, origin
 from tidar_jax.training.run_folder.dashboards import require_extras
 from tidar_jax.training.run_folder.folder import RunFolder
 from tidar_jax.training.run_folder.records import Records
-from tidar_jax.training.run_folder.resuming import Progress, settled
+from tidar_jax.training.run_folder.resuming import Progress, data_changed, settled
 
 log = logging.getLogger(__name__)
 RECIPES = {"joint": joint.prepare, "drafter": drafter.prepare}
@@ -55,15 +56,18 @@ def train(
     with contextlib.ExitStack() as stack:
         stack.enter_context(run.claimed())
         with hosts.together():
+            stack.enter_context(revisions.pinned(migration.revisions_of(run)))
+        with hosts.together():
             recipe = RECIPES[config.recipe](config, run)
         digests = {part.name: part.digest for parts in recipe.data.values() for part in parts}
         if not hosts.same_on_all(json.dumps([settled(config, config.total_steps), digests])):
             raise UsageError("the hosts have different configs or data")
         drafting = module_at(config, recipe.module, config.total_steps).drafting
         made_by = origin.describe(config.model.pretrained, recipe.fingerprint, drafting, digests)
+        read_as = {"reading": READING, "revisions": revisions.in_use()}
         if prepare_only:
             if hosts.is_primary() and not checkpoints.steps(run.checkpoints):
-                run.record_origin(made_by)
+                run.record_origin(made_by | read_as)
             return
 
         kind, sizes = (
@@ -80,9 +84,9 @@ def train(
         stack.enter_context(sharding.on_mesh(mesh, recipe.module))
         trained, frozen = placement.shapes_on(mesh, recipe.module)
         like = state_shapes(trained, mesh, config.optimizer)
-        state, progress = _starting_point(recipe, run, like, digests)
+        state, progress = _starting_point(recipe, run, like)
         if hosts.is_primary():  # only now, since a resume on other data is refused
-            run.record_origin(made_by)
+            run.record_origin(made_by | read_as)
         if config.reads_states and not recipe.held_out:
             frozen = placement.read_by_masks(frozen, recipe.module)
         frozen = placement.create(frozen, recipe.given, recipe.module, config.seed)
@@ -106,6 +110,7 @@ def train(
             progress,
             writer,
             records,
+            run.upload,
             signals,
             deadline,
         )
@@ -135,15 +140,14 @@ def check_inputs(config: TrainConfig) -> None:
 
 
 def check_data(config: TrainConfig) -> None:
-    trained_on = (phase.data.train for phase in config.timeline())
-    mixtures = (config.data.valid, config.answers.given, *trained_on)
-    for name in dict.fromkeys(s.source for one in mixtures for s in one or () if s.is_local):
+    read = [*(config.data.valid or ()), *migration.training_sources(config)]
+    for name in dict.fromkeys(source.source for source in read if source.is_local):
         local_files(name)
         warn_of_skipped_files(name)
 
 
 def _starting_point(
-    recipe: Recipe, run: RunFolder, like: TrainState, digests: dict[str, str]
+    recipe: Recipe, run: RunFolder, like: TrainState
 ) -> tuple[TrainState, Progress]:
     config, folder = run.config, run.resumes_from
     if not hosts.same_on_all(str(checkpoints.steps(folder))):
@@ -154,7 +158,7 @@ def _starting_point(
         if saved
         else Progress(reading=READING)
     )
-    progress.refuse_changed(digests)
+    _check_rows(recipe, run, progress)
     with hosts.together():
         if hosts.is_primary():
             checkpoints.clear_after(run.checkpoints, progress.step)
@@ -167,3 +171,17 @@ def _starting_point(
     drafting = module_at(config, recipe.module, progress.step).drafting
     recipe.on_checkpoint(progress.scored(drafting), state.weights)
     return state, progress
+
+
+def _check_rows(recipe: Recipe, run: RunFolder, progress: Progress) -> None:
+    """Refuses other data than the run has trained on, and records how it is read from here on."""
+    parts = {part.name: part for parts in recipe.data.values() for part in parts}
+    changed = [p for p in parts.values() if progress.data.get(p.name, p.digest) != p.digest]
+    with hosts.together():
+        for part in changed if hosts.is_primary() else ():
+            if progress.reading >= READING:
+                before = progress.data[part.name]
+                raise UsageError(data_changed(progress.step, part.name, before, part.digest))
+            migration.check_rows(run, progress, part.name, part.digest, part.sources)
+    progress.data |= {part.name: part.digest for part in changed}
+    progress.reading, progress.revisions = READING, revisions.in_use()

@@ -9,22 +9,32 @@ from flax import traverse_util
 from tidar_jax import buckets, files
 from tidar_jax.checkpoints.stored import RUN_VERSION
 from tidar_jax.errors import UsageError, validated
+from tidar_jax.training.config import old_defaults
 from tidar_jax.training.config.schema import TrainConfig
 from tidar_jax.training.config.shipped import SHIPPED
 
 Values = dict[str, Any]
 
 
-def read_config(source: str | Path, overrides: Mapping[str, Any] | None = None) -> TrainConfig:
+def read_config(
+    source: str | Path, overrides: Mapping[str, Any] | None = None, with_old_defaults: bool = False
+) -> TrainConfig:
     """`source` is a path, or the name of a shipped config."""
-    values = override(read_values(source), overrides or {})
+    values = override(read_values(source, with_old_defaults), overrides or {})
     if "sweep" in values:
         raise UsageError(f"{source} is a sweep; run it with tidar sweep")
-    return validated(TrainConfig, values, f"{source}: ")
+    return config_of(values, f"{source}: ", with_old_defaults)
 
 
-def read_values(source: str | Path) -> Values:
-    return _read_with_bases(_locate(str(source), Path()), ())
+def read_values(source: str | Path, with_old_defaults: bool = False) -> Values:
+    old = old_defaults.SHIPPED_VALUES if with_old_defaults else {}
+    patches = {(SHIPPED / f"{name}.yaml").resolve(): values for name, values in old.items()}
+    return _read_with_bases(_locate(str(source), Path()), (), patches)
+
+
+def config_of(values: Values, where: str, with_old_defaults: bool) -> TrainConfig:
+    defaults = old_defaults.for_config(values) if with_old_defaults else {}
+    return validated(TrainConfig, _merge(defaults, values), where)
 
 
 def override(values: Values, changes: Mapping[str, Any]) -> Values:
@@ -50,7 +60,7 @@ def _locate(source: str, folder: Path) -> Path:
     raise UsageError(f"there is no config {source}; the shipped ones are {', '.join(names)}")
 
 
-def _read_with_bases(path: Path, children: tuple[Path, ...]) -> Values:
+def _read_with_bases(path: Path, children: tuple[Path, ...], patches: dict[Path, Values]) -> Values:
     if path in children:
         raise UsageError(f"{path} is its own base")
     values = files.read_yaml(path)
@@ -59,9 +69,9 @@ def _read_with_bases(path: Path, children: tuple[Path, ...]) -> Values:
     for base in bases if isinstance(bases, list) else [bases]:
         merged = _merge(
             merged,
-            _read_with_bases(_locate(str(base), path.parent), (*children, path)),
+            _read_with_bases(_locate(str(base), path.parent), (*children, path), patches),
         )
-    return override(merged, values)
+    return _merge(override(merged, values), patches.get(path, {}))
 
 
 def _merge(base: Any, changes: Any) -> Any:

@@ -80,8 +80,8 @@ def prepare(
     if texts := [document for document in documents if document.key != "prompt"]:
         if tokenizer is None:
             raise UsageError("this model has no tokenizer.json to read the data with")
-        encoded = encode(texts, tokenizer, list(backbone.end_tokens[:1]))
         reading = Reading()
+        encoded = encode(texts, tokenizer, list(backbone.end_tokens[:1]), reading)
         rows = list(pack(fitted(encoded, seq_len, reading), seq_len, whole=True))
         if reading.left_out or reading.cut_short:
             notice = "The AR loss has %s, and %d that lose their end at %d tokens"

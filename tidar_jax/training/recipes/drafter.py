@@ -30,10 +30,10 @@ from tidar_jax.training.distillation.prompts import read_prompt_file
 from tidar_jax.training.distillation.states import AnswerRows, StateRows, StateStore, keeping_states
 from tidar_jax.training.evaluation import held_out
 from tidar_jax.training.recipes.recipe import Part, Recipe, build_module
+from tidar_jax.training.run_folder import migration
 from tidar_jax.training.run_folder.folder import (
     ANSWERS,
     STATES,
-    STATES_IN_ONE_FILE,
     UPLOAD,
     RunFolder,
 )
@@ -51,6 +51,8 @@ def prepare(config: TrainConfig, run: RunFolder) -> Recipe:
     answers = read_answers(stored, config) if config.answers.given else None
     prompts = None if answers else read_prompt_file(stored, config)
     kept = held_out.for_training(config, stored.tokenizer, stored.config)
+    if prompts:
+        migration.set_aside_outdated_answers(run, prompts)
     if run.is_in_bucket and jax.process_count() > 1 and not answers:
         _require_answers(run, config.answers.count if prompts is None else len(prompts))
     run.start(stored.tokenizer, {})
@@ -63,6 +65,7 @@ def prepare(config: TrainConfig, run: RunFolder) -> Recipe:
         answers = answers or write_answers(stored, writer, prompts, config, home / ANSWERS, take)
         seq_len = config.data.seq_len
         rows = StateRows(answers, seq_len, store, writer) if store else AnswerRows(answers, seq_len)
+    run.upload()
     digest = hashlib.sha256(b"".join(answer.tokens.tobytes() for answer in answers)).hexdigest()
 
     given = {"backbone": stored.backbone}
@@ -85,7 +88,8 @@ def prepare(config: TrainConfig, run: RunFolder) -> Recipe:
             drafter_file.write(run.path / drafter_file.FILE_NAME, contents)
             model_card.write_folder(run.path / UPLOAD, contents)
 
-    data = {name: [Part(ANSWERS, rows, 1.0, digest)] for name in config.stages}
+    read_from = config.answers.given or config.data.train or ()
+    data = {name: [Part(ANSWERS, rows, 1.0, digest, read_from)] for name in config.stages}
     return Recipe(module, data, kept, given, write_drafter, described.fingerprint)
 
 
@@ -116,8 +120,6 @@ def place_writer(stored: StoredModel, module: Transformer, config: TrainConfig) 
 def state_store(
     stored: StoredModel, module: Transformer, config: TrainConfig, home: Path
 ) -> StateStore | None:
-    if (untied := home / STATES_IN_ONE_FILE).exists():
-        log.warning("%s cannot tell what made it, so it is not read; you may delete it", untied)
     if not (answers := config.answers).store_states:
         return None
     weights, budget = f"{stored.fingerprint()} {answers.quantize}", answers.state_budget_gb * 1e9

@@ -86,7 +86,7 @@ def _pack(data: DataSection, tokenizer: Tokenizer, end: list[int]) -> Iterator[P
         rows, digest, has_chats, counts = prepared.prepare(source, tokenizer, end, cut)
         facts = source.model_dump(exclude={"source", "weight"}) | cut._asdict()
         name = f"{source.source} ({', '.join(f'{k} {v}' for k, v in facts.items() if v)})"
-        yield Part(name, rows, source.weight, digest, has_chats, counts)
+        yield Part(name, rows, source.weight, digest, (source,), has_chats, counts)
 
 
 def _new_tokenizer(config: TrainConfig, data: DataSection) -> Tokenizer:

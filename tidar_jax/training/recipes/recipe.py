@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from tidar_jax.data.sources import Source
 from tidar_jax.engine.runtime import compute_dtype
 from tidar_jax.errors import UsageError
 from tidar_jax.model.config import BackboneConfig, DrafterConfig
@@ -22,6 +23,8 @@ class Part(NamedTuple):
     weight: float
     digest: str
     """Changes with the rows."""
+    sources: tuple[Source, ...]
+    """What the rows were read from."""
     has_chats: bool = False
     counts: dict[str, Any] | None = None
 

@@ -7,27 +7,30 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
 from etils import epath
 
 from tidar_jax import buckets, files, hosts
 from tidar_jax.checkpoints import published
 from tidar_jax.checkpoints import run as checkpoints
 from tidar_jax.checkpoints.stored import RUN_CONFIG
+from tidar_jax.data import revisions
 from tidar_jax.data.cache import READING
 from tidar_jax.errors import UsageError, validated
 from tidar_jax.text.tokenizer import Tokenizer, read_tokenizer
+from tidar_jax.training.config import old_defaults
 from tidar_jax.training.config.loading import dump_config, read_config
 from tidar_jax.training.config.schema import TrainConfig
 from tidar_jax.training.run_folder import origin
-from tidar_jax.training.run_folder.resuming import refuse_changes
+from tidar_jax.training.run_folder.lock import Lock
+from tidar_jax.training.run_folder.resuming import Progress, refuse_changes
 
 CONFIG, METRICS, EVALUATION = RUN_CONFIG, "metrics.jsonl", "eval.json"
 ANSWERS, STATES, UPLOAD = "answers.jsonl", "states", "upload"
-STATES_IN_ONE_FILE = "states.npy"
-"""Where a run of the first release has its states."""
+OUTDATED_ANSWERS = "answers.outdated.jsonl"
+BEGUN = ("tokenizer.json", ANSWERS, METRICS)
+"""A run that has one of these has begun. Each is written after `origin.json`."""
 OWN_FILES = (
-    *(CONFIG, METRICS, EVALUATION, ANSWERS, STATES, STATES_IN_ONE_FILE, UPLOAD),
+    *(CONFIG, METRICS, EVALUATION, ANSWERS, STATES, UPLOAD),
     *(origin.ORIGIN, published.IN_RUN),
     *("config.json", "tokenizer*.json", "checkpoints", "drafter.safetensors"),
 )
@@ -45,26 +48,34 @@ class RunFolder:
         self.checkpoints = checkpoints.folder_of(path, config.checkpoint_dir)
         self.trunk = None if checkpoints.steps(self.checkpoints) else trunk
         self._source_of_answers = trunk
-        self._lock = filelock.FileLock(path / "run.lock", blocking=False)
-        self._is_claimed = False
+        self._lock = Lock(path / "run.lock", in_bucket_too=hosts.is_primary())
+        self._locks, self._is_claimed = [self._lock], False
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
         """Checks that the config may use the folder. A new one is not made before `start`."""
         try:
+            if self.is_in_bucket:
+                self._bring_copy_up_to_date()
             with hosts.together():
-                if self.is_in_bucket:
-                    self._take_lock()
-                    buckets.pull(self.path)
                 if hosts.is_primary() and self.path.exists():
                     self._claim()
                 elif hosts.is_primary():
                     self._check()
-            with buckets.kept_up(self.path):
+            with buckets.kept_up(self.path, self._confirm_locks):
                 yield
         finally:
-            self._lock.release(force=True)
+            while self._locks[1:]:
+                self._locks.pop().release()
+            is_ahead = bool(self._lock.holder) and buckets.has_unpushed(self.path)
+            self._lock.release(keep_name=is_ahead)
             self._is_claimed = False
+
+    def upload(self) -> None:
+        """Brings a bucket up to date, and makes sure that no other job has taken the run over."""
+        if hosts.is_primary():
+            self._confirm_locks()
+            buckets.push_or_warn(self.path)
 
     @property
     def is_in_bucket(self) -> bool:
@@ -79,6 +90,10 @@ class RunFolder:
     def resumes_from(self) -> epath.Path:
         return (self.trunk or self).checkpoints
 
+    def saved_progress(self) -> Progress | None:
+        newest = checkpoints.newest_description(self.resumes_from)
+        return Progress(**newest[1]["training"]["progress"]) if newest else None
+
     def saved_tokenizer(self) -> Tokenizer | None:
         trained = checkpoints.steps(self.resumes_from)
         return read_tokenizer((self.trunk or self).path) if trained else None
@@ -87,8 +102,10 @@ class RunFolder:
         hosts.meet()
         if hosts.is_primary():
             self._claim()
+            is_new = not any((self.path / name).exists() for name in BEGUN)
             self.save_config(self.config)
-            self.record_origin({"reading": READING})
+            versions = {"reading": READING, "config_defaults": old_defaults.VERSION}
+            self.record_origin((versions if is_new else {}) | {"revisions": revisions.in_use()})
             if of_source:
                 published.save_in_run(self.path, of_source)
             if tokenizer:
@@ -111,19 +128,33 @@ class RunFolder:
             partial.write_text(dump_config(config))
 
     def _claim(self) -> None:
-        """The system drops the lock with the process, so a kill leaves none behind."""
+        """Locks the folder, and checks that the config may use it."""
         if self._is_claimed:
             return
         self._refuse_foreign_files()
-        self._take_lock()
+        self._lock.acquire()
         self._check()
+        if elsewhere := self.config.checkpoint_dir:  # two run folders may name the same one
+            self._locks.append(Lock(buckets.working_copy(elsewhere, "locks") / "checkpoints.lock"))
+            self._locks[-1].acquire()
         self._is_claimed = True
 
-    def _take_lock(self) -> None:
-        try:
+    def _confirm_locks(self) -> None:
+        for lock in self._locks:
+            lock.confirm()
+
+    def _bring_copy_up_to_date(self) -> None:
+        """If the last job to write the bucket worked in this copy, the copy may hold files that a
+        kill or a fault kept it from uploading. Otherwise the bucket is the newer."""
+        in_use_by = self.path / "in-use-by.lock"
+        with hosts.together():
             self._lock.acquire()
-        except filelock.Timeout:
-            raise UsageError(f"another job is writing {buckets.shown(self.path)}") from None
+            if in_use_by.exists() and in_use_by.read_text() == self._lock.holder:
+                buckets.push(self.path)
+        with hosts.together():
+            buckets.pull(self.path)
+            if self._lock.holder:
+                in_use_by.write_text(self._lock.holder)
 
     def _refuse_foreign_files(self) -> None:
         saved = self.path / CONFIG
@@ -150,3 +181,12 @@ class RunFolder:
                 refuse_changes(
                     read_config(self.path / CONFIG), self.config, 0, buckets.shown(self.path)
                 )
+
+
+def has_old_defaults(run_dir: Path) -> bool:
+    """Whether the run was begun under earlier defaults. Of a bucket, no job need have a copy."""
+    with buckets.reaching(run_dir):
+        if not any((buckets.home_of(run_dir) / name).exists() for name in BEGUN):
+            return False
+    made_by = files.read_json(buckets.latest(run_dir / origin.ORIGIN), optional=True)
+    return "config_defaults" not in made_by

@@ -66,7 +66,7 @@ def code() -> dict[str, str]:
 
 
 def read(run_dir: Path) -> dict[str, Any]:
-    """Empty for a run of the first release."""
+    """Empty for a run that has no such file, as the earliest have not."""
     if origin := files.read_json(run_dir / ORIGIN, optional=True):
         files.check_version(origin.get("format_version"), FORMAT_VERSION, run_dir / ORIGIN)
     return origin

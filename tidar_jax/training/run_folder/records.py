@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tidar_jax import buckets, files, hosts
+from tidar_jax import files, hosts
 from tidar_jax.training.config.schema import TrainConfig
 from tidar_jax.training.run_folder import dashboards
 from tidar_jax.training.run_folder.folder import EVALUATION, METRICS
@@ -39,10 +39,6 @@ class Records:
             result = {name: _json_safe(value) for name, value in result.items()}
             made_by = self.origin | setting_of(self.folder)
             files.write_json(self.folder / EVALUATION, result | {"origin": made_by})
-
-    def push(self) -> None:
-        if hosts.is_primary():
-            buckets.push_or_warn(self.folder)
 
     def close(self) -> None:
         for dashboard in self.dashboards:

@@ -51,18 +51,18 @@ class Progress:
     """Of the first draft: the last evaluation's or, with none, a running mean of training's."""
     reading: int = FIRST_READING
     """The version of the readers that made its rows."""
+    revisions: dict[str, str] = field(default_factory=dict)
+    """Of the hub and TFDS data sets that it reads."""
 
     def scored(self, drafting: DrafterConfig) -> DrafterConfig:
         return replace(drafting, acceptance=round(self.acceptance, 3))
 
-    def refuse_changed(self, digests: dict[str, str]) -> None:
-        for name, digest in digests.items():
-            if self.data.get(name, digest) != digest:
-                raise UsageError(
-                    f"the data has changed since step {self.step}: {name} gave rows with the "
-                    f"digest {self.data[name][:12]}, and now {digest[:12]}; put it back, "
-                    "or give another --run-dir"
-                )
+
+def data_changed(step: int, name: str, before: str, now: str) -> str:
+    return (
+        f"the data has changed since step {step}: {name} gave rows with the digest {before[:12]}, "
+        f"and now {now[:12]}; put it back, or give another --run-dir"
+    )
 
 
 def settled(config: TrainConfig, step: int) -> dict[str, Any]:
@@ -96,7 +96,8 @@ def refuse_changes(saved: TrainConfig, config: TrainConfig, step: int, where: An
         more = [f"{len(refused) - MOST_SHOWN} more"] if len(refused) > MOST_SHOWN else []
         raise UsageError(
             f"{where} holds a run with another config ({'; '.join(refused[:MOST_SHOWN] + more)}); "
-            "give another --run-dir, or train on in a new stage, as with --stages.more.steps 100"
+            "go on with its own config.yaml as --config, give another --run-dir, "
+            "or train on in a new stage, as with --stages.more.steps 100"
         )
     if changes:
         log.warning("From step %d on, training changes: %s", step + 1, "; ".join(changes.values()))

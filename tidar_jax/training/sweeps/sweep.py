@@ -1,20 +1,24 @@
 """Trains variants of one config. First stages that variants have in common are trained once."""
 
+import contextlib
 import logging
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import filelock
 import jax
 
 from tidar_jax import buckets, files, hosts
-from tidar_jax.data.cache import READING
+from tidar_jax.data import revisions
 from tidar_jax.errors import UsageError, first_line
+from tidar_jax.training.config import old_defaults
 from tidar_jax.training.config.schema import TrainConfig
 from tidar_jax.training.dry_run import dry_run
 from tidar_jax.training.run_folder.folder import CONFIG, RunFolder
-from tidar_jax.training.sweeps.variants import Variant
+from tidar_jax.training.run_folder.lock import Lock
+from tidar_jax.training.run_folder.migration import training_sources
+from tidar_jax.training.sweeps.existing import in_existing_folders
+from tidar_jax.training.sweeps.variants import Variant, read_sweep
 from tidar_jax.training.train import check_inputs, train
 
 log = logging.getLogger(__name__)
@@ -22,24 +26,28 @@ FORMAT_VERSION = 1
 INDEX = "sweep.json"
 
 
+def read_variants(source: str, overrides: Mapping[str, Any], folder: Path) -> list[Variant]:
+    """A sweep that has begun keeps its folders, and the defaults that it began with."""
+    index = _index(folder)
+    variants = read_sweep(source, overrides, _has_old_defaults(index))
+    return in_existing_folders(variants, folder, index.get("variants", []))
+
+
 def run_sweep(
     variants: list[Variant], chosen: list[Variant], folder: Path, prepare_only: bool = False
 ) -> dict[str, str]:
     """Trains what is left of the chosen variants. Returns the cause of each one's failure."""
     names = [variant.name for variant in variants]
-    buckets.pull(folder, nested=False)
-    if (folder / CONFIG).exists():
+    if buckets.latest(folder / CONFIG).exists():
         raise UsageError(f"{buckets.shown(folder)} holds a run; give a sweep another --run-dir")
-    # Jobs that train other variants of this sweep take turns at its index and its trunks.
-    shared = filelock.FileLock(folder / "sweep.lock") if hosts.is_primary() else nullcontext()
     with hosts.together():
-        runs_in(folder)  # refuses a newer format
         for variant in chosen:
             check_inputs(variant.config)
-        with shared:
+        with _in_turn(folder):
             if hosts.is_primary():
                 index: dict[str, Any] = {"format_version": FORMAT_VERSION, "variants": names}
-                index["reading"] = READING
+                if not _has_old_defaults(_index(folder)):
+                    index["config_defaults"] = old_defaults.VERSION
                 files.write_json(folder / INDEX, index)
                 buckets.push(folder / INDEX)
 
@@ -59,14 +67,15 @@ def run_sweep(
                 outcomes[name] = first_line(error)
         return outcomes[name]
 
-    for name, config, trunk in chosen:
-        if trunk:
-            with shared:
-                if cause := attempt(*trunk):
-                    outcomes[name] = f"its shared stages failed: {cause}"
-            if prepare_only:
-                continue
-        attempt(name, config, RunFolder(folder / trunk.name, trunk.config) if trunk else None)
+    with revisions.pinned(_revisions_in_use(variants, folder)):
+        for name, config, trunk in chosen:
+            if trunk:
+                with _in_turn(folder):
+                    if cause := attempt(*trunk):
+                        outcomes[name] = f"its shared stages failed: {cause}"
+                if prepare_only:
+                    continue
+            attempt(name, config, RunFolder(folder / trunk.name, trunk.config) if trunk else None)
     return {name: cause for name in names if (cause := outcomes.get(name))}
 
 
@@ -82,7 +91,37 @@ def dry_run_sweep(variants: list[Variant]) -> list[dict[str, Any]]:
 
 def runs_in(folder: Path) -> list[Path]:
     """A sweep's runs, in its order; or else the folder itself."""
-    if not (index := files.read_json(folder / INDEX, optional=True)):
-        return [folder]
-    files.check_version(index.get("format_version"), FORMAT_VERSION, folder / INDEX)
-    return [folder / name for name in index["variants"]]
+    index = _index(folder)
+    return [folder / name for name in index["variants"]] if index else [folder]
+
+
+def _index(folder: Path) -> dict[str, Any]:
+    if index := files.read_json(buckets.latest(folder / INDEX), optional=True):
+        files.check_version(index.get("format_version"), FORMAT_VERSION, folder / INDEX)
+    return index
+
+
+def _has_old_defaults(index: dict[str, Any]) -> bool:
+    return bool(index) and "config_defaults" not in index
+
+
+@contextlib.contextmanager
+def _in_turn(folder: Path) -> Iterator[None]:
+    """Jobs that train other variants of this sweep take turns at its index and its trunks."""
+    lock = Lock(folder / "sweep.lock")
+    try:
+        if hosts.is_primary():
+            lock.acquire(wait=True)
+        yield
+    finally:
+        lock.release()
+
+
+def _revisions_in_use(variants: list[Variant], folder: Path) -> revisions.Revisions:
+    """Variants are compared, so all read a hub data set at the revision that the first did."""
+    found: revisions.Revisions = {}
+    for name, config, _ in variants:
+        wanted = {source.remote_name for source in training_sources(config)} - {None, *found}
+        if wanted and (progress := RunFolder(folder / name, config).saved_progress()):
+            found = progress.revisions | found
+    return found

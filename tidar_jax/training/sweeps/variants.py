@@ -10,22 +10,13 @@ from typing import Any, NamedTuple
 from pydantic import Field, model_validator
 
 from tidar_jax.errors import Section, UsageError, validated
-from tidar_jax.training.config.loading import override, read_values
+from tidar_jax.training.config.loading import config_of, override, read_values
 from tidar_jax.training.config.schema import TrainConfig
 from tidar_jax.training.run_folder.origin import digest_of
 from tidar_jax.training.run_folder.resuming import settled
 
 TRUNKS = "_shared"
 MOST_VARIANTS = 1000
-LATER = {
-    **dict.fromkeys(("answers.given", "answers.quantize", "drafter.start", "optimizer.beta2")),
-    "model.tied_embeddings": True,
-    "optimizer.name": "adamw",
-    "optimizer.beta1": 0.9,
-    "optimizer.epsilon": 1e-8,
-}
-"""Keys that the first release lacked, with their defaults. Those are no part of a trunk's name, so
-that a sweep finds the trunks that it has already trained."""
 
 
 class SweepSection(Section):
@@ -57,9 +48,11 @@ class Variant(NamedTuple):
     trunk: Trunk | None
 
 
-def read_sweep(source: str | Path, overrides: Mapping[str, Any] | None = None) -> list[Variant]:
+def read_sweep(
+    source: str | Path, overrides: Mapping[str, Any] | None = None, with_old_defaults: bool = False
+) -> list[Variant]:
     """Every variant's config is checked before any trains. `overrides` apply to them all."""
-    values = read_values(source)
+    values = read_values(source, with_old_defaults)
     if "sweep" not in values:
         raise UsageError(f"{source} has no sweep section; run it with tidar train")
     section = validated(SweepSection, values.pop("sweep"), f"{source}: sweep: ")
@@ -68,7 +61,7 @@ def read_sweep(source: str | Path, overrides: Mapping[str, Any] | None = None) -
         if name.lower() in map(str.lower, configs):
             raise UsageError(f"{source}: two variants would have the folder {name}")
         merged = override(override(values, changes), overrides or {})
-        configs[name] = validated(TrainConfig, merged, f"{source}, variant {name}: ")
+        configs[name] = config_of(merged, f"{source}, variant {name}: ", with_old_defaults)
     everyone = {name: (_forks(config), config) for name, config in configs.items()}
     return [
         Variant(name, _saving_under(config, name), _trunk(forks, list(everyone.values())))
@@ -98,10 +91,7 @@ def _expand(section: SweepSection) -> Iterator[tuple[str, dict[str, Any]]]:
 def _forks(config: TrainConfig) -> list[str]:
     """A digest of the run up to the end of each stage but the last, which is a variant's own."""
     histories = (settled(config, phase.end) for phase in config.timeline()[:-1])
-    return [
-        digest_of({key: value for key, value in own.items() if LATER.get(key, ...) != value})[:8]
-        for own in histories
-    ]
+    return [digest_of(history)[:8] for history in histories]
 
 
 def _trunk(own: list[str], everyone: list[tuple[list[str], TrainConfig]]) -> Trunk | None:

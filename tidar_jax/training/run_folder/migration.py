@@ -1,0 +1,164 @@
+"""Moves a run that an earlier release began onto today's reading of its data.
+
+Rows that differ from those that it trained on have one of two causes: the readers were corrected,
+or the user's data has changed. The first gets a notice and the second is refused. The old readers
+are gone, so the files' times tell the two apart.
+"""
+
+import itertools
+import logging
+import shlex
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from tidar_jax import buckets, files
+from tidar_jax.checkpoints import run as checkpoints
+from tidar_jax.data import cache, prepared, readers, revisions, sources
+from tidar_jax.data.cache import READING
+from tidar_jax.data.documents import Document, is_chat
+from tidar_jax.data.sources import Source
+from tidar_jax.errors import UsageError
+from tidar_jax.training.config.schema import TrainConfig
+from tidar_jax.training.run_folder import origin
+from tidar_jax.training.run_folder.folder import ANSWERS, OUTDATED_ANSWERS, RunFolder
+from tidar_jax.training.run_folder.resuming import FIRST_READING, Progress, data_changed
+
+log = logging.getLogger(__name__)
+TEXT_READS_AS_TODAY = 3
+"""Since this version of the readers, only chats and files of no known suffix read differently."""
+SECONDS_TO_COPY = 10
+"""A run and its data that are copied together get new times, in any order, within this."""
+Rows = list[dict[str, Any]]
+Reader = Callable[[Source], Iterator[Document]]
+
+
+def training_sources(config: TrainConfig) -> list[Source]:
+    mixtures = (config.answers.given, *(phase.data.train for phase in config.timeline()))
+    return list(dict.fromkeys(source for mixture in mixtures for source in mixture or ()))
+
+
+def revisions_of(run: RunFolder) -> revisions.Revisions:
+    """Those that the run has trained on, or answered prompts from. Earlier releases recorded none,
+    so theirs are the commits that were the newest when they read the data."""
+    if progress := run.saved_progress():
+        known, reading = progress.revisions, progress.reading
+    elif (run.answers_home / ANSWERS).exists():
+        made_by = origin.read(run.answers_home)
+        known, reading = made_by.get("revisions", {}), made_by.get("reading", FIRST_READING)
+    else:
+        return {}
+    if reading >= READING:
+        return known
+    known = origin.read((run.trunk or run).path).get("revisions", {})
+    for source in training_sources(run.config):
+        is_unknown = (name := source.remote_name or "").startswith("hf:") and name not in known
+        if is_unknown and (commit := revisions.hub_revision_at(name, _last_read(run, source))):
+            known[name] = commit
+    return known
+
+
+def check_rows(
+    run: RunFolder, progress: Progress, name: str, digest: str, mixture: Sequence[Source]
+) -> None:
+    """For a source whose rows have another digest than in a checkpoint of an earlier release."""
+    made_by = origin.read((run.trunk or run).path)
+    problem = data_changed(progress.step, name, progress.data[name], digest)
+    if made_by.get("reading") == READING and name in made_by.get("data", {}):
+        if made_by["data"][name] != digest:  # an earlier start has already read it as today
+            raise UsageError(problem)
+    else:
+        _refuse_changed_files(run, mixture, progress.reading, problem)
+    log.warning(
+        "WARNING: %s now reads differently, since the release that began this run misread some "
+        "of it. Steps up to %d trained on those rows, and later ones train on the right ones",
+        name,
+        progress.step,
+    )
+
+
+def set_aside_outdated_answers(run: RunFolder, prompts: list[list[int]]) -> None:
+    """Keeps the answers whose prompts read as they did. The others will be written again."""
+    home = run.answers_home
+    reading = origin.read(home).get("reading", FIRST_READING)
+    if reading >= READING or not (home / ANSWERS).exists():
+        return
+    with filelock.FileLock(home / "answers.lock"):
+        rows, asked = files.read_log(home / ANSWERS), dict(enumerate(prompts))
+        moved = [row for row in rows if asked.get(row["index"], row["prompt"]) != row["prompt"]]
+        if not moved:
+            return
+        problem = (
+            f"data.train has changed: prompt {moved[0]['index'] + 1} is not the one answered in "
+            f"{buckets.shown(home / ANSWERS)}; put it back, or give another --run-dir"
+        )
+        _refuse_changed_files(run, run.config.data.train or (), reading, problem)
+        kept, outdated = _renumbered(rows, prompts)
+        files.write_log(home / OUTDATED_ANSWERS, files.read_log(home / OUTDATED_ANSWERS) + outdated)
+        files.write_log(home / ANSWERS, kept)
+    log.warning(
+        "WARNING: data.train now reads differently, since the release that began this run misread "
+        "some of it. %d of %d answers are to prompts that it no longer gives, and move to %s",
+        len(outdated),
+        len(rows),
+        OUTDATED_ANSWERS,
+    )
+
+
+def _renumbered(rows: Rows, prompts: list[list[int]]) -> tuple[Rows, Rows]:
+    """The rows that answer one of the prompts, with its index; and the others."""
+    by_prompt: dict[tuple[int, ...], Rows] = {}
+    for row in sorted(rows, key=lambda row: row["index"]):
+        by_prompt.setdefault(tuple(row["prompt"]), []).append(row)
+    kept = [
+        answers.pop(0) | {"index": index}
+        for index, prompt in enumerate(prompts)
+        if (answers := by_prompt.get(tuple(prompt)))
+    ]
+    return kept, [row for answers in by_prompt.values() for row in answers]
+
+
+def _refuse_changed_files(
+    run: RunFolder, mixture: Sequence[Source], reading: int, problem: str
+) -> None:
+    for source in mixture:
+        then = _last_read(run, source)
+        if newer := [path for path in _paths_of(source) if path.stat().st_mtime > then]:
+            stamp = time.strftime("%Y%m%d%H%M", time.localtime(then - 60))
+            raise UsageError(
+                f"{problem}. An earlier release began this run, and {newer[0]} is newer than "
+                f"that. If it was only copied, run: touch -t {stamp} {shlex.join(map(str, newer))}"
+            )
+    read: Reader = (
+        sources.read_prompts if run.config.recipe == "drafter" else sources.read_documents
+    )
+    if not any(reading < TEXT_READS_AS_TODAY or _may_read_differently(s, read) for s in mixture):
+        raise UsageError(problem)
+
+
+def _may_read_differently(source: Source, read: Reader) -> bool:
+    if source.is_local and not all(map(readers.is_data, cache.files_of(source))):
+        return True
+    # A hub data set has one shape of row, and would be downloaded whole to find another.
+    documents = itertools.islice(read(source), None if source.is_local else 100)
+    return any(is_chat(document.content) for document in documents)
+
+
+def _paths_of(source: Source) -> list[Path]:
+    """With a folder's own time, which tells of a file that was taken out."""
+    folder = Path(source.source).expanduser()
+    return cache.files_of(source) + ([folder] if folder.is_dir() else [])
+
+
+def _last_read(run: RunFolder, source: Source) -> float:
+    """When the source last gave what the run has used, as nearly as that is known."""
+    if not (progress := run.saved_progress()):
+        return (run.answers_home / ANSWERS).stat().st_mtime
+    saved, file_written = checkpoints.times_of(run.resumes_from, progress.step)
+    if file_written > saved + 1:  # the run is a copy
+        return file_written + SECONDS_TO_COPY
+    digests = (own for name, own in progress.data.items() if name.startswith(f"{source.source} ("))
+    return max(filter(None, map(prepared.last_prepared, digests)), default=saved)
