@@ -212,3 +212,8 @@ def test_text_that_cannot_be_read_is_refused_beside_a_spelled_marker_too():
     nested = functools.reduce(lambda inner, _: [inner], range(900), END)
     with pytest.raises(UsageError, match="nested too deeply"):
         tokenizer.encode_chat([turn("user", "Hi", extra=nested)])
+
+
+def test_more_spelled_markers_than_the_context_holds_are_refused_before_they_are_encoded():
+    with pytest.raises(UsageError, match=r"the prompt has \d+ characters"):
+        prompt_ids(tokenizer_with(), [turn("user", END * (LLAMA_8B.context_len + 1))])

@@ -201,7 +201,8 @@ def _tokenize(
         raise UsageError("this model has no tokenizer, so a prompt must be token ids")
     rendered = None if isinstance(prompt, str) else _chat_prompt(tokenizer, prompt, options)
     text = rendered.text if rendered else prompt
-    if len(text) > MAX_CHARACTERS_A_TOKEN * most:
+    # Each spelled-out control token takes several tokens, and is slow to encode.
+    if len(text) > MAX_CHARACTERS_A_TOKEN * most or (rendered and len(rendered.spelled) > most):
         raise PromptTooLongError(
             f"the prompt has {len(text)} characters; the context holds {most} tokens"
         )

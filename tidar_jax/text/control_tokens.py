@@ -141,7 +141,7 @@ class ControlTokens:
         return self._backend.token_to_id(getattr(self._backend.model, "unk_token", None) or "")
 
     @functools.cached_property
-    def _break_remover(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+    def _break_remover(self) -> tuple[tokenizers.Tokenizer, dict[int | None, int]]:
         """A tokenizer that shares our vocabulary, finds the control tokens first, and then removes
         the breaks. Also our id for each of its added tokens."""
         backend = tokenizers.Tokenizer(self._backend.model)
@@ -191,10 +191,11 @@ def _marks_turns(token: tokenizers.AddedToken, around_turns: str) -> bool:
 def _text_around_turns(template: str) -> str:
     chats = ("user assistant user", "system user", "user assistant tool")
     turn = {"content": "Hello", "tool_call_id": "a" * tools.ID_LEN}
+    no_tools: tuple[list[Any] | None, ...] = (None, [])  # a `tool_use` template needs a list
     return "\n".join(
         chat.probe(template, [turn | {"role": role} for role in roles.split()], tools=offered)
         for roles in chats
-        for offered in (None, [])  # a template for tools may loop over them unasked
+        for offered in no_tools
     )
 
 

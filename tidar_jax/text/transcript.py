@@ -41,7 +41,7 @@ def transcripts(template: str, given: Chat) -> list[Rendered]:
     pending = [index for index, turn in enumerate(turns) if index and is_scored(turn)]
     while pending:  # from the last reply to the first
         shown = turns[: pending[-1] + 1] if texts else turns
-        text, replies = render(shown, ask=False), []
+        text, replies = render(shown, ask=False), list[tuple[int, int]]()
         while pending and _shows_reasoning(render, text, shown, pending[-1]):
             replies.insert(0, _place_of_reply(render, text, shown, pending.pop()))
         if replies:
