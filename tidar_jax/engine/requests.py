@@ -121,12 +121,14 @@ def make_request(model: Model, prompt: Any, options: DecodeOptions, seed: int) -
     if not (tokenizer := model.tokenizer):
         return request
     end, form = tokens[-PROMPT_END:].tolist(), None
-    in_text = not _is_list_of(Mapping, prompt) or options.continue_final_message
+    is_chat = _is_list_of(Mapping, prompt)
+    in_text = not is_chat or options.continue_final_message
     # A grammar reads a token's space as part of the reply, wherever that stands.
     continues = bool(options.answer_option or (in_text and tokenizer.decode_continuation(end)))
-    if options.constrained or options.separate_reasoning or options.reasoning_effort:
+    separates = options.constrained or options.separate_reasoning or options.reasoning_effort
+    if separates or (options.stop and is_chat):  # a stop string does not end a chat's reasoning
         prompt_end = tokenizer.decode(end, special_tokens=True)
-        if options.continue_final_message and _is_list_of(Mapping, prompt):
+        if options.continue_final_message and is_chat:
             prompt_end = last_thinking_marker(str(prompt[-1].get("content"))) or prompt_end
         form = reply_form(tokenizer.template_for(options.callable_tools) or "", prompt_end, options)
     constraint = grammar.compiled(model, options, form) if form and options.constrained else None
