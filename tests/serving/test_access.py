@@ -10,6 +10,8 @@ from starlette.requests import HTTPConnection
 from tests.chats import TEMPLATES, with_template
 from tests.serving.live import KEY, in_a_thread
 from tidar_jax.cli.main import main
+from tidar_jax.serving.access import Access
+from tidar_jax.serving.server_options import ServerOptions
 
 BODY = {"prompt": "One day", "max_tokens": 1}
 
@@ -95,9 +97,6 @@ def test_flags_admit_more_keys_hosts_and_origins(model, capsys):
 
 
 def test_a_server_on_a_network_takes_any_host_but_no_page_under_a_foreign_name():
-    from tidar_jax.serving.access import Access
-    from tidar_jax.serving.server_options import ServerOptions
-
     def check(allowed=(), **headers):
         listed = [(name.encode(), value.encode()) for name, value in headers.items()]
         access = Access(ServerOptions(allowed_host=list(allowed)), "0.0.0.0")

@@ -103,6 +103,7 @@ def test_text_stays_text_in_a_spreadsheet():
     assert {row["text"] for row in rows} == {"'=A1"} and '"a;=1"' in Path("out.csv").read_text()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("output", ["out.csv", "out.tsv"])
 def test_a_table_resumes_wherever_it_was_cut(output, capsys):
     table = '\ufeffprompt,"a\nnote"\nOne,"x\n""y""\nz"\n,no prompt\nMina,é;=1\n'

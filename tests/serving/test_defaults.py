@@ -41,6 +41,7 @@ def test_the_model_s_penalty_does_not_rule_out_diffusion(server):
     assert server.ask("/v1/completions", body | {"repetition_penalty": 1.1})[0] == 400
 
 
+@pytest.mark.thorough
 def test_two_flags_give_the_defaults_of_decode(model):
     with in_a_thread(model, "--temperature 0 --max-new-tokens 256") as server:
         reply = server.client.completions.create(model="tiny", prompt=PROMPT)
@@ -60,6 +61,7 @@ def test_reasoning_is_never_content(server, model, more):
     assert (item.type, item.content[0].text) == ("reasoning", message.reasoning_content)
 
 
+@pytest.mark.thorough
 def test_the_benchmark_times_reasoning_and_leaves_out_the_model_s_settings(
     model, tmp_path, monkeypatch
 ):

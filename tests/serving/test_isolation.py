@@ -17,9 +17,10 @@ from tests.serving.live import break_steps_of, in_a_thread
 from tidar_jax import Engine, decode
 from tidar_jax.engine import grammar
 from tidar_jax.errors import UsageError
+from tidar_jax.serving import backlog
 
 QUEUE, PLAIN = 64, {"prompt": "One day", "max_tokens": 2}
-FLOOD = {"prompt": "One", "n": QUEUE, "max_tokens": 12, "logprobs": 20}
+FLOOD = {"prompt": "One", "n": QUEUE, "max_tokens": 8, "logprobs": 20}
 
 
 @pytest.fixture(scope="module")
@@ -137,17 +138,18 @@ def test_an_unread_stream_holds_no_place_and_can_be_read_later(server):
     assert text.count('"finish_reason": "length"') == QUEUE and text.endswith("[DONE]\n\n")
 
 
+@pytest.mark.thorough
 def test_a_client_that_reads_nothing_is_disconnected(server, monkeypatch):
-    monkeypatch.setattr("tidar_jax.serving.backlog.STALL_SECONDS", 0.1)
+    monkeypatch.setattr(backlog, "STALL_SECONDS", 0.1)
+    warnings = []
+    monkeypatch.setattr(backlog.log, "warning", warnings.append)
     with unread(server, FLOOD) as connection:
-        time.sleep(1.5)
+        server.wait_until(lambda: warnings, 30)
         with pytest.raises(http.client.IncompleteRead):
             connection.getresponse().read()
 
 
 def test_past_the_limit_on_unread_bytes_the_client_furthest_behind_is_dropped(monkeypatch):
-    from tidar_jax.serving import backlog
-
     monkeypatch.setattr(backlog, "MOST_UNREAD_BYTES", 4 << 20)
     monkeypatch.setattr(backlog, "GRACE_SECONDS", 0)
     written, received, may_read = {}, {}, asyncio.Event()
