@@ -243,7 +243,7 @@ def test_a_full_depth_drafter_for_a_folder_with_no_tokenizer(tmp_path):
     overrides = {
         "model.pretrained": str(REFERENCES / "qwen3"),
         "data.seq_len": 32,
-        "drafter": {"head_width": 0, "shortlist_size": 0, "copy_match": 0},
+        "drafter": {"layers": None, "head_width": 0, "shortlist_size": 0, "copy_match": 0},
         "answers": {"count": 1, "max_new_tokens": 16},
         "stages.draft": {"steps": 60, "learning_rate": 2e-2, "warmup_steps": 0},
     }
