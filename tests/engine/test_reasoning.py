@@ -56,6 +56,8 @@ def test_reasoning_never_comes_as_text(model):
     assert (done.reasoning, done.text) == (THOUGHT, ANSWER)
     done = written(model, f"<think>\n{THOUGHT}", ending="length", **APART)
     assert (done.reasoning, done.text) == (THOUGHT, "")
+    done = written(model, REPLY, reasoning_effort="none")  # the prompt has closed the reasoning
+    assert (done.reasoning, done.text) == (THOUGHT, ANSWER)
     unknown = dataclasses.replace(model.tokenizer, chat_template=TEMPLATES["qwen"])
     done = written(dataclasses.replace(model, tokenizer=unknown), REPLY, tools=TOOLS, **APART)
     assert (done.reasoning, done.text) == (THOUGHT, ANSWER)

@@ -83,7 +83,7 @@ def test_each_form_is_parsed_whole_and_streamed(joint_model, form, special):
 @pytest.mark.parametrize("special", [True, False])
 def test_text_may_come_before_a_call(joint_model, special):
     model = with_template(joint_model, TEMPLATES["qwen"], special)
-    done = written(model, f"Let me see.\n\n{HERMES}", tools=TOOLS)
+    done = written(model, f"Let me see.\n\n{HERMES}\n", tools=TOOLS)
     assert done.text == "Let me see." and len(done.tool_calls) == 2
     assert calls(written(model, HERMES, tools=TOOLS, parallel_tool_calls=False)) == [
         ("weather", CITY)

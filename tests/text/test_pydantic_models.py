@@ -188,7 +188,7 @@ def passes(schema, text):
 @pytest.mark.parametrize(("kind", "typical"), ENFORCED, ids=lambda given: str(given)[-40:])
 def test_all_that_the_grammar_allows_validates(kind, typical):
     model = model_of(kind)
-    schema = schemas.of_answer(schema_of(model))
+    schema = schemas.Schema(schema_of(model))
     lark = schema.lark("answer")
     typical = [json.dumps({"value": typical}, ensure_ascii=escaped) for escaped in (True, False)]
     assert all(allows(lark, text) for text in typical)
@@ -200,7 +200,7 @@ def test_all_that_the_grammar_allows_validates(kind, typical):
 @pytest.mark.parametrize(("kind", "right", "wrong"), VALIDATED, ids=lambda given: str(given)[-40:])
 def test_what_no_grammar_can_say_is_checked_afterwards(kind, right, wrong):
     model = model_of(kind)
-    schema = schemas.of_answer(schema_of(model))
+    schema = schemas.Schema(schema_of(model))
     right, wrong = (json.dumps({"value": value}) for value in (right, wrong))
     assert allows(schema.lark("answer"), right)
     assert passes(schema, right) and not passes(schema, wrong)
@@ -209,7 +209,7 @@ def test_what_no_grammar_can_say_is_checked_afterwards(kind, right, wrong):
 
 
 def test_the_objects_of_a_discriminated_union_get_no_other_keys():
-    lark = schemas.of_answer(model_of(Shape).model_json_schema()).lark("answer")
+    lark = schemas.Schema(model_of(Shape).model_json_schema()).lark("answer")
     assert allows(lark, '{"value": {"kind": "circle", "radius": 1}}')
     assert not allows(lark, '{"value": {"kind": "circle", "radius": 1, "side": 2}}')
     assert not allows(lark, '{"value": {"kind": "circle", "radius": 1}, "more": 2}')
@@ -234,7 +234,7 @@ def test_a_decimal_as_pydantic_2_13_writes_it(limits, ending, typical):
         ({"type": "number"}, {}),
         ({"type": "number", "maximum": 2e3}, {"le": 2000}),
     ]:
-        schema = schemas.of_answer({"anyOf": [number, string]})
+        schema = schemas.Schema({"anyOf": [number, string]})
         lark, adapter = (
             schema.lark("answer"),
             pydantic.TypeAdapter(limited(Decimal, **limits, **bound)),

@@ -19,12 +19,12 @@ def record(optional=(), **properties):
 
 
 def lark(schema, syntax="json"):
-    return schemas.of_answer(schema).lark(syntax)
+    return schemas.Schema(schema).lark(syntax)
 
 
 def error_of(schema, value):
     try:
-        schemas.of_answer(schema).check(json.dumps(value), repeated_keys=False)
+        schemas.Schema(schema).check(json.dumps(value), repeated_keys=False)
     except ValueError as error:
         return str(error)
     return None
@@ -56,7 +56,7 @@ def test_a_grammar_grows_only_in_proportion_to_the_properties(count, required):
     assert not allows(grammar, with_keys([*keys, keys[0]]))
     assert not required or not allows(grammar, with_keys(keys[: required - 1] + keys[required:]))
     with pytest.raises(ValueError, match="a key comes twice"):
-        schemas.of_answer(schema).check(with_keys([*keys, keys[-1]]), repeated_keys=False)
+        schemas.Schema(schema).check(with_keys([*keys, keys[-1]]), repeated_keys=False)
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_a_reference_never_leaves_the_schema(tmp_path):
     reference = {"$ref": (tmp_path / "other.json").as_uri()}
     for schema in (reference, {"not": reference}, {"contains": reference}):
         with pytest.raises(ValueError, match=r"other\.json leads to nothing in this schema"):
-            schemas.of_answer(schema)
+            schemas.Schema(schema)
 
 
 def doubling(levels):
@@ -176,6 +176,9 @@ def test_a_slow_check_gives_up_quickly(schema, value):
         ({"pattern": "a("}, "malformed"),
         ({"required": "a"}, "required must be a list of names"),
         (record(next={"$ref": "#"}), "no value fits"),
+        (record(a=record(b=STRING | {"minLength": 2, "maxLength": 1})), r"\$\.a\.b.*minLength"),
+        ({"anyOf": [INTEGER, {"$ref": "#"}]}, "leads back to itself"),
+        ({"pattern": "".join(rf"[\p{{L}}{n}]" for n in range(5000))}, "past the limit of 0.2 s"),
     ],
 )
 def test_a_schema_is_refused_with_the_cause(schema, cause, monkeypatch):

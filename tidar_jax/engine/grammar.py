@@ -25,7 +25,7 @@ def schemas_of(options: DecodeOptions) -> tuple[Schema | None, dict[str, Schema]
 
     def read() -> tuple[Schema | None, dict[str, Schema]]:
         with _refusing("json_schema"):
-            answer = None if options.json_schema is None else schemas.of_answer(options.json_schema)
+            answer = None if options.json_schema is None else Schema(options.json_schema)
         tools, start = {}, time.thread_time()
         for tool in options.callable_tools:
             with _refusing_tool(tool["name"], start):

@@ -85,7 +85,7 @@ def of_reply(
             rules.append(f"marked[lazy]: {ANY_TEXT} {marker}")
         else:
             ways.append(f"{marker} calls")
-        more = f"({calls.between} call)*" if parallel else ""
+        more = f"({calls.between} call)* {calls.trailer}" if parallel else ""
         rules.append(f"calls: {calls.first} call {more} {calls.last}")
 
         marked, unmarked = [], []

@@ -42,14 +42,16 @@ class ReplyForm(NamedTuple):
 
 
 def thinking_after(template: str, prompt_end: str, asked: bool) -> Thinking | None:
-    """None if the model has no such markers and was not `asked`, or the prompt has closed them."""
+    """None if the model has no such markers or the prompt has closed them, unless `asked`."""
     end = prompt_end.rstrip()
     known = [pair for pair in THINKING_MARKERS if end.endswith(pair)]
     known += [pair for pair in THINKING_MARKERS if pair[0] in template or pair[1] in template]
     if not template:
         known += [pair for pair in THINKING_MARKERS if pair[0] in end]
-    pair = next(iter(known), THINKING_MARKERS[0] if asked else None)
-    return Thinking(*pair, end.endswith(pair[0])) if pair and not end.endswith(pair[1]) else None
+    if not asked and (not known or end.endswith(known[0][1])):
+        return None
+    opening, closing = (known or THINKING_MARKERS)[0]
+    return Thinking(opening, closing, has_begun=end.endswith(opening))
 
 
 def last_thinking_marker(text: str) -> str | None:

@@ -1,6 +1,5 @@
 """Users' JSON schemas: their limits, their grammars, and the check of a finished reply."""
 
-import functools
 import json
 from typing import Any
 
@@ -8,7 +7,7 @@ from tidar_jax.text.json_schema import grammar, validation
 from tidar_jax.text.json_schema.grammar import Syntax
 from tidar_jax.text.json_schema.normal_form import normal_form
 from tidar_jax.text.json_schema.strings import Text
-from tidar_jax.text.json_schema.validation import TimeLimit
+from tidar_jax.text.json_schema.time_limit import TimeLimit
 from tidar_jax.text.json_schema.values import Constant, Object, Value, values_of
 
 MAX_CHARACTERS, MAX_TOOLS_CHARACTERS, MAX_DEPTH = 1 << 16, 1 << 18, 64
@@ -43,15 +42,12 @@ class Schema:
 
     def __init__(self, schema: dict[str, Any]) -> None:
         with TimeLimit(COMPILE_SECONDS):
-            self._root = normal_form(schema)
+            self._root = normal_form(json.loads(json.dumps(schema)))  # tuples become lists
             self._values = values_of(self._root)
-        self._grammars: dict[Syntax, str] = {}
 
     def lark(self, syntax: Syntax) -> str:
-        if syntax not in self._grammars:
-            with TimeLimit(COMPILE_SECONDS):
-                self._grammars[syntax] = grammar.lark_of(self._values, syntax)
-        return self._grammars[syntax]
+        with TimeLimit(COMPILE_SECONDS):
+            return grammar.lark_of(self._values, syntax)
 
     def check(self, text: str, *, repeated_keys: bool) -> None:
         with _time_to_check(text):
@@ -87,22 +83,12 @@ class Schema:
         return values
 
 
-def of_answer(schema: dict[str, Any]) -> Schema:
-    return _cached(json.dumps(schema))
-
-
 def of_arguments(parameters: dict[str, Any] | None) -> Schema:
     """A tool's are always an object, and with no properties listed, an empty one."""
     schema = {"type": "object"} | (parameters or {"properties": {}})
     if schema.get("properties") == {} and not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:
         schema = {"additionalProperties": False} | schema
-    return _cached(json.dumps(schema))
-
-
-@functools.lru_cache(maxsize=256)
-def _cached(schema: str) -> Schema:
-    """An agent sends the same tools with each turn."""
-    return Schema(json.loads(schema))
+    return Schema(schema)
 
 
 def _time_to_check(text: str) -> TimeLimit:

@@ -39,6 +39,8 @@ class CallForm(NamedTuple):
     first: str = ""
     before: str = ""
     last: str = ""
+    trailer: str = ""
+    """A model may write the start of `between` and then end. It must not be made to call again."""
     pattern: str = r'\{"name": "([^"]+)", "(?:arguments|parameters)": (?=\{)'
     """Finds a call's name, and ends where its arguments begin."""
     syntax: Literal["json", "xml"] = "json"
@@ -59,6 +61,7 @@ HERMES = CallForm(
     '\n{"name": "NAME", "arguments": ',
     after=r'"}\n" "</tool_call>"',
     between=r'"\n" "<tool_call>"',
+    trailer=r'"\n"?',
 )
 """Qwen's and SmolLM's, and the one that we teach a model whose template knows no tools."""
 MISTRAL_LIST = CallForm(

@@ -13,6 +13,7 @@ from llguidance import LLMatcher, LLTokenizer
 from tidar_jax.text.json_schema import formats, members, validation
 from tidar_jax.text.json_schema.members import Members, Punctuation
 from tidar_jax.text.json_schema.strings import StringWriter, Text
+from tidar_jax.text.json_schema.time_limit import time_left
 from tidar_jax.text.json_schema.values import Array, Constant, Number, Object, Option, Value
 from tidar_jax.text.tools import XML_END, XML_VALUE_END
 
@@ -26,6 +27,8 @@ PUNCTUATION = {
     "keywords": Punctuation('"("', COMMA, '")"'),
 }
 KEY_PATTERNS = {"xml": r"^[^<>\n]+$", "keywords": r"^[\w.-]+$"}
+MAX_STRING_GRAMMAR = 1 << 18
+"""In characters. A longer grammar for one string is not worth its memory."""
 INTEGER = "-?(0|[1-9][0-9]*)"
 EXPONENT = r"[eE](-[0-9]+|\+?0?([12]?[0-9]{1,2}|30[0-8]))"
 NUMBERS = {"integer": f"/{INTEGER}/", "number": rf"/{INTEGER}(\.[0-9]+)?({EXPONENT})?/"}
@@ -55,7 +58,7 @@ class _Writer:
                     self._possible.add(value)
 
     def _is_possible(self, option: Option) -> bool:
-        validation.time_left()
+        time_left()
         if isinstance(option, Text):
             return _string(option, escaped=True) is not None
         if isinstance(option, Number):
@@ -91,11 +94,25 @@ class _Writer:
         else:
             starts = [self._value(self._root)] if options else []
         if not starts:
-            raise ValueError(f"no value fits {json.dumps(self._root.parts, ensure_ascii=False)}")
+            raise ValueError(self._why_nothing_fits())
         for value in self._unwritten:  # the list grows as rules refer to further values
             self._rules.append(f"{self._names[value]}: {self._either(self._options(value))}")
         terminals = [f"{name}: {expression}" for name, expression in self._terminals.items()]
         return "\n".join([f"start: {' | '.join(starts)}", *self._rules, *terminals])
+
+    def _why_nothing_fits(self) -> str:
+        """It names the innermost required property that can have no value."""
+        path, seen = "$", [self._root]
+        while blocked := [
+            (key, inner)
+            for option in seen[-1].options
+            if isinstance(option, Object)
+            for key, inner in option.listed.items()
+            if key in option.required and inner not in self._possible and inner not in seen
+        ]:
+            path += f".{blocked[0][0]}"
+            seen.append(blocked[0][1])
+        return f"no value fits {path}: {json.dumps(seen[-1].parts, ensure_ascii=False)}"
 
     def _value(self, value: Value) -> str:
         if value not in self._names:
@@ -106,7 +123,7 @@ class _Writer:
     def _either(self, options: list[Option]) -> str:
         expressions, scalars = [], []
         for option in options:
-            validation.time_left()
+            time_left()
             if isinstance(option, Constant) and not isinstance(option.value, dict | list):
                 scalars.append(_literal(option.value))
             elif isinstance(option, Constant):
@@ -174,12 +191,12 @@ class _Writer:
 
     def _member(self, key: str | Text, value: Value, syntax: Syntax) -> str:
         """Empty if this syntax cannot spell any of the keys."""
-        validation.time_left()
+        time_left()
         if syntax == "json":
             name = _literal(key) if isinstance(key, str) else self._either([key])
             return f'{name} ": " {self._value(value)}'
         if isinstance(key, str):
-            spelled: str | None = json.dumps(key, ensure_ascii=False)
+            spelled: str | None = json.dumps(key)
         else:
             key = key._replace(patterns=(*key.patterns, KEY_PATTERNS[syntax]))
             spelled = self._string(key, escaped=False)
@@ -198,9 +215,7 @@ class _Writer:
                 texts.append(self._string(option, escaped=False))
             elif isinstance(option, Constant) and not isinstance(option.value, dict | list):
                 spellings = {str(option.value), xml_spelling(option.value)}
-                texts += [
-                    json.dumps(spelling, ensure_ascii=False) for spelling in sorted(spellings)
-                ]
+                texts += [json.dumps(spelling) for spelling in sorted(spellings)]
             else:
                 others.append(option)
         choices = [rf'({self._either(others)}) "\n"? {end}'] if others else []
@@ -229,13 +244,11 @@ def _literal(value: Any) -> str:
         return f'"{{" {f" {COMMA} ".join(pairs)} "}}"'
     if isinstance(value, list):
         return f'"[" {f" {COMMA} ".join(map(_literal, value))} "]"'
-    plain, escaped = (
-        json.dumps(json.dumps(value, ensure_ascii=e), ensure_ascii=False) for e in (False, True)
-    )
+    plain, escaped = (json.dumps(json.dumps(value, ensure_ascii=e)) for e in (False, True))
     return plain if plain == escaped else f"({plain} | {escaped})"
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=256)
 def _string(text: Text, *, escaped: bool) -> tuple[str, dict[str, str]] | None:
     """The terminal's name and the definitions that it needs, or None if no string fits. Of a string
     that is too hard for llguidance, only the format is enforced."""
@@ -243,7 +256,10 @@ def _string(text: Text, *, escaped: bool) -> tuple[str, dict[str, str]] | None:
     if not (name := writer.terminal(text)):
         return None
     definitions = "".join(f"\n{key}: {value}" for key, value in writer.definitions.items())
-    error = _first_error(f'start: WHOLE\nWHOLE: "a" {name}{definitions}')
+    if len(definitions) > MAX_STRING_GRAMMAR:
+        error = "too long"
+    else:
+        error = _first_error(f'start: WHOLE\nWHOLE: "a" {name}{definitions}')
     easier = Text(tuple(p for p in text.patterns if p in formats.PATTERNS.values())[:1])
     if error and "NoExtension" not in error and text != easier:
         return _string(easier, escaped=escaped)
@@ -261,7 +277,7 @@ def _number(option: str) -> str | None:
 
     kept: list[dict[str, Any]] = []
     for limit in ({keyword: bound} for part in limits for keyword, bound in part.items()):
-        validation.time_left()
+        time_left()
         error = _first_error(f"start: {lark([*kept, limit])}")
         if "Unsatisfiable" in error or "NoExtension" in error:
             return None
@@ -275,7 +291,8 @@ def _number(option: str) -> str | None:
 
 def _first_error(lark: str) -> str:
     """What llguidance says as it compiles a grammar and begins to follow it."""
-    matcher = LLMatcher(_byte_tokenizer(), lark, log_level=0)
+    unforced = f'%llguidance {{"no_forcing": true}}\n{lark}'  # forced text may be of any length
+    matcher = LLMatcher(_byte_tokenizer(), unforced, log_level=0)
     matcher.compute_bitmask()
     return matcher.get_error()
 

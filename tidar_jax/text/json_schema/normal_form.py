@@ -4,6 +4,7 @@ The result has only keywords that constrain a value, each with an argument of th
 every reference is `#/$defs/N`. Nothing outside the schema is ever fetched.
 """
 
+import graphlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from referencing import Anchor, Registry, Specification
 from referencing.exceptions import Unresolvable
 
 from tidar_jax.text.json_schema import patterns
+from tidar_jax.text.json_schema.time_limit import time_left
 
 JsonSchema = dict[str, Any]
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
@@ -79,6 +81,11 @@ class _Rewriter:
         if {"unevaluatedProperties", "patternProperties"} <= self._keywords:
             # For this pair, jsonschema runs the patterns with no limit on their time.
             raise ValueError("unevaluatedProperties is not supported beside patternProperties")
+        in_place = {name: list(_references_in_place(inner)) for name, inner in definitions.items()}
+        try:
+            graphlib.TopologicalSorter(in_place).prepare()
+        except graphlib.CycleError:
+            raise ValueError("a $ref leads back to itself, for the same value") from None
         return {"$ref": f"{REFERENCE_PREFIX}0", "$defs": definitions}
 
     def _rewritten(self, schema: Any, resolver: Any) -> JsonSchema:
@@ -110,6 +117,7 @@ class _Rewriter:
                 argument = {name: inner(child) for name, child in argument.items()}
             result[keyword] = int(argument) if keyword in COUNTS else argument
         for pattern in (result.get("pattern", ""), *result.get("patternProperties", ())):
+            time_left()
             patterns.compiled(pattern)
         return result
 
@@ -122,6 +130,16 @@ class _Rewriter:
             self._numbers[id(target.contents)] = len(self._targets)
             self._targets.append((target.contents, target.resolver))
         return f"{REFERENCE_PREFIX}{self._numbers[id(target.contents)]}"
+
+
+def _references_in_place(schema: JsonSchema) -> Iterator[str]:
+    """The definitions that apply to the very value that this schema does."""
+    if "$ref" in schema:
+        yield schema["$ref"].removeprefix(REFERENCE_PREFIX)
+    inner = [schema[keyword] for keyword in ("not", "if", "then", "else") if keyword in schema]
+    inner += [one for keyword in ("allOf", "anyOf", "oneOf") for one in schema.get(keyword, ())]
+    for one in (*inner, *schema.get("dependentSchemas", {}).values()):
+        yield from _references_in_place(one)
 
 
 def _upgraded(schema: JsonSchema) -> JsonSchema:

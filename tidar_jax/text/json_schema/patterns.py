@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import regex
 
-MAX_UNROLLED = 200_000
+MAX_UNROLLED = 20_000
 """`regex` makes a copy of an expression for each repetition that is required of it."""
 TOKEN = re.compile(
     r"""
@@ -54,13 +54,13 @@ Node = Characters | Repeat | Group | str
 """A string is "start", "end", "boundary", or "reference" for a back-reference."""
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=64)
 def compiled(pattern: str) -> regex.Pattern[str]:
     """Unlike `re`, this module's searches take a timeout."""
-    if _unrolled_size(parsed(pattern)) > MAX_UNROLLED:
+    if _unrolled_size(parsed(pattern)) > MAX_UNROLLED + len(pattern):
         raise ValueError(f"the pattern {pattern} repeats past the limit of {MAX_UNROLLED}")
     try:
-        return regex.compile("".join(source for _, source in _tokens(pattern)))
+        return regex.compile("".join(source for _, source in _tokens(pattern)), cache_pattern=False)
     except regex.error as error:
         raise ValueError(f"the pattern {pattern} is malformed: {error}") from None
 
@@ -91,7 +91,7 @@ def parsed(pattern: str) -> Group:
     return open_groups[0]
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=256)
 def ranges_of(characters: Characters) -> Ranges:
     source = characters.source
     if len(source) == 1 and source != ".":

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from tidar_jax.text.json_schema import patterns
 from tidar_jax.text.json_schema.patterns import Characters, Group, Node, Ranges, Repeat
+from tidar_jax.text.json_schema.time_limit import time_left
 
 ALL: Ranges = ((0, 0x10FFFF),)
 UNESCAPED: Ranges = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0x7E), (0x80, 0xD7FF), (0xE000, 0x10FFFF))
@@ -122,6 +123,7 @@ class StringWriter:
 
     def _name(self, expression: str) -> str:
         """Equal expressions get one name, which also keeps the grammar's nesting flat."""
+        time_left()
         if expression in self.definitions:
             return expression
         name = "T" + hashlib.sha256(expression.encode()).hexdigest()[:12].upper()
@@ -138,7 +140,7 @@ def _has_assertion(node: Node) -> bool:
     return _is_assertion(node) or any(_has_assertion(item) for branch in inner for item in branch)
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=256)
 def _spellings(ranges: Ranges, escaped: bool) -> str:
     """A model that has begun an escape must be able to finish it. So a set allows either every
     escape of its characters or, if they are all plain ASCII, none."""

@@ -3,9 +3,7 @@
 import json
 import math
 import re
-import time
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from fractions import Fraction
 from typing import Any
 
@@ -14,33 +12,9 @@ from jsonschema.exceptions import ValidationError, best_match
 
 from tidar_jax.text.json_schema import formats, patterns
 from tidar_jax.text.json_schema.normal_form import JsonSchema
+from tidar_jax.text.json_schema.time_limit import time_left
 
 Errors = Iterator[ValidationError]
-_deadline: ContextVar[float] = ContextVar("deadline")
-
-
-class TimeLimit:
-    """Within it, work on a schema raises a `ValueError` after these seconds of the processor."""
-
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
-
-    def __enter__(self) -> None:
-        self._before = _deadline.set(time.thread_time() + self._seconds)
-
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        _deadline.reset(self._before)
-        if kind is TimeoutError:
-            raise ValueError(f"the work on it is past the limit of {self._seconds:.1f} s") from None
-        if kind is RecursionError:
-            raise ValueError("it is nested too deeply, or refers to itself without end") from None
-
-
-def time_left() -> float:
-    """Raises if there is none."""
-    if (left := _deadline.get() - time.thread_time()) <= 0:
-        raise TimeoutError
-    return left
 
 
 def matches(pattern: str, string: str) -> bool:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from tidar_jax.text.json_schema import formats, pydantic_models, validation
 from tidar_jax.text.json_schema.normal_form import BOUNDS, TYPES, JsonSchema, target_of
 from tidar_jax.text.json_schema.strings import Text
+from tidar_jax.text.json_schema.time_limit import time_left
 
 MAX_COMBINATIONS = 64
 """Several unions at one place multiply. Those that would pass this are left to validation."""
@@ -73,7 +74,7 @@ class _Resolver:
         self._known: dict[frozenset[int], Value] = {}
         self._unions: dict[int, list[Parts]] = {}
         self.values: list[Value] = []
-        self._value([root])
+        self._value([{"$ref": root["$ref"]}])
         for value in self.values:  # the list grows as options refer to new values
             value.options = list(self._options(value.parts))
 
@@ -93,7 +94,7 @@ class _Resolver:
 
     def _branches(self, pending: Parts, done: Parts, room: int) -> Iterator[Parts]:
         """The parts for each way to choose one option of every union."""
-        validation.time_left()
+        time_left()
         pending, done, unions = list(pending), list(done), []
         seen = set(map(id, done))
         while pending:
@@ -197,7 +198,7 @@ class _Resolver:
         return Object(listed, set(required), others, *_size(parts, "Properties"))
 
     def _parts_of_property(self, parts: Parts, key: str) -> Iterator[JsonSchema]:
-        validation.time_left()
+        time_left()
         for part in parts:
             patterned = part.get("patternProperties", {})
             named = [inner for p, inner in patterned.items() if validation.matches(p, key)]
