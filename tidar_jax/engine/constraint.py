@@ -16,9 +16,6 @@ class Vocabulary(NamedTuple):
     stand_in: int | None
     """For a model with no end token: one that only llguidance knows."""
 
-    def is_special(self, token: int) -> bool:
-        return self.tokens.is_special_token(token)
-
 
 def mask_words(vocab_size: int) -> int:
     return -(-vocab_size // 32)

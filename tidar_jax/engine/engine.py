@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from tidar_jax.decoding.burst import MOST_STEPS
-from tidar_jax.engine import matchers, runtime
+from tidar_jax.engine import runtime
 from tidar_jax.engine.costs import Costs
 from tidar_jax.engine.grammar_threads import GrammarThreads
 from tidar_jax.engine.job import Job, Step, Text
@@ -27,6 +27,7 @@ from tidar_jax.engine.runner import Runner
 from tidar_jax.engine.scheduler import PoolTooSmallError, Scheduler
 from tidar_jax.engine.shapes import Sizes
 from tidar_jax.engine.stepper import Outcome, Stepper
+from tidar_jax.engine.vocabulary import vocabulary_of
 from tidar_jax.errors import UsageError, first_line, validated
 from tidar_jax.kernels.paged import PAGE_SIZE
 from tidar_jax.model.cache import pages_for
@@ -169,7 +170,7 @@ class Engine:
             variants = [drafts, drafts.model_copy(update={"verify": "rejection"})]
         if self.model.tokenizer:
             with contextlib.suppress(UsageError):  # a request for a grammar will say so
-                matchers.vocabulary_of(self.model)
+                vocabulary_of(self.model)
         return self.runner.warm_up({self.plans.policy_for(own).plan for own in variants})
 
     def reset(self) -> None:

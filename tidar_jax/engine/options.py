@@ -11,6 +11,7 @@ from tidar_jax.decoding.settings import DEFAULT_ENTROPY_BOUND, NO_LIMIT, LayoutN
 from tidar_jax.errors import Section, validated
 from tidar_jax.model.config import MAX_DRAFT_LEN
 from tidar_jax.text import schemas
+from tidar_jax.text.json_schema import pydantic_models
 from tidar_jax.text.tools import MAX_TOOLS, Tool
 
 MAX_STOPS, MAX_STOP_LEN = 64, 1024
@@ -182,7 +183,7 @@ class DecodeOptions(Section):
     @classmethod
     def _from_json(cls, value: Any) -> Any:
         if isinstance(value, type) and issubclass(value, BaseModel):
-            value = value.model_json_schema()
+            value = pydantic_models.schema_of(value)
         try:
             return json.loads(value) if isinstance(value, str) else value
         except (ValueError, RecursionError) as error:
