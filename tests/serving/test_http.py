@@ -37,6 +37,8 @@ def folder(joint_run, tmp_path_factory):
     for name in ("config.json", "generation_config.json"):
         if (path := folder / name).exists():
             path.write_text(json.dumps(json.loads(path.read_text()) | {"eos_token_id": None}))
+    path = folder / "tokenizer.json"  # a token of this text would end a reply
+    path.write_text(path.read_text().replace("<|endoftext|>", "<|break|>"))
     return folder
 
 
