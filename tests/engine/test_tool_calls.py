@@ -41,7 +41,8 @@ TWO_CALLS = {
 }
 NAME = {"type": "object", "properties": {"name": {"type": "string"}}}
 FORMS = TEMPLATES | {"xml": XML}
-each_form = pytest.mark.parametrize(("form", "special"), [*itertools.product(FORMS, [1, 0])])
+SPECIAL_OR_PLAIN = [True, pytest.param(False, marks=pytest.mark.thorough)]
+"""The kind of token that a marker is."""
 
 
 def offered(name, parameters):
@@ -57,7 +58,8 @@ def xml(name, **arguments):
     return f"<tool_call>\n<function={name}>\n{each}</function>\n</tool_call>"
 
 
-@each_form
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("special", SPECIAL_OR_PLAIN)
 def test_each_form_is_parsed_whole_and_streamed(joint_model, form, special):
     model, text = with_template(joint_model, FORMS[form], special), TWO_CALLS[form]
     for options in ({}, {"tool_choice": "required"}, {"json_schema": NAME}):
@@ -127,7 +129,7 @@ def test_a_required_call_fits_its_schema_and_equals_ar_s(joint_model, form):
         jsonschema.validate(json.loads(arguments), schemas[name])
 
 
-@pytest.mark.parametrize("special", [True, False])
+@pytest.mark.parametrize("special", SPECIAL_OR_PLAIN)
 def test_llama_may_put_its_python_tag_before_a_call(joint_model, special):
     model, tag = with_template(joint_model, TEMPLATES["llama"], special), "<|python_tag|>"
     typed = f'{{"type": "function", "name": "weather", "parameters": {CITY}}}'

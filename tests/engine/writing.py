@@ -37,28 +37,34 @@ def with_added_tokens(model, template):
     return dataclasses.replace(model, tokenizer=dataclasses.replace(tokenizer, backend=backend))
 
 
-def chunks_of(model, text, chat=CHAT, *, ending=None, step=1, **options):
-    """None if the grammar bans a token. With an `ending`, the text is cut and has no end token."""
+def _allowed(model, text, chat, ending, options):
+    """The request, the tokens that its grammar takes, and why they end. None if it bans one."""
     request = make_request(model, chat, DecodeOptions(**options), 0)
-    reply, chunks, constraint = Reply(model, request), [], request.constraint
     tokens = model.tokenizer.encode(text, add_special_tokens=False)
     tokens += [] if ending else [model.params.config.end_tokens[0]]
-    pending = []
-    for count, token in enumerate(tokens, 1):
-        reason = ending if count == len(tokens) else None
-        if constraint:
-            # Forced text may be split into other tokens than the whole text is.
-            in_mask = constraint.mask()[token // 32] >> token % 32 & 1
-            if not in_mask and not (constraint.forced_tokens() and constraint.after(token)):
-                return None
-            reason = constraint.advance([token])[1] or reason
-        pending.append(token)
-        if reason or len(pending) == step or count == len(tokens):
-            chunks.append(reply.extend(pending, 0, ending=reason))
-            pending = []
-            if chunks[-1].completion:
-                break
+    for count, token in enumerate(tokens if (constraint := request.constraint) else [], 1):
+        # Forced text may be split into other tokens than the whole text is.
+        in_mask = constraint.mask()[token // 32] >> token % 32 & 1
+        if not in_mask and not (constraint.forced_tokens() and constraint.after(token)):
+            return None
+        if constraint.advance([token])[1]:
+            return request, tokens[:count], "stop"
+    return request, tokens, ending
+
+
+def _chunks(model, request, tokens, ending, step):
+    reply, chunks = Reply(model, request), []
+    for at in range(0, len(tokens), step):
+        is_last = at + step >= len(tokens)
+        chunks.append(reply.extend(tokens[at : at + step], 0, ending=ending if is_last else None))
+        if chunks[-1].completion:
+            break
     return chunks
+
+
+def chunks_of(model, text, *, ending=None, **options):
+    """A token at a time. With an `ending`, the text is cut and has no end token."""
+    return _chunks(model, *_allowed(model, text, CHAT, ending, options), step=1)
 
 
 def streamed_arguments(chunks, index=0):
@@ -66,14 +72,15 @@ def streamed_arguments(chunks, index=0):
     return "".join(piece["function"]["arguments"] for piece in pieces)
 
 
-def written(model, text, chat=CHAT, **options):
+def written(model, text, chat=CHAT, *, ending=None, **options):
     """The completion, or None if the model may not write this. Its chunks must add up to it."""
-    if not (chunks := chunks_of(model, text, chat, **options)):
+    if not (allowed := _allowed(model, text, chat, ending, options)):
         return None
+    chunks = _chunks(model, *allowed, step=1)
     done = chunks[-1].completion
     if done.finish_reason == "error":
         return done
-    assert done == chunks_of(model, text, chat, step=7, **options)[-1].completion
+    assert done == _chunks(model, *allowed, step=7)[-1].completion
     assert "".join(chunk.text for chunk in chunks) == done.text
     assert "".join(chunk.reasoning for chunk in chunks) == (done.reasoning or "")
     for index, call in enumerate(done.tool_calls or []):

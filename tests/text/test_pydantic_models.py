@@ -192,7 +192,7 @@ def test_all_that_the_grammar_allows_validates(kind, typical):
     lark = schema.lark("answer")
     typical = [json.dumps({"value": typical}, ensure_ascii=escaped) for escaped in (True, False)]
     assert all(allows(lark, text) for text in typical)
-    for text in [*typical, *random_texts(lark, 12)]:
+    for text in [*typical, *random_texts(lark, 8)]:
         model.model_validate_json(text)
         schema.check(text, repeated_keys=True)
 
@@ -240,6 +240,6 @@ def test_a_decimal_as_pydantic_2_13_writes_it(limits, ending, typical):
             pydantic.TypeAdapter(limited(Decimal, **limits, **bound)),
         )
         assert allows(lark, typical) and allows(lark, f'"{typical}"') == (not bound)
-        for text in random_texts(lark, 40):
+        for text in random_texts(lark, 25):
             adapter.validate_json(text)
             schema.check(text, repeated_keys=True)

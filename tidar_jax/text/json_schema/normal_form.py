@@ -5,6 +5,7 @@ every reference is `#/$defs/N`. Nothing outside the schema is ever fetched.
 """
 
 import graphlib
+import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -74,6 +75,7 @@ class _Rewriter:
         self._targets: list[tuple[Any, Any]] = [(schema, self._resolver)]
         self._numbers = {id(schema): 0}
         self._keywords: set[str] = set()
+        self._shared: dict[str, JsonSchema] = {}
 
     def result(self) -> JsonSchema:
         # Rewriting a target may append further targets to the list.
@@ -119,7 +121,8 @@ class _Rewriter:
         for pattern in (result.get("pattern", ""), *result.get("patternProperties", ())):
             time_left()
             patterns.compiled(pattern)
-        return result
+        # Equal schemas become one object, and so get one rule in the grammar.
+        return self._shared.setdefault(json.dumps(result), result)
 
     def _local_reference(self, reference: str, resolver: Any) -> str:
         try:

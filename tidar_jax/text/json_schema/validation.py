@@ -47,6 +47,10 @@ def first_error(root: JsonSchema, value: Any, part: JsonSchema | None = None) ->
     return f"{error.json_path}: {error.message}"
 
 
+def is_of_type(value: Any, names: list[str]) -> bool:
+    return any(Validator.TYPE_CHECKER.is_type(value, name) for name in names)
+
+
 def _pattern(validator: Any, pattern: str, value: Any, schema: JsonSchema) -> Errors:
     if isinstance(value, str) and not matches(pattern, value):
         yield ValidationError(f"{value!r} does not match {pattern}")

@@ -20,8 +20,8 @@ from tidar_jax.text.json_schema.time_limit import time_left
 
 MAX_COMBINATIONS = 64
 """Several unions at one place multiply. Those that would pass this are left to validation."""
-COMBINING = {"$ref", "allOf", "anyOf", "oneOf", "if", "then", "else"}
-COMBINING |= {"dependentRequired", "dependentSchemas"}
+RESOLVED = {"$ref", "allOf", "anyOf", "oneOf", "if", "then", "else", "type", "enum", "const"}
+"""What a constant need not be validated against, since it is dealt with here."""
 NOTHING: JsonSchema = {"enum": []}
 ANY_KEYS: JsonSchema = {"additionalProperties": {}}
 Parts = list[JsonSchema]
@@ -141,7 +141,7 @@ class _Resolver:
         for named in _arguments(parts, "type"):
             types &= {*named, "integer"} if "number" in named else set(named)
         constants = [None] * ("null" in types) + [True, False] * ("boolean" in types)
-        yield from map(Constant, self._fitting([constants], parts))
+        yield from map(Constant, self._fitting([constants], parts) if constants else ())
         if "integer" in types:
             limits = [{k: part[k] for k in (*BOUNDS, "multipleOf") if k in part} for part in parts]
             yield Number("number" if "number" in types else "integer", list(filter(None, limits)))
@@ -155,13 +155,13 @@ class _Resolver:
     def _fitting(self, lists: list[list[Any]], parts: Parts) -> list[Any]:
         """The values that are in all these lists, and fit the parts' other keywords."""
         sets = [set(map(validation.identity, values)) for values in lists[1:]]
-        skipped = {*COMBINING, "enum", "const"}
-        rest = {"allOf": [{k: v for k, v in part.items() if k not in skipped} for part in parts]}
+        rest = [{k: v for k, v in part.items() if k not in RESOLVED} for part in parts]
         return [
             value
             for value in lists[0]
             if all(validation.identity(value) in other for other in sets)
-            and not validation.first_error(self._root, value, rest)
+            and all(validation.is_of_type(value, names) for names in _arguments(parts, "type"))
+            and not (any(rest) and validation.first_error(self._root, value, {"allOf": rest}))
         ]
 
     def _array(self, parts: Parts) -> Array:
