@@ -9,6 +9,7 @@ import pytest
 
 from tests.text.walks import allows, random_texts
 from tidar_jax.text import schemas
+from tidar_jax.text.json_schema import values
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 
@@ -171,17 +172,18 @@ def test_a_slow_check_gives_up_quickly(schema, value):
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [
-        (doubling(60), "past the limit of 0.2 s"),
+        (doubling(60), "multiply past the limit of 500"),
         ({"pattern": "((a{999}){999}){999}"}, "repeats past the limit"),
         ({"pattern": "a("}, "malformed"),
         ({"required": "a"}, "required must be a list of names"),
         (record(next={"$ref": "#"}), "no value fits"),
         (record(a=record(b=STRING | {"minLength": 2, "maxLength": 1})), r"\$\.a\.b.*minLength"),
         ({"anyOf": [INTEGER, {"$ref": "#"}]}, "leads back to itself"),
-        ({"pattern": "".join(rf"[\p{{L}}{n}]" for n in range(5000))}, "past the limit of 0.2 s"),
+        ({"pattern": "".join(rf"[\p{{L}}{n}]" for n in range(5000))}, "past the limit of 0.5 s"),
     ],
 )
 def test_a_schema_is_refused_with_the_cause(schema, cause, monkeypatch):
-    monkeypatch.setattr(schemas, "COMPILE_SECONDS", 0.2)
+    monkeypatch.setattr(schemas, "COMPILE_SECONDS", 0.5)
+    monkeypatch.setattr(values, "MAX_BRANCHES", 500)
     with pytest.raises(ValueError, match=cause):
         lark(schema)

@@ -20,6 +20,8 @@ from tidar_jax.text.json_schema.time_limit import time_left
 
 MAX_COMBINATIONS = 64
 """Several unions at one place multiply. Those that would pass this are left to validation."""
+MAX_BRANCHES = 10_000
+"""In a whole schema. It refuses an exponential one well before the limit on time does."""
 RESOLVED = {"$ref", "allOf", "anyOf", "oneOf", "if", "then", "else", "type", "enum", "const"}
 """What a constant need not be validated against, since it is dealt with here."""
 NOTHING: JsonSchema = {"enum": []}
@@ -73,6 +75,7 @@ class _Resolver:
         self._root = root
         self._known: dict[frozenset[int], Value] = {}
         self._unions: dict[int, list[Parts]] = {}
+        self._branch_count = 0
         self.values: list[Value] = []
         self._value([{"$ref": root["$ref"]}])
         for value in self.values:  # the list grows as options refer to new values
@@ -95,6 +98,9 @@ class _Resolver:
     def _branches(self, pending: Parts, done: Parts, room: int) -> Iterator[Parts]:
         """The parts for each way to choose one option of every union."""
         time_left()
+        self._branch_count += 1
+        if self._branch_count > MAX_BRANCHES:
+            raise ValueError(f"its unions multiply past the limit of {MAX_BRANCHES} cases")
         pending, done, unions = list(pending), list(done), []
         seen = set(map(id, done))
         while pending:
