@@ -290,7 +290,7 @@ def test_a_base_url_without_its_version_is_told_so(server):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "only text"),
         ({"messages": CHAT, "tools": [{"type": "function"}]}, 400, "tools"),
         ({"messages": CHAT, "response_format": {"type": "yaml"}}, 400, "response_format"),
-        ({"prompt": "a", "json_schema": {"contains": {}}}, 400, "contains"),
+        ({"prompt": "a", "json_schema": {"$ref": "#/nowhere"}}, 400, "nowhere"),
         ({"prompt": "a", "logit_bias": {"512": 1}}, 400, "logit_bias"),
         ({"input": "a", "previous_response_id": "resp_1"}, 400, "stores nothing"),
         ({"input": "a", "tools": [{"type": "web_search"}]}, 400, "of type function"),
