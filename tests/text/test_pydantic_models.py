@@ -31,7 +31,7 @@ class Circle(BaseModel):
 
 
 class Square(BaseModel):
-    kind: Literal["square", "box"]
+    kind: Literal["square", "box"] = "square"
     side: int = 1
 
 
@@ -77,6 +77,10 @@ class Pair:
 
 
 Shape = Annotated[Circle | Square | Group, Field(discriminator="kind")]
+Either = Annotated[
+    Annotated[Movie, pydantic.Tag("movie")] | Annotated[dict[str, Any], pydantic.Tag("other")],
+    pydantic.Discriminator(lambda value: "other"),
+]
 Tree = TypeAliasType("Tree", "int | list[Tree]")
 Code = Annotated[str, StringConstraints(pattern=r"^[A-Z]{2}\d$")]
 UUID = "123e4567-e89b-42d3-a456-426614174000"
@@ -121,6 +125,8 @@ ENFORCED = [
     (dict[limited(str, max_length=2), int], {"ab": 1}),
     (limited(dict[Colour, int], max_length=1), {"grün": 1}),
     (dict[Literal["a", "b"], int], {"b": 1, "a": 2}),
+    (dict[Level, bool], {"10": True}),
+    (Either, {"title": "It"}),
     (dict[uuid.UUID, None], {UUID: None}),
     (Movie, {"year": 1999, "title": "It"}),
     (Pair, {"left": True, "right": None}),
@@ -213,6 +219,7 @@ def test_the_objects_of_a_discriminated_union_get_no_other_keys():
     assert allows(lark, '{"value": {"kind": "circle", "radius": 1}}')
     assert not allows(lark, '{"value": {"kind": "circle", "radius": 1, "side": 2}}')
     assert not allows(lark, '{"value": {"kind": "circle", "radius": 1}, "more": 2}')
+    assert not allows(lark, '{"value": {"side": 2}}')  # a tag's default does not excuse it
 
 
 @pytest.mark.parametrize(

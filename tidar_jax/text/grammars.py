@@ -81,40 +81,40 @@ def of_reply(
     else:
         marker, ways = json.dumps(calls.marker), ["@answer"] if answer and not must_call else []
         if is_free:
-            ways += [f"{special} ({SOME_TEXT}? | marked calls)"]
+            ways.append(f"{special} ({SOME_TEXT}? | marked calls)")
             rules.append(f"marked[lazy]: {ANY_TEXT} {marker}")
         else:
             ways.append(f"{marker} calls")
-        more = f"({calls.between} call)* {calls.trailer}" if parallel else ""
-        rules.append(f"calls: {calls.first} call {more} {calls.last}")
-
-        marked, unmarked = [], []
-        for at, (name, grammars) in enumerate(arguments.items()):
+        ways += ["unmarked more_calls"] if calls.marker_is_optional else []
+        rules += [f"reply: {' | '.join(ways)}", *_call_rules(calls, arguments, is_free, parallel)]
+        for at, grammars in enumerate(arguments.values()):
             named[f"tool{at}"] = grammars.usual
-            rest = f"{calls.before} @tool{at} {calls.after}"
-            for head in calls.heads_of(name):
-                marked.append(f"{json.dumps(head)} {rest}")
-                if calls.marker_is_optional:
-                    unmarked.append(f"{_unmarked_head(head, is_free, rules)} {rest}")
-            if grammars.as_keywords:
-                named[f"keywords{at}"] = grammars.as_keywords
-                marked.append(f"{_keyword_head(calls, name)} @keywords{at}")
-        ways += [f"({' | '.join(unmarked)}) {more}"] if unmarked else []
-        rules += [f"call: {' | '.join(marked)}", f"reply: {' | '.join(ways)}"]
+            named |= {f"keywords{at}": grammars.as_keywords} if grammars.as_keywords else {}
     return [from_lark("\n".join(rules)), *(part | {"name": n} for n, part in named.items())]
 
 
-def _unmarked_head(head: str, is_free: bool, rules: list[str]) -> str:
-    """Of a call that begins the reply. It may add a rule."""
-    if not is_free:  # the lexer never goes back, so it must split the head as it would an answer
-        return " ".join(map(json.dumps, JSON_LEXEME.findall(head)))
-    name = f"head{len(rules)}"
-    rules.append(rf"{name}[lazy]: /[ \n]*/ {json.dumps(head)}")
-    return name
-
-
-def _keyword_head(calls: CallForm, name: str) -> str:
-    return json.dumps(calls.keyword_head.replace("NAME", name))
+def _call_rules(
+    form: CallForm, arguments: Mapping[str, Arguments], is_free: bool, parallel: bool
+) -> list[str]:
+    """`calls` follow the marker. An `unmarked` call begins the reply."""
+    more = f"({form.between} call)* {form.trailer}" if parallel else '""'
+    rules = [f"calls: {form.first} call more_calls {form.last}", f"more_calls: {more}"]
+    marked: list[str] = []
+    unmarked: list[str] = []
+    for at, (name, grammars) in enumerate(arguments.items()):
+        rest = f"{form.before} @tool{at} {form.after}"
+        marked += [f"{json.dumps(head)} {rest}" for head in form.heads_of(name)]
+        if grammars.as_keywords:
+            marked.append(f"{json.dumps(form.keyword_head.replace('NAME', name))} @keywords{at}")
+        for head in form.heads_of(name) if form.marker_is_optional else ():
+            if is_free:
+                start = f"head{len(unmarked)}"
+                rules.append(rf"{start}[lazy]: /[ \n]*/ {json.dumps(head)}")
+            else:  # the lexer never goes back, so it must split the head as it would an answer
+                start = " ".join(map(json.dumps, JSON_LEXEME.findall(head)))
+            unmarked.append(f"{start} {rest}")
+    rules.append(f"call: {' | '.join(marked)}")
+    return rules + ([f"unmarked: {' | '.join(unmarked)}"] if unmarked else [])
 
 
 def _ranges(tokens: list[int]) -> str:

@@ -94,6 +94,7 @@ _UNANCHORED = {
     "fraction": r"-?\d+(?:/[1-9]\d*|\.\d+)?",
 }
 PATTERNS = {name: f"^(?:{pattern})$" for name, pattern in _UNANCHORED.items()}
+MAX_LENGTHS = {"hostname": 253, "email": 254, "name-email": 254}
 
 
 @functools.cache

@@ -160,12 +160,22 @@ def _upgraded(schema: JsonSchema) -> JsonSchema:
         new["dependentSchemas"] = {k: v for k, v in dependencies.items() if not isinstance(v, list)}
     if isinstance(new.get("required"), bool):
         del new["required"]
-    if isinstance(listed := new.get("properties"), dict) and _is_names(new.get("required", [])):
-        flagged = [
-            k for k, v in listed.items() if isinstance(v, dict) and v.get("required") is True
-        ]
-        new["required"] = list(dict.fromkeys([*new.get("required", []), *flagged]))
+    if (implied := _required_elsewhere(new)) and _is_names(new.get("required", [])):
+        new["required"] = [*new.get("required", []), *implied]
     return new
+
+
+def _required_elsewhere(schema: JsonSchema) -> list[str]:
+    """Draft 3 flags a property itself. And a union needs its discriminator, even where its options
+    have a default for it."""
+    match schema:
+        case {"discriminator": {"propertyName": str(name)}}:
+            return [name]
+        case {"properties": dict(listed)}:
+            return [
+                k for k, v in listed.items() if isinstance(v, dict) and v.get("required") is True
+            ]
+    return []
 
 
 def _subschemas(schema: Any) -> Iterator[Any]:

@@ -67,7 +67,7 @@ def _decimal(number: JsonSchema | None, digits: int | None, places: int | None) 
 
 class _NarrowSchemas(GenerateJsonSchema):
     def decimal_schema(self, schema: Any) -> JsonSchema:
-        number = super().decimal_schema(schema)["anyOf"][0]
+        number = super().decimal_schema(schema).get("anyOf", [None])[0]
         return {"anyOf": _decimal(number, schema.get("max_digits"), schema.get("decimal_places"))}
 
     def complex_schema(self, schema: Any) -> JsonSchema:
@@ -82,7 +82,16 @@ class _NarrowSchemas(GenerateJsonSchema):
         usual, keys = super().dict_schema(schema), schema.get("keys_schema", {})
         if pattern := KEY_PATTERNS.get(keys.get("type")):
             usual["propertyNames"] = {"pattern": pattern}
+        elif "propertyNames" in usual:
+            names = self.resolve_ref_schema(usual["propertyNames"])
+            if "enum" in names:
+                usual["propertyNames"] = {"enum": [str(name) for name in names["enum"]]}
         return usual
+
+    def tagged_union_schema(self, schema: Any) -> JsonSchema:
+        """The discriminator picks an option, so pydantic does not mind if several fit."""
+        usual = super().tagged_union_schema(schema)
+        return {"anyOf" if key == "oneOf" else key: value for key, value in usual.items()}
 
     def str_schema(self, schema: Any) -> JsonSchema:
         usual = super().str_schema(schema)

@@ -235,10 +235,8 @@ def _parts_of_other_keys(parts: Parts, pattern: str | None) -> Iterator[JsonSche
 
 
 def _text(parts: Parts) -> Text:
-    """Its format's pattern comes first."""
-    known = [
-        formats.PATTERNS[name] for name in _arguments(parts, "format") if name in formats.PATTERNS
-    ]
+    names = [name for name in _arguments(parts, "format") if name in formats.PATTERNS]
+    lengths = [{"maxLength": formats.MAX_LENGTHS[n]} for n in names if n in formats.MAX_LENGTHS]
     banned = [
         string
         for negated in _arguments(parts, "not")
@@ -246,8 +244,8 @@ def _text(parts: Parts) -> Text:
         for string in negated.get("enum", [negated.get("const")])
         if isinstance(string, str)
     ]
-    patterns = (*known, *_arguments(parts, "pattern"))
-    return Text(patterns, *_size(parts, "Length"), excluded=tuple(banned))
+    patterns = (*(formats.PATTERNS[name] for name in names), *_arguments(parts, "pattern"))
+    return Text(patterns, *_size([*parts, *lengths], "Length"), excluded=tuple(banned))
 
 
 def _texts(options: list[Option]) -> list[Text]:
