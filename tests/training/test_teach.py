@@ -48,6 +48,7 @@ def model(joint_run, tmp_path, monkeypatch):
 def few_answers(monkeypatch):
     """A lesson then ends long before its time, so no timing counts."""
     answer = writing.answer
+    monkeypatch.setattr(prompts, "MOST_HELD_OUT", 8)
     monkeypatch.setattr(
         writing, "answer", lambda m, asked, *rest: answer(m, itertools.islice(asked, 24), *rest)
     )
@@ -161,19 +162,27 @@ def test_writing_passes_over_held_out_prompts_and_goes_on_to_a_useful_answer(tmp
     assert [row["prompt"] for row in read_log(tmp_path / "answers")] == [[2], [3]]
 
 
+@pytest.mark.parametrize("compiles_anew", [False, True])
 @pytest.mark.parametrize(
-    ("seconds", "measuring", "one_batch"),
-    [(240.0, 15.0, 3.0), (600.0, 35.0, 12.0), (3600.0, 90.0, 60.0)],
+    ("seconds", "batches"), [(240.0, [12.0, 3.0]), (600.0, [22.0, 12.0]), (3600.0, [90.0])]
 )
 def test_the_timetable_leaves_judging_the_time_that_it_was_seen_to_need(
-    seconds, measuring, one_batch, monkeypatch
+    seconds, batches, compiles_anew, monkeypatch
 ):
-    monkeypatch.setattr(time, "monotonic", lambda: 10.0 + measuring)
-    writing_ends, training_ends = Timetable(0.0, seconds).writing_and_training_end(
-        measuring, one_batch
+    monkeypatch.setattr(time, "monotonic", lambda: 10.0 + sum(batches))
+    times = Timetable(0.0, seconds)
+    writing_ends, training_ends = times.writing_and_training_end(2.0, batches, compiles_anew)
+    assert writing_ends > 0.55 * seconds and training_ends - writing_ends > 0.15 * seconds
+    assert training_ends + 2 + sum(batches) + 20 * compiles_anew < times.measuring_ends(batches)
+
+
+def test_a_new_drafter_that_is_out_of_time_is_compared_on_the_first_prompts(monkeypatch):
+    monkeypatch.setattr(
+        judging, "decode", lambda _, batch, **__: [Mock(token_ids=[0] * 64, steps=21)] * len(batch)
     )
-    assert writing_ends > 0.6 * seconds and training_ends - writing_ends > 0.15 * seconds
-    assert training_ends + measuring + 1.5 * one_batch < seconds
+    new = judging.measure(Mock(Model), [[n] for n in range(24)], 4, deadline=0.0)
+    comparison = judging.compare(with_steps(np.repeat([63, 9, 9], 8)), new)
+    assert comparison[:3] == (8, 1.0, 3.0) and comparison.is_better
 
 
 @pytest.mark.parametrize(("deadline", "count"), [(0.0, 14), (24.0, 21), (999.0, 35)])

@@ -86,7 +86,7 @@ def _decoding_scores(
         sampling = Settings.create(len(part), temperature=settings.temperature, seed=len(replies))
         decoded = _decode(params, padded, lengths, sampling, settings.max_new_tokens, plan)
         texts, step_counts, records = hosts.fetch(decoded)
-        for row in np.flatnonzero(lengths):
+        for row in np.flatnonzero(lengths).tolist():
             record = Steps(*(field[row] for field in records))
             reply = texts[row, lengths[row] :][: record.counts.sum()]
             replies.append(reply.tolist())
@@ -116,7 +116,8 @@ def _after_the_prefill(record: Steps, reply: np.ndarray) -> Verified:
     starts = np.cumsum(record.counts) - record.counts
     added = np.pad(reply, (0, size))[starts[kept, None] + np.arange(size)]
     per_draft = (record.drafts, record.parents, record.from_masks, record.copied)
-    return Verified(record.counts[kept], added, *(field[kept] for field in per_draft))
+    counts, *fields = (np.asarray(field)[kept] for field in (record.counts, *per_draft))
+    return Verified(counts, added, *fields)
 
 
 def _batches(items: Sequence[Any], filler: Any, settings: EvalSection, title: str) -> Iterator[Any]:

@@ -1,6 +1,7 @@
 """On held-out prompts: whether a new drafter beats what the model had, and a race with AR."""
 
 import contextlib
+import math
 import time
 import warnings
 from collections.abc import Iterator
@@ -80,7 +81,7 @@ def measure_baseline(
                 measured.prompts.append(prompt)
                 measured.tokens.append(tokens)
                 measured.steps.append(steps)
-        if len(measured.prompts) >= LEAST_PROMPTS and not _fits_again(began, deadline):
+        if len(measured.prompts) >= LEAST_PROMPTS and _is_out_of_time(measured, began, deadline):
             break
         began = time.monotonic()
     if len(measured.prompts) < LEAST_PROMPTS:
@@ -91,20 +92,36 @@ def measure_baseline(
     return measured
 
 
-def measure(model: Model, prompts: list[list[int]], draft_len: int) -> Measured:
-    """Greedily, in the layout that the model is served in. K is fixed, so no timing has a say."""
-    replies, seconds = [], []
+def measure(
+    model: Model, prompts: list[list[int]], draft_len: int, deadline: float = math.inf
+) -> Measured:
+    """Greedily, in the layout that the model is served in. K is fixed, so no timing picks the plan.
+    It takes the first batch of the prompts, and as many more as time allows."""
+    measured = Measured([], [], [], [])
     for first in range(0, len(prompts), LEAST_PROMPTS):
         began, batch = time.monotonic(), prompts[first : first + LEAST_PROMPTS]
         with _without_advice_to_teach():
-            replies += decode(model, batch, max_new_tokens=REPLY_LEN, draft_len=draft_len)
-        seconds.append(time.monotonic() - began)
-    tokens, steps = [len(r.token_ids) - 1 for r in replies], [r.steps for r in replies]
-    return Measured(prompts, tokens, steps, seconds)
+            replies = decode(model, batch, max_new_tokens=REPLY_LEN, draft_len=draft_len)
+        measured.prompts.extend(batch)
+        measured.tokens.extend(len(reply.token_ids) - 1 for reply in replies)
+        measured.steps.extend(reply.steps for reply in replies)
+        measured.seconds_by_batch.append(time.monotonic() - began)
+        if _is_out_of_time(measured, began, deadline):
+            break
+    return measured
+
+
+def _is_out_of_time(measured: Measured, batch_began: float, deadline: float) -> bool:
+    """The first batch also compiles, so its time says little about the next one's."""
+    is_first = len(measured.seconds_by_batch) == 1
+    return time.monotonic() > deadline if is_first else not _fits_again(batch_began, deadline)
 
 
 def compare(baseline: Measured, new: Measured, is_lookup: bool = False) -> Comparison:
-    """Student's t over the prompts, paired, so that the noise of easy and hard prompts cancels."""
+    """Student's t over the prompts, paired, so that the noise of easy and hard prompts cancels.
+    The baseline may have had time for more of them than the new drafter."""
+    count = len(new.steps)
+    baseline = baseline._replace(tokens=baseline.tokens[:count], steps=baseline.steps[:count])
     gains = _by_prompt(new) - _by_prompt(baseline)
     margin = float(scipy.stats.t.ppf(0.975, len(gains) - 1) * scipy.stats.sem(gains))
     before, after = baseline.tokens_per_step, new.tokens_per_step

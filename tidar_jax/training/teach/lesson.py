@@ -91,15 +91,13 @@ def _lesson(
 
     # The baseline goes first, since its time tells how much to leave for the new drafter.
     draft_len = max([config.drafter.draft_len, *(d.config.draft_len for d in baselines if d)])
-    first, seconds = _measure_first(bare, baselines[0], config, given, answered, draft_len, times)
-    held_out = first.prompts
+    first, loading = _measure_first(bare, baselines[0], config, given, answered, draft_len, times)
+    held_out, batches = first.prompts, first.seconds_by_batch
     before = [first]
     before += [
         judging.measure(_placed(bare, d, config), held_out, draft_len) for d in baselines[1:]
     ]
-    writing_ends, training_ends = times.writing_and_training_end(
-        seconds, min(first.seconds_by_batch)
-    )
+    writing_ends, training_ends = times.writing_and_training_end(loading, batches, not in_use)
 
     path = _write(bare, config, earlier, given.to_answer, held_out, run, writing_ends)
     config = _for_answers(config, path, folder, bool(start))
@@ -109,7 +107,7 @@ def _lesson(
 
     file = drafter_file.read(run)
     racer = _placed(bare, file.drafter, config)
-    after = judging.measure(racer, held_out, draft_len)
+    after = judging.measure(racer, held_out, draft_len, times.measuring_ends(batches))
     comparisons = [
         judging.compare(measured, after, is_lookup=drafter is None)
         for measured, drafter in zip(before, baselines, strict=True)
@@ -124,7 +122,7 @@ def _lesson(
     return Outcome(
         comparison=closest,
         had_drafter=baselines[comparisons.index(closest)] is not None,
-        own_prompts=sum(prompt not in given.held_out for prompt in held_out),
+        own_prompts=sum(prompt not in given.held_out for prompt in after.prompts),
         stored=stored,
         is_continued=is_continued,
         race=judging.race(racer, held_out, times.ends),
@@ -161,7 +159,7 @@ def _measure_first(
     draft_len: int,
     times: Timetable,
 ) -> tuple[judging.Measured, float]:
-    """Chooses the held-out prompts. Also returns the seconds that measuring on them again takes."""
+    """Chooses the held-out prompts. Also returns the seconds that loading the model took."""
     log.info("Measuring %s", "the drafter that it has" if drafter else "prompt lookup alone")
     began, deadline = time.monotonic(), times.baseline_ends()
     model = _placed(bare, drafter, config)
@@ -170,7 +168,7 @@ def _measure_first(
     measured = judging.measure_baseline(
         model, candidates, most_held_out(given), draft_len, deadline
     )
-    return measured, loading + sum(measured.seconds_by_batch)
+    return measured, loading
 
 
 def _write(

@@ -18,6 +18,9 @@ WRITING_SHARE = 0.73
 """Of those two. Writing a token costs more than training on it, but new text teaches the most."""
 SHORTEST_RACE = 1.5
 """The time of the shortest race, in units of the time to decode its prompts as one batch."""
+NEW_DRAFTER_COMPILING = 1.5
+"""A drafter's programs take this much longer to compile than those of prompt lookup, in units of
+that time."""
 
 
 class Timetable(NamedTuple):
@@ -35,14 +38,23 @@ class Timetable(NamedTuple):
         seconds = COMPILING + min(BASELINE_SHARE * self.seconds, LONGEST_BASELINE)
         return time.monotonic() + min(seconds, MOST_FOR_BASELINE * self.seconds)
 
-    def writing_and_training_end(self, measuring: float, one_batch: float) -> tuple[float, float]:
+    def writing_and_training_end(
+        self, loading: float, batches: list[float], compiles_anew: bool
+    ) -> tuple[float, float]:
         """Leaves time to measure the new drafter, and for the race.
 
         Args:
-            measuring: The seconds that it took to load and measure the baseline.
-            one_batch: The seconds that one batch of its prompts took.
+            loading: The seconds that it took to put the baseline on the device.
+            batches: The seconds of each batch of its prompts. The first includes compiling.
+            compiles_anew: The new drafter has another shape than the baseline.
         """
         now, race = time.monotonic(), min(RACE_SHARE * self.seconds, LONGEST_RACE)
-        judging = measuring + COMPILING + max(race, SHORTEST_RACE * one_batch)
+        judging = loading + sum(batches) + COMPILING + max(race, SHORTEST_RACE * min(batches))
+        if compiles_anew:
+            judging += NEW_DRAFTER_COMPILING * max(batches[0] - min(batches), COMPILING)
         learning = max(self.ends - now - judging, LEAST_LEARNING_SHARE * self.seconds)
         return now + WRITING_SHARE * learning, now + learning
+
+    def measuring_ends(self, batches: list[float]) -> float:
+        """Leaves time for the shortest race."""
+        return self.ends - SHORTEST_RACE * min(batches)
