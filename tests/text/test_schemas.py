@@ -86,6 +86,11 @@ def test_a_pattern_holds_for_the_character_that_an_escape_means():
         assert allows(grammar, json.dumps(chr(code))) == is_in_set
 
 
+def when_kind_is(kind):
+    return {"if": {"properties": {"kind": {"const": kind}}}, "then": record(**{kind: INTEGER})}
+
+
+EITHER = record("ab", a=INTEGER, b=INTEGER)
 TAG = {"kind": {"enum": ["a", "b"]}}
 ENFORCED = [
     ({"allOf": [record(a=INTEGER), record("b", b=STRING)]}, {"b": "", "a": 1}, {"a": 1, "b": 2}),
@@ -106,16 +111,38 @@ ENFORCED = [
     (STRING | {"pattern": r"^\d$"}, "1", "1\n"),
     ({"anyOf": [STRING | {"pattern": "^a$", "minLength": 2}, {"type": "null"}]}, None, "a"),
     ({"$defs": {"n": {"$anchor": "n", "type": "integer"}}, "$ref": "#n"}, 1, "a"),
+    (STRING | {"pattern": r"^[\w-.]+@[+-\d]$"}, "a-b.c@-", "a/b@1"),
+    (STRING | {"pattern": "(?xi) ^ a # a comment\n (?-i: b ) $"}, "Ab", "AB"),
+    (STRING | {"pattern": r"^[a\uD800\uDC00-\uDBFF\uDFFF]$"}, "🍵", "b"),
+    (STRING | {"pattern": r"^\d\d:\d\d$", "format": "time"}, "10:30", "10:30:00Z"),
+    (STRING | {"pattern": "^a$", "maxLength": 2**53}, "a", "b"),
+    ({"type": "array", "items": INTEGER, "maxItems": 2**53}, [1], ["a"]),
+    (record(a=INTEGER) | {"discriminator": {"propertyName": "kind"}}, {"a": 1}, {}),
+    (
+        {
+            "$ref": "#/$defs/A",
+            "$defs": {"A": record(b={"$ref": "#/$defs/B"}) | {"id": "A"}, "B": INTEGER},
+        },
+        {"b": 1},
+        {"b": "a"},
+    ),
+    (EITHER | {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]}, {"b": 1}, {"a": 1, "b": 1}),
+    (EITHER | {"not": {"required": ["a", "b"]}}, {"a": 1}, {"a": 1, "b": 1}),
+    ({"type": "object", "not": record(a=STRING)}, {"a": 1, "other": 2}, {"a": ""}),
+    (record(**TAG) | when_kind_is("a"), {"kind": "a", "a": 1}, {"kind": "a"}),
+    (record(**TAG) | when_kind_is("a"), {"kind": "b"}, {"kind": "a", "a": ""}),
+    (
+        record(kind={"enum": [*"abcdefghij"]}) | {"allOf": [*map(when_kind_is, "abcdefghij")]},
+        {"kind": "j", "j": 1},
+        {"kind": "j"},
+    ),
 ]
 VALIDATED = [
     ({"oneOf": [INTEGER, {"type": "number", "minimum": 5}]}, 1, 7),
     ({"type": "array", "contains": {"const": 1}}, [2, 1], [2]),
     (STRING | {"pattern": r"^(\w)\1\b"}, "aa", "ab"),
-    (
-        record(**TAG) | {"if": {"properties": {"kind": {"const": "a"}}}, "then": record(x=INTEGER)},
-        {"kind": "a", "x": 1},
-        {"kind": "a"},
-    ),
+    (INTEGER | {"if": {"minimum": 5}, "then": {"multipleOf": 2}}, 6, 7),
+    (record("a", a={"$ref": "#"}) | {"not": record(a={"$ref": "#"})}, {}, {"a": {}}),
 ]
 
 
@@ -134,6 +161,38 @@ def test_keywords_that_only_the_check_enforces(schema, right, wrong):
     for value in map(json.loads, random_texts(lark(schema), 10)):
         is_valid = jsonschema.Draft202012Validator(schema).is_valid(value)
         assert is_valid == (not error_of(schema, value))
+
+
+@pytest.mark.parametrize(
+    ("name", "string"),
+    [
+        ("uri", "s3://2024-logs/key"),
+        ("uri", "s3://my_bucket/key"),
+        ("uri", "note://1"),
+        ("uri", "http://my_service:8080/a"),
+        ("uri", "https://example.org./"),
+        ("hostname", "3f4a9c"),
+    ],
+)
+def test_a_format_allows_the_hosts_of_buckets_and_containers(name, string):
+    assert allows(lark(STRING | {"format": name}), json.dumps(string))
+
+
+def test_a_tool_may_spell_its_types_as_python_or_gemini_does():
+    parameters = record(a={"type": "float"}, b={"type": "STRING"}, c={"type": "any"})
+    grammar = schemas.of_arguments(parameters | {"type": "dict"}).lark("json")
+    assert allows(grammar, '{"a": 0.5, "b": "", "c": [1]}')
+    assert not allows(grammar, '{"a": "", "b": "", "c": [1]}')
+    from_php = schemas.of_arguments({"type": "object", "properties": []}).lark("json")
+    assert allows(from_php, "{}") and not allows(from_php, '{"a": 1}')
+    with pytest.raises(ValueError, match=r"type must be.*banana"):
+        schemas.of_arguments(record(a={"type": "banana"}))
+
+
+@pytest.mark.parametrize("value", ["abc", "[1, 2, 3, 4]", '{"a": "b"}'])
+def test_an_xml_argument_may_be_a_short_string_or_a_longer_array_or_object(value):
+    grammar = lark(record(a={"type": ["string", "array", "object"], "maxLength": 5}), "xml")
+    assert allows(grammar, f"<parameter=a>\n{value}\n</parameter>\n</function>")
 
 
 def test_a_reference_never_leaves_the_schema(tmp_path):

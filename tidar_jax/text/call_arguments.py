@@ -85,9 +85,9 @@ class XmlArguments:
         value, found, left = text.partition(XML_VALUE_END)
         if found:
             self._key, value = None, value.removesuffix("\n")
-            return _json(value)[1:] if self._is_string else _json(
-                self.schema.typed(key, value)
-            ), left
+            if self._is_string:  # its opening quote came with the key
+                return _json(value)[1:], left
+            return _json(self.schema.typed(key, value)), left
         certain = max(len(text) - len(XML_VALUE_END), 0) if self._is_string else 0
         return _json(text[:certain])[1:-1], text[certain:]
 

@@ -40,9 +40,10 @@ def check_size(value: Any, most: int = MAX_CHARACTERS) -> None:
 class Schema:
     """Its methods raise a `ValueError` that names the cause."""
 
-    def __init__(self, schema: dict[str, Any]) -> None:
+    def __init__(self, schema: dict[str, Any], *, of_a_tool: bool = False) -> None:
         with TimeLimit(COMPILE_SECONDS):
-            self._root = normal_form(json.loads(json.dumps(schema)))  # tuples become lists
+            as_json = json.loads(json.dumps(schema))  # tuples become lists
+            self._root = normal_form(as_json, of_a_tool=of_a_tool)
             self._values = values_of(self._root)
 
     def lark(self, syntax: Syntax) -> str:
@@ -86,9 +87,10 @@ class Schema:
 def of_arguments(parameters: dict[str, Any] | None) -> Schema:
     """A tool's are always an object, and with no properties listed, an empty one."""
     schema = {"type": "object"} | (parameters or {"properties": {}})
-    if schema.get("properties") == {} and not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:
+    lists_none = schema.get("properties") in ({}, [])
+    if lists_none and not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:
         schema = {"additionalProperties": False} | schema
-    return Schema(schema)
+    return Schema(schema, of_a_tool=True)
 
 
 def _time_to_check(text: str) -> TimeLimit:

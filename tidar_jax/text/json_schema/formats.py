@@ -41,8 +41,10 @@ IPV4_PREFIX, IPV6_PREFIX = (
 )
 
 LABEL_END = "(?:[a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
-SUBDOMAIN, TOP_DOMAIN = rf"(?:[a-zA-Z0-9]{LABEL_END}\.)", f"[a-zA-Z]{LABEL_END}"
-HOSTNAME = f"{SUBDOMAIN}*{TOP_DOMAIN}"
+SUBDOMAIN = rf"(?:[a-zA-Z0-9]{LABEL_END}\.)"
+HOSTNAME = f"{SUBDOMAIN}*[a-zA-Z0-9]{LABEL_END}"
+URL_HOSTNAME = r"(?:[\w-]+\.)*[a-zA-Z_][\w-]*\.?"
+"""In a web address, a last label that begins with a digit is read as part of an IP address."""
 MAIL_WORD = "[a-zA-Z0-9!#$%&'*+/=?^_`{|}~-]+"
 EMAIL = rf"{MAIL_WORD}(?:\.{MAIL_WORD})*@{SUBDOMAIN}+[a-zA-Z]{{2,63}}"
 PORT = r"(?:\d{1,4}|[1-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5])"
@@ -50,12 +52,12 @@ USER_CHARACTER = f"(?:[a-zA-Z0-9._~!$&'()*+;=:-]|%{HEX}{{2}})"
 PATH_CHARACTER = f"(?:[a-zA-Z0-9._~!$&'()*+,;=:@-]|%{HEX}{{2}})"
 PATH = f"(?:/{PATH_CHARACTER}*)*"
 QUERY = rf"(?:\?(?:{PATH_CHARACTER}|[/?])*)?(?:#(?:{PATH_CHARACTER}|[/?])*)?"
-HOST = rf"(?:{HOSTNAME}|{IPV4}|\[(?:{IPV6})\])(?::{PORT})?"
+HOST = rf"(?:{URL_HOSTNAME}|{IPV4}|\[(?:{IPV6})\])(?::{PORT})?"
 SCHEME = "[a-zA-Z][a-zA-Z0-9+.-]*"
 FILE_URL = f"file:///{PATH_CHARACTER}*{PATH}"
-HOSTLESS_SCHEME = "(?:[a-egi-vx-z]|[fh][a-su-z]|w[a-rt-z])[a-z0-9+.-]*"
-"""Any but those that begin as http, ws and ftp do, which need a host."""
-HOSTLESS_URI = f"{HOSTLESS_SCHEME}:(?:/|///)?{PATH_CHARACTER}+{PATH}{QUERY}"
+OTHER_SCHEME = "(?:[a-egi-vx-z]|[fh][a-su-z]|w[a-rt-z])[a-z0-9+.-]*"
+"""Any but those that begin as http, ws and ftp do, which need a host with a proper name."""
+OTHER_URI = rf"{OTHER_SCHEME}:(?:(?:/|///)?{PATH_CHARACTER}+|//[\w.~-]+(?::{PORT})?){PATH}{QUERY}"
 
 
 def url(schemes: str = SCHEME, *, many_hosts: bool = False) -> str:
@@ -79,7 +81,7 @@ _UNANCHORED = {
     "hostname": HOSTNAME,
     "email": EMAIL,
     "name-email": rf"{EMAIL}|\w+(?: \w+)* <{EMAIL}>",
-    "uri": f"{url()}|{HOSTLESS_URI}",
+    "uri": f"{url()}|{OTHER_URI}",
     "multi-host-uri": url(many_hosts=True),
     "ipv4": IPV4,
     "ipv6": IPV6,

@@ -208,24 +208,34 @@ class _Writer:
 
     def _xml_value(self, value: Value) -> str:
         """A string stands as it is. Other values are JSON, or Python's `True`, `False`, `None`."""
-        end, texts = json.dumps(XML_VALUE_END), []
+        end = json.dumps(XML_VALUE_END)
+        texts: list[str] = []
         others: list[Option] = []
-        for option in self._options(value):
+        options = self._options(value)
+        # The lexer would follow a limited string into an array or object, and stick there.
+        brackets = tuple({f"^[{bracket}]" for bracket in map(_opening_bracket, options) if bracket})
+        for option in options:
             if isinstance(option, Text):
-                texts.append(self._string(option, escaped=False))
+                text = option if option == Text() else option._replace(excluded_patterns=brackets)
+                texts += filter(None, [self._string(text, escaped=False)])
             elif isinstance(option, Constant) and not isinstance(option.value, dict | list):
-                spellings = {str(option.value), xml_spelling(option.value)}
+                spellings = {str(option.value), _xml_spelling(option.value)}
                 texts += [json.dumps(spelling) for spelling in sorted(spellings)]
             else:
                 others.append(option)
         choices = [rf'({self._either(others)}) "\n"? {end}'] if others else []
         if texts:
-            text = self._terminal(" | ".join(map(str, texts)))
-            choices.append(self._rule(rf'{text} "\n"? {end}', "[lazy]"))
+            any_text = self._terminal(" | ".join(texts))
+            choices.append(self._rule(rf'{any_text} "\n"? {end}', "[lazy]"))
         return self._rule(" | ".join(choices))
 
 
-def xml_spelling(value: Any) -> str:
+def _opening_bracket(option: Option) -> str | None:
+    kind = type(option.value if isinstance(option, Constant) else option)
+    return {Array: "[", list: "[", Object: "{", dict: "{"}.get(kind)
+
+
+def _xml_spelling(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
@@ -251,7 +261,8 @@ def _literal(value: Any) -> str:
 @functools.lru_cache(maxsize=256)
 def _string(text: Text, *, escaped: bool) -> tuple[str, dict[str, str]] | None:
     """The terminal's name and the definitions that it needs, or None if no string fits. Of a string
-    that is too hard for llguidance, only the format is enforced."""
+    that is too hard for llguidance, only the format is enforced. A format that contradicts a
+    pattern gives way to it, as zod's `time` has no time zone."""
     writer = StringWriter(escaped=escaped)
     if not (name := writer.terminal(text)):
         return None
@@ -263,7 +274,11 @@ def _string(text: Text, *, escaped: bool) -> tuple[str, dict[str, str]] | None:
     easier = Text(tuple(p for p in text.patterns if p in formats.PATTERNS.values())[:1])
     if error and "NoExtension" not in error and text != easier:
         return _string(easier, escaped=escaped)
-    return None if "NoExtension" in error else (name, writer.definitions)
+    if "NoExtension" not in error:
+        return name, writer.definitions
+    users = tuple(p for p in text.patterns if p not in formats.PATTERNS.values())
+    has_both = 0 < len(users) < len(text.patterns)
+    return _string(text._replace(patterns=users), escaped=escaped) if has_both else None
 
 
 @functools.lru_cache(maxsize=1024)

@@ -4,6 +4,7 @@ The result has only keywords that constrain a value, each with an argument of th
 every reference is `#/$defs/N`. Nothing outside the schema is ever fetched.
 """
 
+import contextlib
 import graphlib
 import json
 from collections.abc import Callable, Iterator
@@ -17,7 +18,10 @@ from tidar_jax.text.json_schema.time_limit import time_left
 
 JsonSchema = dict[str, Any]
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
+NOTHING: JsonSchema = {"enum": []}
 REFERENCE_PREFIX = "#/$defs/"
+PYTHON_TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean"}
+PYTHON_TYPES |= {"list": "array", "tuple": "array", "dict": "object"}
 UNSUPPORTED = ("$dynamicRef", "$recursiveRef")
 ONE_SCHEMA = {"items", "contains", "additionalProperties", "propertyNames", "contentSchema"}
 ONE_SCHEMA |= {"not", "if", "then", "else", "unevaluatedItems", "unevaluatedProperties"}
@@ -60,9 +64,9 @@ ARGUMENTS: dict[str, tuple[str, Callable[[Any], bool]]] = {
 """What each keyword takes. Any other key is an annotation."""
 
 
-def normal_form(schema: JsonSchema) -> JsonSchema:
+def normal_form(schema: JsonSchema, *, of_a_tool: bool) -> JsonSchema:
     """Raises a `ValueError` that names what is malformed."""
-    return _Rewriter(schema).result()
+    return _Rewriter(schema, of_a_tool).result()
 
 
 def target_of(root: JsonSchema, reference: str) -> JsonSchema:
@@ -70,7 +74,8 @@ def target_of(root: JsonSchema, reference: str) -> JsonSchema:
 
 
 class _Rewriter:
-    def __init__(self, schema: JsonSchema) -> None:
+    def __init__(self, schema: JsonSchema, of_a_tool: bool) -> None:
+        self._of_a_tool = of_a_tool
         self._resolver = Registry().resolver_with_root(ANY_DRAFT.create_resource(schema))
         self._targets: list[tuple[Any, Any]] = [(schema, self._resolver)]
         self._numbers = {id(schema): 0}
@@ -92,7 +97,7 @@ class _Rewriter:
 
     def _rewritten(self, schema: Any, resolver: Any) -> JsonSchema:
         if isinstance(schema, bool):
-            return {} if schema else {"enum": []}
+            return {} if schema else NOTHING
         if not isinstance(schema, dict):
             raise ValueError(f"a schema must be an object, and {schema!r} is not")
 
@@ -100,7 +105,8 @@ class _Rewriter:
             return self._rewritten(child, resolver.in_subresource(ANY_DRAFT.create_resource(child)))
 
         result: JsonSchema = {}
-        for keyword, argument in _upgraded(schema).items():
+        upgraded = _upgraded(schema)
+        for keyword, argument in (_corrected(upgraded) if self._of_a_tool else upgraded).items():
             if keyword in UNSUPPORTED:
                 raise ValueError(f"{keyword} is not supported")
             if keyword not in ARGUMENTS:
@@ -125,10 +131,13 @@ class _Rewriter:
         return self._shared.setdefault(json.dumps(result), result)
 
     def _local_reference(self, reference: str, resolver: Any) -> str:
-        try:
-            target = resolver.lookup(reference)
-        except (Unresolvable, TypeError, ValueError):
-            raise ValueError(f"the $ref {reference} leads to nothing in this schema") from None
+        # zod gives a definition an `id`, and still means its references from the root.
+        for base in (resolver, self._resolver):
+            with contextlib.suppress(Unresolvable, TypeError, ValueError):
+                target = base.lookup(reference)
+                break
+        else:
+            raise ValueError(f"the $ref {reference} leads to nothing in this schema")
         if id(target.contents) not in self._numbers:
             self._numbers[id(target.contents)] = len(self._targets)
             self._targets.append((target.contents, target.resolver))
@@ -165,11 +174,22 @@ def _upgraded(schema: JsonSchema) -> JsonSchema:
     return new
 
 
+def _corrected(schema: JsonSchema) -> JsonSchema:
+    """A caller often passes on tools that others wrote, so mistakes with one meaning are accepted:
+    Python's names for types, Gemini's in upper case, and the `[]` that PHP writes for `{}`."""
+    new = dict(schema)
+    if names := [str(name).lower() for name in schema.get("type", ())]:
+        new["type"] = list(TYPES) if "any" in names else [PYTHON_TYPES.get(n, n) for n in names]
+    if schema.get("properties") == []:
+        new["properties"] = {}
+    return new
+
+
 def _required_elsewhere(schema: JsonSchema) -> list[str]:
     """Draft 3 flags a property itself. And a union needs its discriminator, even where its options
     have a default for it."""
     match schema:
-        case {"discriminator": {"propertyName": str(name)}}:
+        case {"discriminator": {"propertyName": str(name)}} if schema.keys() & {"anyOf", "oneOf"}:
             return [name]
         case {"properties": dict(listed)}:
             return [

@@ -17,14 +17,15 @@ TOKEN = re.compile(
     | (?P<boundary> \\[bB] )
     | (?P<reference> \\[1-9] | \\k<\w+> | \(\?P=\w+\) )
     | (?P<escape> \\[pPux]\{[^}]*\} | \\[pP]\w | \\x\w\w | \\u\w{4} | \\U\w{8} | \\. )
-    | (?P<flags> \(\?[imsu]+\) )
-    | (?P<open> \((?:\?(?:[ims]*:|<?[=!]|P?<\w+>))? )
+    | (?P<flags> \(\?[imsux]+\) )
+    | (?P<open> \((?:\?(?:[ims]*(?:-[ims]+)?:|<?[=!]|P?<\w+>))? )
     | (?P<repeat> (?:[*+?]|\{\d+(?:,\d*)?\}|\{,\d+\})[?+]? )
     | (?P<other> . )
     """,
     re.VERBOSE | re.DOTALL,
 )
-ESCAPE = re.compile(r"\\[ux]\{([0-9a-fA-F]+)\}|\\.", re.DOTALL)
+ESCAPE = re.compile(r"\\[ux]\{([0-9a-fA-F]+)\}|-?\\[dDwW]-?|\\.", re.DOTALL)
+SURROGATE_PAIR = re.compile(r"\\u(d[89ab][\da-f]{2})\\u(d[c-f][\da-f]{2})|\\.", re.IGNORECASE)
 ASCII_CLASSES = {r"\d": "0-9", r"\w": "0-9A-Za-z_"}
 ASCII_CLASSES |= {r"\D": r"\x00-/:-\U0010ffff", r"\W": r"\x00-/:-@\[-\^`{-\U0010ffff"}
 BEYOND_ASCII = re.compile(r"^\.|^\[\^|\[:|\\[pPsSuUx]|[^\x00-\x7f]")
@@ -72,14 +73,15 @@ def parsed(pattern: str) -> Group:
         if kind == "open":
             look_around = source[2:] if source[-1] in "=!" else ""
             open_groups.append(Group([[]], look_around))
-            flags.append(flags[-1] + (source[2:-1] if source[-1] == ":" else ""))
+            sets_flags = source.endswith(":") and source != "(?:"
+            flags.append(flags[-1] + (f"(?{source[2:-1]})" if sets_flags else ""))
             sequence.append(open_groups[-1])
         elif source == ")" and len(open_groups) > 1:
             del open_groups[-1], flags[-1]
         elif source == "|":
             open_groups[-1].branches.append([])
         elif kind == "flags":
-            flags[-1] += source[2:-1]
+            flags[-1] += source
         elif kind == "repeat":
             if not sequence:
                 raise ValueError(f"the pattern {pattern} has an unknown group or a stray {source}")
@@ -87,7 +89,7 @@ def parsed(pattern: str) -> Group:
         elif kind in ("start", "end", "boundary", "reference"):
             sequence.append(kind)
         else:
-            sequence.append(Characters(f"(?{flags[-1]}:{source})" if flags[-1] else source))
+            sequence.append(Characters(f"(?:{flags[-1]}{source})" if flags[-1] else source))
     return open_groups[0]
 
 
@@ -108,10 +110,16 @@ def _first_characters(count: int) -> str:
 
 def _tokens(pattern: str) -> list[tuple[str, str]]:
     """The kind of each piece, and its spelling for the `regex` module."""
-    tokens = []
-    for match in TOKEN.finditer(pattern):
+    tokens, is_verbose, in_comment = [], False, False
+    for match in TOKEN.finditer(SURROGATE_PAIR.sub(_joined_surrogates, pattern)):
         kind, source = str(match.lastgroup), match[0]
-        if source == "[^]":
+        if is_verbose and (in_comment or source == "#" or source.isspace()):
+            in_comment = source == "#" or (in_comment and "\n" not in source)
+            continue
+        if kind == "flags":
+            is_verbose = is_verbose or "x" in source
+            source = source.replace("x", "u")  # `u` changes nothing, and keeps the group valid
+        elif source == "[^]":
             source = r"[\s\S]"
         elif kind == "set" or source in ASCII_CLASSES:
             source = ESCAPE.sub(_escape_in_a_set, source if kind == "set" else f"[{source}]")
@@ -128,7 +136,16 @@ def _tokens(pattern: str) -> list[tuple[str, str]]:
 
 
 def _escape_in_a_set(escape: re.Match[str]) -> str:
-    return rf"\U{int(escape[1], 16):08x}" if escape[1] else ASCII_CLASSES.get(escape[0], escape[0])
+    """A hyphen beside a class, as in `[\\w-.]`, stands for itself and makes no range."""
+    if escape[1]:
+        return rf"\U{int(escape[1], 16):08x}"
+    if ranges := ASCII_CLASSES.get(escape[0].strip("-")):
+        return ranges + (r"\-" if "-" in escape[0] else "")
+    return escape[0]
+
+
+def _joined_surrogates(escape: re.Match[str]) -> str:
+    return bytes.fromhex(escape[1] + escape[2]).decode("utf-16-be") if escape[1] else escape[0]
 
 
 def _bounds(repeat: str) -> tuple[int, int | None]:

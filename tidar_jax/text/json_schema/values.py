@@ -8,23 +8,25 @@ validation. There is one exception: an object that lists its properties gets no 
 schema says that it may.
 """
 
-import math
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tidar_jax.text.json_schema import formats, pydantic_models, validation
-from tidar_jax.text.json_schema.normal_form import BOUNDS, TYPES, JsonSchema, target_of
+from tidar_jax.text.json_schema.negation import CONDITION, Negations
+from tidar_jax.text.json_schema.normal_form import BOUNDS, NOTHING, TYPES, JsonSchema, target_of
 from tidar_jax.text.json_schema.strings import Text
 from tidar_jax.text.json_schema.time_limit import time_left
 
-MAX_COMBINATIONS = 64
-"""Several unions at one place multiply. Those that would pass this are left to validation."""
+MAX_COMBINATIONS, MAX_UNIONS = 64, 32
+"""Several unions at one place multiply. Those that would pass either are left to validation."""
 MAX_BRANCHES = 10_000
 """In a whole schema. It refuses an exponential one well before the limit on time does."""
+MAX_SIZE = (1 << 31) - 1
+"""llguidance reads no larger count, and no reply reaches it."""
 RESOLVED = {"$ref", "allOf", "anyOf", "oneOf", "if", "then", "else", "type", "enum", "const"}
 """What a constant need not be validated against, since it is dealt with here."""
-NOTHING: JsonSchema = {"enum": []}
 ANY_KEYS: JsonSchema = {"additionalProperties": {}}
 Parts = list[JsonSchema]
 """Schemas that must all hold."""
@@ -75,6 +77,7 @@ class _Resolver:
         self._root = root
         self._known: dict[frozenset[int], Value] = {}
         self._unions: dict[int, list[Parts]] = {}
+        self._negations = Negations(root)
         self._branch_count = 0
         self.values: list[Value] = []
         self._value([{"$ref": root["$ref"]}])
@@ -111,26 +114,53 @@ class _Resolver:
                 pending[:0] = [*referred, *part.get("allOf", ())]
                 unions += self._unions_in(part)
         choices: list[Parts] = [[]]
-        for union in unions:
-            if len(choices) > 1 and len(choices) * len(union) > room:
-                done.append(ANY_KEYS)  # the union that is left out may list further properties
-            else:
-                choices = [[*chosen, *option] for chosen in choices for option in union]
+        for count, union in enumerate(unions, 1):
+            combined = ([*chosen, *option] for chosen in choices for option in union)
+            possible = (parts for parts in combined if not self._contradict([*done, *parts]))
+            most = max(room, len(choices), len(union))
+            kept = list(itertools.islice(possible, most + 1))
+            if len(kept) > most or count > MAX_UNIONS:
+                done.append(ANY_KEYS)  # the unions that are left out may list further properties
+                break
+            choices = kept
         if not unions:
             yield done
         for chosen in choices if unions else ():
             yield from self._branches(chosen, done, room // len(choices))
 
+    def _contradict(self, parts: Parts) -> bool:
+        """A quick test for a required key with no value left. Without it, a schema with an `if`
+        for each value of one key would have a case for each subset of them."""
+        time_left()
+        if ["object"] not in _arguments(parts, "type"):  # other values need no keys
+            return False
+        properties = _arguments(parts, "properties")
+        for key in {key for keys in _arguments(parts, "required") for key in keys}:
+            inner = [listed[key] for listed in properties if key in listed]
+            allowed = [set(map(validation.identity, values)) for values in _listed_values(inner)]
+            banned = map(validation.identity, _banned_values(inner))
+            if allowed and not set.intersection(*allowed).difference(banned):
+                return True
+        return False
+
     def _unions_in(self, part: JsonSchema) -> list[Any]:
-        """That only one option of a `oneOf` fits, or that an `if` fails, is left to validation."""
+        """That only one option of a `oneOf` fits is left to validation, unless they differ only in
+        the keys that they require."""
         if id(part) not in self._unions:  # kept, since values are told apart by their parts' ids
             unions: list[Any] = [
                 [[option] for option in pydantic_models.narrowed_union(part[keyword])]
                 for keyword in ("anyOf", "oneOf")
                 if keyword in part
             ]
+            if all(option.keys() == {"required"} for option in part.get("oneOf", [{}])):
+                for chosen in unions[-1]:
+                    chosen += [self._negations.of(o) for o in part["oneOf"] if o is not chosen[0]]
+            if "not" in part and not _bans_values(part["not"]):
+                unions.append([[way] for way in self._negations.ways_to_fail(part["not"])])
             if "if" in part:
-                unions.append([[part["if"], part.get("then", {})], [part.get("else", {})]])
+                ways = self._negations.ways_to_fail(part["if"])
+                otherwise = [[way, part.get("else", {})] for way in ways]
+                unions.append([[part["if"], part.get("then", {})], *otherwise])
             needs = [(k, {"required": v}) for k, v in part.get("dependentRequired", {}).items()]
             for key, needed in [*needs, *part.get("dependentSchemas", {}).items()]:
                 unions.append([[{"properties": {key: NOTHING}}], [{"required": [key]}, needed]])
@@ -138,9 +168,7 @@ class _Resolver:
         return self._unions[id(part)]
 
     def _options_of_branch(self, parts: Parts) -> Iterator[Option]:
-        if {} in _arguments(parts, "not"):
-            return
-        if lists := _arguments(parts, "enum") + [[one] for one in _arguments(parts, "const")]:
+        if lists := _listed_values(parts):
             yield from map(Constant, self._fitting(lists, parts))
             return
         types = set(TYPES)
@@ -220,6 +248,7 @@ def _lists_its_keys(parts: Parts) -> bool:
     said = _arguments(parts, "additionalProperties") + _arguments(parts, "unevaluatedProperties")
     if said:
         return NOTHING in said
+    parts = [part for part in parts if CONDITION not in part]
     listed = [inner for named in _arguments(parts, "properties") for inner in named.values()]
     return any(inner != NOTHING for inner in listed) or any(_arguments(parts, "patternProperties"))
 
@@ -237,15 +266,22 @@ def _parts_of_other_keys(parts: Parts, pattern: str | None) -> Iterator[JsonSche
 def _text(parts: Parts) -> Text:
     names = [name for name in _arguments(parts, "format") if name in formats.PATTERNS]
     lengths = [{"maxLength": formats.MAX_LENGTHS[n]} for n in names if n in formats.MAX_LENGTHS]
-    banned = [
-        string
-        for negated in _arguments(parts, "not")
-        if negated.keys() <= {"enum", "const"}
-        for string in negated.get("enum", [negated.get("const")])
-        if isinstance(string, str)
-    ]
+    banned = [value for value in _banned_values(parts) if isinstance(value, str)]
     patterns = (*(formats.PATTERNS[name] for name in names), *_arguments(parts, "pattern"))
     return Text(patterns, *_size([*parts, *lengths], "Length"), excluded=tuple(banned))
+
+
+def _bans_values(negated: JsonSchema) -> bool:
+    return negated.keys() in ({"enum"}, {"const"})
+
+
+def _banned_values(parts: Parts) -> list[Any]:
+    negated = list(filter(_bans_values, _arguments(parts, "not")))
+    return [value for values in _listed_values(negated) for value in values]
+
+
+def _listed_values(parts: Parts) -> list[list[Any]]:
+    return _arguments(parts, "enum") + [[one] for one in _arguments(parts, "const")]
 
 
 def _texts(options: list[Option]) -> list[Text]:
@@ -257,5 +293,5 @@ def _arguments(parts: Parts, keyword: str) -> list[Any]:
 
 
 def _size(parts: Parts, what: str) -> tuple[int, int | None]:
-    most = min(_arguments(parts, f"max{what}"), default=math.inf)
-    return max(_arguments(parts, f"min{what}"), default=0), None if most == math.inf else int(most)
+    limits = [most for most in _arguments(parts, f"max{what}") if most <= MAX_SIZE]
+    return max(_arguments(parts, f"min{what}"), default=0), min(limits, default=None)
