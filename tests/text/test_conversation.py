@@ -3,6 +3,7 @@ import dataclasses
 import pytest
 
 from tests.chats import TEMPLATES, TOOLS, turn
+from tests.engine.writing import XML
 from tidar_jax.errors import UsageError
 from tidar_jax.text.tokenizer import train_tokenizer
 
@@ -174,3 +175,22 @@ def test_text_parts_are_joined_by_the_template_if_it_writes_them_all(written, ex
     parts = [{"type": "text", "text": text} for text in "ab"]
     template = "{% set content = messages[0].content %}{{ " + written + " }}"
     assert prompt_text(template, [turn("user", parts)]) == expected
+
+
+def test_a_call_that_was_cut_short_reaches_a_template_that_lists_its_arguments():
+    cut = {"id": "1", "function": {"name": "weather", "arguments": '{"city": "Os'}}
+    turns = [*chat("user"), turn("assistant", None, tool_calls=[cut]), turn("tool", "Bad JSON")]
+    assert '\n{"city": "Os\n</parameter>' in prompt_text(XML, turns, tools=TOOLS)
+
+
+def test_an_empty_reply_is_left_out_for_a_template_that_refuses_it():
+    template = PLAIN.replace("turn.content", "turn.content or raise_exception('empty')")
+    turns = [turn("user", "Hi"), turn("assistant", ""), turn("user", "Well?")]
+    assert prompt_text(template, turns) == "user: Hi\n\nWell?|"
+
+
+def test_tools_that_a_template_fails_on_are_listed_in_the_system_turn():
+    """As Hermes's does, it also fails without a list of tools."""
+    check = "{% for tool in tools %}{{ raise_exception('type') if tool.function.name == 'add' }}"
+    text = prompt_text(check + "{% endfor %}" + TEMPLATES["qwen"], chat("user"), tools=TOOLS)
+    assert text.startswith("system: You can call these tools") and '"name": "add"' in text

@@ -18,7 +18,7 @@ import tokenizers
 from tidar_jax.errors import UsageError
 from tidar_jax.text import chat, tools
 from tidar_jax.text.chat import Chat, Rendered, TextParts, Turn
-from tidar_jax.text.reply_parser import THINKING_MARKERS
+from tidar_jax.text.reply_parser import ALL_MARKERS
 
 Offsets = list[tuple[int, int]]
 WITH_BARS = re.compile(r"<[|\uff5c].+[|\uff5c]>")
@@ -49,7 +49,7 @@ class ControlTokens:
         spellings = list(self.by_id.values())
         self._starts = re.compile(f"(?=({_any_of(spellings)}))")
         written = [token.content for token in self._added.values() if _is_of_a_reply(token.content)]
-        self._reply_markers = re.compile(f"({_any_of([*_known_reply_markers(), *written])})")
+        self._reply_markers = re.compile(f"({_any_of([*ALL_MARKERS, *written])})")
         self._to_hide = sorted({piece for text in spellings for piece in _telling_pieces(text)})
 
     def render(self, given: Chat, render: Callable[[Chat], list[Rendered]]) -> list[Rendered]:
@@ -172,13 +172,9 @@ def control_tokens(
     return ControlTokens(backend, templates, named)
 
 
-def _known_reply_markers() -> list[str]:
-    return [*itertools.chain(*THINKING_MARKERS), *tools.MARKERS]
-
-
 def _is_of_a_reply(spelling: str) -> bool:
     """Whether the model writes this token inside its replies, around reasoning or a tool call."""
-    return spelling in _known_reply_markers() or bool(OF_A_REPLY.search(spelling))
+    return spelling in ALL_MARKERS or bool(OF_A_REPLY.search(spelling))
 
 
 def _marks_turns(token: tokenizers.AddedToken, around_turns: str) -> bool:

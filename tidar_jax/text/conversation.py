@@ -50,7 +50,7 @@ def for_template(
         if (turns, offered) in tried:
             continue
         tried.append((turns, offered))
-        variables = {**given.variables, "tools": offered} if offered else given.variables
+        variables = given.variables if offered is None else {**given.variables, "tools": offered}
         try:
             if _shows_all(template, turns, variables, ask):
                 return turns, variables
@@ -68,6 +68,7 @@ def _versions(
         for version in (turns, gathered, rewriting.system_as_user_turns(turns)):
             yield version, offered
             yield rewriting.alternating(version), offered
+            yield rewriting.alternating(rewriting.without_empty_replies(version)), offered
 
 
 def _tool_versions(
@@ -81,10 +82,14 @@ def _tool_versions(
         native = native if support.writes_calls else rewriting.calls_as_text(native)
         yield native, offered
         yield native, offered and rewriting.with_all_tool_fields(offered)
+        yield rewriting.arguments_as_objects(native), offered
         if support.form != tools.HERMES:  # our own instructions would ask for another form
             return
     as_text = rewriting.results_as_user_turns(rewriting.calls_as_text(turns))
-    yield rewriting.tools_in_system_turn(as_text, offered), None
+    described = rewriting.tools_in_system_turn(as_text, offered)
+    yield described, None
+    if offered:  # Hermes's template needs a list, and fails on a type such as ["string", "null"]
+        yield described, []
 
 
 def _shows_all(template: str, turns: list[Turn], variables: Mapping[str, Any], ask: bool) -> bool:

@@ -4,7 +4,7 @@ import re
 
 from tidar_jax.text import chat
 from tidar_jax.text.chat import END_MARK, REASONING_KEYS, Turn
-from tidar_jax.text.reply_parser import THINKING_MARKERS
+from tidar_jax.text.reply_parser import THINKING_MARKERS, thinking_markers_in
 
 
 def split_reasoning(turn: Turn) -> tuple[str, Turn]:
@@ -34,8 +34,7 @@ def opens_reasoning(prompt: str) -> bool:
 
 def written_reasoning(template: str, prompt: str, reasoning: str) -> str:
     """As the model would write it after this prompt, up to where its answer begins."""
-    known = (pair for pair in THINKING_MARKERS if pair[0] in template or pair[1] in template)
-    opening, closing = next(known, THINKING_MARKERS[0])
+    opening, closing = (thinking_markers_in(template) or THINKING_MARKERS)[0]
     if opening != "<think>":  # Mistral's models write no white space around theirs
         return ("" if opens_reasoning(prompt) else opening) + reasoning + closing
     # A template that can turn thinking off shows what the model writes after the closing marker.

@@ -41,11 +41,15 @@ class ReplyForm(NamedTuple):
     """Then it is found only so that no stop string within it ends the reply."""
 
 
+def thinking_markers_in(template: str) -> list[tuple[str, str]]:
+    return [pair for pair in THINKING_MARKERS if pair[0] in template or pair[1] in template]
+
+
 def thinking_after(template: str, prompt_end: str, asked: bool) -> Thinking | None:
     """None if the model has no such markers or the prompt has closed them, unless `asked`."""
     end = prompt_end.rstrip()
     known = [pair for pair in THINKING_MARKERS if end.endswith(pair)]
-    known += [pair for pair in THINKING_MARKERS if pair[0] in template or pair[1] in template]
+    known += thinking_markers_in(template)
     if not template:
         known += [pair for pair in THINKING_MARKERS if pair[0] in end]
     if not asked and (not known or end.endswith(known[0][1])):

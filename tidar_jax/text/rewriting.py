@@ -1,6 +1,7 @@
 """Rewrites a chat whose turns a template would drop or refuse, so that the model sees them all."""
 
 import itertools
+from collections.abc import Mapping
 from typing import Any
 
 from tidar_jax.text import tools
@@ -46,6 +47,21 @@ def with_all_tool_fields(offered: list[dict[str, Any]]) -> list[dict[str, Any]]:
         return function | {key: empty[key] for key in empty if function.get(key) is None}
 
     return [tool | {"function": filled(tool["function"])} for tool in offered]
+
+
+def arguments_as_objects(turns: list[Turn]) -> list[Turn]:
+    """A template that writes arguments one by one refuses those of a call that was cut short, which
+    are text. That text becomes the one argument."""
+
+    def wrapped(call: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(arguments := call["function"]["arguments"], Mapping):
+            return call
+        return call | {"function": call["function"] | {"arguments": {"arguments": arguments}}}
+
+    return [
+        turn | {"tool_calls": [*map(wrapped, turn["tool_calls"])]} if "tool_calls" in turn else turn
+        for turn in turns
+    ]
 
 
 def tools_in_system_turn(turns: list[Turn], offered: list[dict[str, Any]] | None) -> list[Turn]:
@@ -115,6 +131,16 @@ def alternating(turns: list[Turn]) -> list[Turn]:
             rewritten += [] if "tool_calls" in before else [{"role": "user", "content": ""}]
         rewritten.append(turn)
     return rewritten
+
+
+def without_empty_replies(turns: list[Turn]) -> list[Turn]:
+    """Ministral's template refuses them. The last turn stays, since it may be continued."""
+
+    def is_empty(turn: Turn) -> bool:
+        has_more = "tool_calls" in turn or split_reasoning(turn)[0]
+        return turn["role"] == "assistant" and not (turn["content"] or has_more)
+
+    return [*itertools.filterfalse(is_empty, turns[:-1]), *turns[-1:]]
 
 
 def _can_join(first: Turn, second: Turn) -> bool:
