@@ -3,6 +3,7 @@
 import itertools
 import random
 
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -19,8 +20,9 @@ pytestmark = pytest.mark.default_path
 
 def with_adapters(**more):
     params = random_params(DrafterConfig(4, shift=1, entry_layer=1, adapter_rank=8, **more))
-    drafter = StoredDrafter(params.drafting, params.weights["drafter"])
-    return place(StoredModel(params.config, params.weights["backbone"], None, drafter), jnp.float32)
+    weights = jax.device_get(params.weights)
+    drafter = StoredDrafter(params.drafting, weights["drafter"])
+    return place(StoredModel(params.config, weights["backbone"], None, drafter), jnp.float32)
 
 
 def load(source, **more):

@@ -272,8 +272,8 @@ class Engine:
             self._open[job].saved = self.runner.save(rows)
         for job in step.admitted:
             own, options = self._open[job], self._open[job].request.options
-            if job.constraint and job.constraint is own.request.constraint:
-                job.constraint = job.constraint.copy()  # only now, since a copy may be large
+            if (shared := own.request.constraint) and job.constraint is shared:
+                job.constraint = shared.copy()  # only now, since a copy may be large
             settings = own.request.settings(self.model, job.limit, job.policy.plan)
             rules = (settings, own.request.penalties, options.guidance_scale)
             self.runner.start(job, *rules, own.steps, own.saved)

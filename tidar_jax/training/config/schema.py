@@ -195,7 +195,7 @@ class TrainConfig(Section):
     checkpoint_every: Size = 500
     """Steps between checkpoints. Each stage also ends with one."""
     keep_checkpoints: Size = 3
-    """This many of the newest stay."""
+    """This many of the newest stay, and so does each stage's last."""
     keep_every: Size | None = None
     """Checkpoints at multiples of this step are never deleted."""
 
