@@ -4,6 +4,7 @@ import threading
 
 import pytest
 
+import tidar_jax
 from tidar_jax import Engine, decode, stream
 from tidar_jax.engine import bounded_matcher
 from tidar_jax.engine.bounded_matcher import BoundedMatcher
@@ -95,3 +96,15 @@ def test_slow_grammars_leave_half_of_the_rows_to_others(drafter_model, monkeypat
     engine.step()
     assert list(engine.scheduler.running) == [slow[0], plain]
     assert finish(engine).keys() == {*slow, plain}
+
+
+@pytest.mark.slow
+def test_ambiguous_grammars_end_early_and_leave_a_plain_reply_as_it_is(smollm2):
+    model, plain = tidar_jax.load(smollm2), {"max_new_tokens": 24, "mode": "ar"}
+    engine, ambiguous = Engine(model, max_rows=8), "start: s\ns: s s | s s s | /[a-z ]/"
+    options = {"grammar": ambiguous, "temperature": 1, "min_tokens": 200, "mode": "ar"}
+    hard = [engine.add("One day", **options, seed=seed) for seed in range(20)]
+    usual = engine.add("One day", **plain)
+    done = finish(engine)
+    assert all("too complex" in str(done[job].error) for job in hard)
+    assert [done[usual]] == decode(model, "One day", **plain)

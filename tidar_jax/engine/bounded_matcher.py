@@ -16,12 +16,14 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 MOST_FORCED_BYTES = 8192
-SLOW_MASK = 0.01
-"""In seconds of the processor, as are the times below. No step waits for a mask that is slower."""
-MASK_ALLOWANCE, MASK_ALLOWANCE_A_TOKEN, MOST_OVERTIME = 0.02, 4e-7, 0.3
+SLOW_MASK, SLOWEST_MASK = 0.01, 1.0
+"""In seconds of the processor, as are the times below. No step waits for a mask that is slow."""
+MASK_ALLOWANCE, MASK_ALLOWANCE_A_TOKEN, MOST_OVERTIME = 0.02, 4e-7, 0.1
 """llguidance's limits count items, and not the time that an ambiguous grammar spends on each. So a
 reply's masks may take an allowance on average, which grows with a large vocabulary, and this much
 more in all."""
+OVERTIME_A_MASK = 0.04
+"""The most that one mask counts for, so that a hiccup of the machine ends no reply."""
 NO_FORCING = '%llguidance {"no_forcing": true}\nstart: @reply_without_forcing'
 """A grammar around the real one. Its option holds for both."""
 COMMON_CHARACTERS = ("a", "e", " ", "A", "1", "2", '"', ",")
@@ -93,9 +95,9 @@ class BoundedMatcher:
 
     def _count_time(self, seconds: float) -> None:
         allowance = max(MASK_ALLOWANCE, MASK_ALLOWANCE_A_TOKEN * self._tokenizer.vocab_size)
-        self._overtime = max(self._overtime + seconds - allowance, 0)
+        self._overtime = max(self._overtime + min(seconds - allowance, OVERTIME_A_MASK), 0)
         self.slow = seconds > SLOW_MASK
-        if self._overtime > MOST_OVERTIME:
+        if self._overtime > MOST_OVERTIME or seconds > SLOWEST_MASK:
             self._error = f"its masks take more than {allowance:.2g} s a token"
 
     def _within_limit(self) -> bool:

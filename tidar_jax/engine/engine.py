@@ -288,7 +288,7 @@ class Engine:
         if chunk.completion:
             self.abort(job)
         elif job.constraint and outcome.tokens:
-            self._grammars.start_mask(job)
+            self._grammars.start_mask(job, self._open)
         return chunk
 
     def _extend_reply(self, outcome: Outcome) -> Chunk:

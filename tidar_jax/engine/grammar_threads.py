@@ -7,9 +7,7 @@ not ready goes without them.
 
 import contextlib
 import os
-import sys
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -22,18 +20,17 @@ PATIENCE, IDLE_PATIENCE = 0.02, 0.05
 """In seconds: the longest that a step waits, and that an engine with no other work does."""
 STEPS_WITHOUT_DRAFTS = 16
 """For a job whose drafts came too late."""
-LOW_PRIORITY = 10
 
 
-def lower_priority() -> None:
-    """Of the calling thread. Only Linux gives each thread a priority of its own."""
-    if sys.platform == "linux":
-        with contextlib.suppress(PermissionError):  # it is lower already
-            os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), LOW_PRIORITY)
+def _use_only_idle_time() -> None:
+    """For the calling thread, where the system allows it. A low priority is not enough: the
+    kernels' threads yield while they spin, and would lose their cores to it."""
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
 
 
-_QUICK = ThreadPoolExecutor(16, "tidar-mask")
-_SLOW = ThreadPoolExecutor(2, "tidar-slow-mask", lower_priority)
+_USUAL = ThreadPoolExecutor(16, "tidar-mask")
+_WHEN_IDLE = ThreadPoolExecutor(2, "tidar-slow-mask", _use_only_idle_time)
 
 
 class GrammarThreads:
@@ -43,10 +40,11 @@ class GrammarThreads:
         self.others_wait = False
         """Whether the engine has more than one job. One that is alone may take its time."""
 
-    def start_mask(self, job: Job) -> None:
-        """The one for its next token."""
+    def start_mask(self, job: Job, jobs: Iterable[Job]) -> None:
+        """The one for its next token. A slow one gives way to the `jobs` that are not slow."""
+        gives_way = job.slow_grammar and not all(other.slow_grammar for other in jobs)
         job.awaits_mask = True
-        self._masks[job] = (_SLOW if job.slow_grammar else _QUICK).submit(job.constraint.mask)
+        self._masks[job] = (_WHEN_IDLE if gives_way else _USUAL).submit(job.constraint.mask)
 
     def collect_masks(self, idle: bool) -> dict[Job, Exception]:
         """Lets the jobs whose masks are ready take turns again. Returns those that have failed.
@@ -93,7 +91,7 @@ class GrammarThreads:
         if not self.others_wait:
             return work()
         try:
-            return _QUICK.submit(work).result(PATIENCE)
+            return _USUAL.submit(work).result(PATIENCE)
         except TimeoutError:
             self._steps_without_drafts[job] = STEPS_WITHOUT_DRAFTS
             return None
