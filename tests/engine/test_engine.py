@@ -65,10 +65,10 @@ def test_every_mode_beside_every_other_gives_what_it_gives_alone(endless):
 @pytest.mark.parametrize("looks_ahead", [False, True])
 def test_a_pool_of_a_quarter_of_the_load_gives_the_same_text(endless, looks_ahead):
     prompts, engine = story_prompts(endless, 10), Engine(endless, cache_tokens=256)
-    engine.looks_ahead, options = looks_ahead, {"temperature": 1.5, "max_new_tokens": 90, "seed": 0}
+    engine.looks_ahead, options = looks_ahead, {"temperature": 1.5, "max_new_tokens": 100, "seed": 0}
     asked = [(p, options | mode) for p, mode in zip(prompts, 2 * [*MODES.values()], strict=True)]
     asked[3][1]["guidance_scale"] = 2
-    assert sum(len(prompt) + 90 for prompt, _ in asked) > 4 * 240
+    assert sum(len(prompt) + 100 for prompt, _ in asked) > 4 * 256
     requests = [engine.add(prompt, **own) for prompt, own in asked]
     done = drain(engine)
     assert engine.scheduler.counts["preempted"] >= 8 and not engine.scheduler.pages.holders

@@ -167,7 +167,7 @@ def test_what_cannot_be_enforced_is_refused_before_it_takes_a_row(drafter_model,
 
 
 def test_an_object_may_have_as_many_properties_as_the_limit_holds(drafter_model, monkeypatch):
-    monkeypatch.setattr(schemas, "COMPILE_SECONDS", 40)  # run-time type checks slow it twentyfold
+    monkeypatch.setattr(schemas, "COMPILE_SECONDS", 40.0)  # the type checks slow it twentyfold
     schema = {"type": "object", "properties": {f"k{at}": {"const": 1} for at in range(2500)}}
     [reply] = decode(drafter_model, "One", json_schema=schema, max_new_tokens=9, **TREE)
     assert reply.finish_reason == "stop" or len(reply.token_ids) == 9

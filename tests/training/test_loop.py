@@ -93,7 +93,7 @@ def test_tensorboard_a_profile_a_borrowed_tokenizer_and_checkpoints_kept_elsewhe
     run = tmp_path / "run"
     train(read_config("smoke", overrides), run)
     assert losses(run) == losses(smoke_run)[:30]
-    assert sorted(path.name for path in (tmp_path / "far").iterdir()) == ["20", "30"]
+    assert sorted(path.name for path in (tmp_path / "far").glob("*/")) == ["20", "30"]
     assert not tidar_jax.load(run).can_draft
     assert list(run.glob("profile/**/*.xplane.pb"))
 

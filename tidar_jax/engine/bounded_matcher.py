@@ -27,8 +27,6 @@ OVERTIME_A_MASK = 0.04
 NO_FORCING = '%llguidance {"no_forcing": true}\nstart: @reply_without_forcing'
 """A grammar around the real one. Its option holds for both."""
 COMMON_CHARACTERS = ("a", "e", " ", "A", "1", "2", '"', ",")
-MOST_PREFIXES = 64
-"""A mask with more tokens than this has some that differ, and so offers a choice."""
 
 
 def parser_limits(vocab_size: int) -> LLParserLimits:
@@ -126,12 +124,13 @@ class BoundedMatcher:
     def _only_way(self, scout: LLMatcher) -> int | None:
         """The longest token that may come next, if all the others are its prefixes."""
         bits = np.unpackbits(np.frombuffer(scout.compute_bitmask(), np.uint8), bitorder="little")
-        tokens = np.flatnonzero(bits.view(bool))
-        if scout.is_stopped() or not 0 < len(tokens) <= MOST_PREFIXES:
-            return None
-        texts = {self._tokenizer.decode_bytes([token]): token for token in tokens.tolist()}
-        longest = max(texts, key=len)
-        return texts[longest] if all(map(longest.startswith, texts)) else None
+        longest, its_text = None, b""
+        for token in () if scout.is_stopped() else map(int, np.flatnonzero(bits.view(bool))):
+            if (text := self._tokenizer.decode_bytes([token])).startswith(its_text):
+                longest, its_text = token, text
+            elif not its_text.startswith(text):
+                return None
+        return longest
 
 
 @functools.lru_cache(maxsize=4)
