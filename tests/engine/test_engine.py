@@ -65,7 +65,8 @@ def test_every_mode_beside_every_other_gives_what_it_gives_alone(endless):
 @pytest.mark.parametrize("looks_ahead", [False, True])
 def test_a_pool_of_a_quarter_of_the_load_gives_the_same_text(endless, looks_ahead):
     prompts, engine = story_prompts(endless, 10), Engine(endless, cache_tokens=256)
-    engine.looks_ahead, options = looks_ahead, {"temperature": 1.5, "max_new_tokens": 100, "seed": 0}
+    engine.looks_ahead = looks_ahead
+    options = {"temperature": 1.5, "max_new_tokens": 100, "seed": 0}
     asked = [(p, options | mode) for p, mode in zip(prompts, 2 * [*MODES.values()], strict=True)]
     asked[3][1]["guidance_scale"] = 2
     assert sum(len(prompt) + 100 for prompt, _ in asked) > 4 * 256
