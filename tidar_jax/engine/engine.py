@@ -204,7 +204,7 @@ class Engine:
         fails on joining is thus the first, and alone, in the next round.
         """
         traceback.clear_frames(error.__traceback__)  # they hold the old pool
-        running = [job for job in reversed(self.scheduler.running) if job in self._open]
+        running = list(reversed(self.scheduler.running))
         suspects, failed = running or [next(iter(self.scheduler.waiting or self._open))], []
         if len(suspects) == 1:
             job = suspects.pop()
