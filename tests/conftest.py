@@ -20,7 +20,7 @@ import pytest
 
 import tidar_jax
 from tests.support import ROOT, SMOLLM2, downloaded, require, story_prompts
-from tidar_jax.engine import costs
+from tidar_jax.engine.planning import costs
 from tidar_jax.files import write_log
 from tidar_jax.kernels import native
 from tidar_jax.training.config.loading import read_config

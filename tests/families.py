@@ -11,8 +11,8 @@ from tests.support import REFERENCES, causal_logits
 from tidar_jax.checkpoints.export import export
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.checkpoints.stored import StoredDrafter
-from tidar_jax.engine import runtime
-from tidar_jax.engine.model import place
+from tidar_jax.engine.loading import runtime
+from tidar_jax.engine.loading.model import place
 from tidar_jax.files import read_json, write_json
 from tidar_jax.model.config import DrafterConfig
 from tidar_jax.model.host_weights import mean_mask

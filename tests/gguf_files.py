@@ -2,7 +2,7 @@
 
 import gguf
 
-from tidar_jax.checkpoints import gguf_file
+from tidar_jax.checkpoints.gguf import gguf_file
 
 
 def rewritten(source, path, change):

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 from scipy import special
 
 import tidar_jax
-from tidar_jax.checkpoints.hub import download
+from tidar_jax.checkpoints.huggingface.hub import download
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.data.encoding import encode
 from tidar_jax.data.packing import pack

@@ -4,7 +4,7 @@ from tidar_jax.decoding.settings import Settings
 from tidar_jax.decoding.tokens import Decoded, decode_tokens
 from tidar_jax.engine.decode import decode, stream
 from tidar_jax.engine.engine import Engine
-from tidar_jax.engine.model import Model, load
+from tidar_jax.engine.loading.model import Model, load
 from tidar_jax.engine.reply import Chunk, Completion, TokenLogprob
 
 __version__ = "0.2.0"

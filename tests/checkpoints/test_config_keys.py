@@ -9,9 +9,9 @@ import pytest
 
 from tests.families import FOLDER, edited
 from tests.support import REFERENCES
-from tidar_jax.checkpoints import hf_config, hf_keys, hf_rope
 from tidar_jax.checkpoints.export import export
 from tidar_jax.checkpoints.families import FAMILIES
+from tidar_jax.checkpoints.huggingface import hf_config, hf_keys, hf_rope
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.errors import UsageError
 from tidar_jax.files import read_json

@@ -4,7 +4,7 @@ import pytest
 
 import tidar_jax
 from tests.support import REFERENCES
-from tidar_jax.checkpoints import drafter_file, drafters
+from tidar_jax.checkpoints.drafters import drafter_file, matching
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.text.tokenizer import train_tokenizer
 
@@ -37,10 +37,10 @@ def test_a_drafter_fits_a_fine_tuned_copy_with_a_notice_but_no_other_tokenizer(
     tuned, own = read_model(joint_run), drafter_file.read(drafter_run)
     tuned.backbone["final_norm"] = tuned.backbone["final_norm"] * 1.01
     with pytest.warns(UserWarning, match="with other weights than these"):
-        assert drafters.attach(tuned, own).drafter is own.drafter
+        assert matching.attach(tuned, own).drafter is own.drafter
     other = dataclasses.replace(tuned, tokenizer=train_tokenizer(["Other words"], 512))
     with pytest.raises(ValueError, match="another tokenizer"):
-        drafters.attach(other, own)
+        matching.attach(other, own)
     wider = dataclasses.replace(tuned, config=dataclasses.replace(tuned.config, mlp_width=96))
     with pytest.raises(ValueError, match="other shapes"):
-        drafters.attach(wider, own)
+        matching.attach(wider, own)

@@ -8,7 +8,7 @@ from gguf import TokenType
 import tidar_jax
 from tests.gguf_files import rewritten
 from tests.support import GGUF, ROOT
-from tidar_jax.checkpoints import drafters
+from tidar_jax.checkpoints.drafters import matching
 from tidar_jax.checkpoints.export import export
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.errors import UsageError
@@ -93,7 +93,7 @@ def test_a_gguf_files_reply_ends_where_llama_cpps_does(how, tmp_path):
 def test_smollm2_keeps_its_drafter_and_the_token_between_documents(smollm2):
     model = read_model(smollm2)
     texts = [model.tokenizer.backend.id_to_token(token) for token in model.config.end_tokens]
-    assert texts == ["<|im_end|>", "<|endoftext|>", "<reponame>"] and drafters.shipped_for(model)
+    assert texts == ["<|im_end|>", "<|endoftext|>", "<reponame>"] and matching.shipped_for(model)
 
 
 def test_an_export_to_gguf_keeps_every_end_token_or_is_refused(tmp_path):

@@ -7,7 +7,7 @@ from safetensors.numpy import load_file
 
 import tidar_jax
 from tests.support import REFERENCES, ROOT, causal_logits
-from tidar_jax.checkpoints import drafter_file, drafters, taught
+from tidar_jax.checkpoints.drafters import drafter_file, matching, taught
 from tidar_jax.checkpoints.export import export
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.cli.main import main
@@ -41,7 +41,7 @@ def test_an_export_drafts_with_the_taught_drafter_on_another_machine(
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "here"))
     model, drafter = read_model(source), drafter_file.read(stored / "drafter_run").drafter
     taught.folder_for(model).mkdir(parents=True)
-    taught.store(model, drafters.file_for(model, drafter, str(source)))
+    taught.store(model, matching.file_for(model, drafter, str(source)))
     before = tidar_jax.load(source, dtype="float32")
     written = export(source, tmp_path / name, quantize)
 

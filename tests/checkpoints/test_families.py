@@ -14,9 +14,12 @@ import pytest
 import tidar_jax
 from tests.families import FOLDER, MAIN, VARIANTS, exportable, logits_error, recorded
 from tests.support import REFERENCES, causal_logits
-from tidar_jax.checkpoints import dflash, gguf_file, hf_config, tensors
+from tidar_jax.checkpoints import tensors
+from tidar_jax.checkpoints.drafters import dflash
 from tidar_jax.checkpoints.export import export
 from tidar_jax.checkpoints.families import FAMILIES, Family, names_of
+from tidar_jax.checkpoints.gguf import gguf_file
+from tidar_jax.checkpoints.huggingface import hf_config
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.errors import UsageError
 from tidar_jax.files import read_json, write_json

@@ -15,8 +15,8 @@ import tidar_jax
 from tests.families import FOLDER, with_biases
 from tests.gguf_files import rewritten
 from tests.support import GGUF, REFERENCES, assert_equals_transformers, causal_logits
-from tidar_jax.checkpoints import gguf_config, gguf_file, gguf_rope
 from tidar_jax.checkpoints.export import export
+from tidar_jax.checkpoints.gguf import gguf_config, gguf_file, gguf_rope
 from tidar_jax.checkpoints.sources import read_architecture, read_model
 from tidar_jax.cli.main import main
 from tidar_jax.errors import UsageError

@@ -10,8 +10,8 @@ from tokenizers.pre_tokenizers import Metaspace
 import tidar_jax
 from tests.families import FOLDER, MAIN, edited, exportable, recorded, with_biases
 from tests.support import GGUF, REFERENCES, causal_logits
-from tidar_jax.checkpoints import gguf_export, gguf_file, llama_cpp_limits
 from tidar_jax.checkpoints.export import export
+from tidar_jax.checkpoints.gguf import gguf_export, gguf_file, llama_cpp_limits
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.errors import UsageError
 from tidar_jax.files import read_json, write_json

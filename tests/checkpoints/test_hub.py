@@ -7,7 +7,7 @@ import huggingface_hub
 import pytest
 
 from tests.support import GGUF, REFERENCES
-from tidar_jax.checkpoints import hub
+from tidar_jax.checkpoints.huggingface import hub
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.cli.main import main
 from tidar_jax.errors import UsageError

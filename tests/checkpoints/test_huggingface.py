@@ -10,8 +10,8 @@ from safetensors.numpy import load_file, save_file
 import tidar_jax
 from tests.support import REFERENCES, assert_equals_transformers
 from tidar_jax.checkpoints import stored
-from tidar_jax.checkpoints.drafters import SHIPPED, SHIPPED_FOLDER, with_shipped_drafter
-from tidar_jax.checkpoints.hf_config import read_config
+from tidar_jax.checkpoints.drafters.matching import SHIPPED, SHIPPED_FOLDER, with_shipped_drafter
+from tidar_jax.checkpoints.huggingface.hf_config import read_config
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.engine.requests import encode
 from tidar_jax.model.rounding import rounded

@@ -10,9 +10,9 @@ from safetensors.numpy import load_file, save_file
 
 import tidar_jax
 from tests.support import REFERENCES, SMOLLM2, causal_logits
-from tidar_jax.checkpoints import lora
-from tidar_jax.checkpoints.drafters import with_shipped_drafter
+from tidar_jax.checkpoints.drafters.matching import with_shipped_drafter
 from tidar_jax.checkpoints.export import export
+from tidar_jax.checkpoints.huggingface import lora
 from tidar_jax.checkpoints.sources import read_architecture, read_model
 from tidar_jax.errors import UsageError
 from tidar_jax.files import read_json, write_json

@@ -7,7 +7,7 @@ import pytest
 from tests.support import TINY
 from tidar_jax.bench import ceiling, check
 from tidar_jax.cli.main import main
-from tidar_jax.engine import runtime
+from tidar_jax.engine.loading import runtime
 
 
 @pytest.mark.thorough

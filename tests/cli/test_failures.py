@@ -18,7 +18,7 @@ from tests.support import ROOT, assert_same_run, cut_back
 from tidar_jax import files
 from tidar_jax.cli import flags
 from tidar_jax.cli.main import main
-from tidar_jax.engine import runtime
+from tidar_jax.engine.loading import runtime
 from tidar_jax.files import read_log
 
 STORED = ROOT / "tests" / "formats" / "v1"

@@ -5,7 +5,7 @@ import jax
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
-from tidar_jax.engine import runtime
+from tidar_jax.engine.loading import runtime
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 import tidar_jax
 from tests.support import REFERENCES, story_prompts, traces
 from tidar_jax import Settings, decode, decode_tokens
-from tidar_jax.engine import plans
+from tidar_jax.engine.planning import plans
 from tidar_jax.errors import UsageError
 
 

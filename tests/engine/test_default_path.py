@@ -12,7 +12,7 @@ from tests.families import FOLDER
 from tests.support import REFERENCES, random_params
 from tidar_jax import decode, stream
 from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
-from tidar_jax.engine.model import place
+from tidar_jax.engine.loading.model import place
 from tidar_jax.model.config import MAX_DRAFT_LEN, DrafterConfig
 
 pytestmark = pytest.mark.default_path

@@ -13,7 +13,8 @@ import pytest
 import tidar_jax
 from tests.support import story_prompts, traces
 from tidar_jax import Engine, decode, stream
-from tidar_jax.engine import runner, runtime
+from tidar_jax.engine.loading import runtime
+from tidar_jax.engine.running import runner
 from tidar_jax.engine.shared import shared_engine
 from tidar_jax.kernels.paged import PAGE_SIZE
 

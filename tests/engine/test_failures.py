@@ -6,7 +6,7 @@ import tidar_jax
 from tests.support import story_prompts
 from tidar_jax import Engine, decode
 from tidar_jax.engine.reply import Reply
-from tidar_jax.engine.runner import Runner
+from tidar_jax.engine.running.runner import Runner
 
 FAULTY = [7, 7, 7]
 SAMPLED = {"temperature": 0.9, "max_new_tokens": 24, "seed": 3}

@@ -6,9 +6,9 @@ import pytest
 
 import tidar_jax
 from tidar_jax import Engine, decode, stream
-from tidar_jax.engine import bounded_matcher
-from tidar_jax.engine.bounded_matcher import BoundedMatcher
-from tidar_jax.engine.grammar_drafts import GrammarDrafts
+from tidar_jax.engine.grammars import bounded_matcher
+from tidar_jax.engine.grammars.bounded_matcher import BoundedMatcher
+from tidar_jax.engine.grammars.grammar_drafts import GrammarDrafts
 
 TREE = {"layout": "tree", "draft_len": 4}
 PLAIN = {"max_new_tokens": 12, "ignore_eos": True, **TREE}

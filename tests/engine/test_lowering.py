@@ -25,10 +25,10 @@ from tidar_jax.decoding.penalties import Penalties
 from tidar_jax.decoding.settings import AR, Plan
 from tidar_jax.decoding.state import DecodeState
 from tidar_jax.decoding.work import NEWEST_PAGES, Constrained, Work
-from tidar_jax.engine import runner
-from tidar_jax.engine.constraint import mask_words
+from tidar_jax.engine.grammars.constraint import mask_words
 from tidar_jax.engine.options import EngineOptions
-from tidar_jax.engine.shapes import Sizes
+from tidar_jax.engine.running import runner
+from tidar_jax.engine.running.shapes import Sizes
 from tidar_jax.kernels import attention, paged_kernels, spans
 from tidar_jax.kernels.checking import Check
 from tidar_jax.model import sharding, stacking

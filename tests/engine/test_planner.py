@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 from tidar_jax.decoding.settings import AR, Plan
-from tidar_jax.engine import costs
-from tidar_jax.engine.acceptance import UNSEEN, Acceptance, estimated
-from tidar_jax.engine.costs import Costs, Load
-from tidar_jax.engine.job import Job, Policy, Step, Text, Turn
 from tidar_jax.engine.options import DecodeOptions, EngineOptions
-from tidar_jax.engine.planner import Planner
-from tidar_jax.engine.plans import Plans
-from tidar_jax.engine.shapes import Sizes
+from tidar_jax.engine.planning import costs
+from tidar_jax.engine.planning.acceptance import UNSEEN, Acceptance, estimated
+from tidar_jax.engine.planning.costs import Costs, Load
+from tidar_jax.engine.planning.planner import Planner
+from tidar_jax.engine.planning.plans import Plans
+from tidar_jax.engine.running.shapes import Sizes
+from tidar_jax.engine.scheduling.job import Job, Policy, Step, Text, Turn
 
 TREE = Plan(12, "tree")
 GOOD, POOR = 0.8 * 0.75 ** np.arange(11), 0.1 * 0.5 ** np.arange(11)

@@ -22,7 +22,7 @@ from tidar_jax import decode
 from tidar_jax.checkpoints.export import export
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.checkpoints.stored import StoredModel
-from tidar_jax.engine.model import place
+from tidar_jax.engine.loading.model import place
 from tidar_jax.model.config import COPYING_ALONE, BackboneConfig
 from tidar_jax.model.host_weights import Deferred
 from tidar_jax.model.rounding import quantized

@@ -9,9 +9,9 @@ import pytest
 
 from tidar_jax.decoding.settings import Plan
 from tidar_jax.decoding.work import NEWEST_PAGES
-from tidar_jax.engine.job import Job, Policy, Text
-from tidar_jax.engine.pages import Pages
-from tidar_jax.engine.scheduler import MOST_PROMPTS, PoolTooSmallError, Scheduler
+from tidar_jax.engine.scheduling.job import Job, Policy, Text
+from tidar_jax.engine.scheduling.pages import Pages
+from tidar_jax.engine.scheduling.scheduler import MOST_PROMPTS, PoolTooSmallError, Scheduler
 from tidar_jax.kernels.paged import PAGE_SIZE
 
 BUDGET = 32

@@ -86,14 +86,14 @@ def keep_checkpoint(run, step):
 
 def name_backbone(run):
     """A drafter's file has the absolute path of its backbone."""
-    from tidar_jax.checkpoints import drafter_file
+    from tidar_jax.checkpoints.drafters import drafter_file
 
     path = Path(run, drafter_file.FILE_NAME)
     drafter_file.write(path, drafter_file.read(path)._replace(backbone="export"))
 
 
 def models():
-    from tidar_jax.checkpoints import drafter_file, taught
+    from tidar_jax.checkpoints.drafters import drafter_file, taught
     from tidar_jax.checkpoints.sources import read_model
 
     train("run", JOINT)

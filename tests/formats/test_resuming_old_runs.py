@@ -13,7 +13,7 @@ from flax import traverse_util
 
 from tests.support import losses
 from tidar_jax import files
-from tidar_jax.checkpoints import run as checkpoints
+from tidar_jax.checkpoints.runs import run as checkpoints
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.cli.main import main
 from tidar_jax.data import prepared

@@ -14,7 +14,7 @@ import safetensors.numpy
 import tidar_jax
 from tidar_jax import files
 from tidar_jax.bench import report
-from tidar_jax.checkpoints import drafter_file, taught
+from tidar_jax.checkpoints.drafters import drafter_file, taught
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.checkpoints.stored import open_safetensors
 from tidar_jax.cli.main import main

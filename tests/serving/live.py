@@ -20,7 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support import ROOT
 from tidar_jax import Engine
 from tidar_jax.cli.main import main
-from tidar_jax.engine.runner import Runner
+from tidar_jax.engine.running.runner import Runner
 
 KEY = "sesame"
 

@@ -15,7 +15,7 @@ import pytest
 from tests.chats import TEMPLATES, with_template
 from tests.serving.live import break_steps_of, in_a_thread
 from tidar_jax import Engine, decode
-from tidar_jax.engine import grammar
+from tidar_jax.engine.grammars import grammar
 from tidar_jax.errors import UsageError
 from tidar_jax.serving import backlog
 

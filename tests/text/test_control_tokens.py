@@ -9,7 +9,7 @@ from tokenizers import AddedToken, normalizers, pre_tokenizers
 from tests.chats import CHATML, turn
 from tests.engine.test_lowering import LLAMA_8B
 from tests.support import GGUF
-from tidar_jax.checkpoints import gguf_model
+from tidar_jax.checkpoints.gguf import gguf_model
 from tidar_jax.data.documents import Document
 from tidar_jax.data.encoding import encode as encode_documents
 from tidar_jax.engine.options import DecodeOptions

@@ -5,7 +5,7 @@ import tokenizers
 from gguf import TokenType
 
 from tests.support import GGUF
-from tidar_jax.checkpoints import gguf_file
+from tidar_jax.checkpoints.gguf import gguf_file
 from tidar_jax.errors import UsageError
 from tidar_jax.files import read_json
 from tidar_jax.text import gguf_tokenizer, gguf_vocabulary

@@ -9,7 +9,7 @@ from tests.chats import TEMPLATES, TOOLS, turn
 from tests.engine.test_lowering import LLAMA_8B
 from tidar_jax.data.documents import Document
 from tidar_jax.data.encoding import encode, tokenizer_facts
-from tidar_jax.engine.model import Model
+from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.requests import make_request
 from tidar_jax.errors import UsageError

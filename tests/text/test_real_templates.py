@@ -8,7 +8,7 @@ from huggingface_hub import snapshot_download
 
 from tests.chats import CHATML, TEMPLATES, TOOLS, turn
 from tests.support import GGUF, SMOLLM2
-from tidar_jax.checkpoints import gguf_model
+from tidar_jax.checkpoints.gguf import gguf_model
 from tidar_jax.text.tokenizer import read_tokenizer
 
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"

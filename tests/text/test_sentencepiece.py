@@ -7,8 +7,8 @@ import pytest
 from tests.chats import TEMPLATES
 from tests.support import GGUF
 from tidar_jax import TokenLogprob
-from tidar_jax.checkpoints import gguf_model
-from tidar_jax.engine.model import Model
+from tidar_jax.checkpoints.gguf import gguf_model
+from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.reply import Reply
 from tidar_jax.engine.requests import make_request

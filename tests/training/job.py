@@ -10,7 +10,7 @@ import sys
 import threading
 from pathlib import Path
 
-from tidar_jax.checkpoints.run import Writer
+from tidar_jax.checkpoints.runs.run import Writer
 from tidar_jax.cli.main import main
 from tidar_jax.training import loop
 from tidar_jax.training.run_folder.records import Records

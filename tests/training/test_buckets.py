@@ -16,7 +16,7 @@ import tidar_jax
 from tests import bucket
 from tests.support import REFERENCES, losses
 from tidar_jax import buckets, files
-from tidar_jax.checkpoints import run as checkpoints
+from tidar_jax.checkpoints.runs import run as checkpoints
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.cli.main import main
 from tidar_jax.errors import UsageError

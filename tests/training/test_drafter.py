@@ -12,7 +12,7 @@ from tests.training.test_devices import finish, start
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.cli.main import main
 from tidar_jax.data.encoding import for_chat
-from tidar_jax.engine.runner import Runner
+from tidar_jax.engine.running.runner import Runner
 from tidar_jax.errors import UsageError
 from tidar_jax.files import read_log, write_json, write_log
 from tidar_jax.model.config import DrafterConfig

@@ -7,8 +7,8 @@ import pytest
 
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.checkpoints.stored import StoredModel
-from tidar_jax.engine import runtime
 from tidar_jax.engine.engine import Engine
+from tidar_jax.engine.loading import runtime
 from tidar_jax.errors import UsageError
 from tidar_jax.files import write_log
 from tidar_jax.model.config import BackboneConfig

@@ -9,7 +9,7 @@ from tests.support import REFERENCES, story_prompts
 from tidar_jax.cli.main import main
 from tidar_jax.decoding.state import NO_TOKEN
 from tidar_jax.engine.options import DecodeOptions
-from tidar_jax.engine.plans import Plans
+from tidar_jax.engine.planning.plans import Plans
 from tidar_jax.files import read_json, write_log
 from tidar_jax.training.evaluation.acceptance import Verified, acceptance_scores
 from tidar_jax.training.evaluation.scoring import served_plan

@@ -6,7 +6,7 @@ import pytest
 
 from tests.chats import CHATML, turn
 from tests.support import GGUF
-from tidar_jax.checkpoints import gguf_model
+from tidar_jax.checkpoints.gguf import gguf_model
 from tidar_jax.files import write_log
 from tidar_jax.text.tokenizer import train_tokenizer
 from tidar_jax.training.config.loading import read_config

@@ -15,7 +15,7 @@ import pytest
 
 from tests.engine.test_lowering import LLAMA_8B
 from tests.support import REFERENCES, ROOT
-from tidar_jax.checkpoints.hf_config import backbone_of, settings_of
+from tidar_jax.checkpoints.huggingface.hf_config import backbone_of, settings_of
 from tidar_jax.files import read_json
 from tidar_jax.model import sharding
 from tidar_jax.training import placement

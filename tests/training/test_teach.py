@@ -19,12 +19,12 @@ from safetensors.numpy import load_file, save_file
 import tidar_jax
 from tests.checkpoints.test_lora import random_lora
 from tests.support import story_prompts
-from tidar_jax.checkpoints import drafter_file, drafters, taught
+from tidar_jax.checkpoints.drafters import drafter_file, matching, taught
 from tidar_jax.checkpoints.export import export
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.checkpoints.stored import StoredModel
 from tidar_jax.cli.main import main
-from tidar_jax.engine.model import Model
+from tidar_jax.engine.loading.model import Model
 from tidar_jax.errors import UsageError
 from tidar_jax.files import read_log, write_log
 from tidar_jax.training import loop
@@ -89,7 +89,7 @@ def test_a_stored_drafter_is_found_for_copies_and_loras_and_for_no_other(
     store(lora, 0.2)
     assert [found(source).config.acceptance for source in (model, rounded, lora)] == [0.1, 0.1, 0.2]
     with monkeypatch.context() as patch:
-        patch.setattr(drafters, "shipped_for", lambda _: drafter_run)
+        patch.setattr(matching, "shipped_for", lambda _: drafter_run)
         assert [found(source).config.acceptance == 0.1 for source in (model, rounded)] == [1, 0]
     path.write_bytes(path.read_bytes()[:99])
     assert not found(model) and "is not used" in caplog.text
@@ -339,7 +339,7 @@ def test_a_gguf_file_and_a_lora_go_on_from_the_shipped_drafter(
     else:
         (tmp_path / "lora").mkdir()
         source = random_lora(tmp_path / "lora", model, 64)
-    monkeypatch.setattr(drafters, "shipped_for", lambda _: drafter_run)
+    monkeypatch.setattr(matching, "shipped_for", lambda _: drafter_run)
     as_better(monkeypatch)
     assert main(["teach", str(source)]) == 0
     folder = taught.folder_for(read_model(source))

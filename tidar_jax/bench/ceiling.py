@@ -18,7 +18,7 @@ from tidar_jax.decoding.guidance import Guidance
 from tidar_jax.decoding.settings import Plan, Settings
 from tidar_jax.decoding.state import DecodeState, Rows
 from tidar_jax.decoding.tokens import draft_all, verify_all
-from tidar_jax.engine.model import Model, place
+from tidar_jax.engine.loading.model import Model, place
 from tidar_jax.model.config import BackboneConfig, DrafterConfig
 from tidar_jax.model.params import Params, weight_shapes
 from tidar_jax.model.transformer import Transformer

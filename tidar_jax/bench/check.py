@@ -16,10 +16,10 @@ import numpy as np
 from tidar_jax.bench import ceiling
 from tidar_jax.bench.scoring import next_token_logprobs
 from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
-from tidar_jax.engine import runtime
 from tidar_jax.engine.decode import decode
-from tidar_jax.engine.model import Model, place
-from tidar_jax.engine.paths import attention_shape
+from tidar_jax.engine.loading import runtime
+from tidar_jax.engine.loading.model import Model, place
+from tidar_jax.engine.loading.paths import attention_shape
 from tidar_jax.errors import first_line
 from tidar_jax.kernels import attention, matmul_check, native, paged_kernels, spans
 from tidar_jax.kernels.checking import Check, compare

@@ -14,7 +14,7 @@ from tidar_jax.bench.timing import take_turns
 from tidar_jax.decoding.logprobs import MAX_TOP
 from tidar_jax.decoding.sampling import gumbel
 from tidar_jax.decoding.settings import Settings
-from tidar_jax.engine.model import Model
+from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.requests import Request
 
 Runners = dict[str, tuple[Model, dict[str, Any]]]

@@ -8,7 +8,7 @@ from tidar_jax.bench.results import Chart, Results
 from tidar_jax.data.encoding import Encoded
 from tidar_jax.data.packing import pack
 from tidar_jax.engine.decode import as_finished
-from tidar_jax.engine.model import Model
+from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.requests import Request, check_options
 from tidar_jax.errors import validated

@@ -10,7 +10,7 @@ import numpy as np
 from tidar_jax.bench.results import Table
 from tidar_jax.bench.timing import quartiles
 from tidar_jax.engine.decode import chunks_of
-from tidar_jax.engine.model import Model
+from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import over_defaults
 from tidar_jax.engine.reply import Completion
 from tidar_jax.engine.requests import Request

@@ -6,7 +6,7 @@ import numpy as np
 
 from tidar_jax.bench.results import Chart, Results
 from tidar_jax.bench.scoring import next_token_logprobs
-from tidar_jax.engine.model import Model
+from tidar_jax.engine.loading.model import Model
 from tidar_jax.errors import UsageError
 from tidar_jax.progress import progress
 

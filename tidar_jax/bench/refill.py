@@ -9,7 +9,7 @@ from tidar_jax.bench.laps import with_options
 from tidar_jax.bench.results import Chart, Results
 from tidar_jax.bench.timing import quartiles, take_turns
 from tidar_jax.engine.engine import Engine
-from tidar_jax.engine.model import Model
+from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.requests import Request
 
 SHORTEST = 8

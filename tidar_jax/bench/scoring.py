@@ -5,7 +5,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from tidar_jax.decoding.prefill import chunk_len
-from tidar_jax.engine import shapes
+from tidar_jax.engine.running import shapes
 from tidar_jax.model import layout as layouts
 from tidar_jax.model.cache import Cache
 from tidar_jax.model.params import Params

@@ -5,17 +5,12 @@ import uuid
 from pathlib import Path
 
 from tidar_jax import buckets, files
-from tidar_jax.checkpoints import (
-    drafter_file,
-    drafters,
-    gguf_export,
-    gguf_model,
-    hf_export,
-    huggingface,
-)
+from tidar_jax.checkpoints.drafters import drafter_file, matching
+from tidar_jax.checkpoints.drafters.taught import with_found_drafter
+from tidar_jax.checkpoints.gguf import gguf_export, gguf_model
+from tidar_jax.checkpoints.huggingface import hf_export, hf_model
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.checkpoints.stored import StoredModel
-from tidar_jax.checkpoints.taught import with_found_drafter
 from tidar_jax.errors import UsageError
 from tidar_jax.model.rounding import check_quantization, quantized
 
@@ -68,7 +63,7 @@ def _write_folder(model: StoredModel, folder: Path) -> None:
     if model.drafter:
         path = folder / drafter_file.IN_EXPORT
         path.parent.mkdir()
-        contents = drafters.file_for(huggingface.read(folder), model.drafter, "this export")
+        contents = matching.file_for(hf_model.read(folder), model.drafter, "this export")
         drafter_file.write(path, contents, dtype=None)
 
 
@@ -77,5 +72,5 @@ def _write_gguf(model: StoredModel, path: Path, quantize: str | None) -> None:
     with files.replacing(path) as partial:
         gguf_export.write(dataclasses.replace(model, backbone=backbone), partial)
         if model.drafter:
-            contents = drafters.file_for(gguf_model.read(partial), model.drafter, "this export")
+            contents = matching.file_for(gguf_model.read(partial), model.drafter, "this export")
             drafter_file.write(drafter_file.beside_gguf(path), contents, dtype=None)

@@ -7,19 +7,17 @@ from pathlib import Path
 from typing import Literal
 
 from tidar_jax import buckets, files
-from tidar_jax.checkpoints import (
-    dflash,
-    drafter_file,
-    drafters,
-    gguf_file,
-    gguf_model,
-    hf_config,
-    hub,
-    huggingface,
-    lora,
-)
-from tidar_jax.checkpoints.checkpoint_names import split_checkpoint
-from tidar_jax.checkpoints.hub_names import NAME, require_hub_name
+from tidar_jax.checkpoints.drafters import dflash
+from tidar_jax.checkpoints.drafters import drafter_file
+from tidar_jax.checkpoints.drafters import matching
+from tidar_jax.checkpoints.gguf import gguf_file
+from tidar_jax.checkpoints.gguf import gguf_model
+from tidar_jax.checkpoints.huggingface import hf_config
+from tidar_jax.checkpoints.huggingface import hub
+from tidar_jax.checkpoints.huggingface import hf_model
+from tidar_jax.checkpoints.huggingface import lora
+from tidar_jax.checkpoints.runs.checkpoint_names import split_checkpoint
+from tidar_jax.checkpoints.huggingface.hub_names import NAME, require_hub_name
 from tidar_jax.checkpoints.stored import RUN_CONFIG, StoredModel
 from tidar_jax.errors import UsageError
 from tidar_jax.model.config import BackboneConfig
@@ -36,7 +34,7 @@ def read_model(source: str | Path, drafter: str | Path | None = None) -> StoredM
     if kind == "drafter run":
         model, own = read_model(_backbone_of(folder)), folder
     elif kind == "joint run":
-        from tidar_jax.checkpoints import run  # Orbax takes seconds to import
+        from tidar_jax.checkpoints.runs import run  # Orbax takes seconds to import
 
         model = run.read(folder, checkpoint)
     elif kind == "gguf":
@@ -45,13 +43,13 @@ def read_model(source: str | Path, drafter: str | Path | None = None) -> StoredM
     elif kind == "lora" or (kind_of(source) == "folder" and _has_unmerged_lora(folder)):
         model = _read_lora(folder)
     else:
-        model, own = huggingface.read(folder), folder / drafter_file.IN_EXPORT
+        model, own = hf_model.read(folder), folder / drafter_file.IN_EXPORT
     model = model.with_all_end_tokens()
     if drafter is not None:
         return dataclasses.replace(_with_drafter(model, drafter), drafter_was_named=True)
     model = dataclasses.replace(model, drafter_was_named=kind == "drafter run")
     if own and own.exists():
-        return drafters.attach(model, _read_drafter(own, checkpoint))
+        return matching.attach(model, _read_drafter(own, checkpoint))
     return model
 
 
@@ -61,7 +59,7 @@ def read_architecture(source: str) -> BackboneConfig:
     if kind == "drafter run":
         return read_architecture(_backbone_of(folder))
     if kind == "joint run":
-        from tidar_jax.checkpoints import run
+        from tidar_jax.checkpoints.runs import run  # Orbax takes seconds to import
 
         return run.read_module(folder).config
     if kind == "gguf":
@@ -96,7 +94,7 @@ def _backbone_of(drafter: Path) -> str:
 def _read_lora(folder: Path) -> StoredModel:
     """With the adapter's tokenizer, if it has one, and the base's drafter."""
     base_folder = _base_of(folder, hub.MODEL)
-    model, base = huggingface.read(base_folder, folder), read_model(base_folder)
+    model, base = hf_model.read(base_folder, folder), read_model(base_folder)
     config = dataclasses.replace(model.config, end_tokens=base.config.end_tokens)
     tokenizer = read_tokenizer(folder, model.tokenizer)
     model = dataclasses.replace(model, config=config, tokenizer=tokenizer)
@@ -111,10 +109,10 @@ def _has_unmerged_lora(folder: Path) -> bool:
     name = str(config.get("base_model_name_or_path"))
     local = Path(name).expanduser()
     base = local if local.is_dir() else hub.cached_model(name, config.get("revision"))
-    fingerprint = huggingface.read(folder).fingerprint()
+    fingerprint = hf_model.read(folder).fingerprint()
     if base and not base.samefile(folder):
         with contextlib.suppress(UsageError):  # such as for a base in bitsandbytes' 4 bits
-            return fingerprint == huggingface.read(base).fingerprint()
+            return fingerprint == hf_model.read(base).fingerprint()
     raise UsageError(
         f"{folder} has both a model's weights and a LoRA, and without a copy of the LoRA's base we "
         f"cannot tell whether it is merged; move {lora.CONFIG} and {lora.WEIGHTS} to another "
@@ -146,13 +144,13 @@ def _with_drafter(model: StoredModel, source: str | Path) -> StoredModel:
         path /= drafter_file.IN_EXPORT
     elif (path / "config.json").exists() and not (path / drafter_file.FILE_NAME).exists():
         return dataclasses.replace(model, drafter=dflash.read(path, model))
-    return drafters.attach(model, _read_drafter(path, checkpoint))
+    return matching.attach(model, _read_drafter(path, checkpoint))
 
 
 def _read_drafter(path: Path, checkpoint: str | None) -> drafter_file.DrafterFile:
     if checkpoint is None:
         return drafter_file.read(path)
-    from tidar_jax.checkpoints import run
+    from tidar_jax.checkpoints.runs import run
 
     return run.read_drafter(path, checkpoint)
 

@@ -16,7 +16,7 @@ from tidar_jax.bench.timing import compiling
 from tidar_jax.cli import flags
 from tidar_jax.cli.bench_suites import add_suites, prompt_column
 from tidar_jax.cli.printing import table
-from tidar_jax.engine import runtime
+from tidar_jax.engine.loading import runtime
 from tidar_jax.errors import UsageError, first_line
 
 log = logging.getLogger(__name__)

@@ -10,8 +10,8 @@ from tidar_jax.bench.results import Results
 from tidar_jax.cli import flags
 from tidar_jax.cli.printing import side_by_side
 from tidar_jax.data.sources import Source, read_prompts
-from tidar_jax.engine import runtime
-from tidar_jax.engine.model import Model, load
+from tidar_jax.engine.loading import runtime
+from tidar_jax.engine.loading.model import Model, load
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.requests import Request, encode, make_requests
 from tidar_jax.errors import UsageError, validated

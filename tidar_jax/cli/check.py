@@ -8,7 +8,7 @@ from typing import Any
 from tidar_jax import files
 from tidar_jax.bench import check
 from tidar_jax.cli import flags
-from tidar_jax.engine import runtime
+from tidar_jax.engine.loading import runtime
 from tidar_jax.errors import UsageError
 
 

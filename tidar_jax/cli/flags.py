@@ -8,7 +8,7 @@ from typing import Any
 
 from tidar_jax import files
 from tidar_jax.decoding.settings import NO_LIMIT
-from tidar_jax.engine.model import Model, load
+from tidar_jax.engine.loading.model import Model, load
 from tidar_jax.engine.options import JSON_OPTIONS, DecodeOptions
 from tidar_jax.errors import Section, validated
 from tidar_jax.model.sharding import MeshSection

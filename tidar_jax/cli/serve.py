@@ -13,7 +13,7 @@ from tidar_jax.cli.trace import Trace
 from tidar_jax.decoding.settings import NO_LIMIT
 from tidar_jax.engine.decode import stream
 from tidar_jax.engine.engine import Engine
-from tidar_jax.engine.model import Model
+from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import DecodeOptions, EngineOptions
 from tidar_jax.engine.requests import check_options
 from tidar_jax.errors import UsageError, validated

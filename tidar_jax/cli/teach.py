@@ -5,7 +5,7 @@ import logging
 import time
 from typing import TYPE_CHECKING, Any
 
-from tidar_jax.engine import runtime
+from tidar_jax.engine.loading import runtime
 from tidar_jax.errors import UsageError
 from tidar_jax.stopping import Stopped
 

@@ -11,7 +11,7 @@ import jax
 
 from tidar_jax import buckets, files, hosts
 from tidar_jax.cli.printing import cell, table
-from tidar_jax.engine import runtime
+from tidar_jax.engine.loading import runtime
 from tidar_jax.errors import UsageError
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PositiveFloat
 
-from tidar_jax.checkpoints.hub_names import require_hub_name
+from tidar_jax.checkpoints.huggingface.hub_names import require_hub_name
 from tidar_jax.data import readers, revisions
 from tidar_jax.data.documents import DOCUMENT_KEYS, PROMPT_KEYS, Document, as_prompt, document_of
 from tidar_jax.data.reading import Reading

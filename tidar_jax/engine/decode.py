@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from tidar_jax.engine.model import Model
+from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.reply import Chunk, Completion
 from tidar_jax.engine.requests import Request, make_requests, one_request

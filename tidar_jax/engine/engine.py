@@ -12,22 +12,22 @@ import jax
 import numpy as np
 
 from tidar_jax.decoding.burst import MOST_STEPS
-from tidar_jax.engine import runtime
-from tidar_jax.engine.costs import Costs
-from tidar_jax.engine.grammar_threads import GrammarThreads
-from tidar_jax.engine.job import Job, Step, Text
-from tidar_jax.engine.model import Model
+from tidar_jax.engine.grammars.grammar_threads import GrammarThreads
+from tidar_jax.engine.grammars.vocabulary import vocabulary_of
+from tidar_jax.engine.loading import runtime
+from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import DecodeOptions, EngineOptions
-from tidar_jax.engine.pages import Pages
-from tidar_jax.engine.planner import Planner
-from tidar_jax.engine.plans import Plans
+from tidar_jax.engine.planning.costs import Costs
+from tidar_jax.engine.planning.planner import Planner
+from tidar_jax.engine.planning.plans import Plans
 from tidar_jax.engine.reply import Chunk, Reply
 from tidar_jax.engine.requests import PromptTooLongError, Request, one_request
-from tidar_jax.engine.runner import Runner
-from tidar_jax.engine.scheduler import PoolTooSmallError, Scheduler
-from tidar_jax.engine.shapes import Sizes
-from tidar_jax.engine.stepper import Outcome, Stepper
-from tidar_jax.engine.vocabulary import vocabulary_of
+from tidar_jax.engine.running.runner import Runner
+from tidar_jax.engine.running.shapes import Sizes
+from tidar_jax.engine.running.stepper import Outcome, Stepper
+from tidar_jax.engine.scheduling.job import Job, Step, Text
+from tidar_jax.engine.scheduling.pages import Pages
+from tidar_jax.engine.scheduling.scheduler import PoolTooSmallError, Scheduler
 from tidar_jax.errors import UsageError, first_line, validated
 from tidar_jax.kernels.paged import PAGE_SIZE
 from tidar_jax.model.cache import pages_for

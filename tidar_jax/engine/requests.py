@@ -11,11 +11,11 @@ import numpy as np
 from tidar_jax.decoding.penalties import Penalties
 from tidar_jax.decoding.settings import DEFAULT_ENTROPY_BOUND, NO_LIMIT, Plan, Settings
 from tidar_jax.decoding.tokens import check_diffusion
-from tidar_jax.engine import grammar
-from tidar_jax.engine.constraint import Constraint
-from tidar_jax.engine.model import Model
+from tidar_jax.engine.grammars import grammar
+from tidar_jax.engine.grammars.constraint import Constraint
+from tidar_jax.engine.grammars.reply_form import reply_form
+from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import ANSWER_OPTIONS, DecodeOptions
-from tidar_jax.engine.reply_form import reply_form
 from tidar_jax.errors import UsageError
 from tidar_jax.model.cache import Pool
 from tidar_jax.model.config import BackboneConfig

@@ -12,10 +12,10 @@ from collections import deque
 from collections.abc import Generator, Sequence
 
 from tidar_jax.engine.engine import Engine
-from tidar_jax.engine.job import Job
-from tidar_jax.engine.model import Model
+from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.reply import Chunk
 from tidar_jax.engine.requests import Request
+from tidar_jax.engine.scheduling.job import Job
 
 PATIENCE_SECONDS = 0.005
 Inbox = deque[tuple[int, Chunk] | BaseException]

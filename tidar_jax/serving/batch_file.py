@@ -6,8 +6,8 @@ from collections import deque
 from typing import NamedTuple
 
 from tidar_jax.engine.engine import Engine
-from tidar_jax.engine.job import Job
-from tidar_jax.engine.shapes import MAX_ROWS_ACCELERATOR
+from tidar_jax.engine.running.shapes import MAX_ROWS_ACCELERATOR
+from tidar_jax.engine.scheduling.job import Job
 from tidar_jax.progress import progress
 from tidar_jax.serving.batch_input import BatchInput
 from tidar_jax.serving.batch_output import Output

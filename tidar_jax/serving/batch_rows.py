@@ -5,7 +5,7 @@ import secrets
 from dataclasses import dataclass, field
 from typing import Any
 
-from tidar_jax.engine.model import Model
+from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import over_defaults
 from tidar_jax.engine.reply import Chunk, Completion
 from tidar_jax.engine.requests import Request, make_request

@@ -4,7 +4,7 @@ import time
 import uuid
 from collections.abc import Iterable
 
-from tidar_jax.engine.model import Model
+from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.reply import Chunk, Completion
 from tidar_jax.engine.requests import Request
 from tidar_jax.serving.openai_logprobs import LogprobsWriter

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import Field, StrictBool
 
-from tidar_jax.engine.model import Model
+from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import DecodeOptions, over_defaults
 from tidar_jax.engine.requests import Request, make_request
 from tidar_jax.errors import Section, UsageError, validated

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
-from tidar_jax.engine.model import Model
+from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.reply import Chunk
 from tidar_jax.engine.requests import Request
 from tidar_jax.serving.openai_replies import Answer, Event

@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 import uvicorn
 
-from tidar_jax.engine import runtime
 from tidar_jax.engine.engine import Engine
-from tidar_jax.engine.model import Model
+from tidar_jax.engine.loading import runtime
+from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import EngineOptions
-from tidar_jax.engine.shapes import Sizes
+from tidar_jax.engine.running.shapes import Sizes
 from tidar_jax.errors import UsageError
 from tidar_jax.kernels.paged import PAGE_SIZE
 from tidar_jax.model.config import MAX_DRAFT_LEN

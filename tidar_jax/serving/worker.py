@@ -8,9 +8,9 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 from tidar_jax.engine.engine import Engine
-from tidar_jax.engine.job import Job
 from tidar_jax.engine.reply import Chunk
 from tidar_jax.engine.requests import Request
+from tidar_jax.engine.scheduling.job import Job
 from tidar_jax.errors import UsageError
 from tidar_jax.serving.metrics import Metrics
 

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from tidar_jax.checkpoints.sources import read_architecture
-from tidar_jax.engine import runtime
-from tidar_jax.engine.costs import weights_read
+from tidar_jax.engine.loading import runtime
+from tidar_jax.engine.planning.costs import weights_read
 from tidar_jax.model import sharding
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.training import placement

@@ -12,9 +12,9 @@ import numpy as np
 from jax.sharding import Mesh
 
 from tidar_jax import hosts
-from tidar_jax.checkpoints.run import Writer
+from tidar_jax.checkpoints.runs.run import Writer
 from tidar_jax.data.batches import batches, stream
-from tidar_jax.engine.runtime import check_fits
+from tidar_jax.engine.loading.runtime import check_fits
 from tidar_jax.errors import UsageError
 from tidar_jax.model import stacking
 from tidar_jax.model.params import Params

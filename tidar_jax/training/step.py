@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from jaxtyping import Array
 
-from tidar_jax.engine.runtime import on_cpu
+from tidar_jax.engine.loading.runtime import on_cpu
 from tidar_jax.model import sharding
 from tidar_jax.model.params import Params
 from tidar_jax.model.transformer import Transformer

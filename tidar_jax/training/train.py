@@ -9,12 +9,12 @@ from pathlib import Path
 import jax
 
 from tidar_jax import hosts
-from tidar_jax.checkpoints import run as checkpoints
+from tidar_jax.checkpoints.runs import run as checkpoints
 from tidar_jax.data import revisions
 from tidar_jax.data.cache import READING
 from tidar_jax.data.readers import local_files, warn_of_skipped_files
-from tidar_jax.engine import runtime
-from tidar_jax.engine.costs import weights_read
+from tidar_jax.engine.loading import runtime
+from tidar_jax.engine.planning.costs import weights_read
 from tidar_jax.errors import UsageError
 from tidar_jax.model import sharding
 from tidar_jax.stopping import Stopped, caught_signals

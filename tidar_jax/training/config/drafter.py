@@ -8,7 +8,7 @@ from pydantic import NonNegativeInt as Count
 from pydantic import PositiveInt as Size
 
 from tidar_jax.decoding.sources.copying import LONGEST_MATCH
-from tidar_jax.engine.costs import weights_read
+from tidar_jax.engine.planning.costs import weights_read
 from tidar_jax.errors import Section
 from tidar_jax.model.config import MAX_DRAFT_LEN, BackboneConfig
 

@@ -13,10 +13,10 @@ import numpy as np
 from tidar_jax import files
 from tidar_jax.checkpoints.stored import StoredModel
 from tidar_jax.engine.engine import Engine
-from tidar_jax.engine.job import Job
-from tidar_jax.engine.model import Model
+from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.requests import make_request
+from tidar_jax.engine.scheduling.job import Job
 from tidar_jax.errors import UsageError
 from tidar_jax.model.cache import Pool
 from tidar_jax.progress import progress

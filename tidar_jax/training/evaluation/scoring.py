@@ -19,10 +19,10 @@ from tidar_jax.data.packing import empty_row
 from tidar_jax.decoding.guidance import Guidance
 from tidar_jax.decoding.settings import LayoutName, Plan, Settings
 from tidar_jax.decoding.tokens import Steps, run_to_end
-from tidar_jax.engine.model import Model
+from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import DecodeOptions
-from tidar_jax.engine.plans import Plans
-from tidar_jax.engine.shapes import bucket
+from tidar_jax.engine.planning.plans import Plans
+from tidar_jax.engine.running.shapes import bucket
 from tidar_jax.model import sharding
 from tidar_jax.model.params import Params
 from tidar_jax.progress import progress

@@ -13,10 +13,10 @@ import numpy as np
 from jax.sharding import Mesh
 
 from tidar_jax import files, hosts
-from tidar_jax.checkpoints import drafter_file, drafters, model_card
+from tidar_jax.checkpoints.drafters import drafter_file, matching, model_card
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
-from tidar_jax.engine.model import Model, place
+from tidar_jax.engine.loading.model import Model, place
 from tidar_jax.errors import UsageError
 from tidar_jax.model import sharding
 from tidar_jax.model.config import DrafterConfig
@@ -79,7 +79,7 @@ def prepare(config: TrainConfig, run: RunFolder) -> Recipe:
 
     folder = Path(source).expanduser()
     backbone = str(folder.resolve()) if folder.exists() else source
-    described = drafters.file_for(stored, StoredDrafter(drafting, {}), backbone)
+    described = matching.file_for(stored, StoredDrafter(drafting, {}), backbone)
 
     def write_drafter(drafting: DrafterConfig, weights: Weights) -> None:
         drafter = StoredDrafter(drafting, hosts.fetch(weights["drafter"]), shortlist)

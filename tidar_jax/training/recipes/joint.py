@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tidar_jax.checkpoints import hub
+from tidar_jax.checkpoints.huggingface import hub
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.checkpoints.stored import StoredModel
 from tidar_jax.data import prepared, sources

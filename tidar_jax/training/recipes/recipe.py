@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tidar_jax.data.sources import Source
-from tidar_jax.engine.runtime import compute_dtype
+from tidar_jax.engine.loading.runtime import compute_dtype
 from tidar_jax.errors import UsageError
 from tidar_jax.model.config import BackboneConfig, DrafterConfig
 from tidar_jax.model.transformer import Transformer

@@ -11,7 +11,7 @@ from etils import epath
 
 from tidar_jax import buckets, files, hosts
 from tidar_jax.checkpoints import published
-from tidar_jax.checkpoints import run as checkpoints
+from tidar_jax.checkpoints.runs import run as checkpoints
 from tidar_jax.checkpoints.stored import RUN_CONFIG
 from tidar_jax.data import revisions
 from tidar_jax.data.cache import READING

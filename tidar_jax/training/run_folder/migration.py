@@ -16,7 +16,7 @@ from typing import Any
 import filelock
 
 from tidar_jax import buckets, files
-from tidar_jax.checkpoints import run as checkpoints
+from tidar_jax.checkpoints.runs import run as checkpoints
 from tidar_jax.data import cache, prepared, readers, revisions, sources
 from tidar_jax.data.cache import READING
 from tidar_jax.data.documents import Document, is_chat

@@ -13,7 +13,7 @@ import numpy as np
 
 from tidar_jax import buckets, files
 from tidar_jax.checkpoints.stored import RUN_CONFIG, drafter_fields
-from tidar_jax.engine.model import Model
+from tidar_jax.engine.loading.model import Model
 from tidar_jax.errors import UsageError, validated
 from tidar_jax.model.config import DrafterConfig
 from tidar_jax.training.config.schema import TrainConfig

@@ -12,7 +12,7 @@ from typing import Any
 from etils import epath
 
 from tidar_jax import buckets, files
-from tidar_jax.checkpoints import run as checkpoints
+from tidar_jax.checkpoints.runs import run as checkpoints
 from tidar_jax.errors import validated
 from tidar_jax.training.config.schema import TrainConfig
 from tidar_jax.training.run_folder.folder import CONFIG

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 
 from tidar_jax.checkpoints.stored import StoredModel
-from tidar_jax.engine import runtime
-from tidar_jax.engine.costs import weights_read
+from tidar_jax.engine.loading import runtime
+from tidar_jax.engine.planning.costs import weights_read
 from tidar_jax.errors import UsageError
 from tidar_jax.model.config import BackboneConfig, DrafterConfig
 from tidar_jax.model.rounding import block_formats

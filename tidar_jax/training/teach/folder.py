@@ -6,8 +6,8 @@ from pathlib import Path
 
 import filelock
 
-from tidar_jax.checkpoints import drafter_file, drafters, taught
-from tidar_jax.checkpoints.drafter_file import FILE_NAME, DrafterFile
+from tidar_jax.checkpoints.drafters import drafter_file, matching, taught
+from tidar_jax.checkpoints.drafters.drafter_file import FILE_NAME, DrafterFile
 from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
 from tidar_jax.training.config.schema import TrainConfig
 from tidar_jax.training.run_folder.folder import ANSWERS, CONFIG, STATES
@@ -35,7 +35,7 @@ def begin_run(
     """Each teaching run is a new run. The answers and their states stay."""
     run = folder / RUN
     if start:
-        file = drafters.file_for(model, start, str(config.model.pretrained))
+        file = matching.file_for(model, start, str(config.model.pretrained))
         drafter_file.write(folder / START, file)
     else:
         (folder / START).unlink(missing_ok=True)

@@ -12,8 +12,8 @@ import numpy as np
 import scipy.stats
 
 from tidar_jax.engine.decode import decode, stream
-from tidar_jax.engine.model import Model
-from tidar_jax.engine.plans import UNTRAINED
+from tidar_jax.engine.loading.model import Model
+from tidar_jax.engine.planning.plans import UNTRAINED
 from tidar_jax.errors import UsageError
 
 LEAST_PROMPTS = 8

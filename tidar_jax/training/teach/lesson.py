@@ -9,12 +9,12 @@ from typing import NamedTuple
 import filelock
 
 from tidar_jax import files
-from tidar_jax.checkpoints import drafter_file, taught
-from tidar_jax.checkpoints.drafter_file import FILE_NAME
+from tidar_jax.checkpoints.drafters import drafter_file, taught
+from tidar_jax.checkpoints.drafters.drafter_file import FILE_NAME
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
-from tidar_jax.engine import runtime
-from tidar_jax.engine.model import Model, place
+from tidar_jax.engine.loading import runtime
+from tidar_jax.engine.loading.model import Model, place
 from tidar_jax.errors import UsageError, validated
 from tidar_jax.training.config.loading import override
 from tidar_jax.training.config.schema import TrainConfig

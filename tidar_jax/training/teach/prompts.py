@@ -13,7 +13,7 @@ from tidar_jax.data.documents import Document
 from tidar_jax.data.readers import warn_of_skipped_files
 from tidar_jax.data.reading import Reading, in_words
 from tidar_jax.engine.decode import decode
-from tidar_jax.engine.model import Model
+from tidar_jax.engine.loading.model import Model
 from tidar_jax.errors import UsageError
 from tidar_jax.training.config.schema import TrainConfig
 from tidar_jax.training.distillation.answers import own_prompt

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tidar_jax import files
 from tidar_jax.checkpoints.stored import StoredModel
-from tidar_jax.engine.model import Model
+from tidar_jax.engine.loading.model import Model
 from tidar_jax.progress import progress
 from tidar_jax.training.config.schema import TrainConfig
 from tidar_jax.training.distillation.answers import Answer, TakeStates, answer, own_prompt

@@ -1,0 +1,1 @@
+"""Drafter files, and which drafter goes with which model."""

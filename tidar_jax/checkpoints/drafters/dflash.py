@@ -1,0 +1,106 @@
+"""Reads a DFlash checkpoint as the drafter of a model."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from tidar_jax import files
+from tidar_jax.checkpoints import tensors
+from tidar_jax.checkpoints.families import LLAMA_NAMES
+from tidar_jax.checkpoints.huggingface import hf_config, hf_model
+from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
+from tidar_jax.errors import UsageError, validated
+from tidar_jax.model.config import MAX_DRAFT_LEN, BackboneConfig, DFlashConfig, DrafterConfig
+from tidar_jax.model.dflash import OWN
+from tidar_jax.model.host_weights import embedding_of
+
+ARCHITECTURE = "DFlashDraftModel"
+NAMES = {**LLAMA_NAMES, "layer": "layers.{}", "final_norm": "norm"}
+COPY_MATCH = 12
+"""In a chain, only so long a copy is likelier than this drafter's own guess."""
+
+
+class Settings(BaseModel, extra="forbid", allow_inf_nan=False):
+    """The keys of `dflash_config`, which may also stand beside it."""
+
+    mask_token_id: NonNegativeInt
+    num_target_layers: PositiveInt
+    target_layer_ids: list[NonNegativeInt] | None = Field(default=None, min_length=1)
+    block_size: int = Field(default=16, ge=2)
+    input_embedding_scale: PositiveFloat = 1.0
+    output_multiplier: PositiveFloat = 1.0
+    is_causal: Literal[False] | None = None
+    final_logit_softcapping: Literal[0] | None = None
+
+
+def read_config(folder: Path) -> tuple[DFlashConfig, Settings]:
+    raw = files.read_json(folder / "config.json")
+    if (architectures := raw.pop("architectures", None)) != [ARCHITECTURE]:
+        raise UsageError(
+            f"{folder} has the architectures {architectures}; a drafter has {ARCHITECTURE}"
+        )
+    beside = {key: raw.pop(key) for key in Settings.model_fields if key in raw}
+    inside = raw.pop("dflash_config", None) or {}
+    own = validated(
+        Settings, beside | inside if isinstance(inside, dict) else inside, "dflash_config: "
+    )
+    where = "the drafter's config.json"
+    settings = hf_config.settings_of(raw | {"model_type": "qwen3"}, where)
+    network = hf_config.backbone_of(settings, where)
+    if network.layer_specs:
+        raise UsageError(f"{where} has sliding_attention in layer_types, which is not implemented")
+    changes: dict[str, Any] = {"embedding_scale": own.input_embedding_scale, "end_tokens": ()}
+    network = dataclasses.replace(network, tied_embeddings=True, **changes)
+    targets = own.target_layer_ids or _spread(network.layers, own.num_target_layers)
+    return DFlashConfig(network, tuple(targets)), own
+
+
+def read(folder: Path, model: StoredModel) -> StoredDrafter:
+    config, own = read_config(folder)
+    _check_fit(config, own, model.config)
+    width, entries = config.network.width, tensors.table(config.network, NAMES)
+    del entries[f"{NAMES['embedding']}.weight"]  # it borrows the model's, and its output matrix
+    entries["fc.weight"] = tensors.Entry({"join": (width, len(config.target_layers) * width)})
+    entries["hidden_norm.weight"] = tensors.Entry({"join_norm": (width,)})
+    found = tensors.to_weights(hf_model.read_tensors(folder), entries, folder)
+    found["final_norm"] = np.asarray(found["final_norm"], np.float32) * own.output_multiplier
+    weights = {name if name.startswith("join") else OWN + name: found[name] for name in found}
+    drafting = DrafterConfig(
+        draft_len=min(own.block_size, MAX_DRAFT_LEN),
+        shift=0,
+        copy_match=COPY_MATCH,
+        acceptance=1.0,
+        reveals_anchor=True,
+        dflash=config,
+    )
+    return StoredDrafter(
+        drafting, weights | {"masks": embedding_of(model.backbone, own.mask_token_id)}
+    )
+
+
+def _spread(layers: int, target_layers: int) -> list[int]:
+    """The makers' default: one for each of its layers, from the second to the third last."""
+    if layers == 1:
+        return [target_layers // 2]
+    return [round(1 + index * (target_layers - 4) / (layers - 1)) for index in range(layers)]
+
+
+def _check_fit(config: DFlashConfig, own: Settings, model: BackboneConfig) -> None:
+    sizes = {
+        "hidden_size": (config.network.width, model.width),
+        "num_target_layers": (own.num_target_layers, model.layers),
+        "vocab_size": (config.network.vocab_size, model.vocab_size),
+    }
+    for key, (wanted, found) in sizes.items():
+        if wanted != found:
+            raise UsageError(
+                f"the drafter was trained for another backbone: its {key} is {wanted}, and the "
+                f"model has {found}"
+            )
+    if not {*config.target_layers} <= {*range(model.layers)}:
+        raise UsageError(f"the model has no layers for target_layer_ids {config.target_layers}")
+    if own.mask_token_id >= model.vocab_size:
+        raise UsageError(f"the model has no token for mask_token_id {own.mask_token_id}")

@@ -1,0 +1,117 @@
+"""Where `tidar teach` keeps its drafters, so that `load` finds them unasked.
+
+DATA/drafters/NORMS/WEIGHTS/drafter.safetensors     the best so far
+                            backbone.json           a few of the backbone's weights
+                            start.safetensors       where the last lesson began, or the next will
+                            run/                    the last lesson, as an ordinary run
+
+NORMS is a digest that a model's quantised copies and most of its LoRAs share. WEIGHTS is its own.
+"""
+
+import dataclasses
+import logging
+from pathlib import Path
+
+import numpy as np
+
+from tidar_jax import files
+from tidar_jax.checkpoints.drafters import drafter_file, matching
+from tidar_jax.checkpoints.drafters.drafter_file import FILE_NAME, DrafterFile
+from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
+from tidar_jax.errors import UsageError
+from tidar_jax.model.host_weights import fetch, floats
+
+log = logging.getLogger(__name__)
+FORMAT_VERSION, RECORD = 1, "backbone.json"
+SAMPLE_SIZE, LEAST_SIMILARITY = 256, 0.9
+
+
+def folder_for(model: StoredModel) -> Path:
+    return _kin_folder(model) / model.fingerprint()[:16]
+
+
+def store(model: StoredModel, file: DrafterFile) -> Path:
+    folder = folder_for(model)
+    record = {"format_version": FORMAT_VERSION, "is_lora": bool(model.base)}
+    files.write_json(folder / RECORD, record | {"sample": _sample(model).tolist()})
+    drafter_file.write(folder / FILE_NAME, file)
+    return folder / FILE_NAME
+
+
+def is_damaged(folder: Path) -> bool:
+    """Whether it holds a drafter that cannot be read. One from a later release is an error, so that
+    teaching does not replace it."""
+    try:
+        drafter_file.read(folder)
+    except UsageError as error:
+        if str(error).endswith("upgrade tidar-jax"):
+            raise
+        return (folder / FILE_NAME).exists()
+    return False
+
+
+def with_found_drafter(model: StoredModel) -> StoredModel:
+    """In the order that docs/teaching.md gives."""
+    if model.drafter_was_named or (model.drafter and model.drafter.config.joint):
+        return model
+    found = _first_usable(model, *_candidates(model))
+    return (
+        dataclasses.replace(model, drafter=found) if found else matching.with_shipped_drafter(model)
+    )
+
+
+def _first_usable(model: StoredModel, *folders: Path) -> StoredDrafter | None:
+    for path in (folder / FILE_NAME for folder in folders):
+        try:
+            file = drafter_file.read(path)
+            problem = matching.misfit(model, file)
+        except (UsageError, OSError) as error:
+            problem = str(error)
+        if not problem:
+            log.info("Drafting with %s", path)
+            return file.drafter
+        log.warning("The taught drafter %s is not used: %s", path, problem)
+    return None
+
+
+def _candidates(model: StoredModel) -> list[Path]:
+    """Its own folder, its base's, and those of copies, the newest first."""
+    paths = sorted(
+        _kin_folder(model).glob(f"*/{FILE_NAME}"), key=lambda path: -path.stat().st_mtime
+    )
+    if not (folders := [path.parent for path in paths]):
+        return []
+    if model.drafter:
+        return [folder for folder in folders if folder == folder_for(model)]
+    exact = [folder_for(one) for one in (model, model.base) if one]
+    own = [one for one in exact if one in folders]
+    # What looks like a copy may be a merged fine-tune, so its drafter displaces no other.
+    if matching.shipped_for(model):
+        return own
+    return own + [one for one in folders if one not in exact and _is_copy(one, model.base or model)]
+
+
+def _is_copy(folder: Path, model: StoredModel) -> bool:
+    """Fresh models have equal norms too, so some other weights must be alike."""
+    try:
+        record = files.read_json(folder / RECORD)
+        files.check_version(record.get("format_version"), FORMAT_VERSION, folder)
+    except (UsageError, OSError) as error:
+        log.warning("The taught drafter in %s is not used: %s", folder, error)
+        return False
+    return not record["is_lora"] and float(_sample(model) @ record["sample"]) >= LEAST_SIMILARITY
+
+
+def _kin_folder(model: StoredModel) -> Path:
+    return files.data_folder() / "drafters" / (model.base or model).norms_fingerprint()[:16]
+
+
+def _sample(model: StoredModel) -> np.ndarray:
+    """Of length 1."""
+    rows = floats(fetch(model.backbone["layer_0"]["down"])[:SAMPLE_SIZE]).astype(np.float32)
+    values = (
+        rows[:, :SAMPLE_SIZE].diagonal()
+        if min(rows.shape) >= SAMPLE_SIZE
+        else rows.ravel()[:SAMPLE_SIZE]
+    )
+    return values / (np.linalg.norm(values) or 1)

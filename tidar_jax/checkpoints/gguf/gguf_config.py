@@ -1,0 +1,129 @@
+"""Translates a GGUF file's metadata, by way of the `config.json` that says the same."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from tidar_jax.checkpoints.families import FAMILIES
+from tidar_jax.checkpoints.gguf import gguf_rope
+from tidar_jax.checkpoints.huggingface import hf_config
+from tidar_jax.checkpoints.huggingface.hf_config import FULL, MOST_LAYERS, SLIDING, Raw
+from tidar_jax.errors import UsageError, validated
+from tidar_jax.model.config import BackboneConfig
+
+# Settings that change the forward pass, each with the only values that we implement. llama.cpp
+# computes with no other key for these architectures, so any that we do not read is ignored.
+IMPLEMENTED: dict[str, tuple[Any, ...]] = {
+    "rope.scaling.type": ("none", "linear", "yarn", "longrope"),
+    "rope.scaling.yarn_ext_factor": (-1, 1),
+    "expert_count": (0,),
+    "attention.causal": (True,),
+    "attention.scale": (0,),
+    "attention.clamp_kqv": (0,),
+    "attention.max_alibi_bias": (0,),
+    "attn_logit_softcapping": (0,),
+    "final_logit_softcapping": (0,),
+    "pooling_type": (0,),
+    "nextn_predict_layers": (0,),
+    "prism.hadamard.version": (),
+}
+WINDOW, PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
+ROTATED, SLIDING_THETA = "rope.dimension_count", "rope.freq_base_swa"
+GEMMA_27B_LAYERS = 62
+"""No key has that model's query scale, so llama.cpp knows it by its depth."""
+
+
+class _Sizes(BaseModel, allow_inf_nan=False):
+    """By their names in `config.json`, the keys that follow the architecture's."""
+
+    hidden_size: PositiveInt = Field(alias="embedding_length")
+    num_hidden_layers: PositiveInt = Field(alias="block_count", le=MOST_LAYERS)
+    num_attention_heads: PositiveInt = Field(alias="attention.head_count")
+    num_key_value_heads: PositiveInt | None = Field(default=None, alias="attention.head_count_kv")
+    head_dim: PositiveInt | None = Field(default=None, alias="attention.key_length")
+    intermediate_size: PositiveInt = Field(alias="feed_forward_length")
+    max_position_embeddings: PositiveInt = Field(alias="context_length")
+    rope_theta: PositiveFloat = Field(default=10_000.0, alias="rope.freq_base")
+    rms_norm_eps: PositiveFloat = Field(alias="attention.layer_norm_rms_epsilon")
+    sliding_window: NonNegativeInt | None = Field(default=None, alias="attention.sliding_window")
+    rotated: PositiveInt | None = Field(default=None, alias="rope.dimension_count", exclude=True)
+
+
+def read(metadata: Mapping[str, Any], rope: gguf_rope.Tensors, where: Any) -> BackboneConfig:
+    """All but what the other tensors and the tokenizer tell."""
+    architecture = metadata.get("general.architecture")
+    own = {key.removeprefix(f"{architecture}."): _shortest(metadata[key]) for key in metadata}
+    name, sizes = _family_of(architecture, own, where), validated(_Sizes, own, f"{where}: ")
+    reads, share = FAMILIES[name].reads, sizes.hidden_size // sizes.num_attention_heads
+    head_dim = sizes.head_dim or share
+
+    head_widths = (
+        "attention.value_length",
+        "attention.key_length_swa",
+        "attention.value_length_swa",
+    )
+    allowed = IMPLEMENTED | dict.fromkeys(head_widths, (head_dim,))
+    allowed[f"{ROTATED}_swa"] = (sizes.rotated or head_dim,)
+    allowed |= {} if "partial_rotary_factor" in reads else {ROTATED: (head_dim,)}
+    allowed |= (
+        {} if "sliding_window" in reads and "use_sliding_window" not in reads else {WINDOW: (0,)}
+    )
+    for key, values in allowed.items():
+        if key in own and own[key] not in values:
+            full_key = key if key in metadata else f"{architecture}.{key}"
+            raise UsageError(f"{where} sets {full_key} = {own[key]}, which is not implemented")
+
+    raw = sizes.model_dump() | {"model_type": name, "vocab_size": 1, "head_dim": head_dim}
+    raw["sliding_window"] = sizes.sliding_window or None
+    raw["rope_scaling"] = gguf_rope.read(own, rope, where)
+    raw["original_max_position_embeddings"] = None  # or a default would replace the file's
+    raw["partial_rotary_factor"] = (sizes.rotated or head_dim) / head_dim
+    if "query_pre_attn_scalar" in reads:
+        raw["query_pre_attn_scalar"] = (
+            share if sizes.num_hidden_layers == GEMMA_27B_LAYERS else head_dim
+        )
+    if SLIDING_THETA in own:
+        raw["rope_local_base_freq"] = own[SLIDING_THETA]
+    if isinstance(pattern := own.get(PATTERN), list):
+        raw["layer_types"] = [SLIDING if slides else FULL for slides in pattern]
+    elif pattern:
+        raw["sliding_window_pattern"] = pattern
+    config = hf_config.backbone_of(hf_config.settings_of(raw, where), where)
+    divisors = rope.get(gguf_rope.DIVISORS)
+    return config if divisors is None else gguf_rope.with_divisors(config, divisors, where)
+
+
+def metadata_of(config: BackboneConfig, architecture: str) -> tuple[Raw, dict[str, np.ndarray]]:
+    """The inverse of `read`."""
+    windows = [config.spec(layer).window for layer in range(config.layers)]
+    values = (
+        *(config.width, config.layers, config.heads, config.kv_heads, config.head_dim),
+        *(config.mlp_width, config.context_len, config.rope_theta, config.norm_eps),
+        *(next(filter(None, windows), None), config.rotary_width),
+    )
+    own, rope = gguf_rope.written(config)
+    own |= zip((str(field.alias) for field in _Sizes.model_fields.values()), values, strict=True)
+    own |= {"attention.value_length": config.head_dim, "vocab_size": config.vocab_size}
+    own[PATTERN] = [bool(window) for window in windows] if any(windows) else None
+    own[SLIDING_THETA] = next((spec.rope.theta for spec in config.layer_specs if spec.rope), None)
+    return {f"{architecture}.{key}": own[key] for key in own if own[key] is not None}, rope
+
+
+def _family_of(architecture: Any, own: Raw, where: Any) -> str:
+    """Several may share an architecture. It is the first that has what the file asks for."""
+    if not (names := [name for name in FAMILIES if architecture in FAMILIES[name].gguf]):
+        known = dict.fromkeys(name for family in FAMILIES.values() for name in family.gguf)
+        raise UsageError(
+            f"{where} has the architecture {architecture!r}, which is not implemented; "
+            f"these are: {', '.join(known)}"
+        )
+    traits = {"sliding_window": WINDOW, "llama_4_scaling_beta": "attention.temperature_scale"}
+    needed = {trait for trait, key in traits.items() if own.get(key)}
+    return next((name for name in names if needed <= {*FAMILIES[name].reads}), names[0])
+
+
+def _shortest(value: Any) -> Any:
+    """The file has a number as a float32. Its shortest digits are what the model's config had."""
+    return float(str(np.float32(value))) if isinstance(value, float) else value

@@ -1,0 +1,101 @@
+"""Writes a model as a GGUF file that llama.cpp runs."""
+
+import dataclasses
+import statistics
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from tidar_jax.checkpoints import sampling_defaults, tensors
+from tidar_jax.checkpoints.families import FAMILIES, Family, gguf_names_of
+from tidar_jax.checkpoints.fitting import first_that_fits
+from tidar_jax.checkpoints.gguf import gguf_config, llama_cpp_limits
+from tidar_jax.checkpoints.gguf.gguf_model import VERSION_KEY, row_order
+from tidar_jax.checkpoints.huggingface.hf_config import EXPORT_VERSION
+from tidar_jax.checkpoints.stored import DTYPES, StoredModel
+from tidar_jax.errors import UsageError
+from tidar_jax.kernels import native
+from tidar_jax.kernels.quantized import Quantized
+from tidar_jax.model.config import BackboneConfig
+from tidar_jax.model.host_weights import fetch, format_of
+from tidar_jax.model.rope import Llama3Scaling
+from tidar_jax.progress import progress
+from tidar_jax.text import gguf_vocabulary
+
+TYPE_NAMES = {np.dtype(dtype).name: name for name, dtype in DTYPES.items()}
+FILE_TYPES = {"Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
+"""A file is labelled by its commonest format, and llama.cpp has no plain label for these."""
+
+
+def write(model: StoredModel, path: Path) -> None:
+    """Each matrix keeps the format that it has."""
+    config, family = model.config, _family_for(model.config)
+    writer = gguf.GGUFWriter(path, family.gguf[0])
+    metadata, rope = gguf_config.metadata_of(config, family.gguf[0])
+    metadata |= gguf_vocabulary.metadata_of(model.tokenizer, config.vocab_size, config.end_tokens)
+    metadata |= sampling_defaults.as_gguf(model.sampling_defaults)
+    metadata[VERSION_KEY] = EXPORT_VERSION
+    metadata["general.quantization_version"] = gguf.GGML_QUANT_VERSION
+    named = tensors.to_tensors(model.backbone, tensors.table(config, gguf_names_of(family))) | rope
+    usual = statistics.mode(format_of(w) for w in named.values() if len(w.shape) == 2)
+    label = (TYPE_NAMES | FILE_TYPES).get(usual, usual)
+    metadata["general.file_type"] = int(
+        gguf.LlamaFileType["ALL_F32" if label == "F32" else f"MOSTLY_{label}"]
+    )
+    for key, value in metadata.items():
+        if type(value) is int:  # llama.cpp wants these unsigned
+            writer.add_uint32(key, value)
+        else:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+
+    for name, weight in named.items():
+        format = format_of(weight) if len(weight.shape) == 2 else "float32"
+        kind = gguf.GGMLQuantizationType[TYPE_NAMES.get(format, format)]
+        shape = gguf.quant_shape_to_byte_shape(weight.shape, kind)
+        writer.add_tensor_info(name, shape, np.dtype(np.uint8), int(np.prod(shape)), kind)
+
+    def as_bytes(name: str) -> np.ndarray:
+        weight = fetch(named[name])
+        if (order := row_order(family, name, config, weight.shape[0])) is not None:
+            weight = weight[order]
+        if isinstance(weight, Quantized):
+            return weight.to_bytes()
+        return np.ascontiguousarray(weight, None if weight.ndim == 2 else "f4").view(np.uint8)
+
+    pool = ThreadPoolExecutor(native.thread_count())
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        [file] = writer.fout or []
+        # Not by the writer, since NumPy would hide the cause of a full disk.
+        for data in progress(pool.map(as_bytes, named), "Writing", len(named)):
+            writer.write_padding(file, file.tell())
+            file.write(data.data)
+        writer.write_padding(file, file.tell())
+    finally:
+        pool.shutdown(cancel_futures=True)
+        writer.close()
+
+
+def _family_for(model: BackboneConfig) -> Family:
+    """One whose file reads back as this model, and that llama.cpp runs as we do."""
+    config = model
+    if isinstance(config.rope_scaling, Llama3Scaling) or config.rope_divisors:  # a tensor has them
+        config = dataclasses.replace(config, rope_scaling=None, rope_divisors=())
+
+    def read_back(name: str) -> BackboneConfig:
+        architecture = FAMILIES[name].gguf[0]
+        if problem := llama_cpp_limits.difference(model, architecture):
+            raise UsageError(problem)
+        metadata, rope = gguf_config.metadata_of(config, architecture)
+        found = gguf_config.read(metadata | {"general.architecture": architecture}, rope, "it")
+        told_apart = ("vocab_size", "tied_embeddings", "biases", "end_tokens")
+        return dataclasses.replace(found, **{key: getattr(config, key) for key in told_apart})
+
+    known = [name for name, family in FAMILIES.items() if family.gguf]
+    if config.biases == FAMILIES["qwen2"].always["biases"] and not config.family:
+        config = dataclasses.replace(config, family="qwen2")
+    return FAMILIES[first_that_fits(config, known, read_back, "a GGUF file")]

@@ -1,0 +1,121 @@
+"""Reads a GGUF file as a model."""
+
+import dataclasses
+import itertools
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tidar_jax import files
+from tidar_jax.checkpoints import sampling_defaults, tensors
+from tidar_jax.checkpoints.families import FAMILIES, GGUF_NAMES, Family
+from tidar_jax.checkpoints.gguf import gguf_config, gguf_file, gguf_rope
+from tidar_jax.checkpoints.gguf.gguf_file import Tensor
+from tidar_jax.checkpoints.huggingface.hf_config import EXPORT_VERSION
+from tidar_jax.checkpoints.published import GENERATION
+from tidar_jax.checkpoints.stored import DTYPES, StoredModel
+from tidar_jax.errors import UsageError
+from tidar_jax.kernels.quantized import BLOCK_FORMATS, Quantized
+from tidar_jax.model.config import BackboneConfig
+from tidar_jax.model.host_weights import Deferred, floats
+from tidar_jax.model.layer import projection_specs
+from tidar_jax.model.rounding import rounded
+from tidar_jax.text import gguf_tokenizer
+
+EMBEDDING, READOUT = (f"{GGUF_NAMES[ours]}.weight" for ours in ("embedding", "readout"))
+VERSION_KEY = "tidar.format_version"
+ROTATED = (GGUF_NAMES["query"], GGUF_NAMES["key"])
+FUSED = {"attn_qkv": ("query", "key", "value"), GGUF_NAMES["up"]: ("gate", "up")}
+"""Tensors that may hold several projections, one after another. A fused MLP has no ffn_gate."""
+
+
+def read(path: Path) -> StoredModel:
+    metadata, found = gguf_file.read(path)
+    config = _config(path, metadata, found)
+    family, found = FAMILIES[str(config.family)], _unfused(found, config, path)
+    entries, deferred = tensors.table(config, GGUF_NAMES), {}
+    for name in (name for name in found if name not in gguf_rope.TENSORS):
+        order = row_order(family, name, config, entries[name].shape[0]) if name in entries else None
+        deferred[name] = _deferred(name, found[name], None if order is None else np.argsort(order))
+    weights = tensors.to_weights(deferred, entries, path)
+    kinds = {tensor.type.name for tensor in found.values() if len(tensor.shape) == 2}
+    if others := sorted(kinds - {*DTYPES, *BLOCK_FORMATS}):
+        warnings.warn(
+            f"the {', '.join(others)} weights of {path.name} are converted to 8 bits, which is "
+            "slow and takes more memory; Q4_K_M, Q5_K_M, Q6_K and Q8_0 files load as they are",
+            stacklevel=1,
+        )
+    tokenizer, sampling = gguf_tokenizer.read(metadata, path), sampling_defaults.from_gguf(metadata)
+    own = {GENERATION: sampling_defaults.as_generation(sampling)} if sampling else {}
+    return StoredModel(config, weights, tokenizer, sampling_defaults=sampling, published=own)
+
+
+def read_config(path: Path) -> BackboneConfig:
+    return _config(path, *gguf_file.read(path))
+
+
+def row_order(family: Family, name: str, config: BackboneConfig, rows: int) -> np.ndarray | None:
+    """For each row of the file's tensor, which of ours it is, if they differ."""
+    if not family.gguf_interleaves or name.split(".")[-2] not in ROTATED:
+        return None
+    return np.arange(rows).reshape(-1, 2, config.head_dim // 2).swapaxes(1, 2).ravel()
+
+
+def _config(path: Path, metadata: Mapping[str, Any], found: dict[str, Tensor]) -> BackboneConfig:
+    files.check_version(metadata.get(VERSION_KEY, EXPORT_VERSION), EXPORT_VERSION, path)
+    rope = {n: floats(_deferred(n, found[n], None)) for n in gguf_rope.TENSORS if n in found}
+    config = gguf_config.read(metadata, rope, path)
+    if EMBEDDING not in found:
+        raise UsageError(f"{path} has no {EMBEDDING}")
+    first_layer = _unfused({n: found[n] for n in found if n.startswith("blk.0.")}, config, path)
+    return dataclasses.replace(
+        config,
+        vocab_size=found[EMBEDDING].shape[0],
+        tied_embeddings=READOUT not in found,
+        biases=tuple(
+            name
+            for name in projection_specs(config)
+            if f"blk.0.{GGUF_NAMES[name]}.bias" in first_layer
+        ),
+        end_tokens=gguf_tokenizer.end_tokens(metadata, path),
+    )
+
+
+def _unfused(found: dict[str, Tensor], config: BackboneConfig, path: Path) -> dict[str, Tensor]:
+    """With a tensor for each projection. Any layer's weights or biases may be fused or apart."""
+    result, specs = dict(found), projection_specs(config)
+    for layer, fused, kind in itertools.product(range(config.layers), FUSED, ("weight", "bias")):
+        name = f"blk.{layer}.{fused}.{kind}"
+        parts = {f"blk.{layer}.{GGUF_NAMES[p]}.{kind}": specs[p].shape[0] for p in FUSED[fused]}
+        if name not in found or any(part in found for part in parts if part != name):
+            continue
+        if (rows := found[name].shape[0]) != (wanted := sum(parts.values())):
+            if name in parts:  # it is not fused, and its neighbour is missing
+                continue
+            raise UsageError(f"{path} has {name} with {rows} rows; its config implies {wanted}")
+        tensor, start = result.pop(name), 0
+        for part, count in parts.items():
+            result[part], start = tensor.rows(start, count), start + count
+    return result
+
+
+def _deferred(name: str, tensor: Tensor, rows: np.ndarray | None) -> Deferred:
+    kind = tensor.type.name
+
+    def read() -> np.ndarray | Quantized:
+        weight = tensor.read() if rows is None else tensor.read()[rows]
+        if kind not in DTYPES or len(weight.shape) == 1:  # these checks cost little
+            numbers = weight.scales if isinstance(weight, Quantized) else weight
+            if not np.isfinite(numbers).all():
+                raise UsageError(f"{tensor.path} is damaged: {name} is not finite")
+        return weight
+
+    if kind in DTYPES:
+        return Deferred(tensor.shape, np.dtype(DTYPES[kind]).name, read)
+    if kind in BLOCK_FORMATS:
+        return Deferred(tensor.shape, kind, read, tensor.raw)
+    converted = rounded(Deferred(tensor.shape, "float32", read), "Q8_0")
+    return dataclasses.replace(converted, raw=tensor.raw)

@@ -1,0 +1,1 @@
+"""Hugging Face folders, PEFT LoRAs, and downloads from the hub."""

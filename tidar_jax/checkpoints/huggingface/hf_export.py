@@ -1,0 +1,133 @@
+"""Writes a model as a folder that transformers loads."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from tidar_jax import files
+from tidar_jax.checkpoints import sampling_defaults, tensors
+from tidar_jax.checkpoints.families import FAMILIES, names_of
+from tidar_jax.checkpoints.fitting import first_that_fits
+from tidar_jax.checkpoints.huggingface import hf_config, hf_rope
+from tidar_jax.checkpoints.huggingface.hf_config import EXPORT_VERSION, FULL, SLIDING, Raw
+from tidar_jax.checkpoints.published import CONFIG, GENERATION
+from tidar_jax.checkpoints.stored import StoredModel
+from tidar_jax.errors import UsageError
+from tidar_jax.model.config import BackboneConfig
+from tidar_jax.model.host_weights import floats
+from tidar_jax.model.rope import LongRope, Rope
+
+OF_OTHER_FILES = ("auto_map", "quantization_config", "torch_dtype", "_name_or_path")
+
+
+def write(model: StoredModel, folder: Path) -> None:
+    config = model.config
+    if config.rope_divisors:
+        raise UsageError(
+            "config.json cannot hold this model's rope_freqs; export it as a .gguf file"
+        )
+
+    def read_back(name: str) -> BackboneConfig:
+        if (scaling := config.rope_scaling) and scaling.kind not in FAMILIES[name].rope_types:
+            raise UsageError(f"transformers has no {scaling.kind} rope for {name}")
+        settings = hf_config.settings_of(config_json(config, name), "config.json")
+        return hf_config.backbone_of(settings, "config.json")
+
+    known = [name for name, family in FAMILIES.items() if family.in_transformers]
+    name = first_that_fits(config, known, read_back, "config.json")
+    family = FAMILIES[name]
+    named = tensors.to_tensors(
+        model.backbone, tensors.table(config, names_of(family)), family.norm_offset
+    )
+    arrays = {name: np.ascontiguousarray(floats(weight)) for name, weight in named.items()}
+    dtype = arrays[f"{names_of(family)['embedding']}.weight"].dtype.name
+    source, generation = (model.published.get(file, {}) for file in (CONFIG, GENERATION))
+    ids = _token_ids(config) | _start_and_padding(model, source)
+    ours = config_json(config, name) | {"dtype": dtype} | ids
+    files.write_json(folder / CONFIG, _unread(source, name) | ours)
+    if not (source and generation):
+        generation = ids | sampling_defaults.as_generation(model.sampling_defaults)
+    files.write_json(folder / GENERATION, generation | {"eos_token_id": ids["eos_token_id"]})
+    safetensors.numpy.save_file(arrays, folder / "model.safetensors", {"format": "pt"})
+    # safetensors would let only its owner read it.
+    shutil.copymode(folder / "config.json", folder / "model.safetensors")
+    if model.tokenizer:
+        model.tokenizer.save(folder)
+
+
+def config_json(config: BackboneConfig, name: str) -> Raw:
+    """As a model of this family, in the keys that both old and new transformers read."""
+    family, specs = FAMILIES[name], [config.spec(layer) for layer in range(config.layers)]
+    gelu = config.activation == "gelu"
+    raw = {
+        "architectures": [family.architecture],
+        "model_type": name,
+        "tidar_format_version": EXPORT_VERSION,
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.width,
+        "intermediate_size": config.mlp_width,
+        "num_hidden_layers": config.layers,
+        "num_attention_heads": config.heads,
+        "num_key_value_heads": config.kv_heads,
+        "head_dim": config.head_dim,
+        "max_position_embeddings": config.context_len,
+        **({"hidden_activation": "gelu_pytorch_tanh"} if gelu else {"hidden_act": "silu"}),
+        "rms_norm_eps": config.norm_eps,
+        "tie_word_embeddings": config.tied_embeddings,
+        "attention_bias": "output" in config.biases,
+        "mlp_bias": "gate" in config.biases,
+    }
+    sliding = next((spec for spec in specs if spec.window), None)
+    optional = {
+        "sliding_window": sliding and sliding.window,
+        "use_sliding_window": bool(sliding),
+        "layer_types": [SLIDING if spec.window else FULL for spec in specs],
+        "no_rope_layers": [int(spec.rotary) for spec in specs],
+        "partial_rotary_factor": config.rotary_width / config.head_dim,
+        "query_pre_attn_scalar": round(config.head_dim / config.query_scale**2),
+        "rope_local_base_freq": ((sliding and sliding.rope) or config.rope).theta,
+    }
+    raw |= {key: optional[key] for key in family.reads if key in optional}
+    if len({spec.window for spec in specs}) == 1 and name == "mistral":
+        del raw["layer_types"]  # with it, transformers would take the model for a Ministral
+    return raw | _rope(config, sliding.rope if sliding else None) | _token_ids(config)
+
+
+def _rope(config: BackboneConfig, of_sliding: Rope | None) -> Raw:
+    raw: Raw = {"rope_theta": config.rope_theta}
+    scaling = hf_rope.written(config.rope_scaling)
+    if growth := config.query_growth:
+        scaling["llama_4_scaling_beta"] = growth.rate
+        scaling.setdefault("original_max_position_embeddings", growth.period)
+    if isinstance(config.rope_scaling, LongRope):  # Phi-3 reads it here, and a type by its old key
+        raw["original_max_position_embeddings"] = config.rope_scaling.original_context_len
+        scaling["type"] = "longrope"
+    if of_sliding and of_sliding.scaling:  # the old keys have no place for it
+        own = hf_rope.written(of_sliding.scaling) | {"rope_theta": of_sliding.theta}
+        return {"rope_parameters": {FULL: scaling | raw, SLIDING: own}}
+    return raw | ({"rope_scaling": scaling} if config.rope_scaling or growth else {})
+
+
+def _unread(source: Raw, family: str) -> Raw:
+    """The source's keys that say nothing of the arithmetic, or of files that we do not write."""
+    if source.get("model_type") != family:
+        return {}
+    read = {*hf_config.Settings.model_fields, *hf_rope.READ_ELSEWHERE, *OF_OTHER_FILES}
+    return {key: value for key, value in source.items() if key not in read}
+
+
+def _start_and_padding(model: StoredModel, source: Raw) -> Raw:
+    """The ids in the source's config or, if it had none, the tokenizer's."""
+    given, tokenizer = source | (source.get("text_config") or {}), model.tokenizer
+    if tokenizer and not source:
+        named = tokenizer.special_tokens.items()
+        given = {f"{name}_id": tokenizer.backend.token_to_id(token) for name, token in named}
+    return {key: given.get(key) for key in ("bos_token_id", "pad_token_id")}
+
+
+def _token_ids(config: BackboneConfig) -> Raw:
+    """transformers would fill in missing ones with the ids of the family's first model."""
+    ends = list(config.end_tokens) or None
+    return {"bos_token_id": None, "eos_token_id": ends, "pad_token_id": None}

@@ -1,0 +1,1 @@
+"""`load`: puts a stored model on the device, on the fastest path that fits it."""

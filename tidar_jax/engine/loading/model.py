@@ -1,0 +1,106 @@
+"""`load`: a model on the device, ready to decode."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from jax.sharding import Mesh
+
+from tidar_jax.checkpoints.drafters.taught import with_found_drafter
+from tidar_jax.checkpoints.sources import read_model
+from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
+from tidar_jax.engine.loading import runtime
+from tidar_jax.engine.loading.paths import choose_path
+from tidar_jax.errors import validated
+from tidar_jax.model.config import COPYING_ALONE
+from tidar_jax.model.host_weights import shortlist_weights
+from tidar_jax.model.params import Params
+from tidar_jax.model.placing import for_decoding
+from tidar_jax.model.rounding import block_formats, check_quantization, in_8_bits, quantized
+from tidar_jax.model.sharding import MeshSection, make_mesh
+from tidar_jax.model.transformer import Transformer
+from tidar_jax.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """Weights and a tokenizer. Nothing in it changes."""
+
+    params: Params = field(repr=False)
+    """The pytree that `decode_tokens` takes."""
+    tokenizer: Tokenizer | None = field(repr=False)
+    can_draft: bool
+    """Whether it has a trained drafter. One without drafts by copying from its context."""
+    compute_path: str
+    """What it runs on, in words."""
+    fingerprint: str = field(repr=False)
+    """Of the backbone's weights."""
+    sampling_defaults: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """The options that its makers advise. `decode` applies them only if they are passed."""
+
+    @property
+    def has_chat_template(self) -> bool:
+        """Whether it takes chats, and not raw text alone."""
+        return bool(self.tokenizer and self.tokenizer.chat_template)
+
+    def with_config(self, **changes: Any) -> "Model":
+        """The same weights with, say, a shorter `context_len` or other `end_tokens`."""
+        config = replace(self.params.config, **changes)
+        module = self.params.module.clone(config=config)
+        return replace(self, params=self.params.replace(module=module))
+
+
+def load(
+    source: str | Path,
+    *,
+    dtype: Any = None,
+    drafter: str | Path | None = None,
+    mesh: Mapping[str, int] | None = None,
+    quantize: str | None = None,
+) -> Model:
+    """Loads a Hugging Face name or folder, a GGUF file, a PEFT LoRA, an export, or a run folder.
+
+    Args:
+        source: `owner/repo:Q4_K_M` is a GGUF file on the hub. A drafter's run folder stands for its
+            backbone with that drafter.
+        dtype: "float32" is the exact mode, and the default on a CPU. "bfloat16" is the default on
+            an accelerator.
+        drafter: A `drafter.safetensors` trained for this backbone or for one of the same shapes
+            and tokenizer, a folder or Hugging Face name that holds one, or a DFlash checkpoint. By
+            default it is the one that `tidar teach` stored for this model, or else a shipped one.
+        mesh: Splits the model over this process's devices, as in training: `{"tensor": 4}`.
+        quantize: "int8" or "int4" rounds the weights while they load, which changes the text.
+    """
+    dtype, devices = runtime.compute_dtype(dtype), None
+    check_quantization(quantize)
+    if mesh is not None:
+        devices = make_mesh(**validated(MeshSection, mesh, "mesh.").model_dump())
+    return place(with_found_drafter(read_model(source, drafter)), dtype, devices, quantize)
+
+
+def place(
+    stored: StoredModel, dtype: Any, mesh: Mesh | None = None, quantize: str | None = None
+) -> Model:
+    """Moves a stored model to the device, on the fastest path that fits."""
+    runtime.keep_compilations()
+    backbone, fingerprint = (
+        quantized(stored.backbone, stored.config, quantize),
+        stored.fingerprint(),
+    )
+    drafter = stored.drafter or StoredDrafter(COPYING_ALONE, {})
+    weights = {"backbone": backbone, "drafter": drafter.weights}
+    if drafter.config.dflash and block_formats(backbone):
+        weights["drafter"] = in_8_bits(drafter.weights)
+    if drafter.shortlist is not None:
+        weights["shortlist"] = shortlist_weights(stored.backbone, drafter.shortlist)
+
+    formats = block_formats(backbone)
+    words, cpu_kernels, attention = choose_path(dtype, mesh, stored.config, drafter.config, formats)
+    module = Transformer(stored.config, drafter.config, dtype, cpu_kernels)
+    module = module.clone(half_cache=cpu_kernels and bool(formats), attention_kernel=attention)
+    path = f"{words}, {dtype.dtype}" + (f" on {' and '.join(formats)} weights" if formats else "")
+    fingerprint = f"{fingerprint}-{quantize}" if quantize else fingerprint
+    params = for_decoding(module, weights, mesh)
+    can_draft = stored.drafter is not None
+    return Model(params, stored.tokenizer, can_draft, path, fingerprint, stored.sampling_defaults)

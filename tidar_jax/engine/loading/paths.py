@@ -1,0 +1,65 @@
+"""Chooses the compute path: the fastest that fits the model and passes its check."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from tidar_jax.engine.loading import runtime
+from tidar_jax.kernels import matmul_check, native, paged_kernels
+from tidar_jax.kernels.paged import PrefixAttention
+from tidar_jax.model.config import BackboneConfig, DrafterConfig
+from tidar_jax.model.layer import beyond_kernel
+
+log = logging.getLogger(__name__)
+
+
+class Path(NamedTuple):
+    words: str
+    cpu_kernels: bool = False
+    attention_kernel: PrefixAttention | None = None
+
+
+def choose_path(
+    dtype: Any,
+    mesh: Mesh | None,
+    config: BackboneConfig,
+    drafting: DrafterConfig,
+    block_formats: Sequence[str],
+) -> Path:
+    """`block_formats` are those of the backbone's quantised weights."""
+    if mesh is not None or not runtime.on_cpu():
+        where, platform = jax.local_devices()[0].device_kind, jax.default_backend()
+        if mesh is not None:
+            sizes = " x ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
+            where = f"{mesh.size} of {where} ({sizes})"
+        heads = attention_shape(config, mesh)
+        if paged_kernels.supported(platform, *heads[1:]) and (
+            paged_kernels.check(platform, *heads, dtype).or_notice()
+        ):
+            kernel = paged_kernels.kernel_for(platform)
+            return Path(f"XLA on {where}, with Pallas attention", attention_kernel=kernel)
+        return Path(f"XLA on {where}")
+    if dtype != jnp.float32:
+        return Path("XLA on the CPU (the kernels take float32 only)")
+    if problem := beyond_kernel(config):
+        log.warning("This model's layers run in plain JAX, which is slower: %s", problem)
+    if block_formats and problem:
+        # XLA would do their attention, and the kernels' rounding would magnify its last bits.
+        return Path(f"XLA on the CPU ({problem})")
+    if not (instructions := native.instruction_set()):
+        return Path("XLA on the CPU (the kernels are not available, or TIDAR_KERNELS is off)")
+    # On the kernels, a drafter that runs apart from the backbone has weights in 8 bits.
+    formats = {*block_formats, "Q8_0"} if drafting.shallow else block_formats
+    if not all(check.or_notice() for check in matmul_check.checks(instructions, formats)):
+        return Path("XLA on the CPU (the kernels failed their check)")
+    return Path(f"CPU kernels ({instructions})", cpu_kernels=True)
+
+
+def attention_shape(config: BackboneConfig, mesh: Mesh | None) -> tuple[int, int, int]:
+    """One device's heads and KV heads, and their width."""
+    parts = mesh.shape["tensor"] if mesh and not config.kv_heads % mesh.shape["tensor"] else 1
+    return config.heads // parts, config.kv_heads // parts, config.head_dim

@@ -1,0 +1,1 @@
+"""Which requests draft and how many tokens, from acceptance rates and measured costs."""

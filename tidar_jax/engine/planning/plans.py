@@ -1,0 +1,101 @@
+"""From a request's options to its plan: the layout, and the most tokens that a step verifies.
+
+No timing has a say here, so every process chooses alike. `planner` then decides, step by step, how
+much of the plan pays.
+"""
+
+import functools
+import logging
+import math
+import warnings
+from typing import cast, get_args
+
+import numpy as np
+
+from tidar_jax.decoding.settings import LayoutName, Plan
+from tidar_jax.engine.loading import runtime
+from tidar_jax.engine.loading.model import Model
+from tidar_jax.engine.options import DecodeOptions
+from tidar_jax.engine.planning import acceptance
+from tidar_jax.engine.planning.costs import Costs, Load
+from tidar_jax.engine.running.shapes import SEGMENT_WIDTH, SMALL_STEP
+from tidar_jax.engine.scheduling.job import Policy
+
+log = logging.getLogger(__name__)
+UNTRAINED = (
+    "this model is not trained to draft, so it only copies from its context; to teach it: "
+    "tidar teach MODEL"
+)
+FEW_ROWS = 2
+"""Up to this many rows draft whenever `mode="tidar"` asks for it."""
+
+
+class Plans:
+    def __init__(self, model: Model) -> None:
+        self.drafting, self.can_draft = model.params.drafting, model.can_draft
+        self._estimates, self._speeds = Costs(model.params), dict[Plan, float]()
+
+    def policy_for(self, options: DecodeOptions) -> Policy:
+        if options.mode == "diffusion":
+            block_len = options.block_len or options.draft_len or self.drafting.draft_len
+            return Policy(Plan(block_len, "diffusion"), 1, math.inf, fixed=True)
+        given = bool(options.draft_len or options.layout)
+        decides_text = options.drafts_decide_text
+        if options.mode == "ar" or options.draft_len == 1:
+            return Policy()
+        if not self.can_draft:
+            if options.mode or given:
+                warnings.warn(UNTRAINED, stacklevel=1)  # one place, so that Python shows it once
+            elif decides_text:
+                return Policy()
+            else:
+                _say_once(UNTRAINED)
+
+        layout = options.layout or self._best_layout(options)
+        if layout == "tree" and decides_text and not options.layout:
+            layout = "linear"
+        if layout == "quadratic" and self.drafting.dflash:
+            layout = "linear"  # its masks cannot share the backbone's pass
+        size, fixed = options.draft_len, bool(options.draft_len) or decides_text
+        if not size and (fixed or (layout == "quadratic" and self.can_draft)):
+            size = max(self._plans(layout), key=self._speed).draft_len
+        plan = Plan(size or self._plans(layout)[-1].draft_len, layout)
+        few = FEW_ROWS if options.mode == "tidar" or not self.can_draft else 0
+        masks = plan.masks_in_pass(self.drafting)
+        return Policy(plan, masks, math.inf if given or fixed else few, fixed)
+
+    def _best_layout(self, options: DecodeOptions) -> LayoutName:
+        if not self.can_draft:
+            return "linear"
+        if options.ar_mix < 1:
+            return "quadratic"
+        if self.drafting.shallow:
+            return "tree"  # its second pass is cheap, and it takes whatever size and shape pays
+        if self.drafting.reveals_anchor:
+            return "linear"  # within the pass that verifies, its blocks would not know the anchor
+        if options.draft_len:
+            return "quadratic"  # a K given for the paper's model is the paper's K
+
+        plans = (plan for layout in get_args(LayoutName) for plan in self._plans(layout))
+        return cast(LayoutName, max(plans, key=self._speed).layout)
+
+    def _plans(self, layout: LayoutName) -> list[Plan]:
+        """A chain of masks is as long as they were trained. Trees and copies can be larger."""
+        largest = SMALL_STEP if runtime.on_cpu() else SEGMENT_WIDTH
+        if self.can_draft and layout != "tree":
+            largest = max(self.drafting.draft_len, 2)
+        return [Plan(size, layout) for size in range(2, largest + 1)]
+
+    def _speed(self, plan: Plan) -> float:
+        """Tokens a millisecond for one row, by the estimates."""
+        if plan not in self._speeds:
+            costs, size = self._estimates, plan.draft_len
+            tokens = size * (1 + costs.late * plan.masks_in_pass(self.drafting))
+            ms = costs.verify_ms(Load(tokens, size)) + costs.draft_ms(plan, 1)
+            self._speeds[plan] = float(1 + np.sum(acceptance.estimated(self.drafting, plan))) / ms
+        return self._speeds[plan]
+
+
+@functools.cache
+def _say_once(notice: str) -> None:
+    log.warning(notice)

@@ -1,0 +1,1 @@
+"""Launches steps on the device, and reads their results."""
