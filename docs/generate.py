@@ -98,8 +98,12 @@ def mask(layout: layouts.Layout, names: str) -> str:
     """Each line is a token, with a mark for every token that it sees."""
     labels = names.split()
     lines = [f"    {''.join(f'{label:3}' for label in labels)}  position"]
-    for label, sees, position in zip(labels, layout.sees[0], layout.position[0], strict=True):
-        lines.append(f"{label:4}{''.join('x  ' if seen else '.  ' for seen in sees)}  {position}")
+    for label, attention_mask, position in zip(
+        labels, layout.attention_mask[0], layout.position[0], strict=True
+    ):
+        lines.append(
+            f"{label:4}{''.join('x  ' if seen else '.  ' for seen in attention_mask)}  {position}"
+        )
     return "```\n" + "\n".join(lines) + "\n```\n"
 
 

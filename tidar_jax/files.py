@@ -123,12 +123,12 @@ def writing(path: Any) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, UsageError) or not (cause := want_of_room(error)):
+        if isinstance(error, UsageError) or not (cause := disk_full_cause(error)):
             raise
         raise UsageError(f"cannot write {path}: {cause}") from None
 
 
-def want_of_room(error: Exception) -> str | None:
+def disk_full_cause(error: Exception) -> str | None:
     return next((cause for cause in NO_ROOM if cause in str(error)), None)
 
 

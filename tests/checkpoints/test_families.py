@@ -25,8 +25,8 @@ from tidar_jax.errors import UsageError
 from tidar_jax.files import read_json, write_json
 from tidar_jax.model import layer, stacking
 from tidar_jax.model.config import BackboneConfig, LayerSpec
+from tidar_jax.model.quantization import rounded
 from tidar_jax.model.rope import LongRope
-from tidar_jax.model.rounding import rounded
 
 PUBLISHED = REFERENCES / "published"
 BILLIONS = {

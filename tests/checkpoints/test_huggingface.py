@@ -14,7 +14,7 @@ from tidar_jax.checkpoints.drafters.matching import SHIPPED, SHIPPED_FOLDER, wit
 from tidar_jax.checkpoints.huggingface.hf_config import read_config
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.engine.requests import encode
-from tidar_jax.model.rounding import rounded
+from tidar_jax.model.quantization import rounded
 
 EMBEDDING, READOUT = "model.embed_tokens.weight", "lm_head.weight"
 

@@ -27,7 +27,10 @@ def grown(params, text, size, block):
 
 def test_a_tree_sees_its_ancestors():
     layout = layouts.tree(jnp.array([10]), jnp.array([[0, 1, 0, 2, 4]]))
-    drawn = ["".join(".x"[sees] for sees in row) for row in layout.sees[0].tolist()]
+    drawn = [
+        "".join(".x"[attention_mask] for attention_mask in row)
+        for row in layout.attention_mask[0].tolist()
+    ]
     assert drawn == ["x.....", "xx....", "xxx...", "x..x..", "xxx.x.", "xxx.xx"]
     assert layout.position.tolist() == [[10, 11, 12, 11, 13, 14]]
 
@@ -36,16 +39,21 @@ def test_a_tree_sees_its_ancestors():
 def test_the_drafts_are_the_likeliest_of_a_plain_beam_search(seed):
     params = random_params(DrafterConfig(DEPTHS + 1, shift=1, head_width=16, shortlist_size=30))
     block = 2 * np.random.default_rng(seed).normal(size=(DEPTHS, 32)).astype("f4")
-    tips, chances = {(): 1.0}, {}
+    tips, probabilities = {(): 1.0}, {}
     for mask in jnp.asarray(block):
         longer = {}
-        for path, chance in tips.items():
+        for path, probability in tips.items():
             q = special.softmax(params.draft_logits(mask, jnp.array((7, *path)[-1])))
             tokens = params.draft_vocabulary.tolist()
-            longer |= {(*path, token): chance * own for token, own in zip(tokens, q, strict=True)}
+            longer |= {
+                (*path, token): probability * own for token, own in zip(tokens, q, strict=True)
+            }
         tips = {path: longer[path] for path in sorted(longer, key=longer.get)[-BEAM:]}
-        chances |= tips
-    assert grown(params, [3, 7], 7, block) == sorted(chances, key=chances.get, reverse=True)[:6]
+        probabilities |= tips
+    assert (
+        grown(params, [3, 7], 7, block)
+        == sorted(probabilities, key=probabilities.get, reverse=True)[:6]
+    )
 
 
 def test_a_long_copy_runs_deeper_than_the_masks():

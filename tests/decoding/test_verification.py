@@ -11,7 +11,7 @@ from scipy import special, stats
 from tests.support import TINY, causal_logits, distribution, random_params
 from tidar_jax import Settings, decode_tokens
 from tidar_jax.decoding import verification
-from tidar_jax.model.config import COPYING_ALONE, DrafterConfig
+from tidar_jax.model.config import PROMPT_LOOKUP_ONLY, DrafterConfig
 
 VOCABULARY, ROWS = 6, 4000
 PROMPT, NEGATIVE = [1, 2, 3, 1, 4, 1], [5, 0]
@@ -85,5 +85,5 @@ def test_that_test_fails_if_the_residual_is_p(params, monkeypatch):
 
 @pytest.mark.slow
 def test_rejection_keeps_the_distribution_where_the_drafts_are_copies_alone():
-    params = random_params(COPYING_ALONE, dataclasses.replace(TINY, vocab_size=VOCABULARY))
+    params = random_params(PROMPT_LOOKUP_ONLY, dataclasses.replace(TINY, vocab_size=VOCABULARY))
     assert fit(params, FILTERS[0], rejection=True, draft_len=3) > 1e-3

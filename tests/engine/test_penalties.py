@@ -71,13 +71,13 @@ def test_the_repetition_penalty_and_min_p_are_transformers(joint_model):
 
 
 def test_min_p_keeps_the_tokens_near_the_likeliest(joint_model):
-    chances = special.softmax(
+    probabilities = special.softmax(
         logits_after(joint_model, joint_model.tokenizer.encode("One"))[-1] / 3
     )
-    least = np.sort(chances)[-5:-3].mean() / chances.max()
+    least = np.sort(probabilities)[-5:-3].mean() / probabilities.max()
     options = {"temperature": 3, "min_p": least, "top_k": -1, "max_new_tokens": 1, "seed": 0}
     drawn = decode(joint_model, ["One"] * 90, mode="ar", **options)
-    assert {reply.token_ids[0] for reply in drawn} == set(np.argsort(chances)[-4:])
+    assert {reply.token_ids[0] for reply in drawn} == set(np.argsort(probabilities)[-4:])
 
 
 def test_min_tokens_and_ignore_eos(joint_model):

@@ -35,7 +35,9 @@ def planner(drafter_model, real_learning, monkeypatch):
     return Planner(Costs(params), Sizes(params, EngineOptions()))
 
 
-def simulate(planner, chances, free=6, steps=300, slowdown=1, length=100, attention=0, sampling=0):
+def simulate(
+    planner, probabilities, free=6, steps=300, slowdown=1, length=100, attention=0, sampling=0
+):
     """Rows with these true chances. Returns their mean counts late on, and the speed over AR's."""
 
     def pass_ms(tokens):
@@ -44,7 +46,7 @@ def simulate(planner, chances, free=6, steps=300, slowdown=1, length=100, attent
     rng, counts, tokens, ms = np.random.default_rng(0), [], 0, 0
     jobs = [
         Job([Text([0] * length, row)], 999, Policy(TREE), can_draft=True)
-        for row in range(len(chances))
+        for row in range(len(probabilities))
     ]
     for job in jobs:
         planner.admit(job, sampled=bool(sampling))
@@ -58,7 +60,7 @@ def simulate(planner, chances, free=6, steps=300, slowdown=1, length=100, attent
         assert step.spare >= 0
         verifying = pass_ms(sum(turn.count for turn in step.turns))
         planner.costs.learn(verifying * rng.lognormal(0, 0.05), [planner.load_of(step)], [])
-        for turn, own in zip(step.turns, chances, strict=True):
+        for turn, own in zip(step.turns, probabilities, strict=True):
             stood = np.flatnonzero(rng.random() < own[: turn.count - 1]).tolist()
             if turn.has_drafts:
                 planner.records[turn.job].acceptance.learn(own, own < 0, turn.count - 1, stood)
@@ -70,9 +72,9 @@ def simulate(planner, chances, free=6, steps=300, slowdown=1, length=100, attent
 
 @pytest.mark.parametrize("free", [1, 3, 8])
 @pytest.mark.parametrize("rows", [1, 2, 4, 8, 32])
-@pytest.mark.parametrize("chances", [GOOD, POOR], ids=["good", "poor"])
-def test_it_is_never_much_slower_than_ar(planner, chances, rows, free):
-    assert simulate(planner, [chances] * rows, free, steps=200)[1] > 0.97
+@pytest.mark.parametrize("probabilities", [GOOD, POOR], ids=["good", "poor"])
+def test_it_is_never_much_slower_than_ar(planner, probabilities, rows, free):
+    assert simulate(planner, [probabilities] * rows, free, steps=200)[1] > 0.97
 
 
 @pytest.mark.parametrize("free", [3, 8])
@@ -102,7 +104,7 @@ def test_each_source_of_drafts_has_its_own_record():
     record, own, copied = Acceptance(np.zeros(2)), np.array([0.5, 0.5]), np.array([False, True])
     for _ in range(200):
         record.learn(own, copied, 2, [0])
-    masks, copies = record.chances(own, copied)
+    masks, copies = record.probabilities(own, copied)
     assert masks > 0.85 and copies < 0.15
 
 

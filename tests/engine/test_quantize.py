@@ -23,9 +23,9 @@ from tidar_jax.checkpoints.export import export
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.checkpoints.stored import StoredModel
 from tidar_jax.engine.loading.model import place
-from tidar_jax.model.config import COPYING_ALONE, BackboneConfig
+from tidar_jax.model.config import PROMPT_LOOKUP_ONLY, BackboneConfig
 from tidar_jax.model.host_weights import Deferred
-from tidar_jax.model.rounding import quantized
+from tidar_jax.model.quantization import quantized
 
 
 def test_drafting_gives_the_very_log_probabilities_of_ar(drafter_run):
@@ -79,7 +79,7 @@ def test_what_has_few_bits_already_is_not_rounded_again():
 
 def test_heads_that_the_layer_kernel_cannot_take_keep_a_quantised_model_off_the_kernels():
     params = random_params(
-        COPYING_ALONE, dataclasses.replace(TINY, heads=8, head_dim=12, mlp_width=64)
+        PROMPT_LOOKUP_ONLY, dataclasses.replace(TINY, heads=8, head_dim=12, mlp_width=64)
     )
     stored = StoredModel(params.config, jax.device_get(params.weights["backbone"]), None)
     assert place(stored, jnp.float32, None, "int8").compute_path.startswith("XLA")

@@ -16,7 +16,7 @@ from tidar_jax.model import layout as layouts
 from tidar_jax.model.config import DrafterConfig
 from tidar_jax.model.params import Params
 from tidar_jax.model.placing import for_decoding
-from tidar_jax.model.rounding import quantized
+from tidar_jax.model.quantization import quantized
 
 pytestmark = pytest.mark.usefixtures("each_kernel_build")
 DRAFTING = DrafterConfig(draft_len=3, shift=1, entry_layer=1, adapter_rank=5)

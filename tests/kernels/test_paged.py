@@ -39,11 +39,11 @@ def test_scattered_pages_among_nan_equal_dense_attention(version, heads, dtype, 
     queries = 2 * rng.normal(size=(rows, TOKENS, heads, 64)).astype(dtype)
     own = rng.normal(size=(2, rows, TOKENS, 2, 64)).astype(dtype)
     earlier = rng.normal(size=(2, rows, TABLE_LEN * PAGE_SIZE, 2, 64)).astype(dtype)
-    sees = (rng.random((rows, TOKENS, TOKENS)) < 0.5) | np.eye(TOKENS, dtype=bool)
+    attention_mask = (rng.random((rows, TOKENS, TOKENS)) < 0.5) | np.eye(TOKENS, dtype=bool)
     cached = np.arange(TABLE_LEN * PAGE_SIZE) < LENGTHS[:, None]
     earliest = (LENGTHS[:, None] + rng.integers(45, size=(rows, TOKENS)) - (window or 999)).clip(0)
     in_window = np.arange(cached.shape[1]) >= earliest[..., None]
-    visible = np.dstack([cached[:, None] & in_window, sees])
+    visible = np.dstack([cached[:, None] & in_window, attention_mask])
     keys, values = jnp.asarray(np.concatenate([earlier, own], axis=2), "f4")
     expected = jax.jit(plain_attention)(queries.astype("f4"), keys, values, visible)
 
@@ -59,7 +59,9 @@ def test_scattered_pages_among_nan_equal_dense_attention(version, heads, dtype, 
     prefixes = jax.device_put(
         [*pool, np.int32(1), tables, LENGTHS, window and earliest.astype(np.int32)]
     )
-    ours = np.asarray(jax.jit(attend)(queries, *own, sees, paged.Prefixes(*prefixes), wanted), "f4")
+    ours = np.asarray(
+        jax.jit(attend)(queries, *own, attention_mask, paged.Prefixes(*prefixes), wanted), "f4"
+    )
     used = np.arange(TOKENS) < wanted[:, None]
     assert np.isfinite(ours).all()
     np.testing.assert_allclose(

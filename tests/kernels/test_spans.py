@@ -33,7 +33,9 @@ def assert_equals_plain(version, layout, arrays):
         return mixed, backward(arrays[0])
 
     close = functools.partial(np.testing.assert_allclose, atol=2e-4)
-    jax.tree.map(close, run(version, layout.spans), run(attention.plain_attention, layout.sees))
+    jax.tree.map(
+        close, run(version, layout.spans), run(attention.plain_attention, layout.attention_mask)
+    )
 
 
 @pytest.mark.parametrize("blocks", [(GRID, BLOCK_LEN), (ANYWHERE,)], ids=["grid", "anywhere"])

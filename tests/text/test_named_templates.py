@@ -13,7 +13,7 @@ from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.requests import make_request
 from tidar_jax.errors import UsageError
-from tidar_jax.model.config import COPYING_ALONE
+from tidar_jax.model.config import PROMPT_LOOKUP_ONLY
 from tidar_jax.model.params import Params
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.text import tools
@@ -53,7 +53,7 @@ def test_it_is_used_for_tools_and_only_then_also_after_saving(tokenizer, tmp_pat
 
 def test_a_reply_calls_tools_in_its_form(tokenizer):
     config = dataclasses.replace(LLAMA_8B, vocab_size=257, end_tokens=(0,))
-    model = Model(Params(Transformer(config, COPYING_ALONE), {}), tokenizer, False, "", "")
+    model = Model(Params(Transformer(config, PROMPT_LOOKUP_ONLY), {}), tokenizer, False, "", "")
     request = make_request(model, CHAT, DecodeOptions(tools=TOOLS), 0)
     assert request.form.calls == tools.MISTRAL_LIST
 

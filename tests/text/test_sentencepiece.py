@@ -12,7 +12,7 @@ from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.reply import Reply
 from tidar_jax.engine.requests import make_request
-from tidar_jax.model.config import COPYING_ALONE
+from tidar_jax.model.config import PROMPT_LOOKUP_ONLY
 from tidar_jax.model.params import Params
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.serving.openai_logprobs import LogprobsWriter
@@ -25,7 +25,9 @@ def model():
     """With no weights, since no step runs."""
     stored = gguf_model.read(GGUF / "llama-Q4_K_M.gguf")
     tokenizer = dataclasses.replace(stored.tokenizer, chat_template=TEMPLATES["no tools"])
-    return Model(Params(Transformer(stored.config, COPYING_ALONE), {}), tokenizer, False, "", "")
+    return Model(
+        Params(Transformer(stored.config, PROMPT_LOOKUP_ONLY), {}), tokenizer, False, "", ""
+    )
 
 
 def streamed(model, prompt, tokens):

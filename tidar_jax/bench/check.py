@@ -26,7 +26,7 @@ from tidar_jax.kernels.checking import Check, compare
 from tidar_jax.model.config import BackboneConfig, DrafterConfig
 from tidar_jax.model.params import weight_shapes
 from tidar_jax.model.placing import for_decoding
-from tidar_jax.model.rounding import quantized
+from tidar_jax.model.quantization import quantized
 from tidar_jax.model.transformer import Transformer
 
 SMALL = BackboneConfig(256, 256, 2, 4, 2, 64, 512, context_len=256)

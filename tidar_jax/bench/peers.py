@@ -29,7 +29,7 @@ from tidar_jax.engine.reply import Completion
 from tidar_jax.engine.requests import Request
 from tidar_jax.errors import UsageError
 from tidar_jax.model.host_weights import Deferred, is_weight
-from tidar_jax.model.rounding import quantized
+from tidar_jax.model.quantization import quantized
 from tidar_jax.progress import progress
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from tidar_jax.checkpoints.huggingface import hf_export, hf_model
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.checkpoints.stored import StoredModel
 from tidar_jax.errors import UsageError
-from tidar_jax.model.rounding import check_quantization, quantized
+from tidar_jax.model.quantization import check_quantization, quantized
 
 
 def export(source: str | Path, target: Path, quantize: str | None = None) -> Path:

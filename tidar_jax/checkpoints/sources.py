@@ -7,17 +7,11 @@ from pathlib import Path
 from typing import Literal
 
 from tidar_jax import buckets, files
-from tidar_jax.checkpoints.drafters import dflash
-from tidar_jax.checkpoints.drafters import drafter_file
-from tidar_jax.checkpoints.drafters import matching
-from tidar_jax.checkpoints.gguf import gguf_file
-from tidar_jax.checkpoints.gguf import gguf_model
-from tidar_jax.checkpoints.huggingface import hf_config
-from tidar_jax.checkpoints.huggingface import hub
-from tidar_jax.checkpoints.huggingface import hf_model
-from tidar_jax.checkpoints.huggingface import lora
-from tidar_jax.checkpoints.runs.checkpoint_names import split_checkpoint
+from tidar_jax.checkpoints.drafters import dflash, drafter_file, matching
+from tidar_jax.checkpoints.gguf import gguf_file, gguf_model
+from tidar_jax.checkpoints.huggingface import hf_config, hf_model, hub, lora
 from tidar_jax.checkpoints.huggingface.hub_names import NAME, require_hub_name
+from tidar_jax.checkpoints.runs.checkpoint_names import split_checkpoint
 from tidar_jax.checkpoints.stored import RUN_CONFIG, StoredModel
 from tidar_jax.errors import UsageError
 from tidar_jax.model.config import BackboneConfig

@@ -16,7 +16,7 @@ from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.requests import Request, encode, make_requests
 from tidar_jax.errors import UsageError, validated
 from tidar_jax.model.config import MAX_DRAFT_LEN
-from tidar_jax.model.rounding import Quantization, check_quantization
+from tidar_jax.model.quantization import Quantization, check_quantization
 
 SAMPLING = ["temperature", "top_k", "top_p"]
 LONGEST_PROMPT, MIN_BATCHES = 1 << 20, 2

@@ -18,7 +18,7 @@ from tidar_jax.model.params import Params
 MOST_STEPS = 32
 
 
-class Terms(NamedTuple):
+class BurstPlan(NamedTuple):
     """What the planner would have decided at each step."""
 
     steps: Any
@@ -37,12 +37,12 @@ class History(NamedTuple):
 
     emitted: Any
     count: Any
-    chance: Any
+    probability: Any
     copied: Any
 
 
 def burst(
-    params: Params, state: DecodeState, work: Work, terms: Terms, shape: Shape, plan: Plan
+    params: Params, state: DecodeState, work: Work, terms: BurstPlan, shape: Shape, plan: Plan
 ) -> tuple[DecodeState, tuple[Array, History]]:
     """Also returns the number of steps that it took, and what each did."""
     rows, size = len(work.rows), plan.draft_len
@@ -61,15 +61,15 @@ def burst(
         state, taken, history = carry
         if size > 1:  # a loop, since a condition would copy the pool
             state = jax.lax.fori_loop(0, terms.drafting, lambda _, s: drafted(s), state)
-        chance, copied = (
-            x[work.rows[0], : size - 1] for x in (state.draft.chance, state.draft.copied)
+        probability, copied = (
+            x[work.rows[0], : size - 1] for x in (state.draft.probability, state.draft.copied)
         )
-        gains = jnp.minimum(chance * terms.trust[copied.astype(int)], 1)
+        gains = jnp.minimum(probability * terms.trust[copied.astype(int)], 1)
         count = 1 + jnp.argmax(jnp.cumsum(jnp.pad(gains, (1, 0))) - terms.prices)
         state, emitted = step.step(
             params, state, work._replace(counts=jnp.full(rows, count)), shape
         )
-        own = History(emitted, count, chance, copied)
+        own = History(emitted, count, probability, copied)
         return state, taken + 1, jax.tree.map(lambda old, new: old.at[taken].set(new), history, own)
 
     def zeros(*shape: int, dtype: Any = jnp.int32) -> Array:

@@ -22,8 +22,8 @@ def draw(sources: Sequence[Source], recent: Recent, size: int) -> tuple[Draft, A
         certain = jnp.full(drawn.tokens.shape, first.certain)
         for source in others:
             own = source.draw(so_far, depth)
-            tokens, chance = (jnp.where(own.offered, own[i], drawn[i]) for i in range(2))
-            drawn = Drawn(tokens, chance, drawn.offered | own.offered, drawn.states)
+            tokens, probability = (jnp.where(own.offered, own[i], drawn[i]) for i in range(2))
+            drawn = Drawn(tokens, probability, drawn.offered | own.offered, drawn.states)
             certain = jnp.where(own.offered, source.certain, certain)
         text = text.at[row, so_far.length].set(drawn.tokens[:, 0], mode="drop")
         return text, (drawn, certain)
@@ -36,4 +36,4 @@ def draw(sources: Sequence[Source], recent: Recent, size: int) -> tuple[Draft, A
     assert drawn
     tokens = jnp.where(drawn.offered, drawn.tokens, NO_TOKEN)
     parents = jnp.broadcast_to(jnp.arange(size), tokens.shape)
-    return Draft(tokens, parents, jnp.cumprod(drawn.chance, axis=1), certain), drawn.states
+    return Draft(tokens, parents, jnp.cumprod(drawn.probability, axis=1), certain), drawn.states

@@ -6,20 +6,22 @@ from jaxtyping import Array
 
 from tidar_jax.decoding import chain, tree
 from tidar_jax.decoding.settings import Plan
-from tidar_jax.decoding.sources import copying, dflash, masks
+from tidar_jax.decoding.sources import dflash, masks, prompt_lookup
 from tidar_jax.decoding.sources.source import Drafting, Prepare, Recent
 from tidar_jax.decoding.state import NO_ROW, DecodeState, Draft, Indices, Rows, put
 from tidar_jax.model.config import DrafterConfig
 from tidar_jax.model.params import Params
 
-COPY_WINDOW = 8192
+LOOKUP_WINDOW = 8192
 """Drafts are copied from this many of the latest tokens."""
 
 
 def sources_of(config: DrafterConfig) -> list[Prepare]:
     """Where two have a draft, the later one goes first."""
     trained: Prepare = dflash.prepare if config.dflash else masks.prepare
-    return [trained] * bool(config.mask_embeddings) + [copying.prepare] * bool(config.copy_match)
+    return [trained] * bool(config.mask_embeddings) + [prompt_lookup.prepare] * bool(
+        config.copy_match
+    )
 
 
 def draft(
@@ -43,7 +45,7 @@ def draft(
 def _recent(state: DecodeState, chosen: Indices, rows: Rows, room: int) -> Recent:
     # A guided request's two rows must agree, so both copy from the conditional one.
     row, length = (x[rows.guidance.conditional] for x in (chosen, rows.length + 1))
-    size = min(COPY_WINDOW, state.text.shape[1])
+    size = min(LOOKUP_WINDOW, state.text.shape[1])
     start = jnp.clip(length + room - size, 0, state.text.shape[1] - size)
 
     def window(row: Array, start: Array) -> Array:

@@ -21,7 +21,7 @@ def score_prompts(
     assert layout.listed
     listed, batch, (row, start, sizes) = layout.listed, len(work.rows), work.chunks.T
     first = jnp.maximum(listed.entry[batch, 0], 0)
-    entry = jnp.minimum(first + jnp.arange(listed.clean_len), listed.clean_len - 1)
+    entry = jnp.minimum(first + jnp.arange(listed.real_len), listed.real_len - 1)
     chunk = jnp.maximum(listed.segment[entry] - batch, 0)
     following = state.text.at[row[chunk], start[chunk] + listed.index[entry] + 1].get(mode="clip")
     wanted = state.rows.settings.prompt_logprobs.at[row].get(mode="fill", fill_value=False)

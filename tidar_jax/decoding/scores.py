@@ -22,7 +22,7 @@ from tidar_jax.model.params import Params
 SCORES_A_BLOCK = 1 << 16
 
 
-class Checked(NamedTuple):
+class PassOutput(NamedTuple):
     """A pass that has run. Its rows' tokens come first in its list, and the prompts' after them."""
 
     state: DecodeState
@@ -45,7 +45,7 @@ class Rules(NamedTuple):
         return self.is_penalised | (self.mask != NO_MASK)
 
 
-class Listed(NamedTuple):
+class TokenScores(NamedTuple):
     """For each clean token of the list, as a batch of its own."""
 
     entry: Array
@@ -56,12 +56,12 @@ class Listed(NamedTuple):
     """None in a program that has no penalties or grammars."""
 
 
-def rules_of(checked: Checked, row: Array, index: Array) -> Rules:
+def rules_of(checked: PassOutput, row: Array, index: Array) -> Rules:
     """For the tokens with these indices in these rows of the step."""
     state, work, rows = checked.state, checked.work, checked.rows
     assert state.penalties
     own = rows.guidance.conditional[row]  # both rows of a guided request count the real prompt
-    on_branch = checked.layout.sees[row, index, 1 : checked.layout.clean_len]
+    on_branch = checked.layout.attention_mask[row, index, 1 : checked.layout.real_len]
     drafts = jnp.where(on_branch, checked.draft.tokens[row], NO_TOKEN)
     used = state.penalties.used.at[work.rows[own]].get(mode="fill", fill_value=False)
     history = History(work.rows[own], rows.prompt_len[own], (rows.length[own] + 1) * used, drafts)
@@ -69,11 +69,11 @@ def rules_of(checked: Checked, row: Array, index: Array) -> Rules:
     return Rules(history, used, jnp.where(first == NO_MASK, NO_MASK, first + index))
 
 
-def guided(logits: Scores, some: Listed) -> Array:
+def guided(logits: Scores, some: TokenScores) -> Array:
     return guide(logits[some.entry], some.guidance, among=logits)
 
 
-def scores_of(params: Params, checked: Checked, logits: Scores, some: Listed) -> Array:
+def scores_of(params: Params, checked: PassOutput, logits: Scores, some: TokenScores) -> Array:
     scores, rules, state = guided(logits, some), some.rules, checked.state
     if rules is None:
         return scores

@@ -87,7 +87,7 @@ class Draft(struct.PyTreeNode):
     """NO_TOKEN where there are no more."""
     parents: Int[AnyArray, "batch drafts"]
     """The token of the step that each follows, where the anchor is 0. A chain has 0, 1, 2 ..."""
-    chance: Float[AnyArray, "batch drafts"]
+    probability: Float[AnyArray, "batch drafts"]
     """The drafter's own estimate that it will be accepted."""
     copied: Bool[AnyArray, "batch drafts"]
 

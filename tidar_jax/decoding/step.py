@@ -22,9 +22,9 @@ from jaxtyping import Array
 from tidar_jax.decoding import work as working
 from tidar_jax.decoding.emitting import Emitted, emit
 from tidar_jax.decoding.prompt_logprobs import score_prompts
-from tidar_jax.decoding.scores import Checked
+from tidar_jax.decoding.scores import PassOutput
 from tidar_jax.decoding.state import NO_TOKEN, DecodeState, Draft, put, take
-from tidar_jax.decoding.verification import accepted_path, name_tokens
+from tidar_jax.decoding.verification import accepted_path, sample_targets
 from tidar_jax.decoding.work import NO_MASK, Shape, Work
 from tidar_jax.model import layout as layouts
 from tidar_jax.model.params import Params
@@ -51,10 +51,10 @@ def step(
     layout, output = working.run(params, state, work, shape, cache, layout, tokens, real)
 
     # What AR would sample after each token. It is right as far as the drafts were.
-    checked = Checked(state, work, layout, output.hidden[0], rows, draft, tokens)
-    named, logprobs = name_tokens(params, checked, masks, shape.extras)
+    checked = PassOutput(state, work, layout, output.hidden[0], rows, draft, tokens)
+    named, logprobs = sample_targets(params, checked, masks, shape.extras)
     of_prompts = score_prompts(params, state, work, shape, layout, output.hidden[0])
-    path, accepted = accepted_path(draft, named, verified.sees[:batch])
+    path, accepted = accepted_path(draft, named, verified.attention_mask[:batch])
     named, logprobs = jax.tree.map(lambda x: x[row[:, None], path], (named, logprobs))
 
     past_prefill = (rows.reply_len > 0) | (draft.tokens != NO_TOKEN).any(1)
@@ -99,5 +99,5 @@ def _kept(layout: layouts.Layout, output: Output, work: Work, last: Array, masks
     entry_state = output.entry_states[0, entry[row, last[:, None]]]
     if not masks:
         return entry_state
-    block = entry[row, layout.clean_len + last[:, None] * masks + jnp.arange(masks)]
+    block = entry[row, layout.real_len + last[:, None] * masks + jnp.arange(masks)]
     return jnp.where(work.with_masks[:, None, None], output.hidden[0, block], entry_state)

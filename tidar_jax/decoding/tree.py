@@ -25,7 +25,7 @@ ANCHOR = -1
 
 class Guesses(NamedTuple):
     tokens: Any
-    chance: Any
+    probability: Any
     """That it and all before it are accepted."""
     parents: Any
     """An index into all the guesses, by depth and then by place in the beam, or ANCHOR."""
@@ -40,11 +40,13 @@ def grow(sources: Sequence[Source], recent: Recent, size: int) -> Draft:
 
     def deepen(carry: tuple[Guesses, list], depth: Array) -> tuple[tuple[Guesses, list], Guesses]:
         tips, memories = carry
-        tokens, chance, certain = _children(sources, memories, tips.tokens, depth)
-        chance, best = jax.lax.top_k((tips.chance[..., None] * chance).reshape(batch, -1), beam)
+        tokens, probability, certain = _children(sources, memories, tips.tokens, depth)
+        probability, best = jax.lax.top_k(
+            (tips.probability[..., None] * probability).reshape(batch, -1), beam
+        )
         tip, child = jnp.divmod(best, tokens.shape[2])
         parents = jnp.where(depth > 0, (depth - 1) * beam + tip, ANCHOR)
-        tips = Guesses(tokens[row, tip, child], chance, parents, certain[child])
+        tips = Guesses(tokens[row, tip, child], probability, parents, certain[child])
         pairs = zip(sources, memories, strict=True)
         return (tips, [source.follow(own, tip, tips.tokens) for source, own in pairs]), tips
 
@@ -56,12 +58,12 @@ def grow(sources: Sequence[Source], recent: Recent, size: int) -> Draft:
     guesses = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(batch, -1), guesses)
 
     if deeper := sources[-1].run_on(memories[-1], size - depths):
-        chance = tips.chance[..., None] * jnp.cumprod(deeper[1], axis=2)
+        probability = tips.probability[..., None] * jnp.cumprod(deeper[1], axis=2)
         parents = place[..., None] + beam * jnp.arange(depths - 1, size - 1)
         guesses = jax.tree.map(
             lambda first, rest: jnp.hstack([first, rest.swapaxes(1, 2).reshape(batch, -1)]),
             guesses,
-            Guesses(deeper[0], chance, parents, (chance > 0) & sources[-1].certain),
+            Guesses(deeper[0], probability, parents, (probability > 0) & sources[-1].certain),
         )
     return _likeliest(guesses, size)
 
@@ -73,24 +75,27 @@ def _children(
 
     A later source takes its chances from those before it, and with them any guess that it shares.
     """
-    tokens, chance = sources[0].children(memories[0], previous, depth)
+    tokens, probability = sources[0].children(memories[0], previous, depth)
     certain = [sources[0].certain] * tokens.shape[2]
     for source, memory in zip(sources[1:], memories[1:], strict=True):
-        own, own_chance = source.children(memory, previous, depth)
-        chance = chance * (1 - own_chance.sum(-1, keepdims=True))
-        same = (own[..., None] == tokens[..., None, :]) & (own_chance > 0)[..., None]
-        own_chance += (chance[..., None, :] * same).sum(-1)
-        tokens, chance = jnp.dstack([tokens, own]), jnp.dstack([chance * ~same.any(2), own_chance])
+        own, source_probability = source.children(memory, previous, depth)
+        probability = probability * (1 - source_probability.sum(-1, keepdims=True))
+        same = (own[..., None] == tokens[..., None, :]) & (source_probability > 0)[..., None]
+        source_probability += (probability[..., None, :] * same).sum(-1)
+        tokens, probability = (
+            jnp.dstack([tokens, own]),
+            jnp.dstack([probability * ~same.any(2), source_probability]),
+        )
         certain += [source.certain] * own.shape[2]
-    return tokens, chance, jnp.array(certain)
+    return tokens, probability, jnp.array(certain)
 
 
 def _likeliest(guesses: Guesses, size: int) -> Draft:
     """With fewer guesses than `size`, the last places stay empty."""
-    missing = max(size - guesses.chance.shape[1], 0)
+    missing = max(size - guesses.probability.shape[1], 0)
     guesses = jax.tree.map(lambda x: jnp.pad(x, ((0, 0), (0, missing))), guesses)
-    chance, kept = jax.lax.top_k(guesses.chance, size)  # in a tie, a parent comes first
+    probability, kept = jax.lax.top_k(guesses.probability, size)  # in a tie, a parent comes first
     tokens, _, parents, copied = (jnp.take_along_axis(x, kept, 1) for x in guesses)
     is_parent = (parents[:, :, None] == kept[:, None, :]) & jnp.tri(size, k=-1, dtype=bool)
     parents = (is_parent * jnp.arange(1, size + 1)).max(-1)
-    return Draft(jnp.where(chance > 0, tokens, NO_TOKEN), parents, chance, copied)
+    return Draft(jnp.where(probability > 0, tokens, NO_TOKEN), parents, probability, copied)

@@ -12,7 +12,14 @@ from jaxtyping import Array, Bool, Int
 from tidar_jax.decoding import sampling
 from tidar_jax.decoding.guidance import Guidance, Scores
 from tidar_jax.decoding.logprobs import Logprobs, logprobs_of
-from tidar_jax.decoding.scores import Checked, Listed, guided, in_blocks, rules_of, scores_of
+from tidar_jax.decoding.scores import (
+    PassOutput,
+    TokenScores,
+    guided,
+    in_blocks,
+    rules_of,
+    scores_of,
+)
 from tidar_jax.decoding.state import NO_TOKEN, Draft
 from tidar_jax.model.params import Params
 from tidar_jax.model.transformer import read_out
@@ -22,17 +29,17 @@ Tokens = Int[Array, "batch tokens"]
 ACCEPTANCE_NOISE, RESIDUAL_NOISE = 1 << 29, 1 << 30
 
 
-def name_tokens(
-    params: Params, checked: Checked, masks: int, extras: bool
+def sample_targets(
+    params: Params, checked: PassOutput, masks: int, extras: bool
 ) -> tuple[Tokens, Logprobs]:
     """For each row's anchor and drafts: the token after it, and that token's log-probabilities."""
     layout, rows, listed = checked.layout, checked.rows, checked.layout.listed
     assert listed
-    size, entry = listed.clean_len, listed.entry[: len(rows.length), : layout.clean_len]
+    size, entry = listed.real_len, listed.entry[: len(rows.length), : layout.real_len]
     count = (entry >= 0).sum()
     row = jnp.clip(listed.segment[:size], 0, len(rows.length) - 1)
     index, pair = listed.index[:size], rows.guidance
-    each = Listed(
+    each = TokenScores(
         jnp.arange(size),
         (layout.position[row, index] + (rows.reply_len - rows.length)[row])[:, None],
         jax.tree.map(lambda x: x[row], rows.settings),
@@ -46,11 +53,11 @@ def name_tokens(
 
     logits = params.logits(checked.hidden[:size, None], count)
     if masks and params.drafting.joint:
-        first_masks = listed.entry.at[row, layout.clean_len + index * masks].get(mode="clip")
+        first_masks = listed.entry.at[row, layout.real_len + index * masks].get(mode="clip")
         previous = jnp.maximum(checked.tokens[row, index], 0)
         logits = _mixed(params, logits, checked.hidden[first_masks], previous, each.settings.ar_mix)
 
-    def sampled(some: Listed) -> Tokens:
+    def sampled(some: TokenScores) -> Tokens:
         scores = scores_of(params, checked, logits, some)
         vocabulary = jnp.arange(scores.shape[-1])
         return sampling.sample(scores, vocabulary, some.output_index, some.settings)
@@ -65,7 +72,7 @@ def name_tokens(
     if extras and checked.draft.tokens.shape[1]:
         named = _with_rejection(params, checked, each, (row, index, count), logits, named)
 
-    def scored(both: tuple[Listed, Array]) -> Logprobs:
+    def scored(both: tuple[TokenScores, Array]) -> Logprobs:
         some, named = both
         return logprobs_of(guided(logits, some), named, some.settings.logprobs)
 
@@ -95,8 +102,8 @@ def accepted_path(
 
 def _with_rejection(
     params: Params,
-    checked: Checked,
-    each: Listed,
+    checked: PassOutput,
+    each: TokenScores,
     where: tuple[Array, Array, Array],
     logits: Scores,
     named: Tokens,
@@ -114,7 +121,7 @@ def _with_rejection(
         states = checked.state.draft_states.at[checked.work.rows[row], index].get(mode="clip")
         proposed = read_out(states[:, None], params.draft_readout, count)
 
-        def by_rejection(inputs: tuple[Listed, Array, Array]) -> Tokens:
+        def by_rejection(inputs: tuple[TokenScores, Array, Array]) -> Tokens:
             some, drafts, copied = inputs
             p, q = (
                 jax.nn.softmax(sampling.filtered(scores, some.settings))
@@ -126,8 +133,8 @@ def _with_rejection(
             is_draft = vocabulary == drafts[:, None, None]
             q = jnp.where(copied[:, None, None], is_draft, q)  # a copy is certain
 
-            chance = sampling.uniform(seed, at + ACCEPTANCE_NOISE, vocabulary[:1])[..., 0]
-            stands = chance * (q * is_draft).sum(-1) < (p * is_draft).sum(-1)
+            probability = sampling.uniform(seed, at + ACCEPTANCE_NOISE, vocabulary[:1])[..., 0]
+            stands = probability * (q * is_draft).sum(-1) < (p * is_draft).sum(-1)
             noise = sampling.gumbel(seed, at + RESIDUAL_NOISE, vocabulary)
             return jnp.where(
                 stands, drafts[:, None], sampling.argmax(jnp.log(residual(p, q)) + noise)

@@ -55,7 +55,7 @@ class SharedEngine:
             if left:
                 self._orders.append((inbox, []))
 
-    def _obey(self, inbox: Inbox, requests: Sequence[Request]) -> None:
+    def _submit(self, inbox: Inbox, requests: Sequence[Request]) -> None:
         for index, request in enumerate(requests):
             self._callers[self.engine.submit(request)] = (inbox, index)
         for job in [
@@ -67,7 +67,7 @@ class SharedEngine:
     def _step(self, own: Inbox, watched: bool) -> None:
         try:
             while self._orders:
-                self._obey(*self._orders[0])
+                self._submit(*self._orders[0])
                 self._orders.popleft()
             self.engine.watched = watched
             for job, chunk in [] if own else self.engine.step():

@@ -37,7 +37,7 @@ def cpu_layer(
     segment: Int[Array, "batch tokens"],
     index: Int[Array, "batch tokens"],
     position: Int[Array, "segments size"],
-    sees: Bool[Array, "segments size size"],
+    attention_mask: Bool[Array, "segments size size"],
     tables: Int[Array, "segments table_len"],
     length: Int[Array, " segments"],
     weights: Mapping[str, Any],
@@ -46,7 +46,7 @@ def cpu_layer(
     head_dim: int,
     window: int,
     activation: str,
-    clean_len: int,
+    real_len: int,
     eps: float,
 ) -> tuple[States, Pages, Pages]:
     """Writes the clean tokens' keys and values from each segment's `length` on, in place.
@@ -54,8 +54,10 @@ def cpu_layer(
     Each token of `x` is the `index`-th of its `segment`. One of segment -1 is padding, and is left
     as it is. The pages hold float32, or the bits of float16. A `window` of 0 is none.
     """
-    if not (len(sees) == len(tables) == len(length) and x.shape[:2] == segment.shape):
-        raise ValueError(f"{x.shape} cannot attend to {tables.shape} through {sees.shape}")
+    if not (len(attention_mask) == len(tables) == len(length) and x.shape[:2] == segment.shape):
+        raise ValueError(
+            f"{x.shape} cannot attend to {tables.shape} through {attention_mask.shape}"
+        )
     arrays, formats = kernel_arguments([weights.get(name) for name in WEIGHTS])
     sizes = {
         "layer": layer,
@@ -65,12 +67,12 @@ def cpu_layer(
         "activation": ACTIVATIONS.index(activation),
         "mlp_width": weights["gate"].shape[0],
         "rank": next((weights[name].shape[0] for name in INTO_RANK if name in weights), 0),
-        "clean_len": clean_len,
+        "real_len": real_len,
     }
     indices = [a.astype(jnp.int32) for a in (segment, index, position, tables, length)]
     updated = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in (x, keys, values)]
     x, keys, values = native.kernel("layer", updated, input_output_aliases={0: 0, 1: 1, 2: 2})(
-        *(x, keys, values, rotation, sees, *indices),
+        *(x, keys, values, rotation, attention_mask, *indices),
         *arrays,
         formats=formats,
         eps=np.float32(eps),

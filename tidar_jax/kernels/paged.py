@@ -58,7 +58,7 @@ def paged_attention(
     queries: Float[Array, "segments tokens heads head_dim"],
     keys: Float[Array, "segments tokens kv_heads head_dim"],
     values: Float[Array, "segments tokens kv_heads head_dim"],
-    sees: Bool[Array, "segments tokens tokens"],
+    attention_mask: Bool[Array, "segments tokens tokens"],
     prefixes: Prefixes,
     wanted: Int[Array, " segments"],
     attend_prefixes: PrefixAttention,
@@ -68,7 +68,7 @@ def paged_attention(
     group = heads // kv_heads
     grouped = queries.reshape(segments, tokens, kv_heads, group, head_dim).swapaxes(1, 2)
     grouped = grouped.reshape(segments, kv_heads, tokens * group, head_dim)
-    own = jax.vmap(_attend)(grouped, keys, values, jnp.repeat(sees, group, axis=1))
+    own = jax.vmap(_attend)(grouped, keys, values, jnp.repeat(attention_mask, group, axis=1))
     if prefixes.earliest is not None:
         prefixes = prefixes._replace(earliest=jnp.repeat(prefixes.earliest, group, axis=1))
     mixed = merged(attend_prefixes(grouped, prefixes, wanted * group), own).mixed

@@ -43,12 +43,15 @@ def check(
     @jax.jit
     def both(arrays: Any, prefixes: paged.Prefixes, counts: Any) -> Any:
         index = jnp.arange(own[0][1])
-        sees = jnp.broadcast_to(index <= index[:, None], (size, len(index), len(index)))
+        attention_mask = jnp.broadcast_to(index <= index[:, None], (size, len(index), len(index)))
         versions = (
             functools.partial(kernel_for(platform), **options),
             functools.partial(paged.plain_prefix_attention, stored_as=None),
         )
-        results = (paged.paged_attention(*arrays, sees, prefixes, counts, v) for v in versions)  # type: ignore[call-arg]
+        results = (
+            paged.paged_attention(*arrays, attention_mask, prefixes, counts, v)  # type: ignore[call-arg]
+            for v in versions
+        )
         return [jnp.where((index < counts[:, None])[..., None, None], x, 0) for x in results]
 
     earliest = np.maximum(lengths[:, None] + np.arange(own[0][1], dtype=np.int32) - WINDOW, 0)

@@ -40,7 +40,7 @@ class Spans(struct.PyTreeNode):
     """The first clean token that each token sees: the start of its document."""
     last: Int[Array, "batch tokens"]
     """The last: itself, or a mask's origin."""
-    clean_len: int = struct.field(pytree_node=False)
+    real_len: int = struct.field(pytree_node=False)
     block_len: int = struct.field(pytree_node=False, default=1)
     stride: int | None = struct.field(pytree_node=False, default=None)
     """If set, block b follows the clean token `b * stride` in every row."""
@@ -49,8 +49,8 @@ class Spans(struct.PyTreeNode):
 
     def within(self, window: Any) -> "Spans":
         """Counted in positions. A mask still sees its whole block."""
-        past_clean = jnp.arange(self.first.shape[1]) - self.clean_len
-        ahead = jnp.where(past_clean < 0, 0, 1 + past_clean % self.block_len)
+        past_real = jnp.arange(self.first.shape[1]) - self.real_len
+        ahead = jnp.where(past_real < 0, 0, 1 + past_real % self.block_len)
         first = jnp.maximum(self.first, self.last + ahead - window + 1)
         return self.replace(first=first, windowed=True)
 
@@ -62,12 +62,12 @@ class Spans(struct.PyTreeNode):
         return (first <= keys) & (keys <= last) | self.same_block(jnp.array(queries), keys)
 
     def same_block(self, queries: Any, keys: Any) -> Any:
-        query_block, key_block = ((x - self.clean_len) // self.block_len for x in (queries, keys))
+        query_block, key_block = ((x - self.real_len) // self.block_len for x in (queries, keys))
         return (query_block[:, None] == key_block) & (key_block >= 0)
 
 
 def attend_spans(queries: Queries, keys: Keys, values: Keys, spans: Spans) -> Queries:
-    has_masks = queries.shape[1] > spans.clean_len
+    has_masks = queries.shape[1] > spans.real_len
     regular = (spans.stride or not has_masks) and not spans.windowed
     if jax.default_backend() == "tpu" and regular and check().or_notice():
         return splash_attention(queries, keys, values, spans)
@@ -91,18 +91,18 @@ def banded_attention(queries: Queries, keys: Keys, values: Keys, spans: Spans) -
 
 def bands(spans: Spans) -> Iterator[tuple[range, list[range]]]:
     """Runs of queries, each with the runs of keys outside which it sees nothing."""
-    clean_len, size = spans.clean_len, spans.first.shape[1]
+    real_len, size = spans.real_len, spans.first.shape[1]
     shortest = 128 if jax.default_backend() == "cpu" else 512
 
     def split(start: int, stop: int, unit: int) -> list[range]:
         step = unit * math.ceil(max(shortest, (stop - start) / MOST_BANDS) / unit)
         return [range(at, min(at + step, stop)) for at in range(start, stop, step)]
 
-    for band in split(0, clean_len, 1):
+    for band in split(0, real_len, 1):
         yield band, [range(band.stop)]
-    for band in split(clean_len, size, spans.block_len):
-        blocks = (band.stop - clean_len) // spans.block_len
-        reach = (blocks - 1) * spans.stride + 1 if spans.stride else clean_len
+    for band in split(real_len, size, spans.block_len):
+        blocks = (band.stop - real_len) // spans.block_len
+        reach = (blocks - 1) * spans.stride + 1 if spans.stride else real_len
         yield band, [range(reach), band]
 
 
@@ -157,6 +157,6 @@ def check(interpret: bool = False) -> Check:
 def _grid_mask(size: int, spans: Spans) -> np.ndarray:
     """The mask of a row that holds one document. Padding counts as further blocks."""
     index = np.arange(size)
-    origin = (index - spans.clean_len) // spans.block_len * (spans.stride or 0)
-    last = np.where(index < spans.clean_len, index, np.minimum(origin, spans.clean_len - 1))
+    origin = (index - spans.real_len) // spans.block_len * (spans.stride or 0)
+    last = np.where(index < spans.real_len, index, np.minimum(origin, spans.real_len - 1))
     return (index <= last[:, None]) | spans.same_block(index, index)

@@ -43,7 +43,7 @@ class WithinPass(struct.PyTreeNode):
         if spans := self.layout.spans:
             spans = spans if window is None else spans.within(window)
             return attend_spans(queries, keys, values, spans), kept
-        return attend(queries, keys, values, self.layout.sees_within(window)), kept
+        return attend(queries, keys, values, self.layout.windowed_mask(window)), kept
 
 
 class OverStored(struct.PyTreeNode):
@@ -57,12 +57,12 @@ class OverStored(struct.PyTreeNode):
         earlier = self.stored.keys_values[:, layer - self.first_layer].astype(keys.dtype)
         keys, values = jnp.hstack([earlier[:, 0], keys]), jnp.hstack([earlier[:, 1], values])
         position = jnp.arange(earlier.shape[2])
-        sees_stored = position < self.layout.sees_cached[..., None]
+        stored_mask = position < self.layout.cached_len[..., None]
         if window is not None:
-            sees_stored &= position >= self.layout.earliest(window)[..., None]
-        sees = jnp.dstack([sees_stored, self.layout.sees_within(window)])
+            stored_mask &= position >= self.layout.earliest(window)[..., None]
+        attention_mask = jnp.dstack([stored_mask, self.layout.windowed_mask(window)])
         queries, keys, values = _sharded_alike(queries, keys, values)
-        return attend(queries, keys, values, sees), None
+        return attend(queries, keys, values, attention_mask), None
 
 
 class OverPages(struct.PyTreeNode):
@@ -78,7 +78,7 @@ class OverPages(struct.PyTreeNode):
     ) -> tuple[Heads, Pool]:
         """It writes first, so a segment's prefix may hold what another segment of the pass adds."""
         layout, (keys, values) = self.layout, (half.astype(self.dtype) for half in (keys, values))
-        if clean := layout.listed_clean_len:
+        if clean := layout.listed_real_len:
             pool_keys, pool_values = (
                 caches.write(pages, layer, self.addresses(), jax.lax.collapse(new[:, :clean], 2))
                 for pages, new in ((pool.keys, keys), (pool.values, values))
@@ -96,7 +96,7 @@ class OverPages(struct.PyTreeNode):
             queries,
             keys,
             values,
-            layout.sees_within(window),
+            layout.windowed_mask(window),
             paged.Prefixes(pool.keys, pool.values, jnp.int32(layer), tables, lengths, earliest),
             layout.tokens_in_use(),
             self._prefix_attention(),
@@ -105,7 +105,7 @@ class OverPages(struct.PyTreeNode):
 
     def addresses(self) -> caches.Address:
         """Of the clean tokens."""
-        segment, index = (x[:, : self.layout.listed_clean_len] for x in self.layout.sources())
+        segment, index = (x[:, : self.layout.listed_real_len] for x in self.layout.sources())
         return self.cache.address(segment, index, segment >= 0)
 
     def _prefix_attention(self) -> paged.PrefixAttention:

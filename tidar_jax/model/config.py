@@ -137,5 +137,5 @@ class DrafterConfig:
         return draft_len - self.shift if self.mask_embeddings else 0
 
 
-COPYING_ALONE = DrafterConfig(draft_len=1, shift=1, mask_embeddings=0, copy_match=1)
+PROMPT_LOOKUP_ONLY = DrafterConfig(draft_len=1, shift=1, mask_embeddings=0, copy_match=1)
 """What a model with no trained drafter has: prompt lookup."""

@@ -71,10 +71,10 @@ class Layer(nn.Module):
         pool: Pool | StoredStates | None,
         index: Any,
         adapters: Weights | None,
-        clean_len: int,
+        real_len: int,
     ) -> tuple[Hidden, Pool | StoredStates | None]:
         config = self.config
-        linear = functools.partial(self._linear, adapters=adapters, clean_len=clean_len)
+        linear = functools.partial(self._linear, adapters=adapters, real_len=real_len)
 
         queries, keys, values = (
             projected.reshape(*x.shape[:2], -1, config.head_dim)
@@ -100,18 +100,16 @@ class Layer(nn.Module):
         return rms_norm(x, self.config.norm_eps, scale)
 
     @nn.nowrap
-    def _linear(
-        self, group: str, x: Array, adapters: Weights | None, clean_len: int
-    ) -> list[Array]:
+    def _linear(self, group: str, x: Array, adapters: Weights | None, real_len: int) -> list[Array]:
         """A group's projections. Adapters correct the drafting side, and never a clean token."""
         specs, names = projection_specs(self.config), GROUPS[group]
         matrices = [declare(self, name, small_normal, *specs[name]) for name in names]
         if adapters and group in adapters:
             # In one call with the rest: XLA would run a second call beside it, on the same cores.
             *outputs, low_rank = project(x, [*matrices, adapters[group]])
-            corrections = project(low_rank[:, clean_len:], [adapters[name] for name in names])
+            corrections = project(low_rank[:, real_len:], [adapters[name] for name in names])
             outputs = [
-                output + jnp.pad(correction, ((0, 0), (clean_len, 0), (0, 0)))
+                output + jnp.pad(correction, ((0, 0), (real_len, 0), (0, 0)))
                 for output, correction in zip(outputs, corrections, strict=True)
             ]
         else:
@@ -151,19 +149,24 @@ class KernelLayer(nn.Module):
         pool: Pool,
         index: int,
         adapters: Weights | None,
-        clean_len: int,
+        real_len: int,
     ) -> tuple[Hidden, Pool]:
         layout, cache, weights = attention.layout, attention.cache, dict(self.variables["params"])
         weights |= {f"{name}_adapter": factor for name, factor in (adapters or {}).items()}
         x, keys, values = cpu_layer(
             *(x, pool.keys, pool.values, positions.rotation, *layout.sources()),
-            *(layout.position, layout.sees, jnp.asarray(cache.tables), jnp.asarray(cache.length)),
+            *(
+                layout.position,
+                layout.attention_mask,
+                jnp.asarray(cache.tables),
+                jnp.asarray(cache.length),
+            ),
             weights | {"query_scale": positions.query_scale},
             layer=index,
             head_dim=self.config.head_dim,
             window=positions.window or 0,
             activation=self.config.activation,
-            clean_len=layout.clean_len,
+            real_len=layout.real_len,
             eps=self.config.norm_eps,
         )
         return x, pool.replace(keys=keys, values=values)

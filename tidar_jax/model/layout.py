@@ -26,14 +26,14 @@ class TokenList(struct.PyTreeNode):
     """Within the segment."""
     entry: Int[Array, "batch tokens"]
     """The reverse: where in the list each token of the layout is. -1 for padding."""
-    clean_len: int = struct.field(pytree_node=False)
+    real_len: int = struct.field(pytree_node=False)
 
 
 class Layout(struct.PyTreeNode):
     position: Int[Array, "batch tokens"]
-    sees: Bool[Array, "batch tokens tokens"]
-    """`sees[row, i, j]`: token i attends to token j of this pass."""
-    sees_cached: Int[Array, "batch tokens"]
+    attention_mask: Bool[Array, "batch tokens tokens"]
+    """`attention_mask[row, i, j]`: token i attends to token j of this pass."""
+    cached_len: Int[Array, "batch tokens"]
     """A token also attends to this many earlier tokens: in a KV cache, all of its row's."""
     cacheable: Bool[Array, "batch tokens"]
     """False for padding and for the drafting side, which later passes must never see."""
@@ -47,7 +47,7 @@ class Layout(struct.PyTreeNode):
     """The index of the clean token that its block follows."""
 
     spans: Spans | None = None
-    """For training rows: `sees` in brief. Attention reads this, and `sees` is never computed."""
+    """For training rows: `attention_mask` as spans, so that it is never computed in full."""
     listed: TokenList | None = None
     """With one, a pass's states are `[1, entries, width]`, and not `[batch, tokens, width]`."""
 
@@ -56,40 +56,42 @@ class Layout(struct.PyTreeNode):
         return self.slot.shape[1]
 
     @property
-    def clean_len(self) -> int:
+    def real_len(self) -> int:
         return self.position.shape[1] - self.drafting_len
 
     @property
-    def listed_clean_len(self) -> int:
+    def listed_real_len(self) -> int:
         """Where the drafting side begins in a pass's states."""
-        return self.listed.clean_len if self.listed else self.clean_len
+        return self.listed.real_len if self.listed else self.real_len
 
     def earliest(self, window: Any) -> Int[Array, "batch tokens"]:
         """The first position in each token's sliding window."""
         return jnp.maximum(self.position - window + 1, 0)
 
-    def sees_within(self, window: Any) -> Bool[Array, "batch tokens tokens"]:
+    def windowed_mask(self, window: Any) -> Bool[Array, "batch tokens tokens"]:
         if window is None:
-            return self.sees
-        return self.sees & (self.position[:, None, :] >= self.earliest(window)[:, :, None])
+            return self.attention_mask
+        return self.attention_mask & (
+            self.position[:, None, :] >= self.earliest(window)[:, :, None]
+        )
 
     def text_len(self) -> Int[Array, "batch tokens"]:
         """Of each token's text, as far as this pass shows it."""
-        clean = slice(self.clean_len)
+        clean = slice(self.real_len)
         start = self.spans.first if self.spans else jnp.zeros_like(self.position)
         rows, length = jnp.arange(len(start))[:, None], self.position + 1
         return jnp.zeros_like(start).at[rows, start[:, clean]].max(length[:, clean])[rows, start]
 
-    def clean_part(self) -> "Layout":
+    def real_part(self) -> "Layout":
         """The pass before the masks have joined it."""
-        size, listed = self.clean_len, self.listed
+        size, listed = self.real_len, self.listed
         if listed:
-            segment, index = listed.segment[: listed.clean_len], listed.index[: listed.clean_len]
-            listed = TokenList(segment, index, listed.entry[:, :size], listed.clean_len)
+            segment, index = listed.segment[: listed.real_len], listed.index[: listed.real_len]
+            listed = TokenList(segment, index, listed.entry[:, :size], listed.real_len)
         return Layout(
             self.position[:, :size],
-            self.sees[:, :size, :size],
-            self.sees_cached[:, :size],
+            self.attention_mask[:, :size, :size],
+            self.cached_len[:, :size],
             self.cacheable[:, :size],
             self.masked[:, :0],
             self.slot[:, :0],
@@ -124,8 +126,8 @@ class Layout(struct.PyTreeNode):
         """`masked`, `slot` and `origin`, for the states of a pass."""
         if not self.listed:
             return self.masked, self.slot, self.origin
-        segment, index = (x[:, self.listed.clean_len :] for x in self.sources())
-        at = (segment, index - self.clean_len)
+        segment, index = (x[:, self.listed.real_len :] for x in self.sources())
+        at = (segment, index - self.real_len)
         return self.masked[at], self.slot[at], self.listed.entry[segment, self.origin[at]]
 
 
@@ -137,8 +139,8 @@ def causal(
     nothing = index[:, :0]
     return Layout(
         position=start[:, None] + index,
-        sees=index[:, None, :] <= index[:, :, None],
-        sees_cached=jnp.broadcast_to(start[:, None], index.shape),
+        attention_mask=index[:, None, :] <= index[:, :, None],
+        cached_len=jnp.broadcast_to(start[:, None], index.shape),
         cacheable=index < (size if real is None else real[:, None]),
         masked=nothing.astype(bool),
         slot=nothing,
@@ -156,13 +158,15 @@ def tree(start: Int[Array, " batch"], parents: Int[Array, "batch drafts"]) -> La
     d   x . . x     1
     """
     index, above = jnp.arange(parents.shape[1] + 1), jnp.pad(parents, ((0, 0), (1, 0)))
-    rows, sees = (
+    rows, attention_mask = (
         jnp.arange(len(above))[:, None],
         index == index[None, :, None] + 0 * above[..., None],
     )
     for _ in range(parents.shape[1].bit_length()):  # each round doubles the reach
-        sees, above = sees | sees[rows, above], above[rows, above]
-    return causal(start, len(index)).replace(sees=sees, position=start[:, None] + sees.sum(-1) - 1)
+        attention_mask, above = attention_mask | attention_mask[rows, above], above[rows, above]
+    return causal(start, len(index)).replace(
+        attention_mask=attention_mask, position=start[:, None] + attention_mask.sum(-1) - 1
+    )
 
 
 def packed(document: Int[Array, "batch tokens"]) -> Layout:
@@ -171,8 +175,10 @@ def packed(document: Int[Array, "batch tokens"]) -> Layout:
     layout = causal(jnp.zeros(batch, jnp.int32), size)
     index = layout.position
     first = jax.lax.cummax(jnp.where(document != jnp.roll(document, 1, axis=1), index, 0), axis=1)
-    sees = layout.sees & (index[:, None, :] >= first[:, :, None])
-    return layout.replace(sees=sees, position=index - first, spans=Spans(first, index, size))
+    attention_mask = layout.attention_mask & (index[:, None, :] >= first[:, :, None])
+    return layout.replace(
+        attention_mask=attention_mask, position=index - first, spans=Spans(first, index, size)
+    )
 
 
 def add_blocks(
@@ -193,15 +199,15 @@ def add_blocks(
     """
     origin, slot, same_block = _blocks(origins, block_len)
     rows = jnp.arange(len(origins))[:, None]
-    clean_sees = jnp.pad(clean.sees, ((0, 0), (0, 0), (0, slot.shape[1])))
-    masks_see = jnp.concatenate([clean.sees[rows, origin], same_block], axis=2)
+    real_mask = jnp.pad(clean.attention_mask, ((0, 0), (0, 0), (0, slot.shape[1])))
+    masks_see = jnp.concatenate([clean.attention_mask[rows, origin], same_block], axis=2)
     if spans := clean.spans:
         first = jnp.hstack([spans.first, spans.first[rows, origin]])
-        spans = Spans(first, jnp.hstack([spans.last, origin]), clean.clean_len, block_len, stride)
+        spans = Spans(first, jnp.hstack([spans.last, origin]), clean.real_len, block_len, stride)
     return Layout(
         position=jnp.hstack([clean.position, clean.position[rows, origin] + 1 + slot]),
-        sees=jnp.concatenate([clean_sees, masks_see], axis=1),
-        sees_cached=jnp.hstack([clean.sees_cached, clean.sees_cached[rows, origin]]),
+        attention_mask=jnp.concatenate([real_mask, masks_see], axis=1),
+        cached_len=jnp.hstack([clean.cached_len, clean.cached_len[rows, origin]]),
         cacheable=jnp.hstack([clean.cacheable, jnp.zeros(slot.shape, bool)]),
         masked=jnp.ones(slot.shape, bool),
         slot=slot,
@@ -229,8 +235,8 @@ def blocks_alone(origins: Int[Array, "batch blocks"], block_len: int) -> Layout:
     origin, slot, same_block = _blocks(origins, block_len)
     return Layout(
         position=origin + 1 + slot,
-        sees=same_block,
-        sees_cached=origin + 1,
+        attention_mask=same_block,
+        cached_len=origin + 1,
         cacheable=jnp.zeros(slot.shape, bool),
         masked=jnp.ones(slot.shape, bool),
         slot=slot,
@@ -239,13 +245,13 @@ def blocks_alone(origins: Int[Array, "batch blocks"], block_len: int) -> Layout:
 
 
 def without_padding(
-    layout: Layout, real: Bool[Array, "batch tokens"], clean_entries: int, mask_entries: int
+    layout: Layout, real: Bool[Array, "batch tokens"], real_entries: int, mask_entries: int
 ) -> Layout:
     """Lists the `real` tokens, which must fit, and must see no others."""
-    size, parts = layout.clean_len, []
+    size, parts = layout.real_len, []
     sides = (
-        (real[:, :size], clean_entries, 0, 0),
-        (real[:, size:], mask_entries, size, clean_entries),
+        (real[:, :size], real_entries, 0, 0),
+        (real[:, size:], mask_entries, size, real_entries),
     )
     for flags, entries, first_index, first_entry in sides:
         if flags.size:
@@ -253,7 +259,7 @@ def without_padding(
             entry = jnp.where(flags, first_entry + jnp.cumsum(flags).reshape(flags.shape) - 1, -1)
             parts.append((jnp.where(found, segment, -1), first_index + index, entry))
     segment, index, entry = (jnp.hstack(both) for both in zip(*parts, strict=True))
-    return layout.replace(listed=TokenList(segment, index, entry, clean_entries))
+    return layout.replace(listed=TokenList(segment, index, entry, real_entries))
 
 
 def _blocks(origins: Int[Array, "batch blocks"], block_len: int) -> tuple[Array, Array, Array]:

@@ -18,7 +18,7 @@ from tidar_jax.model import layout as layouts
 from tidar_jax.model.attention import POOL_AXES
 from tidar_jax.model.cache import Cache, Pool, StoredStates, pages_for, storage_dtype
 from tidar_jax.model.config import BackboneConfig, DFlashConfig, DrafterConfig
-from tidar_jax.model.rounding import MASK_LAYERS, block_formats
+from tidar_jax.model.quantization import MASK_LAYERS, block_formats
 from tidar_jax.model.transformer import Logits, Output, States, Transformer, read_out
 from tidar_jax.model.weights import Weights
 

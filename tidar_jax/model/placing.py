@@ -16,7 +16,7 @@ from tidar_jax.kernels.quantized import Quantized
 from tidar_jax.model import sharding, stacking
 from tidar_jax.model.host_weights import HostWeight, fetch
 from tidar_jax.model.params import Params, weight_shapes
-from tidar_jax.model.rounding import with_rounded_drafter
+from tidar_jax.model.quantization import with_quantized_drafter
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.model.weights import Weights
 
@@ -24,7 +24,7 @@ from tidar_jax.model.weights import Weights
 def for_decoding(module: Transformer, weights: Weights, mesh: Mesh | None = None) -> Params:
     shardings = {}
     if module.cpu_kernels:
-        weights = with_rounded_drafter(weights, module.config, module.drafting)
+        weights = with_quantized_drafter(weights, module.config, module.drafting)
     elif mesh is not None:
         with sharding.on_mesh(mesh, module):
             shapes = flatten_dict(sharding.sharded_shapes(weight_shapes(module), mesh))

@@ -118,7 +118,7 @@ def by_vocabulary(readout: Any) -> tuple[Any, Callable[[Any], Any]]:
     return split, lambda rows: jax.lax.with_sharding_constraint(rows, PartitionSpec("data"))
 
 
-def spread_thin(gradient: jax.Array, of_weight: NamedSharding) -> jax.Array:
+def shard_over_replicas(gradient: jax.Array, of_weight: NamedSharding) -> jax.Array:
     """Shards it as its weight is, and also over the devices that hold copies of that."""
     mesh, given = of_weight.mesh, [*of_weight.spec, *[None] * gradient.ndim][: gradient.ndim]
     spec = [(axes,) if isinstance(axes, str) else tuple(axes or ()) for axes in given]

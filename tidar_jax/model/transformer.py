@@ -101,21 +101,21 @@ class Transformer(nn.Module):
         entry_states: Float[Array, "batch clean width"] | None = None,
     ) -> Output:
         """`entry_states` stands in for the clean tokens, where an earlier pass computed them."""
-        clean_len, entry_layer = layout.listed_clean_len, self.drafting.entry_layer
-        embedded, clean = self.embed(layout.as_listed(tokens)), layout.clean_part()
+        real_len, entry_layer = layout.listed_real_len, self.drafting.entry_layer
+        embedded, clean = self.embed(layout.as_listed(tokens)), layout.real_part()
         seen = cache or (self._no_pages(len(tokens)) if self.backbone.layer_kernel else None)
-        x, pool = embedded[:, :clean_len], seen.pool if isinstance(seen, Cache) else None
+        x, pool = embedded[:, :real_len], seen.pool if isinstance(seen, Cache) else None
         reads = self.drafting.dflash if isinstance(cache, Cache) else None
         flow = Flow(x, pool, reads and jnp.zeros((len(reads.target_layers), *x.shape), x.dtype))
 
-        if clean_len:
+        if real_len:
             flow = self._run(range(entry_layer), flow, clean, seen)
         entry_states = flow.x if entry_states is None else entry_states
         if layout.drafting_len:
             masked, slot, origin = layout.drafting_side()
             origin_state = jnp.take_along_axis(entry_states, origin[..., None], 1, mode="clip")
             masks = self.drafter.enter(origin_state, slot)
-            drafting_side = jnp.where(masked[..., None], masks, embedded[:, clean_len:])
+            drafting_side = jnp.where(masked[..., None], masks, embedded[:, real_len:])
             flow = flow._replace(x=jnp.hstack([flow.x, drafting_side]))
         x, pool, outputs = self._run(range(entry_layer, self.config.layers), flow, layout, seen)
 
@@ -125,8 +125,8 @@ class Transformer(nn.Module):
             return Output(hidden, entry_states, None)
         assert pool is not None
         at = OverPages(cache, clean, self.dtype).addresses()
-        if self.keeps_states and clean_len:
-            for index, states in enumerate([entry_states, hidden[:, :clean_len]]):
+        if self.keeps_states and real_len:
+            for index, states in enumerate([entry_states, hidden[:, :real_len]]):
                 pool = pool.replace(states=caches.write(pool.states, index, at, states))
         if reads:
             # As transformers reports them, the last layer's output has had the final norm.
@@ -154,7 +154,7 @@ class Transformer(nn.Module):
 
         def through(layer: Any, flow: Flow, index: Any, adapters: Any) -> Flow:
             inputs = (positions[index], attention, flow.pool, index, adapters)
-            x, pool = layer(flow.x, *inputs, layout.listed_clean_len)
+            x, pool = layer(flow.x, *inputs, layout.listed_real_len)
             return Flow(x, pool, self._noted(flow.outputs, index, x))
 
         def scanned(flow: Flow, own: tuple[Any, ...]) -> tuple[Flow, None]:
@@ -162,7 +162,7 @@ class Transformer(nn.Module):
             layer = functools.partial(Layer(self.config, parent=None).apply, {"params": weights})
             return through(layer, flow, index, adapters), None
 
-        alone = self.is_initializing() or not layout.clean_len
+        alone = self.is_initializing() or not layout.real_len
         adapted = layout.drafting_len and (alone or not self.drafting.reveals_anchor)
         index = layers.start
         while index < layers.stop:

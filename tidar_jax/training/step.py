@@ -103,7 +103,7 @@ def _accumulate(function: Any, rows: Any, count: int, shardings: Weights | None)
         scored, gradients = result
         if shardings is None:
             return result
-        return scored, jax.tree.map(sharding.spread_thin, gradients, shardings)
+        return scored, jax.tree.map(sharding.shard_over_replicas, gradients, shardings)
 
     @jax.jit  # traced once, for its shapes and for the loop
     def on_part(index: Array) -> Any:

@@ -22,7 +22,7 @@ from tidar_jax.kernels.quantized import BLOCK_FORMATS, Quantized
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.host_weights import Deferred, floats
 from tidar_jax.model.layer import projection_specs
-from tidar_jax.model.rounding import rounded
+from tidar_jax.model.quantization import rounded
 from tidar_jax.text import gguf_tokenizer
 
 EMBEDDING, READOUT = (f"{GGUF_NAMES[ours]}.weight" for ours in ("embedding", "readout"))

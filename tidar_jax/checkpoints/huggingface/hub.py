@@ -142,7 +142,7 @@ def _online_or_cached(
     except Exception as error:  # the hub's errors and its HTTP client's share no base class
         if found := _cached(name, cached, revision):
             return found
-        if cause := files.want_of_room(error):
+        if cause := files.disk_full_cause(error):
             raise UsageError(f"cannot write {name} to Hugging Face's cache: {cause}") from None
         raise UsageError(f"{name!r} is not a folder, and {_why_not(error)}") from None
 

@@ -109,5 +109,5 @@ class Masks:
         states = self.params.draft_states(masks, previous)
         scores = draft_scores(self.params, states, self.rows.guidance)
         tokens = sample(scores, self.params.draft_vocabulary, indices, self.rows.settings)
-        chance = jnp.exp(scores.max(-1) - jax.nn.logsumexp(scores, -1))
-        return Drawn(tokens, chance, jnp.ones(tokens.shape, bool), states)
+        probability = jnp.exp(scores.max(-1) - jax.nn.logsumexp(scores, -1))
+        return Drawn(tokens, probability, jnp.ones(tokens.shape, bool), states)

@@ -30,7 +30,7 @@ class Drawn(NamedTuple):
     """Drafts for a chain, each `[batch, drafts]`."""
 
     tokens: Any
-    chance: Any
+    probability: Any
     """That each is accepted, if those before it are."""
     offered: Any
     """False where the source leaves a draft to the others."""

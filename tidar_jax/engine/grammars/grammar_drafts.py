@@ -20,7 +20,7 @@ from tidar_jax.engine.grammars import json_guesses
 from tidar_jax.engine.grammars.constraint import Constraint
 from tidar_jax.engine.planning.acceptance import FORCED, GUESSED
 
-LEAST_CHANCE = 0.02
+MIN_PROBABILITY = 0.02
 CONTEXT_TOKENS, RECENT_TOKENS = 4096, 128
 MOST_SECONDS = 0.05
 """Of the processor, for choosing a step's drafts, and again for their masks."""
@@ -31,7 +31,7 @@ class Drafted(NamedTuple):
 
     tokens: Any
     parents: Any
-    chance: Any
+    probability: Any
     source: Any
 
 
@@ -41,7 +41,7 @@ class Node(NamedTuple):
     """The end of the text, with this token."""
     token: int = NO_TOKEN
     parent: int = 0
-    chance: float = 1
+    probability: float = 1
     source: int = FORCED
     twin: int | None = 0
     """The token of the drafter's tree that has the same branch, where its anchor is 0."""
@@ -66,13 +66,13 @@ class GrammarDrafts:
         order = itertools.count()
         for newest in range(self._size):
             for child in self._children(newest):
-                heapq.heappush(tips, (-child.chance, next(order), child))
+                heapq.heappush(tips, (-child.probability, next(order), child))
             if time.thread_time() > deadline or not self._add_likeliest(tips):
                 break
         return self
 
     def _add_likeliest(self, tips: list[tuple[float, int, Node]]) -> bool:
-        while tips and (node := heapq.heappop(tips)[2]).chance >= LEAST_CHANCE:
+        while tips and (node := heapq.heappop(tips)[2]).probability >= MIN_PROBABILITY:
             if following := node.constraint.after(node.token):
                 self._nodes.append(node._replace(constraint=following))
                 return True
@@ -81,7 +81,7 @@ class GrammarDrafts:
     @functools.cached_property
     def drafted(self) -> Drafted:
         """Padded to its size."""
-        lines = [(n.token, n.parent, n.chance, n.source) for n in self._nodes[1:]]
+        lines = [(n.token, n.parent, n.probability, n.source) for n in self._nodes[1:]]
         lines += [(NO_TOKEN, 0, 0.0, FORCED)] * (self._size - len(lines))
         columns = zip(*lines, strict=True) if lines else ([],) * 4
         return Drafted(*map(np.array, columns, ("i4", "i4", "f4", "i4")))
@@ -106,23 +106,28 @@ class GrammarDrafts:
         if forced := node.constraint.forced_tokens():
             guesses = {forced[0]: (1.0, FORCED)}
         else:
-            before = own.chance[node.twin - 1] if node.twin else 1
-            guesses = {t: (own.chance[at] / before, own.source[at]) for t, at in twins.items()}
+            before = own.probability[node.twin - 1] if node.twin else 1
+            guesses = {t: (own.probability[at] / before, own.source[at]) for t, at in twins.items()}
             self._doubt_full_stops(node, guesses)
             text = node.constraint.forced_text()
-            for more, chance in json_guesses.continuations(self._context, node.written, text):
+            for more, probability in json_guesses.continuations(self._context, node.written, text):
                 token = self._tokenizer.tokenize_bytes(more)[0]
-                guesses[token] = max(guesses.get(token, (0, 0)), (chance, GUESSED))
-        for token, (chance, source) in guesses.items():
+                guesses[token] = max(guesses.get(token, (0, 0)), (probability, GUESSED))
+        for token, (probability, source) in guesses.items():
             twin = twins[token] + 1 if token in twins else None
             written = node.written + self._tokenizer.decode_bytes([token])
-            yield Node(node.constraint, written, token, index, node.chance * chance, source, twin)
+            yield Node(
+                node.constraint, written, token, index, node.probability * probability, source, twin
+            )
 
     def _doubt_full_stops(self, node: Node, guesses: dict[int, tuple[float, int]]) -> None:
         """A quotation in a JSON string mostly ends with its sentence, though its source goes on."""
         [*_, stop] = self._tokenizer.tokenize_bytes(b".")
         if stop in guesses and json_guesses.in_a_string(node.written):
-            (chance, source), share = guesses[stop], json_guesses.SENTENCE_ENDS_VALUE
+            (probability, source), share = guesses[stop], json_guesses.SENTENCE_ENDS_VALUE
             endings = (self._tokenizer.tokenize_bytes(t)[0] for t in json_guesses.AFTER_A_SENTENCE)
             if (ending := next(filter(node.constraint.after, endings), stop)) != stop:
-                guesses |= {stop: (chance * (1 - share), source), ending: (chance * share, GUESSED)}
+                guesses |= {
+                    stop: (probability * (1 - share), source),
+                    ending: (probability * share, GUESSED),
+                }

@@ -13,11 +13,11 @@ from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
 from tidar_jax.engine.loading import runtime
 from tidar_jax.engine.loading.paths import choose_path
 from tidar_jax.errors import validated
-from tidar_jax.model.config import COPYING_ALONE
+from tidar_jax.model.config import PROMPT_LOOKUP_ONLY
 from tidar_jax.model.host_weights import shortlist_weights
 from tidar_jax.model.params import Params
 from tidar_jax.model.placing import for_decoding
-from tidar_jax.model.rounding import block_formats, check_quantization, in_8_bits, quantized
+from tidar_jax.model.quantization import block_formats, check_quantization, in_8_bits, quantized
 from tidar_jax.model.sharding import MeshSection, make_mesh
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.text.tokenizer import Tokenizer
@@ -88,7 +88,7 @@ def place(
         quantized(stored.backbone, stored.config, quantize),
         stored.fingerprint(),
     )
-    drafter = stored.drafter or StoredDrafter(COPYING_ALONE, {})
+    drafter = stored.drafter or StoredDrafter(PROMPT_LOOKUP_ONLY, {})
     weights = {"backbone": backbone, "drafter": drafter.weights}
     if drafter.config.dflash and block_formats(backbone):
         weights["drafter"] = in_8_bits(drafter.weights)

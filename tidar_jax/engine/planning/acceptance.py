@@ -39,13 +39,13 @@ def estimated(drafting: DrafterConfig, plan: Plan, sampled: bool = False) -> np.
     )
     doubt = min(miss, 1 - miss)  # a drafter whose first guess is poor has no good second
     children = [1 - miss, *(doubt * own for own in SIBLINGS if plan.layout == "tree")]
-    chances, tips = [], [(-1.0, 0)]
+    probabilities, tips = [], [(-1.0, 0)]
     for _ in range(size + 1):
-        chance, depth = heapq.heappop(tips) if tips else (0.0, drafting.draft_len)
-        chances.append(-chance)
+        probability, depth = heapq.heappop(tips) if tips else (0.0, drafting.draft_len)
+        probabilities.append(-probability)
         for child in children if depth < drafting.draft_len - 1 else ():
-            heapq.heappush(tips, (chance * child, depth + 1))
-    return np.array(chances[1:])
+            heapq.heappush(tips, (probability * child, depth + 1))
+    return np.array(probabilities[1:])
 
 
 class Acceptance:
@@ -60,14 +60,14 @@ class Acceptance:
     def trust(self) -> np.ndarray:
         return (self.accepted + PRIOR_DRAFTS) / (self.expected + PRIOR_DRAFTS)
 
-    def chances(self, own: np.ndarray, source: np.ndarray) -> np.ndarray:
+    def probabilities(self, own: np.ndarray, source: np.ndarray) -> np.ndarray:
         """The drafter's own chances for a step's drafts, corrected by each source's record."""
         return np.minimum.accumulate(np.minimum(own * self.trust[source.astype(int)], 1))
 
     def learn(self, own: np.ndarray, source: np.ndarray, verified: int, stood: list[int]) -> None:
         """Of a step's drafts, the first `verified` ran, and those with these indices stood."""
         self._weight = min(self._weight + 1, MEMORY)
-        self.usual += (self.chances(own, source) - self.usual) / self._weight
+        self.usual += (self.probabilities(own, source) - self.usual) / self._weight
         expected = np.bincount(source[:verified], own[:verified], SOURCES)
         self.expected += expected - self.expected / MEMORY
         self.accepted += np.bincount(source[stood], None, SOURCES) - self.accepted / MEMORY

@@ -18,7 +18,7 @@ from tidar_jax.kernels import native
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.layer import projection_specs
 from tidar_jax.model.params import Params
-from tidar_jax.model.rounding import MASK_LAYERS
+from tidar_jax.model.quantization import MASK_LAYERS
 
 
 class Device(NamedTuple):
@@ -36,7 +36,7 @@ CPU, ACCELERATOR = Device(2e7, 1e7, 6e7, 1e5, 2), Device(1e9, 1e9, 1e11, 1e8, 12
 FREE_TOKENS = {"dotprod": 4, "avx2": 4.4, "avxvnni": 6, "avx512": 7, "avx512vnni": 7}
 CALL_MS, DEPTH_MS = 0.4, 0.1
 """Beside their arithmetic: calling a program, and each depth of drafts."""
-ROUNDED = 0.6
+QUANTIZED_SHARE = 0.6
 """The time that weights in 8 bits take, as a share of what they would take unrounded."""
 
 KNOTS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, 1024])
@@ -80,7 +80,7 @@ class Costs:
         self._sampled_ms = config.vocab_size / device.sampled_scores
         head = (drafting.shortlist_size or config.vocab_size) + 3 * drafting.head_width
         self._drafting, self._draft_head = drafting, head * config.width / weights
-        self._cheaper = ROUNDED if MASK_LAYERS in params.weights else 1
+        self._cheaper = QUANTIZED_SHARE if MASK_LAYERS in params.weights else 1
 
         apart = abs(np.log2(KNOTS) - np.log2(KNOTS)[:, None])
         self._prior = np.eye(DRAFTING.stop) * DOUBT**2

@@ -72,11 +72,11 @@ class Planner:
                     self.records[turn.job].acceptance.fade()
         return self._calls([t for t in step.turns if t.has_drafts and not _is_forced(t.job)])
 
-    def choose_drafts(self, step: Step, chances: Mapping[Job, np.ndarray]) -> None:
-        """Sets the turns' `count`. A row that is not in `chances` has its usual ones."""
-        with_drafts = (turn for turn in step.turns if turn.has_drafts or turn.job in chances)
+    def choose_drafts(self, step: Step, probabilities: Mapping[Job, np.ndarray]) -> None:
+        """Sets the turns' `count`. A row that is not in `probabilities` has its usual ones."""
+        with_drafts = (turn for turn in step.turns if turn.has_drafts or turn.job in probabilities)
         if turns := [turn for turn in with_drafts if turn.job.policy.flexible]:
-            owners, gains, ms = self._offers(step, turns, chances)
+            owners, gains, ms = self._offers(step, turns, probabilities)
             count = int(np.argmax(gains - self._rate * ms))
             for owner in owners[: count + (2 + count // 2) * self._probing_more]:
                 turns[owner].count += 1
@@ -135,12 +135,13 @@ class Planner:
         return best
 
     def _offers(
-        self, step: Step, turns: list[Turn], chances: Mapping[Job, np.ndarray]
+        self, step: Step, turns: list[Turn], probabilities: Mapping[Job, np.ndarray]
     ) -> tuple[list[int], np.ndarray, np.ndarray]:
         """The further drafts that fit, the best first, each by its turn's index. Then the tokens
         that the first 0, 1, 2 ... of them should gain, and the time of the pass with them."""
         own = [
-            chances.get(t.job, self.records[t.job].acceptance.usual)[t.count - 1 :] for t in turns
+            probabilities.get(t.job, self.records[t.job].acceptance.usual)[t.count - 1 :]
+            for t in turns
         ]
         owners = np.repeat(np.arange(len(turns)), [len(some) for some in own])
         gains = np.concatenate([[], *own])

@@ -154,7 +154,7 @@ class Runner:
         pages = np.array([_newest_pages(t, NEWEST_PAGES + PAGES_A_BURST) for t in texts], np.int32)
         work = Work(rows, rows, np.full(len(rows), bool(turn.masks)), _table([], 0, 3), pages)
         room = np.array([len(text.pages) * PAGE_SIZE for text in texts], np.int32)
-        terms = bursting.Terms(
+        terms = bursting.BurstPlan(
             np.int32(steps), np.int32(turn.drafting), room, prices.astype("f4"), trust.astype("f4")
         )
         tokens, masks = len(rows) * plan.draft_len, turn.job.policy.masks

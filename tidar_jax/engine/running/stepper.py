@@ -76,11 +76,11 @@ class Stepper:
         constrained = [turn for turn in step.turns if turn.job.constraint]
         by_grammar = {t.job: self.grammars.drafts(t.job, own.get(t.job)) for t in constrained}
         own |= {job: drafts.drafted for job, drafts in by_grammar.items()}
-        chances = {
-            job: planner.records[job].acceptance.chances(drafts.chance, drafts.source)
+        probabilities = {
+            job: planner.records[job].acceptance.probabilities(drafts.probability, drafts.source)
             for job, drafts in own.items()
         }
-        planner.choose_drafts(step, chances)
+        planner.choose_drafts(step, probabilities)
         for turn in constrained:
             self.grammars.add_masks(turn.job, by_grammar[turn.job], turn.count - 1)
         emitted, load = runner.verify(step, by_grammar), planner.load_of(step)
@@ -110,13 +110,13 @@ class Stepper:
         self.scheduler.take_ahead(turn.job, PAGES_A_BURST)
         history = self.runner.burst(turn, *planner.terms_for_burst(step, most_steps))
         ms = 1e3 * (time.perf_counter() - began)
-        for emitted, count, chance, copied in history:
+        for emitted, count, probability, copied in history:
             if turn.job not in self.scheduler.running:
                 return
             turn.count = int(count)
             loads.append(planner.load_of(step))
             self.scheduler.launched(step)
-            drafts = Drafted(None, None, chance, copied) if calls else None
+            drafts = Drafted(None, None, probability, copied) if calls else None
             yield self._record(turn, _as_lists(emitted), 0, drafts)
         if len(self.runner.compiled) == programs:
             planner.costs.learn(ms, loads, calls * len(loads))
@@ -137,7 +137,7 @@ class Stepper:
         stood, onward = _branch(emitted.parents[line][: turn.count - 1], emitted.last[line])
         if draft and turn.drafting and job.policy.flexible:
             self.planner.records[job].acceptance.learn(
-                draft.chance, draft.source, turn.count - 1, stood
+                draft.probability, draft.source, turn.count - 1, stood
             )
         shown = (emitted.drafts[line][index] for index in stood + onward)
         drafts, ended = [token for token in shown if token != NO_TOKEN], not emitted.active[line]
@@ -169,12 +169,12 @@ def _by_job(step: Step, calls: Calls) -> dict[Job, Drafted]:
     """Waits for the drafts. Their tokens are read only where a grammar needs them."""
     jobs, found = {turn.job.texts[0].row: turn.job for turn in step.turns}, {}
     for call, draft in calls:
-        chance, copied = np.asarray(draft.chance), np.asarray(draft.copied)
+        probability, copied = np.asarray(draft.probability), np.asarray(draft.copied)
         for line, job in enumerate(map(jobs.get, call.rows)):
             if job:
                 tree = (draft.tokens, draft.parents)
                 tokens, parents = (np.asarray(x)[line] if job.constraint else None for x in tree)
-                found[job] = Drafted(tokens, parents, chance[line], copied[line])
+                found[job] = Drafted(tokens, parents, probability[line], copied[line])
     return found
 
 

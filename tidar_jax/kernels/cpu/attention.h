@@ -22,7 +22,7 @@ constexpr int kPageSize = 16, kTileQueries = 3;
 struct Segment {
   const int32_t* pages;
   int64_t length;    // of the prefix, which those pages hold
-  const bool* sees;  // [width, width], by the tokens' indices in the layout
+  const bool* attention_mask;  // [width, width], by the tokens' indices in the layout
   const int32_t* position;  // [width], by the same
   int64_t first, tokens;
 };
@@ -183,12 +183,12 @@ void AttendTile(const Attention<Cached>& a, const Tile& tile) {
   std::fill_n(bias, length, 0.0f);
   std::fill(bias + count, bias + padded, -INFINITY);
   for (int64_t t = 0; t < tile.tokens; ++t) {
-    const bool* sees = segment.sees + a.index[tile.first_token + t] * a.width;
+    const bool* attention_mask = segment.attention_mask + a.index[tile.first_token + t] * a.width;
     const int64_t start = earliest(tile.first_token + t);
     for (int64_t i = 0; a.window && i < length; ++i) bias[i] = skipped + i < start ? -INFINITY : 0;
     for (int64_t i = 0; i < segment.tokens; ++i) {
       const int32_t other = a.index[segment.first + i];
-      bias[length + i] = sees[other] && segment.position[other] >= start ? 0 : -INFINITY;
+      bias[length + i] = attention_mask[other] && segment.position[other] >= start ? 0 : -INFINITY;
     }
     for (int64_t first = t * a.group; first < queries; first += each) {
       for (int64_t q = first; q < first + a.group; ++q) Exponentiate(scores + q * padded, bias, padded);

@@ -63,12 +63,12 @@ ffi::Error Norm(FloatBuffer x, FloatBuffer scale, ffi::Result<FloatBuffer> y, fl
 // The results share their memory with the first three arguments. The weights are in the order of
 // layer.py's WEIGHTS.
 ffi::Error Layer(FloatBuffer, ffi::AnyBuffer, ffi::AnyBuffer, FloatBuffer rotation,
-                 ffi::Buffer<ffi::PRED> sees, IntBuffer segment, IntBuffer index, IntBuffer position,
+                 ffi::Buffer<ffi::PRED> attention_mask, IntBuffer segment, IntBuffer index, IntBuffer position,
                  IntBuffer tables, IntBuffer length, ffi::RemainingArgs weights,
                  ffi::Result<FloatBuffer> x, ffi::Result<ffi::AnyBuffer> keys,
                  ffi::Result<ffi::AnyBuffer> values, Formats formats, int64_t layer, int64_t heads,
                  int64_t head_dim, int64_t window, int64_t activation, int64_t mlp_width,
-                 int64_t rank, int64_t clean_len, float eps) {
+                 int64_t rank, int64_t real_len, float eps) {
   WeightReader reader{formats, weights};
   LayerWeights w;
   for (Weight* vector : {&w.attention_norm, &w.mlp_norm, &w.query_norm, &w.key_norm,
@@ -79,9 +79,9 @@ ffi::Error Layer(FloatBuffer, ffi::AnyBuffer, ffi::AnyBuffer, FloatBuffer rotati
   for (Projection& p : w.projections) p = {reader.Next(), reader.Next(), reader.Next()};
 
   const auto cache = keys->dimensions();  // layers, pages, page size, KV heads * head_dim
-  const Pass pass({segment.typed_data(), index.typed_data(), position.typed_data(), sees.typed_data(),
+  const Pass pass({segment.typed_data(), index.typed_data(), position.typed_data(), attention_mask.typed_data(),
                    tables.typed_data(), length.typed_data(), static_cast<int64_t>(segment.element_count()),
-                   sees.dimensions()[1], clean_len, tables.dimensions()[1], cache[1]});
+                   attention_mask.dimensions()[1], real_len, tables.dimensions()[1], cache[1]});
   const Spec spec = {x->dimensions().back(), heads, cache[3] / head_dim, head_dim, mlp_width, rank,
                      rotation.dimensions().back(), window, Activation(activation), eps};
   DecoderLayer decoder{*pool, spec, pass, rotation.typed_data(), w};
@@ -140,7 +140,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tidar_layer, Layer,
                                   .Attr<int64_t>("activation")
                                   .Attr<int64_t>("mlp_width")
                                   .Attr<int64_t>("rank")
-                                  .Attr<int64_t>("clean_len")
+                                  .Attr<int64_t>("real_len")
                                   .Attr<float>("eps"));
 
 extern "C" void tidar_start(int threads) {

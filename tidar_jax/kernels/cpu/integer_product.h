@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "blocks.h"
-#include "rounding.h"
+#include "quantized_input.h"
 
 namespace tidar {
 

@@ -174,7 +174,7 @@ struct DecoderLayer {
     Multiply(pool, {x, rows, inputs}, products);
     if (factor.data) {
       for (int64_t r = 0; r < rows; ++r) {
-        if (pass.IsClean(r)) std::fill_n(low_rank + r * s.rank, s.rank, 0.0f);
+        if (pass.IsReal(r)) std::fill_n(low_rank + r * s.rank, s.rank, 0.0f);
       }
       Multiply(pool, {low_rank, rows, s.rank}, corrections);
     }

@@ -13,10 +13,10 @@ struct Layout {
   const int32_t* segment;  // [entries]; below 0 for padding
   const int32_t* index;    // [entries]: within its segment
   const int32_t* position;  // [segments, width]
-  const bool* sees;        // [segments, width, width]
+  const bool* attention_mask;        // [segments, width, width]
   const int32_t* tables;   // [segments, table_len]
   const int32_t* length;   // [segments]
-  int64_t entries, width, clean_len, table_len, pages;
+  int64_t entries, width, real_len, table_len, pages;
 };
 
 struct Pass {
@@ -36,7 +36,7 @@ struct Pass {
         int64_t length = 0;
         while (length < l.length[s] && Slot(s, length) >= 0) length += kPageSize;
         length = std::min<int64_t>(length, std::max(l.length[s], 0));
-        segments.push_back({l.tables + s * l.table_len, length, l.sees + s * l.width * l.width,
+        segments.push_back({l.tables + s * l.table_len, length, l.attention_mask + s * l.width * l.width,
                             l.position + s * l.width, static_cast<int64_t>(t), 0});
       }
       index.push_back(l.index[entry[t]]);
@@ -44,12 +44,12 @@ struct Pass {
     }
   }
 
-  bool IsClean(int64_t token) const { return index[token] < layout.clean_len; }
+  bool IsReal(int64_t token) const { return index[token] < layout.real_len; }
 
   // Where in the pool a token's key and value go. Below 0 for a mask, or where it has no page.
   int64_t SlotOf(int64_t token) const {
     const int64_t s = layout.segment[entry[token]];
-    return IsClean(token) ? Slot(s, layout.length[s] + index[token]) : -1;
+    return IsReal(token) ? Slot(s, layout.length[s] + index[token]) : -1;
   }
 
  private:

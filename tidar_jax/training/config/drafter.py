@@ -7,7 +7,7 @@ from pydantic import Field, ValidationError, field_validator
 from pydantic import NonNegativeInt as Count
 from pydantic import PositiveInt as Size
 
-from tidar_jax.decoding.sources.copying import LONGEST_MATCH
+from tidar_jax.decoding.sources.prompt_lookup import LONGEST_MATCH
 from tidar_jax.engine.planning.costs import weights_read
 from tidar_jax.errors import Section
 from tidar_jax.model.config import MAX_DRAFT_LEN, BackboneConfig

@@ -13,7 +13,7 @@ from tidar_jax.checkpoints.stored import RUN_VERSION
 from tidar_jax.data.sources import Mixture
 from tidar_jax.decoding.settings import LayoutName
 from tidar_jax.errors import Section
-from tidar_jax.model.rounding import Quantization
+from tidar_jax.model.quantization import Quantization
 from tidar_jax.model.sharding import MeshSection
 from tidar_jax.training.config.drafter import DrafterSection
 from tidar_jax.training.config.shipped import with_drafter_defaults

@@ -10,7 +10,7 @@ from tidar_jax.engine.loading import runtime
 from tidar_jax.engine.planning.costs import weights_read
 from tidar_jax.errors import UsageError
 from tidar_jax.model.config import BackboneConfig, DrafterConfig
-from tidar_jax.model.rounding import block_formats
+from tidar_jax.model.quantization import block_formats
 from tidar_jax.training.config.loading import read_config
 from tidar_jax.training.config.schema import TrainConfig
 from tidar_jax.training.config.shipped import DRAFTER_STAGE, SHIPPED
@@ -18,7 +18,7 @@ from tidar_jax.training.config.stages import HUGE
 
 MOST_EPOCHS = 8
 """More passes over the answers would only learn them by heart."""
-WORTH_ROUNDING = 1e8
+WORTH_QUANTIZING = 1e8
 """On a CPU, a model with more weights writes its answers in four bits."""
 LATER_RATE_SHARE = 0.35
 """A drafter that is already trained goes on at this share of a new one's learning rate."""
@@ -30,7 +30,7 @@ def lesson_config(source: str, model: StoredModel, start: DrafterConfig | None) 
     seq_len = min(512 if cpu else 1024, backbone.context_len)
     if seq_len < 16:
         raise UsageError(f"a context of {seq_len} tokens is too short to teach in")
-    rounds = cpu and weights_read(backbone) > WORTH_ROUNDING and not block_formats(model.backbone)
+    rounds = cpu and weights_read(backbone) > WORTH_QUANTIZING and not block_formats(model.backbone)
     path = SHIPPED / ("drafter.yaml" if cpu else "drafter_full.yaml")
     shipped = read_config(path)
     drafter = shipped.drafter.fitted_to(backbone)._asdict()

@@ -68,7 +68,7 @@ def rounded(weight: Any, format: str) -> Any:
     return Deferred(weight.shape, format, lambda: quantize(floats(weight), format))
 
 
-def with_rounded_drafter(
+def with_quantized_drafter(
     weights: Weights, config: BackboneConfig, drafting: DrafterConfig
 ) -> Weights:
     """A drafter's weights in 8 bits, for the CPU kernels. Drafting costs the time to read them, and

@@ -21,12 +21,14 @@ Text = Int[Array, "batch positions"]
 Matched = Int[Array, "batch tips positions"]
 
 
-def prepare(params: Params, state: DecodeState, drafting: Drafting) -> tuple[DecodeState, "Copies"]:
-    return state, Copies(drafting.recent, params.drafting.copy_match)
+def prepare(
+    params: Params, state: DecodeState, drafting: Drafting
+) -> tuple[DecodeState, "PromptLookup"]:
+    return state, PromptLookup(drafting.recent, params.drafting.copy_match)
 
 
 @dataclass
-class Copies:
+class PromptLookup:
     """A `Source`. In a chain beside others, it offers a draft after a match of `least_match`."""
 
     recent: Recent
@@ -40,7 +42,7 @@ class Copies:
 
     def draw(self, recent: Recent, depth: Array) -> Drawn:
         token, matched = (x[:, None] for x in continuation(*recent))
-        return Drawn(token, chance(matched), matched >= self.least_match)
+        return Drawn(token, probability(matched), matched >= self.least_match)
 
     def tips(self, beam: int) -> Matched:
         return jnp.repeat(matches(*self.recent)[:, None], beam, axis=1)
@@ -87,12 +89,12 @@ def copied_tokens(
     reaches the end of the text goes on from its own start, as a repetition does."""
     count, start = (x[:, None] for x in _best(matches(text, length), length[:, None]))
     sources = start + jnp.arange(size) % jnp.maximum(length[:, None] - start, 1)
-    return jnp.take_along_axis(text, sources, axis=1), chance(count + jnp.arange(size)) * (
+    return jnp.take_along_axis(text, sources, axis=1), probability(count + jnp.arange(size)) * (
         count > 0
     )
 
 
-def chance(matched: Int[Array, "*batch"]) -> Float[Array, "*batch"]:
+def probability(matched: Int[Array, "*batch"]) -> Float[Array, "*batch"]:
     return jnp.array(CHANCE)[jnp.minimum(matched, LONGEST_MATCH)]
 
 
@@ -103,7 +105,7 @@ def guesses(
     length, rows = length[:, None, None], jnp.arange(len(text))[:, None, None]
     count, start = (x[..., None] for x in _best(matched, length))
     sources, found = start + jnp.arange(size), count > 0
-    return text[rows, sources], chance(count + jnp.arange(size)) * (found & (sources < length))
+    return text[rows, sources], probability(count + jnp.arange(size)) * (found & (sources < length))
 
 
 def _best(matched: Array, length: Array) -> tuple[Array, Array]:

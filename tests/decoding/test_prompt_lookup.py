@@ -6,7 +6,7 @@ import numpy as np
 
 from tests.support import random_params, recent_text, sources_with
 from tidar_jax.decoding import chain
-from tidar_jax.decoding.sources.copying import (
+from tidar_jax.decoding.sources.prompt_lookup import (
     LONGEST_MATCH,
     continuation,
     copied_tokens,
@@ -42,9 +42,9 @@ def test_extending_matches_equals_matching_the_longer_text():
 
 def test_copying_alone_repeats_what_followed_the_best_match():
     texts = jnp.array([[5, 1, 2, 7, 8, 9, 2, 1, 2], [9, 9, 4, 3, 4, 3, 4, 0, 0], list(range(9))])
-    tokens, chance = copied_tokens(texts, jnp.array([9, 7, 9]), 4)
+    tokens, probability = copied_tokens(texts, jnp.array([9, 7, 9]), 4)
     assert tokens[:2].tolist() == [[7, 8, 9, 2], [3, 4, 3, 4]]
-    assert chance.all(1).tolist() == [True, True, False] and not chance[2].any()
+    assert probability.all(1).tolist() == [True, True, False] and not probability[2].any()
 
 
 def test_a_long_enough_match_replaces_the_masks_drafts():
