@@ -20,10 +20,24 @@ class Device:
     """Without them, XLA widens a whole array of 16-bit floats to use any part of it."""
     branches_cheaply: bool
     """A loop or a condition on a computed value costs little, so it pays to skip needless work."""
+    shortest_band: int
+    """The fewest queries that banded attention takes at once."""
 
     # The engine's defaults.
 
     default_dtype: str
+    max_rows: int
+    """The rows that an engine decodes at once."""
+    served_rows: int
+    """The same for a server, whose pool has a fixed size."""
+    token_budget: int
+    """The most tokens in a step: enough to hide the time that it takes to read the weights."""
+    prefill_chunk: int
+    """The prompt tokens in each pass of `decode_tokens`."""
+    draft_rows: tuple[int, ...]
+    """The numbers of rows for which a drafting program is compiled."""
+    max_planned_tokens: int
+    """The most tokens that the default plan verifies for one row in one step."""
 
 
 CPU = Device(
@@ -32,7 +46,14 @@ CPU = Device(
     scans_layers=False,
     has_16_bit_floats=False,
     branches_cheaply=True,
+    shortest_band=128,
     default_dtype="float32",
+    max_rows=32,
+    served_rows=8,
+    token_budget=64,
+    prefill_chunk=64,
+    draft_rows=(1, 2, 4),
+    max_planned_tokens=12,
 )
 ACCELERATOR = Device(
     platform="gpu",
@@ -40,7 +61,14 @@ ACCELERATOR = Device(
     scans_layers=True,
     has_16_bit_floats=True,
     branches_cheaply=False,
+    shortest_band=512,
     default_dtype="bfloat16",
+    max_rows=256,
+    served_rows=64,
+    token_budget=512,
+    prefill_chunk=256,
+    draft_rows=(2, 16, 64),
+    max_planned_tokens=16,
 )
 
 

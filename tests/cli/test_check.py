@@ -5,6 +5,7 @@ from unittest.mock import Mock
 import pytest
 
 from tests.support import TINY
+from tidar_jax import device
 from tidar_jax.bench import ceiling, check
 from tidar_jax.cli.main import main
 from tidar_jax.engine.loading import runtime
@@ -26,7 +27,8 @@ def test_an_unused_gpu_fails_it_loudly_and_a_crash_costs_no_other_check(
     tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setattr(runtime, "GPU_FILES", [tmp_path])
-    monkeypatch.setattr(runtime, "jax", Mock(**{"default_backend.return_value": "cpu"}))
+    monkeypatch.setattr(runtime, "jax", Mock())
+    monkeypatch.setattr(device, "current", lambda: device.CPU)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(check, "_fast_paths", Mock(side_effect=RuntimeError("no kernel image")))
     for part in ("_decoding", "_training", "_free_slots"):

@@ -5,10 +5,10 @@ from unittest.mock import Mock
 
 import pytest
 
+from tidar_jax import device
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.checkpoints.stored import StoredModel
 from tidar_jax.engine.engine import Engine
-from tidar_jax.engine.loading import runtime
 from tidar_jax.errors import UsageError
 from tidar_jax.files import write_log
 from tidar_jax.model.config import BackboneConfig
@@ -30,7 +30,7 @@ def bare_config(folder, overrides=None):
 @pytest.mark.parametrize(("backbone", "layers"), [(SMOLLM2_135M, 3), (SMOLLM2_1_7B, 1)])
 @pytest.mark.parametrize("name", ["bare", "drafter", "drafter_quick"])
 def test_a_config_gets_what_teach_uses(name, backbone, layers, tmp_path, monkeypatch):
-    monkeypatch.setattr(runtime, "on_cpu", lambda: True)
+    monkeypatch.setattr(device, "current", lambda: device.CPU)
     config = bare_config(tmp_path) if name == "bare" else read_config(name)
     taught = lesson_config("any", StoredModel(backbone, {}, None), None)
     drafting = build_module(config, backbone).drafting
@@ -44,7 +44,7 @@ def test_a_config_gets_what_teach_uses(name, backbone, layers, tmp_path, monkeyp
 
 
 def test_on_an_accelerator_teach_takes_no_data_from_its_base_config(monkeypatch):
-    monkeypatch.setattr(runtime, "on_cpu", lambda: False)
+    monkeypatch.setattr(device, "current", lambda: device.ACCELERATOR)
     config = lesson_config("any", StoredModel(SMOLLM2_1_7B, {}, None), None)
     stage = config.stages["draft"]
     assert config.data.train is None and not config.evaluates and not config.answers.store_states

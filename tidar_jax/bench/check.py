@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tidar_jax import device
 from tidar_jax.bench import ceiling
 from tidar_jax.bench.scoring import next_token_logprobs
 from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
@@ -42,9 +43,7 @@ class Finding(NamedTuple):
 
 def machine() -> dict[str, Any]:
     return {
-        "devices": [
-            f"{device.platform} {device.id}: {device.device_kind}" for device in jax.devices()
-        ],
+        "devices": [f"{one.platform} {one.id}: {one.device_kind}" for one in jax.devices()],
         "processor": runtime.processor(),
         "cpu_kernels": native.instruction_set(),
         "system": platform.platform(),
@@ -77,7 +76,7 @@ def _devices() -> Iterator[Finding]:
 
 
 def _fast_paths(model: Model | None) -> Iterator[Finding]:
-    backend, checks = jax.default_backend(), list[Check]()
+    backend, checks = device.current().platform, list[Check]()
     shape = attention_shape(model.params.config, model.params.mesh) if model else (8, 2, 128)
     if paged_kernels.supported(backend, *shape[1:]):
         checks += [
@@ -155,9 +154,9 @@ def _training() -> Iterator[Finding]:
 
 def _free_slots() -> Iterator[Finding]:
     """It has no target, since that depends on the device. It fails only if the steps do."""
-    size = "135M" if runtime.on_cpu() else "1.5B"
+    size = "135M" if device.current().is_host else "1.5B"
     own = ceiling.random_model(ceiling.SHAPES[size], runtime.compute_dtype(None), None)
-    ar, *others = ceiling.race(own.params, [4 if runtime.on_cpu() else 8], acceptance=1.0)
+    ar, *others = ceiling.race(own.params, [4 if device.current().is_host else 8], acceptance=1.0)
     steps = ", ".join(f"{row['mode']} takes {row['times_AR']:.2f} of those" for row in others)
     yield Finding(
         f"free slots, at a {size} shape",

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from tidar_jax import device
 from tidar_jax.bench import decode
 from tidar_jax.bench.laps import Lap, replies, run_lap, speed
 from tidar_jax.bench.results import Results, Table
@@ -23,7 +24,6 @@ from tidar_jax.bench.timing import take_turns
 from tidar_jax.checkpoints.gguf import gguf_export
 from tidar_jax.checkpoints.sources import gguf_path, kind_of, read_model
 from tidar_jax.checkpoints.stored import RUN_CONFIG
-from tidar_jax.engine.loading import runtime
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.reply import Completion
 from tidar_jax.engine.requests import Request
@@ -61,7 +61,7 @@ def measure(
         raise UsageError(f"--batch-size needs --against with {' or '.join(LLAMA_CPP[:2])} alone")
     if Path(sources.model, RUN_CONFIG).exists():
         raise UsageError(f"the peers cannot load the run folder {sources.model}; name its backbone")
-    if not runtime.on_cpu():
+    if not device.current().is_host:
         raise UsageError("the peers run on the CPU, and so must we: set JAX_PLATFORMS=cpu")
     ours = {"AR": "ar", "TiDAR": "tidar"}
     runners: dict[str, Runner] = {

@@ -5,6 +5,7 @@ import functools
 import itertools
 from typing import Any, get_args
 
+from tidar_jax import device
 from tidar_jax.bench import cache, ceiling, decode, peers, quantization, refill, slots
 from tidar_jax.bench.results import Results
 from tidar_jax.cli import flags
@@ -168,8 +169,8 @@ def _cache(model: Model, args: argparse.Namespace) -> Results:
 
 
 def _ceiling(_: None, args: argparse.Namespace) -> Results:
-    sizes = args.size or list(ceiling.SHAPES)[: 3 if runtime.on_cpu() else None]
-    draft_lens = args.draft_len or ([2, 4, 8] if runtime.on_cpu() else [4, 8, 16])
+    sizes = args.size or list(ceiling.SHAPES)[: 3 if device.current().is_host else None]
+    draft_lens = args.draft_len or ([2, 4, 8] if device.current().is_host else [4, 8, 16])
     if (
         not 0 <= args.acceptance <= 1
         or not 2 <= min(draft_lens) <= max(draft_lens) <= MAX_DRAFT_LEN
@@ -187,7 +188,7 @@ def _train(_: None, args: argparse.Namespace) -> Results:
 
     if args.quantize:
         raise UsageError("--quantize is for decoding: training takes unrounded weights")
-    batch_size, seq_len = (2, 128) if runtime.on_cpu() else (8, 1024)
+    batch_size, seq_len = (2, 128) if device.current().is_host else (8, 1024)
     return train.measure(
         args.model, args.batch_size or batch_size, args.seq_len or seq_len, args.dtype
     )

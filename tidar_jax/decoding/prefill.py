@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from tidar_jax import device
 from tidar_jax.model import layout as layouts
 from tidar_jax.model.cache import Cache
 from tidar_jax.model.params import Params
@@ -11,7 +12,7 @@ from tidar_jax.model.params import Params
 
 def chunk_len(params: Params) -> int:
     """Prompt tokens a pass: enough to hide reading the weights, few enough to waste little."""
-    wanted = 24 if params.module.cpu_kernels else 64 if jax.default_backend() == "cpu" else 256
+    wanted = 24 if params.module.cpu_kernels else device.current().prefill_chunk
     return min(wanted, params.config.context_len)
 
 

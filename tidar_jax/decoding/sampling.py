@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt32
 
+from tidar_jax import device
 from tidar_jax.decoding.guidance import Scores
 from tidar_jax.decoding.settings import Settings
 
@@ -120,7 +121,7 @@ def _searched_cutoff(scores: Scores, weights: Array, target: Array) -> Array:
     one at a time, since its cache holds the scores and the comparisons are the cost."""
     bits = jax.lax.bitcast_convert_type(scores, jnp.uint32)
     rank = jnp.where(bits >> 31, ~bits, bits | jnp.uint32(1 << 31))  # ordered as the floats are
-    width = 1 if jax.default_backend() == "cpu" else 4
+    width = 1 if device.current().is_host else 4
 
     def narrow(turn: Array, cutoff: Array) -> Array:
         shift = (32 - width * (turn + 1)).astype(jnp.uint32)

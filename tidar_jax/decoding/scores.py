@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from tidar_jax import device
 from tidar_jax.decoding.guidance import Guidance, Scores, guide
 from tidar_jax.decoding.penalties import History, penalised
 from tidar_jax.decoding.settings import Settings
@@ -100,7 +101,7 @@ def in_blocks(params: Params, function: Any, inputs: Any, count: Array, results:
     stay in its cache and padding costs nothing."""
     total = len(jax.tree.leaves(inputs)[0])
     size = max(SCORES_A_BLOCK // params.config.vocab_size, 1)
-    if size >= total or jax.default_backend() != "cpu":
+    if size >= total or not device.current().branches_cheaply:
         return function(inputs)
 
     def one_block(block: Array, results: Any) -> Any:

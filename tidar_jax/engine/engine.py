@@ -11,10 +11,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from tidar_jax import device
 from tidar_jax.decoding.burst import MOST_STEPS
 from tidar_jax.engine.grammars.grammar_threads import GrammarThreads
 from tidar_jax.engine.grammars.vocabulary import vocabulary_of
-from tidar_jax.engine.loading import runtime
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import DecodeOptions, EngineOptions
 from tidar_jax.engine.planning.costs import Costs
@@ -77,7 +77,7 @@ class Engine:
         self.sizes = sizes = Sizes(model.params, self.options)
         self.plans, self.planner = Plans(model), Planner(Costs(model.params), sizes)
         self.scheduler = self._new_scheduler()
-        self.looks_ahead = not runtime.on_cpu()
+        self.looks_ahead = not device.current().is_host
         """Always launches a step before it reads the last one's results, so that the device never
         waits. On a CPU it is worth more to see a step's drafts, where there is a choice of them."""
         self.watched = True
@@ -228,7 +228,7 @@ class Engine:
         return Scheduler(Pages(0), sizes.max_rows, sizes.budget, config.short_text_len)
 
     def _make_pool(self, pages: int) -> None:
-        lazy = runtime.on_cpu() and not self.options.cache_tokens
+        lazy = device.current().is_host and not self.options.cache_tokens
         self.scheduler.pages = Pages(pages, pages // IDLE_SHARE_ON_HOST if lazy else None)
         vars(self).pop("_stepper", None)  # so that two pools are never held at once
         runner = Runner(self.model.params, self.sizes, pages)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from tidar_jax import device
 from tidar_jax.kernels import native
 from tidar_jax.kernels.packing import Packed, kernel_arguments
 from tidar_jax.kernels.quantized import Quantized
@@ -35,7 +36,7 @@ def project(
         arrays, formats = kernel_arguments(packed)
         wanted = np.int32(x.size // x.shape[-1]) if count is None else count.astype(jnp.int32)
         return list(native.kernel("project", shapes)(x, wanted, *arrays, formats=formats))
-    if x.size == x.shape[-1] and x.dtype == jnp.bfloat16 and jax.default_backend() == "cpu":
+    if x.size == x.shape[-1] and x.dtype == jnp.bfloat16 and not device.current().has_16_bit_floats:
         # XLA takes ten times longer over one such row than over two, which would flatter TiDAR.
         return [y[0] for y in project(jnp.stack([x, jnp.zeros_like(x)]), matrices, dtype)]
     # With more axes, XLA on a CPU copies each gradient to transpose it.
@@ -55,7 +56,7 @@ def project(
 def _widened(matrix: Any, x: Array) -> Array:
     if isinstance(matrix, Quantized):
         # Tied to the input, so that XLA cannot widen all the weights at once, ahead of their use.
-        if jax.default_backend() == "cpu":  # there it drops a barrier too early
+        if device.current().is_host:  # there XLA drops a barrier too early
             zero = 0 * jnp.nan_to_num(x[:1, :1]).astype(jnp.float32).sum()
             matrix = matrix.replace(scales=matrix.scales + zero)
         matrix = jax.lax.optimization_barrier((matrix, x))[0].widen()

@@ -18,6 +18,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
+from tidar_jax import device
 from tidar_jax.kernels.matmul import precision_for
 
 PAGE_SIZE = 16
@@ -123,7 +124,7 @@ def plain_prefix_attention(
         return jax.lax.fori_loop(first_block, -(-length // size), add_block, nothing)
 
     each = (queries, tables, jnp.where(wanted > 0, prefixes.lengths, 0), prefixes.earliest)
-    if jax.default_backend() == "cpu" and jax.sharding.get_abstract_mesh().size <= 1:
+    if device.current().branches_cheaply and jax.sharding.get_abstract_mesh().size <= 1:
         return jax.lax.map(one_segment, each)
     return jax.vmap(one_segment)(each)
 

@@ -26,6 +26,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Int
 
+from tidar_jax import device
 from tidar_jax.kernels.attention import Keys, Queries, attend, with_gradients
 from tidar_jax.kernels.checking import Check, compare, random_arrays
 
@@ -69,7 +70,7 @@ class Spans(struct.PyTreeNode):
 def attend_spans(queries: Queries, keys: Keys, values: Keys, spans: Spans) -> Queries:
     has_masks = queries.shape[1] > spans.real_len
     regular = (spans.stride or not has_masks) and not spans.windowed
-    if jax.default_backend() == "tpu" and regular and check().or_notice():
+    if device.current().platform == "tpu" and regular and check().or_notice():
         return splash_attention(queries, keys, values, spans)
     return banded_attention(queries, keys, values, spans)
 
@@ -92,7 +93,7 @@ def banded_attention(queries: Queries, keys: Keys, values: Keys, spans: Spans) -
 def bands(spans: Spans) -> Iterator[tuple[range, list[range]]]:
     """Runs of queries, each with the runs of keys outside which it sees nothing."""
     real_len, size = spans.real_len, spans.first.shape[1]
-    shortest = 128 if jax.default_backend() == "cpu" else 512
+    shortest = device.current().shortest_band
 
     def split(start: int, stop: int, unit: int) -> list[range]:
         step = unit * math.ceil(max(shortest, (stop - start) / MOST_BANDS) / unit)

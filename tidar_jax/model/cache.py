@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int
 
+from tidar_jax import device
 from tidar_jax.kernels.paged import PAGE_SIZE, Pages
 from tidar_jax.model.arrays import AnyArray
 from tidar_jax.model.layout import Layout, first_true
@@ -67,7 +68,7 @@ class Cache(struct.PyTreeNode):
         def move_all(_: Any, pool: Pool) -> Pool:
             return jax.tree.map(move, pool)
 
-        if jax.default_backend() != "cpu":
+        if not device.current().branches_cheaply:
             return self.replace(pool=move_all(0, self.pool))
         # Most steps move nothing. A loop skips them, where a condition would copy the pool.
         return self.replace(pool=jax.lax.fori_loop(0, moves.any().astype(int), move_all, self.pool))
@@ -92,7 +93,7 @@ def write(pages: Pages, layer: Any, at: Address, new: Float[Array, "*tokens widt
 
 def storage_dtype(dtype: Any) -> Any:
     """XLA on a CPU would widen a whole array of 16-bit floats to touch one page of it."""
-    narrow = jax.default_backend() == "cpu" and jnp.dtype(dtype).itemsize == 2
+    narrow = not device.current().has_16_bit_floats and jnp.dtype(dtype).itemsize == 2
     return jnp.uint16 if narrow else dtype
 
 

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
+from tidar_jax import device
 from tidar_jax.model.host_weights import format_of, is_weight
 from tidar_jax.model.weights import Weights
 
@@ -21,7 +22,7 @@ OF_A_LAYER = re.compile(r"(layer|adapters)_(\d+)")
 
 
 def wanted() -> bool:
-    return jax.default_backend() != "cpu"
+    return device.current().scans_layers
 
 
 def stacks_of(backbone: Weights, entry_layer: int, is_split: bool = False) -> list[range]:

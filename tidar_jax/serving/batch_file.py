@@ -5,15 +5,15 @@ import time
 from collections import deque
 from typing import NamedTuple
 
+from tidar_jax import device
 from tidar_jax.engine.engine import Engine
-from tidar_jax.engine.running.shapes import MAX_ROWS_ACCELERATOR
 from tidar_jax.engine.scheduling.job import Job
 from tidar_jax.progress import progress
 from tidar_jax.serving.batch_input import BatchInput
 from tidar_jax.serving.batch_output import Output
 from tidar_jax.serving.batch_rows import Row, RowParser
 
-WINDOW = 4 * MAX_ROWS_ACCELERATOR
+WINDOW = 4 * device.ACCELERATOR.max_rows
 """The most rows that are read and not yet written."""
 
 

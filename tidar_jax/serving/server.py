@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import uvicorn
 
+from tidar_jax import device
 from tidar_jax.engine.engine import Engine
-from tidar_jax.engine.loading import runtime
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import EngineOptions
 from tidar_jax.engine.running.shapes import Sizes
@@ -18,7 +18,7 @@ from tidar_jax.model.config import MAX_DRAFT_LEN
 from tidar_jax.progress import progress
 from tidar_jax.serving.openai_requests import Defaults
 from tidar_jax.serving.routes import make_app
-from tidar_jax.serving.server_options import ROWS_ACCELERATOR, ROWS_CPU, ServerOptions
+from tidar_jax.serving.server_options import ServerOptions
 from tidar_jax.serving.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ def make_engine(model: Model, max_context: int | None, sizes: EngineOptions) -> 
     context = model.params.config.context_len
     if max_context and max_context > context:
         raise UsageError(f"--max-context {max_context} is past the model's {context}")
-    rows = sizes.max_rows or (ROWS_CPU if runtime.on_cpu() else ROWS_ACCELERATOR)
+    rows = sizes.max_rows or device.current().served_rows
     model, tokens = model.with_config(context_len=max_context or context), sizes.cache_tokens
     if not tokens:  # then it holds the longest guided request, which is two rows
         tokens = Sizes(model.params, EngineOptions(max_rows=rows)).default_pages(model.params)

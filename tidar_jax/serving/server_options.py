@@ -7,7 +7,6 @@ from pydantic import Field, field_validator
 
 from tidar_jax.errors import Section
 
-ROWS_CPU, ROWS_ACCELERATOR = 8, 64
 HOST_AND_PORT = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+|\*))(?::\d*)?")
 
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int
 
+from tidar_jax import device
 from tidar_jax.kernels.matmul import project
 from tidar_jax.model import layout as layouts
 from tidar_jax.model.layer import GROUPS, projection_specs
@@ -72,7 +73,7 @@ def peak_flops(mesh: Mesh, dtype: Any) -> float:
     kind = mesh.devices.flat[0].device_kind.partition("-")[0]
     if dtype == jnp.bfloat16 and kind in PUBLISHED_TFLOPS:
         return PUBLISHED_TFLOPS[kind] * 1e12 * mesh.size
-    size = 1024 if jax.default_backend() == "cpu" else 8192
+    size = 1024 if device.current().is_host else 8192
     rows = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
     x = jnp.ones((size * mesh.size, size), dtype, device=rows)
     matrix = jnp.ones((size, size), dtype, device=NamedSharding(mesh, PartitionSpec()))

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from jaxtyping import Array
 
-from tidar_jax.engine.loading.runtime import on_cpu
+from tidar_jax import device
 from tidar_jax.model import sharding
 from tidar_jax.model.params import Params
 from tidar_jax.model.transformer import Transformer
@@ -40,7 +40,9 @@ def compile_step(
     # On a CPU, the first pass would hold all the gradients twice, to add them up in one call. With
     # the second, JAX 0.10 drops remat's barriers and then recomputes all the layers at once.
     passes = ["cpu-all-reduce-combiner", *["cse_barrier_expander"] * module.remat]
-    options: Any = {"xla_disable_hlo_passes": ",".join(passes)} if on_cpu() else None
+    options: Any = (
+        {"xla_disable_hlo_passes": ",".join(passes)} if device.current().is_host else None
+    )
     return jitted.lower(state, frozen, batch, np.int32(0), np.float32(0)).compile(options)
 
 

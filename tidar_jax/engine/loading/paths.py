@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from tidar_jax.engine.loading import runtime
+from tidar_jax import device
 from tidar_jax.kernels import matmul_check, native, paged_kernels
 from tidar_jax.kernels.paged import PrefixAttention
 from tidar_jax.model.config import BackboneConfig, DrafterConfig
@@ -31,8 +31,8 @@ def choose_path(
     block_formats: Sequence[str],
 ) -> Path:
     """`block_formats` are those of the backbone's quantised weights."""
-    if mesh is not None or not runtime.on_cpu():
-        where, platform = jax.local_devices()[0].device_kind, jax.default_backend()
+    if mesh is not None or not device.current().is_host:
+        where, platform = jax.local_devices()[0].device_kind, device.current().platform
         if mesh is not None:
             sizes = " x ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
             where = f"{mesh.size} of {where} ({sizes})"

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from etils import epath
 
-from tidar_jax import files
+from tidar_jax import device, files
 from tidar_jax.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -30,15 +30,11 @@ GPU_UNUSED = (
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from malloc.h
 
 
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
-
-
 def gpu_unused() -> bool:
     """JAX falls back to the CPU if it lacks CUDA, or if the driver is too old for its CUDA."""
     chosen = jax.config.jax_platforms == "cpu"  # type: ignore[attr-defined]
     chosen |= os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    return on_cpu() and not chosen and any(path.exists() for path in GPU_FILES)
+    return device.current().is_host and not chosen and any(path.exists() for path in GPU_FILES)
 
 
 @functools.cache
@@ -50,7 +46,7 @@ def _say_if_gpu_unused() -> None:
 def compute_dtype(requested: Any) -> Any:
     _say_if_gpu_unused()
     if requested is None:
-        return jnp.float32 if on_cpu() else jnp.bfloat16
+        requested = device.current().default_dtype
     for dtype in (jnp.float32, jnp.bfloat16):
         if requested in (dtype.dtype.name, dtype):
             return dtype
@@ -68,7 +64,7 @@ def cache_budget() -> int:
 def check_fits(needed: int, what: str, advice: str) -> None:
     """An accelerator refuses what it has no room for, but a host would swap or be killed."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if on_cpu() and needed > memory:
+    if device.current().is_host and needed > memory:
         raise UsageError(
             f"{what} would take {needed / 1e9:,.0f} GB, and this machine has {memory / 1e9:.0f}; "
             f"{advice}"
@@ -82,7 +78,7 @@ def keep_freed_memory() -> None:
     quarter of each step. It can keep one for the main thread only, so the steps must run there.
     """
     jax.config.update("jax_cpu_enable_async_dispatch", False)
-    if on_cpu() and platform.libc_ver()[0] == "glibc":
+    if device.current().is_host and platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, -1)

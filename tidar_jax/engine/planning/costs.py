@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tidar_jax import device
 from tidar_jax.decoding.settings import Plan
 from tidar_jax.decoding.tree import BEAM
-from tidar_jax.engine.loading import runtime
 from tidar_jax.kernels import native
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.layer import projection_specs
@@ -21,7 +21,7 @@ from tidar_jax.model.params import Params
 from tidar_jax.model.quantization import MASK_LAYERS
 
 
-class Device(NamedTuple):
+class Rates(NamedTuple):
     """Rough rates, for a millisecond."""
 
     weight_bytes: float
@@ -32,7 +32,7 @@ class Device(NamedTuple):
     """Those whose arithmetic takes about as long as reading the weights."""
 
 
-CPU, ACCELERATOR = Device(2e7, 1e7, 6e7, 1e5, 2), Device(1e9, 1e9, 1e11, 1e8, 128)
+CPU, ACCELERATOR = Rates(2e7, 1e7, 6e7, 1e5, 2), Rates(1e9, 1e9, 1e11, 1e8, 128)
 FREE_TOKENS = {"dotprod": 4, "avx2": 4.4, "avxvnni": 6, "avx512": 7, "avx512vnni": 7}
 CALL_MS, DEPTH_MS = 0.4, 0.1
 """Beside their arithmetic: calling a program, and each depth of drafts."""
@@ -64,10 +64,10 @@ class Load(NamedTuple):
 class Costs:
     def __init__(self, params: Params) -> None:
         config, drafting = params.config, params.drafting
-        device = CPU if runtime.on_cpu() else ACCELERATOR
+        rates = CPU if device.current().is_host else ACCELERATOR
         kernels = str(params.module.cpu_kernels and native.instruction_set())
-        self._free, weights = FREE_TOKENS.get(kernels, device.free_tokens), weights_read(config)
-        self._read_ms = params.backbone_bytes / device.weight_bytes
+        self._free, weights = FREE_TOKENS.get(kernels, rates.free_tokens), weights_read(config)
+        self._read_ms = params.backbone_bytes / rates.weight_bytes
         self._head = config.vocab_size * config.width / weights
         self.late = 1 - drafting.entry_layer / config.layers
         """The share of the layers that masks go through, or the size of their own against those."""
@@ -75,9 +75,9 @@ class Costs:
             self.late = _layer_weights(drafting.dflash.network) / _layer_weights(config)
         numbers = 2 * config.layers * config.head_dim
         cached = numbers * config.kv_heads * np.dtype(params.module.cache_dtype).itemsize
-        self._cached_ms = cached / device.cache_bytes
-        self._attended_ms = 2 * numbers * config.heads / device.attention_flops
-        self._sampled_ms = config.vocab_size / device.sampled_scores
+        self._cached_ms = cached / rates.cache_bytes
+        self._attended_ms = 2 * numbers * config.heads / rates.attention_flops
+        self._sampled_ms = config.vocab_size / rates.sampled_scores
         head = (drafting.shortlist_size or config.vocab_size) + 3 * drafting.head_width
         self._drafting, self._draft_head = drafting, head * config.width / weights
         self._cheaper = QUANTIZED_SHARE if MASK_LAYERS in params.weights else 1

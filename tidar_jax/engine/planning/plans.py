@@ -12,13 +12,12 @@ from typing import cast, get_args
 
 import numpy as np
 
+from tidar_jax import device
 from tidar_jax.decoding.settings import LayoutName, Plan
-from tidar_jax.engine.loading import runtime
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.planning import acceptance
 from tidar_jax.engine.planning.costs import Costs, Load
-from tidar_jax.engine.running.shapes import SEGMENT_WIDTH, SMALL_STEP
 from tidar_jax.engine.scheduling.job import Policy
 
 log = logging.getLogger(__name__)
@@ -81,7 +80,7 @@ class Plans:
 
     def _plans(self, layout: LayoutName) -> list[Plan]:
         """A chain of masks is as long as they were trained. Trees and copies can be larger."""
-        largest = SMALL_STEP if runtime.on_cpu() else SEGMENT_WIDTH
+        largest = device.current().max_planned_tokens
         if self.can_draft and layout != "tree":
             largest = max(self.drafting.draft_len, 2)
         return [Plan(size, layout) for size in range(2, largest + 1)]

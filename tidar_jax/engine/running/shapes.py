@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from tidar_jax import device
 from tidar_jax.decoding.settings import AR, Plan
 from tidar_jax.decoding.work import Shape
 from tidar_jax.engine.loading import runtime
@@ -14,10 +15,8 @@ from tidar_jax.model.cache import pages_for
 from tidar_jax.model.config import MAX_DRAFT_LEN
 from tidar_jax.model.params import Params
 
-MAX_ROWS_CPU, MAX_ROWS_ACCELERATOR = 32, 256
-BUDGET_KERNELS, BUDGET_CPU, BUDGET_ACCELERATOR = 48, 64, 512
+BUDGET_KERNELS = 48
 SMALL_STEP, SEGMENT_WIDTH = 12, 16
-DRAFT_ROWS_CPU, DRAFT_ROWS_ACCELERATOR = (1, 2, 4), (2, 16, 64)
 
 
 class StepShape(NamedTuple):
@@ -28,17 +27,16 @@ class StepShape(NamedTuple):
 
 class Sizes:
     def __init__(self, params: Params, options: EngineOptions) -> None:
-        cpu, self.drafting = runtime.on_cpu(), params.drafting
+        defaults, self.drafting = device.current(), params.drafting
         self.skips_padding = params.module.cpu_kernels
-        self.max_rows = options.max_rows or (MAX_ROWS_CPU if cpu else MAX_ROWS_ACCELERATOR)
+        self.max_rows = options.max_rows or defaults.max_rows
         self.rows = max(self.max_rows, 2)
-        usual = BUDGET_KERNELS if self.skips_padding else BUDGET_CPU if cpu else BUDGET_ACCELERATOR
+        usual = BUDGET_KERNELS if self.skips_padding else defaults.token_budget
         self.budget = options.token_budget or max(usual, self.rows + SEGMENT_WIDTH)
         smaller = [SMALL_STEP] if self.skips_padding else [self.budget // n for n in (64, 16, 4, 2)]
         self.buckets = sorted({size for size in smaller if 0 < size < self.budget} | {self.budget})
         """Of a step's clean tokens."""
-        each = DRAFT_ROWS_CPU if cpu else DRAFT_ROWS_ACCELERATOR
-        self.draft_rows = sorted({min(size, self.rows) for size in each})
+        self.draft_rows = sorted({min(size, self.rows) for size in defaults.draft_rows})
         """One program drafts for this many rows. More take several calls."""
         self.extras = False
         """Set for good by the first request that needs them, or by a warm-up."""

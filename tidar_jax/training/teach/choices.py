@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
+from tidar_jax import device
 from tidar_jax.checkpoints.stored import StoredModel
-from tidar_jax.engine.loading import runtime
 from tidar_jax.engine.planning.costs import weights_read
 from tidar_jax.errors import UsageError
 from tidar_jax.model.config import BackboneConfig, DrafterConfig
@@ -26,7 +26,7 @@ LATER_RATE_SHARE = 0.35
 
 def lesson_config(source: str, model: StoredModel, start: DrafterConfig | None) -> TrainConfig:
     """The shipped drafter config for this device, with no answers and no number of steps yet."""
-    backbone, cpu, devices = model.config, runtime.on_cpu(), jax.device_count()
+    backbone, cpu, devices = model.config, device.current().is_host, jax.device_count()
     seq_len = min(512 if cpu else 1024, backbone.context_len)
     if seq_len < 16:
         raise UsageError(f"a context of {seq_len} tokens is too short to teach in")
