@@ -1,10 +1,15 @@
-"""Layouts: everything that tells training, prefill, AR and TiDAR apart.
+"""Layouts: the positions and the attention mask of one forward pass.
 
-A forward pass holds clean tokens and, after them, the drafting side: blocks of masks. One rule
-places every block. It follows a clean token, its origin; it sees what the origin sees, and itself.
+Training, prefill, autoregressive (AR) decoding and TiDAR all call the same forward function, and
+differ only in the layout that they pass to it.
 
-In decoding, each line of a layout's batch is a segment: some tokens of one row, such as its drafts
-or a part of its prompt. Segments differ in length, so the layers get their tokens as one list.
+A pass holds real tokens (prompt, reply and drafts), followed by the mask tokens, which are also
+called the drafting side. Masks come in blocks. Each block follows one real token, its origin, and
+attends to everything that the origin attends to and to the block itself.
+
+In decoding, each entry of the batch axis is a segment: some tokens of one sequence, such as its
+drafts or a chunk of its prompt. Segments differ in length, so the layers can receive their tokens
+flattened into one list without padding (`TokenList`).
 """
 
 from typing import Any
@@ -18,38 +23,46 @@ from tidar_jax.kernels.spans import Spans
 
 
 class TokenList(struct.PyTreeNode):
-    """A layout's tokens without its padding: the clean ones in order, and then the masks."""
+    """A layout's tokens flattened into one list without padding.
+
+    The real tokens come first, in order, and then the masks.
+    """
 
     segment: Int[Array, " entries"]
-    """-1 for an entry that is left over."""
+    """The segment that each entry comes from, or -1 for an unused entry."""
     index: Int[Array, " entries"]
-    """Within the segment."""
+    """The entry's index within its segment."""
     entry: Int[Array, "batch tokens"]
-    """The reverse: where in the list each token of the layout is. -1 for padding."""
+    """The inverse mapping: each layout token's index in the list, or -1 for padding."""
     real_len: int = struct.field(pytree_node=False)
+    """The number of entries reserved for real tokens. The masks start at this index."""
 
 
 class Layout(struct.PyTreeNode):
+    """For each token of a pass: its position, what it attends to, and whether it is cached."""
+
     position: Int[Array, "batch tokens"]
     attention_mask: Bool[Array, "batch tokens tokens"]
     """`attention_mask[row, i, j]`: token i attends to token j of this pass."""
     cached_len: Int[Array, "batch tokens"]
-    """A token also attends to this many earlier tokens: in a KV cache, all of its row's."""
+    """The number of earlier tokens, already in the KV cache, that each token also attends to."""
     cacheable: Bool[Array, "batch tokens"]
-    """False for padding and for the drafting side, which later passes must never see."""
+    """Whether to cache the token. Later passes must never attend to padding or to masks."""
 
-    # The last tokens of the pass are the drafting side: they get the adapters and may join late.
+    # These fields describe the drafting side, the last tokens of the pass. Only those tokens go
+    # through the drafter's adapters, and they may skip the first layers.
     masked: Bool[Array, "batch drafting"]
-    """Takes the mask embedding in place of its token's."""
+    """Whether the token uses the mask embedding instead of its token embedding."""
     slot: Int[Array, "batch drafting"]
-    """Its place within its block: the one meaning of "slot" in the model's code."""
+    """The token's index within its block. In the model's code, "slot" always means this."""
     origin: Int[Array, "batch drafting"]
-    """The index of the clean token that its block follows."""
+    """The index of the real token that the block follows."""
 
     spans: Spans | None = None
-    """For training rows: `attention_mask` as spans, so that it is never computed in full."""
+    """For training rows: `attention_mask` as index ranges, so that it is never materialised."""
     listed: TokenList | None = None
-    """With one, a pass's states are `[1, entries, width]`, and not `[batch, tokens, width]`."""
+    """If set, the layers run on this flat list, and hidden states have the shape `[1, entries,
+    width]` instead of `[batch, tokens, width]`."""
 
     @property
     def drafting_len(self) -> int:
@@ -61,7 +74,7 @@ class Layout(struct.PyTreeNode):
 
     @property
     def listed_real_len(self) -> int:
-        """Where the drafting side begins in a pass's states."""
+        """The index at which the masks begin along the token axis of the hidden states."""
         return self.listed.real_len if self.listed else self.real_len
 
     def earliest(self, window: Any) -> Int[Array, "batch tokens"]:
@@ -69,6 +82,7 @@ class Layout(struct.PyTreeNode):
         return jnp.maximum(self.position - window + 1, 0)
 
     def windowed_mask(self, window: Any) -> Bool[Array, "batch tokens tokens"]:
+        """`attention_mask` restricted to a sliding window, or unchanged if `window` is None."""
         if window is None:
             return self.attention_mask
         return self.attention_mask & (
@@ -76,14 +90,14 @@ class Layout(struct.PyTreeNode):
         )
 
     def text_len(self) -> Int[Array, "batch tokens"]:
-        """Of each token's text, as far as this pass shows it."""
-        clean = slice(self.real_len)
+        """The length of the text that each token belongs to, up to the end of this pass."""
+        real = slice(self.real_len)
         start = self.spans.first if self.spans else jnp.zeros_like(self.position)
         rows, length = jnp.arange(len(start))[:, None], self.position + 1
-        return jnp.zeros_like(start).at[rows, start[:, clean]].max(length[:, clean])[rows, start]
+        return jnp.zeros_like(start).at[rows, start[:, real]].max(length[:, real])[rows, start]
 
     def real_part(self) -> "Layout":
-        """The pass before the masks have joined it."""
+        """The layout of the real tokens alone, for the layers that the masks skip."""
         size, listed = self.real_len, self.listed
         if listed:
             segment, index = listed.segment[: listed.real_len], listed.index[: listed.real_len]
@@ -101,29 +115,29 @@ class Layout(struct.PyTreeNode):
         )
 
     def sources(self) -> tuple[Array, Array]:
-        """For each of a pass's states: its segment or -1, and its index there."""
+        """For each hidden state: its token's segment (-1 if unused) and index in that segment."""
         if self.listed:
             return self.listed.segment[None], self.listed.index[None]
         segment, index = jnp.indices(self.position.shape)
         return segment, index
 
     def as_listed(self, values: Array) -> Array:
-        """From one for each token of the layout, to one for each of a pass's states."""
+        """Reorders per-token values from `[batch, tokens]` into the order of the hidden states."""
         return values[self.sources()] if self.listed else values
 
     def by_segment(self, values: Array) -> Array:
-        """The reverse. Padding gets the value of some token."""
+        """The inverse of `as_listed`. Padding receives an arbitrary token's value."""
         return values[0, jnp.maximum(self.listed.entry, 0)] if self.listed else values
 
     def tokens_in_use(self) -> Int[Array, " batch"]:
-        """In each segment, all after these are padding."""
+        """The length of each segment without its trailing padding."""
         batch, size = self.position.shape
         if not self.listed:
             return jnp.full(batch, size)
         return ((self.listed.entry >= 0) * jnp.arange(1, size + 1)).max(1)
 
     def drafting_side(self) -> tuple[Array, Array, Array]:
-        """`masked`, `slot` and `origin`, for the states of a pass."""
+        """`masked`, `slot` and `origin`, in the order and indices of the hidden states."""
         if not self.listed:
             return self.masked, self.slot, self.origin
         segment, index = (x[:, self.listed.real_len :] for x in self.sources())
@@ -134,22 +148,25 @@ class Layout(struct.PyTreeNode):
 def causal(
     start: Int[Array, " batch"], size: int, real: Int[Array, " batch"] | None = None
 ) -> Layout:
-    """`size` tokens after `start` cached ones. Only the first `real` are not padding."""
+    """A causal layout of `size` tokens after `start` cached ones.
+
+    If `real` is given, all but the first `real` tokens of each row are padding.
+    """
     index = jnp.broadcast_to(jnp.arange(size), (len(start), size))
-    nothing = index[:, :0]
+    empty = index[:, :0]
     return Layout(
         position=start[:, None] + index,
         attention_mask=index[:, None, :] <= index[:, :, None],
         cached_len=jnp.broadcast_to(start[:, None], index.shape),
         cacheable=index < (size if real is None else real[:, None]),
-        masked=nothing.astype(bool),
-        slot=nothing,
-        origin=nothing,
+        masked=empty.astype(bool),
+        slot=empty,
+        origin=empty,
     )
 
 
 def tree(start: Int[Array, " batch"], parents: Int[Array, "batch drafts"]) -> Layout:
-    """An anchor and drafts that branch. Each sees its ancestors. With the parents 0, 1, 0:
+    """An anchor and a tree of drafts, where each attends to its ancestors. For parents 0, 1, 0:
 
         a b c d     position
     a   x . . .     0
@@ -157,20 +174,23 @@ def tree(start: Int[Array, " batch"], parents: Int[Array, "batch drafts"]) -> La
     c   x x x .     2
     d   x . . x     1
     """
-    index, above = jnp.arange(parents.shape[1] + 1), jnp.pad(parents, ((0, 0), (1, 0)))
+    index, ancestor = jnp.arange(parents.shape[1] + 1), jnp.pad(parents, ((0, 0), (1, 0)))
     rows, attention_mask = (
-        jnp.arange(len(above))[:, None],
-        index == index[None, :, None] + 0 * above[..., None],
+        jnp.arange(len(ancestor))[:, None],
+        index == index[None, :, None] + 0 * ancestor[..., None],
     )
-    for _ in range(parents.shape[1].bit_length()):  # each round doubles the reach
-        attention_mask, above = attention_mask | attention_mask[rows, above], above[rows, above]
+    for _ in range(parents.shape[1].bit_length()):  # each round doubles the depth covered
+        attention_mask, ancestor = (
+            attention_mask | attention_mask[rows, ancestor],
+            ancestor[rows, ancestor],
+        )
     return causal(start, len(index)).replace(
         attention_mask=attention_mask, position=start[:, None] + attention_mask.sum(-1) - 1
     )
 
 
 def packed(document: Int[Array, "batch tokens"]) -> Layout:
-    """Training rows. Each document counts its positions from 0 and sees no other."""
+    """Packed training rows. Each document starts at position 0 and attends only to itself."""
     batch, size = document.shape
     layout = causal(jnp.zeros(batch, jnp.int32), size)
     index = layout.position
@@ -182,7 +202,7 @@ def packed(document: Int[Array, "batch tokens"]) -> Layout:
 
 
 def add_blocks(
-    clean: Layout, origins: Int[Array, "batch blocks"], block_len: int, stride: int | None = None
+    base: Layout, origins: Int[Array, "batch blocks"], block_len: int, stride: int | None = None
 ) -> Layout:
     """Adds a block of masks after each origin. With origins a and b, and blocks of two:
 
@@ -195,20 +215,20 @@ def add_blocks(
     M   x x . . . x x     2
     M   x x . . . x x     3
 
-    `stride` promises that the origins are its multiples, in order, so that kernels can skip more.
+    Pass `stride` if the origins are its multiples, in order. The kernels can then skip more work.
     """
     origin, slot, same_block = _blocks(origins, block_len)
     rows = jnp.arange(len(origins))[:, None]
-    real_mask = jnp.pad(clean.attention_mask, ((0, 0), (0, 0), (0, slot.shape[1])))
-    masks_see = jnp.concatenate([clean.attention_mask[rows, origin], same_block], axis=2)
-    if spans := clean.spans:
+    real_mask = jnp.pad(base.attention_mask, ((0, 0), (0, 0), (0, slot.shape[1])))
+    block_mask = jnp.concatenate([base.attention_mask[rows, origin], same_block], axis=2)
+    if spans := base.spans:
         first = jnp.hstack([spans.first, spans.first[rows, origin]])
-        spans = Spans(first, jnp.hstack([spans.last, origin]), clean.real_len, block_len, stride)
+        spans = Spans(first, jnp.hstack([spans.last, origin]), base.real_len, block_len, stride)
     return Layout(
-        position=jnp.hstack([clean.position, clean.position[rows, origin] + 1 + slot]),
-        attention_mask=jnp.concatenate([real_mask, masks_see], axis=1),
-        cached_len=jnp.hstack([clean.cached_len, clean.cached_len[rows, origin]]),
-        cacheable=jnp.hstack([clean.cacheable, jnp.zeros(slot.shape, bool)]),
+        position=jnp.hstack([base.position, base.position[rows, origin] + 1 + slot]),
+        attention_mask=jnp.concatenate([real_mask, block_mask], axis=1),
+        cached_len=jnp.hstack([base.cached_len, base.cached_len[rows, origin]]),
+        cacheable=jnp.hstack([base.cacheable, jnp.zeros(slot.shape, bool)]),
         masked=jnp.ones(slot.shape, bool),
         slot=slot,
         origin=origin,
@@ -219,19 +239,19 @@ def add_blocks(
 def quadratic(start: Int[Array, " batch"], draft_len: int, block_len: int) -> Layout:
     """The paper's decode step: the anchor and its drafts, and a block for each possible outcome.
 
-    Block r follows verify token r, so it is the next draft if r drafts are accepted.
+    Block r follows the token at index r, so it supplies the next drafts if r drafts are accepted.
     """
-    clean = causal(start, draft_len)
-    return block_after_each(clean, draft_len, block_len) if block_len else clean
+    base = causal(start, draft_len)
+    return block_after_each(base, draft_len, block_len) if block_len else base
 
 
-def block_after_each(clean: Layout, count: int, block_len: int) -> Layout:
+def block_after_each(base: Layout, count: int, block_len: int) -> Layout:
     """Adds a block after each of the first `count` tokens."""
-    return add_blocks(clean, jnp.tile(jnp.arange(count), (len(clean.position), 1)), block_len)
+    return add_blocks(base, jnp.tile(jnp.arange(count), (len(base.position), 1)), block_len)
 
 
 def blocks_alone(origins: Int[Array, "batch blocks"], block_len: int) -> Layout:
-    """Blocks whose clean tokens are all in the cache; each origin is a position."""
+    """A layout of masks only, whose real tokens are all cached. Each origin is a position."""
     origin, slot, same_block = _blocks(origins, block_len)
     return Layout(
         position=origin + 1 + slot,
@@ -247,7 +267,11 @@ def blocks_alone(origins: Int[Array, "batch blocks"], block_len: int) -> Layout:
 def without_padding(
     layout: Layout, real: Bool[Array, "batch tokens"], real_entries: int, mask_entries: int
 ) -> Layout:
-    """Lists the `real` tokens, which must fit, and must see no others."""
+    """Adds a `TokenList` of the tokens for which `real` is true.
+
+    They must fit in `real_entries` and `mask_entries`, and must not attend to any token that is
+    left out.
+    """
     size, parts = layout.real_len, []
     sides = (
         (real[:, :size], real_entries, 0, 0),
@@ -270,7 +294,7 @@ def _blocks(origins: Int[Array, "batch blocks"], block_len: int) -> tuple[Array,
 
 
 def first_true(flags: Bool[Array, "rows columns"], size: int) -> tuple[Array, Array, Array]:
-    """The row and column of the first `size` true flags, and which of those there are."""
+    """The row and column of the first `size` true flags, and whether each of them exists."""
     method = "compare_all" if size * flags.size <= 1 << 22 else "sort"
     found = jnp.searchsorted(jnp.cumsum(flags), jnp.arange(1, size + 1), method=method)
     row, column = jnp.divmod(jnp.minimum(found, flags.size - 1), flags.shape[1])
