@@ -27,9 +27,9 @@ def torus(sizes, slices=1):
 @pytest.mark.parametrize(
     ("devices", "shape"),
     [
-        ([Device(i, i // 8, "gpu", "NVIDIA H200") for i in range(16)], (2, 4, 2)),
-        (torus((4, 4, 4)), (16, 2, 2)),
-        (torus((2, 2, 4), slices=2), (4, 8, 1)),
+        ([Device(i, i // 8, "gpu", "NVIDIA H200") for i in range(16)], (2, 2, 2, 2)),
+        (torus((4, 4, 4)), (16, 1, 2, 2)),
+        (torus((2, 2, 4), slices=2), (4, 1, 8, 1)),
     ],
     ids=["two GPU nodes", "a torus", "two slices"],
 )
@@ -41,4 +41,4 @@ def test_only_the_data_axis_crosses_nodes_or_slices(devices, shape):
 
 def test_a_replica_larger_than_a_slice_is_refused():
     with pytest.raises(UsageError, match="there are 4 in a slice"):
-        arrange(torus((2, 2, 1), slices=2), 8, 1)
+        arrange(torus((2, 2, 1), slices=2), 2, 4, 1)

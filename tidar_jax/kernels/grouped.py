@@ -21,6 +21,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from tidar_jax import device
+from tidar_jax.kernels.grouped_mesh import ColumnRange, split_over_mesh
 from tidar_jax.kernels.matmul import precision_for
 from tidar_jax.kernels.quantized import Quantized
 
@@ -29,7 +30,7 @@ Stack = Float[Array, "_ _ _"] | Quantized
 Activation = Callable[[Array], Array]
 
 
-class Experts(NamedTuple):
+class _Projections(NamedTuple):
     """The three projections of a gated MLP: stacks, one expert's matrices, or their gradients."""
 
     gate: Any
@@ -51,11 +52,19 @@ def apply_experts(
 
     A `chosen` equal to the number of experts marks padding, which costs no work and adds nothing.
     A token's experts are summed in float32 in the order of their numbers, whatever the batch holds.
+    On a mesh, the work is split as the logical axes `batch`, `expert` and `expert_mlp` are.
     """
-    rows, chosen, weights = (array.reshape(-1, array.shape[-1]) for array in (x, chosen, weights))
-    tile_rows = _tile_rows(*chosen.shape, gate.shape[0])
-    output = _mixture(activation, tile_rows, rows, chosen, weights, Experts(gate, up, down))
-    return output.reshape(x.shape).astype(x.dtype)
+    experts = gate.shape[0]
+
+    def product(x: Array, chosen: Array, weights: Array, *stacks: Any) -> Array:
+        rows, chosen, weights = (a.reshape(-1, a.shape[-1]) for a in (x, chosen, weights))
+        tile_rows = _tile_rows(*chosen.shape, experts)
+        output = _mixture(activation, tile_rows, rows, chosen, weights, _Projections(*stacks))
+        return output.reshape(x.shape)
+
+    if jax.sharding.get_abstract_mesh().size > 1:
+        return split_over_mesh(product, x, chosen, weights, gate, up, down).astype(x.dtype)
+    return product(x, chosen, weights, gate, up, down).astype(x.dtype)
 
 
 def _tile_rows(tokens: int, per_token: int, experts: int) -> int:
@@ -115,7 +124,7 @@ def _forward(
     x: Array,
     chosen: Array,
     weights: Array,
-    stacks: Experts,
+    stacks: _Projections,
     save_projections: bool = False,
 ) -> tuple[Array, list[Array]]:
     """Returns the output in float32 and, on request, each sorted pair's gate and up projections."""
@@ -151,7 +160,12 @@ def _forward(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _mixture(
-    activation: Activation, tile_rows: int, x: Array, chosen: Array, weights: Array, stacks: Experts
+    activation: Activation,
+    tile_rows: int,
+    x: Array,
+    chosen: Array,
+    weights: Array,
+    stacks: _Projections,
 ) -> Array:
     return _forward(activation, tile_rows, x, chosen, weights, stacks)[0]
 
@@ -165,7 +179,7 @@ def _mixture_forward(activation: Activation, tile_rows: int, *arguments: Any) ->
     trained = {
         name: stack.value
         for name, stack in arguments[-1]._asdict().items()
-        if not isinstance(stack, Quantized) and stack.perturbed
+        if not isinstance(stack, Quantized | ColumnRange) and stack.perturbed
     }
     return output, (x, chosen, weights, stacks, saved, trained)
 
@@ -226,7 +240,7 @@ def _mixture_backward(
         d_x.astype(x.dtype),
         None,
         d_weights.reshape(weights.shape).astype(weights.dtype),
-        Experts(*map(d_stacks.get, Experts._fields)),
+        _Projections(*map(d_stacks.get, _Projections._fields)),
     )
 
 
@@ -252,16 +266,19 @@ def _read_rows(array: Array, indices: Array) -> Array:
     return array.at[indices].get(mode="fill", fill_value=0)
 
 
-def _read_matrix(stack: Stack, expert: Array, dtype: Any) -> Array:
+def _read_matrix(stack: Stack | ColumnRange, expert: Array, dtype: Any) -> Array:
     """One expert's matrix in `dtype`. The other experts are neither read nor converted."""
+    if isinstance(stack, ColumnRange):
+        matrix = _read_matrix(stack.stack, expert, dtype)
+        return jax.lax.dynamic_slice_in_dim(matrix, stack.start, stack.size, axis=1)
 
     def take(array: Array) -> Array:
-        if array.dtype.itemsize == 2 and not device.current().has_16_bit_floats:
-            return take_as_integers(array)
-        return jax.lax.dynamic_index_in_dim(array, expert, keepdims=False)
-
-    def take_as_integers(array: Array) -> Array:
-        bits = jax.lax.dynamic_index_in_dim(array.view(jnp.uint16), expert, keepdims=False)
+        if array.dtype.itemsize != 2 or device.current().has_16_bit_floats:
+            return jax.lax.dynamic_index_in_dim(array, expert, keepdims=False)
+        # XLA would widen the whole stack in order to slice it, so it is sliced as integers. The
+        # barrier keeps that cast inside the loop: outside, it would copy the whole stack.
+        array, index = jax.lax.optimization_barrier((array, expert))
+        bits = jax.lax.dynamic_index_in_dim(array.view(jnp.uint16), index, keepdims=False)
         return bits.view(array.dtype)
 
     matrix = jax.tree.map(take, stack)

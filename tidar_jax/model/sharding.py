@@ -17,7 +17,9 @@ from tidar_jax.errors import Section, UsageError
 from tidar_jax.model.transformer import Transformer
 
 log = logging.getLogger(__name__)
-BATCH_AXES = ("data", "fsdp")
+REPLICA_AXES = ("data", "expert")
+"""Along these, the weights outside the experts are replicated."""
+BATCH_AXES = (*REPLICA_AXES, "fsdp")
 
 
 class MeshSection(Section):
@@ -27,21 +29,24 @@ class MeshSection(Section):
     """Devices that each hold a part of every weight, and work on rows of their own."""
     tensor: int = Field(default=1, ge=1)
     """Devices that share the work on each row, by heads, MLP width and vocabulary."""
+    expert: int = Field(default=1, ge=1)
+    """Devices that each hold and run some of a mixture's experts. In training, each also works on
+    different rows."""
 
 
-def make_mesh(fsdp: int, tensor: int, devices: list[Any] | None = None) -> Mesh:
-    """A data x FSDP x tensor mesh; the data axis takes the devices that are left."""
+def make_mesh(fsdp: int, tensor: int, devices: list[Any] | None = None, expert: int = 1) -> Mesh:
+    """A data x expert x FSDP x tensor mesh. The data axis takes the devices that are left."""
     # Under Explicit axes, logical constraints fail inside Linen's transforms.
     return Mesh(
-        arrange(devices or jax.devices(), fsdp, tensor),
+        arrange(devices or jax.devices(), expert, fsdp, tensor),
         (*BATCH_AXES, "tensor"),
-        (AxisType.Auto,) * 3,
+        (AxisType.Auto,) * 4,
     )
 
 
-def arrange(devices: list[Any], fsdp: int, tensor: int) -> np.ndarray:
+def arrange(devices: list[Any], expert: int, fsdp: int, tensor: int) -> np.ndarray:
     """Only the data axis crosses the slow links between a TPU's slices."""
-    needed = fsdp * tensor
+    needed = expert * fsdp * tensor
     # jax.make_mesh refuses several nodes or slices, and a mesh axis that is part of a torus's.
     slices = (
         len({getattr(device, "slice_index", 0) for device in devices})
@@ -49,14 +54,17 @@ def arrange(devices: list[Any], fsdp: int, tensor: int) -> np.ndarray:
         else 1
     )
     if len(devices) // slices % needed:
+        sizes = (
+            f"mesh.expert {expert} x " * (expert > 1) + f"mesh.fsdp {fsdp} x mesh.tensor {tensor}"
+        )
         raise UsageError(
-            f"mesh.fsdp {fsdp} x mesh.tensor {tensor} needs a multiple of {needed} devices, "
+            f"{sizes} needs a multiple of {needed} devices, "
             f"and there are {len(devices) // slices}{' in a slice' if slices > 1 else ''}"
         )
-    shape = (len(devices) // slices // needed, fsdp, tensor)
+    shape = (len(devices) // slices // needed, expert, fsdp, tensor)
     if slices > 1:
         return mesh_utils.create_hybrid_device_mesh(
-            shape, (slices, 1, 1), devices, allow_split_physical_axes=True
+            shape, (slices, 1, 1, 1), devices, allow_split_physical_axes=True
         )
     return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
 
@@ -75,7 +83,7 @@ def on_mesh(mesh: Mesh, module: Transformer) -> Iterator[None]:
 def rules(mesh: Mesh, module: Transformer, batch: int = 0) -> list[tuple[str, Any]]:
     """A decode's batch may be too small to split. Every device then works on all of its rows."""
     split = [(name, axis) for name, axis, _, size in _table(module) if not size % mesh.shape[axis]]
-    rows: list[tuple[str, Any]] = [("batch", BATCH_AXES), ("replica", "data")]
+    rows: list[tuple[str, Any]] = [("batch", BATCH_AXES), ("replica", REPLICA_AXES)]
     return split if batch % (mesh.size // mesh.shape["tensor"]) else [*rows, *split]
 
 
@@ -115,7 +123,7 @@ def by_vocabulary(readout: Any) -> tuple[Any, Callable[[Any], Any]]:
     if sizes.get("fsdp", 1) == 1 or readout.shape[0] % (sizes["fsdp"] * sizes["tensor"]):
         return readout, lambda rows: rows
     split = jax.lax.with_sharding_constraint(readout, PartitionSpec(("tensor", "fsdp")))
-    return split, lambda rows: jax.lax.with_sharding_constraint(rows, PartitionSpec("data"))
+    return split, lambda rows: jax.lax.with_sharding_constraint(rows, PartitionSpec(REPLICA_AXES))
 
 
 def shard_over_replicas(gradient: jax.Array, of_weight: NamedSharding) -> jax.Array:

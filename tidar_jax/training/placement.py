@@ -20,7 +20,7 @@ from tidar_jax.training.distillation import states
 
 
 def mesh_for(config: TrainConfig) -> Mesh:
-    mesh = sharding.make_mesh(config.mesh.fsdp, config.mesh.tensor)
+    mesh = sharding.make_mesh(**config.mesh.model_dump())
     shards = mesh.size // config.mesh.tensor
     for name, stage, *_ in config.timeline():
         if stage.batch_size % (shards * stage.microbatches):
