@@ -17,6 +17,8 @@ from tidar_jax.model import dflash, sharding
 from tidar_jax.model import layout as layouts
 from tidar_jax.model.attention import POOL_AXES
 from tidar_jax.model.cache import Cache, Pool, StoredStates, pages_for, storage_dtype
+from tidar_jax.model.cache.groups import FullAttention
+from tidar_jax.model.cache.spec import ATTENTION, CacheSpec, PageSpec
 from tidar_jax.model.config import BackboneConfig, DFlashConfig, DrafterConfig
 from tidar_jax.model.quantization import MASK_LAYERS, block_formats
 from tidar_jax.model.transformer import Logits, Output, States, Transformer, read_out
@@ -105,6 +107,12 @@ class Params(struct.PyTreeNode):
     def draft_logits(self, hidden: States, previous: Int[Array, "*batch"]) -> Logits:
         """A mask's prediction, given the token just before its target."""
         return read_out(self.draft_states(hidden, previous), self.draft_readout)
+
+    @property
+    def cache_spec(self) -> CacheSpec:
+        config = self.config
+        layers, width = (FullAttention(),) * config.layers, config.kv_heads * config.head_dim
+        return CacheSpec({ATTENTION: PageSpec(layers, width, self.module.cache_dtype)})
 
     def pool_shapes(self, pages: int) -> Pool:
         config, module = self.config, self.module

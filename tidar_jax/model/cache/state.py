@@ -95,7 +95,3 @@ def storage_dtype(dtype: Any) -> Any:
     """XLA on a CPU would widen a whole array of 16-bit floats to touch one page of it."""
     narrow = not device.current().has_16_bit_floats and jnp.dtype(dtype).itemsize == 2
     return jnp.uint16 if narrow else dtype
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)

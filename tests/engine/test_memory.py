@@ -1,0 +1,97 @@
+"""The cache's memory on the host: what rows hold, share and free in each kind of group."""
+
+import pytest
+
+from tidar_jax.engine.scheduling.memory import CacheMemory, RowMemory
+from tidar_jax.kernels.paged import PAGE_SIZE
+from tidar_jax.model.cache.groups import FullAttention, SlidingWindow
+from tidar_jax.model.cache.spec import ATTENTION, CacheSpec, PageSpec
+
+FULL, WINDOW = FullAttention(), SlidingWindow(2 * PAGE_SIZE)
+
+
+def memory_of(pages, *layers, step_len=48):
+    return CacheMemory(CacheSpec({ATTENTION: PageSpec(layers, 1, "float32")}), pages, step_len)
+
+
+def text_of(*page_tokens):
+    return [token for token in page_tokens for _ in range(PAGE_SIZE)]
+
+
+def written(memory, tokens, namespace="caller"):
+    """A row that has been given these tokens, as fast as its reservations allow."""
+    length = memory.share(row := RowMemory(), tokens, namespace)
+    while length < len(tokens):
+        assert memory.reserve(row, len(tokens))
+        memory.commit(row, tokens, length := min(row.reserved, len(tokens)))
+    return row
+
+
+def shared_pages(memory, tokens, namespace="caller"):
+    length = memory.share(row := RowMemory(), tokens, namespace)
+    memory.free(row)
+    return length // PAGE_SIZE
+
+
+def overwrite_idle_pages(memory, count=None):
+    allocator = memory.allocators[ATTENTION]
+    allocator.release([allocator.take() for _ in range(count or allocator.available)])
+
+
+def test_a_page_is_shared_only_after_the_same_tokens_and_in_the_same_namespace():
+    written(memory := memory_of(4, FULL), text_of(1, 2))
+    texts = [text_of(1, 2), text_of(2), text_of(2, 2), text_of(1, 1), text_of(1, 2)[:-1]]
+    assert [shared_pages(memory, text) for text in texts] == [2, 0, 0, 1, 1]
+    assert shared_pages(memory, text_of(1, 2), "another caller") == 0
+
+
+def test_a_page_that_was_given_another_text_is_not_found_under_its_old_one():
+    memory = memory_of(2, FULL)
+    memory.free(written(memory, text_of(1, 2)))
+    memory.free(written(memory, text_of(3)))
+    assert [shared_pages(memory, text_of(first, 2)) for first in (1, 3)] == [1, 1]
+
+
+def test_a_prefix_is_shared_only_while_its_window_is_in_the_pool():
+    memory, text = memory_of(20, WINDOW, FULL), text_of(*range(12))
+    written(memory, text)
+    assert [shared_pages(memory, text[: n * PAGE_SIZE]) for n in (5, 11, 12)] == [5, 11, 12]
+    overwrite_idle_pages(memory)  # now only the last two pages of the window are left
+    assert [shared_pages(memory, text[: n * PAGE_SIZE]) for n in (5, 11, 12)] == [0, 0, 12]
+
+
+def test_a_prefix_that_full_attention_shortens_needs_the_window_of_the_shorter_prefix():
+    memory, text = memory_of(20, WINDOW, FULL), text_of(*range(12))
+    row = written(memory, text)
+    overwrite_idle_pages(memory)
+    memory.groups[1].free(row.tables[1])
+    overwrite_idle_pages(memory, memory.allocators[ATTENTION].available - 11)
+    assert memory.groups[1].longest_shared(row.prefixes) == 11
+    assert shared_pages(memory, text) == 0
+
+
+def test_a_window_that_moves_on_leaves_a_shared_page_to_the_row_that_still_needs_it():
+    memory, text = memory_of(12, WINDOW), text_of(*range(30))
+    slow = written(memory, text[: 4 * PAGE_SIZE])
+    written(memory, text)
+    overwrite_idle_pages(memory)
+    assert memory.share(later := RowMemory(), text[: 6 * PAGE_SIZE], "caller") == 4 * PAGE_SIZE
+    assert later.tables[0].held == slow.tables[0].held and len(slow.tables[0].held) == 2
+
+
+def test_a_reservation_that_does_not_fit_takes_nothing():
+    memory = memory_of(4, WINDOW, FULL)
+    assert not memory.reserve(row := RowMemory(), 5 * PAGE_SIZE) and not memory.held
+    assert memory.reserve(row, 4 * PAGE_SIZE) and memory.usage == 1
+
+
+@pytest.mark.parametrize("step_len", [48, 512])
+def test_the_longest_text_of_a_pool_fits_in_it_and_a_longer_one_does_not(step_len):
+    layers = ([SlidingWindow(512)] * 5 + [FULL]) * 4 + [SlidingWindow(512)] * 2  # Gemma 3 1B's
+    memory = memory_of(256, *layers, step_len=step_len)
+    longest = memory.longest_text(256, rows=1)
+    assert longest > 5 * 256 * PAGE_SIZE
+    row = RowMemory()
+    assert memory.fits([(row, longest)]) and not memory.fits([(row, longest + 1)])
+    held = [len(table.held) for table in written(memory, [0] * longest).tables]
+    assert held == [512 // PAGE_SIZE] * 6 + [longest // PAGE_SIZE]

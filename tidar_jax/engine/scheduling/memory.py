@@ -1,0 +1,144 @@
+"""The cache's memory as the scheduler sees it: one interface over all of a model's groups.
+
+A row shares a prefix when it is admitted, reserves memory before each step, commits the tokens
+that the step accepted, and frees everything when it ends or is preempted. Lengths are in tokens.
+"""
+
+import hashlib
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tidar_jax.engine.scheduling.allocator import PageAllocator
+from tidar_jax.engine.scheduling.groups import Group, PagedGroup, Table
+from tidar_jax.kernels.paged import PAGE_SIZE
+from tidar_jax.model.cache import NO_PAGE
+from tidar_jax.model.cache.groups import MIN_STEP_PAGES
+from tidar_jax.model.cache.spec import CacheSpec
+
+PAGES_A_STEP = MIN_STEP_PAGES - 1
+"""The entries of a row's tables that are sent with a step, from the row's committed length on."""
+
+
+@dataclass(eq=False)
+class RowMemory:
+    """What one row holds in the cache."""
+
+    tables: list[Table] = field(default_factory=list)
+    """One for each group, or none while the row holds nothing."""
+    reserved: int = 0
+    """A step may write the positions before this one."""
+    namespace: bytes | None = None
+    """Rows share pages only within one namespace. A row without one shares nothing."""
+    prefixes: list[bytes] = field(default_factory=list)
+    """The SHA-256 digest of the namespace and the text, up to the end of each full page. Unlike a
+    link to the page before, a digest still identifies a page after a window has freed that one."""
+
+    def table_update(self, position: int, count: int = PAGES_A_STEP) -> list[int]:
+        """A line of `Work.table_updates`: `count` entries of each table, from `position` on."""
+        line = [first := position // PAGE_SIZE]
+        for table in self.tables:
+            entries = table.entries[first : first + count]
+            line += entries + [NO_PAGE] * (count - len(entries))
+        return line
+
+    def fill(self, tables: np.ndarray) -> None:
+        """Writes the row's whole tables into an array with a line for each group."""
+        for line, table in zip(tables.reshape(len(self.tables), -1), self.tables, strict=True):
+            line[: len(table.entries)] = table.entries
+
+    def digest(self, tokens: Sequence[int], length: int) -> None:
+        """Extends `prefixes` over the full pages among the first `length` tokens."""
+        if self.namespace is None:
+            return
+        for start in range(len(self.prefixes) * PAGE_SIZE, length - PAGE_SIZE + 1, PAGE_SIZE):
+            before = self.prefixes[-1] if self.prefixes else self.namespace
+            page = array("q", tokens[start : start + PAGE_SIZE]).tobytes()
+            self.prefixes.append(hashlib.sha256(before + page).digest())
+
+
+class CacheMemory:
+    def __init__(
+        self, spec: CacheSpec, pages: int, step_len: int, idle_share: int | None = None
+    ) -> None:
+        """`pages` is the pool's size for each group, and `step_len` the token budget of a step.
+
+        With an `idle_share` of n, pages that no row holds fill about 1/n of the pool at most.
+        """
+        self.spec, self.pages, self.step_len = spec, pages, step_len
+        self.allocators = {
+            name: PageAllocator(count, count // idle_share if idle_share else None)
+            for name, count in spec.store_pages(pages).items()
+        }
+        self.groups: list[Group] = [
+            PagedGroup(kind, self.allocators[name], step_len) for name, kind in spec.groups
+        ]
+
+    @property
+    def held(self) -> int:
+        """The number of pages that rows hold, over all groups."""
+        return sum(len(allocator.holders) for allocator in self.allocators.values())
+
+    @property
+    def usage(self) -> float:
+        """The fraction of the fullest store that rows hold."""
+        return max(len(store.holders) / store.count for store in self.allocators.values())
+
+    def longest_text(self, pages: int, rows: int) -> int:
+        """The total tokens of a request's `rows` rows that would fit in a pool of `pages`."""
+        return self.spec.longest_text(pages, rows, self.step_len)
+
+    def share(self, row: RowMemory, tokens: Sequence[int], namespace: object) -> int:
+        """Gives an empty row the longest prefix of `tokens` that every group still has, and returns
+        its length. The namespace is made of strings and numbers, and is known by its `repr`."""
+        if (seed := hashlib.sha256(repr(namespace).encode()).digest()) != row.namespace:
+            row.namespace, row.prefixes = seed, []
+        row.digest(tokens, len(tokens))
+        prefixes = row.prefixes[: len(tokens) // PAGE_SIZE]
+        # A window that has a long prefix may lack a shorter one, so all groups are asked again.
+        while (count := min(g.longest_shared(prefixes) for g in self.groups)) < len(prefixes):
+            del prefixes[count:]
+        row.tables = [group.share(prefixes) for group in self.groups]
+        return count * PAGE_SIZE
+
+    def fits(self, lengths: Iterable[tuple[RowMemory, int]], growing_rows: int = 0) -> bool:
+        """Whether these rows can all reserve their lengths, and leave one more page in each group
+        for each of `growing_rows` other rows."""
+        missing: Counter[PageAllocator] = Counter()
+        for group in self.groups:
+            missing[group.allocator] += growing_rows
+        for row, length in lengths:
+            for group, table in self._tables(row):
+                missing[group.allocator] += group.missing(table, length)
+        return all(count <= allocator.available for allocator, count in missing.items())
+
+    def reserve(self, row: RowMemory, length: int) -> bool:
+        """Takes the memory for a row to grow to `length`, or takes nothing and returns False.
+
+        A window reserves only about one step ahead, so `row.reserved` may stay below `length`.
+        """
+        if length <= row.reserved:
+            return True
+        if not self.fits([(row, length)]):
+            return False
+        row.reserved = min(group.reserve(table, length) for group, table in self._tables(row))
+        return True
+
+    def commit(self, row: RowMemory, tokens: Sequence[int], length: int) -> None:
+        """Makes the first `length` tokens final: publishes full pages, and frees those behind a
+        window. Every step that reads the row at a shorter length must have been launched."""
+        row.digest(tokens, length)
+        for group, table in self._tables(row):
+            group.commit(table, length, row.prefixes)
+
+    def free(self, row: RowMemory) -> None:
+        for group, table in self._tables(row):
+            group.free(table)
+        row.tables, row.reserved = [], 0
+
+    def _tables(self, row: RowMemory) -> Iterable[tuple[Group, Table]]:
+        row.tables = row.tables or [Table() for _ in self.groups]
+        return zip(self.groups, row.tables, strict=True)

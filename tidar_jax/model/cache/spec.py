@@ -1,0 +1,63 @@
+"""What a model's cache consists of, and how much of it a text needs. No arrays are made here.
+
+The pool is a dictionary of stores. A store is a set of arrays with one page size, and the groups
+of a store take their pages from one free list. A pool's size is given in pages for each group,
+so a pool of `n` pages has the memory for `n * PAGE_SIZE` tokens in every layer.
+"""
+
+import bisect
+from dataclasses import dataclass
+from typing import Any
+
+from tidar_jax.kernels.paged import PAGE_SIZE
+from tidar_jax.model.cache.groups import Grouping, GroupKind, group_layers, pages_for
+
+ATTENTION = "attention"
+"""The name of the store for the keys and values of the network that is being run."""
+MAX_TEXT_PAGES = 2**26
+"""A bound for the search of the longest text, which windows alone do not limit."""
+
+
+@dataclass(frozen=True)
+class PageSpec:
+    """A store of pages. It has `arrays` vectors of `width` numbers for each layer and position."""
+
+    layers: tuple[GroupKind, ...]
+    width: int
+    dtype: Any
+    arrays: int = 2
+    """Attention has two: keys and values."""
+
+    @property
+    def grouping(self) -> Grouping:
+        return group_layers(self.layers)
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    stores: dict[str, PageSpec]
+
+    @property
+    def groups(self) -> list[tuple[str, GroupKind]]:
+        """Each group's store and kind, in the order of a row's page tables."""
+        return [(name, kind) for name, spec in self.stores.items() for kind in spec.grouping.groups]
+
+    def store_pages(self, pages: int) -> dict[str, int]:
+        """The number of pages in each store, for a pool of `pages` pages for each group."""
+        return {name: pages * len(spec.grouping.groups) for name, spec in self.stores.items()}
+
+    def pages_needed(self, tokens: int, rows: int, step_len: int) -> int:
+        """The size of the smallest pool that holds `rows` rows with `tokens` tokens in total."""
+
+        def needed(groups: tuple[GroupKind, ...]) -> int:
+            held = sum(kind.pages_held(pages_for(tokens), step_len, rows) for kind in groups)
+            return -(-held // len(groups))
+
+        return max(needed(spec.grouping.groups) for spec in self.stores.values())
+
+    def longest_text(self, pages: int, rows: int, step_len: int) -> int:
+        """The inverse of `pages_needed`. With windows, it exceeds `pages * PAGE_SIZE`."""
+        lengths = range(PAGE_SIZE, MAX_TEXT_PAGES * PAGE_SIZE, PAGE_SIZE)
+        return PAGE_SIZE * bisect.bisect_right(
+            lengths, pages, key=lambda tokens: self.pages_needed(tokens, rows, step_len)
+        )
