@@ -1,4 +1,4 @@
-# Teaches a frozen model to draft. Give prompts with --data.train FILE, or the model writes its own.
+# Teaches a frozen model to draft. Give prompts with --data.train FILE, or the model generates them.
 # Its `drafter`, `answers` and stage are also the defaults of any config of this recipe, and of `tidar teach`.
 recipe: drafter
 model: {pretrained: HuggingFaceTB/SmolLM2-135M-Instruct}

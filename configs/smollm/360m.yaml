@@ -1,4 +1,4 @@
-# The same for SmolLM-360M, with twice the batch.
+# Converts SmolLM-360M as 135m.yaml does SmolLM-135M, with twice the batch.
 base: 135m.yaml
 model: {pretrained: HuggingFaceTB/SmolLM-360M}
 data: {max_tokens: 660000000}

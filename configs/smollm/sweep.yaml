@@ -1,4 +1,4 @@
-# A sweep of the rate, the paper's alpha and forward KL on SmolLM-135M, 100M tokens each.
+# A sweep of the learning rate, the paper's alpha and forward KL on SmolLM-135M, 100M tokens each.
 # ar is alpha / (1 + alpha), and diffusion is 1 / (1 + alpha).
 base: 135m.yaml
 drafter: {draft_len: 5}

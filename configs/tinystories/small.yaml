@@ -1,4 +1,4 @@
-# The same at 2M parameters, for two cores.
+# The storyteller of full.yaml at 2M parameters, for two cores.
 base: full.yaml
 model: {vocab_size: 2048, width: 192, layers: 4, heads: 3, kv_heads: 1, mlp_width: 512, context_len: 256}
 drafter: {draft_len: 4}

@@ -101,7 +101,7 @@ def saved_at(name):
     return checkpoints.times_of(folder, progress_of(name)["step"])[0]
 
 
-def test_data_that_was_only_copied_goes_on_after_the_command_shown(use, without_steps, capsys):
+def test_data_that_was_only_copied_resumes_after_the_suggested_command(use, without_steps, capsys):
     use("278f0c2")
     then = saved_at("chat_run")
     for path in Path("chat_run").rglob("*"):  # the run itself has stayed where it was
@@ -124,7 +124,7 @@ def test_other_text_is_refused_however_old_its_file_is(use, monkeypatch, capsys)
 
 
 @pytest.mark.thorough
-def test_a_drafter_keeps_its_values_and_answers_misread_prompts_again(use, capsys):
+def test_a_drafter_keeps_its_config_and_regenerates_for_misread_prompts(use, capsys):
     use("278f0c2")
     run = Path("chat_drafter_run")
     config, before = read_config(run / "config.yaml"), files.read_log(run / "answers.jsonl")
@@ -168,7 +168,9 @@ def test_a_new_run_has_todays_defaults_each_time_that_it_starts(use):
         pytest.param("278f0c2", marks=pytest.mark.slow),
     ],
 )
-def test_a_sweep_goes_on_in_its_folders_to_the_losses_that_it_would_have_had(use, release, capsys):
+def test_a_sweep_resumes_in_its_folders_with_the_losses_that_it_would_have_had(
+    use, release, capsys
+):
     use(release)
     then, [trunk] = files.read_json(Path("sweep_losses.json")), Path("sweep/_shared").iterdir()
     assert main(["sweep", "--config", "sweep.yaml", "--run-dir", "sweep"]) == 0
@@ -196,7 +198,7 @@ def test_a_sweep_finds_its_trunk_by_checkpoints_that_outlived_its_folder(use, re
     assert variant.trunk.config.checkpoint_dir == str(far)
 
 
-def test_a_config_that_yaml_1_1_read_otherwise_is_refused_with_a_way_on(use, without_steps, capsys):
+def test_a_config_that_yaml_1_1_read_differently_is_refused_with_advice(use, without_steps, capsys):
     use("944258e")
     text = json.dumps(files.read_json(Path("chat_run.yaml")))
     Path("chat_run.yaml").write_text(text.replace('"width": 8', '"width": 020'))

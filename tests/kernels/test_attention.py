@@ -19,7 +19,7 @@ def inputs(head_dim, heads=6, tokens=5, slots=70):
     return (*(jnp.asarray(x, jnp.float32) for x in (queries, keys, values)), jnp.asarray(visible))
 
 
-def test_plain_attention_equals_jax_own():
+def test_plain_attention_equals_jaxs_built_in():
     queries, keys, values, visible = inputs(16)
     with jax.default_matmul_precision("highest"):
         expected = jax.nn.dot_product_attention(queries, keys, values, mask=visible[:, None])
@@ -28,7 +28,7 @@ def test_plain_attention_equals_jax_own():
 
 
 @pytest.mark.parametrize("tokens", [1, 6])
-def test_fused_attention_equals_its_plain_twin(monkeypatch, tokens):
+def test_fused_attention_equals_the_reference(monkeypatch, tokens):
     if jax.default_backend() != "gpu":  # checks our call, with XLA standing in for cuDNN
         real = jax.nn.dot_product_attention
         monkeypatch.setattr(
@@ -64,7 +64,7 @@ def test_cudnn_is_chosen_only_where_it_runs(monkeypatch, capability, dtype, slot
     assert bool(calls) == fused
 
 
-def test_cudnn_that_fails_its_check_gives_way_to_its_twin_even_inside_a_trace(monkeypatch):
+def test_cudnn_falls_back_to_the_reference_after_a_failed_check_even_inside_a_trace(monkeypatch):
     monkeypatch.setattr(attention, "has_cudnn", lambda: True)
     monkeypatch.setattr(attention, "check", attention.check.__wrapped__)
     monkeypatch.setattr(attention, "fused_attention", lambda *x: 2 * attention.plain_attention(*x))

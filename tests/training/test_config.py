@@ -78,7 +78,7 @@ def test_a_stage_takes_its_recipes_loss_whole_or_not_at_all(config, recipe):
         ("smok", {}, "shipped ones are .*smoke"),
     ],
 )
-def test_mistakes_are_named(config, overrides, cause):
+def test_mistakes_are_reported(config, overrides, cause):
     with pytest.raises(UsageError, match=cause):
         read_config(config, overrides)
 
@@ -92,7 +92,7 @@ def test_mistakes_are_named(config, overrides, cause):
         ("base: smoke\nseed: 1\nseed: 2", 'line 3: duplicate key "seed"'),
     ],
 )
-def test_broken_files_are_named(tmp_path, text, cause):
+def test_broken_files_are_reported(tmp_path, text, cause):
     (tmp_path / "bad.yaml").write_text(text)
     with pytest.raises(UsageError, match=cause):
         read_config(tmp_path / "bad.yaml")

@@ -64,7 +64,7 @@ def test_four_devices_shard_the_state_and_train_and_evaluate_as_one(smoke_run, t
 
 
 @pytest.mark.slow
-def test_two_processes_stop_together_and_one_goes_on(smoke_run, tmp_path):
+def test_two_processes_stop_together_and_one_process_resumes(smoke_run, tmp_path):
     jobs = two_processes("--run-dir", tmp_path, *MESH[:2], events=("", "SIGTERM after 12"))
     over_data_and_fsdp = [[128, 32]] * 3 + [[2, 64]]
     assert [shards for shards, _ in finish(*jobs, status=143)] == [[over_data_and_fsdp]] * 2

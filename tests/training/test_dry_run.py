@@ -54,7 +54,7 @@ def test_every_shipped_config_passes(name, no_weights, tmp_path, monkeypatch, ca
     assert not list(tmp_path.iterdir())
 
 
-def test_it_gives_the_cost_of_an_8b_models_answers(tmp_path):
+def test_it_gives_the_cost_of_an_8b_models_distillation_data(tmp_path):
     shutil.copy(REFERENCES / "published/qwen3-8b.json", tmp_path / "config.json")
     cost = answers_cost(read_config("drafter_8b", {"model.pretrained": str(tmp_path)}))
     tokens = 100_000 * 1024

@@ -66,14 +66,14 @@ def test_eval_tells_the_sources_of_drafts_apart_at_a_temperature(
         drafter_model, sorted(prompts, key=len), max_new_tokens=30, layout="quadratic", **options
     )
     assert result["steps_by_prompt"] == [reply.steps for reply in replies]
-    masks, copying = (result["by_source"][name] for name in ("masks", "copying"))
-    assert np.add(masks["accepted"], copying["accepted"]) == pytest.approx(result["acceptance"])
-    assert all(0 < own["accepted"][0] <= own["drafted"][0] < 1 for own in (masks, copying))
+    masks, lookup = (result["by_source"][name] for name in ("masks", "copying"))
+    assert np.add(masks["accepted"], lookup["accepted"]) == pytest.approx(result["acceptance"])
+    assert all(0 < each["accepted"][0] <= each["drafted"][0] < 1 for each in (masks, lookup))
     assert "copying accepted" in capsys.readouterr().out
 
 
 @pytest.mark.slow
-def test_eval_shows_what_copying_alone_gives(joint_run, joint_model, tmp_path):
+def test_eval_shows_what_prompt_lookup_alone_gives(joint_run, joint_model, tmp_path):
     shutil.rmtree(export(joint_run, tmp_path / "bare") / "tidar")
     told = [[*prompt, 0, *prompt[:12]] for prompt in story_prompts(joint_model, 4)]
     write_log(tmp_path / "prompts.jsonl", [{"prompt": prompt} for prompt in told])
@@ -82,8 +82,8 @@ def test_eval_shows_what_copying_alone_gives(joint_run, joint_model, tmp_path):
     result = read_json(tmp_path / "out")
     assert result["draft_len"] == 4 and result["tokens_per_step"] > 1
     assert result["origin"]["drafter"]["fingerprint"] is None
-    masks, copying = (result["by_source"][name] for name in ("masks", "copying"))
-    assert not any(masks["drafted"]) and 0 < copying["accepted"][0] < copying["drafted"][0] < 1
+    masks, lookup = (result["by_source"][name] for name in ("masks", "copying"))
+    assert not any(masks["drafted"]) and 0 < lookup["accepted"][0] < lookup["drafted"][0] < 1
 
 
 @pytest.mark.slow

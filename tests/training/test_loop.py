@@ -73,9 +73,9 @@ def test_data_can_be_packed_ahead_of_training(tmp_path, monkeypatch):
     assert not list(tmp_path.glob("*/metrics.jsonl"))
 
 
-def test_a_second_stage_on_the_same_data_goes_on_with_the_next_rows(tmp_path, monkeypatch):
+def test_a_second_stage_on_the_same_data_continues_with_the_next_rows(tmp_path, monkeypatch):
     starts, batches = [], loop.batches
-    monkeypatch.setattr(loop, "batches", lambda r, s, own: starts.extend(s) or batches(r, s, own))
+    monkeypatch.setattr(loop, "batches", lambda r, s, rows: starts.extend(s) or batches(r, s, rows))
     stage = {"steps": 2, "warmup_steps": 0, "loss": {"ar": 1, "diffusion": 0}}
     train(read_config("smoke", {"stages": {"ar": stage, "tidar": stage}}), tmp_path)
     assert starts == [0, 8, 16, 24]
@@ -114,7 +114,7 @@ def test_show_data_marks_the_scored_tokens_and_writes_no_run(tmp_path, capsys):
     assert not (tmp_path / "run").exists()
 
 
-def test_a_run_records_what_made_it(smoke_run):
+def test_a_run_records_its_provenance(smoke_run):
     made_by = read_json(smoke_run / "origin.json")
     assert made_by["code"]["jax"] == jax.__version__ and made_by["drafter"]["draft_len"] == 4
     [digest] = made_by["data"].values()

@@ -1,4 +1,4 @@
-"""A mistake here leaves the output exact and only ruins acceptance, so no other test sees it."""
+"""A mistake here leaves the output exact and only ruins acceptance, so no other test finds it."""
 
 import jax
 import jax.numpy as jnp
@@ -125,8 +125,8 @@ def test_a_revealed_slot_shows_its_own_token_and_has_no_loss(monkeypatch):
     np.testing.assert_array_equal(trained["counts"][:-K], ~revealed)
 
     origin = int(np.flatnonzero(revealed.any(-1))[-1])
-    clean = layouts.causal(jnp.zeros(1, jnp.int32), origin + 1)
-    layout = layouts.add_blocks(clean, jnp.array([[origin]]), K)
+    real = layouts.causal(jnp.zeros(1, jnp.int32), origin + 1)
+    layout = layouts.add_blocks(real, jnp.array([[origin]]), K)
     layout = layout.replace(masked=~jnp.asarray(revealed[origin])[None])
     alone = jax.jit(lambda tokens: params.logits(params.forward(tokens, layout).hidden[0, -K:]))
     np.testing.assert_allclose(trained["q"][origin], alone(TEXT[None, : origin + 1 + K]), atol=1e-4)

@@ -100,7 +100,7 @@ def test_damaged_checkpoints_fall_back_loudly_and_are_kept(smoke_run, tmp_path, 
     assert_same_run(run, smoke_run)
 
 
-def test_a_want_of_memory_is_not_taken_for_damage(smoke_run, tmp_path, monkeypatch):
+def test_running_out_of_memory_is_not_mistaken_for_damage(smoke_run, tmp_path, monkeypatch):
     def restore(*arguments, **keywords):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
 
@@ -176,7 +176,7 @@ def test_another_config_is_refused_with_the_difference(smoke_run, tmp_path, over
     assert (run / "config.yaml").read_text() == (smoke_run / "config.yaml").read_text()
 
 
-def test_a_longer_first_stage_is_the_only_difference_named(smoke_run, tmp_path):
+def test_a_longer_first_stage_is_the_only_difference_reported(smoke_run, tmp_path):
     run = cut_back(smoke_run, tmp_path / "run", 50)
     with pytest.raises(UsageError, match=r"\(stages\.ar\.steps was 30 and is now 900\)"):
         train(read_config("smoke", {"stages.ar.steps": 900}), run)

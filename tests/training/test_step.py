@@ -138,7 +138,7 @@ def test_other_schedules(schedule, rates):
     assert [learning_rate(stage, index) for index in range(3)] == rates
 
 
-def test_flops_count_real_tokens_and_the_scores_that_they_see():
+def test_flops_count_real_tokens_and_their_unmasked_scores():
     module = PARAMS.module.clone(drafting=DrafterConfig(2, shift=0, joint=True))
     document = jnp.array([[1, 1, 1, 1, 0, 0]])
     batch = {"tokens": document, "document": document, "scored": document > 0}
@@ -150,5 +150,5 @@ def test_flops_count_real_tokens_and_the_scores_that_they_see():
         return needed_flops(module, document, blocks)
 
     weights = 2 * (2 * 32 * 32 + 2 * 16 * 32 + 3 * 48 * 32) + 50 * 32
-    pairs = (1 + 2 + 3 + 4) + 2 * (1 + 2) + 2 * (3 + 2)  # the clean tokens, and two blocks of two
+    pairs = (1 + 2 + 3 + 4) + 2 * (1 + 2) + 2 * (3 + 2)  # the real tokens, and two blocks of two
     assert count() == 6 * (8 * weights + 2 * pairs * 2 * 32)

@@ -73,6 +73,6 @@ def test_the_shipped_sweeps_share_what_they_can(name, variants, trunks):
         ("{varaints: {}}", "varaints: unknown key"),
     ],
 )
-def test_mistakes_are_named_before_any_variant_trains(tmp_path, section, cause):
+def test_mistakes_are_reported_before_any_variant_trains(tmp_path, section, cause):
     with pytest.raises(UsageError, match=cause):
         read_sweep(sweep_file(tmp_path, section))

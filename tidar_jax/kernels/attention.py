@@ -1,4 +1,4 @@
-"""Masked grouped-query attention: the plain version, and its fast twin for a GPU."""
+"""Masked grouped-query attention: the reference implementation, and cuDNN's kernel for a GPU."""
 
 import functools
 from typing import Any
@@ -17,8 +17,8 @@ Visible = Bool[Array, "batch tokens keys"]
 
 
 def attend(queries: Queries, keys: Keys, values: Keys, visible: Visible) -> Queries:
-    """Runs the fastest version that fits. Every token must see at least one key."""
-    if _cudnn_fits(queries, keys) and check().or_notice():
+    """Runs the fastest version that supports the inputs. Each token must attend to some key."""
+    if _cudnn_supports(queries, keys) and check().or_notice():
         return fused_attention(queries, keys, values, visible)
     return plain_attention(queries, keys, values, visible)
 
@@ -43,7 +43,7 @@ def plain_attention(queries: Queries, keys: Keys, values: Keys, visible: Visible
 def fused_attention(queries: Queries, keys: Keys, values: Keys, visible: Visible) -> Queries:
     """cuDNN's flash attention, which never stores the scores."""
     tokens = queries.shape[1]
-    even = jnp.minimum(jnp.arange(tokens + tokens % 2), tokens - 1)  # see _cudnn_fits
+    even = jnp.minimum(jnp.arange(tokens + tokens % 2), tokens - 1)  # see _cudnn_supports
 
     def fused(queries: Array, keys: Array, values: Array, mask: Array) -> Array:
         return jax.nn.dot_product_attention(
@@ -51,7 +51,7 @@ def fused_attention(queries: Queries, keys: Keys, values: Keys, visible: Visible
         )
 
     if not jax.sharding.get_abstract_mesh().empty:
-        # Left to cuDNN's own partitioner, the program would miss the compilation cache.
+        # With cuDNN's built-in partitioner, the program would miss the compilation cache.
         heads = nn.logical_to_mesh_axes(("batch", None, "heads", None))
         specs = (heads, heads, heads, nn.logical_to_mesh_axes(("batch",)))
         fused = jax.shard_map(fused, in_specs=specs, out_specs=heads, check_vma=False)
@@ -66,7 +66,7 @@ def has_cudnn() -> bool:
 
 @functools.cache
 def check() -> Check:
-    """With a boolean mask, which cuDNN takes as a bias, and with the gradient."""
+    """Compares cuDNN's output and gradients with the reference, under a boolean mask."""
     *arrays, noise = random_arrays(jnp.bfloat16, (2, 63, 4, 64), *[(2, 64, 2, 64)] * 2, (2, 63, 64))
     visible = noise > 0
     visible[..., 0] = True
@@ -75,7 +75,7 @@ def check() -> Check:
 
 
 def with_gradients(versions: Any, arrays: Any, mask: Any) -> Any:
-    """For a check: each version's result, and its gradients."""
+    """Returns each version's output and gradients, for a check to compare."""
 
     def run(version: Any, arrays: Any, mask: Any) -> Any:
         result, backward = jax.vjp(lambda *inputs: version(*inputs, mask), *arrays)
@@ -84,7 +84,7 @@ def with_gradients(versions: Any, arrays: Any, mask: Any) -> Any:
     return [jax.jit(functools.partial(run, version))(arrays, mask) for version in versions]
 
 
-def _cudnn_fits(queries: Queries, keys: Keys) -> bool:
+def _cudnn_supports(queries: Queries, keys: Keys) -> bool:
     head_dim = queries.shape[-1]
     return (
         has_cudnn()

@@ -1,4 +1,4 @@
-"""A fast path proves itself against its plain twin before it is used."""
+"""Compares a fast kernel with its reference implementation before the kernel is used."""
 
 import warnings
 from collections.abc import Callable
@@ -14,12 +14,12 @@ from tidar_jax.errors import first_line
 class Check(NamedTuple):
     name: str
     difference: float | None
-    """The largest from the twin's result, over that result's largest value."""
+    """The largest difference from the reference's result, relative to its largest value."""
     tolerance: float
     problem: str | None
 
     def or_notice(self) -> bool:
-        """Whether it passed. If not, it says that the twin will run."""
+        """Returns whether the check passed. If not, it warns that the reference runs instead."""
         if self.problem:
             notice = (
                 f"{self.name} failed its check ({self.problem}), so plain JAX runs in its place"
@@ -29,16 +29,16 @@ class Check(NamedTuple):
 
 
 def compare(name: str, both: Callable[[], tuple[Any, Any]], tolerance: float) -> Check:
-    """`both` returns the fast path's result and the twin's."""
+    """`both` returns the kernel's result and the reference implementation's."""
     try:
         with ThreadPoolExecutor(1) as thread:  # outside any trace or mesh that the caller is in
-            ours, twins = thread.submit(lambda: jax.device_get(both())).result()
+            ours, expected = thread.submit(lambda: jax.device_get(both())).result()
     except Exception as error:  # each compiler and library has its own
         return Check(name, None, tolerance, first_line(error))
-    pairs = zip(jax.tree.leaves(ours), jax.tree.leaves(twins), strict=True)
+    pairs = zip(jax.tree.leaves(ours), jax.tree.leaves(expected), strict=True)
     as_floats = ((np.asarray(a, "f4"), np.asarray(b, "f4")) for a, b in pairs)
     worst = float(np.max([abs(a - b).max() / abs(b).max() for a, b in as_floats]))
-    problem = None if worst <= tolerance else f"it differs from its twin by {worst:.1e}"
+    problem = None if worst <= tolerance else f"it differs from the reference by {worst:.1e}"
     return Check(name, worst if np.isfinite(worst) else None, tolerance, problem)
 
 

@@ -1,7 +1,7 @@
-"""Attention for the training layout, which skips the parts of the scores that no token sees.
+"""Attention for the training layout, which skips the parts of the score matrix that are masked.
 
-Each token sees one span of clean tokens, and a mask also sees its own block. With a block after
-every second clean token, that is a quarter of the scores:
+Each token attends to one span of real tokens, and a mask token also attends to its block. With a
+block after every second real token, about a quarter of the scores are needed:
 
         a b c d  M M M M
     a   x . . .  . . . .
@@ -30,26 +30,26 @@ from tidar_jax import device
 from tidar_jax.kernels.attention import Keys, Queries, attend, with_gradients
 from tidar_jax.kernels.checking import Check, compare, random_arrays
 
-MOST_BANDS = 4
+MAX_BANDS = 4
 SPLASH_TILE, TPU_LANES = 512, 128
 
 
 class Spans(struct.PyTreeNode):
-    """A description of the mask, which is made dense only where a kernel wants that."""
+    """A compact description of the attention mask. It is made dense only where a kernel must."""
 
     first: Int[Array, "batch tokens"]
-    """The first clean token that each token sees: the start of its document."""
+    """The first real token that each token attends to: the start of its document."""
     last: Int[Array, "batch tokens"]
-    """The last: itself, or a mask's origin."""
+    """The last real token that it attends to: the token itself, or a mask token's origin."""
     real_len: int = struct.field(pytree_node=False)
     block_len: int = struct.field(pytree_node=False, default=1)
     stride: int | None = struct.field(pytree_node=False, default=None)
-    """If set, block b follows the clean token `b * stride` in every row."""
+    """If set, block b follows the real token `b * stride` in every row."""
     windowed: bool = struct.field(pytree_node=False, default=False)
     """`first` may be later than the start of a document."""
 
     def within(self, window: Any) -> "Spans":
-        """Counted in positions. A mask still sees its whole block."""
+        """Applies a sliding window of positions. A mask token still attends to its whole block."""
         past_real = jnp.arange(self.first.shape[1]) - self.real_len
         ahead = jnp.where(past_real < 0, 0, 1 + past_real % self.block_len)
         first = jnp.maximum(self.first, self.last + ahead - window + 1)
@@ -76,27 +76,29 @@ def attend_spans(queries: Queries, keys: Keys, values: Keys, spans: Spans) -> Qu
 
 
 def banded_attention(queries: Queries, keys: Keys, values: Keys, spans: Spans) -> Queries:
-    """One call of `attend`, which a GPU fuses, for each band of queries and the keys it may see."""
+    """Calls `attend` once for each band of queries, with only the keys that the band can use."""
     mixed = []
-    for band, seen in bands(spans):
-        odd = sum(map(len, seen)) % 2  # cuDNN takes an even number of keys, so add a hidden one
+    for band, key_ranges in bands(spans):
+        odd = sum(map(len, key_ranges)) % 2  # cuDNN needs an even number of keys: add a masked one
         band_keys, band_values = (
-            jnp.concatenate([x[:, run.start : run.stop] for run in [*seen, range(odd)]], axis=1)
+            jnp.concatenate(
+                [x[:, run.start : run.stop] for run in [*key_ranges, range(odd)]], axis=1
+            )
             for x in (keys, values)
         )
-        visible = spans.dense(band, np.concatenate([*seen, np.full(odd, -1)]))
-        own = queries[:, band.start : band.stop]
-        mixed.append(attend(own, band_keys, band_values, visible))
+        visible = spans.dense(band, np.concatenate([*key_ranges, np.full(odd, -1)]))
+        band_queries = queries[:, band.start : band.stop]
+        mixed.append(attend(band_queries, band_keys, band_values, visible))
     return jnp.concatenate(mixed, axis=1)
 
 
 def bands(spans: Spans) -> Iterator[tuple[range, list[range]]]:
-    """Runs of queries, each with the runs of keys outside which it sees nothing."""
+    """Yields ranges of queries, each with the ranges of keys that those queries can attend to."""
     real_len, size = spans.real_len, spans.first.shape[1]
     shortest = device.current().shortest_band
 
     def split(start: int, stop: int, unit: int) -> list[range]:
-        step = unit * math.ceil(max(shortest, (stop - start) / MOST_BANDS) / unit)
+        step = unit * math.ceil(max(shortest, (stop - start) / MAX_BANDS) / unit)
         return [range(at, min(at + step, stop)) for at in range(start, stop, step)]
 
     for band in split(0, real_len, 1):
@@ -110,7 +112,8 @@ def bands(spans: Spans) -> Iterator[tuple[range, list[range]]]:
 def splash_attention(
     queries: Queries, keys: Keys, values: Keys, spans: Spans, *, interpret: bool = False
 ) -> Queries:
-    """The TPU's kernel skips the tiles that a static mask hides; segment ids part the documents."""
+    """The TPU's kernel. It skips the tiles that a static mask hides. Segment ids separate the
+    documents."""
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     _, size, _, head_dim = queries.shape
@@ -128,8 +131,8 @@ def splash_attention(
         return kernel(*by_head, splash.SegmentIds(segments, segments)).swapaxes(0, 1)
 
     def pad(x: Array, value: int = 0) -> Array:
-        room = [(0, 0), (0, padded - size)] + [(0, 0)] * (x.ndim - 2)
-        return jnp.pad(x, room, constant_values=value)
+        widths = [(0, 0), (0, padded - size)] + [(0, 0)] * (x.ndim - 2)
+        return jnp.pad(x, widths, constant_values=value)
 
     run = jax.vmap(one_row)
     if not jax.sharding.get_abstract_mesh().empty:  # XLA cannot partition a Pallas kernel
@@ -143,7 +146,7 @@ def splash_attention(
 
 @functools.cache
 def check(interpret: bool = False) -> Check:
-    """On two documents with a block after every fourth token, and with the gradient."""
+    """Compares outputs and gradients on two documents with a block after every fourth token."""
     arrays = random_arrays(jnp.bfloat16, (1, 256, 2, 128), *[(1, 256, 1, 128)] * 2)
     last: Any = np.hstack([np.arange(128), np.arange(128) // 4 * 4]).astype(np.int32)[None]
 

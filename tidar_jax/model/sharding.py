@@ -26,7 +26,7 @@ class MeshSection(Section):
     """How to split the work. The batch is split over the devices that are left."""
 
     fsdp: int = Field(default=1, ge=1)
-    """Devices that each hold a part of every weight, and work on rows of their own."""
+    """Devices that each hold a part of every weight, and each work on different rows."""
     tensor: int = Field(default=1, ge=1)
     """Devices that share the work on each row, by heads, MLP width and vocabulary."""
     expert: int = Field(default=1, ge=1)
@@ -45,7 +45,7 @@ def make_mesh(fsdp: int, tensor: int, devices: list[Any] | None = None, expert: 
 
 
 def arrange(devices: list[Any], expert: int, fsdp: int, tensor: int) -> np.ndarray:
-    """Only the data axis crosses the slow links between a TPU's slices."""
+    """Returns a grid of devices in which only the data axis crosses between a TPU's slices."""
     needed = expert * fsdp * tensor
     # jax.make_mesh refuses several nodes or slices, and a mesh axis that is part of a torus's.
     slices = (
@@ -81,7 +81,8 @@ def on_mesh(mesh: Mesh, module: Transformer) -> Iterator[None]:
 
 
 def rules(mesh: Mesh, module: Transformer, batch: int = 0) -> list[tuple[str, Any]]:
-    """A decode's batch may be too small to split. Every device then works on all of its rows."""
+    """Returns pairs of a logical axis and its mesh axes. A `batch` that does not divide over the
+    devices, as is usual in decoding, is not split: every device then works on all the rows."""
     split = [(name, axis) for name, axis, _, size in _table(module) if not size % mesh.shape[axis]]
     rows: list[tuple[str, Any]] = [("batch", BATCH_AXES), ("replica", REPLICA_AXES)]
     return split if batch % (mesh.size // mesh.shape["tensor"]) else [*rows, *split]
@@ -99,14 +100,14 @@ def _table(module: Transformer) -> list[tuple[str, str, str, int]]:
 
 
 def put(weight: np.ndarray, like: Any) -> jax.Array:
-    """Sends each device its own shard of a host array."""
+    """Sends each device only its shard of a host array."""
     return jax.make_array_from_callback(
         like.shape, like.sharding, lambda shard: np.array(weight[shard], like.dtype)
     )
 
 
 def sharded_shapes(boxed: Any, mesh: Mesh) -> Any:
-    """A shape with a sharding for each weight of a tree that is boxed with its logical axes."""
+    """Returns each weight's shape and sharding, given weights boxed with their logical axes."""
 
     def shape(box: Any) -> jax.ShapeDtypeStruct:
         where = NamedSharding(mesh, nn.logical_to_mesh_axes(box.names) or PartitionSpec())
@@ -116,9 +117,9 @@ def sharded_shapes(boxed: Any, mesh: Mesh) -> Any:
 
 
 def by_vocabulary(readout: Any) -> tuple[Any, Callable[[Any], Any]]:
-    """Under FSDP, to gather the largest matrix would cost more than to gather the tokens. So each
-    device scores the tokens of all its group, for its own part of the vocabulary. Returns the
-    readout split in that way, and a function that gathers arrays whose first axis is the batch."""
+    """Under FSDP, gathering the output head would cost more than gathering the tokens. So each
+    device computes the logits of its whole group's tokens, for its part of the vocabulary. Returns
+    the head split in that way, and a function that gathers arrays whose first axis is the batch."""
     sizes = jax.sharding.get_abstract_mesh().shape
     if sizes.get("fsdp", 1) == 1 or readout.shape[0] % (sizes["fsdp"] * sizes["tensor"]):
         return readout, lambda rows: rows
@@ -127,12 +128,12 @@ def by_vocabulary(readout: Any) -> tuple[Any, Callable[[Any], Any]]:
 
 
 def shard_over_replicas(gradient: jax.Array, of_weight: NamedSharding) -> jax.Array:
-    """Shards it as its weight is, and also over the devices that hold copies of that."""
+    """Shards a gradient like its weight, and also over the devices that replicate the weight."""
     mesh, given = of_weight.mesh, [*of_weight.spec, *[None] * gradient.ndim][: gradient.ndim]
     spec = [(axes,) if isinstance(axes, str) else tuple(axes or ()) for axes in given]
     for axis in (axis for axis in BATCH_AXES if not any(axis in axes for axes in spec)):
         for at in reversed(range(gradient.ndim)):
-            if not gradient.shape[at] % math.prod(mesh.shape[own] for own in (*spec[at], axis)):
+            if not gradient.shape[at] % math.prod(mesh.shape[name] for name in (*spec[at], axis)):
                 spec[at] += (axis,)
                 break
     return jax.lax.with_sharding_constraint(gradient, NamedSharding(mesh, PartitionSpec(*spec)))

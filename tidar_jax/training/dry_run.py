@@ -22,12 +22,13 @@ from tidar_jax.training.recipes.recipe import build_module, module_at, new_backb
 from tidar_jax.training.step import compile_step, memory_needed
 
 log = logging.getLogger(__name__)
-BYTES_A_TOKEN_ID = 7
+BYTES_PER_TOKEN_ID = 7
 """In `answers.jsonl`."""
 
 
 def dry_run(config: TrainConfig, after: int = 0) -> list[dict[str, Any]]:
-    """A row for each stage `after` a step. It reads no data and no weights, and writes no run."""
+    """Returns the costs of each stage that begins at step `after` or later. It reads no data and
+    no weights, and writes no files."""
     mesh, pretrained = placement.mesh_for(config), config.model.pretrained
     backbone = read_architecture(pretrained) if pretrained else new_backbone(config.model)
     untrained, rows = build_module(config, backbone), []
@@ -61,7 +62,7 @@ def dry_run(config: TrainConfig, after: int = 0) -> list[dict[str, Any]]:
 
 
 def answers_cost(config: TrainConfig) -> dict[str, Any]:
-    """What the drafter recipe does before its first step, if every answer fills its row."""
+    """The cost of generating the drafter recipe's distillation data, if every row is full."""
     answers, backbone = config.answers, read_architecture(str(config.model.pretrained))
     module, tokens = build_module(config, backbone), answers.count * config.data.seq_len
     computed = tokens * (answers.store_states or not answers.given)
@@ -70,7 +71,7 @@ def answers_cost(config: TrainConfig) -> dict[str, Any]:
         "answers": answers.count,
         "tokens_to_write": answers.count * answers.max_new_tokens * (not answers.given),
         "FLOPs_to_write": 2.0 * weights_read(backbone) * computed,
-        "answers_GB": BYTES_A_TOKEN_ID * tokens * (not answers.given) / 1e9,
+        "answers_GB": BYTES_PER_TOKEN_ID * tokens * (not answers.given) / 1e9,
         "all_states_GB": states,
         "stored_states_GB": min(states, answers.state_budget_gb) * answers.store_states,
     }
@@ -81,7 +82,7 @@ def _size(weights: Any) -> int:
 
 
 def _flops_of_a_full_row(module: Transformer, phase: Phase, config: TrainConfig) -> float:
-    """One document that fills the row: shorter ones need less attention."""
+    """Assumes one document that fills the row. Shorter documents need less attention."""
 
     def count() -> jax.Array:
         ones = jnp.ones((1, phase.data.seq_len), jnp.int32)

@@ -53,10 +53,10 @@ class Trainer:
     signals: list[int]
     deadline: float | None = None
     stop_agreed: bool = False
-    """Every host has heard of a signal, at the same step."""
+    """Whether all hosts have learned of a stop signal. They learn of it at the same step."""
 
     def run_stage(self, phase: Phase) -> None:
-        """Ends with a save, at the stage's last step or soon after a signal."""
+        """Trains until the stage's last step or a stop signal, and then saves a checkpoint."""
         config, progress, stage = self.config, self.progress, phase.stage
         done = progress.step - phase.begin
         progress.data |= {part.name: part.digest for part in self.recipe.data[phase.name]}
@@ -82,7 +82,7 @@ class Trainer:
                 batch = placement.place_batch(rows, bool(self.signals), shapes)
                 step, rate = phase.begin + index + 1, learning_rate(stage, index)
                 if self.deadline:
-                    stage = _paced(phase.stage, index, began, self.deadline)
+                    stage = _fitted_to_deadline(phase.stage, index, began, self.deadline)
                     rate, bar.total = learning_rate(stage, index), stage.steps
                 self.state, metrics = train_step(
                     self.state, self.frozen, batch, np.int32(step), np.float32(rate)
@@ -112,7 +112,7 @@ class Trainer:
                     self.records.log(row | (self._evaluate(module) if eval_due else {}))
                     bar.set_postfix(loss=values["loss"], refresh=False)
                     meter.restart()
-                # Weights that have just failed a step must not push out checkpoints that work.
+                # Weights whose last step was not finite must not displace good checkpoints.
                 if last or self.stop_agreed or (save_due and not progress.skipped_in_a_row):
                     self._save(module)
                     save_due = False
@@ -120,7 +120,7 @@ class Trainer:
                     break
 
     def _batches(self, phase: Phase, done: int) -> Any:
-        """A stage goes on where earlier stages with the same data left off."""
+        """A stage continues where earlier stages with the same data left off."""
         first, size = 0, phase.stage.batch_size
         for earlier in self.config.timeline():
             if earlier.end <= phase.begin and earlier.data == phase.data:
@@ -163,7 +163,7 @@ class Trainer:
         return {f"eval_{name}": result[name] for name in scoring.SCORES if name in result}
 
     def _save(self, module: Transformer) -> None:
-        module = module.clone(drafting=self.progress.scored(module.drafting))
+        module = module.clone(drafting=self.progress.with_acceptance(module.drafting))
         progress = dataclasses.asdict(self.progress)
         training = {"config": self.config.model_dump(mode="json"), "progress": progress}
         self.upload()  # so that a bucket never has a checkpoint without its metrics
@@ -175,8 +175,8 @@ class Trainer:
         self.upload()
 
 
-def _paced(stage: Stage, index: int, began: float, deadline: float) -> Stage:
-    """With as many steps as will have been taken by the deadline, at the speed so far."""
+def _fitted_to_deadline(stage: Stage, index: int, began: float, deadline: float) -> Stage:
+    """Shortens the stage to the steps that fit before the deadline, at the speed so far."""
     if not index:
         return stage
     now = time.monotonic()

@@ -1,6 +1,6 @@
 """An Optax optimizer with clipping and decoupled weight decay.
 
-The rate is an argument, so the schedule is no part of the compiled step.
+The learning rate is an argument, so the schedule is not compiled into the step.
 """
 
 import functools
@@ -23,13 +23,13 @@ NO_DECAY = ("embedding", "masks", "norm", "bias")
 
 class TrainState(NamedTuple):
     weights: Weights
-    """Those that train."""
+    """The trainable weights."""
     optimizer: Any
 
 
 @functools.cache
 def direction(section: OptimizerSection) -> optax.GradientTransformation:
-    """Each keeps its moments weight by weight, so they are sharded and stacked as those are."""
+    """Each of these has one moment per weight, which is sharded and stacked like that weight."""
     if section.name == "sgd":
         return optax.trace(section.beta1)
     beta2 = {"lion": 0.99}.get(section.name, 0.95) if section.beta2 is None else section.beta2
@@ -40,7 +40,7 @@ def direction(section: OptimizerSection) -> optax.GradientTransformation:
 
 
 def learning_rate(stage: Stage, index: int) -> float:
-    """For the stage's step `index`, from 0: a linear warm-up, then the schedule."""
+    """The rate at the stage's step `index`, counted from 0: a linear warm-up, then the schedule."""
     if index < stage.warmup_steps:
         return stage.learning_rate * (index + 1) / (stage.warmup_steps + 1)
     done = (index - stage.warmup_steps) / (stage.steps - stage.warmup_steps)
@@ -62,11 +62,11 @@ def update(
         optax.tree.scale(scale, gradients), state.optimizer
     )
 
-    def move(path: Any, weight: Array, change: Array) -> Array:
+    def updated(path: Any, weight: Array, change: Array) -> Array:
         decays = not path[-1].key.endswith(NO_DECAY)
         return weight - rate * (change + stage.weight_decay * weight if decays else change)
 
-    return TrainState(jax.tree.map_with_path(move, state.weights, directions), moments)
+    return TrainState(jax.tree.map_with_path(updated, state.weights, directions), moments)
 
 
 def state_shapes(weights: Weights, mesh: Mesh, section: OptimizerSection) -> TrainState:

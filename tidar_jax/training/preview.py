@@ -1,4 +1,4 @@
-"""`--show-data`: the first of each source, as training would see it. It writes no run."""
+"""`--show-data`: prints the first rows of each source as training would get them."""
 
 import itertools
 from collections.abc import Iterator
@@ -16,18 +16,18 @@ from tidar_jax.training.distillation.states import AnswerRows
 from tidar_jax.training.recipes import joint
 from tidar_jax.training.train import check_data
 
-ROWS, DOCUMENTS_A_ROW = 3, 4
+ROWS, DOCUMENTS_PER_ROW = 3, 4
 
 
 def preview(config: TrainConfig) -> Iterator[str]:
-    """Paragraphs to print."""
+    """Yields the paragraphs to print."""
     check_data(config)
     yield showing.LEGEND
-    of_the_recipe = _of_a_drafter if config.recipe == "drafter" else _of_a_joint_run
-    yield from of_the_recipe(config)
+    preview_recipe = _preview_drafter if config.recipe == "drafter" else _preview_joint
+    yield from preview_recipe(config)
 
 
-def _of_a_joint_run(config: TrainConfig) -> Iterator[str]:
+def _preview_joint(config: TrainConfig) -> Iterator[str]:
     start = joint.starting_model(config)
     tokenizer, end = for_chat(start.tokenizer), list(start.module.config.end_tokens[:1])
     for data in dict.fromkeys(phase.data for phase in config.timeline()):
@@ -37,12 +37,12 @@ def _of_a_joint_run(config: TrainConfig) -> Iterator[str]:
             rows = pack(prepared.encoded(source, tokenizer, end, cut, reading), data.seq_len)
             for number, row in enumerate(itertools.islice(rows, ROWS), 1):
                 texts = list(showing.documents_in(row, tokenizer))
-                for at, text in enumerate(texts[:DOCUMENTS_A_ROW], 1):
+                for at, text in enumerate(texts[:DOCUMENTS_PER_ROW], 1):
                     yield f"# {source.source}: row {number}, document {at} of {len(texts)}\n{text}"
             yield f"# Up to there: {in_words(reading.left_out)}, and {reading.cut_short} cut short"
 
 
-def _of_a_drafter(config: TrainConfig) -> Iterator[str]:
+def _preview_drafter(config: TrainConfig) -> Iterator[str]:
     model = read_model(str(config.model.pretrained))
     few = config.model_copy(update={"answers": config.answers.model_copy(update={"count": ROWS})})
     if config.answers.given:

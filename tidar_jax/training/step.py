@@ -1,4 +1,4 @@
-"""The one jitted, sharded, donated step that both recipes take."""
+"""The one jitted, sharded, donated step that both recipes use."""
 
 import functools
 from typing import Any
@@ -47,7 +47,7 @@ def compile_step(
 
 
 def memory_needed(step: jax.stages.Compiled) -> int:
-    """Bytes on each device."""
+    """The bytes that the step needs on each device."""
     memory: Any = step.memory_analysis()
     outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
     return memory.argument_size_in_bytes + memory.temp_size_in_bytes + outputs
@@ -66,7 +66,7 @@ def train_step(
 ) -> tuple[TrainState, Metrics]:
     """A step whose loss or gradient is not finite leaves the state as it was.
 
-    `shardings` are the weights', on a mesh.
+    `shardings` gives the sharding of each weight, when the step runs on a mesh.
     """
     key = jax.random.fold_in(jax.random.key(config.seed), step)
     targets = choose_targets(batch, module.drafting, stage, key)
@@ -96,27 +96,27 @@ def train_step(
 def _accumulate(function: Any, rows: Any, count: int, shardings: Weights | None) -> Any:
     """The sum of `function` over microbatches, each of which has some rows of every device.
 
-    Left to itself, XLA would keep the gradients' sum whole on every device.
+    Without the sharding constraints, XLA would keep the whole sum of the gradients on every device.
     """
     if count == 1:
         return function(rows)
 
-    def spread(result: Any) -> Any:
+    def sharded(result: Any) -> Any:
         scored, gradients = result
         if shardings is None:
             return result
         return scored, jax.tree.map(sharding.shard_over_replicas, gradients, shardings)
 
     @jax.jit  # traced once, for its shapes and for the loop
-    def on_part(index: Array) -> Any:
+    def on_microbatch(index: Array) -> Any:
         part = jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:])[:, index], rows)
-        return spread(function(part))
+        return sharded(function(part))
 
     def add(total: Any, index: Array) -> tuple[Any, None]:
-        return spread(optax.tree.add(total, on_part(index))), None
+        return sharded(optax.tree.add(total, on_microbatch(index))), None
 
     indices = jnp.arange(count)
-    zeros = spread(optax.tree.zeros_like(on_part.eval_shape(indices[0])))
+    zeros = sharded(optax.tree.zeros_like(on_microbatch.eval_shape(indices[0])))
     (scored, gradients), _ = jax.lax.scan(add, zeros, indices)
     return scored, jax.lax.with_sharding_constraint(
         gradients, shardings

@@ -1,4 +1,4 @@
-"""`train`: checks and data first, then the newest checkpoint or new weights, then the stages."""
+"""`train` checks the inputs, prepares the data, restores or creates weights and runs the stages."""
 
 import contextlib
 import json
@@ -28,11 +28,11 @@ from tidar_jax.training.run_folder import migration, origin
 from tidar_jax.training.run_folder.dashboards import require_extras
 from tidar_jax.training.run_folder.folder import RunFolder
 from tidar_jax.training.run_folder.records import Records
-from tidar_jax.training.run_folder.resuming import Progress, data_changed, settled
+from tidar_jax.training.run_folder.resuming import Progress, data_changed, training_settings
 
 log = logging.getLogger(__name__)
 RECIPES = {"joint": joint.prepare, "drafter": drafter.prepare}
-BYTES_A_WEIGHT = 16
+BYTES_PER_WEIGHT = 16
 """In float32: the weight, its gradient and Adam's two moments."""
 
 
@@ -45,8 +45,9 @@ def train(
 ) -> None:
     """Trains to the end of the last stage, from the newest checkpoint in `run_dir`, if any.
 
-    `trunk` is a finished run of this config's first stages, to branch from. With a `deadline`, by
-    `time.monotonic`, the only stage has no more steps than fit, and the run's config says how many.
+    `trunk` is a finished run of this config's first stages, to branch from. A `deadline` is a value
+    of `time.monotonic`. The run's only stage is then shortened to end by it, and the saved config
+    records the steps that were taken.
     """
     with hosts.together():
         check_inputs(config)
@@ -60,7 +61,9 @@ def train(
         with hosts.together():
             recipe = RECIPES[config.recipe](config, run)
         digests = {part.name: part.digest for parts in recipe.data.values() for part in parts}
-        if not hosts.same_on_all(json.dumps([settled(config, config.total_steps), digests])):
+        if not hosts.same_on_all(
+            json.dumps([training_settings(config, config.total_steps), digests])
+        ):
             raise UsageError("the hosts have different configs or data")
         drafting = module_at(config, recipe.module, config.total_steps).drafting
         made_by = origin.describe(config.model.pretrained, recipe.fingerprint, drafting, digests)
@@ -129,12 +132,12 @@ def train(
 
 
 def check_inputs(config: TrainConfig) -> None:
-    """The mistakes that can be found at once, before any long work."""
+    """Reports the mistakes that can be found at once, before any long work begins."""
     placement.mesh_for(config)
     require_extras(config)
     if not config.model.pretrained:
         backbone = build_module(config, new_backbone(config.model)).config
-        needed = BYTES_A_WEIGHT * weights_read(backbone)
+        needed = BYTES_PER_WEIGHT * weights_read(backbone)
         runtime.check_fits(needed, "training this model", "make it smaller")
     check_data(config)
 
@@ -169,12 +172,12 @@ def _starting_point(
     log.info("Resuming after step %d of %d", progress.step, config.total_steps)
     state = TrainState(**saved.items)
     drafting = module_at(config, recipe.module, progress.step).drafting
-    recipe.on_checkpoint(progress.scored(drafting), state.weights)
+    recipe.on_checkpoint(progress.with_acceptance(drafting), state.weights)
     return state, progress
 
 
 def _check_rows(recipe: Recipe, run: RunFolder, progress: Progress) -> None:
-    """Refuses other data than the run has trained on, and records how it is read from here on."""
+    """Raises if the data has changed since the checkpoint. Records the readers' current version."""
     parts = {part.name: part for parts in recipe.data.values() for part in parts}
     changed = [p for p in parts.values() if progress.data.get(p.name, p.digest) != p.digest]
     with hosts.together():

@@ -30,7 +30,8 @@ class FittedDrafter(NamedTuple):
 
 
 class DrafterSection(Section):
-    """The masks. These defaults are the joint recipe's; the config `drafter` has the other's."""
+    """The drafter's shape. These defaults are for the joint recipe. The shipped config `drafter`
+    has those for the drafter recipe."""
 
     draft_len: int = Field(default=4, ge=2, le=MAX_DRAFT_LEN)
     """The K to train for, the anchor included."""
@@ -38,20 +39,22 @@ class DrafterSection(Section):
     """Masks run through this many of the last layers; `null` is all. `auto` is those with about 10M
     weights: at least one, and at most a quarter."""
     adapter_rank: int = Field(default=0, ge=0, le=4096)
-    """Of the adapters that act on masks alone; 0 is none."""
+    """The rank of the adapters, which act only on mask tokens; 0 means no adapters."""
     head_width: Annotated[int, Field(ge=0, le=1 << 16)] | Literal["auto"] = 0
-    """Of the previous-token head; 0 is none. `auto` is twice the model's width, up to 1,024."""
+    """The width of the previous-token head; 0 means no head. `auto` is twice the model's width, up
+    to 1,024."""
     shortlist_size: Count = 0
     """Masks predict only this many frequent tokens; 0 is all. Drafter recipe only."""
     copy_match: int = Field(default=0, ge=0, le=LONGEST_MATCH)
-    """Copy where this many of the last tokens occur earlier; 0 is never. Drafter recipe only."""
+    """Prompt lookup drafts when this many of the last tokens also occur earlier in the text; 0
+    turns it off. Drafter recipe only."""
     start: str | None = None
-    """A drafter of this shape, to start from its weights. Drafter recipe only."""
+    """An existing drafter of this shape, whose weights to start from. Drafter recipe only."""
 
     @field_validator("layers", "head_width", mode="wrap")
     @classmethod
     def _with_one_message(cls, value: Any, validate: Any) -> Any:
-        """pydantic would report each alternative of the type as a mistake of its own."""
+        """pydantic would report each alternative of the type as a separate mistake."""
         try:
             return validate(value)
         except ValidationError as error:

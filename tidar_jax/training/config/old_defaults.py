@@ -1,10 +1,10 @@
-"""Version 0.1's defaults, where today's differ. A run or sweep that it began goes on with them."""
+"""The defaults of version 0.1 that have since changed. Its runs and sweeps resume with them."""
 
 from typing import Any
 
 Values = dict[str, Any]
 VERSION = 2
-"""Of today's defaults. A new run records it in `origin.json`, and a new sweep in `sweep.json`."""
+"""The version of the current defaults. A run records it in `origin.json`, a sweep in its index."""
 DRAFTER_LOSS = {"greedy": 1, "greedy_temperature": 0.5, "slot_decay": 0.7}
 SAMPLED_ANSWERS = {"temperature": 0.7, "sampled_share": 0.25}
 SHIPPED_VALUES: dict[str, Values] = {
@@ -16,7 +16,7 @@ SHIPPED_VALUES: dict[str, Values] = {
     "smollm/instruct_drafter": {"drafter": {"shortlist_size": 4096}, "answers": SAMPLED_ANSWERS},
     "smollm/instruct_drafter_1.7b": {"answers": SAMPLED_ANSWERS},
 }
-"""What these shipped configs said."""
+"""The values that these shipped configs had in version 0.1."""
 FIRST_STAGE = {
     "batch_size": 8,
     "blocks": None,

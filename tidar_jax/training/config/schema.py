@@ -32,11 +32,11 @@ class ModelSection(Section):
     pretrained: str | None = None
     """Anything that `load` takes. The other keys here are for a new model."""
     tokenizer: str | None = None
-    """A model whose tokenizer to borrow. Without one, a BPE is trained on the data."""
+    """A model whose tokenizer to use. Without one, a BPE tokenizer is trained on the data."""
     vocab_size: int = Field(default=2048, ge=260, le=HUGE)
     """At least 260, for the bytes and the end token."""
     width: Dimension = 192
-    """Of the hidden state."""
+    """The width of the hidden state."""
     layers: int = Field(default=4, ge=1, le=1024)
     """Decoder layers."""
     heads: Size = 6
@@ -44,11 +44,11 @@ class ModelSection(Section):
     kv_heads: Size = 2
     """Key and value heads. They must divide `heads`."""
     mlp_width: Dimension = 512
-    """Of the gated MLP."""
+    """The inner width of the gated MLP."""
     context_len: Dimension = 1024
     """The longest prompt with its reply."""
     tied_embeddings: bool = True
-    """If false, the output head has weights of its own."""
+    """If false, the output head does not share the embedding's weights."""
 
     @model_validator(mode="after")
     def _check(self) -> "ModelSection":
@@ -62,7 +62,7 @@ class ModelSection(Section):
 
 
 class DataSection(Section):
-    """What to learn from."""
+    """The training and evaluation data."""
 
     train: Mixture | None = None
     """Documents for the joint recipe; prompts for the drafter recipe, which can do without."""
@@ -73,7 +73,7 @@ class DataSection(Section):
     valid: Mixture | None = None
     """Text to evaluate on."""
     held_out: Count = 0
-    """Documents of each source that never train. Without `valid`, they are evaluated on."""
+    """Documents of each source to keep out of training. Without `valid`, evaluation uses them."""
 
 
 class EvalSection(Section):
@@ -82,7 +82,7 @@ class EvalSection(Section):
     every: Size | None = None
     """Steps between evaluations. Each stage also ends with one."""
     documents: Size = 256
-    """The most documents to read."""
+    """The maximum number of documents to read."""
     prompts: Count = 64
     """How many of them to decode from."""
     prompt_len: Size = 16
@@ -90,15 +90,15 @@ class EvalSection(Section):
     max_new_tokens: int = Field(default=64, ge=2)
     """The longest reply."""
     temperature: Weight = 0
-    """Of the replies; 0 is greedy. Each prompt has the same noise in every evaluation."""
+    """The sampling temperature; 0 is greedy. Each prompt has the same seed in every evaluation."""
     layout: LayoutName | None = None
     """`quadratic`, `linear` or `tree`; by default the one that `decode` and the server choose."""
     batch_size: Size = 16
-    """Rows at once."""
+    """Rows in a batch."""
 
 
 class AnswersSection(Section):
-    """What the frozen backbone writes for its drafter to learn from.
+    """The distillation data: the frozen backbone's answers to prompts, which its drafter trains on.
 
     A key that the config `drafter` sets has its default from there.
     """
@@ -110,15 +110,15 @@ class AnswersSection(Section):
     temperature: Weight = 0
     """0 is greedy."""
     sampled_share: float = Field(default=1, ge=0, le=1)
-    """The answers that `temperature` applies to. The others are greedy."""
+    """The share of the answers that `temperature` applies to. The others are greedy."""
     quantize: Quantization | None = None
-    """`int8` or `int4`: a rounded copy writes the answers and states, which is faster on a CPU."""
+    """`int8` or `int4`: a quantised model generates the answers and states, faster on a CPU."""
     given: Mixture | None = None
-    """Answers that you already have, such as a server's logs. None is then written."""
+    """Answers that you already have, such as a server's logs. None are then generated."""
     store_states: bool = True
-    """If false, each step runs the frozen backbone, and answers are written on the mesh."""
+    """If false, each step runs the frozen backbone, and answers are generated on the mesh."""
     state_budget_gb: Weight = 8
-    """Disk for the backbone's states. Those past it are computed again at each use."""
+    """Disk space for the backbone's states. Those that do not fit are recomputed at each use."""
 
 
 class OptimizerSection(Section):
@@ -131,7 +131,7 @@ class OptimizerSection(Section):
     beta2: float | None = Field(default=None, ge=0, lt=1)
     """Adam's second beta, by default 0.95, or Lion's, by default 0.99."""
     epsilon: Positive = 1e-8
-    """Adam's."""
+    """Adam's epsilon."""
 
     @model_validator(mode="after")
     def _check(self) -> "OptimizerSection":
@@ -160,13 +160,13 @@ class TrainConfig(Section):
     """The run as a whole."""
 
     format_version: Literal[1] = RUN_VERSION
-    """Of this file."""
+    """The version of this file's format."""
     recipe: Literal["joint", "drafter"] = "joint"
     """`joint` trains every weight; `drafter` freezes the model, and trains only its masks."""
     seed: int = Field(default=0, ge=0, lt=2**31)
-    """For new weights, the order of the data and the places of blocks."""
+    """Seeds the initial weights, the order of the data and the positions of the blocks."""
     dtype: Literal["float32", "bfloat16"] | None = None
-    """Of the computation: by default `float32` on a CPU, else `bfloat16`. Weights are float32."""
+    """The compute type: by default `float32` on a CPU, else `bfloat16`. Weights stay float32."""
     model: ModelSection = ModelSection()
     drafter: DrafterSection = DrafterSection()
     data: DataSection = DataSection()
@@ -181,7 +181,7 @@ class TrainConfig(Section):
     loss_chunk: Size = 1024
     """Each device holds the logits of about this many tokens at a time."""
     max_skipped_steps: Size = 10
-    """This many steps in a row that are not finite end the job."""
+    """The job ends after this many consecutive steps whose loss or gradient is not finite."""
     log_every: Size = 10
     """Steps between the rows of `metrics.jsonl`."""
     tensorboard: bool = False
@@ -195,7 +195,7 @@ class TrainConfig(Section):
     checkpoint_every: Size = 500
     """Steps between checkpoints. Each stage also ends with one."""
     keep_checkpoints: Size = 3
-    """This many of the newest stay, and so does each stage's last."""
+    """How many of the newest checkpoints to keep. Each stage's last one is also kept."""
     keep_every: Size | None = None
     """Checkpoints at multiples of this step are never deleted."""
 
@@ -205,7 +205,7 @@ class TrainConfig(Section):
 
     @property
     def reads_states(self) -> bool:
-        """Whether its rows come with the backbone's states."""
+        """Whether the training rows include the backbone's stored states."""
         return self.recipe == "drafter" and self.answers.store_states
 
     @property
@@ -236,7 +236,8 @@ class TrainConfig(Section):
             return stages
         default = {"loss": DEFAULT_LOSS[info.data.get("recipe", "joint")]}
         return {
-            name: default | own if isinstance(own, dict) else own for name, own in stages.items()
+            name: default | keys if isinstance(keys, dict) else keys
+            for name, keys in stages.items()
         }
 
     @field_validator("checkpoint_dir")

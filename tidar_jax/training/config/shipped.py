@@ -15,8 +15,8 @@ DRAFTER_STAGE = {key: value for key, value in DRAFTER["stages"]["draft"].items()
 def with_drafter_defaults(values: dict[str, Any]) -> dict[str, Any]:
     """Fills in the keys of `drafter`, of `answers` and of the first stage that are left out.
 
-    Later stages go on from trained weights, and so keep the lower default learning rate. Values of
-    the wrong type pass through, for the schema to name.
+    Later stages start from trained weights, and so keep the lower default learning rate. Values of
+    the wrong type pass through, so that the schema reports them.
     """
     sections = {key: _filled(values.get(key, {}), DRAFTER[key]) for key in ("drafter", "answers")}
     if isinstance(stages := values.get("stages"), dict) and stages:

@@ -31,7 +31,7 @@ DEFAULT_LOSS = {
 
 
 class StageData(Section):
-    """What differs from the run's `data` in one stage. Joint recipe only."""
+    """Overrides the run's `data` for one stage. Joint recipe only."""
 
     train: Mixture | None = None
     """In place of `data.train`."""
@@ -46,7 +46,7 @@ class Loss(Section):
     a mask's, for the same target token."""
 
     ar: Weight = 0
-    """Cross-entropy of the clean tokens against the data."""
+    """Cross-entropy of the real tokens against the data."""
     diffusion: Weight = 0
     """Cross-entropy of the masks against the data."""
     kl_forward: Weight = 0
@@ -77,7 +77,7 @@ class Loss(Section):
 
 
 class Stage(Section):
-    """A stretch of training with its own loss and schedule, and a fresh optimizer state.
+    """A phase of training. It has a loss, a schedule and a fresh optimizer state.
 
     In the drafter recipe, the first stage's defaults are those in the config `drafter`.
     """
@@ -89,7 +89,7 @@ class Stage(Section):
     batch_size: Dimension = 8
     """Rows in an optimizer step, over all devices and microbatches."""
     microbatches: Size = 1
-    """The parts that a step is computed in."""
+    """A step accumulates its gradient over this many parts of the batch."""
     draft_len: int | None = Field(default=None, ge=2, le=MAX_DRAFT_LEN)
     """In place of `drafter.draft_len`. The model keeps the K of its last stage."""
     reveal: float = Field(default=0, ge=0, le=1)
@@ -97,15 +97,15 @@ class Stage(Section):
     blocks: Size | None = None
     """Blocks in a row, at random starts. By default, the paper's block every K tokens."""
     learning_rate: Positive = 3e-4
-    """At its peak."""
+    """The peak learning rate."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """After the warm-up: `cosine`, `linear` or `constant`."""
     warmup_steps: Count = 0
-    """The rate rises linearly over these."""
+    """The learning rate rises linearly over this many steps."""
     final_rate_fraction: float = Field(0.1, ge=0, le=1)
     """Where the schedule ends, as a share of the peak."""
     weight_decay: Weight = 0.01
-    """For matrices, but not for embeddings."""
+    """Decoupled weight decay. It applies to matrices, and not to embeddings, norms or biases."""
     clip_norm: Positive = 1
     """The largest norm of a step's gradient."""
 

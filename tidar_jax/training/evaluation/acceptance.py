@@ -20,7 +20,7 @@ class Verified(NamedTuple):
 
 
 def acceptance_scores(steps: Verified) -> dict[str, Any]:
-    """Each is a share of the steps. In a chain, a draft's depth is its position."""
+    """Each score is a share of the steps. In a chain, a draft's depth is its position."""
     depths, accepted = _follow_accepted_paths(steps)
 
     def by_depth(chosen: np.ndarray) -> list[float]:

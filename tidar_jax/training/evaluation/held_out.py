@@ -28,7 +28,7 @@ class HeldOut(NamedTuple):
 def for_training(
     config: TrainConfig, tokenizer: Tokenizer | None, backbone: BackboneConfig
 ) -> HeldOut | None:
-    """`data.valid`, or what `data.held_out` keeps from training; None if there is neither."""
+    """Reads `data.valid`, or else the documents of `data.held_out`. Returns None without either."""
     data, first = config.data, config.timeline()[0].data
     if not config.evaluates:
         return None
@@ -39,13 +39,13 @@ def for_training(
         return documents if data.valid else sources.held_out(documents, data.held_out)
 
     mixture, count = data.valid or first.train or (), config.eval.documents
-    facts = [
+    cache_key = [
         "held out",
         config.recipe,
         not data.valid and data.held_out,
         sources.shares(mixture, count),
     ]
-    kept = cache.remembered(mixture, facts, lambda: take(mixture, read, count))
+    kept = cache.remembered(mixture, cache_key, lambda: take(mixture, read, count))
     documents = [Document(*document) for document in kept]
     if not documents:
         log.warning(
@@ -75,7 +75,7 @@ def prepare(
     settings: EvalSection,
     seq_len: int,
 ) -> HeldOut:
-    """A document with the key "prompt" is decoded from whole, and has no loss."""
+    """A document with the key "prompt" is used whole as a prompt, and adds nothing to the loss."""
     rows: list[Row] = []
     if texts := [document for document in documents if document.key != "prompt"]:
         if tokenizer is None:

@@ -9,7 +9,7 @@ FORMAT_VERSION = 2
 
 
 def read_evaluation(path: Path) -> dict[str, Any]:
-    """In the current format, whichever it was written in."""
+    """Returns the evaluation in the current format, whichever version wrote it."""
     evaluation = files.read_json(path)
     if evaluation.get("format_version") == 1:
         evaluation = _from_version_1(evaluation)
@@ -18,7 +18,7 @@ def read_evaluation(path: Path) -> dict[str, Any]:
 
 
 def _from_version_1(evaluation: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 names no layout. It was quadratic, or else linear for a model whose blocks need
+    """Version 1 stored no layout. It was quadratic, or else linear for a model whose blocks need
     their anchor, and then the pass of masks before each verifying pass was left uncounted."""
     evaluation = evaluation | {"format_version": FORMAT_VERSION}
     if "tokens_per_step" not in evaluation:

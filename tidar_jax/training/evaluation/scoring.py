@@ -1,4 +1,4 @@
-"""A model's AR loss in one causal pass, and the tokens per step that it really decodes at.
+"""Measures a model's AR loss in one causal pass, and its tokens per step by decoding.
 
 Both run on the mesh in use, if there is one, with the weights where they are.
 """
@@ -33,7 +33,7 @@ from tidar_jax.training.evaluation.acceptance import Verified, acceptance_scores
 from tidar_jax.training.evaluation.held_out import HeldOut
 from tidar_jax.training.evaluation.results import FORMAT_VERSION
 from tidar_jax.training.objectives.objective import joint_loss
-from tidar_jax.training.objectives.targets import Batch, Targets, counts_after
+from tidar_jax.training.objectives.targets import Batch, Targets, is_scored_ahead
 
 LOOKUP_DRAFT_LEN = 4
 """The K of a model that has no drafter, and so drafts by prompt lookup alone."""
@@ -47,7 +47,7 @@ def evaluate(
     draft_len: int | None,
     loss_chunk: int = 1024,
 ) -> dict[str, Any]:
-    """The `SCORES` that the text allows, and each prompt's counts, for comparing runs."""
+    """Returns the `SCORES` that the data supports, and each prompt's counts for comparing runs."""
     result: dict[str, Any] = {"format_version": FORMAT_VERSION}
     if rows := held_out.rows:
         total, count = 0.0, 0
@@ -111,7 +111,7 @@ def _decoding_scores(
 
 
 def _after_the_prefill(record: Steps, reply: np.ndarray) -> Verified:
-    """One row's steps that added tokens, less the first, which ended its prefill."""
+    """One row's steps that added tokens, except the first, which finished its prefill."""
     kept, size = np.flatnonzero(record.counts)[1:], record.drafts.shape[1]
     starts = np.cumsum(record.counts) - record.counts
     added = np.pad(reply, (0, size))[starts[kept, None] + np.arange(size)]
@@ -130,7 +130,7 @@ def _batches(items: Sequence[Any], filler: Any, settings: EvalSection, title: st
 
 @jax.jit(static_argnames="chunk")
 def _ar_loss(params: Params, batch: Batch, chunk: int) -> tuple[Array, Array]:
-    counts = counts_after(batch, 1)
+    counts = is_scored_ahead(batch, 1)
     targets = Targets(counts.astype(jnp.float32), None)
     return joint_loss(params, batch, targets, Loss(ar=1), chunk)[0], counts.sum()
 
@@ -139,9 +139,9 @@ def _ar_loss(params: Params, batch: Batch, chunk: int) -> tuple[Array, Array]:
 def _decode(
     params: Params, tokens: Array, lengths: Array, settings: Settings, output_len: int, plan: Plan
 ) -> tuple[Array, Array, Steps]:
-    """By row: its text, its steps as `decode` counts them, and a record of those that verified.
+    """Returns each row's text, its step count as `decode` reports it, and its verification steps.
 
-    The count also has each separate pass of masks that goes through all the layers.
+    The count includes each separate pass of masks that goes through all the layers.
     """
     unguided = Guidance.off(len(lengths))
     state, steps = run_to_end(params, (tokens, lengths), settings, unguided, output_len, plan)

@@ -1,1 +1,1 @@
-"""What a batch teaches: the blocks' targets, and the loss terms."""
+"""The training objectives: the targets of the mask tokens, and the loss terms."""

@@ -32,7 +32,7 @@ def mask_losses(
     agreement_weight: PerMask,
     loss: Loss,
 ) -> Metrics:
-    """Each term that the loss has, and how often each slot's top token is the AR side's.
+    """Returns each term that has a weight, and how often each slot's top token matches AR's.
 
     A target of -1 is outside the draft vocabulary.
     """
@@ -48,17 +48,17 @@ def mask_losses(
         return cross_entropy(q, best)
 
     def top_k() -> Array:
-        _, leaders = jax.lax.top_k(p, min(loss.top_k_tokens, p.shape[-1]))
-        return logsumexp(q, -1) - logsumexp(jnp.take_along_axis(q, leaders, -1), -1)
+        _, top_tokens = jax.lax.top_k(p, min(loss.top_k_tokens, p.shape[-1]))
+        return logsumexp(q, -1) - logsumexp(jnp.take_along_axis(q, top_tokens, -1), -1)
 
-    heat = loss.distill_temperature
+    temperature = loss.distill_temperature
     terms = {
         "diffusion": lambda: cross_entropy(q, target) * (target >= 0),
         "kl_forward": lambda: kl(p, q),
         "kl_reverse": lambda: kl(q, p),
         "greedy": greedy,
         "greedy_prefix": lambda: greedy() * through_first_miss,
-        "distill": lambda: heat**2 * kl(p / heat, q / heat),
+        "distill": lambda: temperature**2 * kl(p / temperature, q / temperature),
         "top_k": top_k,
     }
     metrics = {name: (terms[name]() * weight).sum() for name in loss.mask_terms}

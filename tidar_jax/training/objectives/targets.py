@@ -1,9 +1,9 @@
-"""What a batch teaches: where its blocks go, what each mask must predict, and with what weight.
+"""A batch's targets: where its blocks go, what each mask must predict, and with what weight.
 
-The recipes differ by one offset, `shift`. For a block that follows the clean token at s - 1:
+The recipes differ by one offset, `shift`. For a block that follows the real token at s - 1:
 
                 masks at        targets             teachers
-    joint       s ... s+K-1     s ... s+K-1         the clean token before each target
+    joint       s ... s+K-1     s ... s+K-1         the real token before each target
     drafter     s ... s+K-2     s+1 ... s+K-1       the same
 
 Weights sum to 1 over the whole batch. So its loss is the plain sum of the losses of its parts, be
@@ -29,19 +29,19 @@ class Blocks(struct.PyTreeNode):
     revealed: Bool[Array, "batch blocks slots"]
     weight: Float[Array, "batch blocks slots"]
     agreement_weight: Float[Array, "batch blocks slots"]
-    """Sums to 1 for each slot, over the blocks that reveal nothing, as none does in decoding."""
+    """Sums to 1 for each slot, over the blocks that reveal no token. Those match decoding."""
     stride: int | None = struct.field(pytree_node=False)
 
 
 class Targets(struct.PyTreeNode):
     next_weight: Float[Array, "batch tokens"]
-    """The weight of each clean token's prediction of the next."""
+    """The weight of each real token's prediction of the next."""
     blocks: Blocks | None
 
 
 def choose_targets(batch: Batch, drafting: DrafterConfig, stage: Stage, key: Array) -> Targets:
     blocks = place_blocks(batch, drafting, stage, key) if stage.loss.mask_terms else None
-    return Targets(_normalised(counts_after(batch, 1)), blocks)
+    return Targets(_normalised(is_scored_ahead(batch, 1)), blocks)
 
 
 def place_blocks(batch: Batch, drafting: DrafterConfig, stage: Stage, key: Array) -> Blocks:
@@ -53,23 +53,23 @@ def place_blocks(batch: Batch, drafting: DrafterConfig, stage: Stage, key: Array
         grid = jnp.arange(0, seq_len, drafting.draft_len)
         origin = jnp.broadcast_to(grid, (rows, len(grid)))
     else:
-        useful = counts_after(batch, distances[0])
-        lottery = jnp.where(useful, jax.random.uniform(place_key, useful.shape), -1)
-        _, origin = jax.lax.top_k(lottery, min(stage.blocks, seq_len))
+        useful = is_scored_ahead(batch, distances[0])
+        priority = jnp.where(useful, jax.random.uniform(place_key, useful.shape), -1)
+        _, origin = jax.lax.top_k(priority, min(stage.blocks, seq_len))
 
-    counts = jnp.stack([at(counts_after(batch, d), origin) for d in distances], axis=-1)
-    revealed = counts & _reveal(reveal_key, counts.shape, stage.reveal)
+    scored = jnp.stack([at(is_scored_ahead(batch, d), origin) for d in distances], axis=-1)
+    revealed = scored & _reveal(reveal_key, scored.shape, stage.reveal)
     return Blocks(
         origin=origin,
         target=jnp.minimum(origin[..., None] + jnp.array(distances), seq_len - 1),
         revealed=revealed,
-        weight=_normalised((counts & ~revealed) * stage.loss.slot_decay ** jnp.array(slots)),
-        agreement_weight=_normalised(counts & ~revealed.any(-1, keepdims=True), axis=(0, 1)),
+        weight=_normalised((scored & ~revealed) * stage.loss.slot_decay ** jnp.array(slots)),
+        agreement_weight=_normalised(scored & ~revealed.any(-1, keepdims=True), axis=(0, 1)),
         stride=None if stage.blocks else drafting.draft_len,
     )
 
 
-def counts_after(batch: Batch, distance: int) -> Bool[Array, "batch tokens"]:
+def is_scored_ahead(batch: Batch, distance: int) -> Bool[Array, "batch tokens"]:
     """Whether the token this far ahead is scored, and in the same document."""
     document, seq_len = batch["document"], batch["document"].shape[1]
     same_document = jnp.roll(document, -distance, axis=1) == document

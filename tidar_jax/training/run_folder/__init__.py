@@ -1,1 +1,1 @@
-"""A run's folder: its records, what made it, and how it resumes."""
+"""A run's folder: its metrics, its provenance, and how it resumes."""

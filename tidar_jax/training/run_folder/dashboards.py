@@ -10,7 +10,7 @@ from tidar_jax.training.config.schema import TrainConfig
 from tidar_jax.training.run_folder import origin
 
 PACKAGES = {"tensorboard": "tensorboardX", "wandb": "wandb"}
-"""By the name that is both the config's key and the extra."""
+"""Each dashboard's package, by the name of both its config key and its pip extra."""
 
 
 @runtime_checkable
@@ -27,7 +27,7 @@ def require_extras(config: TrainConfig) -> None:
 
 
 def opened(config: TrainConfig, run_dir: Path, step: int) -> list[Dashboard]:
-    """For the steps after `step`."""
+    """Opens the dashboards that the config asks for, to log the steps after `step`."""
     dashboards: list[Dashboard] = [TensorBoard(run_dir, step)] if config.tensorboard else []
     return [*dashboards, WeightsAndBiases(config, run_dir)] if config.wandb else dashboards
 
@@ -62,7 +62,7 @@ class WeightsAndBiases:
             )
         except wandb.errors.Error as error:
             raise UsageError(f"Weights & Biases: {error}") from None
-        # Its own step may never go back, and ours does when a run resumes from a checkpoint.
+        # W&B's built-in step cannot decrease, but ours does when a run resumes from a checkpoint.
         self._run.define_metric("*", step_metric="step")
 
     def log(self, step: int, numbers: dict[str, int | float]) -> None:

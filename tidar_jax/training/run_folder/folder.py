@@ -1,4 +1,4 @@
-"""A run folder: who may write it, and what it starts with. Only the first host writes it."""
+"""Locks, checks and initialises a run folder. Only the first host writes to it."""
 
 import contextlib
 import shutil
@@ -27,9 +27,9 @@ from tidar_jax.training.run_folder.resuming import Progress, refuse_changes
 CONFIG, METRICS, EVALUATION = RUN_CONFIG, "metrics.jsonl", "eval.json"
 ANSWERS, STATES, UPLOAD = "answers.jsonl", "states", "upload"
 OUTDATED_ANSWERS = "answers.outdated.jsonl"
-BEGUN = ("tokenizer.json", ANSWERS, METRICS)
-"""A run that has one of these has begun. Each is written after `origin.json`."""
-OWN_FILES = (
+SIGNS_OF_A_START = ("tokenizer.json", ANSWERS, METRICS)
+"""A run that has one of these files has started. Each is written after `origin.json`."""
+RUN_FILES = (
     *(CONFIG, METRICS, EVALUATION, ANSWERS, STATES, UPLOAD),
     *(origin.ORIGIN, published.IN_RUN),
     *("config.json", "tokenizer*.json", "checkpoints", "drafter.safetensors"),
@@ -43,7 +43,7 @@ class RunFolder:
         config: TrainConfig,
         trunk: "RunFolder | None" = None,
     ) -> None:
-        """Until it has a checkpoint of its own, the run goes on from `trunk`, if any."""
+        """Until the run has saved a checkpoint, it resumes from `trunk`, if one is given."""
         self.path, self.config = path, config
         self.checkpoints = checkpoints.folder_of(path, config.checkpoint_dir)
         self.trunk = None if checkpoints.steps(self.checkpoints) else trunk
@@ -53,7 +53,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """Checks that the config may use the folder. A new one is not made before `start`."""
+        """Checks that the config may use the folder. Only `start` creates a new folder."""
         try:
             if self.is_in_bucket:
                 self._bring_copy_up_to_date()
@@ -98,25 +98,25 @@ class RunFolder:
         trained = checkpoints.steps(self.resumes_from)
         return read_tokenizer((self.trunk or self).path) if trained else None
 
-    def start(self, tokenizer: Tokenizer | None, of_source: published.Published) -> None:
+    def start(self, tokenizer: Tokenizer | None, source_files: published.Published) -> None:
         hosts.meet()
         if hosts.is_primary():
             self._claim()
-            is_new = not any((self.path / name).exists() for name in BEGUN)
+            is_new = not any((self.path / name).exists() for name in SIGNS_OF_A_START)
             self.save_config(self.config)
             versions = {"reading": READING, "config_defaults": old_defaults.VERSION}
             self.record_origin((versions if is_new else {}) | {"revisions": revisions.in_use()})
-            if of_source:
-                published.save_in_run(self.path, of_source)
+            if source_files:
+                published.save_in_run(self.path, source_files)
             if tokenizer:
                 tokenizer.save(self.path)
             if self.trunk and (self.trunk.path / METRICS).exists():
                 shutil.copyfile(self.trunk.path / METRICS, self.path / METRICS)
-            buckets.push(self.path)  # a bucket that we cannot write to must show before long work
+            buckets.push(self.path)  # so that an unwritable bucket fails before any long work
         hosts.meet()
 
     def record_origin(self, facts: dict[str, Any]) -> None:
-        """A run that other code resumes keeps a list of what it ran on before."""
+        """Updates `origin.json`. If the code has changed, the earlier versions stay in a list."""
         known: dict[str, Any] = {"format_version": origin.FORMAT_VERSION, "id": uuid.uuid4().hex}
         known |= origin.read(self.path)
         if "code" in facts and known.get("code", facts["code"]) != facts["code"]:
@@ -134,7 +134,7 @@ class RunFolder:
         self._refuse_foreign_files()
         self._lock.acquire()
         self._check()
-        if elsewhere := self.config.checkpoint_dir:  # two run folders may name the same one
+        if elsewhere := self.config.checkpoint_dir:  # two runs may set the same one
             self._locks.append(Lock(buckets.working_copy(elsewhere, "locks") / "checkpoints.lock"))
             self._locks[-1].acquire()
         self._is_claimed = True
@@ -159,7 +159,7 @@ class RunFolder:
     def _refuse_foreign_files(self) -> None:
         saved = self.path / CONFIG
         if not (saved.exists() and files.read_text(saved).startswith("format_version:")):
-            for clash in (found for pattern in OWN_FILES for found in self.path.glob(pattern)):
+            for clash in (found for pattern in RUN_FILES for found in self.path.glob(pattern)):
                 name = buckets.shown(self.path)
                 raise UsageError(f"{name} is not a run folder, but has {clash.name}; use another")
 
@@ -184,9 +184,9 @@ class RunFolder:
 
 
 def has_old_defaults(run_dir: Path) -> bool:
-    """Whether the run was begun under earlier defaults. Of a bucket, no job need have a copy."""
+    """Whether the run started under earlier defaults. A run in a bucket needs no local copy."""
     with buckets.reaching(run_dir):
-        if not any((buckets.home_of(run_dir) / name).exists() for name in BEGUN):
+        if not any((buckets.home_of(run_dir) / name).exists() for name in SIGNS_OF_A_START):
             return False
     made_by = files.read_json(buckets.latest(run_dir / origin.ORIGIN), optional=True)
     return "config_defaults" not in made_by

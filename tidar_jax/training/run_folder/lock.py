@@ -1,7 +1,7 @@
 """A lock that keeps a second job out of a folder, on this machine or in a bucket.
 
 On a disk it is a file lock, which the system drops with the process. A bucket has no such thing, so
-there it is also a lease: a small object that names its holder, who rewrites it every few seconds.
+there it is also a lease: a small object that holds its owner's id, rewritten every few seconds.
 Each write is conditional on the object's generation, so of two jobs that race, one wins. A lease
 that stops changing was left by a dead job, and is taken over. No two clocks are ever compared.
 """
@@ -29,13 +29,13 @@ SECONDS_FOR_A_REQUEST = 20
 
 class Lock:
     def __init__(self, path: Path, *, in_bucket_too: bool = True) -> None:
-        """`path` is the lock's file. In a working copy, the lease has its place in the bucket."""
+        """`path` is the lock file. If it is in a bucket's working copy, the bucket gets a lease."""
         self._path, self._file_lock = path, filelock.FileLock(path)
         self._has_lease = in_bucket_too and buckets.is_url(buckets.shown(path))
         self._store: Any = None
         self._released, self._writing = threading.Event(), threading.Lock()
         self.holder: str | None = None
-        """The name on the lease. It stays the same for as long as no other machine takes that."""
+        """The id on the lease. It stays the same until another machine takes the lease."""
 
     def acquire(self, *, wait: bool = False) -> None:
         if self._file_lock.is_locked:
@@ -66,7 +66,7 @@ class Lock:
             raise UsageError(f"this job has lost its lock on {folder}, and so writes no more")
 
     def release(self, *, keep_name: bool = False) -> None:
-        """With `keep_name`, the bucket goes on saying who wrote it last."""
+        """With `keep_name`, the lease stays in the bucket as a record of its last writer."""
         self._released.set()
         if self.holder:
             self._rewrite(self._lease(released=True) if keep_name else None)
@@ -106,7 +106,7 @@ class Lock:
             self._rewrite(self._lease(), unless=released)
 
     def _rewrite(self, lease: bytes | None, unless: threading.Event | None = None) -> None:
-        """Only while it is ours. If the bucket is out of reach, the lease runs out by itself."""
+        """Rewrites the lease if we still hold it. If the bucket is unreachable, it just expires."""
         with self._writing, contextlib.suppress(ValueError, TimeoutError):
             found, generation = self._read()
             if found.get("holder") == self.holder and not (unless and unless.is_set()):

@@ -49,7 +49,7 @@ class Meter:
 
 
 class Profile(contextlib.ExitStack):
-    """Traces some steps of a stage, once it is warm. Leaving the `with` block ends the trace."""
+    """Traces some steps of a stage after a warm-up. Leaving the `with` block ends the trace."""
 
     def __init__(self, folder: Path, steps: int, steps_left: int) -> None:
         super().__init__()

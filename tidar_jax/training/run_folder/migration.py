@@ -1,8 +1,8 @@
-"""Moves a run that an earlier release began onto today's reading of its data.
+"""Migrates a run that an earlier release started to the current data readers.
 
-Rows that differ from those that it trained on have one of two causes: the readers were corrected,
-or the user's data has changed. The first gets a notice and the second is refused. The old readers
-are gone, so the files' times tell the two apart.
+The rows may differ from those that the run trained on for two reasons: the readers were corrected,
+or the user's data has changed. The first gives a warning and the second an error. The old readers
+no longer exist, so the files' modification times tell the two cases apart.
 """
 
 import itertools
@@ -28,10 +28,10 @@ from tidar_jax.training.run_folder.folder import ANSWERS, OUTDATED_ANSWERS, RunF
 from tidar_jax.training.run_folder.resuming import FIRST_READING, Progress, data_changed
 
 log = logging.getLogger(__name__)
-TEXT_READS_AS_TODAY = 3
+LAST_CHANGE_TO_TEXT = 3
 """Since this version of the readers, only chats and files of no known suffix read differently."""
 SECONDS_TO_COPY = 10
-"""A run and its data that are copied together get new times, in any order, within this."""
+"""When a run and its data are copied together, their new modification times differ by less."""
 Rows = list[dict[str, Any]]
 Reader = Callable[[Source], Iterator[Document]]
 
@@ -42,8 +42,8 @@ def training_sources(config: TrainConfig) -> list[Source]:
 
 
 def revisions_of(run: RunFolder) -> revisions.Revisions:
-    """Those that the run has trained on, or answered prompts from. Earlier releases recorded none,
-    so theirs are the commits that were the newest when they read the data."""
+    """The revisions of the data sets that the run has used. Earlier releases recorded none, so for
+    their runs these are the commits that were the newest when the data was read."""
     if progress := run.saved_progress():
         known, reading = progress.revisions, progress.reading
     elif (run.answers_home / ANSWERS).exists():
@@ -64,11 +64,11 @@ def revisions_of(run: RunFolder) -> revisions.Revisions:
 def check_rows(
     run: RunFolder, progress: Progress, name: str, digest: str, mixture: Sequence[Source]
 ) -> None:
-    """For a source whose rows have another digest than in a checkpoint of an earlier release."""
+    """Warns or raises for a source whose digest differs from an earlier release's checkpoint."""
     made_by = origin.read((run.trunk or run).path)
     problem = data_changed(progress.step, name, progress.data[name], digest)
     if made_by.get("reading") == READING and name in made_by.get("data", {}):
-        if made_by["data"][name] != digest:  # an earlier start has already read it as today
+        if made_by["data"][name] != digest:  # the current readers have read it before
             raise UsageError(problem)
     else:
         _refuse_changed_files(run, mixture, progress.reading, problem)
@@ -81,7 +81,7 @@ def check_rows(
 
 
 def set_aside_outdated_answers(run: RunFolder, prompts: list[list[int]]) -> None:
-    """Keeps the answers whose prompts read as they did. The others will be written again."""
+    """Keeps the answers whose prompts are unchanged. The others will be generated again."""
     home = run.answers_home
     reading = origin.read(home).get("reading", FIRST_READING)
     if reading >= READING or not (home / ANSWERS).exists():
@@ -109,7 +109,7 @@ def set_aside_outdated_answers(run: RunFolder, prompts: list[list[int]]) -> None
 
 
 def _renumbered(rows: Rows, prompts: list[list[int]]) -> tuple[Rows, Rows]:
-    """The rows that answer one of the prompts, with its index; and the others."""
+    """Returns the rows that answer one of the prompts, with its new index, and the other rows."""
     by_prompt: dict[tuple[int, ...], Rows] = {}
     for row in sorted(rows, key=lambda row: row["index"]):
         by_prompt.setdefault(tuple(row["prompt"]), []).append(row)
@@ -135,7 +135,7 @@ def _refuse_changed_files(
     read: Reader = (
         sources.read_prompts if run.config.recipe == "drafter" else sources.read_documents
     )
-    if not any(reading < TEXT_READS_AS_TODAY or _may_read_differently(s, read) for s in mixture):
+    if not any(reading < LAST_CHANGE_TO_TEXT or _may_read_differently(s, read) for s in mixture):
         raise UsageError(problem)
 
 
@@ -148,17 +148,19 @@ def _may_read_differently(source: Source, read: Reader) -> bool:
 
 
 def _paths_of(source: Source) -> list[Path]:
-    """With a folder's own time, which tells of a file that was taken out."""
+    """Includes the folder itself, whose modification time shows that a file was removed."""
     folder = Path(source.source).expanduser()
     return cache.files_of(source) + ([folder] if folder.is_dir() else [])
 
 
 def _last_read(run: RunFolder, source: Source) -> float:
-    """When the source last gave what the run has used, as nearly as that is known."""
+    """Estimates the last time at which the source held the data that the run has used."""
     if not (progress := run.saved_progress()):
         return (run.answers_home / ANSWERS).stat().st_mtime
     saved, file_written = checkpoints.times_of(run.resumes_from, progress.step)
     if file_written > saved + 1:  # the run is a copy
         return file_written + SECONDS_TO_COPY
-    digests = (own for name, own in progress.data.items() if name.startswith(f"{source.source} ("))
+    digests = [
+        digest for name, digest in progress.data.items() if name.startswith(f"{source.source} (")
+    ]
     return max(filter(None, map(prepared.last_prepared, digests)), default=saved)

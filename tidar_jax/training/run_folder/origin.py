@@ -1,4 +1,4 @@
-"""What made a run or an evaluation: its model, drafter, data and code."""
+"""The provenance of a run or an evaluation: its model, drafter, data and code."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ from tidar_jax.engine.loading.model import Model
 from tidar_jax.errors import UsageError, validated
 from tidar_jax.model.config import DrafterConfig
 from tidar_jax.training.config.schema import TrainConfig
-from tidar_jax.training.run_folder.resuming import settled
+from tidar_jax.training.run_folder.resuming import training_settings
 
 FORMAT_VERSION, ORIGIN = 1, "origin.json"
 PACKAGE = Path(__file__).parents[2]
@@ -39,9 +39,9 @@ def describe(
 def of_evaluation(
     model: Model, data: dict[str, str], source: str, drafter: str | None, quantize: str | None
 ) -> dict[str, Any]:
-    """The last three are as `load` took them. If a run was loaded, it gives a seed and setting."""
+    """The last three arguments are those of `load`. A run folder also gives a seed and setting."""
     made_by = describe(source, model.fingerprint, model.params.drafting, data)
-    weights = jax.tree.leaves(model.params.weights.get("drafter"))  # copying alone has none
+    weights = jax.tree.leaves(model.params.weights.get("drafter"))  # prompt lookup has none
     digest = hashlib.sha256(b"".join(np.asarray(weight).tobytes() for weight in weights))
     fingerprint = digest.hexdigest() if weights else None
     made_by["drafter"] |= {"source": drafter, "fingerprint": fingerprint}
@@ -54,7 +54,7 @@ def of_evaluation(
 
 @functools.cache
 def code() -> dict[str, str]:
-    """The digest of our source tells two commits of one version apart, and an edited checkout."""
+    """Library versions, and a digest of our source that also identifies an edited checkout."""
     digest = hashlib.sha256()
     for path in sorted(PACKAGE.rglob("*.py")):
         digest.update(path.read_bytes())
@@ -66,20 +66,20 @@ def code() -> dict[str, str]:
 
 
 def read(run_dir: Path) -> dict[str, Any]:
-    """Empty for a run that has no such file, as the earliest have not."""
+    """Reads `origin.json`. The earliest runs have no such file, and give an empty dictionary."""
     if origin := files.read_json(run_dir / ORIGIN, optional=True):
         files.check_version(origin.get("format_version"), FORMAT_VERSION, run_dir / ORIGIN)
     return origin
 
 
 def setting_of(run_dir: Path) -> dict[str, Any]:
-    """A run's `seed`, and a digest of the `setting`: all else that decides how well it drafts.
-    Empty if the folder has no config to tell by."""
+    """Returns a run's `seed` and its `setting`, a digest of everything else that decides how well
+    it drafts. The result is empty if the folder has no valid config."""
     try:
         config = validated(TrainConfig, files.read_yaml(run_dir / RUN_CONFIG))
     except (UsageError, OSError):
         return {}
-    values = settled(config, config.total_steps) | {"seed": None}
+    values = training_settings(config, config.total_steps) | {"seed": None}
     setting = digest_of([values, config.drafter.copy_match])
     return {"seed": config.seed, "setting": setting}
 

@@ -12,7 +12,7 @@ from tidar_jax.model.config import DrafterConfig
 from tidar_jax.training.config.schema import TrainConfig
 
 log = logging.getLogger(__name__)
-FREE_ON_RESUME = (
+MAY_CHANGE_ON_RESUME = (
     "answers.state_budget_gb",
     "answers.store_states",
     "checkpoint_dir",
@@ -32,11 +32,11 @@ FREE_ON_RESUME = (
     "wandb",
 )
 """These change how a run is computed, recorded or decoded, and not what it learns."""
-TUNABLE = (
+MAY_CHANGE_WITHIN_A_STAGE = (
     *("steps", "learning_rate", "schedule", "warmup_steps", "final_rate_fraction"),
     *("weight_decay", "clip_norm"),
 )
-MOST_SHOWN, FIRST_READING = 6, 1
+MAX_CHANGES_SHOWN, FIRST_READING = 6, 1
 
 
 @dataclass
@@ -48,13 +48,13 @@ class Progress:
     data: dict[str, str] = field(default_factory=dict)
     """The digest of each source that it has trained on."""
     acceptance: float = DrafterConfig.acceptance
-    """Of the first draft: the last evaluation's or, with none, a running mean of training's."""
+    """The first draft's acceptance rate in the last evaluation, or else a mean from training."""
     reading: int = FIRST_READING
     """The version of the readers that made its rows."""
     revisions: dict[str, str] = field(default_factory=dict)
-    """Of the hub and TFDS data sets that it reads."""
+    """The revision of each hub and TFDS data set that the run reads."""
 
-    def scored(self, drafting: DrafterConfig) -> DrafterConfig:
+    def with_acceptance(self, drafting: DrafterConfig) -> DrafterConfig:
         return replace(drafting, acceptance=round(self.acceptance, 3))
 
 
@@ -65,24 +65,25 @@ def data_changed(step: int, name: str, before: str, now: str) -> str:
     )
 
 
-def settled(config: TrainConfig, step: int) -> dict[str, Any]:
-    """By dotted key, all that decides the weights at `step`. Later stages may still change."""
+def training_settings(config: TrainConfig, step: int) -> dict[str, Any]:
+    """The config's values that determine the weights at `step`, by dotted key."""
     values = config.model_dump(mode="json")
     begun = [phase.name for phase in config.timeline() if phase.begin < step]
     values["stages"] = {name: values["stages"][name] for name in begun}
     for stage in values["stages"].values():
         del stage["microbatches"]  # a smaller mesh needs more of them, for the same sums
     flat = traverse_util.flatten_dict(values | {"the order of the stages": begun}, sep=".")
-    free = tuple(f"{key}." for key in FREE_ON_RESUME)
+    free = tuple(f"{key}." for key in MAY_CHANGE_ON_RESUME)
     return {key: value for key, value in flat.items() if not f"{key}.".startswith(free)}
 
 
 def refuse_changes(saved: TrainConfig, config: TrainConfig, step: int, where: Any) -> None:
-    """A stage that is under way may change its schedule, say after diverging, with a notice."""
-    # The same stages of both: had an earlier one grown, `step` would fall before the later ones.
+    """Raises if the config differs for the steps already trained. A stage in progress may change
+    its schedule, for example after it has diverged, and that gives a warning."""
+    # Compare the same stages of both configs, even if one of those stages has become longer.
     begun = sum(phase.begin < step for phase in saved.timeline())
     end = sum(phase.stage.steps for phase in config.timeline()[:begun])
-    old, new = settled(saved, step), settled(config, end)
+    old, new = training_settings(saved, step), training_settings(config, end)
     changes = {
         key: f"{key} was {_shown(old.get(key))} and is now {_shown(new.get(key))}"
         for key in old | new
@@ -91,11 +92,14 @@ def refuse_changes(saved: TrainConfig, config: TrainConfig, step: int, where: An
     before, now = (
         {p.name for p in c.timeline() if p.begin < step < p.end} for c in (saved, config)
     )
-    tunable = [f"stages.{name}.{key}" for name in before & now for key in TUNABLE]
+    tunable = [f"stages.{name}.{key}" for name in before & now for key in MAY_CHANGE_WITHIN_A_STAGE]
     if refused := [change for key, change in changes.items() if key not in tunable]:
-        more = [f"{len(refused) - MOST_SHOWN} more"] if len(refused) > MOST_SHOWN else []
+        more = (
+            [f"{len(refused) - MAX_CHANGES_SHOWN} more"] if len(refused) > MAX_CHANGES_SHOWN else []
+        )
+        shown = "; ".join(refused[:MAX_CHANGES_SHOWN] + more)
         raise UsageError(
-            f"{where} holds a run with another config ({'; '.join(refused[:MOST_SHOWN] + more)}); "
+            f"{where} holds a run with another config ({shown}); "
             "go on with its own config.yaml as --config, give another --run-dir, "
             "or train on in a new stage, as with --stages.more.steps 100"
         )

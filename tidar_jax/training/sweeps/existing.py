@@ -16,30 +16,32 @@ from tidar_jax.checkpoints.runs import run as checkpoints
 from tidar_jax.errors import validated
 from tidar_jax.training.config.schema import TrainConfig
 from tidar_jax.training.run_folder.folder import CONFIG
-from tidar_jax.training.run_folder.resuming import settled
+from tidar_jax.training.run_folder.resuming import training_settings
 from tidar_jax.training.sweeps.variants import TRUNKS, Trunk, Variant
 
 log = logging.getLogger(__name__)
 
 
-def in_existing_folders(variants: list[Variant], folder: Path, listed: list[str]) -> list[Variant]:
-    """`listed` has the variants in the sweep's index."""
+def in_existing_folders(variants: list[Variant], folder: Path, indexed: list[str]) -> list[Variant]:
+    """Gives each variant the folder that already holds its run. `indexed` is from `sweep.json`."""
     names = {variant.name for variant in variants}
-    unclaimed = [name for name in listed if name not in names]
-    trunk_names = functools.cache(lambda elsewhere: _trunk_names(folder, elsewhere))
-    stored = functools.cache(lambda name, elsewhere: _stored_history(folder, name, elsewhere))
+    unclaimed = [name for name in indexed if name not in names]
+    trunk_names = functools.cache(lambda checkpoint_root: _trunk_names(folder, checkpoint_root))
+    stored = functools.cache(
+        lambda name, checkpoint_root: _stored_history(folder, name, checkpoint_root)
+    )
 
     def found(name: str, config: TrainConfig, candidates: list[str]) -> tuple[str, TrainConfig]:
-        elsewhere = _checkpoints_root(name, config)
+        checkpoint_root = _checkpoints_root(name, config)
         for other in [name, *candidates] if candidates else ():
-            if stored(other, elsewhere) == settled(config, config.total_steps):
-                moved = {"checkpoint_dir": elsewhere and elsewhere + other}
+            if stored(other, checkpoint_root) == training_settings(config, config.total_steps):
+                moved = {"checkpoint_dir": checkpoint_root and checkpoint_root + other}
                 return other, config.model_copy(update=moved)
         return name, config
 
     placed = []
     for name, config, trunk in variants:
-        if name not in listed:
+        if name not in indexed:
             name, config = found(name, config, unclaimed)
             unclaimed = [other for other in unclaimed if other != name]
         if trunk:
@@ -56,20 +58,22 @@ def _checkpoints_root(name: str, config: TrainConfig) -> str | None:
     return config.checkpoint_dir and config.checkpoint_dir.removesuffix(name)
 
 
-def _trunk_names(folder: Path, elsewhere: str | None) -> list[str]:
-    roots = [buckets.home_of(folder), *([epath.Path(elsewhere)] if elsewhere else [])]
+def _trunk_names(folder: Path, checkpoint_root: str | None) -> list[str]:
+    roots = [buckets.home_of(folder), *([epath.Path(checkpoint_root)] if checkpoint_root else [])]
     with buckets.reaching(folder):
         inside = [path for r in roots if (r / TRUNKS).exists() for path in (r / TRUNKS).iterdir()]
     return sorted({f"{TRUNKS}/{path.name}" for path in inside})
 
 
-def _stored_history(folder: Path, name: str, elsewhere: str | None) -> dict[str, Any] | None:
-    """All that decides the weights of the run of this name, if it has begun."""
+def _stored_history(folder: Path, name: str, checkpoint_root: str | None) -> dict[str, Any] | None:
+    """The settings that determine the weights of the run with this name, if it has started."""
     if (path := buckets.latest(folder / name / CONFIG)).is_file():
         values = files.read_yaml(path)
-    elif elsewhere and (newest := checkpoints.newest_description(epath.Path(elsewhere + name))):
+    elif checkpoint_root and (
+        newest := checkpoints.newest_description(epath.Path(checkpoint_root + name))
+    ):
         values = newest[1]["training"]["config"]
     else:
         return None
     config = validated(TrainConfig, values, f"{buckets.shown(folder / name)}: ")
-    return settled(config, config.total_steps)
+    return training_settings(config, config.total_steps)

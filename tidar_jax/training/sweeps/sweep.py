@@ -43,7 +43,7 @@ def run_sweep(
     with hosts.together():
         for variant in chosen:
             check_inputs(variant.config)
-        with _in_turn(folder):
+        with _sweep_lock(folder):
             if hosts.is_primary():
                 index: dict[str, Any] = {"format_version": FORMAT_VERSION, "variants": names}
                 if not _has_old_defaults(_index(folder)):
@@ -70,7 +70,7 @@ def run_sweep(
     with revisions.pinned(_revisions_in_use(variants, folder)):
         for name, config, trunk in chosen:
             if trunk:
-                with _in_turn(folder):
+                with _sweep_lock(folder):
                     if cause := attempt(*trunk):
                         outcomes[name] = f"its shared stages failed: {cause}"
                 if prepare_only:
@@ -90,7 +90,7 @@ def dry_run_sweep(variants: list[Variant]) -> list[dict[str, Any]]:
 
 
 def runs_in(folder: Path) -> list[Path]:
-    """A sweep's runs, in its order; or else the folder itself."""
+    """Returns a sweep's runs in order. For a folder that is not a sweep, it returns that folder."""
     index = _index(folder)
     return [folder / name for name in index["variants"]] if index else [folder]
 
@@ -106,7 +106,7 @@ def _has_old_defaults(index: dict[str, Any]) -> bool:
 
 
 @contextlib.contextmanager
-def _in_turn(folder: Path) -> Iterator[None]:
+def _sweep_lock(folder: Path) -> Iterator[None]:
     """Jobs that train other variants of this sweep take turns at its index and its trunks."""
     lock = Lock(folder / "sweep.lock")
     try:

@@ -13,10 +13,10 @@ from tidar_jax.errors import Section, UsageError, validated
 from tidar_jax.training.config.loading import config_of, override, read_values
 from tidar_jax.training.config.schema import TrainConfig
 from tidar_jax.training.run_folder.origin import digest_of
-from tidar_jax.training.run_folder.resuming import settled
+from tidar_jax.training.run_folder.resuming import training_settings
 
 TRUNKS = "_shared"
-MOST_VARIANTS = 1000
+MAX_VARIANTS = 1000
 
 
 class SweepSection(Section):
@@ -30,8 +30,8 @@ class SweepSection(Section):
     @model_validator(mode="after")
     def _check(self) -> "SweepSection":
         count = math.prod(map(len, self.grid.values())) * max(len(self.variants), 1)
-        if not (self.variants or self.grid) or not 1 <= count <= MOST_VARIANTS:
-            raise ValueError(f"variants and grid must make from 1 to {MOST_VARIANTS} runs")
+        if not (self.variants or self.grid) or not 1 <= count <= MAX_VARIANTS:
+            raise ValueError(f"variants and grid must make from 1 to {MAX_VARIANTS} runs")
         return self
 
 
@@ -62,10 +62,12 @@ def read_sweep(
             raise UsageError(f"{source}: two variants would have the folder {name}")
         merged = override(override(values, changes), overrides or {})
         configs[name] = config_of(merged, f"{source}, variant {name}: ", with_old_defaults)
-    everyone = {name: (_forks(config), config) for name, config in configs.items()}
+    all_variants = {name: (_stage_digests(config), config) for name, config in configs.items()}
     return [
-        Variant(name, _saving_under(config, name), _trunk(forks, list(everyone.values())))
-        for name, (forks, config) in everyone.items()
+        Variant(
+            name, _saving_under(config, name), _trunk(other_digests, list(all_variants.values()))
+        )
+        for name, (other_digests, config) in all_variants.items()
     ]
 
 
@@ -88,19 +90,25 @@ def _expand(section: SweepSection) -> Iterator[tuple[str, dict[str, Any]]]:
             yield folder or "variant", (changes or {}) | point
 
 
-def _forks(config: TrainConfig) -> list[str]:
-    """A digest of the run up to the end of each stage but the last, which is a variant's own."""
-    histories = (settled(config, phase.end) for phase in config.timeline()[:-1])
+def _stage_digests(config: TrainConfig) -> list[str]:
+    """A digest of the run up to the end of each stage but the last, which is never shared."""
+    histories = (training_settings(config, phase.end) for phase in config.timeline()[:-1])
     return [digest_of(history)[:8] for history in histories]
 
 
-def _trunk(own: list[str], everyone: list[tuple[list[str], TrainConfig]]) -> Trunk | None:
+def _trunk(digests: list[str], all_variants: list[tuple[list[str], TrainConfig]]) -> Trunk | None:
     """The stages common to all the variants that begin as this one does, if there are others."""
-    kin = [(forks, config) for forks, config in everyone if own and forks[:1] == own[:1]]
-    if len(kin) < 2:
+    related = [
+        (other_digests, config)
+        for other_digests, config in all_variants
+        if digests and other_digests[:1] == digests[:1]
+    ]
+    if len(related) < 2:
         return None
-    common = [digest for digest in own if all(digest in forks for forks, _ in kin)]
-    name, first = f"{TRUNKS}/{common[-1]}", kin[0][1]
+    common = [
+        digest for digest in digests if all(digest in other_digests for other_digests, _ in related)
+    ]
+    name, first = f"{TRUNKS}/{common[-1]}", related[0][1]
     stages = {phase.name: phase.stage for phase in first.timeline()[: len(common)]}
     return Trunk(name, _saving_under(first.model_copy(update={"stages": stages}), name))
 
