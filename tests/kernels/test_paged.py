@@ -50,6 +50,8 @@ def test_scattered_pages_among_nan_equal_dense_attention(version, heads, dtype, 
     tables = rng.permutation(rows * TABLE_LEN).astype(np.int32).reshape(rows, -1)
     pool = np.full((2, 3, tables.size, PAGE_SIZE, 128), np.nan, dtype)
     earlier[:, ~cached] = np.nan
+    freed = np.arange(cached.shape[1]) < np.minimum(earliest.min(1), LENGTHS - 1)[:, None]
+    earlier[:, freed] = np.nan
     pool[:, 1, tables] = earlier.reshape(2, *tables.shape, PAGE_SIZE, 128)
     tables[~cached[:, ::PAGE_SIZE]] = 2**26
     wanted = np.array([TOKENS] * 4 + [2], np.int32)

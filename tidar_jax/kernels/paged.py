@@ -5,7 +5,9 @@
     x x x x | x x x x | x x      x x .          no mask, and costs by the row's length. Only the
     x x x x | x x x x | x x      x . x          small square of a segment's own tokens has one.
 
-With a sliding window, a query sees the prefix only from its `earliest` position on.
+With a sliding window, a query sees the prefix only from its `earliest` position on. The pages
+before every query's window may have been freed. Their table entries are still pages of the pool,
+but their contents, like those past a row's length, may be anything.
 
 This is the plain version. `paged_tpu`, `paged_gpu` and `cpu/attention.h` are its fast twins.
 """
@@ -102,26 +104,26 @@ def plain_prefix_attention(
 
     def one_segment(own: tuple[Array, Array, Array, Array | None]) -> Part:
         queries, table, length, earliest = own
+        first = 0 if earliest is None else earliest.min()
 
         def add_block(block: Array, so_far: Part) -> Part:
             pages = jax.lax.dynamic_slice_in_dim(table, block * PAGES_A_BLOCK, PAGES_A_BLOCK)
             position = block * size + jnp.arange(size)
-            written = position < length
+            written = (position >= first) & (position < length)
             seen = written[None] if earliest is None else written & (position >= earliest[:, None])
             halves = (half.at[prefixes.layer, pages].get(mode="clip") for half in prefixes[:2])
             keys, values = (
                 half.view(stored_as or half.dtype).astype(queries.dtype).reshape(size, -1, head_dim)
                 for half in halves
             )
-            values = jnp.where(written[:, None, None], values, 0)  # the rest of a page may be NaN
+            values = jnp.where(written[:, None, None], values, 0)  # the others may be NaN
             return merged(so_far, _attend(queries, keys, values, seen))
 
         nothing = Part(
             jnp.zeros(queries.shape, jnp.float32),
             jnp.full((kv_heads, queries.shape[1]), NOTHING, jnp.float32),
         )
-        first_block = 0 if earliest is None else earliest.min() // size
-        return jax.lax.fori_loop(first_block, -(-length // size), add_block, nothing)
+        return jax.lax.fori_loop(first // size, -(-length // size), add_block, nothing)
 
     each = (queries, tables, jnp.where(wanted > 0, prefixes.lengths, 0), prefixes.earliest)
     if device.current().branches_cheaply and jax.sharding.get_abstract_mesh().size <= 1:

@@ -64,7 +64,8 @@ def _kernel(*refs: Any, shares: int) -> None:
     tables_ref, lengths_ref, wanted_ref, mixed_ref, log_sum_exp_ref = refs[5:]
     segment, head, part = (pl.program_id(axis) for axis in range(3))
     queries, earliest, layer = queries_ref[...], earliest_ref[...], layer_ref[0]
-    first_block = earliest.min() // KEYS_A_BLOCK
+    first = earliest.min()
+    first_block = first // KEYS_A_BLOCK
     tile, head_dim = queries.shape
     length = jnp.where(part // shares * tile < wanted_ref[segment], lengths_ref[segment], 0)
     columns = head * head_dim + jnp.arange(head_dim)
@@ -79,7 +80,8 @@ def _kernel(*refs: Any, shares: int) -> None:
         block = first_block + turn * shares + part % shares
         position = block * KEYS_A_BLOCK + jnp.arange(KEYS_A_BLOCK)
         seen = (position[None] < length) & (position[None] >= earliest[:, None])
-        position = jnp.minimum(position, length - 1)  # so that nothing past the prefix is read
+        # Positions before the window or past the prefix may hold NaN, so they are never read.
+        position = jnp.minimum(jnp.maximum(position, first), length - 1)
         page = tables_ref[segment, position // PAGE_SIZE]
         at = (layer, page[:, None], position[:, None] % PAGE_SIZE, columns[None])
         scores = product(queries, keys_ref[at], (((1,), (1,)), ((), ()))) * head_dim**-0.5

@@ -36,7 +36,7 @@ def prefix_attention(
     queries = jnp.pad(queries, ((0, 0), (0, 0), (0, -count % tile), (0, 0)))
     tables, pages = prefixes.tables[:, None], prefixes.keys
     earliest = earliest_for(prefixes, queries.shape[2])
-    scalars = (prefixes.layer[None], earliest.min(1) // KEYS_A_BLOCK, prefixes.lengths, wanted)
+    scalars = (prefixes.layer[None], earliest.min(1), prefixes.lengths, wanted)
 
     def tile_of(width: int) -> pl.BlockSpec:
         return pl.BlockSpec((None, kv_heads, tile, width), lambda s, part, *_: (s, 0, part, 0))
@@ -70,7 +70,7 @@ def prefix_attention(
 
 
 def _kernel(*refs: Any) -> None:
-    layer_ref, first_blocks_ref, lengths_ref, wanted_ref = refs[:4]
+    layer_ref, firsts_ref, lengths_ref, wanted_ref = refs[:4]
     table_ref, earliest_ref, queries_ref, *pool = refs[4:9]
     mixed_ref, top_ref, blocks_ref, arrived, total_ref = refs[9:]
     segment, (kv_heads, tile, head_dim) = pl.program_id(0), queries_ref.shape
@@ -108,7 +108,8 @@ def _kernel(*refs: Any) -> None:
         left = length - block * KEYS_A_BLOCK
         key = jax.lax.broadcasted_iota(jnp.int32, (tile, KEYS_A_BLOCK), 1)
         seen = (key < left) & (key >= earliest_ref[...] - block * KEYS_A_BLOCK)
-        written = jax.lax.broadcasted_iota(jnp.int32, (KEYS_A_BLOCK, head_dim), 0) < left
+        value = jax.lax.broadcasted_iota(jnp.int32, (KEYS_A_BLOCK, head_dim), 0)
+        written = (value < left) & (value >= firsts_ref[segment] - block * KEYS_A_BLOCK)
         for head in range(kv_heads):
             columns = pl.ds(head * head_dim, head_dim)
             keys, values = (blocks_ref[block % 2, which, :, columns] for which in range(2))
@@ -123,7 +124,7 @@ def _kernel(*refs: Any) -> None:
 
     for ref, nothing in ((mixed_ref, 0.0), (top_ref, NOTHING), (total_ref, 0.0)):
         ref[...] = jnp.full(ref.shape, nothing, jnp.float32)
-    fetch(first_block := first_blocks_ref[segment])
+    fetch(first_block := firsts_ref[segment] // KEYS_A_BLOCK)
     jax.lax.fori_loop(first_block, blocks, add_block, None)
     total = jnp.maximum(total_ref[...], 1)  # the top key adds 1, so this changes only an empty one
     mixed_ref[...], top_ref[...] = mixed_ref[...] / total, top_ref[...] + jnp.log(total)
