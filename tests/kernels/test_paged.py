@@ -37,14 +37,14 @@ def interpreted(platform):
 def test_scattered_pages_among_nan_equal_dense_attention(version, heads, dtype, window):
     rng, rows = np.random.default_rng(0), len(LENGTHS)
     queries = 2 * rng.normal(size=(rows, TOKENS, heads, 64)).astype(dtype)
-    own = rng.normal(size=(2, rows, TOKENS, 2, 64)).astype(dtype)
+    in_step = rng.normal(size=(2, rows, TOKENS, 2, 64)).astype(dtype)
     earlier = rng.normal(size=(2, rows, TABLE_LEN * PAGE_SIZE, 2, 64)).astype(dtype)
     attention_mask = (rng.random((rows, TOKENS, TOKENS)) < 0.5) | np.eye(TOKENS, dtype=bool)
     cached = np.arange(TABLE_LEN * PAGE_SIZE) < LENGTHS[:, None]
     earliest = (LENGTHS[:, None] + rng.integers(45, size=(rows, TOKENS)) - (window or 999)).clip(0)
     in_window = np.arange(cached.shape[1]) >= earliest[..., None]
     visible = np.dstack([cached[:, None] & in_window, attention_mask])
-    keys, values = jnp.asarray(np.concatenate([earlier, own], axis=2), "f4")
+    keys, values = jnp.asarray(np.concatenate([earlier, in_step], axis=2), "f4")
     expected = jax.jit(plain_attention)(queries.astype("f4"), keys, values, visible)
 
     tables = rng.permutation(rows * TABLE_LEN).astype(np.int32).reshape(rows, -1)
@@ -54,7 +54,7 @@ def test_scattered_pages_among_nan_equal_dense_attention(version, heads, dtype, 
     earlier[:, freed] = np.nan
     pool[:, 1, tables] = earlier.reshape(2, *tables.shape, PAGE_SIZE, 128)
     tables[~cached[:, ::PAGE_SIZE]] = 2**26
-    wanted = np.array([TOKENS] * 4 + [2], np.int32)
+    query_counts = np.array([TOKENS] * 4 + [2], np.int32)
     attend = functools.partial(
         paged.paged_attention, attend_prefixes=PLAIN if version == "plain" else interpreted(version)
     )
@@ -62,9 +62,10 @@ def test_scattered_pages_among_nan_equal_dense_attention(version, heads, dtype, 
         [*pool, np.int32(1), tables, LENGTHS, window and earliest.astype(np.int32)]
     )
     ours = np.asarray(
-        jax.jit(attend)(queries, *own, attention_mask, paged.Prefixes(*prefixes), wanted), "f4"
+        jax.jit(attend)(queries, *in_step, attention_mask, paged.Prefixes(*prefixes), query_counts),
+        "f4",
     )
-    used = np.arange(TOKENS) < wanted[:, None]
+    used = np.arange(TOKENS) < query_counts[:, None]
     assert np.isfinite(ours).all()
     np.testing.assert_allclose(
         ours[used], expected[used], atol=2e-5 if dtype == "float32" else 0.04

@@ -12,17 +12,17 @@ from tidar_jax.kernels import paged
 from tidar_jax.kernels.checking import Check, compare, random_arrays
 
 SEGMENTS = {0: 1, 5: 3, 131: 16, 300: 2}
-"""For the check: prefixes' lengths, and the tokens after each."""
+"""The check's segments: each prefix's length, and the number of tokens that follow it."""
 WINDOW = 150
 
 
 def kernel_for(platform: str) -> paged.PrefixAttention:
-    """Imported late: some releases of JAX lack a part of Pallas."""
+    """The kernel is imported only when needed, since some releases of JAX lack its backend."""
     return importlib.import_module(f"tidar_jax.kernels.paged_{platform}").prefix_attention
 
 
 def supported(platform: str, kv_heads: int, head_dim: int) -> bool:
-    """A TPU copies whole vectors. Triton's sizes are powers of two, from 16 in a product."""
+    """A TPU copies whole vectors. Triton's products need powers of two that are at least 16."""
     if platform == "tpu":
         return kv_heads * head_dim % 128 == 0
     return platform == "gpu" and head_dim >= 16 and head_dim.bit_count() == 1
@@ -32,17 +32,19 @@ def supported(platform: str, kv_heads: int, head_dim: int) -> bool:
 def check(
     platform: str, heads: int, kv_heads: int, head_dim: int, dtype: Any, **options: Any
 ) -> Check:
-    """With one device's share of the heads."""
+    """Compares the kernel with the reference implementation. The head counts are one device's."""
     lengths, counts = (np.array(list(x), np.int32) for x in (SEGMENTS, SEGMENTS.values()))
     size, table_len = len(lengths), -(-max(SEGMENTS) // paged.PAGE_SIZE)
     pool = (2, size * table_len, paged.PAGE_SIZE, kv_heads * head_dim)
-    own = [(size, max(SEGMENTS.values()), count, head_dim) for count in (heads, kv_heads, kv_heads)]
-    *arrays, keys, values = random_arrays(dtype, *own, pool, pool)
+    shapes = [
+        (size, max(SEGMENTS.values()), count, head_dim) for count in (heads, kv_heads, kv_heads)
+    ]
+    *arrays, keys, values = random_arrays(dtype, *shapes, pool, pool)
     tables = np.random.default_rng(0).permutation(pool[1]).astype(np.int32).reshape(size, -1)
 
     @jax.jit
     def both(arrays: Any, prefixes: paged.Prefixes, counts: Any) -> Any:
-        index = jnp.arange(own[0][1])
+        index = jnp.arange(shapes[0][1])
         attention_mask = jnp.broadcast_to(index <= index[:, None], (size, len(index), len(index)))
         versions = (
             functools.partial(kernel_for(platform), **options),
@@ -54,7 +56,7 @@ def check(
         )
         return [jnp.where((index < counts[:, None])[..., None, None], x, 0) for x in results]
 
-    earliest = np.maximum(lengths[:, None] + np.arange(own[0][1], dtype=np.int32) - WINDOW, 0)
+    earliest = np.maximum(lengths[:, None] + np.arange(shapes[0][1], dtype=np.int32) - WINDOW, 0)
     prefixes: Any = paged.Prefixes(*(keys, values, np.int32(1), tables, lengths, earliest))  # type: ignore[arg-type]
     name = f"the Pallas kernel for paged attention on a {platform.upper()}"
     return compare(
