@@ -18,7 +18,7 @@ from tidar_jax.training.distillation.states import bytes_a_token
 from tidar_jax.training.flops import needed_flops
 from tidar_jax.training.objectives.targets import choose_targets
 from tidar_jax.training.optimizer import state_shapes
-from tidar_jax.training.recipes.recipe import build_module, module_at, new_backbone
+from tidar_jax.training.recipes.recipe import build_module, module_at
 from tidar_jax.training.step import compile_step, memory_needed
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def dry_run(config: TrainConfig, after: int = 0) -> list[dict[str, Any]]:
     """Returns the costs of each stage that begins at step `after` or later. It reads no data and
     no weights, and writes no files."""
     mesh, pretrained = placement.mesh_for(config), config.model.pretrained
-    backbone = read_architecture(pretrained) if pretrained else new_backbone(config.model)
+    backbone = read_architecture(pretrained) if pretrained else config.model.new_backbone()
     untrained, rows = build_module(config, backbone), []
     runtime.keep_compilations()
     log.info("Compiling each stage's step, which may take some minutes")

@@ -23,7 +23,7 @@ from tidar_jax.training.config.schema import TrainConfig
 from tidar_jax.training.loop import Trainer
 from tidar_jax.training.optimizer import TrainState, fresh_state, state_shapes
 from tidar_jax.training.recipes import drafter, joint
-from tidar_jax.training.recipes.recipe import Recipe, build_module, module_at, new_backbone
+from tidar_jax.training.recipes.recipe import Recipe, build_module, module_at
 from tidar_jax.training.run_folder import migration, origin
 from tidar_jax.training.run_folder.dashboards import require_extras
 from tidar_jax.training.run_folder.folder import RunFolder
@@ -136,7 +136,7 @@ def check_inputs(config: TrainConfig) -> None:
     placement.mesh_for(config)
     require_extras(config)
     if not config.model.pretrained:
-        backbone = build_module(config, new_backbone(config.model)).config
+        backbone = build_module(config, config.model.new_backbone()).config
         needed = BYTES_PER_WEIGHT * weights_read(backbone)
         runtime.check_fits(needed, "training this model", "make it smaller")
     check_data(config)

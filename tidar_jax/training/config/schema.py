@@ -13,6 +13,7 @@ from tidar_jax.checkpoints.stored import RUN_VERSION
 from tidar_jax.data.sources import Mixture
 from tidar_jax.decoding.settings import LayoutName
 from tidar_jax.errors import Section
+from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.quantization import Quantization
 from tidar_jax.model.sharding import MeshSection
 from tidar_jax.training.config.drafter import DrafterSection
@@ -59,6 +60,11 @@ class ModelSection(Section):
         if self.width % (2 * self.heads) or self.heads % self.kv_heads:
             raise ValueError("width must divide by 2 x heads, and heads by kv_heads")
         return self
+
+    def new_backbone(self, end_tokens: tuple[int, ...] = (0,)) -> BackboneConfig:
+        """The architecture of a model that is trained from scratch."""
+        shape = self.model_dump(exclude={"pretrained", "tokenizer"})
+        return BackboneConfig(**shape, head_dim=self.width // self.heads, end_tokens=end_tokens)
 
 
 class DataSection(Section):

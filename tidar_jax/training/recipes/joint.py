@@ -21,7 +21,7 @@ from tidar_jax.text.conversation import plain_turn
 from tidar_jax.text.tokenizer import Tokenizer, read_tokenizer, train_tokenizer
 from tidar_jax.training.config.schema import DataSection, TrainConfig
 from tidar_jax.training.evaluation import held_out
-from tidar_jax.training.recipes.recipe import Part, Recipe, build_module, new_backbone
+from tidar_jax.training.recipes.recipe import Part, Recipe, build_module
 from tidar_jax.training.run_folder.folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ def starting_model(
     else:
         tokenizer = saved_tokenizer() or _new_tokenizer(config, config.timeline()[0].data)
         end = tokenizer.eos_token_id
-        module = build_module(config, new_backbone(config.model, () if end is None else (end,)))
+        module = build_module(config, config.model.new_backbone(() if end is None else (end,)))
     if (needed := tokenizer.backend.get_vocab_size()) > module.config.vocab_size:
         raise UsageError(f"the tokenizer has {needed} tokens, more than model.vocab_size")
     return Start(module, tokenizer, given, stored)

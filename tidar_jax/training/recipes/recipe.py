@@ -10,7 +10,7 @@ from tidar_jax.errors import UsageError
 from tidar_jax.model.config import BackboneConfig, DrafterConfig
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.model.weights import Weights
-from tidar_jax.training.config.schema import ModelSection, TrainConfig
+from tidar_jax.training.config.schema import TrainConfig
 from tidar_jax.training.evaluation.held_out import HeldOut
 
 
@@ -40,11 +40,6 @@ class Recipe:
     on_checkpoint: Callable[[DrafterConfig, Weights], None] = lambda drafting, weights: None
     fingerprint: str | None = None
     """Of the pretrained backbone."""
-
-
-def new_backbone(model: ModelSection, end_tokens: tuple[int, ...] = (0,)) -> BackboneConfig:
-    shape = model.model_dump(exclude={"pretrained", "tokenizer"})
-    return BackboneConfig(**shape, head_dim=model.width // model.heads, end_tokens=end_tokens)
 
 
 def build_module(config: TrainConfig, backbone: BackboneConfig) -> Transformer:
