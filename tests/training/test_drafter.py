@@ -19,8 +19,8 @@ from tidar_jax.model.config import DrafterConfig
 from tidar_jax.training.config.loading import read_config
 from tidar_jax.training.config.schema import AnswersSection, DataSection
 from tidar_jax.training.distillation import states
-from tidar_jax.training.distillation.answers import Answer, write_answers
-from tidar_jax.training.distillation.given_answers import read_answers
+from tidar_jax.training.distillation.generation import Example, generate_examples
+from tidar_jax.training.distillation.given_examples import read_examples
 from tidar_jax.training.distillation.prompts import read_prompt_file
 from tidar_jax.training.train import train
 
@@ -31,7 +31,7 @@ def stored(joint_run):
 
 
 def answers_of(stored, model, *arguments):
-    return write_answers(stored, lambda: model, *arguments)
+    return generate_examples(stored, lambda: model, *arguments)
 
 
 def test_the_answers_are_the_backbones_own_and_the_drafter_learns_them(drafter_run, drafter_model):
@@ -73,7 +73,7 @@ def test_a_further_stage_costs_only_the_drafters_work(drafter_run, tmp_path, mon
     run = shutil.copytree(drafter_run, tmp_path / "run")
     (run / "drafter.safetensors").unlink()
     monkeypatch.setattr(states, "states_of", None)
-    monkeypatch.setattr("tidar_jax.training.distillation.answers.answer", None)
+    monkeypatch.setattr("tidar_jax.training.distillation.generation.generate", None)
     train(read_config(run / "config.yaml"), run)
     trained = (drafter_run / "drafter.safetensors").read_bytes()
     assert (run / "drafter.safetensors").read_bytes() == trained
@@ -108,7 +108,9 @@ def test_answers_that_end_at_once_get_a_warning(
     drafter_config, stored, joint_model, tmp_path, monkeypatch
 ):
     said = []
-    monkeypatch.setattr(f"{write_answers.__module__}.log.warning", lambda *a: said.append(a[1:3]))
+    monkeypatch.setattr(
+        f"{generate_examples.__module__}.log.warning", lambda *a: said.append(a[1:3])
+    )
     for replies in ([[5, 6], [5, 6]], [[0], [5, 6]]):
         rows = [
             {"index": i, "prompt": [7], "reply": r, "backbone": joint_model.fingerprint[:16]}
@@ -131,7 +133,7 @@ def test_answers_to_other_prompts_or_by_other_weights_are_refused(
 
 def test_states_stay_within_the_budget_and_are_reused(tmp_path, monkeypatch):
     params = random_params(DrafterConfig(3, 1, entry_layer=1))
-    answers = [Answer(np.arange(start, start + 10, dtype=np.int32), 3) for start in range(3)]
+    answers = [Example(np.arange(start, start + 10, dtype=np.int32), 3) for start in range(3)]
     all_kept = state_rows(params, answers, 16, tmp_path / "all", 10**6)
     one_kept = state_rows(params, answers, 16, tmp_path / "one", 3000)
     [only] = (tmp_path / "one").iterdir()
@@ -147,7 +149,7 @@ def test_states_stay_within_the_budget_and_are_reused(tmp_path, monkeypatch):
     expected = all_kept[2]
     all_kept.store.path_of(answers[2].tokens).write_bytes(b"cut short")
     np.testing.assert_equal(state_rows(params, answers, 16, tmp_path / "all", 10**6)[2], expected)
-    answers[0] = Answer(answers[0].tokens[::-1].copy(), 3)
+    answers[0] = Example(answers[0].tokens[::-1].copy(), 3)
     state_rows(params, answers, 16, tmp_path / "all", 10**6)
     state_rows(params, answers, 16, tmp_path / "all", 10**6, weights="others")
     assert computed == [1, 1, 3] and len(list((tmp_path / "all").iterdir())) == 3
@@ -195,12 +197,12 @@ def test_without_stored_states_the_losses_are_the_same(drafter_config, devices, 
         assert main(["train", *flags]) == 0
     else:
         [(_, log)] = finish(start(4, *flags, "--mesh.fsdp", "2", "--mesh.tensor", "2"))
-        assert "The model writes the answers, on XLA on 2 of cpu" in log
+        assert "The model generates the data, on XLA on 2 of cpu" in log
     assert not (tmp_path / "run" / "states").exists()
     np.testing.assert_allclose(losses(tmp_path / "run"), losses(tmp_path / "stored"), rtol=0.01)
 
 
-def test_given_answers_come_in_several_forms(drafter_config, stored, tmp_path, caplog):
+def test_given_examples_come_in_several_forms(drafter_config, stored, tmp_path, caplog):
     stored = dataclasses.replace(stored, tokenizer=for_chat(stored.tokenizer))
     question, encode = [{"role": "user", "content": "Hi"}], stored.tokenizer.encode
     rows = [
@@ -224,12 +226,12 @@ def test_given_answers_come_in_several_forms(drafter_config, stored, tmp_path, c
     config = drafter_config.model_copy(update={"answers": AnswersSection(given=str(path))})
     chat, reply = encode(stored.tokenizer.render_chat(question)), [*encode("One day"), 0]
     expected = [*[(chat, reply)] * 3, (encode("Mina"), reply[:-1]), ([5, 6], [7] * 78)]
-    answers = read_answers(stored, config)
+    answers = read_examples(stored, config)
     assert [(a[:n].tolist(), a[n:].tolist()) for a, n in answers] == expected
     assert "Skipped 1 rows" in caplog.text and "Skipped 3 rows" in caplog.text
     write_log(path, [rows[0], {"prompt": "only"}])
     with pytest.raises(UsageError, match="line 2: an answer is"):
-        read_answers(stored, config)
+        read_examples(stored, config)
 
 
 def test_a_drafter_of_another_shape_is_no_start(drafter_config, drafter_run, tmp_path):

@@ -13,9 +13,9 @@ from tidar_jax.errors import UsageError
 from tidar_jax.files import write_log
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.training.config.loading import read_config
-from tidar_jax.training.distillation import answers
+from tidar_jax.training.distillation import generation
 from tidar_jax.training.recipes.recipe import build_module
-from tidar_jax.training.teach.choices import lesson_config
+from tidar_jax.training.teach.choices import teaching_config
 
 SMOLLM2_135M = BackboneConfig(49152, 576, 30, 9, 3, 64, 1536, 8192)
 SMOLLM2_1_7B = BackboneConfig(49152, 2048, 24, 32, 32, 64, 8192, 8192)
@@ -32,7 +32,7 @@ def bare_config(folder, overrides=None):
 def test_a_config_gets_what_teach_uses(name, backbone, layers, tmp_path, monkeypatch):
     monkeypatch.setattr(device, "current", lambda: device.CPU)
     config = bare_config(tmp_path) if name == "bare" else read_config(name)
-    taught = lesson_config("any", StoredModel(backbone, {}, None), None)
+    taught = teaching_config("any", StoredModel(backbone, {}, None), None)
     drafting = build_module(config, backbone).drafting
     assert drafting == build_module(taught, backbone).drafting
     assert dataclasses.astuple(drafting)[3:8] == (backbone.layers - layers, 16, 1024, 4096, 2)
@@ -45,7 +45,7 @@ def test_a_config_gets_what_teach_uses(name, backbone, layers, tmp_path, monkeyp
 
 def test_on_an_accelerator_teach_takes_no_data_from_its_base_config(monkeypatch):
     monkeypatch.setattr(device, "current", lambda: device.ACCELERATOR)
-    config = lesson_config("any", StoredModel(SMOLLM2_1_7B, {}, None), None)
+    config = teaching_config("any", StoredModel(SMOLLM2_1_7B, {}, None), None)
     stage = config.stages["draft"]
     assert config.data.train is None and not config.evaluates and not config.answers.store_states
     assert tuple(config.drafter.fitted_to(SMOLLM2_1_7B)) == (8, 6, 32, 1024, 32768, 2)
@@ -68,12 +68,12 @@ def test_given_keys_win_and_the_joint_recipe_and_later_stages_keep_their_default
         ({"stages.draft": None}, r"stages\.draft: "),
     ],
 )
-def test_mistakes_are_still_named(overrides, cause, tmp_path):
+def test_errors_name_the_key(overrides, cause, tmp_path):
     with pytest.raises(UsageError, match=cause):
         bare_config(tmp_path, overrides)
 
 
-def test_a_failed_request_is_no_answer(drafter_config, joint_model, monkeypatch):
+def test_a_failed_request_gives_no_example(drafter_config, joint_model, monkeypatch):
     def step(engine):
         return [(job, Mock(completion=Mock(token_ids=[5], error=KeyError("the cause"))))]
 
@@ -81,12 +81,14 @@ def test_a_failed_request_is_no_answer(drafter_config, joint_model, monkeypatch)
     monkeypatch.setattr(Engine, "submit", lambda *_: job)
     monkeypatch.setattr(Engine, "step", step)
     with pytest.raises(KeyError, match="the cause"):
-        next(answers.answer(joint_model, [(0, [5, 6])], drafter_config))
+        next(generation.generate(joint_model, [(0, [5, 6])], drafter_config))
 
 
-def test_answers_that_all_end_at_once_are_refused(drafter_config, joint_run, tmp_path):
+def test_data_with_only_empty_replies_is_refused(drafter_config, joint_run, tmp_path):
     stored = read_model(joint_run)
     row = {"index": 0, "prompt": [7], "reply": [0], "backbone": stored.fingerprint()[:16]}
     write_log(tmp_path / "answers.jsonl", [row])
     with pytest.raises(UsageError, match="nothing to learn from"):
-        answers.write_answers(stored, Mock(), [[7]], drafter_config, tmp_path / "answers.jsonl")
+        generation.generate_examples(
+            stored, Mock(), [[7]], drafter_config, tmp_path / "answers.jsonl"
+        )

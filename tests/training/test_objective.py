@@ -13,7 +13,7 @@ from tidar_jax.decoding.sources.masks import draft_scores
 from tidar_jax.model import layout as layouts
 from tidar_jax.model.config import DrafterConfig
 from tidar_jax.training.config.stages import Loss, Stage
-from tidar_jax.training.distillation.answers import Answer
+from tidar_jax.training.distillation.generation import Example
 from tidar_jax.training.objectives import objective
 from tidar_jax.training.objectives.targets import choose_targets
 
@@ -100,7 +100,7 @@ def test_decoding_masks_equal_training_masks(monkeypatch, drafting):
 @pytest.mark.thorough
 def test_decoding_masks_equal_masks_trained_on_stored_states(monkeypatch, tmp_path):
     params = random_params(LATE)
-    rows = state_rows(params, [Answer(TEXT, PROMPT_LEN)], 24, tmp_path / "states", 10**6)
+    rows = state_rows(params, [Example(TEXT, PROMPT_LEN)], 24, tmp_path / "states", 10**6)
     trained = training_view(monkeypatch, objective.drafter_loss, params, rows[0])
     teacher = np.asarray(causal_logits(params, TEXT))[:, params.draft_vocabulary]
     for origin, logits in decoding_view(monkeypatch, params).items():

@@ -14,7 +14,7 @@ from tidar_jax.model import sharding
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.training import placement
 from tidar_jax.training.config.schema import Phase, TrainConfig
-from tidar_jax.training.distillation.states import bytes_a_token
+from tidar_jax.training.distillation.states import bytes_per_token
 from tidar_jax.training.flops import needed_flops
 from tidar_jax.training.objectives.targets import choose_targets
 from tidar_jax.training.optimizer import state_shapes
@@ -66,7 +66,7 @@ def answers_cost(config: TrainConfig) -> dict[str, Any]:
     answers, backbone = config.answers, read_architecture(str(config.model.pretrained))
     module, tokens = build_module(config, backbone), answers.count * config.data.seq_len
     computed = tokens * (answers.store_states or not answers.given)
-    states = tokens * bytes_a_token(module) / 1e9
+    states = tokens * bytes_per_token(module) / 1e9
     return {
         "answers": answers.count,
         "tokens_to_write": answers.count * answers.max_new_tokens * (not answers.given),

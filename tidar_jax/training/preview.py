@@ -9,10 +9,10 @@ from tidar_jax.data.encoding import for_chat
 from tidar_jax.data.packing import pack
 from tidar_jax.data.reading import Reading, in_words
 from tidar_jax.training.config.schema import TrainConfig
-from tidar_jax.training.distillation.answers import Answer
-from tidar_jax.training.distillation.given_answers import read_answers
+from tidar_jax.training.distillation.generation import Example
+from tidar_jax.training.distillation.given_examples import read_examples
 from tidar_jax.training.distillation.prompts import read_prompt_file
-from tidar_jax.training.distillation.states import AnswerRows
+from tidar_jax.training.distillation.states import ExampleRows
 from tidar_jax.training.recipes import joint
 from tidar_jax.training.train import check_data
 
@@ -46,14 +46,14 @@ def _preview_drafter(config: TrainConfig) -> Iterator[str]:
     model = read_model(str(config.model.pretrained))
     few = config.model_copy(update={"answers": config.answers.model_copy(update={"count": ROWS})})
     if config.answers.given:
-        answers, unwritten = read_answers(model, few), ""
+        answers, unwritten = read_examples(model, few), ""
     elif prompts := read_prompt_file(model, few):
-        answers = [Answer.of(prompt, []) for prompt in prompts]
+        answers = [Example.of(prompt, []) for prompt in prompts]
         unwritten = f"{showing.OPEN}the answer that the model will write{showing.CLOSE}"
     else:
         yield "There is no data.train, so the model will write its own prompts, and answer them."
         return
-    rows = AnswerRows(answers, config.data.seq_len)
+    rows = ExampleRows(answers, config.data.seq_len)
     for index in range(len(rows)):
         [text] = showing.documents_in(rows[index], model.tokenizer)
         yield f"# Row {index + 1}\n{text}{unwritten}"

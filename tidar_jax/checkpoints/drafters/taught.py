@@ -1,11 +1,12 @@
-"""Where `tidar teach` keeps its drafters, so that `load` finds them unasked.
+"""Where `tidar teach` keeps its drafters, so that `load` uses them by default.
 
-DATA/drafters/NORMS/WEIGHTS/drafter.safetensors     the best so far
+DATA/drafters/NORMS/WEIGHTS/drafter.safetensors     the best drafter so far
                             backbone.json           a few of the backbone's weights
-                            start.safetensors       where the last lesson began, or the next will
-                            run/                    the last lesson, as an ordinary run
+                            start.safetensors       the drafter that teaching starts from
+                            run/                    the last teaching run, as an ordinary run
 
-NORMS is a digest that a model's quantised copies and most of its LoRAs share. WEIGHTS is its own.
+NORMS is a digest that a model's quantised copies and most of its LoRAs share. WEIGHTS is a digest
+of the exact weights.
 """
 
 import dataclasses
@@ -23,11 +24,11 @@ from tidar_jax.model.host_weights import fetch, floats
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION, RECORD = 1, "backbone.json"
-SAMPLE_SIZE, LEAST_SIMILARITY = 256, 0.9
+SAMPLE_SIZE, MIN_SIMILARITY = 256, 0.9
 
 
 def folder_for(model: StoredModel) -> Path:
-    return _kin_folder(model) / model.fingerprint()[:16]
+    return _norms_folder(model) / model.fingerprint()[:16]
 
 
 def store(model: StoredModel, file: DrafterFile) -> Path:
@@ -39,8 +40,8 @@ def store(model: StoredModel, file: DrafterFile) -> Path:
 
 
 def is_damaged(folder: Path) -> bool:
-    """Whether it holds a drafter that cannot be read. One from a later release is an error, so that
-    teaching does not replace it."""
+    """Whether the folder holds a drafter that cannot be read. A drafter from a later release raises
+    an error, so that teaching does not replace it."""
     try:
         drafter_file.read(folder)
     except UsageError as error:
@@ -51,7 +52,7 @@ def is_damaged(folder: Path) -> bool:
 
 
 def with_found_drafter(model: StoredModel) -> StoredModel:
-    """In the order that docs/teaching.md gives."""
+    """Gives the model its default drafter, in the order that docs/teaching.md lists."""
     if model.drafter_was_named or (model.drafter and model.drafter.config.joint):
         return model
     found = _first_usable(model, *_candidates(model))
@@ -75,39 +76,41 @@ def _first_usable(model: StoredModel, *folders: Path) -> StoredDrafter | None:
 
 
 def _candidates(model: StoredModel) -> list[Path]:
-    """Its own folder, its base's, and those of copies, the newest first."""
+    """Returns the model's folder, its LoRA base's, and those of quantised copies, newest first."""
     paths = sorted(
-        _kin_folder(model).glob(f"*/{FILE_NAME}"), key=lambda path: -path.stat().st_mtime
+        _norms_folder(model).glob(f"*/{FILE_NAME}"), key=lambda path: -path.stat().st_mtime
     )
     if not (folders := [path.parent for path in paths]):
         return []
     if model.drafter:
         return [folder for folder in folders if folder == folder_for(model)]
     exact = [folder_for(one) for one in (model, model.base) if one]
-    own = [one for one in exact if one in folders]
-    # What looks like a copy may be a merged fine-tune, so its drafter displaces no other.
+    stored = [one for one in exact if one in folders]
+    # What looks like a copy may be a merged fine-tune, so its drafter never replaces another.
     if matching.shipped_for(model):
-        return own
-    return own + [one for one in folders if one not in exact and _is_copy(one, model.base or model)]
+        return stored
+    return stored + [
+        one for one in folders if one not in exact and _is_copy(one, model.base or model)
+    ]
 
 
 def _is_copy(folder: Path, model: StoredModel) -> bool:
-    """Fresh models have equal norms too, so some other weights must be alike."""
+    """Untrained models also have equal norms, so a sample of other weights must be similar too."""
     try:
         record = files.read_json(folder / RECORD)
         files.check_version(record.get("format_version"), FORMAT_VERSION, folder)
     except (UsageError, OSError) as error:
         log.warning("The taught drafter in %s is not used: %s", folder, error)
         return False
-    return not record["is_lora"] and float(_sample(model) @ record["sample"]) >= LEAST_SIMILARITY
+    return not record["is_lora"] and float(_sample(model) @ record["sample"]) >= MIN_SIMILARITY
 
 
-def _kin_folder(model: StoredModel) -> Path:
+def _norms_folder(model: StoredModel) -> Path:
     return files.data_folder() / "drafters" / (model.base or model).norms_fingerprint()[:16]
 
 
 def _sample(model: StoredModel) -> np.ndarray:
-    """Of length 1."""
+    """Returns a few weights of the first layer, as a vector of unit length."""
     rows = floats(fetch(model.backbone["layer_0"]["down"])[:SAMPLE_SIZE]).astype(np.float32)
     values = (
         rows[:, :SAMPLE_SIZE].diagonal()

@@ -1,1 +1,1 @@
-"""What a drafter learns from: the backbone's own answers, and its states."""
+"""Distillation data for a drafter: replies that the backbone generates, and its hidden states."""

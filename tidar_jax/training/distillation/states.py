@@ -1,8 +1,8 @@
-"""The backbone's states that masks read, computed once and kept on disk within a budget.
+"""The backbone's states that a drafter trains on, computed once and kept on disk within a budget.
 
-For each token these are the keys and values from the entry layer on, the state at the entry layer
-(where a mask starts) and the final state (its teacher), as one bfloat16 vector. An answer's file is
-named by a digest of all that they depend on, so none is ever read for other tokens or weights.
+Each token has one bfloat16 vector. It holds the hidden state at the entry layer (where a mask
+starts), the final state (the mask's teacher), and the keys and values from the entry layer on. An
+example's file is named by a digest of its tokens and the weights, so stale states are never read.
 """
 
 import dataclasses
@@ -27,7 +27,7 @@ from tidar_jax.engine.requests import Request
 from tidar_jax.model.cache import Pool
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.progress import progress
-from tidar_jax.training.distillation.answers import Answer
+from tidar_jax.training.distillation.generation import Example
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
@@ -45,13 +45,13 @@ def empty_row(module: Transformer, seq_len: int) -> Row:
     return packing.empty_row(seq_len) | states
 
 
-def bytes_a_token(module: Transformer) -> int:
+def bytes_per_token(module: Transformer) -> int:
     row = empty_row(module, 1)
     return sum(row[name].nbytes for name in ("entry", "final", "keys_values"))
 
 
 def keeping_states(model: Model, entry_layer: int) -> Model:
-    """The same model, whose cache of a text holds all that a drafter needs of it."""
+    """Returns the same model with a cache that also stores each token's entry and final states."""
     module = model.params.module
     drafting = dataclasses.replace(module.drafting, entry_layer=entry_layer)
     params = model.params.replace(module=module.clone(drafting=drafting, keeps_states=True))
@@ -60,11 +60,11 @@ def keeping_states(model: Model, entry_layer: int) -> Model:
 
 class StateStore:
     def __init__(self, folder: Path, module: Transformer, weights: str, budget_bytes: int) -> None:
-        """`weights` tells the backbone, as it is rounded, from any other."""
+        """`weights` identifies the backbone and its quantisation."""
         self.folder, self.module, self.budget_bytes = folder, module, budget_bytes
         backbone = dataclasses.replace(module.config, end_tokens=(), context_len=0, family=None)
         self._made_by = repr((FORMAT_VERSION, weights, backbone, module.drafting.entry_layer))
-        self._room = budget_bytes - sum(file.stat().st_size for file in folder.glob("*"))
+        self._free_bytes = budget_bytes - sum(file.stat().st_size for file in folder.glob("*"))
 
     def path_of(self, tokens: np.ndarray) -> Path:
         return (
@@ -72,27 +72,27 @@ class StateStore:
         )
 
     def take(self, tokens: np.ndarray, cache: Pool) -> None:
-        """From the pass that wrote the answer, while there is room."""
-        if not self.has(tokens) and (size := self.size_of(tokens)) <= self._room:
+        """Stores the states that generating an example left in the cache, within the budget."""
+        if not self.has(tokens) and (size := self.size_of(tokens)) <= self._free_bytes:
             self._write(tokens, _as_vectors(cache, len(tokens)))
-            self._room -= size
+            self._free_bytes -= size
 
     def has(self, tokens: np.ndarray) -> bool:
         path = self.path_of(tokens)
         return path.exists() and path.stat().st_size == self.size_of(tokens)
 
     def size_of(self, tokens: np.ndarray) -> int:
-        return len(tokens) * self._bytes_a_token
+        return len(tokens) * self._bytes_per_token
 
     def read(self, tokens: np.ndarray) -> np.ndarray:
         return np.fromfile(self.path_of(tokens), jnp.bfloat16).reshape(len(tokens), -1)
 
     def keep(
-        self, answers: list[Answer], writer: Callable[[], Model], deadline: float = math.inf
+        self, examples: list[Example], generator: Callable[[], Model], deadline: float = math.inf
     ) -> bool:
-        """Drops the states of other texts, and adds those that fit the budget and the deadline,
-        which is by `time.monotonic`. Returns whether it has them all."""
-        wanted = {self.path_of(answer.tokens): answer.tokens for answer in answers}
+        """Deletes the states of other texts, and computes missing ones until the budget is full or
+        `time.monotonic` reaches the deadline. Returns whether every example has its states."""
+        wanted = {self.path_of(example.tokens): example.tokens for example in examples}
         for path in self.folder.glob("*"):
             if path not in wanted or not self.has(wanted[path]):
                 path.unlink()
@@ -103,22 +103,22 @@ class StateStore:
         )
         if count < len(missing):
             notice = (
-                "answers.state_budget_gb holds the states of %d of %d answers; all need %.2f GB"
+                "answers.state_budget_gb holds the states of %d of %d examples; all need %.2f GB"
             )
             log.warning(notice, len(wanted) - len(missing) + count, len(wanted), total / 1e9)
-        self._room = self.budget_bytes - total + sum(sizes)
+        self._free_bytes = self.budget_bytes - total + sum(sizes)
         if count:
-            made = states_of(writer(), missing[:count])
+            made = states_of(generator(), missing[:count])
             for tokens, states in progress(made, "Storing states", count):
                 self._write(tokens, states)
-                self._room -= self.size_of(tokens)
+                self._free_bytes -= self.size_of(tokens)
                 if time.monotonic() > deadline:
                     break
         return all(map(self.has, missing))
 
     @functools.cached_property
-    def _bytes_a_token(self) -> int:
-        return bytes_a_token(self.module)
+    def _bytes_per_token(self) -> int:
+        return bytes_per_token(self.module)
 
     def _write(self, tokens: np.ndarray, states: np.ndarray) -> None:
         self.folder.mkdir(exist_ok=True)
@@ -127,7 +127,7 @@ class StateStore:
 
 
 def states_of(model: Model, texts: list[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Each text with its states, from a pass over it, as they end."""
+    """Prefills each text, and yields it with its states, in the order in which they finish."""
     caches: dict[int, Pool] = {}
     options = DecodeOptions(mode="ar", max_new_tokens=1)
     requests = [
@@ -139,39 +139,43 @@ def states_of(model: Model, texts: list[np.ndarray]) -> Iterator[tuple[np.ndarra
 
 
 def _as_vectors(cache: Pool, size: int) -> np.ndarray:
-    """No mask reads the last token's states, which are zeros."""
+    """The last token's states are zeros, because no mask reads them."""
     halves = (half for layer in zip(cache.keys, cache.values, strict=True) for half in layer)
     parts = [part[: size - 1].astype(jnp.bfloat16) for part in (*cache.states, *halves)]
     return np.pad(np.hstack(parts), ((0, 1), (0, 0)))
 
 
-class AnswerRows:
-    """One training row an answer."""
+class ExampleRows:
+    """Training rows, one for each example."""
 
-    def __init__(self, answers: list[Answer], seq_len: int) -> None:
-        self.answers, self.seq_len = answers, seq_len
+    def __init__(self, examples: list[Example], seq_len: int) -> None:
+        self.examples, self.seq_len = examples, seq_len
 
     def __len__(self) -> int:
-        return len(self.answers)
+        return len(self.examples)
 
     def __getitem__(self, index: int) -> Row:
-        (tokens, prompt_len), row = self.answers[index], packing.empty_row(self.seq_len)
+        (tokens, prompt_len), row = self.examples[index], packing.empty_row(self.seq_len)
         row["tokens"][: len(tokens)], row["document"][: len(tokens)] = tokens, 1
         row["scored"][prompt_len + 1 : len(tokens)] = True  # a reply's first token is never a draft
         return row
 
 
-class StateRows(AnswerRows):
-    """With their states. Answers past the budget go through the backbone at each use."""
+class StateRows(ExampleRows):
+    """Training rows with states. States that did not fit the budget are recomputed at each use."""
 
     def __init__(
-        self, answers: list[Answer], seq_len: int, store: StateStore, writer: Callable[[], Model]
+        self,
+        examples: list[Example],
+        seq_len: int,
+        store: StateStore,
+        generator: Callable[[], Model],
     ) -> None:
-        super().__init__(answers, seq_len)
-        self.store, self.model = store, None if store.keep(answers, writer) else writer()
+        super().__init__(examples, seq_len)
+        self.store, self.model = store, None if store.keep(examples, generator) else generator()
 
     def __getitem__(self, index: int) -> Row:
-        tokens, module = self.answers[index].tokens, self.store.module
+        tokens, module = self.examples[index].tokens, self.store.module
         if self.model and not self.store.has(tokens):
             [(_, states)] = states_of(self.model, [tokens])
         else:

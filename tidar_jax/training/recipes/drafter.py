@@ -1,4 +1,4 @@
-"""The drafter recipe: a frozen backbone answers prompts, and only the masks learn from that."""
+"""The drafter recipe: a drafter is trained on the replies that a frozen backbone generates."""
 
 import dataclasses
 import functools
@@ -24,10 +24,15 @@ from tidar_jax.model.host_weights import mean_mask, shortlist_weights
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.model.weights import Weights
 from tidar_jax.training.config.schema import TrainConfig
-from tidar_jax.training.distillation.answers import Answer, write_answers
-from tidar_jax.training.distillation.given_answers import read_answers
+from tidar_jax.training.distillation.generation import Example, generate_examples
+from tidar_jax.training.distillation.given_examples import read_examples
 from tidar_jax.training.distillation.prompts import read_prompt_file
-from tidar_jax.training.distillation.states import AnswerRows, StateRows, StateStore, keeping_states
+from tidar_jax.training.distillation.states import (
+    ExampleRows,
+    StateRows,
+    StateStore,
+    keeping_states,
+)
 from tidar_jax.training.evaluation import held_out
 from tidar_jax.training.recipes.recipe import Part, Recipe, build_module
 from tidar_jax.training.run_folder import migration
@@ -48,32 +53,39 @@ def prepare(config: TrainConfig, run: RunFolder) -> Recipe:
     stored = dataclasses.replace(read_model(source), drafter=None)
     module = build_module(config, stored.config)
     drafting, start = module.drafting, _starting_drafter(config, module.drafting)
-    answers = read_answers(stored, config) if config.answers.given else None
-    prompts = None if answers else read_prompt_file(stored, config)
+    examples = read_examples(stored, config) if config.answers.given else None
+    prompts = None if examples else read_prompt_file(stored, config)
     kept = held_out.for_training(config, stored.tokenizer, stored.config)
     if prompts:
         migration.set_aside_outdated_answers(run, prompts)
-    if run.is_in_bucket and jax.process_count() > 1 and not answers:
-        _require_answers(run, config.answers.count if prompts is None else len(prompts))
+    if run.is_in_bucket and jax.process_count() > 1 and not examples:
+        _require_examples(run, config.answers.count if prompts is None else len(prompts))
     run.start(stored.tokenizer, {})
 
-    # Of the hosts or branches that share these files, the first to come here writes them.
-    home, writer = run.answers_home, functools.cache(lambda: place_writer(stored, module, config))
+    # Of the hosts or branches that share these files, the first to get the lock writes them.
+    home = run.answers_home
+    generator = functools.cache(lambda: place_generator(stored, module, config))
     with filelock.FileLock(home / "answers.lock"):
         store = state_store(stored, module, config, home)
         take = store.take if store else None
-        answers = answers or write_answers(stored, writer, prompts, config, home / ANSWERS, take)
+        examples = examples or generate_examples(
+            stored, generator, prompts, config, home / ANSWERS, take
+        )
         seq_len = config.data.seq_len
-        rows = StateRows(answers, seq_len, store, writer) if store else AnswerRows(answers, seq_len)
+        rows = (
+            StateRows(examples, seq_len, store, generator)
+            if store
+            else ExampleRows(examples, seq_len)
+        )
     run.upload()
-    digest = hashlib.sha256(b"".join(answer.tokens.tobytes() for answer in answers)).hexdigest()
+    digest = hashlib.sha256(b"".join(example.tokens.tobytes() for example in examples)).hexdigest()
 
     given = {"backbone": stored.backbone}
     if start:
         given["drafter"] = start.weights
     elif not drafting.entry_layer:
         given["drafter"] = {"masks": mean_mask(stored.backbone, drafting.mask_embeddings)}
-    shortlist = _frequent_tokens(answers, stored.config.vocab_size, drafting, start)
+    shortlist = _frequent_tokens(examples, stored.config.vocab_size, drafting, start)
     if shortlist is not None:
         given["shortlist"] = shortlist_weights(stored.backbone, shortlist)
 
@@ -93,14 +105,14 @@ def prepare(config: TrainConfig, run: RunFolder) -> Recipe:
     return Recipe(module, data, kept, given, write_drafter, described.fingerprint)
 
 
-def _require_answers(run: RunFolder, count: int) -> None:
-    """Hosts share no lock in a bucket, and each would write answers of its own."""
+def _require_examples(run: RunFolder, count: int) -> None:
+    """Hosts share no lock in a bucket, and each would generate different data."""
     if len(files.read_log(run.answers_home / ANSWERS)) < count:
-        raise UsageError("first write the answers on one host, with --prepare-only")
+        raise UsageError("first generate the data on one host, with --prepare-only")
 
 
 def decoding_mesh(stored: StoredModel, config: TrainConfig) -> Mesh | None:
-    """If training splits the backbone, then so do this host's devices, by heads."""
+    """If training shards the backbone, generation shards it by heads over this host's devices."""
     devices = jax.local_devices()
     parts = math.gcd(len(devices), stored.config.kv_heads)
     if parts == 1 or config.mesh.fsdp * config.mesh.tensor == 1 or config.answers.store_states:
@@ -108,11 +120,11 @@ def decoding_mesh(stored: StoredModel, config: TrainConfig) -> Mesh | None:
     return sharding.make_mesh(1, parts, devices[:parts])
 
 
-def place_writer(stored: StoredModel, module: Transformer, config: TrainConfig) -> Model:
-    """The backbone, ready to write answers."""
+def place_generator(stored: StoredModel, module: Transformer, config: TrainConfig) -> Model:
+    """Places the backbone on the device, to generate distillation data."""
     model = place(stored, module.dtype, decoding_mesh(stored, config), config.answers.quantize)
     copy = f"A copy in {config.answers.quantize}" if config.answers.quantize else "The model"
-    log.info("%s writes the answers, on %s", copy, model.compute_path)
+    log.info("%s generates the data, on %s", copy, model.compute_path)
     entry_layer = module.drafting.entry_layer
     return keeping_states(model, entry_layer) if config.answers.store_states else model
 
@@ -120,9 +132,9 @@ def place_writer(stored: StoredModel, module: Transformer, config: TrainConfig) 
 def state_store(
     stored: StoredModel, module: Transformer, config: TrainConfig, home: Path
 ) -> StateStore | None:
-    if not (answers := config.answers).store_states:
+    if not (settings := config.answers).store_states:
         return None
-    weights, budget = f"{stored.fingerprint()} {answers.quantize}", answers.state_budget_gb * 1e9
+    weights, budget = f"{stored.fingerprint()} {settings.quantize}", settings.state_budget_gb * 1e9
     return StateStore(home / STATES, module, weights, int(budget))
 
 
@@ -138,13 +150,13 @@ def _starting_drafter(config: TrainConfig, drafting: DrafterConfig) -> StoredDra
 
 
 def _frequent_tokens(
-    answers: list[Answer], vocab_size: int, drafting: DrafterConfig, start: StoredDrafter | None
+    examples: list[Example], vocab_size: int, drafting: DrafterConfig, start: StoredDrafter | None
 ) -> np.ndarray | None:
-    """The shortlist. Ties go to the one that it starts from, and then to the lower id, which in a
-    BPE vocabulary is the commoner token."""
+    """Chooses the shortlist. Ties go to tokens in the starting drafter's shortlist, and then to the
+    lower id, which in a BPE vocabulary is the more frequent token."""
     if not drafting.shortlist_size:
         return None
-    counts = np.bincount(np.concatenate([answer.tokens for answer in answers]), None, vocab_size)
+    counts = np.bincount(np.concatenate([example.tokens for example in examples]), None, vocab_size)
     if start and start.shortlist is not None:
         counts = counts + 1.5 * np.isin(np.arange(vocab_size), start.shortlist)
     return np.sort(np.argsort(-counts, kind="stable")[: drafting.shortlist_size]).astype(np.int32)

@@ -1,1 +1,1 @@
-"""`tidar teach`: the drafter recipe with every choice made, and kept to a time."""
+"""`tidar teach`: the drafter recipe with automatic settings and a time limit."""

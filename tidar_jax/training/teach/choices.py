@@ -1,4 +1,4 @@
-"""A teaching run's config, from the model, the device and any drafter that it goes on from."""
+"""Chooses a teaching run's config from the model, the device and the drafter to start from."""
 
 import math
 from typing import Any
@@ -16,21 +16,23 @@ from tidar_jax.training.config.schema import TrainConfig
 from tidar_jax.training.config.shipped import DRAFTER_STAGE, SHIPPED
 from tidar_jax.training.config.stages import HUGE
 
-MOST_EPOCHS = 8
-"""More passes over the answers would only learn them by heart."""
+MAX_EPOCHS = 8
+"""More passes over the distillation data would only overfit it."""
 WORTH_QUANTIZING = 1e8
-"""On a CPU, a model with more weights writes its answers in four bits."""
+"""On a CPU, a model with more weights generates its distillation data with 4-bit weights."""
 LATER_RATE_SHARE = 0.35
-"""A drafter that is already trained goes on at this share of a new one's learning rate."""
+"""An already trained drafter continues at this fraction of a new drafter's learning rate."""
 
 
-def lesson_config(source: str, model: StoredModel, start: DrafterConfig | None) -> TrainConfig:
-    """The shipped drafter config for this device, with no answers and no number of steps yet."""
+def teaching_config(source: str, model: StoredModel, start: DrafterConfig | None) -> TrainConfig:
+    """Adapts the shipped config for this device. The data and the step count are set later."""
     backbone, cpu, devices = model.config, device.current().is_host, jax.device_count()
     seq_len = min(512 if cpu else 1024, backbone.context_len)
     if seq_len < 16:
         raise UsageError(f"a context of {seq_len} tokens is too short to teach in")
-    rounds = cpu and weights_read(backbone) > WORTH_QUANTIZING and not block_formats(model.backbone)
+    quantize = (
+        cpu and weights_read(backbone) > WORTH_QUANTIZING and not block_formats(model.backbone)
+    )
     path = SHIPPED / ("drafter.yaml" if cpu else "drafter_full.yaml")
     shipped = read_config(path)
     drafter = shipped.drafter.fitted_to(backbone)._asdict()
@@ -43,7 +45,7 @@ def lesson_config(source: str, model: StoredModel, start: DrafterConfig | None) 
         "answers": {
             "count": HUGE,
             "max_new_tokens": min(shipped.answers.max_new_tokens, seq_len // 2),
-            "quantize": "int4" if rounds else None,
+            "quantize": "int4" if quantize else None,
             "store_states": cpu and devices == 1,
             "state_budget_gb": 20,
         },

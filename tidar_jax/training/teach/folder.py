@@ -1,4 +1,4 @@
-"""What a model's teaching folder keeps from one run to the next, beside the drafter in use."""
+"""The state that a model's teaching folder keeps between runs, apart from the drafter in use."""
 
 import logging
 import shutil
@@ -14,15 +14,15 @@ from tidar_jax.training.run_folder.folder import ANSWERS, CONFIG, STATES
 
 log = logging.getLogger(__name__)
 RUN, START = "run", "start.safetensors"
-UNJUDGED = "unjudged"
-"""This file is there while the folder holds training that has been shown neither to be better than
-the drafter in use nor to be worse. The next run goes on from that training."""
+UNDECIDED = "unjudged"
+"""This marker file exists while the latest trained drafter has been shown to be neither better nor
+worse than the drafter in use. The next run then continues from the latest one."""
 
 
 def drafter_in_training(folder: Path) -> StoredDrafter | None:
-    """What the last run reached, if it was cut short, if its comparison left the matter open, or if
-    the copy of it that was in use has been damaged."""
-    if taught.is_damaged(folder) or (folder / UNJUDGED).exists():
+    """Returns the last run's drafter if that run was interrupted, if its evaluation was
+    inconclusive, or if the stored copy of that drafter is damaged."""
+    if taught.is_damaged(folder) or (folder / UNDECIDED).exists():
         for path in (folder / RUN / FILE_NAME, folder / START):
             if path.exists():
                 return drafter_file.read(path).drafter
@@ -32,7 +32,7 @@ def drafter_in_training(folder: Path) -> StoredDrafter | None:
 def begin_run(
     folder: Path, model: StoredModel, start: StoredDrafter | None, config: TrainConfig
 ) -> None:
-    """Each teaching run is a new run. The answers and their states stay."""
+    """Clears the last run's files, except for the distillation data and its states."""
     run = folder / RUN
     if start:
         file = matching.file_for(model, start, str(config.model.pretrained))
@@ -43,12 +43,12 @@ def begin_run(
         for path in run.iterdir():
             if path.name not in (ANSWERS, STATES, CONFIG, "run.lock"):
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
-    (folder / UNJUDGED).touch()
+    (folder / UNDECIDED).touch()
 
 
-def end_run(folder: Path, to_go_on_from: DrafterFile | None) -> None:
-    """With None, the next run starts from the drafter in use."""
-    if to_go_on_from:
-        drafter_file.write(folder / START, to_go_on_from)  # outside `run`, which may be deleted
+def end_run(folder: Path, next_start: DrafterFile | None) -> None:
+    """If `next_start` is None, the next run starts from the drafter in use."""
+    if next_start:
+        drafter_file.write(folder / START, next_start)  # outside `run`, which may be deleted
     else:
-        (folder / UNJUDGED).unlink()
+        (folder / UNDECIDED).unlink()

@@ -1,4 +1,4 @@
-"""The prompts of a teaching run: those to answer, and those held out to judge the drafter on."""
+"""The prompts of a teaching run: those for training, and those held out for evaluation."""
 
 import heapq
 import logging
@@ -16,56 +16,56 @@ from tidar_jax.engine.decode import decode
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.errors import UsageError
 from tidar_jax.training.config.schema import TrainConfig
-from tidar_jax.training.distillation.answers import own_prompt
+from tidar_jax.training.distillation.generation import synthetic_prompt
 from tidar_jax.training.distillation.prompts import SAMPLING, tokens_of
 
 log = logging.getLogger(__name__)
 SAMPLE_SIZE = 100_000
-"""Of a larger source, a run takes a random sample with about this many unanswered prompts."""
-MOST_HELD_OUT, ENOUGH_GIVEN = 64, 16
-"""The model's own prompts are added to a user's held-out ones only to reach the second number."""
+"""From a larger source, a run takes a random sample of about this many unused prompts."""
+MAX_HELD_OUT, ENOUGH_GIVEN = 64, 16
+"""Synthetic prompts are added to a user's held-out prompts only to reach `ENOUGH_GIVEN`."""
 HELD_OUT_NUMBERS = range(1 << 24, (1 << 24) + 256)
-"""The model's own held-out prompts have these numbers, which no answer reaches."""
-WRITTEN_AT_ONCE = 8
+"""Synthetic held-out prompts have these numbers, which training prompts never reach."""
+GENERATED_AT_ONCE = 8
 PromptSet = Set[tuple[int, ...]]
 
 
 class Prompts(NamedTuple):
-    to_answer: list[list[int]]
+    for_training: list[list[int]]
     held_out: list[list[int]]
 
 
 def read_prompts(
-    path: str, model: StoredModel, config: TrainConfig, answered: PromptSet, deadline: float
+    path: str, model: StoredModel, config: TrainConfig, used: PromptSet, deadline: float
 ) -> Prompts:
-    """Those that are not answered yet. A chat model gets a line of text as a user's turn.
+    """Returns the prompts not used yet. A chat model gets a line of text as a user's turn.
 
-    They come shuffled, since a short run reaches only some, and a file may be sorted by topic.
+    They are shuffled, since a short run uses only some, and a file may be sorted by topic.
     """
-    tokenizer, room = model.tokenizer, config.data.seq_len - config.answers.max_new_tokens
+    tokenizer, max_len = model.tokenizer, config.data.seq_len - config.answers.max_new_tokens
     found, too_long, reading = dict[tuple[int, ...], None](), 0, Reading()
     warn_of_skipped_files(path)
     documents = sources.read_prompts(sources.Source(source=path), reading)
-    for prompt in _random_sample(documents, SAMPLE_SIZE + len(answered), deadline):
+    for prompt in _random_sample(documents, SAMPLE_SIZE + len(used), deadline):
         if isinstance(prompt.content, str) and tokenizer and tokenizer.chat_template:
             prompt = prompt._replace(content=[{"role": "user", "content": prompt.content}])
-        if tokens := tokens_of(prompt, tokenizer, model.config, room):
+        if tokens := tokens_of(prompt, tokenizer, model.config, max_len):
             found[tuple(tokens)] = None
         else:
             too_long += 1
     if reading.left_out:
         log.info("%s: %s", path, in_words(reading.left_out))
     if not found:
-        raise UsageError(f"every prompt in {path} has over {room} tokens")
+        raise UsageError(f"every prompt in {path} has over {max_len} tokens")
     if too_long:
-        log.warning("Skipped %d prompts of over %d tokens", too_long, room)
-    prompts = [list(prompt) for prompt in found if prompt not in answered]
-    count = min(len(found) // sources.HELD_OUT_EVERY, MOST_HELD_OUT)
+        log.warning("Skipped %d prompts of over %d tokens", too_long, max_len)
+    prompts = [list(prompt) for prompt in found if prompt not in used]
+    count = min(len(found) // sources.HELD_OUT_EVERY, MAX_HELD_OUT)
     return Prompts(prompts[count:], prompts[:count])
 
 
 def _random_sample(documents: Iterable[Document], size: int, deadline: float) -> list[Document]:
-    """The same one in each run. Once it is full, reading goes on only until the deadline."""
+    """Every run draws the same sample. Once it is full, reading stops at the deadline."""
 
     def in_time() -> Iterator[Document]:
         for count, document in enumerate(documents):
@@ -79,15 +79,15 @@ def _random_sample(documents: Iterable[Document], size: int, deadline: float) ->
 
 
 def held_out_prompts(
-    given: Prompts, stored: StoredModel, model: Model, config: TrainConfig, answered: PromptSet
+    given: Prompts, stored: StoredModel, model: Model, config: TrainConfig, used: PromptSet
 ) -> Iterator[list[int]]:
-    """The user's, and then the model's own, written as they are needed. None occurs twice, and
-    none has been answered or is about to be."""
+    """Yields the user's held-out prompts, and then synthetic ones, generated on demand. They are
+    distinct, and none is used for training by this run or an earlier one."""
     yield from given.held_out
-    taken = {*answered, *map(tuple, given.held_out + given.to_answer)}
-    for first in range(0, len(HELD_OUT_NUMBERS), WRITTEN_AT_ONCE):
-        numbers = list(HELD_OUT_NUMBERS[first : first + WRITTEN_AT_ONCE])
-        starts = [own_prompt(stored, config, number) for number in numbers]
+    taken = {*used, *map(tuple, given.held_out + given.for_training)}
+    for first in range(0, len(HELD_OUT_NUMBERS), GENERATED_AT_ONCE):
+        numbers = list(HELD_OUT_NUMBERS[first : first + GENERATED_AT_ONCE])
+        starts = [synthetic_prompt(stored, config, number) for number in numbers]
         options = SAMPLING | {"seed": numbers, "max_new_tokens": min(s.longest for s in starts)}
         middles = decode(model, [start.before for start in starts], **options)
         for start, middle in zip(starts, middles, strict=True):
@@ -97,5 +97,5 @@ def held_out_prompts(
                 yield prompt
 
 
-def most_held_out(given: Prompts) -> int:
-    return max(len(given.held_out), ENOUGH_GIVEN) if given.held_out else MOST_HELD_OUT
+def max_held_out(given: Prompts) -> int:
+    return max(len(given.held_out), ENOUGH_GIVEN) if given.held_out else MAX_HELD_OUT

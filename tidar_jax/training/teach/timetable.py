@@ -1,26 +1,26 @@
-"""How a teaching run's time is shared out. All times are by `time.monotonic`."""
+"""Divides a teaching run's time among its phases. All deadlines are by `time.monotonic`."""
 
 import time
 from typing import NamedTuple
 
 COMPILING = 10
 BASELINE_SHARE, LONGEST_BASELINE = 0.06, 90
-RACE_SHARE, LONGEST_RACE = 0.04, 60
-"""Measuring the baseline, and the race, each get some seconds for compiling, and a share of the
-whole time up to a number of seconds."""
-MOST_FOR_BASELINE = 0.1
-"""In a short run, it gets no more than this share unless its first batch takes that."""
+SPEED_TEST_SHARE, LONGEST_SPEED_TEST = 0.04, 60
+"""The baseline and the speed test each get `COMPILING` seconds, plus a share of the total time
+that is capped at the second number, in seconds."""
+MAX_BASELINE_SHARE = 0.1
+"""In a short run, the baseline gets at most this share, unless its first batch takes longer."""
 READING_SHARE = 0.1
-"""The most that is spent on sampling a very large source of prompts."""
-LEAST_LEARNING_SHARE = 0.4
-"""Writing and training get this much even if the run then ends late."""
-WRITING_SHARE = 0.73
-"""Of those two. Writing a token costs more than training on it, but new text teaches the most."""
-SHORTEST_RACE = 1.5
-"""The time of the shortest race, in units of the time to decode its prompts as one batch."""
+"""The largest share that is spent on sampling a very large source of prompts."""
+MIN_LEARNING_SHARE = 0.4
+"""Generation and training together get this share, even if the run then ends late."""
+GENERATION_SHARE = 0.73
+"""Generation's part of that time. Generating a token costs more than training on it, but new text
+improves a drafter most."""
+SHORTEST_SPEED_TEST = 1.5
+"""The shortest speed test takes this many times as long as decoding its prompts in one batch."""
 NEW_DRAFTER_COMPILING = 1.5
-"""A drafter's programs take this much longer to compile than those of prompt lookup, in units of
-that time."""
+"""Compiling a new drafter's programs takes this multiple of the baseline's compile time."""
 
 
 class Timetable(NamedTuple):
@@ -36,25 +36,27 @@ class Timetable(NamedTuple):
 
     def baseline_ends(self) -> float:
         seconds = COMPILING + min(BASELINE_SHARE * self.seconds, LONGEST_BASELINE)
-        return time.monotonic() + min(seconds, MOST_FOR_BASELINE * self.seconds)
+        return time.monotonic() + min(seconds, MAX_BASELINE_SHARE * self.seconds)
 
-    def writing_and_training_end(
-        self, loading: float, batches: list[float], compiles_anew: bool
+    def generation_and_training_end(
+        self, loading: float, batches: list[float], needs_compiling: bool
     ) -> tuple[float, float]:
-        """Leaves time to measure the new drafter, and for the race.
+        """Leaves time to measure the new drafter, and for the speed test.
 
         Args:
             loading: The seconds that it took to put the baseline on the device.
             batches: The seconds of each batch of its prompts. The first includes compiling.
-            compiles_anew: The new drafter has another shape than the baseline.
+            needs_compiling: The new drafter has another shape than the baseline.
         """
-        now, race = time.monotonic(), min(RACE_SHARE * self.seconds, LONGEST_RACE)
-        judging = loading + sum(batches) + COMPILING + max(race, SHORTEST_RACE * min(batches))
-        if compiles_anew:
-            judging += NEW_DRAFTER_COMPILING * max(batches[0] - min(batches), COMPILING)
-        learning = max(self.ends - now - judging, LEAST_LEARNING_SHARE * self.seconds)
-        return now + WRITING_SHARE * learning, now + learning
+        now, speed_test = time.monotonic(), min(SPEED_TEST_SHARE * self.seconds, LONGEST_SPEED_TEST)
+        evaluation = (
+            loading + sum(batches) + COMPILING + max(speed_test, SHORTEST_SPEED_TEST * min(batches))
+        )
+        if needs_compiling:
+            evaluation += NEW_DRAFTER_COMPILING * max(batches[0] - min(batches), COMPILING)
+        learning = max(self.ends - now - evaluation, MIN_LEARNING_SHARE * self.seconds)
+        return now + GENERATION_SHARE * learning, now + learning
 
     def measuring_ends(self, batches: list[float]) -> float:
-        """Leaves time for the shortest race."""
-        return self.ends - SHORTEST_RACE * min(batches)
+        """Leaves time for the shortest speed test."""
+        return self.ends - SHORTEST_SPEED_TEST * min(batches)

@@ -1,4 +1,4 @@
-"""On held-out prompts: whether a new drafter beats what the model had, and a race with AR."""
+"""Compares a new drafter with the baseline on held-out prompts, and times it against AR."""
 
 import contextlib
 import math
@@ -16,20 +16,20 @@ from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.planning.plans import UNTRAINED
 from tidar_jax.errors import UsageError
 
-LEAST_PROMPTS = 8
-"""A comparison and a race have at least this many, whatever the time. It is also a batch."""
+MIN_PROMPTS = 8
+"""A comparison or speed test uses at least this many prompts. It is also the batch size."""
 REPLY_LEN, SHORTEST_REPLY = 64, 16
-"""In a race that is short of time, replies are cut down as far as the second."""
+"""A speed test that is short of time shortens its replies, down to `SHORTEST_REPLY` tokens."""
 GAIN_OVER_LOOKUP = 0.05
-"""A drafter makes each step longer, so it must beat prompt lookup alone by this share."""
+"""A drafter makes each step longer, so it must beat prompt lookup alone by this fraction."""
 
 
-class Measured(NamedTuple):
-    """How a drafter did on some prompts."""
+class Measurement(NamedTuple):
+    """The tokens and steps that a drafter took to decode some prompts."""
 
     prompts: list[list[int]]
     tokens: list[int]
-    """For each prompt, less the one token that its prefill gives."""
+    """Each reply's length, without the one token that the prefill produces."""
     steps: list[int]
     seconds_by_batch: list[float]
 
@@ -42,12 +42,12 @@ class Comparison(NamedTuple):
     prompts: int
     before: float
     after: float
-    """In tokens per step."""
+    """`before` and `after` are in tokens per step."""
     low: float
     high: float
     """The 95% interval of the gain."""
     needed: float = 0.0
-    """The gain that it takes to be better."""
+    """The interval must lie above this gain for the new drafter to count as better."""
 
     @property
     def is_better(self) -> bool:
@@ -58,22 +58,22 @@ class Comparison(NamedTuple):
         return self.high < 0
 
 
-class Race(NamedTuple):
+class SpeedTest(NamedTuple):
     prompts: int
     identical: int
     tokens_per_step: float
     ar_speed: float
     speed: float
-    """In tokens a second, without the prefill."""
+    """Both speeds are in tokens per second, and exclude the prefill."""
 
 
 def measure_baseline(
-    model: Model, candidates: Iterator[list[int]], most: int, draft_len: int, deadline: float
-) -> Measured:
-    """On as many prompts as time allows. One whose reply ends at once says nothing about drafting,
-    and is passed over."""
-    measured, began = Measured([], [], [], []), time.monotonic()
-    while batch := list(islice(candidates, min(LEAST_PROMPTS, most - len(measured.prompts)))):
+    model: Model, candidates: Iterator[list[int]], max_prompts: int, draft_len: int, deadline: float
+) -> Measurement:
+    """Measures as many prompts as time allows. A prompt with an empty reply says nothing about
+    drafting, and is skipped."""
+    measured, began = Measurement([], [], [], []), time.monotonic()
+    while batch := list(islice(candidates, min(MIN_PROMPTS, max_prompts - len(measured.prompts)))):
         part = measure(model, batch, draft_len)
         measured.seconds_by_batch.extend(part.seconds_by_batch)
         for prompt, tokens, steps in zip(batch, part.tokens, part.steps, strict=True):
@@ -81,12 +81,12 @@ def measure_baseline(
                 measured.prompts.append(prompt)
                 measured.tokens.append(tokens)
                 measured.steps.append(steps)
-        if len(measured.prompts) >= LEAST_PROMPTS and _is_out_of_time(measured, began, deadline):
+        if len(measured.prompts) >= MIN_PROMPTS and _is_out_of_time(measured, began, deadline):
             break
         began = time.monotonic()
-    if len(measured.prompts) < LEAST_PROMPTS:
+    if len(measured.prompts) < MIN_PROMPTS:
         raise UsageError(
-            f"judging a drafter takes {LEAST_PROMPTS} new prompts that the model replies to, and "
+            f"evaluation takes {MIN_PROMPTS} new prompts that the model replies to, and "
             f"there are only {len(measured.prompts)}; give more with --prompts"
         )
     return measured
@@ -94,12 +94,12 @@ def measure_baseline(
 
 def measure(
     model: Model, prompts: list[list[int]], draft_len: int, deadline: float = math.inf
-) -> Measured:
-    """Greedily, in the layout that the model is served in. K is fixed, so no timing picks the plan.
-    It takes the first batch of the prompts, and as many more as time allows."""
-    measured = Measured([], [], [], [])
-    for first in range(0, len(prompts), LEAST_PROMPTS):
-        began, batch = time.monotonic(), prompts[first : first + LEAST_PROMPTS]
+) -> Measurement:
+    """Decodes greedily, in the layout that the model is served in. K is fixed, so the result does
+    not depend on timing. The first batch always runs, and further batches run as time allows."""
+    measured = Measurement([], [], [], [])
+    for first in range(0, len(prompts), MIN_PROMPTS):
+        began, batch = time.monotonic(), prompts[first : first + MIN_PROMPTS]
         with _without_advice_to_teach():
             replies = decode(model, batch, max_new_tokens=REPLY_LEN, draft_len=draft_len)
         measured.prompts.extend(batch)
@@ -111,15 +111,15 @@ def measure(
     return measured
 
 
-def _is_out_of_time(measured: Measured, batch_began: float, deadline: float) -> bool:
+def _is_out_of_time(measured: Measurement, batch_began: float, deadline: float) -> bool:
     """The first batch also compiles, so its time says little about the next one's."""
     is_first = len(measured.seconds_by_batch) == 1
     return time.monotonic() > deadline if is_first else not _fits_again(batch_began, deadline)
 
 
-def compare(baseline: Measured, new: Measured, is_lookup: bool = False) -> Comparison:
-    """Student's t over the prompts, paired, so that the noise of easy and hard prompts cancels.
-    The baseline may have had time for more of them than the new drafter."""
+def compare(baseline: Measurement, new: Measurement, is_lookup: bool = False) -> Comparison:
+    """Uses a paired t interval, so that differences between easy and hard prompts cancel. The
+    baseline may have been measured on more prompts than the new drafter."""
     count = len(new.steps)
     baseline = baseline._replace(tokens=baseline.tokens[:count], steps=baseline.steps[:count])
     gains = _by_prompt(new) - _by_prompt(baseline)
@@ -129,15 +129,15 @@ def compare(baseline: Measured, new: Measured, is_lookup: bool = False) -> Compa
     return Comparison(len(gains), before, after, gain - margin, gain + margin, needed)
 
 
-def _by_prompt(measured: Measured) -> np.ndarray:
-    """Values whose mean is the tokens per step, a ratio of sums, and has its variance: the delta
-    method."""
+def _by_prompt(measured: Measurement) -> np.ndarray:
+    """Tokens per step is a ratio of sums. The delta method turns it into one value per prompt,
+    whose mean equals that ratio and has the same variance."""
     tokens, steps = np.array(measured.tokens), np.array(measured.steps)
     return measured.tokens_per_step + (tokens - measured.tokens_per_step * steps) / steps.mean()
 
 
-def race(model: Model, prompts: list[list[int]], deadline: float) -> Race:
-    """One prompt at a time, each with AR and then with drafts, until the deadline."""
+def speed_test(model: Model, prompts: list[list[int]], deadline: float) -> SpeedTest:
+    """Decodes one prompt at a time, first with AR and then with drafts, until the deadline."""
     seconds, tokens = {"ar": 0.0, "tidar": 0.0}, {"ar": 0, "tidar": 0}
     count = identical = steps = 0
     reply_len = 2 * SHORTEST_REPLY
@@ -156,19 +156,19 @@ def race(model: Model, prompts: list[list[int]], deadline: float) -> Race:
                 replies.append(reply)
             count, steps = count + 1, steps + replies[1].steps
             identical += replies[0].token_ids == replies[1].token_ids
-            if count < LEAST_PROMPTS:
+            if count < MIN_PROMPTS:
                 now = time.monotonic()
-                fitting = reply_len * (deadline - now) / (LEAST_PROMPTS - count) / (now - began)
+                fitting = reply_len * (deadline - now) / (MIN_PROMPTS - count) / (now - began)
                 reply_len = int(np.clip(fitting, SHORTEST_REPLY, REPLY_LEN))
             elif not _fits_again(began, deadline):
                 break
     speeds = (tokens[mode] / seconds[mode] for mode in seconds)
-    return Race(count, identical, tokens["tidar"] / steps if steps else 1.0, *speeds)
+    return SpeedTest(count, identical, tokens["tidar"] / steps if steps else 1.0, *speeds)
 
 
 @contextlib.contextmanager
 def _without_advice_to_teach() -> Iterator[None]:
-    """The engine gives it when a model with no drafter is asked to draft."""
+    """Hides the engine's warning that a model without a drafter was asked to draft."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", UNTRAINED)
         yield

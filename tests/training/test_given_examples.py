@@ -10,7 +10,7 @@ from tidar_jax.checkpoints.gguf import gguf_model
 from tidar_jax.files import write_log
 from tidar_jax.text.tokenizer import train_tokenizer
 from tidar_jax.training.config.loading import read_config
-from tidar_jax.training.distillation.given_answers import read_answers
+from tidar_jax.training.distillation.given_examples import read_examples
 
 ASKED, THOUGHT = turn("user", "Why?"), "<think>\nHm\n</think>\n\nSo."
 
@@ -30,5 +30,5 @@ def test_a_reply_has_its_reasoning_and_no_control_token(row, expected, tmp_path)
     write_log(path := tmp_path / "log.jsonl", [row])
     config = read_config("drafter", {"model.pretrained": "any", "answers.given": str(path)})
     model = dataclasses.replace(gguf_model.read(GGUF / "llama-Q4_K_M.gguf"), tokenizer=tokenizer)
-    [(tokens, prompt_len)] = read_answers(model, config)
+    [(tokens, prompt_len)] = read_examples(model, config)
     assert tokenizer.decode(tokens[prompt_len:].tolist()) == expected

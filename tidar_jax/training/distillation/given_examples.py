@@ -1,4 +1,4 @@
-"""Answers that the user already has, such as a server's logs, in place of newly written ones."""
+"""Reads `answers.given`: distillation data that the user already has, such as a server's logs."""
 
 import logging
 from collections import Counter
@@ -16,24 +16,24 @@ from tidar_jax.text.conversation import plain_turn
 from tidar_jax.text.reasoning import written_reasoning
 from tidar_jax.text.tokenizer import Tokenizer
 from tidar_jax.training.config.schema import TrainConfig
-from tidar_jax.training.distillation.answers import Answer
+from tidar_jax.training.distillation.generation import Example
 
 log = logging.getLogger(__name__)
-PROMPT_KEYS_OF_ANSWERS = ("messages", "prompt", "conversations", "instruction")
+PROMPT_KEYS = ("messages", "prompt", "conversations", "instruction")
 REPLY_KEYS = ("reply", "token_ids", "completion", "response", "text")
 
 
-def read_answers(model: StoredModel, config: TrainConfig) -> list[Answer]:
-    """The first `answers.count`. A reply that passes the end of its row is cut there."""
+def read_examples(model: StoredModel, config: TrainConfig) -> list[Example]:
+    """Returns the first `answers.count` examples, each truncated to `data.seq_len`."""
     assert config.answers.given
-    answers: list[Answer] = []
+    examples: list[Example] = []
     left_out: Counter[str] = Counter()
-    mixture, room = config.answers.given, config.data.seq_len
+    mixture, seq_len = config.answers.given, config.data.seq_len
     for source, share in zip(mixture, sources.shares(mixture, config.answers.count), strict=True):
-        enough = len(answers) + share
+        enough = len(examples) + share
         for where, row in sources.read_rows(source):
             try:
-                prompt, reply = _tokens(model, row, room - 2)
+                prompt, reply = _tokens(model, row, seq_len - 2)
             except PromptTooLongError:
                 left_out["have a prompt that fills data.seq_len"] += 1
                 continue
@@ -42,19 +42,19 @@ def read_answers(model: StoredModel, config: TrainConfig) -> list[Answer]:
             if not reply:
                 left_out["have no text as their reply, or a tool call or a weight of 0"] += 1
                 continue
-            answers.append(Answer.of(prompt, reply[: room - len(prompt)]))
-            if len(answers) == enough:
-                log.info("answers.count takes the first %d answers of %s", share, source.source)
+            examples.append(Example.of(prompt, reply[: seq_len - len(prompt)]))
+            if len(examples) == enough:
+                log.info("answers.count takes the first %d rows of %s", share, source.source)
                 break
     for cause, count in left_out.items():
         log.warning("Skipped %d rows of answers.given that %s", count, cause)
-    if not answers:
-        raise UsageError("answers.given has no answer to learn from")
-    return answers
+    if not examples:
+        raise UsageError("answers.given has no reply to learn from")
+    return examples
 
 
 def _tokens(model: StoredModel, row: dict[str, Any], longest: int) -> tuple[list[int], list[int]]:
-    document = document_of(row, "it", PROMPT_KEYS_OF_ANSWERS)
+    document = document_of(row, "it", PROMPT_KEYS)
     row, prompt = {key.lower(): row[key] for key in row}, document and document.content
     # A batch file's output has `reply_text` where its input had a `text`, and so on.
     row |= {key.removeprefix("reply_"): row[key] for key in row if key.startswith("reply_")}
@@ -65,33 +65,33 @@ def _tokens(model: StoredModel, row: dict[str, Any], longest: int) -> tuple[list
         reply = "" if last.get("tool_calls") or last.get("weight") == 0 else last["content"]
     if document is None or reply is None:
         raise UsageError(
-            "an answer is `messages` that end with the assistant's, or a `prompt` or `messages` "
+            "each row needs `messages` that end with the assistant's, or a `prompt` or `messages` "
             f"with one of {', '.join(REPLY_KEYS)}"
         )
     tokenizer = undated(model.tokenizer)
     options = validated(DecodeOptions, {"tools": document.tools})
-    asked = encode(prompt, tokenizer, model.config, longest, options).tolist()
+    prompt_ids = encode(prompt, tokenizer, model.config, longest, options).tolist()
     if isinstance(reply, str) and tokenizer:
         if reply and is_chat(prompt):
             reasoning = next(filter(None, map(last.get, REASONING_KEYS)), None)
             ids = _chat_reply(
-                tokenizer, tokenizer.template_for(document.tools), asked, reasoning, reply
+                tokenizer, tokenizer.template_for(document.tools), prompt_ids, reasoning, reply
             )
         else:
             ids = tokenizer.encode(reply, add_special_tokens=False)
         end = tokenizer.eos_token_id
         has_ended = ids and row.get("finish_reason") != "length" and end in model.config.end_tokens
-        return asked, [*ids, end] if has_ended and end is not None else ids
+        return prompt_ids, [*ids, end] if has_ended and end is not None else ids
     if not isinstance(reply, list) or (reply and is_chat(reply)):
         raise UsageError("a reply is token ids, or text if the model has a tokenizer")
-    return asked, encode(reply[:longest], None, model.config).tolist() if reply else []
+    return prompt_ids, encode(reply[:longest], None, model.config).tolist() if reply else []
 
 
 def _chat_reply(
-    tokenizer: Tokenizer, template: str | None, prompt: list[int], reasoning: Any, answer: str
+    tokenizer: Tokenizer, template: str | None, prompt: list[int], reasoning: Any, reply: str
 ) -> list[int]:
-    """As the model wrote it: after any reasoning that the log keeps apart."""
+    """Encodes a reply as the model generated it, after any reasoning that was logged separately."""
     if isinstance(reasoning, str) and reasoning.strip():
         prompt_end = tokenizer.decode(prompt[-PROMPT_END:], special_tokens=True)
-        answer = written_reasoning(template or "", prompt_end, reasoning.strip()) + answer.lstrip()
-    return tokenizer.encode_rendered(tokenizer.control_tokens.as_reply(answer))
+        reply = written_reasoning(template or "", prompt_end, reasoning.strip()) + reply.lstrip()
+    return tokenizer.encode_rendered(tokenizer.control_tokens.as_reply(reply))

@@ -1,0 +1,220 @@
+"""One teaching run: measure the baseline, generate data, train, and keep the better drafter."""
+
+import dataclasses
+import logging
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import filelock
+
+from tidar_jax import files
+from tidar_jax.checkpoints.drafters import drafter_file, taught
+from tidar_jax.checkpoints.drafters.drafter_file import FILE_NAME
+from tidar_jax.checkpoints.sources import read_model
+from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
+from tidar_jax.engine.loading import runtime
+from tidar_jax.engine.loading.model import Model, place
+from tidar_jax.errors import UsageError, validated
+from tidar_jax.training.config.loading import override
+from tidar_jax.training.config.schema import TrainConfig
+from tidar_jax.training.distillation.generation import Example, check_for_empty
+from tidar_jax.training.recipes import drafter as recipe
+from tidar_jax.training.recipes.recipe import build_module
+from tidar_jax.training.run_folder.folder import ANSWERS, METRICS, RunFolder
+from tidar_jax.training.teach import choices, evaluation, timed_generation
+from tidar_jax.training.teach.folder import RUN, START, begin_run, drafter_in_training, end_run
+from tidar_jax.training.teach.prompts import (
+    Prompts,
+    PromptSet,
+    held_out_prompts,
+    max_held_out,
+    read_prompts,
+)
+from tidar_jax.training.teach.timetable import Timetable
+from tidar_jax.training.train import train
+
+log = logging.getLogger(__name__)
+EXAMPLES_WITH_STATES = "answers_with_states.jsonl"
+FEW_STEPS = 50
+
+
+class Outcome(NamedTuple):
+    comparison: evaluation.Comparison
+    """If there were two baselines, this is the comparison with the stronger one."""
+    had_drafter: bool
+    """Whether that baseline is a drafter, and not prompt lookup alone."""
+    synthetic_prompts: int
+    """How many of the held-out prompts the model generated itself."""
+    stored: Path | None
+    """Where the new drafter was stored, or None if the model keeps the baseline."""
+    is_continued: bool
+    """Whether the next run continues from the new drafter, although it was not stored."""
+    speed_test: evaluation.SpeedTest
+    is_default: bool
+    """Whether `load` uses the stored drafter by default."""
+    run: Path
+
+
+def teach(source: str, minutes: float, prompt_file: str | None, began: float) -> Outcome:
+    """`began` is the start of the time limit, by `time.monotonic`."""
+    model = read_model(source)
+    if model.drafter_was_named:
+        raise UsageError(f"{source} is a drafter's run; give the model that it was trained for")
+    folder = taught.folder_for(model)
+    (folder / RUN).mkdir(parents=True, exist_ok=True)
+    try:
+        with filelock.FileLock(folder / "lesson.lock", blocking=False):
+            return _run(source, model, folder, prompt_file, Timetable(began, 60 * minutes))
+    except filelock.Timeout:
+        raise UsageError(f"another job is teaching {source}") from None
+
+
+def _run(
+    source: str, model: StoredModel, folder: Path, prompt_file: str | None, times: Timetable
+) -> Outcome:
+    source = str(path.resolve()) if (path := Path(source).expanduser()).exists() else source
+    run, backbone = folder / RUN, dataclasses.replace(model, drafter=None)
+    start, baselines = drafter_in_training(folder), _baselines(model, folder)
+    in_use = baselines[0] if baselines[0] and choices.can_train_on(baselines[0].config) else None
+    if start:
+        log.info("Continuing from the last teaching run")
+    elif start := in_use:
+        log.info("Continuing from the drafter that this model has")
+    config = choices.teaching_config(source, backbone, start.config if start else None)
+    earlier = timed_generation.read_examples(run / ANSWERS)
+    used = {tuple(tokens[:prompt_len].tolist()) for tokens, prompt_len in earlier}
+    given = Prompts([], [])
+    if prompt_file:
+        given = read_prompts(prompt_file, backbone, config, used, times.reading_ends())
+    begin_run(folder, backbone, start, config)
+
+    # The baseline goes first, since its duration shows how much time to leave for the new drafter.
+    draft_len = max([config.drafter.draft_len, *(d.config.draft_len for d in baselines if d)])
+    first, loading = _measure_first(backbone, baselines[0], config, given, used, draft_len, times)
+    held_out, batches = first.prompts, first.seconds_by_batch
+    before = [first]
+    before += [
+        evaluation.measure(_placed(backbone, d, config), held_out, draft_len) for d in baselines[1:]
+    ]
+    generation_ends, training_ends = times.generation_and_training_end(loading, batches, not in_use)
+
+    path = _generate(backbone, config, earlier, given.for_training, held_out, run, generation_ends)
+    config = _training_config(config, path, folder, bool(start))
+    train(config, run, deadline=training_ends)
+    if (steps := files.read_log(run / METRICS)[-1]["step"]) < FEW_STEPS:
+        log.warning("It trained for only %d steps; run it again, with more --minutes", steps)
+
+    file = drafter_file.read(run)
+    model_in_use = _placed(backbone, file.drafter, config)
+    after = evaluation.measure(model_in_use, held_out, draft_len, times.measuring_ends(batches))
+    comparisons = [
+        evaluation.compare(measured, after, is_lookup=drafter is None)
+        for measured, drafter in zip(before, baselines, strict=True)
+    ]
+    closest = min(comparisons, key=lambda comparison: comparison.low - comparison.needed)
+    stored = taught.store(model, file) if closest.is_better else None
+    is_continued = not stored and not (in_use and comparisons[0].is_worse)
+    end_run(folder, file if is_continued else None)
+    if not stored:
+        del model_in_use  # a device may have no room for two
+        model_in_use = _placed(backbone, baselines[0], config)
+    return Outcome(
+        comparison=closest,
+        had_drafter=baselines[comparisons.index(closest)] is not None,
+        synthetic_prompts=sum(prompt not in given.held_out for prompt in after.prompts),
+        stored=stored,
+        is_continued=is_continued,
+        speed_test=evaluation.speed_test(model_in_use, held_out, times.ends),
+        is_default=not (model.drafter and model.drafter.config.joint),
+        run=run,
+    )
+
+
+def _baselines(model: StoredModel, folder: Path) -> list[StoredDrafter | None]:
+    """Returns the drafters that a new one would replace. None stands for prompt lookup alone.
+
+    A taught drafter is stored by the backbone's weights, so it applies to a model that comes with a
+    drafter and to the same weights without one. It never replaces a joint model's masks.
+    """
+    backbone = dataclasses.replace(model, drafter=None)
+    if not model.drafter or model.drafter.config.joint:
+        holders = [backbone]
+    else:
+        holders = [model] if (folder / FILE_NAME).exists() else [model, backbone]
+    return [taught.with_found_drafter(holder).drafter for holder in holders]
+
+
+def _placed(backbone: StoredModel, drafter: StoredDrafter | None, config: TrainConfig) -> Model:
+    mesh, dtype = recipe.decoding_mesh(backbone, config), runtime.compute_dtype(None)
+    return place(dataclasses.replace(backbone, drafter=drafter), dtype, mesh)
+
+
+def _measure_first(
+    backbone: StoredModel,
+    drafter: StoredDrafter | None,
+    config: TrainConfig,
+    given: Prompts,
+    used: PromptSet,
+    draft_len: int,
+    times: Timetable,
+) -> tuple[evaluation.Measurement, float]:
+    """Chooses the held-out prompts. Also returns the seconds that loading the model took."""
+    log.info("Measuring %s", "the current drafter" if drafter else "prompt lookup alone")
+    began, deadline = time.monotonic(), times.baseline_ends()
+    model = _placed(backbone, drafter, config)
+    loading = time.monotonic() - began
+    candidates = held_out_prompts(given, backbone, model, config, used)
+    measured = evaluation.measure_baseline(
+        model, candidates, max_held_out(given), draft_len, deadline
+    )
+    return measured, loading
+
+
+def _generate(
+    model: StoredModel,
+    config: TrainConfig,
+    earlier: list[Example],
+    prompts: list[list[int]],
+    held_out: list[list[int]],
+    run: Path,
+    deadline: float,
+) -> Path:
+    """Adds to the distillation data, and returns the file of examples to train on."""
+    module, path = build_module(config, model.config), run / ANSWERS
+    generator = recipe.place_generator(model, module, config)
+    store = recipe.state_store(model, module, config, run)
+    # Recomputing deleted states is quicker than generating new examples, so it comes first.
+    has_all = not store or store.keep(earlier, lambda: generator, deadline)
+    is_late = time.monotonic() > deadline
+    take = store.take if store else None
+    timed_generation.generate_until(
+        deadline, model, generator, config, prompts, held_out, path, take
+    )
+    examples = timed_generation.read_examples(path)
+    check_for_empty(examples, "give prompts that the model replies to, with --prompts")
+    if store and is_late and not has_all:
+        rows = zip(files.read_log(path), examples, strict=True)
+        ready = [row for row, example in rows if store.has(example.tokens)]
+        notice = "There was time for the states of %d of %d examples; the next run adds more"
+        log.warning(notice, len(ready), len(examples))
+        files.write_log(path := run / EXAMPLES_WITH_STATES, ready)
+    return path
+
+
+def _training_config(config: TrainConfig, path: Path, folder: Path, starts: bool) -> TrainConfig:
+    """Fits the config to the data, and saves it in place of the previous run's config."""
+    examples = timed_generation.read_examples(path)
+    stage, longest = config.stages["draft"], max(len(example.tokens) for example in examples)
+    replies = sum(len(tokens) - prompt_len for tokens, prompt_len in examples)
+    steps = choices.MAX_EPOCHS * replies // (stage.batch_size * (stage.blocks or 1))
+    seq_len = max(longest + 2 + -(longest + 2) % 32, config.answers.max_new_tokens + 1)
+    changes = {
+        "answers.given": str(path),
+        "data.seq_len": min(seq_len, config.data.seq_len),
+        "drafter.start": str(folder / START) if starts else None,
+        "stages.draft.steps": max(steps, 2 * stage.warmup_steps),
+    }
+    config = validated(TrainConfig, override(config.model_dump(mode="json"), changes))
+    RunFolder(folder / RUN, config).save_config(config)
+    return config
