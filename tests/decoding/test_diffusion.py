@@ -37,8 +37,8 @@ def test_the_rule_equals_a_plain_reference():
 @jax.jit
 def block_logits(params, text, length, block):
     """One pass over the whole text and a block, with no cache."""
-    clean = layouts.causal(jnp.zeros(1, jnp.int32), WIDTH)
-    layout = layouts.add_blocks(clean, jnp.full((1, 1), length - 1), BLOCK)
+    text_layout = layouts.causal(jnp.zeros(1, jnp.int32), WIDTH)
+    layout = layouts.add_blocks(text_layout, jnp.full((1, 1), length - 1), BLOCK)
     tokens = jnp.hstack([text, jnp.maximum(block, 0)])[None]
     hidden = params.forward(tokens, layout.replace(masked=block[None] < 0)).hidden
     return params.logits(hidden[0, WIDTH:])

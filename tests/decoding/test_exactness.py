@@ -100,9 +100,13 @@ def test_any_tree_that_holds_ars_tokens_on_one_branch_gains_just_those(drafter_m
 
 @pytest.mark.thorough
 def test_the_linear_layout_makes_the_quadratic_ones_drafts(model):
-    unrounded = {name: part for name, part in model.params.weights.items() if name != MASK_LAYERS}
+    full_precision = {
+        name: part for name, part in model.params.weights.items() if name != MASK_LAYERS
+    }
     quadratic, linear = (
-        finished(model.params.replace(weights=unrounded), started(model, plan, "sampled"), plan)
+        finished(
+            model.params.replace(weights=full_precision), started(model, plan, "sampled"), plan
+        )
         for plan in (Plan(3), Plan(3, "linear"))
     )
     np.testing.assert_array_equal(linear[1], quadratic[1])
@@ -144,10 +148,10 @@ def test_nan_at_every_invalid_position_changes_nothing(
         return state.replace(pool=jax.tree.map(spoiled, state.pool))
 
     plan = Plan(8, "tree")
-    clean, _ = finished(model.params, started(model, plan, "sampled"), plan)
+    unspoiled, _ = finished(model.params, started(model, plan, "sampled"), plan)
     state, _ = finished(model.params, started(model, plan, "sampled"), plan, spoil)
     assert replies_of(state) == ar_alone(drafter_model, "sampled")
-    np.testing.assert_array_equal(state.rows.steps, clean.rows.steps)  # so the drafts too
+    np.testing.assert_array_equal(state.rows.steps, unspoiled.rows.steps)  # so the drafts too
 
 
 def test_decode_tokens_runs_inside_a_callers_jit_with_settings_for_each_row(joint_model):

@@ -24,14 +24,14 @@ def first_mask_logits(params, tokens):
 @pytest.mark.parametrize(
     "options", [{"mode": "ar"}, {"draft_len": K}, {"draft_len": K, "verify": "rejection"}]
 )
-def test_logprobs_are_the_models_own_at_any_temperature(joint_model, options):
+def test_logprobs_do_not_depend_on_the_temperature(joint_model, options):
     prompt = story_prompts(joint_model, 3)[2]
     options |= {"temperature": 1.5, "seed": 0, "max_new_tokens": 40, "logprobs": 3}
     [reply] = decode(joint_model, [prompt], **options)
     logits = causal_logits(joint_model.params, np.resize(prompt + reply.token_ids, WIDTH))
     expected = special.log_softmax(logits, -1)[len(prompt) - 1 :][: len(reply.token_ids)]
-    for token, (own, top), row in zip(reply.token_ids, reply.logprobs, expected, strict=True):
-        assert own == pytest.approx(row[token], abs=1e-4)
+    for token, (logprob, top), row in zip(reply.token_ids, reply.logprobs, expected, strict=True):
+        assert logprob == pytest.approx(row[token], abs=1e-4)
         assert [other for other, _ in top] == np.argsort(-row)[:3].tolist()
         assert [value for _, value in top] == pytest.approx(np.sort(row)[:-4:-1], abs=1e-4)
 

@@ -11,15 +11,15 @@ from tidar_jax.decoding.sampling import argmax, gumbel, keep_top, sample
 
 @pytest.mark.parametrize("backend", ["cpu", "gpu"])
 def test_filters_equal_sorting_with_settings_for_each_row(monkeypatch, backend):
-    """Some cut-offs are among the leading scores, and some far past them."""
+    """Some cut-offs are among the highest scores, and some far past them."""
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
     top_k = [0, 1, 40, 0, 40, 9999, 0, 64, 65, 700, 0, 500, 3]
     top_p = [1, 1, 1, 0.8, 0.5, 1, 1e-9, 1, 1, 1, 0.1, 0.9, 0.999]
     logits = np.random.default_rng(0).normal(size=(len(top_k), 1, 5000)).astype(np.float32)
-    logits[2, 0, 100:132] += 9  # so that the leaders crowd into two blocks
+    logits[2, 0, 100:132] += 9  # so that the top scores crowd into two blocks
     scores = jax.jit(lambda *x: keep_top(*x))(logits, np.array(top_k), np.array(top_p))
-    for own, kept, k, p in zip(logits[:, 0], np.isfinite(scores[:, 0]), top_k, top_p, strict=True):
-        np.testing.assert_array_equal(kept, distribution(own, 1, k, p) > 0)
+    for row, kept, k, p in zip(logits[:, 0], np.isfinite(scores[:, 0]), top_k, top_p, strict=True):
+        np.testing.assert_array_equal(kept, distribution(row, 1, k, p) > 0)
 
 
 def test_scores_that_tie_with_the_cut_off_stay():

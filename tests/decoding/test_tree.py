@@ -25,7 +25,7 @@ def grown(params, text, size, block):
     return paths[1:]
 
 
-def test_a_tree_sees_its_ancestors():
+def test_a_draft_attends_to_its_ancestors():
     layout = layouts.tree(jnp.array([10]), jnp.array([[0, 1, 0, 2, 4]]))
     drawn = [
         "".join(".x"[attention_mask] for attention_mask in row)
@@ -46,7 +46,8 @@ def test_the_drafts_are_the_likeliest_of_a_plain_beam_search(seed):
             q = special.softmax(params.draft_logits(mask, jnp.array((7, *path)[-1])))
             tokens = params.draft_vocabulary.tolist()
             longer |= {
-                (*path, token): probability * own for token, own in zip(tokens, q, strict=True)
+                (*path, token): probability * child_probability
+                for token, child_probability in zip(tokens, q, strict=True)
             }
         tips = {path: longer[path] for path in sorted(longer, key=longer.get)[-BEAM:]}
         probabilities |= tips
@@ -56,7 +57,7 @@ def test_the_drafts_are_the_likeliest_of_a_plain_beam_search(seed):
     )
 
 
-def test_a_long_copy_runs_deeper_than_the_masks():
+def test_a_long_prompt_lookup_match_runs_deeper_than_the_masks():
     params = random_params(DrafterConfig(DEPTHS + 1, shift=1, copy_match=3))
     quoted = list(range(10, 30))
     paths = grown(params, [*quoted, 1, *quoted[:6]], 7, np.zeros((DEPTHS, 32), "f4"))

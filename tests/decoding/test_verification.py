@@ -17,7 +17,7 @@ VOCABULARY, ROWS = 6, 4000
 PROMPT, NEGATIVE = [1, 2, 3, 1, 4, 1], [5, 0]
 REPLIES = list(itertools.product(range(VOCABULARY), repeat=3))
 FILTERS = [(1.0, 0, 1.0), (1.5, 4, 0.9)]
-# Its drafts come from a head over a shortlist, or are copied: each has a q of its own.
+# Its drafts come from a head over a shortlist, or from prompt lookup, which differ in q.
 DRAFTER = DrafterConfig(
     3, shift=1, entry_layer=1, adapter_rank=2, head_width=8, shortlist_size=5, copy_match=2
 )
@@ -50,7 +50,7 @@ def fit(params, filters, *, rejection, scale=None, rows=ROWS, **plan):
     prompts, negative = ((np.tile(t, (rows, 1)), np.full(rows, len(t))) for t in (PROMPT, NEGATIVE))
     guided = {"guidance_scale": scale, "negative_prompt": negative} if scale else {}
     replies, _, steps = decode_tokens(params, *prompts, settings, output_len=3, **guided, **plan)
-    assert 0.1 < np.mean(np.asarray(steps) == 1) < 0.9  # drafts both stand and fall
+    assert 0.1 < np.mean(np.asarray(steps) == 1) < 0.9  # some drafts are accepted, and some not
 
     seen = np.bincount(np.ravel_multi_index(replies.T, [VOCABULARY] * 3), minlength=len(REPLIES))
     expected = rows * exact_distribution(params, filters, scale)
@@ -79,11 +79,11 @@ def test_three_tokens_follow_the_exact_joint_distribution(params, filters, rejec
 @pytest.mark.slow
 def test_that_test_fails_if_the_residual_is_p(params, monkeypatch):
     monkeypatch.setattr(verification, "residual", lambda p, q: p)
-    for filters in FILTERS:  # with a batch size of its own, so that it is traced afresh
+    for filters in FILTERS:  # with a new batch size, so that it is traced afresh
         assert fit(params, filters, rejection=True, rows=ROWS + 1) < 1e-6
 
 
 @pytest.mark.slow
-def test_rejection_keeps_the_distribution_where_the_drafts_are_copies_alone():
+def test_rejection_keeps_the_distribution_where_all_drafts_come_from_prompt_lookup():
     params = random_params(PROMPT_LOOKUP_ONLY, dataclasses.replace(TINY, vocab_size=VOCABULARY))
     assert fit(params, FILTERS[0], rejection=True, draft_len=3) > 1e-3

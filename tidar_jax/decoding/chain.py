@@ -1,4 +1,4 @@
-"""A chain of drafts: at each depth, the draft of the last source that offers one."""
+"""Builds a chain of drafts. At each depth, the last source that offers a draft supplies it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from tidar_jax.decoding.state import NO_TOKEN, Draft
 
 
 def draw(sources: Sequence[Source], recent: Recent, size: int) -> tuple[Draft, Array | None]:
-    """Also returns the states that the first source sampled from, if it did."""
+    """Returns the chain, and the states that the first source sampled from, if it has any."""
     first, *others = sources
     row = jnp.arange(len(recent.text))
 
@@ -21,10 +21,12 @@ def draw(sources: Sequence[Source], recent: Recent, size: int) -> tuple[Draft, A
         drawn = first.draw(so_far, depth)
         certain = jnp.full(drawn.tokens.shape, first.certain)
         for source in others:
-            own = source.draw(so_far, depth)
-            tokens, probability = (jnp.where(own.offered, own[i], drawn[i]) for i in range(2))
-            drawn = Drawn(tokens, probability, drawn.offered | own.offered, drawn.states)
-            certain = jnp.where(own.offered, source.certain, certain)
+            proposal = source.draw(so_far, depth)
+            tokens, probability = (
+                jnp.where(proposal.offered, proposal[i], drawn[i]) for i in range(2)
+            )
+            drawn = Drawn(tokens, probability, drawn.offered | proposal.offered, drawn.states)
+            certain = jnp.where(proposal.offered, source.certain, certain)
         text = text.at[row, so_far.length].set(drawn.tokens[:, 0], mode="drop")
         return text, (drawn, certain)
 

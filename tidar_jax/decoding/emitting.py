@@ -10,22 +10,22 @@ from tidar_jax.model.params import Params
 
 
 class Emitted(NamedTuple):
-    """What a step tells the host, for each row of its work."""
+    """The results of a step that the host reads. Each has a line for each row of the step."""
 
     count: Any
     tokens: Any
-    """The first `count` have joined the reply."""
+    """The first `count` of these were appended to the reply."""
     logprobs: Any
     length: Any
     steps: Any
     active: Any
     drafts: Any
-    """Those that the step verified, with their `parents`."""
+    """The drafts that the step verified. `parents` gives their tree."""
     parents: Any
     last: Any
-    """The last token of the step that was accepted, where the anchor is 0."""
+    """The index in the step of the last accepted token. The anchor has index 0."""
     prompt_logprobs: Any = None
-    """Not by row, but for each prompt token that the step read."""
+    """This has a line for each prompt token that the step read, instead of for each row."""
 
 
 def emit(
@@ -40,7 +40,7 @@ def emit(
     index, limit = jnp.arange(tokens.shape[1]), rows.settings.max_new_tokens
     is_end = jnp.isin(tokens, jnp.array(params.config.end_tokens, jnp.int32))
     is_end &= ~rows.settings.ignore_eos[:, None]
-    # Not by a cumulative sum, on which XLA (jax 0.10.2) aborts for a model with no end tokens.
+    # A cumulative sum here would abort XLA (jax 0.10.2) for a model with no end tokens.
     after_end = index > jnp.where(is_end, index, len(index)).min(1, keepdims=True)
     if short_len := params.config.short_text_len:
         count = jnp.minimum(count, rows.room_while_short(short_len))

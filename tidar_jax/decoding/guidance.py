@@ -1,7 +1,7 @@
-"""Classifier-free guidance. A guided request is two rows of the batch, each with its own context.
+"""Classifier-free guidance. A guided request is two rows of the batch, with different contexts.
 
 Both rows compute the same guided scores and hold the same settings, so they pick the same tokens
-and stay in step with no further care.
+and need no other synchronisation.
 """
 
 from typing import Any
@@ -18,7 +18,7 @@ Scores = Float[Array, "batch tokens vocab"]
 
 
 class Guidance(struct.PyTreeNode):
-    """For each row, the two rows of its request. An unguided row is both."""
+    """For each row, the two rows of its request. An unguided row points to itself twice."""
 
     conditional: Int[AnyArray, " batch"]
     unconditional: Int[AnyArray, " batch"]
@@ -26,12 +26,13 @@ class Guidance(struct.PyTreeNode):
 
     @classmethod
     def off(cls, batch: int) -> "Guidance":
-        own: Any = np.arange(batch, dtype=np.int32)
-        return cls(own, own.copy(), (0 * own + 1).astype(np.float32))
+        rows: Any = np.arange(batch, dtype=np.int32)
+        return cls(rows, rows.copy(), (0 * rows + 1).astype(np.float32))
 
 
 def guide(logits: Scores, guidance: Guidance, among: Array | None = None) -> Scores:
-    """The guidance's rows are those of `logits` or, if these are only a part of it, of `among`."""
+    """Applies guidance. If `logits` is part of a larger batch, the guidance's row indices refer
+    to that batch, which is passed as `among`."""
     paired, among = (
         guidance.conditional != guidance.unconditional,
         logits if among is None else among,

@@ -1,4 +1,4 @@
-"""Log-probabilities of the chosen tokens and of the likeliest ones: guided, but untempered."""
+"""Log-probabilities of the chosen and the likeliest tokens, after guidance but no temperature."""
 
 from typing import Any
 

@@ -1,7 +1,7 @@
-"""Penalties and bias, which change a token's scores by the text before it.
+"""Penalties and bias, which change a token's scores according to the text before it.
 
-Nothing is kept between steps. Each verified token counts its own history, which is its row's text
-and its ancestors among the drafts. So a rejected draft leaves no trace.
+No state is kept between steps. Each verified token's history is counted afresh from its row's text
+and its ancestors among the drafts, so a rejected draft has no effect.
 """
 
 from collections.abc import Mapping
@@ -17,9 +17,9 @@ from tidar_jax.decoding.guidance import Scores
 from tidar_jax.model.arrays import AnyArray
 
 MAX_BIASES = 1024
-TOKENS_A_COUNT = 128
+TOKENS_PER_BLOCK = 128
 BANNED = -1e30
-"""Finite, so that an end token still wins where a grammar allows nothing else."""
+"""The score of a banned end token. It is finite, so the token wins if a grammar allows no other."""
 
 
 class Penalties(struct.PyTreeNode):
@@ -27,7 +27,7 @@ class Penalties(struct.PyTreeNode):
     """As in transformers: it counts the prompt too, and 1 is off."""
     frequency: Float[AnyArray, " batch"]
     presence: Float[AnyArray, " batch"]
-    """As in OpenAI's API: these two count the reply alone."""
+    """As in OpenAI's API: frequency and presence count only the reply."""
     min_tokens: Int[AnyArray, " batch"]
     biased_tokens: Int[AnyArray, "batch biases"]
     biases: Float[AnyArray, "batch biases"]
@@ -43,7 +43,7 @@ class Penalties(struct.PyTreeNode):
         min_tokens: int = 0,
         bias: Mapping[int, float] | None = None,
     ) -> "Penalties":
-        """The same for each row."""
+        """Makes the same penalties for every row."""
         full: Any = np.full
         tokens, biases = (full((batch, MAX_BIASES), 0, dtype) for dtype in ("i4", "f4"))
         if bias:
@@ -64,12 +64,12 @@ class History(NamedTuple):
     """For each verified token, the text up to and including it."""
 
     row: Any
-    """Of the decode state."""
+    """The token's row in the decode state."""
     prompt_len: Any
     length: Any
-    """Of the row's text, with the anchor."""
+    """The length of the row's text, including the anchor."""
     drafts: Any
-    """`[tokens, drafts]`: those on its branch. The others are negative."""
+    """`[tokens, drafts]`: the drafts on the token's branch. Other entries are negative."""
 
 
 def penalised(
@@ -79,32 +79,32 @@ def penalised(
     history: History,
     end_tokens: tuple[int, ...],
 ) -> Scores:
-    own = jax.tree.map(lambda x: x.at[history.row].get(mode="clip"), penalties)
-    flat, each = scores[:, 0], jnp.arange(len(scores))[:, None]
+    settings = jax.tree.map(lambda x: x.at[history.row].get(mode="clip"), penalties)
+    flat, token = scores[:, 0], jnp.arange(len(scores))[:, None]
     in_prompt, in_reply = _counts(text, history, flat.shape[1])
 
-    factor = jnp.where(in_prompt + in_reply > 0, own.repetition[:, None], 1)
+    factor = jnp.where(in_prompt + in_reply > 0, settings.repetition[:, None], 1)
     flat = jnp.where(flat < 0, flat * factor, flat / factor)
-    flat -= in_reply * own.frequency[:, None] + (in_reply > 0) * own.presence[:, None]
-    flat = flat.at[each, own.biased_tokens].add(own.biases)
+    flat -= in_reply * settings.frequency[:, None] + (in_reply > 0) * settings.presence[:, None]
+    flat = flat.at[token, settings.biased_tokens].add(settings.biases)
 
     reply_len = history.length - history.prompt_len + (history.drafts >= 0).sum(-1)
     is_end = jnp.isin(jnp.arange(flat.shape[1]), jnp.array(end_tokens, jnp.int32))
-    flat = jnp.where(is_end & (reply_len < own.min_tokens)[:, None], BANNED, flat)
-    return jnp.where(own.used[:, None, None], flat[:, None], scores)
+    flat = jnp.where(is_end & (reply_len < settings.min_tokens)[:, None], BANNED, flat)
+    return jnp.where(settings.used[:, None, None], flat[:, None], scores)
 
 
 def _counts(text: Array, history: History, vocab_size: int) -> tuple[Array, Array]:
-    """How often each token id occurs in the prompt, and in the reply. It costs by their length."""
-    each = jnp.arange(len(history.row))[:, None]
+    """Counts each token id in the prompt and in the reply, in time proportional to their length."""
+    token = jnp.arange(len(history.row))[:, None]
 
-    def count_some(turn: Array, counts: Array) -> Array:
-        at = turn * TOKENS_A_COUNT + jnp.arange(TOKENS_A_COUNT)
+    def count_block(block: Array, counts: Array) -> Array:
+        at = block * TOKENS_PER_BLOCK + jnp.arange(TOKENS_PER_BLOCK)
         tokens = text.at[history.row[:, None], at].get(mode="clip")
         in_reply = (at >= history.prompt_len[:, None]).astype(int)
-        return counts.at[in_reply, each, tokens].add((at < history.length[:, None]).astype(int))
+        return counts.at[in_reply, token, tokens].add((at < history.length[:, None]).astype(int))
 
-    counts = jnp.zeros((2, len(each), vocab_size), jnp.int32)
-    counts = counts.at[1, each, history.drafts].add((history.drafts >= 0).astype(int))
-    counts = jax.lax.fori_loop(0, -(-history.length.max() // TOKENS_A_COUNT), count_some, counts)
+    counts = jnp.zeros((2, len(token), vocab_size), jnp.int32)
+    counts = counts.at[1, token, history.drafts].add((history.drafts >= 0).astype(int))
+    counts = jax.lax.fori_loop(0, -(-history.length.max() // TOKENS_PER_BLOCK), count_block, counts)
     return counts[0], counts[1]

@@ -1,4 +1,4 @@
-"""Reads whole prompts into a cache, inside one program. The engine reads them within its steps."""
+"""Prefills whole prompts in one program. The engine instead prefills in chunks within its steps."""
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from tidar_jax.model.params import Params
 
 
 def chunk_len(params: Params) -> int:
-    """Prompt tokens a pass: enough to hide reading the weights, few enough to waste little."""
+    """The prompt tokens per pass: enough to amortise reading the weights, with little padding."""
     wanted = 24 if params.module.cpu_kernels else device.current().prefill_chunk
     return min(wanted, params.config.context_len)
 
@@ -22,9 +22,9 @@ def prefill(
     tokens: Int[Array, "batch positions"],
     until: Int[Array, " batch"],
 ) -> Cache:
-    """Goes on from each row's cached length to `until`, which for a whole prompt is its last token.
+    """Extends each row's cache to the length `until`. For a prompt, that excludes its last token.
 
-    The tokens go through in chunks. So memory does not grow with the square of the length.
+    The tokens are processed in chunks, so memory does not grow with the square of the length.
     """
     chunk = chunk_len(params)
 

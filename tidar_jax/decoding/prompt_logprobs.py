@@ -1,4 +1,4 @@
-"""Scores the parts of prompts that a step reads. No more than a step's logits are ever held."""
+"""Scores the prompt chunks of a step, so that only one step's logits are in memory at a time."""
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,7 @@ def score_prompts(
     chunk = jnp.maximum(listed.segment[entry] - batch, 0)
     following = state.text.at[row[chunk], start[chunk] + listed.index[entry] + 1].get(mode="clip")
     wanted = state.rows.settings.prompt_logprobs.at[row].get(mode="fill", fill_value=False)
-    nothing = jax.tree.map(jnp.asarray, Logprobs.zeros((len(entry), 1), params.config.vocab_size))
+    zeros = jax.tree.map(jnp.asarray, Logprobs.zeros((len(entry), 1), params.config.vocab_size))
 
     def scored() -> Logprobs:
         inputs = (
@@ -33,6 +33,6 @@ def score_prompts(
             following[:, None],
             wanted[chunk],
         )
-        return in_blocks(params, lambda some: logprobs_of(*some), inputs, sizes.sum(), nothing)
+        return in_blocks(params, lambda block: logprobs_of(*block), inputs, sizes.sum(), zeros)
 
-    return jax.tree.map(lambda x: x[:, 0], jax.lax.cond(wanted.any(), scored, lambda: nothing))
+    return jax.tree.map(lambda x: x[:, 0], jax.lax.cond(wanted.any(), scored, lambda: zeros))

@@ -15,7 +15,7 @@ from tidar_jax.decoding.guidance import Scores
 from tidar_jax.decoding.settings import Settings
 
 BLOCK = 128
-LEADERS, LEADER_BLOCK = 64, 32
+TOP_COUNT, TOP_BLOCK = 64, 32
 
 
 def sample(
@@ -24,7 +24,7 @@ def sample(
     output_index: Int[Array, "batch tokens"],
     settings: Settings,
 ) -> Int[Array, "batch tokens"]:
-    """Picks one of `token_ids` for each index. A batch pays only for what one of its rows uses."""
+    """Picks one of `token_ids` for each index. Work that no row of the batch needs is skipped."""
     sampled = settings.temperature > 0
 
     def perturbed() -> Scores:
@@ -44,21 +44,23 @@ def filtered(logits: Scores, settings: Settings) -> Scores:
 
 
 def keep_top(scores: Scores, top_k: Int[Array, " batch"], top_p: Float[Array, " batch"]) -> Scores:
-    """Applies top-k and then top-p, setting the other scores to minus infinity. Ties stay.
+    """Applies top-k and then top-p, setting the other scores to minus infinity. Ties are kept.
 
-    Nothing sorts the vocabulary. One pass finds the leading scores, and a cut-off is nearly always
-    among those.
+    The vocabulary is never sorted. One pass finds the highest scores, and the cut-off is nearly
+    always among those.
     """
     count, mass = top_k[:, None, None], top_p[:, None, None]
 
     def cut() -> Scores:
-        leaders = _leaders(scores)
-        by_count = _cutoff(scores, leaders, jnp.ones_like, count, count > 0)
+        top_scores = _top_scores(scores)
+        by_count = _cutoff(scores, top_scores, jnp.ones_like, count, count > 0)
 
-        def weigh(some: Array) -> Array:
-            return jnp.where(some >= by_count, jnp.exp(some - leaders[..., :1]), 0)
+        def weigh(values: Array) -> Array:
+            return jnp.where(values >= by_count, jnp.exp(values - top_scores[..., :1]), 0)
 
-        by_mass = _cutoff(scores, leaders, weigh, mass * weigh(scores).sum(-1)[..., None], mass < 1)
+        by_mass = _cutoff(
+            scores, top_scores, weigh, mass * weigh(scores).sum(-1)[..., None], mass < 1
+        )
         return jnp.where(scores >= jnp.maximum(by_count, by_mass), scores, -jnp.inf)
 
     return jax.lax.cond(((top_k > 0) | (top_p < 1)).any(), cut, lambda: scores)
@@ -96,18 +98,20 @@ def _scramble(bits: Array) -> Array:
     return bits ^ (bits >> 16)
 
 
-def _leaders(scores: Scores) -> Array:
-    """The best scores, in order. They lie in as many blocks: those with the best maximums."""
-    blocks = _in_blocks(scores, LEADER_BLOCK)
-    _, best = jax.lax.top_k(blocks.max(-1), min(LEADERS, blocks.shape[2]))
-    few = jnp.take_along_axis(blocks, best[..., None], axis=2).reshape(*scores.shape[:2], -1)
-    return jax.lax.top_k(few, min(LEADERS, scores.shape[2]))[0]
+def _top_scores(scores: Scores) -> Array:
+    """The highest scores, in order. The top n lie in the n blocks with the highest maximums."""
+    blocks = _in_blocks(scores, TOP_BLOCK)
+    _, best = jax.lax.top_k(blocks.max(-1), min(TOP_COUNT, blocks.shape[2]))
+    candidates = jnp.take_along_axis(blocks, best[..., None], axis=2).reshape(*scores.shape[:2], -1)
+    return jax.lax.top_k(candidates, min(TOP_COUNT, scores.shape[2]))[0]
 
 
-def _cutoff(scores: Scores, leaders: Array, weigh: Callable, target: Array, used: Array) -> Array:
-    """The lowest of the fewest top scores whose weights reach `target`."""
-    reached = jnp.cumsum(weigh(leaders), axis=-1) >= target
-    cutoff = jnp.where(reached & used, leaders, -jnp.inf).max(-1, keepdims=True)
+def _cutoff(
+    scores: Scores, top_scores: Array, weigh: Callable, target: Array, used: Array
+) -> Array:
+    """The lowest score in the smallest set of top scores whose weights sum to `target`."""
+    reached = jnp.cumsum(weigh(top_scores), axis=-1) >= target
+    cutoff = jnp.where(reached & used, top_scores, -jnp.inf).max(-1, keepdims=True)
     beyond = used & ~reached[..., -1:]
     return jax.lax.cond(
         beyond.any(),
@@ -117,14 +121,14 @@ def _cutoff(scores: Scores, leaders: Array, weigh: Callable, target: Array, used
 
 
 def _searched_cutoff(scores: Scores, weights: Array, target: Array) -> Array:
-    """For a flat distribution: finds the cut-off's bits, four in each of eight passes. A CPU finds
-    one at a time, since its cache holds the scores and the comparisons are the cost."""
+    """Finds the cut-off of a flat distribution by a search over its bits, four bits per pass. A CPU
+    searches one bit per pass, since there the comparisons cost more than reading the scores."""
     bits = jax.lax.bitcast_convert_type(scores, jnp.uint32)
     rank = jnp.where(bits >> 31, ~bits, bits | jnp.uint32(1 << 31))  # ordered as the floats are
     width = 1 if device.current().is_host else 4
 
-    def narrow(turn: Array, cutoff: Array) -> Array:
-        shift = (32 - width * (turn + 1)).astype(jnp.uint32)
+    def narrow(iteration: Array, cutoff: Array) -> Array:
+        shift = (32 - width * (iteration + 1)).astype(jnp.uint32)
         tried = cutoff | jnp.arange(1, 1 << width, dtype=jnp.uint32) << shift
         totals = jnp.where(rank[..., None, :] >= tried[..., None], weights[..., None, :], 0).sum(-1)
         return jnp.where(totals >= target, tried, cutoff).max(-1, keepdims=True)

@@ -1,8 +1,8 @@
-"""From a pass's logits to the scores that each verified token samples the next one from.
+"""Turns a pass's logits into the scores from which the token after each verified one is sampled.
 
-The order is guidance, penalties and bias, and the grammar's mask; `sampling` goes on with the
-temperature and the filters. All of it is done for each token by itself, from the text up to that
-token. AR is the case of one token, so no option can make the two modes differ.
+The order is guidance, penalties and bias, and the grammar's mask; `sampling` then applies the
+temperature and the filters. Each token is processed separately, using the text up to that token.
+AR is the case of a single token, so no option can make the two modes differ.
 """
 
 from typing import Any, NamedTuple
@@ -20,11 +20,12 @@ from tidar_jax.decoding.work import NO_MASK, Work
 from tidar_jax.model.layout import Layout
 from tidar_jax.model.params import Params
 
-SCORES_A_BLOCK = 1 << 16
+SCORES_PER_BLOCK = 1 << 16
 
 
 class PassOutput(NamedTuple):
-    """A pass that has run. Its rows' tokens come first in its list, and the prompts' after them."""
+    """The inputs and hidden states of one forward pass. The decoding rows' tokens come first in its
+    token list, and the prompt chunks follow."""
 
     state: DecodeState
     work: Work
@@ -36,10 +37,12 @@ class PassOutput(NamedTuple):
 
 
 class Rules(NamedTuple):
+    """The penalties and the grammar mask that apply to each token."""
+
     history: History
     is_penalised: Any
     mask: Any
-    """A line of the work's masks, or NO_MASK."""
+    """An index into the step's grammar masks, or NO_MASK."""
 
     @property
     def apply(self) -> Any:
@@ -47,7 +50,7 @@ class Rules(NamedTuple):
 
 
 class TokenScores(NamedTuple):
-    """For each clean token of the list, as a batch of its own."""
+    """What sampling needs for each real token of the pass, with the tokens as the batch axis."""
 
     entry: Array
     output_index: Array
@@ -57,25 +60,31 @@ class TokenScores(NamedTuple):
     """None in a program that has no penalties or grammars."""
 
 
-def rules_of(checked: PassOutput, row: Array, index: Array) -> Rules:
-    """For the tokens with these indices in these rows of the step."""
-    state, work, rows = checked.state, checked.work, checked.rows
+def rules_of(output: PassOutput, row: Array, index: Array) -> Rules:
+    """The rules for the tokens with these indices in these rows of the step."""
+    state, work, rows = output.state, output.work, output.rows
     assert state.penalties
-    own = rows.guidance.conditional[row]  # both rows of a guided request count the real prompt
-    on_branch = checked.layout.attention_mask[row, index, 1 : checked.layout.real_len]
-    drafts = jnp.where(on_branch, checked.draft.tokens[row], NO_TOKEN)
-    used = state.penalties.used.at[work.rows[own]].get(mode="fill", fill_value=False)
-    history = History(work.rows[own], rows.prompt_len[own], (rows.length[own] + 1) * used, drafts)
+    # Both rows of a guided request count the tokens of the conditional prompt.
+    conditional = rows.guidance.conditional[row]
+    on_branch = output.layout.attention_mask[row, index, 1 : output.layout.real_len]
+    drafts = jnp.where(on_branch, output.draft.tokens[row], NO_TOKEN)
+    used = state.penalties.used.at[work.rows[conditional]].get(mode="fill", fill_value=False)
+    history = History(
+        work.rows[conditional],
+        rows.prompt_len[conditional],
+        (rows.length[conditional] + 1) * used,
+        drafts,
+    )
     first = work.constrained.first_mask[row] if work.constrained else jnp.full_like(row, NO_MASK)
     return Rules(history, used, jnp.where(first == NO_MASK, NO_MASK, first + index))
 
 
-def guided(logits: Scores, some: TokenScores) -> Array:
-    return guide(logits[some.entry], some.guidance, among=logits)
+def guided(logits: Scores, tokens: TokenScores) -> Array:
+    return guide(logits[tokens.entry], tokens.guidance, among=logits)
 
 
-def scores_of(params: Params, checked: PassOutput, logits: Scores, some: TokenScores) -> Array:
-    scores, rules, state = guided(logits, some), some.rules, checked.state
+def scores_of(params: Params, output: PassOutput, logits: Scores, tokens: TokenScores) -> Array:
+    scores, rules, state = guided(logits, tokens), tokens.rules, output.state
     if rules is None:
         return scores
 
@@ -86,9 +95,9 @@ def scores_of(params: Params, checked: PassOutput, logits: Scores, some: TokenSc
 
     def with_rules() -> Array:
         changed = jax.lax.cond(rules.is_penalised.any(), with_penalties, lambda: scores)
-        if checked.work.constrained is None:
+        if output.work.constrained is None:
             return changed
-        words = checked.work.constrained.masks[rules.mask]
+        words = output.work.constrained.masks[rules.mask]
         bits = words[:, :, None] >> jnp.arange(32, dtype=words.dtype) & 1
         allowed = bits.reshape(len(words), 1, -1)[..., : scores.shape[-1]] > 0
         return jnp.where(allowed | (rules.mask == NO_MASK)[:, None, None], changed, -jnp.inf)
@@ -97,18 +106,20 @@ def scores_of(params: Params, checked: PassOutput, logits: Scores, some: TokenSc
 
 
 def in_blocks(params: Params, function: Any, inputs: Any, count: Array, results: Any) -> Any:
-    """`function` of the first `count` tokens. A CPU takes a few at a time, so that their scores
-    stay in its cache and padding costs nothing."""
+    """Applies `function` to at least the first `count` tokens. A CPU takes a few tokens at a time,
+    so that their scores stay in its cache and the padding is skipped."""
     total = len(jax.tree.leaves(inputs)[0])
-    size = max(SCORES_A_BLOCK // params.config.vocab_size, 1)
+    size = max(SCORES_PER_BLOCK // params.config.vocab_size, 1)
     if size >= total or not device.current().branches_cheaply:
         return function(inputs)
 
     def one_block(block: Array, results: Any) -> Any:
         start = block * size  # both slices move back if they would pass the end
-        own = function(jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size), inputs))
+        computed = function(
+            jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size), inputs)
+        )
         return jax.tree.map(
-            lambda x, y: jax.lax.dynamic_update_slice_in_dim(x, y, start, 0), results, own
+            lambda x, y: jax.lax.dynamic_update_slice_in_dim(x, y, start, 0), results, computed
         )
 
     return jax.lax.fori_loop(0, -(-count // size), one_block, results)

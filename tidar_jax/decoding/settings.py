@@ -32,13 +32,13 @@ class Plan(NamedTuple):
         return self.layout == "diffusion"
 
     def masks(self, drafting: DrafterConfig) -> int:
-        """In a block of a TiDAR step. A tree is only as deep in masks as they were trained."""
+        """The masks in one block of a TiDAR step. A tree uses no more than the trained number."""
         trained = max(drafting.draft_len, 2) if self.layout == "tree" else self.draft_len
         return drafting.block_len(min(self.draft_len, trained)) if self.draft_len > 1 else 0
 
     def masks_in_pass(self, drafting: DrafterConfig) -> int:
-        """For each clean token of the pass that verifies. Other layouts run their masks apart,
-        as does a drafter with layers of its own."""
+        """The masks per real token in the verifying pass. Layouts other than the quadratic one, and
+        drafters with separate layers, run their masks in another pass."""
         in_pass = self.layout == "quadratic" and not drafting.dflash
         return 1 if self.diffusion else self.masks(drafting) * in_pass
 
@@ -47,7 +47,7 @@ AR = Plan(1)
 
 
 class Settings(struct.PyTreeNode):
-    """One value a row. They are all traced, so changing them never recompiles."""
+    """Settings with one value per row. All are traced, so changing them never recompiles."""
 
     max_new_tokens: Int[AnyArray, " batch"]
     temperature: Float[AnyArray, " batch"]
@@ -58,18 +58,18 @@ class Settings(struct.PyTreeNode):
     """1 is off."""
     seed: UInt32[AnyArray, " batch"]
     rejection: Bool[AnyArray, " batch"]
-    """Verifies by rejection, and not by coupling."""
+    """Whether drafts are verified by rejection sampling instead of coupled sampling."""
     ar_mix: Float[AnyArray, " batch"]
-    """Below 1, a joint model's masks have a say in each token of a quadratic step."""
+    """Below 1, a quadratic step mixes a joint model's mask logits into each token's logits."""
     logprobs: Bool[AnyArray, " batch"]
-    """For the engine. `decode_tokens` returns none."""
+    """Only the engine uses this. `decode_tokens` returns no log-probabilities."""
     entropy_bound: Float[AnyArray, " batch"]
     max_passes: Int[AnyArray, " batch"]
     min_p: Any = 0.0
     """0 is off."""
     ignore_eos: Any = False
     prompt_logprobs: Any = False
-    """For the engine."""
+    """Only the engine uses this."""
 
     @classmethod
     def create(
@@ -90,7 +90,7 @@ class Settings(struct.PyTreeNode):
         ignore_eos: PerRow = False,
         prompt_logprobs: PerRow = False,
     ) -> "Settings":
-        """Each argument is one value, or one a row. A single seed s gives row i the seed s + i."""
+        """Each argument is one value, or one per row. A single seed s gives row i seed s + i."""
 
         def per_row(value: Any, dtype: Any) -> Any:
             on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))

@@ -1,6 +1,6 @@
-"""The decode state, which stays on the device: the pool of pages, and what each row has.
+"""The decode state, which stays on the device: the pool of pages, and each row's state.
 
-A fresh state is made of NumPy arrays, so that making one compiles nothing.
+A fresh state is made of NumPy arrays, so that creating it compiles nothing.
 """
 
 from typing import Any
@@ -22,19 +22,19 @@ from tidar_jax.model.params import Params
 
 NO_TOKEN, NO_ROW = -1, 2**20
 Indices = Int[Array, " chosen"]
-"""Of some rows. NO_ROW is padding: it reads as an idle row, and what it writes is dropped."""
+"""Indices of rows. NO_ROW is padding: it reads as an idle row, and writes to it are dropped."""
 
 
 class Rows(struct.PyTreeNode):
-    """The cache holds a row's first `length` tokens, and the next is its anchor.
+    """The cache holds a row's first `length` tokens, and the next token is its anchor.
 
-    The anchor needs no check: it is the prompt's last token, or the AR side sampled it.
+    The anchor needs no verification: it is the prompt's last token, or the backbone sampled it.
     """
 
     length: Int[AnyArray, " batch"]
     prompt_len: Int[AnyArray, " batch"]
     prefill_len: Int[AnyArray, " batch"]
-    """The text's length when it was last read from its start, by which LongRoPE rotates it."""
+    """The text's length at its last prefill, which selects LongRoPE's short or long factors."""
     reply_len: Int[AnyArray, " batch"]
     steps: Int[AnyArray, " batch"]
     active: Bool[AnyArray, " batch"]
@@ -50,24 +50,24 @@ class Rows(struct.PyTreeNode):
         return cls(*lengths, nothing, active, settings, guidance)
 
     def take(self, chosen: Indices) -> "Rows":
-        """As a batch of their own. A guided request's two rows must both be chosen."""
-        rows, own = take(self, chosen), jnp.arange(len(chosen))
-        among = jnp.zeros(len(self.length), jnp.int32).at[chosen].set(own, mode="drop")
+        """Returns the chosen rows as a new batch. Both rows of a guided request must be chosen."""
+        rows, local = take(self, chosen), jnp.arange(len(chosen))
+        among = jnp.zeros(len(self.length), jnp.int32).at[chosen].set(local, mode="drop")
         real, pair = chosen != NO_ROW, rows.guidance
         settings = jax.tree.map(lambda x, idle: jnp.where(real, x, idle), rows.settings, IDLE)
         pair = pair.replace(
-            conditional=jnp.where(real, among[pair.conditional], own),
-            unconditional=jnp.where(real, among[pair.unconditional], own),
+            conditional=jnp.where(real, among[pair.conditional], local),
+            unconditional=jnp.where(real, among[pair.unconditional], local),
         )
         return rows.replace(active=rows.active & real, settings=settings, guidance=pair)
 
     def put(self, chosen: Indices, rows: "Rows") -> "Rows":
-        """Keeps what a step changes."""
+        """Writes back the fields of the chosen rows that a step changes."""
         names = ("length", "reply_len", "steps", "active")
         return self.replace(**{n: put(getattr(self, n), chosen, getattr(rows, n)) for n in names})
 
     def room_while_short(self, short_len: int) -> Int[Array, " batch"]:
-        """With LongRoPE, the tokens that a reply may gain before its text must be read again."""
+        """With LongRoPE, the tokens that a reply may gain before it must be prefilled again."""
         room = short_len + 1 - self.prompt_len - self.reply_len
         room = jnp.where(self.prefill_len > short_len, NO_LIMIT, room)
         return jnp.minimum(room[self.guidance.conditional], room[self.guidance.unconditional])
@@ -86,10 +86,11 @@ class Draft(struct.PyTreeNode):
     tokens: Int[AnyArray, "batch drafts"]
     """NO_TOKEN where there are no more."""
     parents: Int[AnyArray, "batch drafts"]
-    """The token of the step that each follows, where the anchor is 0. A chain has 0, 1, 2 ..."""
+    """The index in the step of each draft's parent. The anchor is 0, and a chain has 0, 1, 2 ..."""
     probability: Float[AnyArray, "batch drafts"]
-    """The drafter's own estimate that it will be accepted."""
+    """The drafter's estimate of the probability that each draft is accepted."""
     copied: Bool[AnyArray, "batch drafts"]
+    """Whether each draft came from prompt lookup."""
 
 
 class Block(struct.PyTreeNode):
@@ -109,11 +110,12 @@ class DecodeState(struct.PyTreeNode):
     rows: Rows
     draft: Draft
     draft_states: Float[AnyArray, "batch widest width"]
-    """What drafting goes on from. A pass leaves its accepted block's final states here or, if it
-    had no masks, its last token's entry state. A chain leaves what each draft was drawn from."""
+    """The input of the next drafting. A pass stores the final states of the block after its last
+    accepted token or, if it had no masks, that token's entry state. Drafting a chain replaces them
+    with the states that its drafts were sampled from."""
     block: Block
     penalties: Penalties | None = None
-    """The engine has them, and `decode_tokens` does not."""
+    """Only the engine sets these. `decode_tokens` has no penalties."""
 
     @classmethod
     def idle(
@@ -153,10 +155,10 @@ def take(tree: Any, chosen: Indices, width: int | None = None) -> Any:
 
 
 def put(tree: Any, chosen: Indices, new: Any) -> Any:
-    """The reverse."""
+    """The inverse of `take`: writes `new` into these rows of each array."""
 
-    def with_rows(array: Array, own: Array) -> Array:
-        at = (chosen, *(slice(size) for size in own.shape[1:]))
-        return array.at[at].set(own.astype(array.dtype), mode="drop")
+    def with_rows(array: Array, values: Array) -> Array:
+        at = (chosen, *(slice(size) for size in values.shape[1:]))
+        return array.at[at].set(values.astype(array.dtype), mode="drop")
 
     return jax.tree.map(with_rows, tree, new)

@@ -31,10 +31,10 @@ class Decoded(NamedTuple):
 
 class Steps(NamedTuple):
     counts: Array
-    """`[steps, batch]`: the tokens that each added."""
+    """`[steps, batch]`: the number of tokens that each step added."""
     from_masks: Array
     copied: Array
-    """`[steps, batch, drafts]`: where its drafts came from. Neither is set where it had none."""
+    """`[steps, batch, drafts]`: whether each draft came from masks or from prompt lookup."""
     drafts: Array
     parents: Array
     """`[steps, batch, drafts]`: the drafts themselves, as `Draft` has them."""
@@ -58,8 +58,8 @@ def decode_tokens(
 
     `output_len`, `draft_len`, `layout` and `diffusion` set shapes, so they are static. A reply ends
     at `output_len` or at its row's `max_new_tokens`, whichever is less. `draft_len` is the trained
-    K unless given, and 1 is AR; with `diffusion` it is the block length. A `guidance_scale`, one or
-    one a row, doubles the batch. A row with no `negative_prompt` uses its own last token.
+    K unless given, and 1 is AR; with `diffusion` it is the block length. A `guidance_scale`, one
+    value or one per row, doubles the batch. A row with no `negative_prompt` uses its last token.
     """
     draft_len = params.drafting.draft_len if draft_len is None else draft_len
     for name, value in (("output_len", output_len), ("draft_len", draft_len)):
@@ -77,8 +77,10 @@ def decode_tokens(
     if guidance_scale is not None:
         prompts = _with_unconditional(prompts, negative_prompt)
         settings = jax.tree.map(lambda x: jnp.tile(x, 2), settings)
-        own = jnp.tile(jnp.arange(batch), 2)
-        guidance = Guidance(own, own + batch, jnp.full(batch, guidance_scale, jnp.float32)[own])
+        request = jnp.tile(jnp.arange(batch), 2)
+        guidance = Guidance(
+            request, request + batch, jnp.full(batch, guidance_scale, jnp.float32)[request]
+        )
     elif negative_prompt is not None:
         raise UsageError("negative_prompt needs a guidance_scale")
 
@@ -106,11 +108,11 @@ def run_to_end(
         taken, state, steps = carry
         state, count = verify_all(params, state, plan)
         offered, copied = state.draft.tokens != NO_TOKEN, state.draft.copied
-        own = Steps(
+        record = Steps(
             count, offered & ~copied, offered & copied, state.draft.tokens, state.draft.parents
         )
-        steps = jax.tree.map(lambda old, new: old.at[taken].set(new, mode="drop"), steps, own)
-        return taken + 1, draft_all(params, _reread_outgrown(params, state), plan), steps
+        steps = jax.tree.map(lambda old, new: old.at[taken].set(new, mode="drop"), steps, record)
+        return taken + 1, draft_all(params, _prefill_outgrown(params, state), plan), steps
 
     none = jnp.zeros((output_len, *state.draft.copied.shape), bool)
     zeros = none.astype(jnp.int32)
@@ -127,7 +129,7 @@ def started(
     output_len: int,
     plan: Plan,
 ) -> DecodeState:
-    """The prompts are prefilled. Each row has all the pages that it can need, and no drafts."""
+    """Prefills the prompts. Each row gets all the pages that it can need, and has no drafts yet."""
     (token_ids, lengths), size = prompts, plan.draft_len
     cache = params.empty_cache(len(lengths), token_ids.shape[1] + output_len + size)
     state = DecodeState.idle(params, cache.pool, len(lengths), cache.tables.shape[1], size)
@@ -162,7 +164,7 @@ def draft_all(params: Params, state: DecodeState, plan: Plan) -> DecodeState:
     return drafting.draft(params, state, jnp.arange(len(state.text)), plan)[0]
 
 
-def _reread_outgrown(params: Params, state: DecodeState) -> DecodeState:
+def _prefill_outgrown(params: Params, state: DecodeState) -> DecodeState:
     """With LongRoPE, a text that has just become long is prefilled again."""
     if not (short_len := params.config.short_text_len):
         return state

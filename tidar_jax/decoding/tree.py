@@ -1,12 +1,12 @@
 """A tree of drafts: the K - 1 likeliest guesses, at whatever depth.
 
-    anchor ─┬─ " the" ─┬─ " sky" ── " is"       Sure drafts, such as a long copy, make a chain.
-            │          └─ " sun"                Doubtful ones get siblings.
+    anchor ─┬─ " the" ─┬─ " sky" ── " is"       Confident drafts form a chain.
+            │          └─ " sun"                Uncertain ones get siblings.
             └─ " a"
 
-A beam search over all the sources' guesses proposes more than fit, and the likeliest stay. A draft
-is never likelier than its parent, so they form a tree. So do the first few of them, and a step may
-verify only those.
+A beam search over all the sources' guesses proposes more than fit, and the likeliest are kept. A
+draft is never likelier than its parent, so the kept drafts form a tree. The first few of them also
+form a tree, so a step may verify only those.
 """
 
 from collections.abc import Sequence
@@ -26,14 +26,14 @@ ANCHOR = -1
 class Guesses(NamedTuple):
     tokens: Any
     probability: Any
-    """That it and all before it are accepted."""
+    """The probability that the guess and all of its ancestors are accepted."""
     parents: Any
     """An index into all the guesses, by depth and then by place in the beam, or ANCHOR."""
     copied: Any
 
 
 def grow(sources: Sequence[Source], recent: Recent, size: int) -> Draft:
-    """It branches as deep as every source can guess. Deeper drafts are chains from the tips."""
+    """The tree branches to the depth that every source can reach, and continues in chains."""
     (text, length), batch = recent, len(recent.text)
     depths = min(source.depths for source in sources if source.depths)
     beam, row = min(BEAM, size), jnp.arange(batch)[:, None]
@@ -48,7 +48,7 @@ def grow(sources: Sequence[Source], recent: Recent, size: int) -> Draft:
         parents = jnp.where(depth > 0, (depth - 1) * beam + tip, ANCHOR)
         tips = Guesses(tokens[row, tip, child], probability, parents, certain[child])
         pairs = zip(sources, memories, strict=True)
-        return (tips, [source.follow(own, tip, tips.tokens) for source, own in pairs]), tips
+        return (tips, [source.follow(memory, tip, tips.tokens) for source, memory in pairs]), tips
 
     place = jnp.tile(jnp.arange(beam), (batch, 1))
     anchor = text[row, length[:, None] - 1 + 0 * place]
@@ -71,22 +71,25 @@ def grow(sources: Sequence[Source], recent: Recent, size: int) -> Draft:
 def _children(
     sources: Sequence[Source], memories: list, previous: Array, depth: Array
 ) -> tuple[Array, Array, Array]:
-    """Every source's guesses after each tip, their chances, and which of them are certain.
+    """Every source's guesses after each tip, their probabilities, and which of them are certain.
 
-    A later source takes its chances from those before it, and with them any guess that it shares.
+    A later source's probability is deducted from the earlier sources' guesses. If both make the
+    same guess, the two are merged into the later one.
     """
     tokens, probability = sources[0].children(memories[0], previous, depth)
     certain = [sources[0].certain] * tokens.shape[2]
     for source, memory in zip(sources[1:], memories[1:], strict=True):
-        own, source_probability = source.children(memory, previous, depth)
+        source_tokens, source_probability = source.children(memory, previous, depth)
         probability = probability * (1 - source_probability.sum(-1, keepdims=True))
-        same = (own[..., None] == tokens[..., None, :]) & (source_probability > 0)[..., None]
+        same = (source_tokens[..., None] == tokens[..., None, :]) & (source_probability > 0)[
+            ..., None
+        ]
         source_probability += (probability[..., None, :] * same).sum(-1)
         tokens, probability = (
-            jnp.dstack([tokens, own]),
+            jnp.dstack([tokens, source_tokens]),
             jnp.dstack([probability * ~same.any(2), source_probability]),
         )
-        certain += [source.certain] * own.shape[2]
+        certain += [source.certain] * source_tokens.shape[2]
     return tokens, probability, jnp.array(certain)
 
 

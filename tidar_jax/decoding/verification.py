@@ -1,8 +1,8 @@
-"""Which drafts stand. Both rules name the token that follows each one of the step, and a draft
-stands if it is that one.
+"""Decides which drafts are accepted. Both rules sample a target, the token that follows each token
+of the step. A draft is accepted if it equals its parent's target.
 
-Coupled verification names AR's own sample. Rejection names the draft itself with probability
-min(1, p / q), and else a sample from what p has more of than q, which is never the draft.
+In coupled verification the target is AR's sample. In rejection sampling it is the draft itself
+with probability min(1, p / q), and otherwise a sample from max(p - q, 0), which is never the draft.
 """
 
 import jax
@@ -30,16 +30,16 @@ ACCEPTANCE_NOISE, RESIDUAL_NOISE = 1 << 29, 1 << 30
 
 
 def sample_targets(
-    params: Params, checked: PassOutput, masks: int, extras: bool
+    params: Params, output: PassOutput, masks: int, extras: bool
 ) -> tuple[Tokens, Logprobs]:
     """For each row's anchor and drafts: the token after it, and that token's log-probabilities."""
-    layout, rows, listed = checked.layout, checked.rows, checked.layout.listed
+    layout, rows, listed = output.layout, output.rows, output.layout.listed
     assert listed
     size, entry = listed.real_len, listed.entry[: len(rows.length), : layout.real_len]
     count = (entry >= 0).sum()
     row = jnp.clip(listed.segment[:size], 0, len(rows.length) - 1)
     index, pair = listed.index[:size], rows.guidance
-    each = TokenScores(
+    all_tokens = TokenScores(
         jnp.arange(size),
         (layout.position[row, index] + (rows.reply_len - rows.length)[row])[:, None],
         jax.tree.map(lambda x: x[row], rows.settings),
@@ -48,53 +48,55 @@ def sample_targets(
             entry[pair.unconditional[row], index],
             pair.scale[row],
         ),
-        rules_of(checked, row, index) if extras and checked.state.penalties else None,
+        rules_of(output, row, index) if extras and output.state.penalties else None,
     )
 
-    logits = params.logits(checked.hidden[:size, None], count)
+    logits = params.logits(output.hidden[:size, None], count)
     if masks and params.drafting.joint:
         first_masks = listed.entry.at[row, layout.real_len + index * masks].get(mode="clip")
-        previous = jnp.maximum(checked.tokens[row, index], 0)
-        logits = _mixed(params, logits, checked.hidden[first_masks], previous, each.settings.ar_mix)
+        previous = jnp.maximum(output.tokens[row, index], 0)
+        logits = _mixed(
+            params, logits, output.hidden[first_masks], previous, all_tokens.settings.ar_mix
+        )
 
-    def sampled(some: TokenScores) -> Tokens:
-        scores = scores_of(params, checked, logits, some)
+    def sampled(block: TokenScores) -> Tokens:
+        scores = scores_of(params, output, logits, block)
         vocabulary = jnp.arange(scores.shape[-1])
-        return sampling.sample(scores, vocabulary, some.output_index, some.settings)
+        return sampling.sample(scores, vocabulary, block.output_index, block.settings)
 
     zeros = jnp.zeros((size, 1), jnp.int32)
     changed = ((rows.settings.temperature > 0) | (pair.conditional != pair.unconditional)).any()
-    named = jax.lax.cond(
-        changed | each.rules.apply.any() if each.rules else changed,
-        lambda: in_blocks(params, sampled, each, count, zeros),
-        lambda: in_blocks(params, sampling.argmax, logits, count, zeros),  # copies no scores
+    targets = jax.lax.cond(
+        changed | all_tokens.rules.apply.any() if all_tokens.rules else changed,
+        lambda: in_blocks(params, sampled, all_tokens, count, zeros),
+        lambda: in_blocks(params, sampling.argmax, logits, count, zeros),  # avoids a copy
     )
-    if extras and checked.draft.tokens.shape[1]:
-        named = _with_rejection(params, checked, each, (row, index, count), logits, named)
+    if extras and output.draft.tokens.shape[1]:
+        targets = _with_rejection(params, output, all_tokens, (row, index, count), logits, targets)
 
     def scored(both: tuple[TokenScores, Array]) -> Logprobs:
-        some, named = both
-        return logprobs_of(guided(logits, some), named, some.settings.logprobs)
+        block, targets = both
+        return logprobs_of(guided(logits, block), targets, block.settings.logprobs)
 
-    nothing = jax.tree.map(jnp.asarray, Logprobs.zeros((size, 1), logits.shape[-1]))
+    no_logprobs = jax.tree.map(jnp.asarray, Logprobs.zeros((size, 1), logits.shape[-1]))
     logprobs = jax.lax.cond(
         rows.settings.logprobs.any(),
-        lambda: in_blocks(params, scored, (each, named), count, nothing),
-        lambda: nothing,
+        lambda: in_blocks(params, scored, (all_tokens, targets), count, no_logprobs),
+        lambda: no_logprobs,
     )
-    return jax.tree.map(lambda x: x[entry, 0], (named, logprobs))
+    return jax.tree.map(lambda x: x[entry, 0], (targets, logprobs))
 
 
 def accepted_path(
-    draft: Draft, named: Tokens, follows: Bool[Array, "batch tokens tokens"]
+    draft: Draft, targets: Tokens, follows: Bool[Array, "batch tokens tokens"]
 ) -> tuple[Tokens, Int[Array, " batch"]]:
-    """The indices of the anchor and the drafts that stand, in order, and how many drafts do.
+    """The indices of the anchor and the accepted drafts, in order, and the number of those drafts.
 
-    `follows[row, i]` marks token i and its ancestors. A draft stands if each of them was named.
+    `follows[row, i]` marks token i and its ancestors. All of them must equal their targets.
     """
-    rows, index, depth = jnp.arange(len(named)), jnp.arange(named.shape[1]), follows.sum(-1) - 1
-    right = draft.tokens == named[rows[:, None], draft.parents]
-    reach = depth * (right[:, None, :] | ~follows[:, :, 1:]).all(-1)
+    rows, index, depth = jnp.arange(len(targets)), jnp.arange(targets.shape[1]), follows.sum(-1) - 1
+    matches = draft.tokens == targets[rows[:, None], draft.parents]
+    reach = depth * (matches[:, None, :] | ~follows[:, :, 1:]).all(-1)
     on_path = follows[rows, reach.argmax(-1)]
     path = (index * (on_path[:, None, :] & (depth[:, None, :] == index[:, None]))).sum(-1)
     return path, reach.max(-1)
@@ -102,65 +104,65 @@ def accepted_path(
 
 def _with_rejection(
     params: Params,
-    checked: PassOutput,
-    each: TokenScores,
+    output: PassOutput,
+    all_tokens: TokenScores,
     where: tuple[Array, Array, Array],
     logits: Scores,
-    named: Tokens,
+    targets: Tokens,
 ) -> Tokens:
-    """Replaces AR's samples, in the rows that ask for it. Greedy, the two rules are one.
+    """Replaces AR's samples, in the rows that ask for it. At temperature 0 the two rules agree.
 
-    Those rows have chains. A tree's drafts are not drawn from any q, so there AR's samples are the
-    rejection rule too.
+    Those rows have chains. A tree's drafts are not sampled from a distribution q, so for a tree
+    rejection sampling reduces to AR's samples.
     """
-    (row, index, count), settings = where, each.settings
-    drafts = checked.draft.tokens.at[row, index].get(mode="fill", fill_value=NO_TOKEN)
+    (row, index, count), settings = where, all_tokens.settings
+    drafts = output.draft.tokens.at[row, index].get(mode="fill", fill_value=NO_TOKEN)
     used = settings.rejection & (settings.temperature > 0) & (drafts != NO_TOKEN)
 
     def verified() -> Tokens:
-        states = checked.state.draft_states.at[checked.work.rows[row], index].get(mode="clip")
+        states = output.state.draft_states.at[output.work.rows[row], index].get(mode="clip")
         proposed = read_out(states[:, None], params.draft_readout, count)
 
         def by_rejection(inputs: tuple[TokenScores, Array, Array]) -> Tokens:
-            some, drafts, copied = inputs
+            block, drafts, copied = inputs
             p, q = (
-                jax.nn.softmax(sampling.filtered(scores, some.settings))
-                for scores in (scores_of(params, checked, logits, some), guided(proposed, some))
+                jax.nn.softmax(sampling.filtered(scores, block.settings))
+                for scores in (scores_of(params, output, logits, block), guided(proposed, block))
             )
             if params.drafting.shortlist_size:
                 q = jnp.zeros_like(p).at[..., params.draft_vocabulary].set(q)
-            vocabulary, seed, at = jnp.arange(p.shape[-1]), some.settings.seed, some.output_index
+            vocabulary, seed, at = jnp.arange(p.shape[-1]), block.settings.seed, block.output_index
             is_draft = vocabulary == drafts[:, None, None]
-            q = jnp.where(copied[:, None, None], is_draft, q)  # a copy is certain
+            q = jnp.where(copied[:, None, None], is_draft, q)  # prompt lookup has q = 1
 
             probability = sampling.uniform(seed, at + ACCEPTANCE_NOISE, vocabulary[:1])[..., 0]
-            stands = probability * (q * is_draft).sum(-1) < (p * is_draft).sum(-1)
+            accepted = probability * (q * is_draft).sum(-1) < (p * is_draft).sum(-1)
             noise = sampling.gumbel(seed, at + RESIDUAL_NOISE, vocabulary)
             return jnp.where(
-                stands, drafts[:, None], sampling.argmax(jnp.log(residual(p, q)) + noise)
+                accepted, drafts[:, None], sampling.argmax(jnp.log(residual(p, q)) + noise)
             )
 
-        inputs = (each, drafts, checked.draft.copied.at[row, index].get(mode="clip"))
+        inputs = (all_tokens, drafts, output.draft.copied.at[row, index].get(mode="clip"))
         return jnp.where(
-            used[:, None], in_blocks(params, by_rejection, inputs, count, named), named
+            used[:, None], in_blocks(params, by_rejection, inputs, count, targets), targets
         )
 
-    return jax.lax.cond((used & (each.entry < count)).any(), verified, lambda: named)
+    return jax.lax.cond((used & (all_tokens.entry < count)).any(), verified, lambda: targets)
 
 
 def residual(p: Scores, q: Scores) -> Scores:
-    """Not normalised. If p equals q, only rounding can reject a draft, and p stands in."""
+    """The unnormalised max(p - q, 0). If p equals q, only rounding can reject, and p is used."""
     surplus = jnp.maximum(p - q, 0)
     return jnp.where(surplus.any(-1, keepdims=True), surplus, p)
 
 
 def _mixed(
-    params: Params, logits: Scores, first_masks: Array, clean: Array, ar_mix: Array
+    params: Params, logits: Scores, first_masks: Array, previous: Array, ar_mix: Array
 ) -> Scores:
     """The paper's logit mixing. A joint block's first mask has the same target as its origin."""
 
     def mixed() -> Scores:
-        weight, masks = ar_mix[:, None, None], params.draft_logits(first_masks, clean)[:, None]
+        weight, masks = ar_mix[:, None, None], params.draft_logits(first_masks, previous)[:, None]
         return jnp.where(weight < 1, weight * logits + (1 - weight) * masks, logits)
 
     return jax.lax.cond((ar_mix < 1).any(), mixed, lambda: logits)
