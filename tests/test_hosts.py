@@ -1,6 +1,6 @@
 import pytest
 
-from tidar_jax.hosts import own_gpus
+from tidar_jax.hosts import local_gpus
 
 
 @pytest.mark.parametrize(
@@ -15,5 +15,7 @@ from tidar_jax.hosts import own_gpus
 )
 def test_slurms_tasks_share_all_of_a_nodes_gpus(by_node, visible, task, expected):
     slurm = {"SLURM_STEP_TASKS_PER_NODE": by_node, "SLURM_NODEID": "1", "SLURM_LOCALID": str(task)}
-    assert own_gpus(slurm | {"CUDA_VISIBLE_DEVICES": visible}) == expected
-    assert own_gpus(slurm | {"CUDA_VISIBLE_DEVICES": visible, "OMPI_COMM_WORLD_SIZE": "8"}) is None
+    assert local_gpus(slurm | {"CUDA_VISIBLE_DEVICES": visible}) == expected
+    assert (
+        local_gpus(slurm | {"CUDA_VISIBLE_DEVICES": visible, "OMPI_COMM_WORLD_SIZE": "8"}) is None
+    )

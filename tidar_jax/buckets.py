@@ -1,8 +1,8 @@
-"""Folders in a `gs://` bucket, each with a working copy in the cache folder.
+"""Folders in a `gs://` bucket, each mirrored by a local working copy in the cache folder.
 
-Locks, appended logs and mapped weights need real files. So the rest of the code sees only the copy,
-and its files are pulled before use and pushed after. Orbax reads and writes checkpoints in the
-bucket itself. For an ordinary folder, nothing here does anything.
+Locks, appended logs and memory-mapped weights need real files. The rest of the code therefore uses
+only the working copy, whose files are pulled before use and pushed afterwards. Orbax reads and
+writes checkpoints directly in the bucket. For a local folder, these functions do nothing.
 """
 
 import contextlib
@@ -25,13 +25,13 @@ from tidar_jax.errors import UsageError, first_line
 
 log = logging.getLogger(__name__)
 URL = re.compile(r"([a-z][a-z0-9]+):/+(.*)")
-"""`Path` makes one slash of a URL's two."""
-PASSING = re.compile(r"partial-.*|.*\.lock")
+"""Accepts a single slash too, because `Path` collapses the two slashes of a URL."""
+TEMPORARY = re.compile(r"partial-.*|.*\.lock")
 NOT_COPIED = re.compile(r"checkpoints|\d+|states|wandb")
-"""Of what is inside a run. A number is a checkpoint's name."""
+"""The parts of a run folder that are not mirrored. A number is the name of a checkpoint."""
 SECONDS_BETWEEN_PUSHES, SMALL_FILE = 5, 1 << 20
-_in_bucket: dict[Path, tuple[int, int]] = {}
-"""Each file's size and time when it was last the same as the bucket's."""
+_synced: dict[Path, tuple[int, int]] = {}
+"""Each file's size and modification time when it was last in sync with the bucket."""
 _pushing = threading.Lock()
 
 
@@ -40,32 +40,34 @@ def is_url(name: str | Path) -> bool:
 
 
 def working_copy(name: str | Path, user: str = "reading") -> Path:
-    """Each `user` has a copy of its own, so that a reader never overwrites a running job's."""
+    """The local path for `name`. Each `user` gets a separate copy, so that a reader never
+    overwrites the files of a running job."""
     if not (found := URL.fullmatch(str(name))):
         return Path(name)
     if found[1] != "gs":
         raise UsageError(f"{name} must be a local path, or begin with gs://")
     if not (parts := Path(found[2]).parts) or ".." in parts:
-        raise UsageError(f"{name} names no folder in a bucket")
+        raise UsageError(f"{name} is not a folder in a bucket")
     (copy := _copies().joinpath(user, *parts)).parent.mkdir(parents=True, exist_ok=True)
     return copy
 
 
 def home_of(path: Path) -> epath.Path:
-    """The place that a working copy stands for, or else the path itself."""
+    """The bucket path that a working copy mirrors. Any other path is returned resolved."""
     if _is_copy(path):
-        # gcsfs would keep a listing for good, and so miss what another host has written since.
+        # gcsfs would cache a listing forever, and miss what another host has written since.
         fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
         return epath.Path("gs://" + "/".join(path.relative_to(_copies()).parts[1:]))
     return epath.Path(path.resolve())
 
 
 def shown(path: Path) -> str:
+    """The path to show to the user: the bucket URL for a working copy."""
     return str(home_of(path) if _is_copy(path) else path)
 
 
 def fetched(name: str | Path) -> Path:
-    """A local path that holds what `name` does."""
+    """A local path with the contents of `name`, which is downloaded if it is a URL."""
     if not is_url(name):
         return Path(name).expanduser()
     with filelock.FileLock(_copies() / "reading.lock"):
@@ -76,7 +78,10 @@ def fetched(name: str | Path) -> Path:
 
 
 def latest(copy: Path) -> Path:
-    """A local path to the bucket's version of a file, if any. It leaves a job's copy alone."""
+    """A local path to the bucket's current version of a file, if there is one.
+
+    A running job's working copy is not touched.
+    """
     if not _is_copy(copy):
         return copy
     with filelock.FileLock(_copies() / "reading.lock"):
@@ -85,7 +90,7 @@ def latest(copy: Path) -> Path:
 
 
 def pull(copy: Path, nested: bool = True) -> None:
-    """Makes the copy equal the bucket. Without `nested`, folders inside it are left alone."""
+    """Updates the copy from the bucket. Without `nested`, subfolders are left alone."""
     if not _is_copy(copy):
         return
     with reaching(copy):
@@ -94,41 +99,44 @@ def pull(copy: Path, nested: bool = True) -> None:
         for _, stale in list(_files_in(copy, nested)):
             if stale not in wanted:
                 stale.unlink()
-        if nested and not wanted:  # it was deleted, so what only the copy keeps goes too
+        if nested and not wanted:  # the folder was deleted, so remove local-only files too
             for folder in copy.glob("*/"):
                 shutil.rmtree(folder)
         for path, source in wanted.items():
-            facts = source.stat()
+            stat = source.stat()
             have = path.exists() and (path.stat().st_size, int(path.stat().st_mtime))
-            if facts.length < SMALL_FILE or not facts.mtime or have != (facts.length, facts.mtime):
+            if stat.length < SMALL_FILE or not stat.mtime or have != (stat.length, stat.mtime):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with files.replacing(path) as partial:
                     source.copy(partial, overwrite=True)
-                    os.utime(partial, (facts.mtime, facts.mtime))
-            _in_bucket[path] = _stamp(path)
+                    os.utime(partial, (stat.mtime, stat.mtime))
+            _synced[path] = _stamp(path)
 
 
 def push(copy: Path, nested: bool = True) -> None:
-    """Uploads what has changed. A model's `config.json` goes last, so half a model never loads."""
+    """Uploads changed files. `config.json` goes last, so a partly uploaded model never loads."""
     if not _is_copy(copy):
         return
     with _pushing, reaching(copy):
         paths = [path for _, path in _files_in(copy, nested)]
         for path in sorted(paths, key=lambda path: path.name == "config.json"):
-            if _in_bucket.get(path) != (stamp := _stamp(path)):
+            if _synced.get(path) != (stamp := _stamp(path)):
                 epath.Path(path).copy(home_of(path), overwrite=True)
-                _in_bucket[path] = stamp
+                _synced[path] = stamp
 
 
 def has_unpushed(copy: Path) -> bool:
     paths = (path for _, path in _files_in(copy, nested=True))
-    return _is_copy(copy) and any(_in_bucket.get(path) != _stamp(path) for path in paths)
+    return _is_copy(copy) and any(_synced.get(path) != _stamp(path) for path in paths)
 
 
 @contextlib.contextmanager
 def kept_up(copy: Path, confirm: Callable[[], None]) -> Iterator[None]:
-    """Every host enters it. The first pushes what changes within seconds, and again at the end,
-    however that comes. `confirm` raises if the folder is no longer this job's to write."""
+    """Keeps the bucket in sync with the copy while the block runs. Every host must enter it.
+
+    The primary host pushes changes every few seconds, and once more when the block ends, even by an
+    exception. `confirm` raises if this job no longer owns the folder.
+    """
     if not _is_copy(copy):
         yield
         return
@@ -140,14 +148,14 @@ def kept_up(copy: Path, confirm: Callable[[], None]) -> Iterator[None]:
                 confirm()
                 push_or_warn(copy)
 
-    def push_in_turn() -> None:
+    def push_periodically() -> None:
         took = 0.0  # a large file that keeps growing must not keep the network busy
         while not ended.wait(max(SECONDS_BETWEEN_PUSHES, 4 * took)):
             began = time.monotonic()
             push_if_allowed()
             took = time.monotonic() - began
 
-    (pusher := threading.Thread(target=push_in_turn, daemon=True)).start()
+    (pusher := threading.Thread(target=push_periodically, daemon=True)).start()
     try:
         try:
             yield
@@ -164,7 +172,8 @@ def kept_up(copy: Path, confirm: Callable[[], None]) -> Iterator[None]:
 
 
 def push_or_warn(copy: Path) -> None:
-    """A passing fault must not end a job, or cost it a checkpoint."""
+    """Pushes, but only warns on failure: a transient fault must not end a job or lose a
+    checkpoint."""
     try:
         push(copy)
     except UsageError as error:
@@ -190,7 +199,7 @@ def _is_copy(path: Path) -> bool:
 
 
 def _files_in(place: Any, nested: bool, in_run: bool = False) -> Iterator[tuple[Path, Any]]:
-    """Each with its path from `place`, which may be a file itself."""
+    """Yields each file with its path relative to `place`, which may itself be a file."""
     if not place.is_dir():
         yield from [(Path(), place)] * place.exists()
         return
@@ -198,9 +207,11 @@ def _files_in(place: Any, nested: bool, in_run: bool = False) -> Iterator[tuple[
     in_run |= any(path.name == "config.yaml" for path in inside)
     for path in (path for path in inside if not (in_run and NOT_COPIED.fullmatch(path.name))):
         if not path.is_dir():
-            yield from [(Path(path.name), path)] * (not PASSING.fullmatch(path.name))
+            yield from [(Path(path.name), path)] * (not TEMPORARY.fullmatch(path.name))
         elif nested:
-            yield from ((path.name / name, own) for name, own in _files_in(path, nested, in_run))
+            yield from (
+                (path.name / name, inner) for name, inner in _files_in(path, nested, in_run)
+            )
 
 
 def _stamp(path: Path) -> tuple[int, int]:
@@ -209,9 +220,10 @@ def _stamp(path: Path) -> tuple[int, int]:
 
 @contextlib.contextmanager
 def reaching(copy: Path) -> Iterator[None]:
+    """Turns a storage error into a `UsageError` that names the bucket."""
     try:
         yield
     except UsageError:
         raise
-    except Exception as error:  # each kind of storage has its own
+    except Exception as error:  # each storage backend has different exception types
         raise UsageError(f"cannot reach {shown(copy)}: {first_line(error)}") from None

@@ -1,4 +1,4 @@
-"""The exception that means "the caller asked for what cannot be done", and how to word it."""
+"""`UsageError`, for requests that cannot be carried out, and helpers that word its messages."""
 
 import difflib
 from collections.abc import Iterable, Sequence
@@ -7,7 +7,7 @@ from typing import Any, TypeVar, get_args
 import pydantic
 
 Schema = TypeVar("Schema", bound=pydantic.BaseModel)
-MOST_PROBLEMS_NAMED = 10
+MAX_PROBLEMS_SHOWN = 10
 
 
 class UsageError(ValueError):
@@ -15,9 +15,9 @@ class UsageError(ValueError):
 
 
 class Section(pydantic.BaseModel):
-    """A group of a user's settings, in which an unknown key is a mistake.
+    """A group of user settings that rejects unknown keys.
 
-    Its fields' descriptions are their help on the command line and in docs/reference.md.
+    The fields' descriptions become their help text, on the command line and in docs/reference.md.
     """
 
     model_config = pydantic.ConfigDict(
@@ -30,12 +30,12 @@ class Section(pydantic.BaseModel):
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, short enough to quote."""
+    """The first line of an error's message, shortened enough to quote."""
     return str(error).strip().partition("\n")[0][:300] or type(error).__name__
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """Words to follow the complaint about a name, if it is near a known one."""
+    """A "did you mean" hint to append to an error if `name` is close to a known name."""
     near = difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=0.75)
     return f" (did you mean {near[0]}?)" if near else ""
 
@@ -46,7 +46,7 @@ def validated(schema: type[Schema], values: Any, context: str = "") -> Schema:
         return schema.model_validate(values)
     except pydantic.ValidationError as error:
         problems = []
-        for problem in error.errors()[:MOST_PROBLEMS_NAMED]:
+        for problem in error.errors()[:MAX_PROBLEMS_SHOWN]:
             path = [str(part) for part in problem["loc"]]
             reason = problem["msg"].removeprefix("Value error, ")
             if problem["type"] == "extra_forbidden":

@@ -1,4 +1,4 @@
-"""Reading users' text files, and writing ours so that a kill never leaves half of one."""
+"""Reads users' text files, and writes ours atomically, so that a kill leaves no partial file."""
 
 import contextlib
 import errno
@@ -19,8 +19,8 @@ from tidar_jax.errors import UsageError
 
 JSONL = (".jsonl", ".ndjson", ".json")
 BOM = "\ufeff"
-"""Files that were joined have one in the middle."""
-NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+"""The byte order mark. Concatenated files can have one in the middle."""
+DISK_FULL_MESSAGES = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 
 
 def read_text(path: Path) -> str:
@@ -56,7 +56,7 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
 
 class _YamlValues(ruamel.yaml.SafeConstructor):
     def float_or_text(self, node: Any) -> Any:
-        """`3e-4` stays as it is written, since a sweep names folders by it. Configs convert it."""
+        """Keeps `3e-4` as text, because sweeps use it in folder names. Configs convert it later."""
         return self.construct_yaml_float(node) if "." in node.value else node.value
 
 
@@ -64,7 +64,7 @@ _YamlValues.add_constructor("tag:yaml.org,2002:float", _YamlValues.float_or_text
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    """As YAML 1.2."""
+    """Parses the file as YAML 1.2."""
     reader = ruamel.yaml.YAML(typ="safe", pure=True)
     reader.Constructor = _YamlValues
     try:
@@ -80,8 +80,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 class _PortableYaml(ruamel.yaml.SafeRepresenter):
-    """Writes what every YAML library reads alike. Many take a bare `no` for false, and `1e-08` for
-    text."""
+    """Writes YAML that every library reads the same way. Many read a bare `no` as false, and
+    `1e-08` as text."""
 
     def text(self, value: str) -> Any:
         is_ambiguous = re.fullmatch(r"(?i)yes|no|on|off|[-+.\d].*", value)
@@ -107,7 +107,7 @@ def as_yaml(values: dict[str, Any]) -> str:
 
 
 def read_log(path: Path) -> list[dict[str, Any]]:
-    """The rows of a JSONL file that we append to, less a last line that a kill cut short."""
+    """The rows of an append-only JSONL log, without a last line that a kill truncated."""
     lines = read_text(path).split("\n")[:-1] if path.exists() else []
     return [parse_object(line, f"{path} line {number}") for number, line in enumerate(lines, 1)]
 
@@ -119,7 +119,7 @@ def write_log(path: Path, rows: list[dict[str, Any]]) -> None:
 
 @contextlib.contextmanager
 def writing(path: Any) -> Iterator[None]:
-    """Names the file that found no room. Each library has its own exception for that."""
+    """Turns a full disk into a `UsageError` that names the file, whichever library raised."""
     try:
         yield
     except Exception as error:
@@ -129,12 +129,12 @@ def writing(path: Any) -> Iterator[None]:
 
 
 def disk_full_cause(error: Exception) -> str | None:
-    return next((cause for cause in NO_ROOM if cause in str(error)), None)
+    return next((cause for cause in DISK_FULL_MESSAGES if cause in str(error)), None)
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write, which takes the place of `path` once it is whole."""
+    """Yields a temporary path to write, which replaces `path` once the block succeeds."""
     partial = path.with_name(f"partial-{path.name}")
     try:
         with writing(path):
@@ -146,9 +146,9 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """Yields a folder to fill, which becomes `path` once it is whole."""
+    """Yields a temporary folder to fill, which is renamed to `path` once the block succeeds."""
     partial = path.with_name(f"{path.name}.tidar-partial")
-    shutil.rmtree(partial, ignore_errors=True)  # left by a kill
+    shutil.rmtree(partial, ignore_errors=True)  # left over from a killed process
     partial.mkdir(parents=True)
     try:
         with writing(path):
@@ -180,7 +180,7 @@ def data_folder() -> Path:
 
 
 def can_write(folder: Path) -> bool:
-    """Makes the folder, and tries it: it may be read-only, or its disk full."""
+    """Creates the folder and tries a write, since it may be read-only or on a full disk."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder, buffering=0) as file:

@@ -1,4 +1,4 @@
-"""What the processes of one job do together. Each must make the same calls in the same order."""
+"""Coordinates the processes of a multi-host job. All must make the same calls in the same order."""
 
 import contextlib
 import hashlib
@@ -19,8 +19,8 @@ class OtherHostError(UsageError):
 
 
 def join(coordinator: str | None, processes: int | None, process: int | None) -> None:
-    """Starts `jax.distributed`, which finds what is not given from Slurm, MPI or a TPU pod."""
-    # JAX would take SIGTERM for itself; training passes it on through its batches.
+    """Starts `jax.distributed`, which detects missing arguments from Slurm, MPI or a TPU pod."""
+    # JAX would handle SIGTERM itself. Training instead tells all hosts through its batches.
     jax.config.update("jax_enable_preemption_service", False)
     detection = None if None in (coordinator, processes, process) else "deactivate"
     try:
@@ -28,7 +28,7 @@ def join(coordinator: str | None, processes: int | None, process: int | None) ->
             coordinator,
             processes,
             process,
-            own_gpus(os.environ),
+            local_gpus(os.environ),
             cluster_detection_method=detection,
         )
     except (ValueError, IndexError) as error:
@@ -38,9 +38,12 @@ def join(coordinator: str | None, processes: int | None, process: int | None) ->
         ) from None
 
 
-def own_gpus(environment: Mapping[str, str]) -> list[int] | None:
-    """Under Slurm, this task's share of the GPUs that it sees. JAX would take only one, and leave
-    the others idle where a node has fewer tasks than GPUs. None leaves the choice to JAX."""
+def local_gpus(environment: Mapping[str, str]) -> list[int] | None:
+    """This Slurm task's share of the visible GPUs, or None to leave the choice to JAX.
+
+    JAX would take only one GPU per task, leaving the others idle on a node with fewer tasks than
+    GPUs.
+    """
     visible = len(list(filter(None, environment.get("CUDA_VISIBLE_DEVICES", "").split(","))))
     by_node = environment.get("SLURM_STEP_TASKS_PER_NODE")
     # The ranks of mpirun inherit the variables of its launcher, which is one task on each node.
@@ -50,7 +53,7 @@ def own_gpus(environment: Mapping[str, str]) -> list[int] | None:
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", by_node)  # "2(x3),1" is 2, 2, 2, 1
     counts = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
     tasks, task = counts[int(environment["SLURM_NODEID"])], int(environment["SLURM_LOCALID"])
-    if visible < tasks or "SLURM_GPUS_PER_TASK" in environment:  # it sees only its own
+    if visible < tasks or "SLURM_GPUS_PER_TASK" in environment:  # only this task's GPUs are visible
         return list(range(visible))
     return list(range(task * visible // tasks, (task + 1) * visible // tasks))
 
@@ -76,7 +79,8 @@ def meet() -> None:
 
 @contextlib.contextmanager
 def together() -> Iterator[None]:
-    """A mistake that one host finds in here ends them all, and leaves none waiting."""
+    """Makes a `UsageError` or `OSError` on one host stop all hosts, so that none is left
+    waiting."""
     try:
         yield
     except (UsageError, OSError) as error:
@@ -87,7 +91,7 @@ def together() -> Iterator[None]:
 
 
 def fetch(tree: Any) -> Any:
-    """Whole arrays on every host, wherever their shards are."""
+    """Gathers each array in full on every host, wherever its shards are."""
 
     def whole(array: Any) -> np.ndarray:
         if array.is_fully_addressable or array.is_fully_replicated:

@@ -1,4 +1,4 @@
-"""Turns SIGTERM and Ctrl-C into a request that the loop answers with a checkpoint."""
+"""Turns SIGTERM and Ctrl-C into a stop request, so that training can save a checkpoint first."""
 
 import contextlib
 import signal
@@ -8,7 +8,7 @@ from typing import Any
 
 
 class Stopped(BaseException):
-    """Training has saved and stopped, as a signal asked. Like KeyboardInterrupt, it is no error."""
+    """Training saved and stopped after a signal. Like KeyboardInterrupt, this is not an error."""
 
     def __init__(self, number: int) -> None:
         self.exit_status = 128 + number
@@ -16,17 +16,17 @@ class Stopped(BaseException):
 
 @contextlib.contextmanager
 def caught_signals() -> Iterator[list[int]]:
-    """Yields the signals so far. A second Ctrl-C is not caught, and so stops without saving."""
+    """Yields a list of the signals received. A second Ctrl-C stops at once, without saving."""
     caught: list[int] = []
 
-    def note(number: int, frame: Any) -> None:
+    def record(number: int, frame: Any) -> None:
         if number == signal.SIGINT and number in caught:
             raise KeyboardInterrupt
         caught.append(number)
 
     may_catch = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGTERM, signal.SIGINT) if may_catch else ()
-    before = {number: signal.signal(number, note) for number in numbers}
+    before = {number: signal.signal(number, record) for number in numbers}
     try:
         yield caught
     finally:

@@ -1,5 +1,5 @@
-"""Reads a CSV or TSV file with a header, as spreadsheets save it and as people type it, or a
-JSON array of rows."""
+"""Reads rows from a JSON array, or from a CSV or TSV file with a header, whether it was saved by a
+spreadsheet or typed by hand."""
 
 import contextlib
 import csv
@@ -17,14 +17,16 @@ from tidar_jax.errors import UsageError, first_line
 from tidar_jax.files import BOM
 
 Fields = dict[str, Any] | UsageError
-"""A row's keys and values, or why it has none."""
+"""A row's keys and values, or the error that prevented reading it."""
 DELIMITERS = {".csv": ",;\t", ".tsv": "\t"}
-"""Where the comma is the decimal mark, a spreadsheet saves CSV with semicolons."""
+"""In locales with a decimal comma, spreadsheets save CSV with semicolons."""
 LONGEST_CELL, FIRST_BYTES = 1 << 26, 1 << 12
-MOST_HEADER_LINES = 100
-QUOTING = "a cell that holds a quotation mark goes between two, with its own doubled"
+MAX_HEADER_LINES = 100
+QUOTING = (
+    "put a cell that contains a quotation mark in quotation marks, and double the ones inside it"
+)
 NOT_TEXT = re.compile("[\0\udc80-\udcff]")
-"""What UTF-16 and bad bytes leave in a line that is read as UTF-8."""
+"""The characters that UTF-16 or invalid bytes produce in a line that is read as UTF-8."""
 
 
 class HeaderError(UsageError):
@@ -35,14 +37,15 @@ class Header(NamedTuple):
     names: list[str]
     delimiter: str = ","
     spaced: bool = False
-    """A space follows each delimiter, as it may in a table that was typed."""
+    """Whether a space follows each delimiter, as is common in hand-typed tables."""
     last_line: int = 0
 
 
 def read(
     file: Iterable[str], path: Path, delimiters: str, wanted: Sequence[str]
 ) -> Iterator[tuple[int, Fields]]:
-    """The rows that are not blank, by their first line's number. The header has a `wanted` name."""
+    """Yields each non-blank row with its first line number. The header must have a `wanted`
+    column."""
     lines = (line.removeprefix(BOM) for line in file)
     header, delimiter, spaced, number = read_header(lines, path, delimiters, wanted)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
@@ -55,15 +58,15 @@ def read(
                 yield start, _cells(header, cells, f"line {start}")
         except csv.Error as error:
             problem = f"line {start} is badly quoted ({error}); {QUOTING}"
-            if number + reader.line_num > start:  # it has swallowed other rows
+            if number + reader.line_num > start:  # the open quote has consumed later rows
                 raise UsageError(f"{path} {problem}") from None
             yield start, UsageError(problem)
 
 
 def read_header(lines: Iterator[str], path: Path, delimiters: str, wanted: Sequence[str]) -> Header:
-    """Takes the lines up to the header's end. An empty file has no names."""
+    """Consumes the lines up to the end of the header. An empty file gives no column names."""
     number, first = 0, ""
-    while not first.strip(" ,;\t\n") or first.lower().startswith("sep="):  # which Excel reads
+    while not first.strip(" ,;\t\n") or first.lower().startswith("sep="):  # a hint for Excel
         if (line := next(lines, None)) is None:
             return Header([])
         number, first = number + 1, line.removeprefix(BOM)
@@ -89,16 +92,17 @@ def read_header(lines: Iterator[str], path: Path, delimiters: str, wanted: Seque
 
 
 def array_start(head: bytes) -> int | None:
-    """Where the array begins, if these are the first bytes of a JSON array."""
+    """The offset at which the array begins, if `head` is the start of a JSON array."""
     start = head.removeprefix(BOM.encode()).lstrip()
     return len(head) - len(start) if start.startswith(b"[") else None
 
 
 def read_array(file: Any, path: Path, text_key: str) -> Iterator[tuple[int, Fields]]:
-    """The rows of the JSON array that begins here, from 1. A string is a row of one `text_key`."""
+    """Yields the rows of a JSON array, numbered from 1. A string item becomes `{text_key:
+    item}`."""
     try:
         for number, item in enumerate(ijson.items(file, "item"), 1):
-            if isinstance(item, dict):  # ijson's own floats come with an error for a long integer
+            if isinstance(item, dict):  # ijson's `use_float` option fails on very long integers
                 yield number, json.loads(json.dumps(item, default=float))
             elif isinstance(item, str):
                 yield number, {text_key: item}
@@ -109,9 +113,9 @@ def read_array(file: Any, path: Path, text_key: str) -> Iterator[tuple[int, Fiel
 
 
 def _ends_in_a_cell(header: str, delimiters: str) -> bool:
-    """A quoted name may hold a few line breaks."""
+    """Whether the header ends inside a quoted column name, which may contain a few line breaks."""
     opened = re.search(f'(^|[{delimiters}]) ?"[^"]*\\Z', header.replace('""', ""))
-    return bool(opened) and header.count('"') % 2 == 1 and header.count("\n") < MOST_HEADER_LINES
+    return bool(opened) and header.count('"') % 2 == 1 and header.count("\n") < MAX_HEADER_LINES
 
 
 def _cells(header: list[str], cells: list[str], where: str) -> Fields:

@@ -122,7 +122,7 @@ def test_a_joint_runs_seeds_on_other_data_get_a_warning(drafter, warns, tmp_path
         origin = {"model": {"fingerprint": None}, "drafter": drafter, "data": {"a": run.name}}
         write_json(run / "eval.json", read_json(run / "eval.json") | {"origin": origin})
     compare(read_runs(runs))
-    assert ("had other data" in caplog.text) == warns
+    assert ("used different data" in caplog.text) == warns
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ def test_ctrl_c_cuts_a_reply_and_the_conversation_goes_on(talk, model, monkeypat
     status, out, err = talk("One\nAnd\n")
     cut = answer(model, "One", limit=1)
     assert (status, out) == (0, printable(f"{cut}\n{answer(model, 'One', cut, 'And')}\n"))
-    assert "[1 tokens, cut]" in err
+    assert "[1 tokens, interrupted]" in err
 
 
 def test_help_is_not_sent_to_the_model(talk):

@@ -81,7 +81,7 @@ def test_the_train_launcher_reports_a_mistake_in_one_line():
         ("bench serve --url localhost", "http://"),
         ("serve --model . --http --trace", "--trace needs"),
         ("bench decode --limit 0", "--limit"),
-        ("bench decode --json missing/out.json", "no folder"),
+        ("bench decode --json missing/out.json", "the folder for"),
         ("bench ceiling --acceptance 2", "--acceptance"),
     ],
 )

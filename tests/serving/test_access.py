@@ -77,7 +77,7 @@ def test_a_foreign_origin_or_host_is_refused(server, headers, status):
     headers = {name: value.replace("PORT", str(server.port)) for name, value in headers.items()}
     found, text = server.ask("/v1/completions", BODY, headers=headers)
     assert found == status == server.ask("/metrics", headers=headers)[0]
-    assert status == 200 or "is foreign; --" in json.loads(text)["error"]["message"]
+    assert status == 200 or "is not allowed; add it with --" in json.loads(text)["error"]["message"]
 
 
 def test_flags_admit_more_keys_hosts_and_origins(model, capsys):

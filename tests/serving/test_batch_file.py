@@ -127,8 +127,8 @@ def test_no_other_file_and_no_other_jobs_results_are_written_over(
 
     write_log(tmp_path / "in.jsonl", [{"prompt": "One day"}])
     out.write_text("my thesis")
-    refused("no job's output", "in.jsonl")
-    refused("a file of its own", "out.jsonl")
+    refused("not the output of a batch job", "in.jsonl")
+    refused("a separate, regular file", "out.jsonl")
     refused("no input file", "missing.jsonl")
     out.unlink()
     assert serve("in.jsonl") == 0

@@ -150,7 +150,7 @@ def test_a_client_that_reads_nothing_is_disconnected(server, monkeypatch):
 
 
 def test_past_the_limit_on_unread_bytes_the_client_furthest_behind_is_dropped(monkeypatch):
-    monkeypatch.setattr(backlog, "MOST_UNREAD_BYTES", 4 << 20)
+    monkeypatch.setattr(backlog, "MAX_UNREAD_BYTES", 4 << 20)
     monkeypatch.setattr(backlog, "GRACE_SECONDS", 0)
     written, received, may_read = {}, {}, asyncio.Event()
 

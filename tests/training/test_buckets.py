@@ -248,7 +248,7 @@ def test_the_copy_of_a_deleted_run_keeps_nothing():
     ("command", "cause"),
     [
         ("train --config smoke --run-dir s3://b/run", "must be a local path, or begin with gs://"),
-        (f"export {REFERENCES / 'qwen2'} gs://bucket/../x", "names no folder"),
+        (f"export {REFERENCES / 'qwen2'} gs://bucket/../x", "is not a folder"),
         ("serve --model gs://bucket/none --prompt a", "there is nothing at gs://bucket/none"),
     ],
 )

@@ -1,1 +1,1 @@
-"""Measurements. Only ratios within one run mean anything, so variants take turns."""
+"""Benchmarks. Timings are only comparable within one run, so the variants are interleaved."""

@@ -1,4 +1,4 @@
-"""What `tidar check` tries on this machine. It makes its own weights, and so downloads nothing."""
+"""The checks that `tidar check` runs. They use random weights, so nothing is downloaded."""
 
 import dataclasses
 import functools
@@ -53,7 +53,7 @@ def machine() -> dict[str, Any]:
 
 
 def findings(model: Model | None) -> Iterator[Finding]:
-    """A check that raises has failed, and the others still run."""
+    """Runs every check. One that raises counts as failed, and the others still run."""
     parts: dict[str, Callable[[], Iterator[Finding]]] = {
         "devices": _devices,
         "fast paths": functools.partial(_fast_paths, model),
@@ -64,7 +64,7 @@ def findings(model: Model | None) -> Iterator[Finding]:
     for name, part in parts.items():
         try:
             yield from part()
-        except Exception as error:  # whatever it is, the report is where it belongs
+        except Exception as error:  # any exception belongs in the report
             yield Finding(name, False, f"{type(error).__name__}: {first_line(error)}")
 
 
@@ -89,26 +89,36 @@ def _fast_paths(model: Model | None) -> Iterator[Finding]:
     if backend == "cpu" and (instructions := native.instruction_set()):
         checks += matmul_check.checks(instructions)
         for weights, tolerance in ((None, 1e-4), ("int8", 0.05), ("int4", 0.05)):
-            name = f"the CPU kernels' whole pass, on {weights or 'unrounded'} weights"
+            name = f"the CPU kernels' whole pass, on {weights or 'full-precision'} weights"
             checks.append(compare(name, functools.partial(_both_cpu_paths, weights), tolerance))
     for check in checks:
-        detail = check.problem or f"within {check.difference:.1e} of its twin"
+        detail = check.problem or f"within {check.difference:.1e} of its reference implementation"
         yield Finding(check.name, not check.problem, detail)
     if not checks:
-        yield Finding("fast paths", True, "none runs here, so everything is plain JAX")
+        yield Finding("fast paths", True, "none is available here, so everything runs in plain JAX")
 
 
 def _both_cpu_paths(quantize: str | None) -> tuple[np.ndarray, np.ndarray]:
-    """The integer kernels also round each token to 8 bits, and their twin does not."""
+    """Log-probabilities with and without the CPU kernels.
+
+    On quantised weights they differ more, because only the kernels quantise the activations to 8
+    bits.
+    """
     stored, text = _small_model(), np.arange(40)
     weights = {"backbone": quantized(stored.backbone, SMALL, quantize), "drafter": {}}
-    modules = (Transformer(SMALL, DrafterConfig(1, 1, 0), cpu_kernels=own) for own in (True, False))
+    modules = (
+        Transformer(SMALL, DrafterConfig(1, 1, 0), cpu_kernels=enabled) for enabled in (True, False)
+    )
     fast, plain = (next_token_logprobs(for_decoding(module, weights), text) for module in modules)
     return fast, plain
 
 
 def _decoding(model: Model | None) -> Iterator[Finding]:
-    """In float32 the tokens must be the same. In bfloat16 a tie may part them, so it only tells."""
+    """Compares TiDAR's tokens with AR's.
+
+    In float32 all replies must be identical. In bfloat16 a near-tie can make them diverge, so one
+    identical reply is enough.
+    """
     model = model or place(_small_model(), jnp.float32)
     vocabulary, exact = model.params.config.vocab_size, model.params.module.dtype == jnp.float32
     prompts = [(np.resize(np.arange(7, 12), size) % vocabulary).tolist() for size in (3, 20, 45)]
@@ -125,14 +135,14 @@ def _decoding(model: Model | None) -> Iterator[Finding]:
                 sum(r.steps for r in replies),
             )
             yield Finding(
-                f"TiDAR against AR: {layout or 'copying'}, temperature {temperature}",
+                f"TiDAR against AR: {layout or 'prompt lookup'}, temperature {temperature}",
                 same == len(ar) or (not exact and same > 0),
                 f"{same} of {len(ar)} replies identical; {tokens} tokens in {steps} steps",
             )
 
 
 def _training() -> Iterator[Finding]:
-    from tidar_jax.bench.train import Trainer  # it brings the training libraries
+    from tidar_jax.bench.train import Trainer  # this imports the training libraries
     from tidar_jax.training.config.loading import read_config
 
     devices = jax.device_count()
@@ -153,16 +163,16 @@ def _training() -> Iterator[Finding]:
 
 
 def _free_slots() -> Iterator[Finding]:
-    """It has no target, since that depends on the device. It fails only if the steps do."""
+    """Reports step times. They depend on the device, so this fails only if a step raises."""
     size = "135M" if device.current().is_host else "1.5B"
-    own = ceiling.random_model(ceiling.SHAPES[size], runtime.compute_dtype(None), None)
-    ar, *others = ceiling.race(own.params, [4 if device.current().is_host else 8], acceptance=1.0)
-    steps = ", ".join(f"{row['mode']} takes {row['times_AR']:.2f} of those" for row in others)
+    model = ceiling.random_model(ceiling.SHAPES[size], runtime.compute_dtype(None), None)
+    ar, *others = ceiling.race(model.params, [4 if device.current().is_host else 8], acceptance=1.0)
+    steps = ", ".join(f"{row['mode']} takes {row['times_AR']:.2f} AR steps" for row in others)
     yield Finding(
         f"free slots, at a {size} shape",
         True,
         f"an AR step takes {ar['ms_per_step']:.1f} ms, or {ar['times_reading_the_weights']:.2f} "
-        f"times the reading of the weights; {steps}",
+        f"times as long as reading the weights; {steps}",
     )
 
 

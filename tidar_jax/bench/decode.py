@@ -1,4 +1,4 @@
-"""AR against TiDAR on the same prompts."""
+"""Benchmarks AR against TiDAR on the same prompts."""
 
 import functools
 import math
@@ -18,7 +18,7 @@ from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.requests import Request
 
 Runners = dict[str, tuple[Model, dict[str, Any]]]
-"""By name: a model, and the options that it changes. The first is the baseline."""
+"""Maps a name to a model and its option overrides. The first entry is the baseline."""
 
 
 def race(runners: Runners, requests: list[Request], batch_size: int) -> dict[str, list[Lap]]:
@@ -30,19 +30,22 @@ def race(runners: Runners, requests: list[Request], batch_size: int) -> dict[str
 def report(
     races: list[tuple[dict[str, Any], dict[str, list[Lap]]]],
     categories: Sequence[str],
-    parted: Table,
+    diverged: Table,
 ) -> Results:
-    """Each race comes with its settings. `categories` has one for each prompt, or is empty.
-    `parted` has the rows of `differences`."""
+    """Builds the tables and charts. Each race is paired with its settings.
+
+    `categories` has one entry per prompt, or is empty. `diverged` holds the rows returned by
+    `differences`.
+    """
     tables: dict[str, Table] = {
         "results": [],
         "categories": [],
         "acceptance": [],
-        "differences": parted,
+        "differences": diverged,
     }
     for settings, laps in races:
         label = "".join(f", {name} {value}" for name, value in settings.items())
-        laps = {f"{name}{label}": own for name, own in laps.items()}
+        laps = {f"{name}{label}": runner_laps for name, runner_laps in laps.items()}
         tables["results"] += summarise(laps)
         tables["acceptance"] += _histograms(laps)
         if len(categories) == len(next(iter(laps.values()))):  # a lap is one prompt
@@ -57,12 +60,14 @@ def report(
 
 
 def differences(model: Model, requests: list[Request], laps: dict[str, list[Lap]]) -> Table:
-    """Where a reply first parts from the baseline's, and by how much the two tokens' scores differ
-    there. Rounding can part them only at a tie."""
-    (_, baseline), *others = ((name, replies(own)) for name, own in laps.items())
+    """For each reply that differs from the baseline's: the first differing token, and the gap
+    between the two candidates' scores. Rounding errors can only explain a gap near zero."""
+    (_, baseline), *others = ((name, replies(outputs)) for name, outputs in laps.items())
     table = []
-    for name, own in others:
-        for index, (request, ours, theirs) in enumerate(zip(requests, own, baseline, strict=True)):
+    for name, outputs in others:
+        for index, (request, ours, theirs) in enumerate(
+            zip(requests, outputs, baseline, strict=True)
+        ):
             if ours != theirs:
                 at = next(i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b)
                 gap = f"{_gap(model, request, at, theirs[at], ours[at]):.1e}"
@@ -71,28 +76,33 @@ def differences(model: Model, requests: list[Request], laps: dict[str, list[Lap]
 
 
 def _gap(model: Model, request: Request, at: int, *tokens: int) -> float:
-    """In logits, with the request's noise. It is not finite if one is outside AR's top twenty."""
+    """The score gap between two tokens, in logits, including the request's Gumbel noise.
+
+    It is not finite if either token is outside AR's top twenty.
+    """
     again = with_options(request, mode="ar", logprobs=MAX_TOP, max_new_tokens=at + 1)
     [reply] = run_lap(model, {}, [again]).completions
     top, seed = dict((reply.logprobs or [])[-1].top), Settings.create(1, seed=request.seed).seed
     noise = gumbel(jnp.asarray(seed), jnp.array([[at]]), jnp.array(tokens))[0, 0].tolist()
     first, second = (
-        top.get(token, -math.inf) + request.options.temperature * own
-        for token, own in zip(tokens, noise, strict=True)
+        top.get(token, -math.inf) + request.options.temperature * token_noise
+        for token, token_noise in zip(tokens, noise, strict=True)
     )
     return first - second
 
 
 def _by_category(laps: dict[str, list[Lap]], categories: Sequence[str]) -> Iterator[dict[str, Any]]:
     for category in dict.fromkeys(categories):
-        chosen = [index for index, own in enumerate(categories) if own == category]
-        for row in summarise({name: [own[i] for i in chosen] for name, own in laps.items()})[1:]:
+        chosen = [index for index, label in enumerate(categories) if label == category]
+        for row in summarise(
+            {name: [runner_laps[i] for i in chosen] for name, runner_laps in laps.items()}
+        )[1:]:
             kept = ("mode", "tokens_per_step", "speed-up", "first_token_s", "repeated")
             yield {"category": category} | {column: row[column] for column in kept}
 
 
 def _histograms(laps: dict[str, list[Lap]]) -> Iterator[dict[str, Any]]:
-    for name, own in laps.items():
-        counts = Counter(count for lap in own for count in lap.tokens_of_steps)
+    for name, runner_laps in laps.items():
+        counts = Counter(count for lap in runner_laps for count in lap.tokens_of_steps)
         for count in sorted(counts) if max(counts, default=1) > 1 else ():
             yield {"mode": name, "tokens_in_a_step": count, "share": counts[count] / counts.total()}

@@ -1,4 +1,4 @@
-"""What the entropy bound trades: tokens per pass, against the AR side's loss on the text."""
+"""Measures the entropy bound's trade-off: tokens per pass against the AR loss of the text."""
 
 import dataclasses
 

@@ -1,4 +1,4 @@
-"""95% intervals for tokens per step, and for a difference in it, over prompts and over seeds."""
+"""95% confidence intervals for tokens per step and its differences, over prompts and seeds."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,21 +8,22 @@ import scipy.stats
 
 RESAMPLES = 10_000
 Scores = dict[str, Any]
-"""An evaluation, with each prompt's counts."""
+"""The result of one evaluation, including the token and step counts of each prompt."""
 
 
 def interval(
-    own: Sequence[Scores], baseline: Sequence[Scores] = (), repeats_a_run: bool = False
+    runs: Sequence[Scores], baseline: Sequence[Scores] = (), repeats_a_run: bool = False
 ) -> list[float]:
-    """Of the mean over seeds, less the baseline's at the same seeds. All have the same prompts.
+    """The interval of the mean over seeds, minus the baseline's mean at the same seeds.
 
-    With `repeats_a_run`, one side is a lone run that stands for every seed. Its own luck is then
-    taken to be as large as the other side's spread.
+    All runs must have decoded the same prompts. With `repeats_a_run`, one side is a single run that
+    is paired with every seed. Its variance is then assumed to equal the other side's variance over
+    seeds.
     """
-    if len(own) == 1:
-        resampled = _resampled(own[0]) - (_resampled(baseline[0]) if baseline else 0)
+    if len(runs) == 1:
+        resampled = _resampled(runs[0]) - (_resampled(baseline[0]) if baseline else 0)
         return np.percentile(resampled, [2.5, 97.5]).tolist()
-    return _over_seeds(_by_prompt(own) - (_by_prompt(baseline) if baseline else 0), repeats_a_run)
+    return _over_seeds(_by_prompt(runs) - (_by_prompt(baseline) if baseline else 0), repeats_a_run)
 
 
 def _resampled(scores: Scores) -> np.ndarray:
@@ -34,15 +35,19 @@ def _resampled(scores: Scores) -> np.ndarray:
 
 
 def _by_prompt(runs: Sequence[Scores]) -> np.ndarray:
-    """`[seeds, prompts]`: each run's ratio of sums as a mean over prompts, by the delta method."""
+    """Linearises each run's ratio of sums (the delta method), so that it is the mean of one value
+    per prompt. The shape is `[seeds, prompts]`."""
     tokens, steps = (np.array([run[f"{k}_by_prompt"] for run in runs]) for k in ("tokens", "steps"))
     ratio = tokens.sum(1, keepdims=True) / steps.sum(1, keepdims=True)
     return ratio + (tokens - ratio * steps) / steps.mean(1, keepdims=True)
 
 
 def _over_seeds(values: np.ndarray, repeats_a_run: bool) -> list[float]:
-    """Student's t over the seeds' means, since a bootstrap of a few seeds is far too narrow. It is
-    widened by what the prompts do to every seed alike, which that spread cannot show."""
+    """A Student's t interval over the seeds' means, since a bootstrap of a few seeds is too narrow.
+
+    It is widened by the variance from the choice of prompts, which is common to all seeds and so
+    does not show in their spread.
+    """
     (seeds, prompts), mean = values.shape, values.mean()
     by_seed, by_prompt = values.mean(1), values.mean(0)
     squared = scipy.stats.t.ppf(0.975, seeds - 1) ** 2 * by_seed.var(ddof=1)

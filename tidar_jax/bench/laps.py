@@ -1,4 +1,4 @@
-"""A lap: some requests decoded together, with the prefill timed apart."""
+"""A lap is one timed decode of a batch of requests, with the prefill timed separately."""
 
 import dataclasses
 import time
@@ -22,11 +22,11 @@ class Lap(NamedTuple):
     completions: list[Completion]
     first_token_seconds: float
     decode_seconds: float
-    """From when every reply has its first token."""
+    """The time from the moment that every reply has its first token until the end."""
     plan: str = "-"
     tokens_of_steps: Sequence[int] = ()
     untimed_tokens: int = 0
-    """Later tokens that came before that."""
+    """Tokens, other than first tokens, that arrived before `decode_seconds` started counting."""
 
     @property
     def tokens(self) -> int:
@@ -39,7 +39,7 @@ def with_options(request: Request, **changes: Any) -> Request:
 
 
 def run_lap(model: Model, changes: dict[str, Any], requests: list[Request]) -> Lap:
-    """No cache is reused, so that every lap reads its whole prompts."""
+    """Times one batch. Prefix caching is off, so that every lap prefills its whole prompts."""
     requests = [with_options(request, **changes, reuse_cache=False) for request in requests]
     start = time.perf_counter()
     engine = shared_engine(model).engine
@@ -66,7 +66,7 @@ def run_lap(model: Model, changes: dict[str, Any], requests: list[Request]) -> L
 def summarise(laps: dict[str, list[Lap]]) -> Table:
     """A row for each runner. Speed and output are compared with the first runner's."""
     baseline = next(iter(laps.values()))
-    return [{"mode": name} | _figures(own, baseline) for name, own in laps.items()]
+    return [{"mode": name} | _figures(runner_laps, baseline) for name, runner_laps in laps.items()]
 
 
 def speed(laps: list[Lap]) -> float:
@@ -82,8 +82,8 @@ def replies(laps: list[Lap]) -> list[list[int]]:
 def _figures(laps: list[Lap], baseline: list[Lap]) -> dict[str, Any]:
     steps = sum(completion.steps for lap in laps for completion in lap.completions)
     pairs = zip(laps, baseline, strict=True)
-    ratios = [speed([own]) / speed([other]) for own, other in pairs if own.tokens and other.tokens]
-    own = replies(laps)
+    ratios = [speed([lap]) / speed([other]) for lap, other in pairs if lap.tokens and other.tokens]
+    outputs = replies(laps)
     return {
         "plan": laps[0].plan,
         "tokens_per_step": sum(lap.tokens for lap in laps) / steps if steps else None,
@@ -91,6 +91,6 @@ def _figures(laps: list[Lap], baseline: list[Lap]) -> dict[str, Any]:
         "speed-up": speed(laps) / speed(baseline) if ratios else None,
         "its_quartiles": quartiles(ratios),
         "first_token_s": quartiles(lap.first_token_seconds for lap in laps)[1],
-        "repeated": float(np.mean([repetition(reply) for reply in own])),
-        "identical": f"{sum(map(list.__eq__, own, replies(baseline)))}/{len(own)}",
+        "repeated": float(np.mean([repetition(reply) for reply in outputs])),
+        "identical": f"{sum(map(list.__eq__, outputs, replies(baseline)))}/{len(outputs)}",
     }

@@ -1,4 +1,4 @@
-"""The harm that quantising does: how far a model's predictions move from those of its original."""
+"""Measures quantisation error: how far a model's predictions move from the original's."""
 
 from collections.abc import Callable, Mapping
 
@@ -26,22 +26,22 @@ def measure(
 
     def predictions(name: str, model: Model) -> np.ndarray:
         if model.params.config.vocab_size != original.params.config.vocab_size:
-            raise UsageError(f"{name} has another vocabulary than the model")
+            raise UsageError(f"{name} has a different vocabulary from the model")
         each = progress(texts, f"Scoring {name}", None)
         return np.concatenate([next_token_logprobs(model.params, text[:-1]) for text in each])
 
     reference = predictions("original", original)
 
     def row(name: str, model: Model) -> dict[str, object]:
-        own = reference if model is original else predictions(name, model)
-        kl = (np.exp(reference) * (reference - own)).sum(-1)
+        logprobs = reference if model is original else predictions(name, model)
+        kl = (np.exp(reference) * (reference - logprobs)).sum(-1)
         return {
             "weights": name,
             "MB": model.params.backbone_bytes / 1e6,
             "KL": float(kl.mean()),
             "its_error": float(kl.std() / np.sqrt(len(kl))),
-            "same_top_token": float(np.mean(own.argmax(-1) == reference.argmax(-1))),
-            "perplexity": float(np.exp(-own[np.arange(len(own)), targets].mean())),
+            "same_top_token": float(np.mean(logprobs.argmax(-1) == reference.argmax(-1))),
+            "perplexity": float(np.exp(-logprobs[np.arange(len(logprobs)), targets].mean())),
             "tokens": len(kl),
         }
 

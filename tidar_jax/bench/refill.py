@@ -1,4 +1,4 @@
-"""Refilling a row as soon as it ends, against batches that wait for their longest reply."""
+"""Benchmarks continuous batching against fixed batches that wait for their longest reply."""
 
 import functools
 import time
@@ -17,7 +17,7 @@ NOTE = "The prefill is included. A fixed batch takes no new request until its lo
 
 
 def measure(model: Model, requests: list[Request], rows: int, rounds: int) -> Results:
-    """Token limits are spread from 8 up to the requests' own, evenly in their logarithm."""
+    """The token limits are spaced logarithmically from 8 up to the requests' limit."""
     longest = requests[0].options.max_new_tokens
     limits = np.geomspace(min(SHORTEST, longest), longest, len(requests)).round().astype(int)
     mixed = [
@@ -31,9 +31,9 @@ def measure(model: Model, requests: list[Request], rows: int, rounds: int) -> Re
     }
     speeds = take_turns(runners, [mixed] * rounds)
     table = []
-    for name, own in speeds.items():
-        low, ratio, high = quartiles(np.divide(own, speeds["fixed batches"]).tolist())
-        speed = quartiles(own)[1]
+    for name, rounds_speeds in speeds.items():
+        low, ratio, high = quartiles(np.divide(rounds_speeds, speeds["fixed batches"]).tolist())
+        speed = quartiles(rounds_speeds)[1]
         table.append({"mode": name, "tokens/s": speed, "speed-up": ratio, "quartiles": [low, high]})
     return Results({"results": table}, [Chart("mode", "tokens/s")], NOTE)
 

@@ -1,4 +1,7 @@
-"""Compares settings: runs that differ only in their seed are one, and are paired by that seed."""
+"""Compares training runs.
+
+Runs that differ only in their seed form one setting, and settings are compared seed by seed.
+"""
 
 import logging
 import os
@@ -30,17 +33,17 @@ class Run(NamedTuple):
     evaluation: dict[str, Any]
     seed: int | None = None
     setting: str | None = None
-    """A digest of its config, less the seed. None if that is not known."""
+    """A digest of the run's config without the seed, or None if it is unknown."""
 
 
 class Setting(NamedTuple):
     name: str
     runs: list[Run]
-    """One for each seed."""
+    """One run per seed."""
 
 
 def read_runs(places: Sequence[Path], baseline: str | None = None) -> list[Run]:
-    """The runs in these runs, sweeps and files of `tidar eval --json`. The baseline's are first."""
+    """Reads run folders, sweep folders and `tidar eval --json` files, the baseline's runs first."""
     paths = []
     for place in map(buckets.fetched, places):
         inside = runs_in(place)
@@ -50,35 +53,35 @@ def read_runs(places: Sequence[Path], baseline: str | None = None) -> list[Run]:
     common = os.path.commonpath([path.parent for path in paths])
     runs = []
     for path in dict.fromkeys(paths):
-        name, alone = str(path.relative_to(common)), path.is_file()
-        evaluation = path if alone else path / EVALUATION
+        name, is_file = str(path.relative_to(common)), path.is_file()
+        evaluation = path if is_file else path / EVALUATION
         scores = read_evaluation(evaluation) if evaluation.exists() else {}
-        if (metrics := files.read_log(path / METRICS)) or alone:
-            made_by = scores.get("origin", {}) if alone else origin.setting_of(path)
+        if (metrics := files.read_log(path / METRICS)) or is_file:
+            made_by = scores.get("origin", {}) if is_file else origin.setting_of(path)
             seed, setting = made_by.get("seed"), made_by.get("setting")
             runs.append(Run(name.removesuffix(".json"), metrics, scores, seed, setting))
         else:
             log.warning("%s has logged no step, and is left out", buckets.shown(path))
     if not runs:
         raise UsageError("no run has logged a step yet")
-    names = [[own.name, *(run.name for run in own.runs)] for own in settings_of(runs)]
-    if baseline and not (names := [own for own in names if baseline in own]):
-        raise UsageError(f"--baseline {baseline} is none of {', '.join(r.name for r in runs)}")
+    names = [[group.name, *(run.name for run in group.runs)] for group in settings_of(runs)]
+    if baseline and not (names := [group for group in names if baseline in group]):
+        raise UsageError(f"--baseline {baseline} is not one of {', '.join(r.name for r in runs)}")
     return sorted(runs, key=lambda run: run.name not in names[0])
 
 
 def settings_of(runs: list[Run]) -> list[Setting]:
-    """Runs that were evaluated otherwise stay apart, and so do two of the same seed."""
+    """Groups runs by setting. Runs that were evaluated differently, or share a seed, stay apart."""
     groups: dict[Any, list[Run]] = {}
     seen: Counter[Any] = Counter()
     for run in runs:
         key = (run.setting or run.name, *map(run.evaluation.get, SAME_EVALUATION))
         seen[key, run.seed] += 1
         groups.setdefault((key, seen[key, run.seed]), []).append(run)
-    names = [_common_name(own) for own in groups.values()]
+    names = [_common_name(group) for group in groups.values()]
     return [
-        Setting(name if names.count(name) == 1 else own[0].name, own)
-        for name, own in zip(names, groups.values(), strict=True)
+        Setting(name if names.count(name) == 1 else group[0].name, group)
+        for name, group in zip(names, groups.values(), strict=True)
     ]
 
 
@@ -91,26 +94,26 @@ def compare(runs: list[Run]) -> list[dict[str, Any]]:
         last = first.metrics[-1] if first.metrics else {}
         row = {"run": setting.name, "seeds": len(scores), "step": (last | scores[0]).get("step")}
         row["decoding"] = decoding_of(setting)
-        row |= {name: _mean([own.get(name) for own in scores]) for name in SCORES}
+        row |= {name: _mean([score.get(name) for score in scores]) for name in SCORES}
         row |= dict.fromkeys(("interval", "over_baseline", "paired_interval", "intervals_cover"))
         if "tokens_per_step" not in first.evaluation:
             log.warning("%s has decoded nothing; run tidar eval --json RUN/eval.json", setting.name)
         else:
-            row["interval"], seeds, lone = interval(scores), len(scores), False
+            row["interval"], seeds, single_run = interval(scores), len(scores), False
             if pairs := _pairs(setting, settings[0]):
-                own, baseline = [a.evaluation for a, _ in pairs], [b.evaluation for _, b in pairs]
-                means = [np.mean([e["tokens_per_step"] for e in each]) for each in (own, baseline)]
+                ours, baseline = [a.evaluation for a, _ in pairs], [b.evaluation for _, b in pairs]
+                means = [np.mean([e["tokens_per_step"] for e in each]) for each in (ours, baseline)]
                 row["over_baseline"] = float(means[0] - means[1])
-                lone = len(pairs) > min(len(setting.runs), len(settings[0].runs))
-                row["paired_interval"], seeds = interval(own, baseline, lone), len(pairs)
+                single_run = len(pairs) > min(len(setting.runs), len(settings[0].runs))
+                row["paired_interval"], seeds = interval(ours, baseline, single_run), len(pairs)
             cover = "prompts and seeds" if seeds > 1 else "prompts only: one seed"
-            row["intervals_cover"] = f"{cover}: one side has one seed" if lone else cover
+            row["intervals_cover"] = f"{cover}: one side has one seed" if single_run else cover
         rows.append(row)
     return rows
 
 
 def decoding_of(setting: Setting) -> str | None:
-    """How its tokens per step were measured, in a few words. None if they were not."""
+    """A short description of how the setting was decoded, or None if it was not."""
     evaluation = setting.runs[0].evaluation
     if "tokens_per_step" not in evaluation:
         return None
@@ -119,7 +122,7 @@ def decoding_of(setting: Setting) -> str | None:
 
 
 def by_seed(settings: list[Setting]) -> list[dict[str, Any]]:
-    """Each run's own scores, and what made it."""
+    """Each run's individual scores, and the record of what produced it."""
     return [
         {"setting": setting.name, "run": run.name, "seed": run.seed}
         | {name: run.evaluation.get(name) for name in (*SCORES, "origin")}
@@ -129,7 +132,7 @@ def by_seed(settings: list[Setting]) -> list[dict[str, Any]]:
 
 
 def paired(setting: Setting, baseline: Setting) -> list[tuple[Run, Run]]:
-    """By seed. A model whose seed is not known, such as a published one, stands for every seed."""
+    """Pairs runs by seed. One with an unknown seed, such as a published model, pairs with all."""
     return [
         (run, other)
         for run in setting.runs
@@ -139,9 +142,9 @@ def paired(setting: Setting, baseline: Setting) -> list[tuple[Run, Run]]:
 
 
 def _pairs(setting: Setting, baseline: Setting) -> list[tuple[Run, Run]]:
-    """Those that can be compared, with a warning about the others."""
-    own, other = setting.runs[0].evaluation, baseline.runs[0].evaluation
-    if any(own[key] != other.get(key) for key in SAME_PROMPTS):
+    """The pairs of runs that can be compared. Logs a warning about any others."""
+    evaluation, other = setting.runs[0].evaluation, baseline.runs[0].evaluation
+    if any(evaluation[key] != other.get(key) for key in SAME_PROMPTS):
         if "tokens_per_step" in other:
             log.warning("%s and the baseline did not decode the same prompts", setting.name)
         return []
@@ -150,29 +153,35 @@ def _pairs(setting: Setting, baseline: Setting) -> list[tuple[Run, Run]]:
         log.warning(notice, setting.name, f"({decoding})", f"({decoding_of(baseline)})")
     pairs = paired(setting, baseline)
     for run in setting.runs:
-        if not any(run is own for own, _ in pairs):
+        if not any(run is matched for matched, _ in pairs):
             log.warning("The baseline has no run at the seed of %s, to compare it with", run.name)
     return pairs
 
 
 def _warn_of_other_origins(setting: Setting) -> None:
-    """Equal configs may name files that have changed. A drafter's data differs by seed anyway."""
-    origins = [own for run in setting.runs if (own := run.evaluation.get("origin"))]
+    """Warns if the seeds of a setting used different data or pretrained models.
+
+    Equal configs can name files whose contents changed. A drafter's data is not compared, because
+    it depends on the seed.
+    """
+    origins = [record for run in setting.runs if (record := run.evaluation.get("origin"))]
     facts = {
-        str([own["model"]["fingerprint"], _is_joint(own["drafter"]) and own["data"]])
-        for own in origins
+        str([record["model"]["fingerprint"], _is_joint(record["drafter"]) and record["data"]])
+        for record in origins
         if "documents" not in setting.runs[0].evaluation
     }
     if len(facts) > 1:
-        log.warning("The seeds of %s had other data, or another pretrained model", setting.name)
+        log.warning(
+            "The seeds of %s used different data or different pretrained models", setting.name
+        )
 
 
 def _is_joint(drafter: dict[str, Any]) -> bool:
-    return drafter.get("joint", not drafter["shift"])  # it is left out where the shift tells it
+    return drafter.get("joint", not drafter["shift"])  # the key is omitted when `shift` implies it
 
 
 def _common_name(runs: list[Run]) -> str:
-    """Without what tells its seeds apart: a part of a sweep's name for it, or the folder above."""
+    """The name that a setting's runs share, without `seed=N` or the per-seed parent folder."""
     if len(runs) == 1:
         return runs[0].name
     names = {re.sub(r"(^|,)seed=\d+", "", Path(run.name).name).strip(",") for run in runs}

@@ -1,4 +1,4 @@
-"""The pictures of `tidar report`."""
+"""The plots of `tidar report`."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -24,13 +24,14 @@ SCORES = {
     "ar_loss": "",
 }
 """Columns of the report's table, each with the column of its interval."""
-MOST_POINTS, COLUMNS = 200, 3
+MAX_POINTS, COLUMNS = 200, 3
 Curve = dict[int, float]
-"""Values by their place on the horizontal axis."""
+"""Maps x to y."""
 
 
 def draw(settings: list[Setting], table: Table, folder: Path, formats: Sequence[str]) -> list[Path]:
-    """The first is the baseline. Returns the files, which are fewer if some would be empty."""
+    """Draws the plots and returns their paths, skipping empty ones. The first setting is the
+    baseline."""
 
     labels = _labels(settings)
 
@@ -54,7 +55,7 @@ def draw(settings: list[Setting], table: Table, folder: Path, formats: Sequence[
     comparable, ends = CURVES[1:], _stage_ends(settings)  # the total's terms differ between runs
     pictures = {
         "curves": ("Metrics", "step", curves, CURVES, ends),
-        "difference": (f"Each less {labels[0]}", "step", differences, comparable, ends),
+        "difference": (f"Difference from {labels[0]}", "step", differences, comparable, ends),
         "acceptance": ("Shares by position", "position", by_position, positions, set[int]()),
     }
     written = []
@@ -69,7 +70,7 @@ def draw(settings: list[Setting], table: Table, folder: Path, formats: Sequence[
 
 
 def _labels(settings: list[Setting]) -> list[str]:
-    """Their names and, unless all were decoded alike, how each was."""
+    """The settings' names, with how each was decoded if that differs between them."""
     decodings = list(map(decoding_of, settings))
     differ = len(set(decodings) - {None}) > 1
     return [
@@ -85,7 +86,7 @@ def _agreement(run: Run) -> Curve:
 
 
 def _stage_ends(settings: list[Setting]) -> set[int]:
-    """A stage's last step is always logged."""
+    """The steps at which a stage ends. The last step of a stage is always logged."""
     return {
         row["step"]
         for setting in settings
@@ -95,7 +96,7 @@ def _stage_ends(settings: list[Setting]) -> set[int]:
 
 
 def _scores(table: Table, labels: list[str]) -> Figure | None:
-    """A line for each setting, with the baseline's score marked through them all."""
+    """One line per setting, with the baseline's score as a vertical rule."""
     keys = [key for key in SCORES if any(row[key] is not None for row in table)]
     if not keys:
         return None
@@ -123,8 +124,10 @@ def _figure(
     keys: tuple[str, ...],
     stage_ends: set[int],
 ) -> Figure | None:
-    curves = {key: [list(filter(None, by_seed(own, key))) for own in settings] for key in keys}
-    panels = {key: own for key, own in curves.items() if any(own)}
+    curves = {
+        key: [list(filter(None, by_seed(setting, key))) for setting in settings] for key in keys
+    }
+    panels = {key: panel for key, panel in curves.items() if any(panel)}
     if not panels:
         return None
     rows, columns = -(-len(panels) // COLUMNS), min(len(panels), COLUMNS)
@@ -133,11 +136,11 @@ def _figure(
         {"color": f"C{i % 10}", "linestyle": ("-", "--", ":")[i // 10 % 3]}
         for i in range(len(settings))
     ]
-    for index, (key, own) in enumerate(panels.items(), 1):
+    for index, (key, panel) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, columns, index, title=key, xlabel=axis)
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         axes.grid(alpha=0.3)
-        for seeds, style in zip(own, styles, strict=True):
+        for seeds, style in zip(panel, styles, strict=True):
             _plot(axes, seeds, style)
         first, last = axes.get_xlim()
         for step in (step for step in stage_ends if first < step < last):
@@ -149,12 +152,14 @@ def _figure(
 
 
 def _plot(axes: Axes, seeds: list[Curve], style: dict[str, Any]) -> None:
-    """The seeds' mean, in a band from their least to their most. Long curves are averaged in runs
-    of neighbouring points."""
-    if not (seeds and (places := [at for at in seeds[0] if all(at in own for own in seeds)])):
+    """Plots the mean over seeds, with a band from their minimum to their maximum.
+
+    Long curves are smoothed by averaging neighbouring points.
+    """
+    if not (seeds and (xs := [at for at in seeds[0] if all(at in curve for curve in seeds)])):
         return
-    points = np.array([[at, *(own[at] for own in seeds)] for at in places], float)
-    groups = np.array_split(points, min(len(points), MOST_POINTS))
+    points = np.array([[at, *(curve[at] for curve in seeds)] for at in xs], float)
+    groups = np.array_split(points, min(len(points), MAX_POINTS))
     x, *each = np.array([group.mean(axis=0) for group in groups]).T
     axes.plot(x, np.mean(each, 0), marker="." if len(x) < 30 else "", linewidth=1.2, **style)
     if len(each) > 1:

@@ -7,7 +7,7 @@ Table = list[dict[str, Any]]
 
 
 class Chart(NamedTuple):
-    """Columns of a table. Numbers along `x` make lines, and words make bars."""
+    """The columns of a table to plot. A numeric `x` gives lines, and a text `x` gives bars."""
 
     x: str
     y: str
@@ -17,12 +17,12 @@ class Chart(NamedTuple):
 
 class Results(NamedTuple):
     tables: dict[str, Table]
-    """The main one is "results"."""
+    """The tables by name. The main one is named "results"."""
     charts: list[Chart]
     note: str = ""
-    """What a reader must know of the figures. It goes wherever they do."""
+    """A caveat about the figures. It is shown wherever they are printed, saved or plotted."""
     compute_path: str = ""
-    """From a suite that makes its own weights."""
+    """Set by suites that create their own weights instead of loading a model."""
     decimals: int = 2
 
 

@@ -1,4 +1,4 @@
-"""Many clients against a running server that has OpenAI's API: ours, or another's."""
+"""Load-tests a running server with an OpenAI-compatible API, whether ours or another."""
 
 import contextlib
 import json
@@ -14,7 +14,7 @@ from tidar_jax.bench.results import Chart, Results
 from tidar_jax.errors import UsageError, first_line
 from tidar_jax.progress import progress
 
-PATIENCE_SECONDS = 600
+TIMEOUT_SECONDS = 600
 NOTE = (
     "Each client sends its next request when its last has ended. Pairs are the median and the 99th "
     "percentile. Throughput counts the replies' tokens over the whole time, prefill included."
@@ -32,10 +32,10 @@ class Server(NamedTuple):
         if self.api_key:
             request.add_unredirected_header("Authorization", f"Bearer {self.api_key}")
         try:
-            return urllib.request.urlopen(request, timeout=PATIENCE_SECONDS)
+            return urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS)
         except urllib.error.HTTPError as error:
-            said = error.read(300).decode(errors="replace")
-            raise UsageError(f"{request.full_url} answered {error.code}: {said}") from None
+            detail = error.read(300).decode(errors="replace")
+            raise UsageError(f"{request.full_url} answered {error.code}: {detail}") from None
         except OSError as error:
             raise UsageError(f"cannot reach {self.url}: {first_line(error)}") from None
 
@@ -57,9 +57,9 @@ class Server(NamedTuple):
         return {}
 
 
-class Visit(NamedTuple):
+class TimedRequest(NamedTuple):
     times: list[float]
-    """Seconds from the request to each event that had a part of the reply."""
+    """The seconds from sending the request to each event that carried part of the reply."""
     tokens: int
     cached_tokens: int
 
@@ -67,34 +67,35 @@ class Visit(NamedTuple):
 def measure(
     server: Server, prompts: list[Any], clients: list[int], options: dict[str, Any]
 ) -> Results:
-    """Each count of clients takes the next equal share of the prompts, so none is seen twice."""
+    """Each client count gets an equal, separate share of the prompts, so that none repeats."""
     table, share = [], len(prompts) // len(clients)
     for index, count in enumerate(clients):
         start, pool = time.perf_counter(), ThreadPoolExecutor(count)
         try:
-            visits = pool.map(
-                lambda prompt: _visit(server, prompt, options), prompts[index * share :][:share]
+            results = pool.map(
+                lambda prompt: _time_request(server, prompt, options),
+                prompts[index * share :][:share],
             )
-            done = list(progress(visits, f"{count} clients", share))
+            done = list(progress(results, f"{count} clients", share))
         finally:
             pool.shutdown(cancel_futures=True)
         seconds = time.perf_counter() - start
-        each = [1e3 * (v.times[-1] - v.times[0]) / (v.tokens - 1) for v in done if v.tokens > 1]
+        token_ms = [1e3 * (v.times[-1] - v.times[0]) / (v.tokens - 1) for v in done if v.tokens > 1]
         table.append(
             {
                 "clients": count,
                 "requests": share,
-                "tokens/s": sum(visit.tokens for visit in done) / seconds,
-                "first_token_s": _percentiles([visit.times[0] for visit in done]),
-                "ms_per_token": _percentiles(each),
+                "tokens/s": sum(result.tokens for result in done) / seconds,
+                "first_token_s": _percentiles([result.times[0] for result in done]),
+                "ms_per_token": _percentiles(token_ms),
                 "longest_pause_s": max(float(np.diff(v.times).max(initial=0)) for v in done),
-                "cached_tokens": sum(visit.cached_tokens for visit in done),
+                "cached_tokens": sum(result.cached_tokens for result in done),
             }
         )
     return Results({"results": table}, [Chart("clients", "tokens/s")], NOTE)
 
 
-def _visit(server: Server, prompt: Any, options: dict[str, Any]) -> Visit:
+def _time_request(server: Server, prompt: Any, options: dict[str, Any]) -> TimedRequest:
     chat = isinstance(prompt, list) and isinstance(prompt[0], dict)
     body = {"messages" if chat else "prompt": prompt, "stream": True, **options}
     body["stream_options"] = {"include_usage": True}
@@ -110,7 +111,7 @@ def _visit(server: Server, prompt: Any, options: dict[str, Any]) -> Visit:
     if not (times and usage):
         raise UsageError("a stream ended without its reply or its count of tokens")
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-    return Visit(times, usage["completion_tokens"], cached)
+    return TimedRequest(times, usage["completion_tokens"], cached)
 
 
 def _has_content(choice: dict[str, Any]) -> bool:

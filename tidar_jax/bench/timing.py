@@ -1,4 +1,4 @@
-"""Fair timing on a noisy machine: variants take turns, and compilation is counted apart."""
+"""Fair timing on a noisy machine: variants are interleaved, and compile time is kept apart."""
 
 import contextlib
 import statistics
@@ -10,7 +10,7 @@ import jax
 
 from tidar_jax.progress import progress
 
-MOST_RUNS = 4
+MAX_ATTEMPTS = 4
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 @dataclass
 class Compiling:
     seconds: float = 0.0
-    """Lowering, and compiling or reading the compilation cache."""
+    """Time spent lowering, and compiling or reading the compilation cache."""
     programs: int = 0
 
 
@@ -26,27 +26,28 @@ class Compiling:
 def compiling() -> Iterator[Compiling]:
     spent = Compiling()
 
-    def note(event: str, duration_secs: float, **_: Any) -> None:
+    def record(event: str, duration_secs: float, **_: Any) -> None:
         # Traces nest, so their times cannot be added up.
         if event.startswith("/jax/core/compile/") and "jaxpr_trace" not in event:
             spent.seconds += duration_secs
             spent.programs += event.endswith("jaxpr_to_mlir_module_duration")
 
-    jax.monitoring.register_event_duration_secs_listener(note)
+    jax.monitoring.register_event_duration_secs_listener(record)
     try:
         yield spent
     finally:
-        jax.monitoring.unregister_event_duration_listener(note)
+        jax.monitoring.unregister_event_duration_listener(record)
 
 
 def take_turns(
     runners: Mapping[Any, Callable[[Item], Result]], items: Sequence[Item]
 ) -> dict[Any, list[Result]]:
-    """Runs each item on each runner. A run during which JAX compiled is made again."""
+    """Runs each item on each runner in turn. A run during which JAX compiled is repeated."""
     results: dict[Any, list[Result]] = {name: [] for name in runners}
     for item in progress(items, "Timing", None):
         for name, runner in runners.items():
-            for _ in range(MOST_RUNS):  # the planner may come to another program in the next
+            # The planner may pick another program on the next attempt.
+            for _ in range(MAX_ATTEMPTS):
                 with compiling() as spent:
                     result = runner(item)
                 if not spent.programs:
@@ -56,6 +57,6 @@ def take_turns(
 
 
 def quartiles(values: Iterable[float]) -> list[float]:
-    """The lower, the median and the upper."""
+    """The lower quartile, the median and the upper quartile."""
     values = list(values) or [0.0]
     return statistics.quantiles(values, method="inclusive") if len(values) > 1 else values * 3

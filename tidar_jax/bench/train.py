@@ -1,4 +1,4 @@
-"""The speed of a training step in each recipe, on full rows of one made-up document."""
+"""Measures the speed of a training step in each recipe, on full rows of synthetic tokens."""
 
 import functools
 import time
@@ -22,7 +22,10 @@ from tidar_jax.training.step import compile_step
 
 ROUNDS = 5
 RECIPES = {"joint": ("smollm/135m", "tidar"), "drafter": ("drafter", "draft")}
-NOTE = "The model's shape with fresh weights. A drafter's states are taken as already stored."
+NOTE = (
+    "This uses the model's shape with random weights. A drafter's hidden states are assumed "
+    "to be cached already."
+)
 
 
 def measure(source: str, batch_size: int, seq_len: int, dtype: str | None) -> Results:
@@ -30,7 +33,8 @@ def measure(source: str, batch_size: int, seq_len: int, dtype: str | None) -> Re
     for recipe, (name, stage) in RECIPES.items():
         changes = {"model.pretrained": source, "data.seq_len": seq_len, "dtype": dtype}
         if recipe == "drafter":
-            changes["answers.max_new_tokens"] = 4  # none is written, but one must fit in a row
+            # Nothing is generated, but the limit must fit in a row.
+            changes["answers.max_new_tokens"] = 4
         config = read_config(
             name, changes | {f"stages.{stage}.batch_size": batch_size, "remat": False}
         )
@@ -38,7 +42,7 @@ def measure(source: str, batch_size: int, seq_len: int, dtype: str | None) -> Re
     first = trainers["joint"]
     runners: dict[str, Any] = {recipe: trainer.step for recipe, trainer in trainers.items()}
     runners["peak"] = lambda _: peak_flops(first.mesh, first.dtype)
-    results = {name: own[1:] for name, own in take_turns(runners, range(1 + ROUNDS)).items()}
+    results = {name: runs[1:] for name, runs in take_turns(runners, range(1 + ROUNDS)).items()}
 
     table = []
     for recipe in RECIPES:
@@ -53,7 +57,7 @@ def measure(source: str, batch_size: int, seq_len: int, dtype: str | None) -> Re
 
 
 class Trainer:
-    """One stage's step, on fresh weights and a batch that never changes."""
+    """Runs one stage's training step on random weights and a constant batch."""
 
     def __init__(self, config: TrainConfig, backbone: BackboneConfig) -> None:
         [phase], self.mesh = config.timeline(), placement.mesh_for(config)
@@ -75,7 +79,7 @@ class Trainer:
             )
 
     def step(self, index: int) -> tuple[float, float]:
-        """Its seconds and FLOPs."""
+        """Runs one step, and returns its seconds and FLOPs."""
         start, metrics = time.perf_counter(), self.run(index, rate=0)
         return time.perf_counter() - start, float(metrics["flops"])
 

@@ -22,8 +22,8 @@ from tidar_jax.errors import UsageError, first_line
 log = logging.getLogger(__name__)
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WITHOUT_WEIGHTS = ("ceiling", "train")
-MOST_CLIENTS = 1024
-EVERYTHING = {
+MAX_CLIENTS = 1024
+ALL_SUITES = {
     "decode": "--temperature 0 0.7 --batch-size 1 8 32",
     **dict.fromkeys(("slots", "cache", "refill", "ceiling", "train", "quantize", "peers"), ""),
 }
@@ -41,42 +41,55 @@ def add_parser(commands: Any) -> None:
         return suite
 
     add_suites(add_suite)
-    suite = suites.add_parser("serve", help="many clients against a running server")
-    suite.add_argument("--url", default="http://127.0.0.1:8000/v1", help="the base of its API")
-    suite.add_argument("--api-key", help="the server's key; or set TIDAR_API_KEY")
-    suite.add_argument("--model", help="its name there; by default the first that it lists")
+    suite = suites.add_parser("serve", help="load-test a running server with many clients")
     suite.add_argument(
-        "--clients", type=flags.positive, nargs="+", default=[8], help="a run for each"
+        "--url", default="http://127.0.0.1:8000/v1", help="the base URL of the server's API"
+    )
+    suite.add_argument("--api-key", help="the server's key; or set TIDAR_API_KEY")
+    suite.add_argument(
+        "--model", help="the model's name on the server; by default the first that it lists"
     )
     suite.add_argument(
-        "--requests", type=flags.positive, help="in a run; 4 for each of the most clients"
+        "--clients",
+        type=flags.positive,
+        nargs="+",
+        default=[8],
+        help="numbers of concurrent clients; one run for each",
+    )
+    suite.add_argument(
+        "--requests",
+        type=flags.positive,
+        help="requests per run; by default 4 times the largest --clients",
     )
     suite.add_argument("--prompts", default="builtin:prompts", help="a JSONL or text file")
     suite.add_argument(
-        "--max-new-tokens", type=flags.positive, default=128, help="the longest reply"
+        "--max-new-tokens",
+        type=flags.positive,
+        default=128,
+        help="the maximum reply length, in tokens",
     )
     suite.add_argument("--temperature", type=float, default=0, help="0 is greedy")
     _add_output_flags(suite)
     suite.set_defaults(run=run_against_server, limit=None)
 
-    everything = suites.add_parser("all", help="every suite but diffusion and serve")
+    everything = suites.add_parser("all", help="run every suite except diffusion and serve")
     flags.add_model_flags(everything, DEFAULT_MODEL)
     everything.add_argument("--prompts", default="builtin:prompts", help="a JSONL or text file")
     everything.add_argument(
-        "--out", type=Path, default=Path("runs/bench"), help="for JSON and plots"
+        "--out", type=Path, default=Path("runs/bench"), help="the folder for JSON and plots"
     )
     everything.set_defaults(run=run_all, parsers=suites.choices)
 
 
 def _add_output_flags(suite: argparse.ArgumentParser) -> None:
     suite.add_argument("--json", type=Path, help="also write the results to this file")
-    suite.add_argument("--plot", type=Path, help="also draw them in this PNG file")
+    suite.add_argument("--plot", type=Path, help="also plot the results in this PNG file")
 
 
 def _check_outputs(args: argparse.Namespace) -> None:
     for path in filter(None, (args.json, args.plot)):
         if not path.parent.is_dir():
-            raise UsageError(f"there is no folder for {path}")
+            raise UsageError(f"the folder for {path} does not exist")
     if args.plot and args.plot.suffix.lower() != ".png":
         raise UsageError("--plot takes the name of a .png file")
 
@@ -85,8 +98,8 @@ def run_against_server(args: argparse.Namespace) -> None:
     _check_outputs(args)
     if not args.url.startswith(("http://", "https://")):
         raise UsageError("--url must begin with http:// or https://")
-    if max(args.clients) > MOST_CLIENTS:
-        raise UsageError(f"--clients goes up to {MOST_CLIENTS}")
+    if max(args.clients) > MAX_CLIENTS:
+        raise UsageError(f"--clients must be at most {MAX_CLIENTS}")
     server = serve.Server(args.url, args.api_key or os.environ.get("TIDAR_API_KEY"))
     count = args.limit = (args.requests or 4 * max(args.clients)) * len(args.clients)
     if len(prompts := prompt_column(args)) < count:
@@ -131,11 +144,11 @@ def _show(args: argparse.Namespace, results: Results, title: str, about: dict[st
 
 
 def run_all(args: argparse.Namespace) -> int:
-    """A suite that cannot run here costs no other."""
+    """Runs each suite. If one cannot run on this machine, the others still do."""
     args.out.mkdir(parents=True, exist_ok=True)
     failed = []
-    for name, own in EVERYTHING.items():
-        suite = args.parsers[name].parse_args(own.split())
+    for name, arguments in ALL_SUITES.items():
+        suite = args.parsers[name].parse_args(arguments.split())
         vars(suite).update(flags.given(args, ["model", "drafter", "dtype", "quantize", "prompts"]))
         suite.json, suite.plot = args.out / f"{name}.json", args.out / f"{name}.png"
         print(f"\n# {name}")

@@ -1,4 +1,4 @@
-"""Each suite of `tidar bench`: its own flags, and from those its call."""
+"""The suites of `tidar bench`: the flags of each, and the call that they translate to."""
 
 import argparse
 import functools
@@ -20,7 +20,7 @@ from tidar_jax.model.config import MAX_DRAFT_LEN
 from tidar_jax.model.quantization import Quantization, check_quantization
 
 SAMPLING = ["temperature", "top_k", "top_p"]
-LONGEST_PROMPT, MIN_BATCHES = 1 << 20, 2
+MAX_PROMPT_LEN, MIN_BATCHES = 1 << 20, 2
 
 
 def add_suites(add_suite: Any) -> None:
@@ -31,10 +31,10 @@ def add_suites(add_suite: Any) -> None:
     _add_prompt_flags(race, [*SAMPLING[1:], "negative_prompt", "json_schema"])
     several(race, "--draft-len", flags.positive, [None], "each K to time")
     several(race, "--layout", str, [None], "each layout to time")
-    several(race, "--temperature", float, [0], "a race for each")
-    several(race, "--guidance-scale", float, [1], "a race for each")
-    several(race, "--batch-size", flags.positive, [1], "a race for each")
-    race.add_argument("--against", help="another model with the same tokenizer, to race as well")
+    several(race, "--temperature", float, [0], "one comparison for each value")
+    several(race, "--guidance-scale", float, [1], "one comparison for each value")
+    several(race, "--batch-size", flags.positive, [1], "one comparison for each value")
+    race.add_argument("--against", help="another model with the same tokenizer, to time as well")
     race.add_argument("--show", action="store_true", help="print the first replies side by side")
 
     suite = add_suite("slots", "the time of a step against its token count", _slots)
@@ -46,7 +46,7 @@ def add_suites(add_suite: Any) -> None:
     suite = add_suite("cache", "the time of a step by the length of its text", _cache)
     several(suite, "--prefix", flags.count, None, "lengths of the text in the cache")
     flags.add_flags(suite, DecodeOptions, ["mode", "draft_len", "layout"])
-    suite.add_argument("--max-new-tokens", default=32, help="the longest reply")
+    suite.add_argument("--max-new-tokens", default=32, help="the maximum reply length, in tokens")
 
     suite = add_suite("ceiling", "random weights of many sizes at a forced acceptance", _ceiling)
     several(
@@ -54,17 +54,23 @@ def add_suites(add_suite: Any) -> None:
         "--size",
         str,
         None,
-        "shapes; on a CPU, up to 1.5B unless named",
+        "model shapes; by default all, or those up to 1.5B on a CPU",
         choices=ceiling.SHAPES,
     )
     several(suite, "--draft-len", flags.positive, None, "each K to time")
-    suite.add_argument("--acceptance", type=float, default=0.8, help="the chance of each draft")
+    suite.add_argument(
+        "--acceptance", type=float, default=0.8, help="the probability that each draft is accepted"
+    )
 
     suite = add_suite("train", "a training step of the joint recipe and of a drafter", _train)
-    suite.add_argument("--batch-size", type=flags.positive, help="2 on a CPU, else 8")
-    suite.add_argument("--seq-len", type=flags.positive, help="128 on a CPU, else 1,024")
+    suite.add_argument(
+        "--batch-size", type=flags.positive, help="by default 2 on a CPU, otherwise 8"
+    )
+    suite.add_argument(
+        "--seq-len", type=flags.positive, help="by default 128 on a CPU, otherwise 1,024"
+    )
 
-    suite = add_suite("refill", "refilling rows against fixed batches", _refill)
+    suite = add_suite("refill", "continuous batching against fixed batches", _refill)
     _add_prompt_flags(suite, [*SAMPLING, "mode"])
     suite.add_argument("--rows", type=flags.positive, default=8, help="rows in a batch")
     suite.add_argument("--rounds", type=flags.positive, default=3, help="runs of each variant")
@@ -75,20 +81,26 @@ def add_suites(add_suite: Any) -> None:
 
     suite = add_suite("peers", "against transformers and llama.cpp", _peers)
     _add_prompt_flags(suite, ["temperature"])
-    several(suite, "--against", str, peers.PEERS, "the peers", choices=peers.PEERS)
+    several(
+        suite, "--against", str, peers.PEERS, "the libraries to compare with", choices=peers.PEERS
+    )
     suite.add_argument("--batch-size", type=flags.positive, default=1, help="prompts at a time")
-    suite.add_argument("--draft-model", default=peers.DRAFT_MODEL, help="for llama.cpp-draft")
+    suite.add_argument(
+        "--draft-model", default=peers.DRAFT_MODEL, help="the draft model for llama.cpp-draft"
+    )
 
     suite = add_suite("quantize", "the KL divergence of int8, int4 and GGUF files", _quantize)
     _add_prompt_flags(suite, [])
-    several(suite, "--against", str, [], "quantised copies of the model, to measure as well")
+    several(suite, "--against", str, [], "quantised versions of the model, to measure as well")
 
 
 def _add_prompt_flags(suite: argparse.ArgumentParser, options: list[str]) -> None:
     suite.add_argument("--prompts", default="builtin:prompts", help="a JSONL or text file")
-    suite.add_argument("--limit", type=flags.positive, help="use only the first prompts")
-    suite.add_argument("--prompt-len", type=flags.positive, help="cut each to this many tokens")
-    suite.add_argument("--max-new-tokens", default=128, help="the longest reply")
+    suite.add_argument("--limit", type=flags.positive, help="use only this many prompts")
+    suite.add_argument(
+        "--prompt-len", type=flags.positive, help="truncate each prompt to this many tokens"
+    )
+    suite.add_argument("--max-new-tokens", default=128, help="the maximum reply length, in tokens")
     suite.add_argument("--seed", default=0, help="prompt i gets seed + i")
     flags.add_flags(suite, DecodeOptions, options)
     suite.set_defaults(options=["max_new_tokens", "seed", *options])
@@ -102,7 +114,7 @@ def prompt_column(args: argparse.Namespace, name: str | None = None) -> list[Any
 def _categories(args: argparse.Namespace) -> list[str]:
     try:
         return prompt_column(args, "category")
-    except UsageError:  # the prompts have none
+    except UsageError:  # the prompts have no categories
         return []
 
 
@@ -112,14 +124,14 @@ def _requests(model: Model, args: argparse.Namespace, count: int = 0, **more: An
     prompts = prompt_column(args)
     prompts = list(itertools.islice(itertools.cycle(prompts), max(count, len(prompts))))
     if args.prompt_len:
-        whole = (encode(p, model.tokenizer, model.params.config, LONGEST_PROMPT) for p in prompts)
+        whole = (encode(p, model.tokenizer, model.params.config, MAX_PROMPT_LEN) for p in prompts)
         prompts = [tokens[: args.prompt_len] for tokens in whole]
     return make_requests(model, prompts, validated(DecodeOptions, given))
 
 
-def _prefixes(model: Model, args: argparse.Namespace, usual: list[int]) -> list[int]:
-    room = model.params.config.context_len - 1
-    return args.prefix or [size for size in usual if size < room] or [0]
+def _prefixes(model: Model, args: argparse.Namespace, defaults: list[int]) -> list[int]:
+    max_prefix = model.params.config.context_len - 1
+    return args.prefix or [size for size in defaults if size < max_prefix] or [0]
 
 
 def _decode(model: Model, args: argparse.Namespace) -> Results:
@@ -127,15 +139,15 @@ def _decode(model: Model, args: argparse.Namespace) -> Results:
     for layout, size in itertools.product(args.layout, args.draft_len):
         name = " ".join(filter(None, ["TiDAR", layout, size and f"K={size}"]))
         runners[name] = (model, {"mode": "tidar", "layout": layout, "draft_len": size})
-    own = list(runners)
+    main_runners = list(runners)
     if args.against:
         other = load(args.against, dtype=args.dtype, quantize=args.quantize)
         if _vocabulary(other) != _vocabulary(model):
             raise UsageError("--against needs a model with the same tokenizer")
-        runners |= {f"{args.against}: {name}": (other, runners[name][1]) for name in own}
+        runners |= {f"{args.against}: {name}": (other, runners[name][1]) for name in main_runners}
 
     grid = {name: getattr(args, name) for name in ("temperature", "guidance_scale", "batch_size")}
-    races, parted = [], []
+    races, diverged = [], []
     for values in itertools.product(*grid.values()):
         settings = dict(zip(grid, values, strict=True))
         varied = {name: value for name, value in settings.items() if len(grid[name]) > 1}
@@ -144,12 +156,12 @@ def _decode(model: Model, args: argparse.Namespace) -> Results:
         requests = requests[: len(requests) - len(requests) % size]
         laps = decode.race(runners, requests, size)
         races.append((varied, laps))
-        ours = {name: laps[name] for name in own}
-        parted += [varied | row for row in decode.differences(model, requests, ours)]
+        ours = {name: laps[name] for name in main_runners}
+        diverged += [varied | row for row in decode.differences(model, requests, ours)]
     if args.show:
         first = {name: laps[0].completions[0] for name, laps in races[0][1].items()}
         print(side_by_side({f"{name}: {c.steps} steps": c.text for name, c in first.items()}), "\n")
-    return decode.report(races, _categories(args), parted)
+    return decode.report(races, _categories(args), diverged)
 
 
 def _vocabulary(model: Model) -> Any:
@@ -176,7 +188,7 @@ def _ceiling(_: None, args: argparse.Namespace) -> Results:
         or not 2 <= min(draft_lens) <= max(draft_lens) <= MAX_DRAFT_LEN
     ):
         raise UsageError(
-            f"--acceptance goes from 0 to 1, and --draft-len from 2 to {MAX_DRAFT_LEN}"
+            f"--acceptance must be from 0 to 1, and --draft-len from 2 to {MAX_DRAFT_LEN}"
         )
     check_quantization(args.quantize)
     dtype = runtime.compute_dtype(args.dtype)
@@ -184,10 +196,10 @@ def _ceiling(_: None, args: argparse.Namespace) -> Results:
 
 
 def _train(_: None, args: argparse.Namespace) -> Results:
-    from tidar_jax.bench import train  # it brings the training libraries
+    from tidar_jax.bench import train  # this imports the training libraries
 
     if args.quantize:
-        raise UsageError("--quantize is for decoding: training takes unrounded weights")
+        raise UsageError("--quantize is for decoding: training takes full-precision weights")
     batch_size, seq_len = (2, 128) if device.current().is_host else (8, 1024)
     return train.measure(
         args.model, args.batch_size or batch_size, args.seq_len or seq_len, args.dtype
@@ -199,7 +211,7 @@ def _refill(model: Model, args: argparse.Namespace) -> Results:
 
 
 def _diffusion(model: Model, args: argparse.Namespace) -> Results:
-    from tidar_jax.bench import diffusion  # it brings the training libraries
+    from tidar_jax.bench import diffusion  # this imports the training libraries
 
     return diffusion.measure(model, _requests(model, args), args.bounds)
 
@@ -213,7 +225,9 @@ def _peers(model: Model, args: argparse.Namespace) -> Results:
 
 def _quantize(model: Model, args: argparse.Namespace) -> Results:
     if args.quantize or model.params.quantized:
-        raise UsageError("this suite needs the original model; give its copies with --against")
+        raise UsageError(
+            "this suite needs the original model; give its quantised versions with --against"
+        )
     loader = functools.partial(functools.partial, load, dtype=args.dtype)
     variants = {to: loader(args.model, quantize=to) for to in get_args(Quantization)}
     variants |= {source: loader(source) for source in args.against}

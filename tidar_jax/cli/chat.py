@@ -22,14 +22,17 @@ log = logging.getLogger(__name__)
 NOT_FOR_A_CHAT = {"logprobs", "prompt_logprobs", "continue_final_message"}
 NOT_FOR_A_CHAT |= {"tools", "tool_choice", "parallel_tool_calls"}
 OPTIONS = [name for name in DecodeOptions.model_fields if name not in NOT_FOR_A_CHAT]
-HELP = "Ctrl-C cuts a reply, /clear starts again, and /exit or Ctrl-D ends. A last \\ adds a line."
+HELP = (
+    "Ctrl-C interrupts a reply, /clear starts again, and /exit or Ctrl-D quits. End a line "
+    "with \\ to continue on the next."
+)
 
 
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser("chat", help="talk with a model in the terminal")
     flags.add_model_flags(parser, positional=True)
     flags.add_mesh_flags(parser)
-    parser.add_argument("--system", help="the system turn")
+    parser.add_argument("--system", help="the system message")
     flags.add_flags(parser.add_argument_group("decoding"), DecodeOptions, OPTIONS)
     parser.set_defaults(run=run)
 
@@ -62,7 +65,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _warm_up(engine: Engine, options: dict[str, Any]) -> None:
-    """So that a bad option shows at once, and the first reply's speed holds little compiling."""
+    """Decodes a short reply, to report a bad option at once and to compile before the first
+    turn."""
     short = options | {"max_new_tokens": 8, "min_tokens": 0}
     engine.add([{"role": "user", "content": "Hello"}], **short)
     while engine.busy:
@@ -75,7 +79,7 @@ def _raise_any_error(chunks: list[Chunk]) -> None:
 
 
 def _read() -> str:
-    """Ctrl-C drops what was typed."""
+    """Reads one message. Ctrl-C discards what was typed."""
     lines: list[str] = []
     try:
         while not lines or lines[-1].endswith("\\"):
@@ -90,7 +94,8 @@ def _read() -> str:
 
 
 def _reply(engine: Engine, turns: list[dict[str, str]], options: dict[str, Any]) -> str:
-    """Prints it as it comes. A signal is answered between steps, which leaves the engine whole."""
+    """Prints the reply as it arrives. Signals are handled between steps, so the engine stays
+    usable."""
     job = engine.add(turns, **options)
     chunks, start = list[Chunk](), 0.0
     with caught_signals() as signals:
@@ -111,6 +116,12 @@ def _reply(engine: Engine, turns: list[dict[str, str]], options: dict[str, Any])
         steps = max(done.steps if done else len(chunks) - 1, 1)
         figures += [f"{later / (time.perf_counter() - start):.1f} tokens/s"]
         figures += [f"{(tokens - 1) / steps:.2f} tokens per step"]
-    figures += ["cut"] if not done else ["at its limit"] if done.finish_reason == "length" else []
+    figures += (
+        ["interrupted"]
+        if not done
+        else ["reached the token limit"]
+        if done.finish_reason == "length"
+        else []
+    )
     log.info("[%s]", ", ".join(figures))
     return "".join(chunk.text for chunk in chunks)

@@ -13,27 +13,32 @@ from tidar_jax.errors import UsageError
 
 
 def add_parser(commands: Any) -> None:
-    parser = commands.add_parser("check", help="prove this machine's devices, and write a report")
+    parser = commands.add_parser("check", help="test this machine's devices, and write a report")
     flags.add_model_flags(parser, required=False)
     flags.add_mesh_flags(parser)
     parser.add_argument(
-        "--report", type=Path, default=Path("tidar-check.json"), help="to attach to a bug report"
+        "--report",
+        type=Path,
+        default=Path("tidar-check.json"),
+        help="the file to write, for attaching to a bug report",
     )
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
     if not args.report.parent.is_dir():
-        raise UsageError(f"there is no folder for {args.report}")
+        raise UsageError(f"the folder for {args.report} does not exist")
     for_model = ["drafter", "dtype", "quantize", "mesh.fsdp", "mesh.tensor"]
-    if not args.model and (stray := flags.given(args, for_model)):
-        raise UsageError(f"--{next(iter(stray))} needs --model")
+    if not args.model and (misplaced := flags.given(args, for_model)):
+        raise UsageError(f"--{next(iter(misplaced))} needs --model")
     start, report, findings = time.perf_counter(), check.machine(), []
     runtime.keep_compilations()
     model = flags.load_model(args) if args.model else None
     report |= {"compute_path": model.compute_path} if model else {}
     for name, value in report.items():
-        parts = [f"{key} {own}" for key, own in value.items()] if isinstance(value, dict) else value
+        parts = (
+            [f"{key} {item}" for key, item in value.items()] if isinstance(value, dict) else value
+        )
         print(f"{name.replace('_', ' ')}: {', '.join(parts) if isinstance(parts, list) else parts}")
     for finding in check.findings(model):
         print(
@@ -41,9 +46,9 @@ def run(args: argparse.Namespace) -> int:
             flush=True,
         )
         findings.append(finding._asdict())
-        # After each one, so that a crash in the next leaves a report all the same.
+        # Save after each check, so that a crash in the next one still leaves a report.
         files.write_json(args.report, report | {"checks": findings})
-    failed, seconds = sum(not own["passed"] for own in findings), time.perf_counter() - start
+    failed, seconds = sum(not result["passed"] for result in findings), time.perf_counter() - start
     files.write_json(
         args.report, report | {"checks": findings, "passed": not failed, "seconds": seconds}
     )

@@ -27,7 +27,11 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--data", required=True, help="a file, folder, hf:NAME or tfds:NAME")
     flags.add_flags(parser, sources.Source, SOURCE_KEYS)
     flags.add_flags(parser, EvalSection, SETTINGS)
-    parser.add_argument("--seq-len", type=flags.positive, help="longer documents are cut in pieces")
+    parser.add_argument(
+        "--seq-len",
+        type=flags.positive,
+        help="longer documents are split into pieces of this length",
+    )
     parser.add_argument("--draft-len", help="K; by default the trained one, or 4 with no drafter")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     parser.set_defaults(run=run)
@@ -52,7 +56,9 @@ def run(args: argparse.Namespace) -> None:
     if (
         seq_len := args.seq_len or min(DEFAULT_SEQ_LEN, backbone.context_len)
     ) > backbone.context_len:
-        raise UsageError(f"--seq-len {seq_len} is past the context of {backbone.context_len}")
+        raise UsageError(
+            f"--seq-len {seq_len} exceeds the model's context of {backbone.context_len}"
+        )
 
     text = held_out.prepare(documents, model.tokenizer, backbone, settings, seq_len)
     result: dict[str, Any] = {"documents": len(documents)}
@@ -63,7 +69,11 @@ def run(args: argparse.Namespace) -> None:
         sources_of_drafts = result["by_source"].items()
         rows = [
             {"depth": at + 1}
-            | {f"{name} {key}": own[key][at] for name, own in sources_of_drafts for key in own}
+            | {
+                f"{name} {key}": shares[key][at]
+                for name, shares in sources_of_drafts
+                for key in shares
+            }
             for at in positions
         ]
         print(f"\nAs shares of the steps that verify drafts:\n{table(rows, decimals=3)}")

@@ -30,13 +30,13 @@ def add_model_flags(
         "--drafter",
         help="a drafter's file, folder or Hugging Face name: ours, or a DFlash checkpoint",
     )
-    parser.add_argument("--dtype", help="float32, the exact mode, or bfloat16")
-    parser.add_argument("--quantize", help="int8 or int4: round the weights while they load")
+    parser.add_argument("--dtype", help="float32, in which output is exact, or bfloat16")
+    parser.add_argument("--quantize", help="int8 or int4: quantise the weights while loading them")
 
 
 def add_mesh_flags(parser: argparse.ArgumentParser) -> None:
     for axis in MeshSection.model_fields:
-        parser.add_argument(f"--mesh.{axis}", metavar="N", help="split the model, as in training")
+        parser.add_argument(f"--mesh.{axis}", metavar="N", help="shard the model, as in training")
 
 
 def load_model(args: argparse.Namespace) -> Model:
@@ -47,7 +47,7 @@ def load_model(args: argparse.Namespace) -> Model:
 
 
 def add_flags(parser: Any, section: type[Section], names: Collection[str] | None = None) -> None:
-    """One for each field, or for those named. Values stay text, for the section to check."""
+    """Adds a flag for each field, or for those in `names`. The section parses the values later."""
     for name in section.model_fields if names is None else names:
         field = section.model_fields[name]
         meaning = str(field.description).removesuffix(".")
@@ -61,7 +61,8 @@ def add_flags(parser: Any, section: type[Section], names: Collection[str] | None
 
 
 def decode_options(args: argparse.Namespace, names: Collection[str]) -> dict[str, Any]:
-    """Those that were given, checked. A grammar, or an option in JSON, may name its file."""
+    """The given decode options, validated. A grammar or a JSON option may be given as a file
+    name."""
     options = given(args, names)
     for name in options.keys() & {*JSON_OPTIONS, "grammar"}:
         if os.path.isfile(options[name]):  # noqa: PTH113  (Path raises for a long text)
@@ -70,11 +71,12 @@ def decode_options(args: argparse.Namespace, names: Collection[str]) -> dict[str
 
 
 def with_model_defaults(model: Model, options: dict[str, Any]) -> dict[str, Any]:
-    """Under the options: the model's own sampling settings, and no limit but the context."""
-    advised = dict(model.sampling_defaults)
-    if options.get("mode") == "diffusion":  # which has no penalties
-        advised.pop("repetition_penalty", None)
-    merged = {"max_new_tokens": NO_LIMIT, **advised, **options}
+    """Fills in the model's recommended sampling settings, and lifts the token limit, where
+    unset."""
+    recommended = dict(model.sampling_defaults)
+    if options.get("mode") == "diffusion":  # diffusion mode does not support penalties
+        recommended.pop("repetition_penalty", None)
+    merged = {"max_new_tokens": NO_LIMIT, **recommended, **options}
     validated(DecodeOptions, merged, "with the model's own sampling settings, ")
     return merged
 

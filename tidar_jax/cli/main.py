@@ -40,11 +40,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         args.overrides = unknown
         return args.run(args) or 0
     except (UsageError, OSError) as error:
-        return messages.refuse(str(error))
+        return messages.print_error(str(error))
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
         if not (isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)):
             raise
-        return messages.refuse(f"out of memory ({first_line(error)}); use a smaller batch or model")
+        return messages.print_error(
+            f"out of memory ({first_line(error)}); use a smaller batch or model"
+        )
     except KeyboardInterrupt:
         return 130
     except Stopped as stop:

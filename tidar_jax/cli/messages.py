@@ -1,4 +1,4 @@
-"""What reaches standard error: our progress, and of our libraries' noise as little as may be."""
+"""Sets up standard error: shows our progress, and hides as much library noise as possible."""
 
 import logging
 import sys
@@ -17,21 +17,24 @@ def set_up() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     if not sys.stderr.isatty():
         huggingface_hub.utils.disable_progress_bars()
-    # When a save finds no room, Orbax and TensorStore print a traceback for each of its arrays.
+    # When a save hits a full disk, Orbax and TensorStore print a traceback for each array.
     for library in ("absl", "asyncio"):
-        logging.getLogger(library).addFilter(_is_not_about_room)
+        logging.getLogger(library).addFilter(_is_not_disk_full)
     sys.unraisablehook = _print_unless_abandoned
 
 
-def refuse(cause: str) -> int:
+def print_error(cause: str) -> int:
     print(f"tidar: error: {' '.join(cause.splitlines())}", file=sys.stderr)
     return 2
 
 
-def _is_not_about_room(record: logging.LogRecord) -> bool:
-    return not any(cause in f"{record.getMessage()} {record.exc_info}" for cause in files.NO_ROOM)
+def _is_not_disk_full(record: logging.LogRecord) -> bool:
+    return not any(
+        cause in f"{record.getMessage()} {record.exc_info}" for cause in files.DISK_FULL_MESSAGES
+    )
 
 
 def _print_unless_abandoned(unraisable: Any) -> None:
-    if str(unraisable.exc_value) != "Event loop is closed":  # a write has outlived its save
+    # A write from a save that already failed.
+    if str(unraisable.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(unraisable)

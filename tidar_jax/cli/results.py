@@ -1,4 +1,4 @@
-"""`tidar report` and `tidar export`: what is made from finished runs."""
+"""`tidar report` and `tidar export`, the commands that work on finished runs."""
 
 import argparse
 import logging
@@ -25,9 +25,16 @@ def add_parser(commands: Any) -> None:
     parser.add_argument(
         "--baseline", help="the run or setting to compare with; by default the first"
     )
-    parser.add_argument("--out", type=Path, help="by default report/ in the first DIR")
     parser.add_argument(
-        "--format", nargs="+", type=str.lower, choices=FORMATS, default=["png"], help="of the plots"
+        "--out", type=Path, help="the output folder; by default report/ in the first DIR"
+    )
+    parser.add_argument(
+        "--format",
+        nargs="+",
+        type=str.lower,
+        choices=FORMATS,
+        default=["png"],
+        help="the file formats of the plots",
     )
     parser.set_defaults(run=run_report)
 

@@ -29,7 +29,7 @@ from tidar_jax.text.conversation import with_system
 
 log = logging.getLogger(__name__)
 AS_JSON = {"logprobs", "prompt_logprobs", "tools"}
-"""With one of these, one prompt's result is printed as a batch's row is."""
+"""With any of these options, a single prompt's result is printed as JSON, like a batch row."""
 INPUT_FLAGS = ("prompt_column", "template", "option_columns")
 
 
@@ -40,29 +40,31 @@ def add_parser(commands: Any) -> None:
     prompt = parser.add_mutually_exclusive_group(required=True)
     prompt.add_argument("--prompt", help="raw text to continue")
     prompt.add_argument("--chat", help="a user's message, for the model's chat template")
-    prompt.add_argument("--input", type=Path, help="JSONL, JSON, CSV, TSV, or a prompt a line")
+    prompt.add_argument(
+        "--input", type=Path, help="JSONL, JSON, CSV, TSV, or text with one prompt per line"
+    )
     prompt.add_argument("--http", action="store_true", help="serve OpenAI's API")
     parser.add_argument("--output", type=Path, help="JSONL, .csv or .tsv; a rerun resumes it")
-    parser.add_argument("--as-chat", action="store_true", help="send each prompt as a user's turn")
-    parser.add_argument("--system", help="the system turn of a chat that has none")
+    parser.add_argument("--as-chat", action="store_true", help="send each prompt as a user message")
+    parser.add_argument("--system", help="the system message for chats that have none")
     parser.add_argument(
         "--defaults",
         choices=["model"],
-        help="take its sampling settings, and lift the token limit, as --http does",
+        help="use the model's sampling settings and lift the token limit, as --http does",
     )
     parser.add_argument("--trace", action="store_true", help="colour anchors and drafts")
     flags.add_flags(parser.add_argument_group("decoding"), DecodeOptions)
     batch = parser.add_argument_group("with --input")
     from_columns = batch.add_mutually_exclusive_group()
     from_columns.add_argument("--prompt-column", metavar="NAME", help="the column with the prompt")
-    from_columns.add_argument("--template", help='a user\'s turn, such as "Translate: {text}"')
+    from_columns.add_argument("--template", help='a user message, such as "Translate: {text}"')
     batch.add_argument(
         "--option-columns",
         nargs="+",
         action="extend",
         type=str.lower,
         metavar="NAME",
-        help="a table's columns that are decode options, and not data",
+        help="the table columns to treat as decode options instead of data",
     )
     flags.add_flags(parser.add_argument_group("with --http or --input"), EngineOptions)
     flags.add_flags(parser.add_argument_group("with --http"), ServerOptions)
@@ -75,12 +77,14 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("--as-chat needs --input or --prompt")
     if (args.input is None) != (args.output is None):
         raise UsageError("--input and --output go together")
-    if not args.http and (stray := flags.given(args, ServerOptions.model_fields)):
-        raise UsageError(f"--{next(iter(stray)).replace('_', '-')} needs --http")
-    if not args.input and (stray := flags.given(args, INPUT_FLAGS)):
-        raise UsageError(f"--{next(iter(stray)).replace('_', '-')} needs --input")
-    if not (args.http or args.input) and (stray := flags.given(args, EngineOptions.model_fields)):
-        raise UsageError(f"--{next(iter(stray)).replace('_', '-')} needs --http or --input")
+    if not args.http and (misplaced := flags.given(args, ServerOptions.model_fields)):
+        raise UsageError(f"--{next(iter(misplaced)).replace('_', '-')} needs --http")
+    if not args.input and (misplaced := flags.given(args, INPUT_FLAGS)):
+        raise UsageError(f"--{next(iter(misplaced)).replace('_', '-')} needs --input")
+    if not (args.http or args.input) and (
+        misplaced := flags.given(args, EngineOptions.model_fields)
+    ):
+        raise UsageError(f"--{next(iter(misplaced)).replace('_', '-')} needs --http or --input")
     args.sizes = validated(EngineOptions, flags.given(args, EngineOptions.model_fields))
     if args.trace and (args.http or args.input or AS_JSON & options.keys()):
         raise UsageError("--trace needs --prompt or --chat, and no --logprobs or --tools")
@@ -93,7 +97,7 @@ def _load(args: argparse.Namespace, options: dict[str, Any]) -> tuple[Model, Def
     model = flags.load_model(args)
     if args.defaults or (args.http and options.get("temperature") != 0):
         options = flags.with_model_defaults(model, options)
-    elif args.http:  # plain greedy decoding, with no penalty that the model advises for sampling
+    elif args.http:  # plain greedy decoding, without the model's recommended penalty
         options = {"max_new_tokens": NO_LIMIT, **options}
     check_options(model, DecodeOptions(**options))
     if (args.as_chat or args.system is not None) and not model.has_chat_template:
@@ -134,10 +138,15 @@ def _serve_file(args: argparse.Namespace, options: dict[str, Any]) -> int:
     job |= flags.given(args, ["quantize", "system", "defaults", "prompt_column", "template"])
     job |= {"as_chat": True} if args.as_chat else {}
     job |= {"option_columns": sorted(set(args.option_columns))} if args.option_columns else {}
-    note = batch_output.check(args.input, args.output, job)  # before the wait for the model
-    if columns := note.get("implied", {}).get("option_columns"):
-        log.warning("This job goes on as it began, with these as options: %s", ", ".join(columns))
-    source = BatchInput(args.input, **{name: note[name] for name in INPUT_FLAGS if name in note})
+    # Fail early, before loading the model.
+    record = batch_output.check(args.input, args.output, job)
+    if columns := record.get("implied", {}).get("option_columns"):
+        log.warning(
+            "This job resumes as it began, with these columns as options: %s", ", ".join(columns)
+        )
+    source = BatchInput(
+        args.input, **{name: record[name] for name in INPUT_FLAGS if name in record}
+    )
     contents = source.survey()
     output_format = format_for(args.output, source, contents, options)
     model, defaults = _load(args, options)

@@ -18,12 +18,15 @@ CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """With no character that would command the terminal."""
+    """Escapes the control characters that a terminal would interpret."""
     return CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 class Trace:
-    """Anchors come from the AR side. In diffusion mode every token is shown as one."""
+    """Marks tokens as anchors (sampled by AR), accepted drafts or rejected drafts.
+
+    In diffusion mode, every token is shown as an anchor.
+    """
 
     def __init__(self, tokenizer: Tokenizer, continues: bool = False) -> None:
         self.tokenizer, self.detokenizer = (
@@ -41,7 +44,7 @@ class Trace:
         )
 
     def _parts(self, chunk: Chunk) -> Iterator[tuple[str, str]]:
-        """In a step's order: the accepted drafts, the rejected ones, and the new anchor."""
+        """Yields a step's accepted drafts, then its rejected drafts, then the new anchor."""
         for slot, token in enumerate(chunk.token_ids):
             accepted = chunk.drafts[slot : slot + 1] == [token]
             if not accepted:

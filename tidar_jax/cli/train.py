@@ -1,4 +1,4 @@
-"""`tidar train` and `tidar sweep`. They import late, since decoding needs none of it."""
+"""`tidar train` and `tidar sweep`. Training is imported lazily, since decoding does not need it."""
 
 import argparse
 import json
@@ -30,7 +30,7 @@ def add_parser(commands: Any) -> None:
         help="print a few rows with their scored tokens marked, and stop",
     )
     sweep = _add_command(commands, "sweep", "train the variants of a config", run_sweep)
-    sweep.add_argument("--only", nargs="+", metavar="VARIANT", help="leave the other variants out")
+    sweep.add_argument("--only", nargs="+", metavar="VARIANT", help="run only these variants")
 
 
 def _add_command(commands: Any, name: str, purpose: str, run: Any) -> argparse.ArgumentParser:
@@ -47,12 +47,14 @@ def _add_command(commands: Any, name: str, purpose: str, run: Any) -> argparse.A
         help="a folder, or one in a gs:// bucket; by default the config's name under runs/",
     )
     parser.add_argument("--dry-run", action="store_true", help="compile, and print the costs")
-    parser.add_argument("--prepare-only", action="store_true", help="make the data ready, and stop")
+    parser.add_argument("--prepare-only", action="store_true", help="prepare the data, and stop")
     many = parser.add_argument_group("many hosts")
-    many.add_argument("--distributed", action="store_true", help="find them by Slurm or the pod")
+    many.add_argument(
+        "--distributed", action="store_true", help="detect the hosts from Slurm or the TPU pod"
+    )
     many.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
-    many.add_argument("--processes", type=int, help="how many there are")
-    many.add_argument("--process", type=int, help="which this is, from 0")
+    many.add_argument("--processes", type=int, help="the number of processes")
+    many.add_argument("--process", type=int, help="the index of this process, from 0")
     parser.set_defaults(run=run, takes_overrides=True, only=None)
     return parser
 
@@ -134,7 +136,7 @@ def _begin(args: argparse.Namespace) -> Path:
 
 
 def parse_overrides(arguments: list[str]) -> dict[str, Any]:
-    """`--key value` or `--key=value`. Values stay text: the config's types convert them."""
+    """Parses `--key value` and `--key=value`. Values stay text until the config converts them."""
     overrides, rest = {}, iter(arguments)
     for argument in rest:
         if not argument.startswith("--"):
@@ -142,7 +144,7 @@ def parse_overrides(arguments: list[str]) -> dict[str, Any]:
         key, equals, value = argument[2:].partition("=")
         if not equals and (value := next(rest, "--")).startswith("--"):
             raise UsageError(f"--{key} needs a value")
-        section, dot, name = key.rpartition(".")  # a stage's name may have a hyphen of its own
+        section, dot, name = key.rpartition(".")  # a stage's name may itself contain a hyphen
         overrides[section + dot + name.replace("-", "_")] = _value(key, value)
     return overrides
 

@@ -1,1 +1,1 @@
-"""Ways to put work through the engine from outside Python."""
+"""Batch files and the HTTP server: the ways to use the engine from outside Python."""

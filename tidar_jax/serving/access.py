@@ -1,8 +1,8 @@
-"""Who may call the server, and which caller a request comes from.
+"""Decides who may call the server, and which caller a request comes from.
 
-A browser lets any web page send requests to any address, this machine's included. It names the
-page in `Origin`. A page can also point its own host name at this machine (DNS rebinding), and then
-`Host` shows that name.
+A browser lets any web page send requests to any address, including this machine's, and identifies
+the page in the `Origin` header. A page can also point its host name at this machine (DNS
+rebinding), in which case the `Host` header shows that name.
 """
 
 import hashlib
@@ -32,15 +32,17 @@ class Access:
             raise HTTPException(401, "the API key is missing or wrong")
 
     def check_site(self, request: HTTPConnection) -> None:
-        """Refuses a foreign `Host` or `Origin`."""
+        """Rejects a request whose `Host` or `Origin` is not allowed."""
         host, origin = (request.headers.get(name) for name in ("host", "origin"))
         known_host = host is None or self._is_known(host_name(host))
         if self._checks_host and not known_host:
-            raise HTTPException(403, f"the host {host!r} is foreign; --allowed-host admits it")
+            raise HTTPException(
+                403, f"the host {host!r} is not allowed; add it with --allowed-host"
+            )
         if origin is None or origin in self._origins or "*" in self._origins:
             return
         if not (known_host and origin in (f"http://{host}", f"https://{host}")):
-            raise HTTPException(403, f"the origin {origin!r} is foreign; --cors admits it")
+            raise HTTPException(403, f"the origin {origin!r} is not allowed; add it with --cors")
 
     def _is_known(self, name: str) -> bool:
         if name in self._names or "*" in self._names:
@@ -52,10 +54,10 @@ class Access:
 
 
 def caller_of(request: HTTPConnection) -> str:
-    """A digest of the keys that it presents, checked or not, and of its connection's address."""
+    """Identifies the caller by a digest of its address and its credentials, valid or not."""
     credentials = _presented_keys(request)
     if (authorization := request.headers.get("authorization")) and not _bearer(request):
-        credentials.add(authorization)  # of another scheme, such as a proxy's Basic
+        credentials.add(authorization)  # another scheme, such as a proxy's Basic
     address = request.client.host if request.client else None
     return hashlib.sha256(json.dumps([address, *sorted(credentials)]).encode()).hexdigest()
 

@@ -1,4 +1,4 @@
-"""Holds what clients have yet to read, so that no reply waits for its reader, in bounded memory."""
+"""Buffers unread responses in bounded memory, so that decoding never waits for a slow client."""
 
 import asyncio
 import logging
@@ -8,10 +8,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 log = logging.getLogger(__name__)
 STALL_SECONDS = 60
-"""A client that takes nothing for this long is disconnected."""
-MOST_UNREAD_BYTES, GRACE_SECONDS = 128 << 20, 5
-"""Past this much for all clients together, the one that is furthest behind is disconnected. Each
-has a few seconds first, so that one large response can still be read."""
+"""A client that reads nothing for this long is disconnected."""
+MAX_UNREAD_BYTES, GRACE_SECONDS = 128 << 20, 5
+"""When all clients together have more than this unread, the one furthest behind is disconnected.
+Each gets a grace period first, so that a single large response can still be read."""
 PIECE_BYTES = 1 << 16
 
 
@@ -76,7 +76,7 @@ class Backlog:
 
 
 class BacklogMiddleware:
-    """The app's `send` never waits. Disconnecting a client cancels the app's work for it."""
+    """Buffers responses so that `send` never blocks. Disconnecting a client cancels its work."""
 
     def __init__(self, app: ASGIApp) -> None:
         self.app, self._backlogs = app, set[Backlog]()
@@ -106,7 +106,7 @@ class BacklogMiddleware:
             responding.cancel()
 
     def _keep_within_limit(self) -> None:
-        excess = sum(len(backlog.body) for backlog in self._backlogs) - MOST_UNREAD_BYTES
+        excess = sum(len(backlog.body) for backlog in self._backlogs) - MAX_UNREAD_BYTES
         if excess <= 0:
             return
         for backlog in sorted(self._backlogs, key=lambda backlog: -len(backlog.body)):

@@ -14,14 +14,14 @@ from tidar_jax.serving.batch_output import Output
 from tidar_jax.serving.batch_rows import Row, RowParser
 
 WINDOW = 4 * device.ACCELERATOR.max_rows
-"""The most rows that are read and not yet written."""
+"""The maximum number of rows that have been read but not yet written."""
 
 
 class Summary(NamedTuple):
     rows: int
     errors: int
     resumed: int
-    """Rows that were there before. The figures below leave them out."""
+    """Rows that an earlier run had already written. The figures below exclude them."""
     tokens: int
     tokens_per_step: float
     seconds: float
@@ -30,7 +30,7 @@ class Summary(NamedTuple):
 def decode_file(
     engine: Engine, parser: RowParser, source: BatchInput, output: Output, total: int
 ) -> Summary:
-    """Goes on after the rows that `output` has."""
+    """Decodes the input rows that `output` does not have yet."""
     engine.watched = False
     resumed, owners = output.rows, dict[Job, tuple[Row, int]]()
     unread, unwritten = itertools.islice(enumerate(source.rows()), resumed, None), deque[Row]()

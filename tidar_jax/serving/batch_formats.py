@@ -1,4 +1,4 @@
-"""A batch's output rows as JSONL or as a table. Each holds its input row whole, and the reply."""
+"""Writes a batch's output as JSONL or as a table. Each row is the input row plus the reply."""
 
 import codecs
 import csv
@@ -11,7 +11,7 @@ from typing import Any
 
 from tidar_jax import files, tables
 from tidar_jax.errors import UsageError
-from tidar_jax.serving.batch_input import MOST_COLUMNS, BatchInput, Contents, InputRow
+from tidar_jax.serving.batch_input import MAX_COLUMNS, BatchInput, Contents, InputRow
 from tidar_jax.serving.batch_template import as_text
 from tidar_jax.serving.openai_requests import Json
 
@@ -22,17 +22,17 @@ OPTIONAL_FIELDS = {
     "logprobs": "logprobs",
     "prompt_logprobs": "prompt_logprobs",
 }
-"""By the option that asks for each."""
+"""Maps each option to the output field that it adds."""
 FORMULA_START = r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]"  # with the full-width forms
 FORMULA = re.compile(rf"[\t\r]|{FORMULA_START}")
 HARMLESS = re.compile(r"\s*[+-]([\d.,]+([eE][+-]?\d+)?%?)?\s*")
-"""A number with its sign, or a sign alone."""
+"""A signed number or a lone sign, which a spreadsheet does not run as a formula."""
 INNER_FORMULA = re.compile(rf"[,;\t]{FORMULA_START}")
 """A spreadsheet may split an unquoted cell at any of the usual delimiters."""
 
 
 def free_name(field: str, taken: Collection[str]) -> str:
-    """Where the input has a column of the same name, ours gives way."""
+    """The name for a reply field, prefixed with `reply_` if the input already uses it."""
     return free_name(f"reply_{field}", taken) if field in taken else field
 
 
@@ -44,17 +44,17 @@ class JsonLines:
 
     def encode(self, row: InputRow, reply: Json) -> bytes:
         taken = set(row.fields)
-        if not self._from_table:  # a key that asks for log-probabilities is answered with them
+        if not self._from_table:  # these request keys are replaced by their results
             taken -= {"logprobs", "prompt_logprobs"}.intersection(row.keys_read)
-        ours = {free_name(field, taken): value for field, value in reply.items()}
-        return json.dumps({"id": row.id} | row.fields | ours).encode() + b"\n"
+        reply_fields = {free_name(field, taken): value for field, value in reply.items()}
+        return json.dumps({"id": row.id} | row.fields | reply_fields).encode() + b"\n"
 
     def records(self, lines: Iterable[bytes]) -> Iterator[tuple[bytes, bool]]:
-        """Each with whether it is whole."""
+        """Yields each record, and whether it is complete."""
         return ((line, line.endswith(b"\n")) for line in lines)
 
     def is_for(self, record: bytes, row: InputRow) -> bool:
-        """Whether it begins as this row's would, as far as it goes."""
+        """Whether the record, which may be truncated, starts like the output for this row."""
         start = json.dumps({"id": row.fields.get("id", row.id)}).encode()[:-1] + b","
         return record[: len(start)] == start[: len(record)]
 
@@ -64,7 +64,7 @@ class JsonLines:
 
 
 class Table:
-    """The input's columns, after an `id` if it has none, and then the reply's."""
+    """CSV or TSV output: an `id` if the input has none, the input's columns, then the reply's."""
 
     def __init__(self, delimiter: str, columns: list[str], fields: list[str], bom: bool) -> None:
         self._delimiter, self._fields = delimiter, fields
@@ -78,7 +78,11 @@ class Table:
         return self._line([*self._input_cells(row), *map(reply.get, self._fields)])
 
     def records(self, lines: Iterable[bytes]) -> Iterator[tuple[bytes, bool]]:
-        """A line break inside a cell comes after an odd number of quotation marks."""
+        """Yields each record, and whether it is complete.
+
+        A line break after an odd number of quotation marks is inside a cell, and does not end the
+        record.
+        """
         record, quotes = bytearray(), 0
         for line in lines:
             record += line
@@ -91,7 +95,7 @@ class Table:
 
     def is_for(self, record: bytes, row: InputRow) -> bool:
         start = self._line(self._input_cells(row)).removesuffix(b"\r\n").replace(b'"', b"")
-        record = record.replace(b'"', b"")  # a reply may have had every cell of its row quoted
+        record = record.replace(b'"', b"")  # a reply can cause every cell of its row to be quoted
         return record[: len(start)] == start[: len(record)]
 
     def has_error(self, record: bytes, row: InputRow, where: str) -> bool:
@@ -116,11 +120,11 @@ Format = JsonLines | Table
 
 
 def format_for(path: Path, source: BatchInput, contents: Contents, flags: Json) -> Format:
-    """By the output's name. `flags` are the options that hold for every row."""
+    """Chooses the format from the output's suffix. `flags` are the options for every row."""
     if (suffix := path.suffix.lower()) not in tables.DELIMITERS:
         return JsonLines(source.is_table)
-    if len(contents.columns) > MOST_COLUMNS:
-        raise UsageError(f"{source.path} has over {MOST_COLUMNS} keys; name the output .jsonl")
+    if len(contents.columns) > MAX_COLUMNS:
+        raise UsageError(f"{source.path} has over {MAX_COLUMNS} keys; name the output .jsonl")
     fields: list[str] = []
     if False in contents.formats:
         asked = contents.options | flags.keys()

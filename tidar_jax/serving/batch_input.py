@@ -1,6 +1,7 @@
-"""Reads a batch file: JSONL, a JSON array, a table with a header, or a prompt on each line.
+"""Reads a batch file: JSONL, a JSON array, a table with a header, or one prompt per line.
 
-It settles which of a row's keys are its id, its prompt and its options. The rest is data.
+It decides which of a row's keys are its id, its prompt and its options. All other keys are data,
+and are passed through to the output.
 """
 
 import codecs
@@ -21,29 +22,29 @@ log = logging.getLogger(__name__)
 PROMPT_KEYS = ("prompt", "messages")
 OPTION_NAMES = tuple(DecodeOptions.model_fields)
 OPENAI_REQUEST_KEYS = ("method", "url", "body")
-MOST_KEYS_NAMED = 100
-MOST_COLUMNS = 16_384
-"""As many as a spreadsheet holds."""
+MAX_KEYS_REPORTED = 100
+MAX_COLUMNS = 16_384
+"""The column limit of a spreadsheet."""
 
 
 class InputRow(NamedTuple):
     id: Any
-    """Its own or else its line number, or its place in an array."""
+    """The row's `id` field, or else its line number or its position in the JSON array."""
     fields: Json
-    """What comes back unchanged."""
+    """The fields that are copied to the output unchanged."""
     request: Json | UsageError
-    """The prompt and the options under our names, or the keys of an OpenAI request."""
+    """The prompt and options under their canonical names, or the keys of an OpenAI request."""
     keys_read: Collection[str] = ()
-    """The fields that are more than data."""
+    """The fields that were read as the id, the prompt or an option."""
     is_openai: bool = False
 
 
 class Contents(NamedTuple):
     rows: int
     columns: list[str]
-    """Every key of any row, in order, up to one more than `MOST_COLUMNS`."""
+    """Every key of any row, in order, up to one more than `MAX_COLUMNS`."""
     options: set[str]
-    """Those that any row sets."""
+    """The options that at least one row sets."""
     formats: set[bool]
     """The values that the rows have for `is_openai`."""
 
@@ -58,9 +59,9 @@ class BatchInput:
     ) -> None:
         self.path, self.is_table = path, path.suffix.lower() in DELIMITERS
         self.template = None if template is None else Template(template)
-        self._named = self.template.columns if self.template else []
+        self._prompt_columns = self.template.columns if self.template else []
         """The columns that the flags take the prompt from."""
-        self._named += [] if prompt_column is None else [prompt_column]
+        self._prompt_columns += [] if prompt_column is None else [prompt_column]
         self._options = option_columns if self.is_table else OPTION_NAMES
         with path.open("rb") as file:
             head = file.read(tables.FIRST_BYTES)
@@ -68,43 +69,50 @@ class BatchInput:
         self._array_start = tables.array_start(head) if path.suffix.lower() == ".json" else None
         self.is_array = self._array_start is not None
         if option_columns and not self.is_table:
-            raise UsageError("--option-columns is for a table; in JSON an option's key is one")
+            raise UsageError(
+                "--option-columns is for a table; in JSON, an option's key is always read as one"
+            )
         for name in option_columns:
             if name not in OPTION_NAMES:
                 hint = suggestion(name, OPTION_NAMES)
                 raise UsageError(f"--option-columns: {name!r} is not an option{hint}")
 
     def rows(self) -> Iterator[InputRow]:
-        """Those that are not blank. A bad byte in a line spoils only its own row."""
+        """Yields the non-blank rows. An invalid byte makes only its row an error."""
         return (self._row(number, fields) for number, fields in self._numbered_fields())
 
     def header(self) -> list[str]:
-        """Empty but for a table."""
+        """The column names of a table, or an empty list for other formats."""
         if not self.is_table:
             return []
         with self._open() as file:
             try:
                 return tables.read_header(file, self.path, *self._table_format()).names
             except tables.HeaderError as error:
-                advice = "" if self._named else ". --prompt-column or --template names others"
+                advice = (
+                    ""
+                    if self._prompt_columns
+                    else ". --prompt-column or --template selects other columns"
+                )
                 raise UsageError(f"{error}{advice}") from None
 
     def survey(self) -> Contents:
-        """Reads the whole file, refuses one that is unclear, and says which keys are only data."""
+        """Scans the whole file, rejects it if it is ambiguous, and warns of keys that are only
+        data."""
         columns, rows = dict.fromkeys(self.header()), 0
         options, formats, data_keys = set[str](), set[bool](), dict[str, None]()
-        self._require([*self._named, *self._options] if self.is_table else [], columns)
+        self._require([*self._prompt_columns, *self._options] if self.is_table else [], columns)
         for row in self.rows():
             rows += 1
             for key in row.fields:
-                if len(columns) <= MOST_COLUMNS:
+                if len(columns) <= MAX_COLUMNS:
                     columns[key] = None
-                if key not in row.keys_read and len(data_keys) < MOST_KEYS_NAMED:
+                if key not in row.keys_read and len(data_keys) < MAX_KEYS_REPORTED:
                     data_keys[key] = None
             options |= set() if isinstance(row.request, UsageError) else row.request.keys()
             formats |= {row.is_openai} if row.keys_read else set()
-        self._require(self._named, columns)
-        self._name_data_keys(list(data_keys))
+        self._require(self._prompt_columns, columns)
+        self._warn_of_data_keys(list(data_keys))
         return Contents(rows, list(columns), options, formats or {False})
 
     def _require(self, names: Sequence[str], columns: Collection[str]) -> None:
@@ -113,19 +121,21 @@ class BatchInput:
                 hint = suggestion(name, columns)
                 raise UsageError(f"{self.path} has no column named {name!r}{hint}")
 
-    def _name_data_keys(self, keys: list[str]) -> None:
+    def _warn_of_data_keys(self, keys: list[str]) -> None:
         if not self.is_table:
             for key in keys:
                 hint = suggestion(key, ("id", *PROMPT_KEYS, *OPTION_NAMES))
                 log.warning("The key %r is not an option%s, and is passed through", key, hint)
         elif names := " ".join(key.lower() for key in keys if key.lower() in OPTION_NAMES):
-            log.warning("A table's columns are data; --option-columns %s makes options", names)
+            log.warning(
+                "A table's columns are data; pass --option-columns %s to use them as options", names
+            )
 
     def _open(self) -> TextIO:
         return self.path.open(encoding="utf-8", errors="surrogateescape")
 
     def _table_format(self) -> tuple[str, Sequence[str]]:
-        return DELIMITERS[self.path.suffix.lower()], self._named or PROMPT_KEYS
+        return DELIMITERS[self.path.suffix.lower()], self._prompt_columns or PROMPT_KEYS
 
     def _numbered_fields(self) -> Iterator[tuple[int, Fields]]:
         if self._array_start is not None:
@@ -142,14 +152,14 @@ class BatchInput:
     def _row(self, number: int, fields: Fields) -> InputRow:
         if isinstance(fields, UsageError):
             return InputRow(number, {}, fields)
-        if not self._named and _is_openai(fields):
+        if not self._prompt_columns and _is_openai(fields):
             sent = {key: fields.pop(key) for key in OPENAI_REQUEST_KEYS if key in fields}
             fields = {"custom_id": None} | fields
             return InputRow(f"batch_req_{number}", fields, sent, ["custom_id"], is_openai=True)
 
-        prompt_keys = {name: _key_for(name, fields) for name in self._named}
-        ours = {"id", *self._options, *(() if self._named else PROMPT_KEYS)}
-        keys = {key: key.lower() for key in fields if key.lower() in ours}
+        prompt_keys = {name: _key_for(name, fields) for name in self._prompt_columns}
+        known = {"id", *self._options, *(() if self._prompt_columns else PROMPT_KEYS)}
+        keys = {key: key.lower() for key in fields if key.lower() in known}
         keys = {key: name for key, name in keys.items() if key == _key_for(name, fields)}
         keys = {
             k: name for k, name in keys.items() if name == "id" or k not in prompt_keys.values()
@@ -158,12 +168,14 @@ class BatchInput:
         request = {name: fields[key] for key, name in keys.items() if fields[key] not in unset}
         row_id, keys_read = request.pop("id", number), {*keys, *filter(None, prompt_keys.values())}
         try:
-            request |= self._named_prompt({n: k and fields[k] for n, k in prompt_keys.items()})
+            request |= self._prompt_from_columns(
+                {n: k and fields[k] for n, k in prompt_keys.items()}
+            )
             return InputRow(row_id, fields, self._with_lists(request), keys_read)
         except UsageError as error:
             return InputRow(row_id, fields, error, keys_read)
 
-    def _named_prompt(self, values: Json) -> Json:
+    def _prompt_from_columns(self, values: Json) -> Json:
         for name, value in values.items():
             if value is None:
                 raise UsageError(f"the row has no {name!r}")
@@ -183,12 +195,12 @@ class BatchInput:
 
 
 def _key_for(name: str, keys: Collection[str]) -> str | None:
-    """The key of that name, which may be in another letter case if there is no better."""
+    """The key with that name, ignoring letter case if there is no exact match."""
     return name if name in keys else next((k for k in keys if k.lower() == name.lower()), None)
 
 
 def _is_openai(fields: Json) -> bool:
-    """A row with a prompt of its own may have any other keys."""
+    """Whether the row is in OpenAI's batch format. A row with a prompt key never is."""
     has_prompt = any(key.lower() in PROMPT_KEYS for key in fields)
     return isinstance(fields.get("body"), dict) and not has_prompt
 

@@ -1,4 +1,4 @@
-"""The rows of a batch file, as requests, and their results. A bad row becomes an error."""
+"""Turns a batch file's rows into requests and results. A bad row becomes an error result."""
 
 import logging
 import secrets
@@ -17,7 +17,7 @@ from tidar_jax.serving.openai_requests import Defaults, Json
 from tidar_jax.text.conversation import with_system
 
 log = logging.getLogger(__name__)
-MOST_CHOICES = 256
+MAX_CHOICES = 256
 RAW_PROMPTS = "Prompts go to this chat model as raw text; --as-chat sends each as a user's message"
 
 
@@ -35,7 +35,7 @@ def result_row(completion: Completion) -> Json:
 class Row:
     input: InputRow
     reply: Json = field(default_factory=dict)
-    """Our fields of the output row. It is empty until the row has finished."""
+    """The reply fields of the output row. Empty until the row has finished."""
     requests: list[Request] = field(default_factory=list)
 
     def add(self, index: int, chunk: Chunk) -> None:
@@ -55,7 +55,7 @@ class Row:
 
 @dataclass
 class OpenAIRow(Row):
-    """Of OpenAI's batch format, in which it is also answered."""
+    """A row in OpenAI's batch format. Its result is written in that format too."""
 
     answer: Answer | None = None
 
@@ -75,7 +75,7 @@ class RowParser:
         self.model, self.name, self.defaults = model, name, defaults
         self.as_chat = as_chat or defaults.system is not None
         self.first_seed = defaults.options.get("seed", secrets.randbits(32))
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
 
     def parse(self, index: int, source: InputRow) -> Row:
         row = OpenAIRow(source) if source.is_openai else Row(source)
@@ -87,7 +87,7 @@ class RowParser:
                 self._openai_request(row, source.request, self.defaults._replace(options=options))
             else:
                 row.requests = [self._request(dict(source.request), options)]
-        except Exception as error:  # whatever it is, a resumed job would meet it again
+        except Exception as error:  # record any error, or a resumed job would stop on it again
             row.fail(error)
         return row
 
@@ -103,7 +103,7 @@ class RowParser:
         if isinstance(prompt, str) and self.as_chat:
             prompt = [{"role": "user", "content": prompt}]
         elif isinstance(prompt, str) and self.model.has_chat_template:
-            self._say_once(RAW_PROMPTS)
+            self._warn_once(RAW_PROMPTS)
         is_chat = isinstance(prompt, list) and prompt and all(isinstance(t, dict) for t in prompt)
         return with_system(prompt, self.defaults.system) if is_chat else prompt
 
@@ -114,14 +114,14 @@ class RowParser:
         if self.model.tokenizer is None:
             raise UsageError("OpenAI's format needs a model with a tokenizer")
         call = endpoint.parse(fields["body"], defaults)
-        if call.envelope.stream or call.choices > MOST_CHOICES:
-            raise UsageError(f"a row cannot stream, nor have more than {MOST_CHOICES} choices")
+        if call.envelope.stream or call.choices > MAX_CHOICES:
+            raise UsageError(f"a row cannot stream, nor have more than {MAX_CHOICES} choices")
         if call.envelope.model not in (None, self.name):
-            self._say_once(f"{self.name} also answers the rows that name another model")
+            self._warn_once(f"{self.name} also answers the rows that name another model")
         row.requests = list(call.requests(self.model))
         row.answer = endpoint.answer(call, row.requests, self.name, self.model)
 
-    def _say_once(self, notice: str) -> None:
-        if notice not in self._said:
-            self._said.add(notice)
+    def _warn_once(self, notice: str) -> None:
+        if notice not in self._warned:
+            self._warned.add(notice)
             log.warning("%s", notice)

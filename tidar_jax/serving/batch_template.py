@@ -8,7 +8,7 @@ from typing import Any
 from tidar_jax.errors import UsageError
 
 BRACES = re.compile(r"\{\{|\}\}|\{([^{}]+)\}|[{}]")
-"""All that stands between two braces is a name. Unlike `str.format`, it evaluates nothing."""
+"""Anything between two braces is a column name. Unlike `str.format`, nothing is evaluated."""
 
 
 class Template:

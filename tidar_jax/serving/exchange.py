@@ -1,5 +1,5 @@
-"""One HTTP request's replies: their places in the queue, their preparation, and their way from
-the engine's thread to the event loop."""
+"""The replies of one HTTP request: reserving their queue places, preparing them, and passing their
+chunks from the engine's thread to the event loop."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ class Queue:
 
     def __init__(self, size: int) -> None:
         self.size, self.taken = size, 0
-        # Threads that compile a grammar, or wait for their turn to, never keep a plain request out.
+        # Separate pools, so that requests that compile a grammar never delay plain requests.
         self.plain_threads = ThreadPoolExecutor(PREPARING_THREADS, "prepare")
         self.grammar_threads = ThreadPoolExecutor(PREPARING_THREADS, "prepare-grammar")
 
@@ -32,13 +32,13 @@ class Queue:
         if places > self.size:
             raise UsageError(f"n: {places} replies are more than the {self.size} allowed")
         if self.taken + places > self.size:
-            full = f"the queue holds {self.size} replies, and is full"
+            full = f"the queue is full, at {self.size} replies"
             raise HTTPException(429, full, {"Retry-After": "1"})
         self.taken += places
 
 
 class Exchange:
-    """Holds a place for each reply, and cancels what is left of them when the client goes."""
+    """Reserves a queue place for each reply, and cancels the rest if the client disconnects."""
 
     def __init__(self, worker: Worker, queue: Queue, size: int, receive: Receive) -> None:
         queue.take(size)
@@ -47,7 +47,7 @@ class Exchange:
         self._started = self._client_left = False
         self._loop = asyncio.get_running_loop()
         self._events: asyncio.Queue[tuple[int, Chunk | Exception]] = asyncio.Queue()
-        # A task of its own, since a response that is never started would never clean up.
+        # This is a separate task, since a response that never starts would never clean up.
         self._watcher = asyncio.create_task(self._watch(receive))
 
     async def start(self, unprepared: Iterator[Request], *, has_grammar: bool) -> list[Request]:
@@ -67,7 +67,7 @@ class Exchange:
         return requests
 
     async def chunks(self) -> AsyncIterator[tuple[int, Chunk]]:
-        """Each with its request's index. Raises if a reply fails or the client hangs up."""
+        """Yields each chunk with its request's index. Raises on a failure or a disconnect."""
         left = self._size
         try:
             while left:

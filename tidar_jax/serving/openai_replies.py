@@ -19,8 +19,11 @@ def error(status: int, message: str, code: str | None = None) -> Json:
 
 
 class Answer:
-    """The response to one call. `add` each chunk of each choice, and send the events that it gives
-    or, at the end, the `whole`."""
+    """The response to one call.
+
+    Pass every chunk of every choice to `add`. When streaming, send the events that it returns;
+    otherwise send `whole()` at the end.
+    """
 
     def __init__(self, call: Call, requests: list[Request], name: str, model: Model) -> None:
         assert model.tokenizer
@@ -29,17 +32,17 @@ class Answer:
         self.failed = False
         self.head = {"created": int(time.time()), "model": name}
         self.id = uuid.uuid4().hex
-        self._unlisted = () if call.options.ignore_eos else model.params.config.end_tokens
+        self._hidden_tokens = () if call.options.ignore_eos else model.params.config.end_tokens
         self._writers: dict[int, LogprobsWriter] = {}
 
     @property
     def usage(self) -> tuple[int, int, int]:
-        """Tokens of the prompts, those that were cached, and tokens written. A prompt counts once,
-        however many choices it has."""
+        """The counts of prompt, cached and generated tokens. A prompt counts once for all
+        choices."""
         n, done = self.call.envelope.n, self.completions
         prompts = sum(len(request.prompt) for request in self.requests[::n])
-        cached = sum(own.cached_tokens for index, own in done.items() if not index % n)
-        return prompts, cached, sum(len(own.token_ids) for own in done.values())
+        cached = sum(reply.cached_tokens for index, reply in done.items() if not index % n)
+        return prompts, cached, sum(len(reply.token_ids) for reply in done.values())
 
     def add(self, index: int, chunk: Chunk) -> Iterable[Event]:
         if chunk.completion:
@@ -52,37 +55,37 @@ class Answer:
         earlier = [at for at in range(index * self.call.chat) if at not in self._writers]
         choices = [self._choice(at, Chunk("", [], None, [], None), None) for at in earlier]
         choices.append(self._choice(index, chunk, chunk.completion))
-        return [self._with([choice]) | usage for choice in choices]
+        return [self._response([choice]) | usage for choice in choices]
 
     def last_events(self) -> Iterable[Event]:
         if self.call.envelope.stream_options.include_usage:
-            yield self._with([]) | {"usage": self._usage()}
+            yield self._response([]) | {"usage": self._usage()}
         yield "[DONE]"
 
     def failure_events(self, status: int, message: str) -> Iterable[Event]:
-        """What ends a stream in place of the last events. OpenAI's client raises it."""
+        """The events that end a failed stream. OpenAI's client raises them as an error."""
         return [error(status, message)]
 
     def whole(self) -> Json:
         choices = [self._choice(i, done, done) for i, done in sorted(self.completions.items())]
-        return self._with(choices) | {"usage": self._usage()}
+        return self._response(choices) | {"usage": self._usage()}
 
-    def _with(self, choices: list[Json]) -> Json:
+    def _response(self, choices: list[Json]) -> Json:
         kind = "chat.completion.chunk" if self.call.envelope.stream else "chat.completion"
         head = {"id": f"cmpl-{self.id}", "object": "text_completion"}
         if self.call.chat:
             head = {"id": f"chatcmpl-{self.id}", "object": kind}
-            if choices and "prompt_logprobs" in choices[0]:  # where vLLM has them
+            if choices and "prompt_logprobs" in choices[0]:  # vLLM puts them at the top level
                 head["prompt_logprobs"] = choices[0]["prompt_logprobs"]
         return head | self.head | {"choices": choices}
 
     def _usage(self) -> Json:
-        prompts, cached, written = self.usage
+        prompts, cached, generated = self.usage
         return {
             "prompt_tokens": prompts,
             "prompt_tokens_details": {"cached_tokens": cached},
-            "completion_tokens": written,
-            "total_tokens": prompts + written,
+            "completion_tokens": generated,
+            "total_tokens": prompts + generated,
         }
 
     def _choice(self, index: int, part: Chunk | Completion, done: Completion | None) -> Json:
@@ -93,21 +96,23 @@ class Answer:
         scored = list(zip(part.token_ids, part.logprobs or [], strict=False))
         extras: Json = {"reasoning_content": part.reasoning, "reasoning": part.reasoning}
         extras = {
-            key: own for key, own in (extras | {"tool_calls": part.tool_calls}).items() if own
+            key: item for key, item in (extras | {"tool_calls": part.tool_calls}).items() if item
         }
         if self.call.chat:
             content = None if part.tool_calls and not part.text else part.text
             message = ({"role": "assistant"} if first else {}) | {"content": content} | extras
             body: Json = {"delta" if self.call.envelope.stream else "message": message}
-            listed = [(token, own) for token, own in scored if token not in self._unlisted]
-            logprobs = writer.for_chat(listed)
+            visible = [
+                (token, scores) for token, scores in scored if token not in self._hidden_tokens
+            ]
+            logprobs = writer.for_chat(visible)
         else:
             echoes = first and self.call.envelope.echo
             echo = self._prompt_text(index) if echoes else ""
             body = {"text": echo + part.text} | extras
             if echoes and part.logprobs is not None:
-                of_prompt = zip(prompt.tolist(), part.prompt_logprobs or [], strict=False)
-                writer.echo(echo, list(of_prompt))
+                prompt_scores = zip(prompt.tolist(), part.prompt_logprobs or [], strict=False)
+                writer.echo(echo, list(prompt_scores))
             logprobs = writer.for_completion(scored)
         if part.prompt_logprobs and "prompt_logprobs" in self.call.body:
             body["prompt_logprobs"] = writer.for_prompt(prompt.tolist(), part.prompt_logprobs)

@@ -1,4 +1,4 @@
-"""OpenAI's request bodies, as the engine's requests. What we cannot honour is refused."""
+"""Converts OpenAI request bodies into engine requests. Unsupported features are rejected."""
 
 import dataclasses
 import json
@@ -18,12 +18,12 @@ from tidar_jax.text.conversation import with_system
 
 Json = dict[str, Any]
 OPTIONS = set(DecodeOptions.model_fields)
-"""Ours pass under their own names."""
+"""Our decode options, which a request can set under the same names."""
 LIMIT_KEYS = ("max_tokens", "max_completion_tokens", "max_new_tokens")
-LABELS: tuple[str, ...] = ("user", "metadata", "safety_identifier", "prompt_cache_key")
-LABELS += ("prompt_cache_options", "prompt_cache_retention")
-"""These ask for nothing."""
-ONLY_AS: dict[str, list[Any]] = {
+IGNORED_KEYS: tuple[str, ...] = ("user", "metadata", "safety_identifier", "prompt_cache_key")
+IGNORED_KEYS += ("prompt_cache_options", "prompt_cache_retention")
+"""Fields that do not affect the reply, and are ignored."""
+UNSUPPORTED: dict[str, list[Any]] = {
     "best_of": [1],
     "function_call": ["none"],
     "functions": [[]],
@@ -32,16 +32,16 @@ ONLY_AS: dict[str, list[Any]] = {
     "store": [False],
     "suffix": [""],
 }
-"""Features that we lack, with the values that leave them unused. Many clients send those."""
+"""Unsupported features, each with the values that turn it off, which many clients send."""
 MESSAGE_KEYS: tuple[str, ...] = ("role", "content", "name", "tool_calls", "tool_call_id")
 MESSAGE_KEYS += ("reasoning_content", "reasoning", "thinking")
 REPEATED_KEYS = ("parsed",)
-"""In a reply that a client sends back, these say again what another key says."""
+"""Keys that only duplicate another key when a client sends a reply back."""
 ANY_OBJECT = {"type": "object"}
 
 
 class Defaults(NamedTuple):
-    """A command's flags, for a request that does not give its own."""
+    """The values from the command line, used where a request does not set them."""
 
     options: Json
     system: str | None = None
@@ -66,14 +66,14 @@ class Call(NamedTuple):
     prompts: list[Any]
     options: DecodeOptions
     body: Json
-    """As the client sent it."""
+    """The request body as the client sent it."""
 
     @property
     def choices(self) -> int:
         return len(self.prompts) * self.envelope.n
 
     def requests(self, model: Model, caller: str = "") -> Iterator[Request]:
-        """One for each choice, made as it is asked for. Choice i gets the seed plus i."""
+        """Lazily builds one request per choice. Choice i uses the seed plus i."""
         seed = self.options.seed
         first = seed if isinstance(seed, int) else secrets.randbits(32)
         made = (make_request(model, prompt, self.options, first) for prompt in self.prompts)
@@ -82,25 +82,26 @@ class Call(NamedTuple):
             yield dataclasses.replace(request, seed=first + index, caller=caller)
 
     def with_reasoning_apart(self) -> "Call":
-        """If it is a chat. A completion's text is all that the model wrote."""
+        """Separates reasoning from the text for a chat. A plain completion keeps all of its
+        text."""
         options = self.options.model_copy(update={"separate_reasoning": True})
         return self._replace(options=options) if self.chat else self
 
 
 def parse(body: Json, defaults: Defaults, *, chat: bool) -> Call:
-    fields = supported_fields(body, ONLY_AS | ({"echo": [False]} if chat else {}))
+    fields = supported_fields(body, UNSUPPORTED | ({"echo": [False]} if chat else {}))
     prompts = [messages_of(fields, defaults)] if chat else _prompts(fields)
     limits = {key: fields.pop(key) for key in LIMIT_KEYS if key in fields}
-    least = 0 if fields.get("echo") or "prompt_logprobs" in fields else 1
+    minimum = 0 if fields.get("echo") or "prompt_logprobs" in fields else 1
     for key, limit in limits.items():
-        if type(limit) is not int or limit < least:
+        if type(limit) is not int or limit < minimum:
             raise UsageError(f"{key}: must be a whole number above 0, or 0 with echo")
         if limit != fields.setdefault("max_new_tokens", limit):
             raise UsageError(f"{key}: must be the only such limit")
     if chat:
-        usual = defaults.options.get("logprobs")
-        wanted = fields.pop("logprobs", usual is not None)
-        top = fields.pop("top_logprobs", (usual or 0) if wanted else 0)
+        default = defaults.options.get("logprobs")
+        wanted = fields.pop("logprobs", default is not None)
+        top = fields.pop("top_logprobs", (default or 0) if wanted else 0)
         if not isinstance(wanted, bool) or (top and not wanted):
             raise UsageError("logprobs: must be true or false, and true for top_logprobs")
         fields["logprobs"] = top if wanted else None
@@ -111,28 +112,33 @@ def parse(body: Json, defaults: Defaults, *, chat: bool) -> Call:
     schema = _schema_of(fields.pop("response_format", {"type": "text"}))
     if schema is not None and fields.setdefault("json_schema", schema) != schema:
         raise UsageError("give only one of response_format and json_schema")
-    if fields.get("top_p") == 0:  # OpenAI takes it for the likeliest token alone
+    if fields.get("top_p") == 0:  # OpenAI treats 0 as "only the most likely token"
         fields["top_p"] = sys.float_info.epsilon
     if isinstance(fields.get("seed"), list):
         raise UsageError("seed: a request takes one seed")
-    if fields.get("mode") == "diffusion":  # which has no penalties, though the model may advise one
+    # Diffusion mode has no penalties, even if the model recommends one.
+    if fields.get("mode") == "diffusion":
         fields.setdefault("repetition_penalty", 1)
     options = {key: fields.pop(key) for key in OPTIONS & fields.keys()}
     envelope = validated(Envelope, fields)
     return Call(envelope, chat, prompts, over_defaults(defaults.options, options), body)
 
 
-def supported_fields(body: Json, only_as: dict[str, list[Any]]) -> Json:
-    """Without those that ask for nothing."""
-    fields = {key: value for key, value in body.items() if value is not None and key not in LABELS}
-    for key in sorted(only_as.keys() & fields.keys()):
-        if fields.pop(key) not in only_as[key]:
-            raise UsageError(f"{key}: not supported, other than as {json.dumps(only_as[key][0])}")
+def supported_fields(body: Json, unsupported: dict[str, list[Any]]) -> Json:
+    """The body without null, ignored and turned-off fields. Raises for an unsupported feature."""
+    fields = {
+        key: value for key, value in body.items() if value is not None and key not in IGNORED_KEYS
+    }
+    for key in sorted(unsupported.keys() & fields.keys()):
+        if fields.pop(key) not in unsupported[key]:
+            raise UsageError(
+                f"{key}: not supported, other than as {json.dumps(unsupported[key][0])}"
+            )
     return fields
 
 
 def messages_of(fields: Json, defaults: Defaults) -> list[Json]:
-    """Takes them out of `fields`."""
+    """Removes the messages from `fields`, and returns them validated."""
     begins_turn = not fields.get("continue_final_message")
     if fields.pop("add_generation_prompt", begins_turn) != begins_turn:
         raise UsageError("add_generation_prompt: must be the opposite of continue_final_message")
@@ -145,7 +151,7 @@ def messages_of(fields: Json, defaults: Defaults) -> list[Json]:
 def _message(message: Any, where: str) -> Json:
     if not isinstance(message, dict) or message.get("role") not in ROLES:
         raise UsageError(f"{where}: needs a role, one of {', '.join(ROLES)}")
-    # A reply that a client sends back has all its other keys, empty.
+    # A reply that a client sends back includes all its other keys, with empty values.
     given = {key: value for key, value in message.items() if value or key == "content"}
     if others := [key for key in given if key not in MESSAGE_KEYS + REPEATED_KEYS]:
         raise UsageError(f"{where}.{others[0]}: not supported")

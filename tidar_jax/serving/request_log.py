@@ -1,4 +1,4 @@
-"""One log line a request. It holds no prompt or reply, and no error, which may quote one."""
+"""Logs one line per request, without the prompt, the reply or any error that might quote them."""
 
 import logging
 import time
@@ -6,14 +6,14 @@ import time
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 log = logging.getLogger(__name__)
-LONGEST_PATH = 80
+MAX_PATH_LEN = 80
 ANSWER = "tidar.answer"
-"""Where in its scope a route leaves its `Answer`."""
+"""The key of the ASGI scope under which a route stores its `Answer`."""
 
 
 def logged(app: ASGIApp) -> ASGIApp:
     async def with_log(scope: Scope, receive: Receive, send: Send) -> None:
-        start, status = time.monotonic(), 499  # the usual number for a client that has gone
+        start, status = time.monotonic(), 499  # the conventional status for a disconnected client
 
         async def watch(message: Message) -> None:
             nonlocal status
@@ -24,15 +24,20 @@ def logged(app: ASGIApp) -> ASGIApp:
             await app(scope, receive, watch)
         finally:
             if scope["type"] == "http":
-                path, seconds = ascii(scope["path"][:LONGEST_PATH])[1:-1], time.monotonic() - start
+                path, seconds = ascii(scope["path"][:MAX_PATH_LEN])[1:-1], time.monotonic() - start
                 log.info(
-                    "%s %s %d in %.2f s%s", scope["method"], path, status, seconds, _work(scope)
+                    "%s %s %d in %.2f s%s",
+                    scope["method"],
+                    path,
+                    status,
+                    seconds,
+                    _usage_summary(scope),
                 )
 
     return with_log
 
 
-def _work(scope: Scope) -> str:
+def _usage_summary(scope: Scope) -> str:
     if not (answer := scope.pop(ANSWER, None)):
         return ""
     prompts, cached, written = answer.usage

@@ -13,7 +13,7 @@ from tidar_jax.serving.openai_requests import Call, Json
 
 TEXTS = {"message": "output_text", "reasoning": "reasoning_text"}
 PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
-REPEATED: Json = {
+ECHOED: Json = {
     "instructions": None,
     "max_output_tokens": None,
     "metadata": {},
@@ -22,7 +22,7 @@ REPEATED: Json = {
     "tool_choice": "auto",
     "tools": [],
 }
-"""What a response says again of its request, with the defaults."""
+"""The request fields that a response echoes, with their defaults."""
 
 
 class ResponsesAnswer(Answer):
@@ -41,11 +41,11 @@ class ResponsesAnswer(Answer):
         for piece in chunk.tool_calls:
             self._add_call(piece)
         if done := chunk.completion:
-            self.completions[index], cut = done, done.finish_reason == "length"
-            if not cut and not (done.text or done.tool_calls):
+            self.completions[index], truncated = done, done.finish_reason == "length"
+            if not truncated and not (done.text or done.tool_calls):
                 self._add_text("message", "")
-            self._close("incomplete" if cut else "completed")
-            self._send("incomplete" if cut else "completed", response=self.whole())
+            self._close("incomplete" if truncated else "completed")
+            self._send("incomplete" if truncated else "completed", response=self.whole())
         events, self._events = self._events, []
         return events
 
@@ -61,17 +61,17 @@ class ResponsesAnswer(Answer):
 
     def whole(self) -> Json:
         done, options = self.completions.get(0), self.call.options
-        cut = done is not None and done.finish_reason == "length"
+        truncated = done is not None and done.finish_reason == "length"
         return {
             "id": f"resp_{self.id}",
             "object": "response",
             "created_at": self.head["created"],
             "model": self.head["model"],
-            "status": "in_progress" if not done else "incomplete" if cut else "completed",
-            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "status": "in_progress" if not done else "incomplete" if truncated else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if truncated else None,
             "error": None,
             "output": self._items,
-            **{key: self.call.body.get(key) or usual for key, usual in REPEATED.items()},
+            **{key: self.call.body.get(key) or default for key, default in ECHOED.items()},
             "parallel_tool_calls": options.parallel_tool_calls,
             "temperature": options.temperature,
             "top_p": options.top_p or 1,
@@ -94,39 +94,43 @@ class ResponsesAnswer(Answer):
 
     def _add_text(self, kind: str, text: str) -> None:
         if not self._items or self._items[-1]["type"] != kind:
-            own: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
-            self._open(kind, content=[], **own)
+            fields: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
+            self._open(kind, content=[], **fields)
             part = {"type": TEXTS[kind], "text": ""}
-            self._items[-1]["content"].append(part | ({"annotations": []} if "role" in own else {}))
-            self._about_item("content_part.added", part=self._items[-1]["content"][0])
+            self._items[-1]["content"].append(
+                part | ({"annotations": []} if "role" in fields else {})
+            )
+            self._send_item_event("content_part.added", part=self._items[-1]["content"][0])
         self._items[-1]["content"][0]["text"] += text
-        self._about_item(f"{TEXTS[kind]}.delta", delta=text)
+        self._send_item_event(f"{TEXTS[kind]}.delta", delta=text)
 
     def _add_call(self, piece: Json) -> None:
         function = piece["function"]
         if "id" in piece:
             self._open("function_call", call_id=piece["id"], name=function["name"], arguments="")
         self._items[-1]["arguments"] += function["arguments"]
-        self._about_item("function_call_arguments.delta", delta=function["arguments"])
+        self._send_item_event("function_call_arguments.delta", delta=function["arguments"])
 
     def _open(self, kind: str, **contents: Any) -> None:
         self._close("completed")
-        own_id = f"{PREFIXES[kind]}_{self.id}{len(self._items)}"
-        self._items.append({"type": kind, "id": own_id, "status": "in_progress", **contents})
+        item_id = f"{PREFIXES[kind]}_{self.id}{len(self._items)}"
+        self._items.append({"type": kind, "id": item_id, "status": "in_progress", **contents})
         self._send("output_item.added", output_index=len(self._items) - 1, item=self._items[-1])
 
     def _close(self, status: str) -> None:
         for item in self._items[-1:]:
             item["status"] = status
             if item["type"] in TEXTS:
-                self._about_item(f"{TEXTS[item['type']]}.done", text=item["content"][0]["text"])
-                self._about_item("content_part.done", part=item["content"][0])
+                self._send_item_event(
+                    f"{TEXTS[item['type']]}.done", text=item["content"][0]["text"]
+                )
+                self._send_item_event("content_part.done", part=item["content"][0])
             else:
                 call = {key: item[key] for key in ("name", "arguments")}
-                self._about_item("function_call_arguments.done", **call)
+                self._send_item_event("function_call_arguments.done", **call)
             self._send("output_item.done", output_index=len(self._items) - 1, item=item)
 
-    def _about_item(self, kind: str, **contents: Any) -> None:
+    def _send_item_event(self, kind: str, **contents: Any) -> None:
         item = self._items[-1]
         contents |= {"content_index": 0} if item["type"] in TEXTS else {}
         contents |= {"logprobs": []} if kind.startswith("output_text") else {}

@@ -1,4 +1,4 @@
-"""A request of OpenAI's Responses API, as the chat completion that it amounts to."""
+"""Converts a request of OpenAI's Responses API into the equivalent chat completion."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from tidar_jax.errors import UsageError
 from tidar_jax.serving import openai_requests
 from tidar_jax.serving.openai_requests import Call, Defaults, Json
 
-ONLY_AS: dict[str, list[Any]] = {
+UNSUPPORTED: dict[str, list[Any]] = {
     "background": [False],
     "include": [[], ["reasoning.encrypted_content"]],  # reasoning comes as plain text
     "logprobs": [False],
@@ -20,7 +20,7 @@ TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "text")
 
 
 def parse(body: Json, defaults: Defaults) -> Call:
-    fields = openai_requests.supported_fields(body, ONLY_AS)
+    fields = openai_requests.supported_fields(body, UNSUPPORTED)
     for key in STATEFUL:
         if key in fields:
             raise UsageError(f"{key}: this server stores nothing; send the whole input each time")
@@ -35,19 +35,24 @@ def parse(body: Json, defaults: Defaults) -> Call:
         fields["tools"] = [_function(tool, "tools") for tool in tools]
     if isinstance(choice := fields.get("tool_choice"), dict):
         fields["tool_choice"] = _function(choice, "tool_choice")
-    if (form := _only(fields, "text", "format", unused=("verbosity", "medium"))) is not None:
+    if (form := _pop_setting(fields, "text", "format", unused=("verbosity", "medium"))) is not None:
         fields["response_format"] = form | {"json_schema": form} if isinstance(form, dict) else form
-    if (effort := _only(fields, "reasoning", "effort", unused=("summary", "auto"))) is not None:
+    if (
+        effort := _pop_setting(fields, "reasoning", "effort", unused=("summary", "auto"))
+    ) is not None:
         fields["reasoning_effort"] = effort
 
-    ours = {"max_new_tokens": NO_LIMIT, "separate_reasoning": True}
-    defaults = defaults._replace(options=ours | defaults.options | {"logprobs": None})
+    route_defaults = {"max_new_tokens": NO_LIMIT, "separate_reasoning": True}
+    defaults = defaults._replace(options=route_defaults | defaults.options | {"logprobs": None})
     call = openai_requests.parse(fields | {"messages": messages}, defaults, chat=True)
     return call._replace(body=body)
 
 
-def _only(fields: Json, name: str, key: str, unused: tuple[str, str]) -> Any:
-    """Takes out an object of which we honour one key, and another only at its usual value."""
+def _pop_setting(fields: Json, name: str, key: str, unused: tuple[str, str]) -> Any:
+    """Removes the object `name` from `fields`, and returns its `key`.
+
+    The only other key allowed is the one in `unused`, with its default value.
+    """
     if not isinstance(settings := fields.pop(name, {}), dict):
         raise UsageError(f"{name}: must be an object")
     for other, value in settings.items():
@@ -64,7 +69,8 @@ def _function(tool: Any, where: str) -> Json:
 
 
 def _messages(items: Any) -> list[Json]:
-    """An assistant's reasoning, text and calls are items of their own here, and one turn there."""
+    """Converts items to chat messages, merging an assistant's reasoning, text and calls into
+    one."""
     items = [{"role": "user", "content": items}] if isinstance(items, str) else items
     if not isinstance(items, list) or not items:
         raise UsageError("input: give text, or a list of at least one item")

@@ -47,7 +47,9 @@ def make_app(
 
     def check_name(asked: Any) -> None:
         if asked not in (None, name):
-            raise HTTPException(404, f"the model {asked!r} is not here; this server has {name!r}")
+            raise HTTPException(
+                404, f"the model {asked!r} does not exist; this server has {name!r}"
+            )
 
     async def complete(endpoint: Endpoint, request: fastapi.Request) -> Response:
         body = await _read_body(request, server.max_request_bytes)
@@ -101,7 +103,7 @@ def make_app(
 
     async def refuse(_: fastapi.Request, problem: Exception) -> Response:
         if isinstance(problem, ClientDisconnect):
-            return Response(status_code=499)  # no one is there to read it
+            return Response(status_code=499)  # the client has gone, so nothing reads this
         status, message, headers = 500, FAILED, None
         if isinstance(problem, HTTPException):
             status, message, headers = problem.status_code, problem.detail, problem.headers
@@ -129,7 +131,8 @@ def make_app(
 
 
 async def _read_body(request: fastapi.Request, limit: int) -> Json:
-    """Starlette's own limit answers in plain text, which no OpenAI client reads."""
+    """Reads a JSON body up to `limit`. Starlette's limit replies in plain text, not OpenAI's
+    JSON."""
     too_large = HTTPException(413, f"the request is over the limit of {limit} bytes")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
@@ -142,7 +145,7 @@ async def _read_body(request: fastapi.Request, limit: int) -> Json:
 
 
 async def _chunks(exchange: Exchange, answer: Answer) -> AsyncIterator[tuple[int, Chunk]]:
-    """A reply that fails raises the `HTTPException` for its client."""
+    """Yields the chunks, and turns a failed reply into an `HTTPException` for the client."""
     try:
         async for indexed_chunk in exchange.chunks():
             yield indexed_chunk
@@ -156,7 +159,8 @@ async def _chunks(exchange: Exchange, answer: Answer) -> AsyncIterator[tuple[int
 
 
 async def _stream(exchange: Exchange, answer: Answer) -> AsyncIterator[str]:
-    """The status has gone out already, so a failure is the last event."""
+    """Yields server-sent events. The status is already sent, so a failure becomes the last
+    event."""
     try:
         async for index, chunk in _chunks(exchange, answer):
             for event in answer.add(index, chunk):
@@ -181,5 +185,5 @@ def _event_text(event: Event) -> str:
 
 
 def _json(content: Json, status: int = 200, headers: Any = None) -> Response:
-    """In ASCII, since an error may quote text that is not valid Unicode."""
+    """A JSON response in ASCII, since an error may quote text that is not valid Unicode."""
     return Response(json.dumps(content), status, headers, "application/json")

@@ -1,4 +1,4 @@
-"""The options of `tidar serve --http`, apart from the HTTP stack, which may not be installed."""
+"""The options of `tidar serve --http`. Importing them does not need the optional HTTP packages."""
 
 import re
 from typing import Annotated
@@ -18,7 +18,9 @@ def host_name(host: str) -> str:
 
 class ServerOptions(Section):
     host: str = Field(default="127.0.0.1", min_length=1, description="the address to listen on")
-    port: int = Field(default=8000, ge=0, le=65535, description="0 takes a free one")
+    port: int = Field(
+        default=8000, ge=0, le=65535, description="the port to listen on; 0 picks a free one"
+    )
     api_key: list[Annotated[str, Field(min_length=1)]] = Field(
         default=[], description="a key that clients may send; repeat it, or set TIDAR_API_KEY"
     )
@@ -32,10 +34,18 @@ class ServerOptions(Section):
         default=[], description="a host name by which clients may reach the server, or * for all"
     )
     max_context: int | None = Field(
-        default=None, ge=2, description="the longest prompt with its reply"
+        default=None, ge=2, description="the maximum length of a prompt plus its reply, in tokens"
     )
-    max_queue: int = Field(default=256, ge=1, description="the most unfinished replies; then 429")
-    max_request_bytes: int = Field(default=1 << 20, ge=1, description="the largest body; then 413")
+    max_queue: int = Field(
+        default=256,
+        ge=1,
+        description="the maximum number of unfinished replies; further requests get 429",
+    )
+    max_request_bytes: int = Field(
+        default=1 << 20,
+        ge=1,
+        description="the maximum size of a request body; larger requests get 413",
+    )
 
     @field_validator("cors")
     @classmethod

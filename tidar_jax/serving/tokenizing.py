@@ -28,7 +28,7 @@ class Detokenize(Section):
 
 
 def tokenize(model: Model, body: Json, defaults: Defaults) -> Json:
-    """A chat gets the tokens that a chat completion would read, even past the context."""
+    """For a chat, returns the tokens that a chat completion would use, even beyond the context."""
     assert model.tokenizer
     fields, tokenizer = supported_fields(body, {}), model.tokenizer
     if "messages" in fields:
