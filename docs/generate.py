@@ -1,6 +1,7 @@
-"""Writes the parts of the manual that come from the code: `make docs`. A test fails if they drift.
+"""Generates the parts of the manual that come from the code (`make docs`).
 
-A page marks such a part with `<!-- generated: NAME -->` and `<!-- end -->`.
+A page marks such a part with `<!-- generated: NAME -->` and `<!-- end -->`. A test fails if one is
+out of date.
 """
 
 import argparse
@@ -48,8 +49,8 @@ def _sections(key: str, section: type[BaseModel]) -> Iterator[str]:
             rows.append([f"`{name}`", _default(field), field.description])
     title = f"`{key}`" if key else "Top level"
     yield f"### {title}\n\n{inspect.getdoc(section)}\n\n{table('Key | Default | Meaning', rows)}"
-    for name, own in inner.items():
-        yield from _sections(name, own)
+    for name, subsection in inner.items():
+        yield from _sections(name, subsection)
 
 
 def _default(field: FieldInfo) -> str:
@@ -57,7 +58,7 @@ def _default(field: FieldInfo) -> str:
 
 
 def commands() -> str:
-    """A flag that an earlier command has, with the same meaning, is only named."""
+    """The reference of all commands. A flag that an earlier command explains is only listed."""
     seen: set[tuple[str, ...]] = set()
     parts = []
     for name, purpose, parser in _commands("tidar", make_parser()):
@@ -95,7 +96,7 @@ def _flag(action: argparse.Action) -> tuple[str, ...]:
 
 
 def mask(layout: layouts.Layout, names: str) -> str:
-    """Each line is a token, with a mark for every token that it sees."""
+    """Draws an attention mask: one line per token, with an x for each token that it attends to."""
     labels = names.split()
     lines = [f"    {''.join(f'{label:3}' for label in labels)}  position"]
     for label, attention_mask, position in zip(
@@ -108,8 +109,8 @@ def mask(layout: layouts.Layout, names: str) -> str:
 
 
 def training_mask() -> str:
-    clean = layouts.packed(jnp.array([[1, 1, 1, 1, 1]]))
-    return mask(layouts.add_blocks(clean, jnp.array([[0, 2]]), 2), "t0 t1 t2 t3 t4 M M M M")
+    real = layouts.packed(jnp.array([[1, 1, 1, 1, 1]]))
+    return mask(layouts.add_blocks(real, jnp.array([[0, 2]]), 2), "t0 t1 t2 t3 t4 M M M M")
 
 
 def step_mask() -> str:
