@@ -73,7 +73,7 @@ def test_a_pool_of_a_quarter_of_the_load_gives_the_same_text(endless, looks_ahea
     assert sum(len(prompt) + 100 for prompt, _ in asked) > 4 * 256
     requests = [engine.add(prompt, **own) for prompt, own in asked]
     done = drain(engine)
-    assert engine.scheduler.counts["preempted"] >= 8 and not engine.scheduler.pages.holders
+    assert engine.scheduler.counts["preempted"] >= 8 and not engine.scheduler.memory.held
     for request, (prompt, own) in zip(requests, asked, strict=True):
         assert same(done[request], alone(endless, prompt, **own)), own
 
@@ -95,9 +95,9 @@ def test_a_pool_of_the_default_size_grows_for_a_text_that_outgrows_it(endless, m
     expected = alone(endless, [1, 2] * 40, **options)
     monkeypatch.setattr(runtime, "cache_budget", lambda: 16 * PAGE_SIZE * 512)
     engine = Engine(endless)
-    assert engine.scheduler.pages.count == 16
+    assert engine.scheduler.memory.pages == 16
     request = engine.add([1, 2] * 40, **options)
-    assert same(drain(engine)[request], expected) and engine.scheduler.pages.count == 32
+    assert same(drain(engine)[request], expected) and engine.scheduler.memory.pages == 32
 
 
 def test_requests_that_share_a_system_prompt_compute_it_once(endless):
@@ -148,7 +148,7 @@ def test_going_on_from_the_middle_of_a_block_equals_a_fresh_prefill(endless, mod
         while len(said) < count and engine.busy:
             said += [token for _, chunk in engine.step() for token in chunk.token_ids]
         engine.abort(request)
-        assert said[:count] == reply[: len(said[:count])] and not engine.scheduler.pages.holders
+        assert said[:count] == reply[: len(said[:count])] and not engine.scheduler.memory.held
 
         turn = [*prompt, *reply[:count], 7, 8, 9]
         engine.add(turn, max_new_tokens=16, **options)
@@ -246,7 +246,7 @@ def test_bursts_give_the_text_of_single_steps_and_leave_pages_to_share(drafter_m
     while engine.busy:
         chunks.append([chunk for _, chunk in engine.step()])
     reply = chunks[-1][-1].completion
-    assert reply.token_ids == last.completion.token_ids and not engine.scheduler.pages.holders
+    assert reply.token_ids == last.completion.token_ids and not engine.scheduler.memory.held
     assert (max(map(len, chunks)) > 8) == model.params.module.cpu_kernels
     assert (reply.steps < 350) == (options.get("mode") != "ar")
     turn = [*prompt, *reply.token_ids, 7]

@@ -51,7 +51,7 @@ def run(engine):
             texts[job] = texts.get(job, "") + chunk.text
             done |= {job: chunk.completion} if chunk.completion else {}
     assert all(texts[job] == done[job].text for job in done)
-    assert not engine.scheduler.pages.holders
+    assert not engine.scheduler.memory.held
     return done
 
 

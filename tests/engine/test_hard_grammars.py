@@ -51,7 +51,7 @@ def test_a_limit_passed_in_mid_reply_is_an_error_of_that_request(drafter_model, 
     hard, plain = engine.add("One", grammar=grammar, **mode), engine.add("One", **PLAIN)
     done = finish(engine)
     assert done[hard].finish_reason == "error" and done[hard].text[:3] == "one"
-    assert isinstance(done[hard].error, ValueError) and not engine.scheduler.pages.holders
+    assert isinstance(done[hard].error, ValueError) and not engine.scheduler.memory.held
     assert [done[plain]] == decode(drafter_model, "One", **PLAIN)
     with pytest.raises(ValueError, match="too complex"):
         list(stream(drafter_model, "One", grammar=grammar, **mode))

@@ -24,11 +24,12 @@ from tests.support import ROOT
 from tidar_jax.decoding.penalties import Penalties
 from tidar_jax.decoding.settings import AR, Plan
 from tidar_jax.decoding.state import DecodeState
-from tidar_jax.decoding.work import NEWEST_PAGES, Constrained, Work
+from tidar_jax.decoding.work import Constrained, Work
 from tidar_jax.engine.grammars.constraint import mask_words
 from tidar_jax.engine.options import EngineOptions
 from tidar_jax.engine.running import runner
 from tidar_jax.engine.running.shapes import Sizes
+from tidar_jax.engine.scheduling.memory import PAGES_A_STEP
 from tidar_jax.kernels import attention, paged_kernels, spans
 from tidar_jax.kernels.checking import Check
 from tidar_jax.model import sharding, stacking
@@ -86,7 +87,11 @@ def decode_programs(layers, kernel):
     for plan in (AR, Plan(8)):
         shape, rows, chunks = sizes.step(32, 8, plan)
         work = Work(
-            ints(rows), ints(rows), ints(rows) > 0, ints(chunks, 3), ints(rows, 1 + NEWEST_PAGES)
+            ints(rows),
+            ints(rows),
+            ints(rows) > 0,
+            ints(chunks, 3),
+            ints(rows + chunks, 1 + len(params.cache_spec.groups) * PAGES_A_STEP),
         )
         if plan != AR:  # this one has all that a server's step has
             drafts, masks = ints(rows, shape.width - 1), ints(32, mask_words(config.vocab_size))

@@ -1,18 +1,21 @@
 """The scheduler against a fake runner, whose pool holds a digest of the text up to each position.
-Its next token follows from all that it reads there, so any wrong page gives a wrong reply."""
+It checks every position that a token attends to, so any wrong or freed page fails a test."""
 
 import math
 import random
 from collections import Counter, deque
 
+import numpy as np
 import pytest
 
 from tidar_jax.decoding.settings import Plan
-from tidar_jax.decoding.work import NEWEST_PAGES
 from tidar_jax.engine.scheduling.job import Job, Policy, Text
-from tidar_jax.engine.scheduling.pages import Pages
+from tidar_jax.engine.scheduling.memory import CacheMemory
 from tidar_jax.engine.scheduling.scheduler import MOST_PROMPTS, PoolTooSmallError, Scheduler
 from tidar_jax.kernels.paged import PAGE_SIZE
+from tidar_jax.model.cache import NO_PAGE
+from tidar_jax.model.cache.groups import FullAttention, SlidingWindow
+from tidar_jax.model.cache.spec import ATTENTION, CacheSpec, PageSpec
 
 BUDGET = 32
 POLICIES = [
@@ -22,6 +25,16 @@ POLICIES = [
     Policy(Plan(3), 2, math.inf, fixed=True),
     Policy(Plan(2), 1, math.inf, fixed=True),
 ]
+
+
+FULL, WINDOW = FullAttention(), SlidingWindow(60)
+MODELS = {"full": (FULL,), "mixed": (WINDOW, WINDOW, FULL), "windowed": (WINDOW,)}
+"""The kinds of their layers."""
+
+
+def scheduler_for(pages, max_rows, layers=(FULL,), idle_share=None, budget=BUDGET):
+    spec = CacheSpec({ATTENTION: PageSpec(layers, 1, "float32")})
+    return Scheduler(CacheMemory(spec, pages, budget, idle_share), max_rows, budget)
 
 
 def entries(tokens):
@@ -34,44 +47,51 @@ def entries(tokens):
 def true_reply(prompts, limit):
     reply = []
     for _ in range(limit):
-        reply.append(hash(tuple(tuple(entries(p + reply)) for p in prompts)) % 3)
+        reply.append(hash(tuple(entries(p + reply)[-1] for p in prompts)) % 3)
     return reply
 
 
 class FakeRunner:
-    """As on the device, a row has its own copy of its text and table."""
+    """As on the device, a row has a separate copy of its text and tables."""
 
     def __init__(self, scheduler, rng, looks_ahead):
         self.scheduler, self.rng, self.looks_ahead = scheduler, rng, looks_ahead
+        self.allocator = scheduler.memory.allocators[ATTENTION]
+        self.kinds = [kind for _, kind in scheduler.memory.spec.groups]
         self.pool, self.texts, self.tables, self.left = {}, {}, {}, {}
         self.under_way, self.replies, self.ended = deque(), {}, set()
-        self.published = set()
+        self.most_held = 0
+
+    def update_tables(self, text, position):
+        first, *pages = text.memory.table_update(position)
+        pages = np.reshape(pages, (len(self.kinds), -1))
+        self.tables[text.row][:, first : first + pages.shape[1]] = pages
 
     def write(self, row, position, entry):
-        page = self.tables[row][position // PAGE_SIZE]
-        assert self.scheduler.pages.holders[page] == 1, "written while shared, or not held"
-        assert self.scheduler.pages._keys.get(page) not in self.published, "written once published"
-        self.pool[page, position % PAGE_SIZE] = entry
-
-    def read(self, row, count):
-        table = self.tables[row]
-        return [self.pool[table[at // PAGE_SIZE], at % PAGE_SIZE] for at in range(count)]
+        for group, page in enumerate(self.tables[row][:, position // PAGE_SIZE].tolist()):
+            assert self.allocator.holders[page] == 1, "written while shared, or not held"
+            assert page not in self.allocator._keys, "written once published"
+            self.pool[page, position % PAGE_SIZE] = (group, entry)
 
     def extend(self, row, position):
-        before = self.read(row, position)[-1:] or [0]
-        self.write(row, position, hash((before[0], self.texts[row][position])))
+        """Checks all that each group attends to, and writes the position's entry."""
+        expected = entries(self.texts[row][: position + 1])
+        for group, table in enumerate(self.tables[row].tolist()):
+            window = getattr(self.kinds[group], "window", position + 1)
+            for at in range(max(position - window + 1, 0), position):
+                assert self.allocator.holders[table[at // PAGE_SIZE]], "read after it was freed"
+                assert self.pool[table[at // PAGE_SIZE], at % PAGE_SIZE] == (group, expected[at])
+        self.write(row, position, expected[-1])
+        return expected[-1]
 
     def decode(self, turn):
         job, rows, tokens = turn.job, [text.row for text in turn.job.texts], []
         for text in job.texts:
-            first = max(len(text.pages) - NEWEST_PAGES, 0)
-            self.tables[text.row] |= dict(list(enumerate(text.pages))[first:])
+            self.update_tables(text, text.cached)
             for draft in range(turn.count if self.left[job] else 0):
                 self.write(text.row, len(self.texts[text.row]) - 1 + draft, "a rejected draft")
         for _ in range(min(self.rng.randint(1, turn.count), self.left[job])):
-            for row in rows:
-                self.extend(row, len(self.texts[row]) - 1)
-            tokens.append(hash(tuple(tuple(self.read(r, len(self.texts[r]))) for r in rows)) % 3)
+            tokens.append(hash(tuple(self.extend(r, len(self.texts[r]) - 1) for r in rows)) % 3)
             for row in rows:
                 self.texts[row].append(tokens[-1])
         self.left[job] -= len(tokens)
@@ -79,20 +99,21 @@ class FakeRunner:
 
     def step(self):
         scheduler = self.scheduler
-        self.published = set(scheduler.pages._published)
         step = scheduler.schedule(may_preempt=not self.under_way)
+        self.most_held = max(self.most_held, scheduler.memory.held)
         for job in step.admitted if step else ():
             self.left[job] = job.limit - job.reply_len
             for text in job.texts:
                 self.texts[text.row] = list(text.tokens)
-                self.tables[text.row] = dict(enumerate(text.pages))
+                self.tables[text.row] = np.full((len(self.kinds), 100), NO_PAGE)
+                text.memory.fill(self.tables[text.row])
         if launched := bool(step and (step.turns or step.chunks)):
             assert step.spare >= 0 or len(step.turns) == 1
             assert len(step.chunks) <= MOST_PROMPTS
             assert len({turn.job.policy.plan for turn in step.turns if turn.masks}) <= 1
-            self.published &= set(scheduler.pages._published)
             for text, start, size in step.chunks:
                 for position in range(start, start + size):
+                    self.update_tables(text, position)
                     self.extend(text.row, position)
             self.under_way.append([self.decode(turn) for turn in step.turns])
             scheduler.launched(step)
@@ -104,9 +125,8 @@ class FakeRunner:
                     if ended:
                         self.ended.add(turn.job)
                         scheduler.remove(turn.job)
-        held = Counter(p for job in scheduler.running for text in job.texts for p in text.pages)
-        assert held == scheduler.pages.holders
-        assert scheduler.pages.available + len(held) == scheduler.pages.count
+        tables = [t for job in scheduler.running for text in job.texts for t in text.memory.tables]
+        assert Counter(page for table in tables for page in table.held) == self.allocator.holders
         return step
 
 
@@ -126,8 +146,8 @@ def drained(scheduler):
     "seed", [*range(6), *(pytest.param(s, marks=pytest.mark.slow) for s in range(6, 100))]
 )
 def test_any_schedule_gives_true_replies_and_no_page_leaks_or_request_starves(seed):
-    rng = random.Random(seed)
-    scheduler = Scheduler(Pages(24, rng.choice([None, 4])), rng.choice([6, 12]), BUDGET)
+    rng, layers = random.Random(seed), list(MODELS.values())[seed % 3]
+    scheduler = scheduler_for(24, rng.choice([6, 12]), layers, rng.choice([None, 6]))
     runner = FakeRunner(scheduler, rng, looks_ahead=seed % 2)
     # Few tokens, so that pages often have the same ones after another beginning.
     pieces = [[rng.randrange(3) for _ in range(PAGE_SIZE)] for _ in range(2)]
@@ -152,37 +172,26 @@ def test_any_schedule_gives_true_replies_and_no_page_leaks_or_request_starves(se
         assert max(waited.values(), default=0) <= 2 * scheduler.max_rows
 
     assert runner.ended | aborted == set(prompts) and scheduler.rows_in_use == 0
-    assert scheduler.pages.available == 24
+    assert not scheduler.memory.held
     assert seed >= 6 or (aborted and scheduler.counts["preempted"] and scheduler.counts["reused"])
     for job, own in prompts.items():
         reply = runner.replies.get(job, [])
         assert reply == true_reply(own, len(reply) if job in aborted else job.limit)
 
 
-def test_a_page_is_known_by_all_the_tokens_before_it():
-    pages, a, b = Pages(4), [1] * PAGE_SIZE, [2] * PAGE_SIZE
-    held = [pages.take(), pages.take()]
-    pages.publish(held[1], pages.publish(held[0], "start", a), b)
-    assert [pages.share(text, "start")[0] for text in (a + b, b, b + b, a + a)] == [
-        held,
-        [],
-        [],
-        held[:1],
-    ]
+def test_a_window_frees_no_page_that_a_long_prompt_in_wide_steps_still_reads():
+    """The step is wider than the window, so it reads pages that its own commit frees."""
+    scheduler = scheduler_for(40, 4, MODELS["windowed"], budget=160)
+    prompts = [[index % 3 for index in range(length)] for length in (801, 333)]
+    jobs = [added(scheduler, prompt, shares_pages=False) for prompt in prompts]
+    runner, _ = drained(scheduler)
+    assert [runner.replies[job] for job in jobs] == [true_reply([p], 8) for p in prompts]
+    assert runner.most_held == 2 * (4 + 10) and not scheduler.counts["preempted"]
 
 
-def test_a_page_that_was_given_another_text_leads_to_none_of_its_old_successors():
-    pages, (a, b, c) = Pages(2), ([token] * PAGE_SIZE for token in range(3))
-    first, second = pages.take(), pages.take()
-    pages.publish(second, pages.publish(first, "start", a), b)
-    pages.release([first])
-    assert pages.take() == first
-    pages.publish(first, "start", c)
-    assert pages.share(c + b, "start")[0] == [first]
-
-
-def test_requests_that_arrive_together_read_their_common_start_once():
-    scheduler, system = Scheduler(Pages(200), 16, BUDGET), [index % 3 for index in range(1000)]
+@pytest.mark.parametrize("model", MODELS)
+def test_requests_that_arrive_together_read_their_common_start_once(model):
+    scheduler, system = scheduler_for(200, 16, MODELS[model]), [index % 3 for index in range(1000)]
     jobs = [added(scheduler, [*system, 100 + index, 5]) for index in range(16)]
     runner, _ = drained(scheduler)
     assert [job.cached_tokens for job in jobs] == [0] + [992] * 15
@@ -191,7 +200,7 @@ def test_requests_that_arrive_together_read_their_common_start_once():
 
 
 def test_a_long_prompt_stalls_neither_a_reply_nor_a_short_prompt():
-    scheduler = Scheduler(Pages(100), 4, BUDGET)
+    scheduler = scheduler_for(100, 4)
     stream, long, short = (added(scheduler, [i] * n, limit=50) for i, n in enumerate([1, 400, 20]))
     _, steps = drained(scheduler)
     decoding = [{turn.job for turn in step.turns} for step in steps]
@@ -200,7 +209,7 @@ def test_a_long_prompt_stalls_neither_a_reply_nor_a_short_prompt():
 
 
 def test_rows_are_admitted_by_their_prompts_and_not_by_their_limits():
-    scheduler = Scheduler(Pages(20), 8, BUDGET)
+    scheduler = scheduler_for(20, 8)
     jobs = [added(scheduler, [index], limit=250) for index in range(8)]
     runner, steps = drained(scheduler)
     assert all(len(step.turns) == 8 for step in steps[:30]) and runner.ended == set(jobs)
@@ -208,6 +217,6 @@ def test_rows_are_admitted_by_their_prompts_and_not_by_their_limits():
 
 
 def test_one_request_that_outgrows_the_pool_says_so():
-    added(scheduler := Scheduler(Pages(2), 2, BUDGET), [1], limit=40)
+    added(scheduler := scheduler_for(2, 2), [1], limit=40)
     with pytest.raises(PoolTooSmallError):
         drained(scheduler)

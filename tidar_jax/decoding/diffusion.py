@@ -27,7 +27,7 @@ from tidar_jax.model.params import Params
 def step(
     params: Params, state: DecodeState, work: Work, shape: Shape
 ) -> tuple[DecodeState, Emitted]:
-    state, size = working.with_newest_pages(state, work), shape.plan.draft_len
+    state, size = working.with_table_updates(state, work), shape.plan.draft_len
     rows, block = state.rows.take(work.rows), take(state.block, work.rows, size)
     cache, settings = working.cache_for(state, work, rows), rows.settings
     masked, prompts = block.tokens == NO_TOKEN, ((0, len(work.chunks)), (0, 0))

@@ -34,7 +34,7 @@ from tidar_jax.model.transformer import Output
 def step(
     params: Params, state: DecodeState, work: Work, shape: Shape
 ) -> tuple[DecodeState, Emitted]:
-    state = working.with_newest_pages(state, work)
+    state = working.with_table_updates(state, work)
     rows, batch = state.rows.take(work.rows), len(work.rows)
     cache, row = working.cache_for(state, work, rows), jnp.arange(batch)
     draft = _first_drafts(state, work, rows.active, shape.width)

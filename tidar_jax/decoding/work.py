@@ -21,8 +21,6 @@ from tidar_jax.model.layout import Layout
 from tidar_jax.model.params import Params
 
 NO_MASK = -1
-NEWEST_PAGES = 3
-"""More than a row's table can gain between two of its steps."""
 
 
 class Shape(NamedTuple):
@@ -61,16 +59,18 @@ class Work(NamedTuple):
     with_masks: Any
     chunks: Any
     """`[segments, 3]`: a prompt's row, its first position to read, and a count."""
-    newest_pages: Any = None
-    """For each row: an entry of its table, and the pages from that one on."""
+    table_updates: Any = None
+    """For each segment: an entry's index, then each group's table entries from that index on."""
     constrained: Constrained | None = None
 
 
-def with_newest_pages(state: DecodeState, work: Work) -> DecodeState:
-    if work.newest_pages is None:
+def with_table_updates(state: DecodeState, work: Work) -> DecodeState:
+    if work.table_updates is None:
         return state
-    at = (work.rows[:, None], work.newest_pages[:, :1] + jnp.arange(work.newest_pages.shape[1] - 1))
-    return state.replace(tables=state.tables.at[at].set(work.newest_pages[:, 1:], mode="drop"))
+    rows = jnp.hstack([work.rows, work.chunks[:, 0]])
+    first, entries = work.table_updates[:, :1], work.table_updates[:, 1:]
+    at = (rows[:, None], first + jnp.arange(entries.shape[1]))
+    return state.replace(tables=state.tables.at[at].set(entries, mode="drop"))
 
 
 def cache_for(state: DecodeState, work: Work, rows: Rows) -> Cache:

@@ -26,7 +26,7 @@ from tidar_jax.engine.running.runner import Runner
 from tidar_jax.engine.running.shapes import Sizes
 from tidar_jax.engine.running.stepper import Outcome, Stepper
 from tidar_jax.engine.scheduling.job import Job, Step, Text
-from tidar_jax.engine.scheduling.pages import Pages
+from tidar_jax.engine.scheduling.memory import CacheMemory
 from tidar_jax.engine.scheduling.scheduler import PoolTooSmallError, Scheduler
 from tidar_jax.errors import UsageError, first_line, validated
 from tidar_jax.kernels.paged import PAGE_SIZE
@@ -87,6 +87,8 @@ class Engine:
         """While there are any, each step is read before the next, whose masks depend on it."""
         self._grammars, self._idle = GrammarThreads(), False
         pages = pages_for(self.options.cache_tokens or 0)
+        self._longest_text = {n: self.scheduler.memory.longest_text(pages, n) for n in (1, 2)}
+        """By a request's number of rows: the tokens that fit in a pool of `cache_tokens`."""
         self._make_pool(pages + DRAFT_PAGES if pages else sizes.default_pages(model.params))
 
     @property
@@ -124,7 +126,8 @@ class Engine:
         )
         if not self.options.cache_tokens:
             return limit
-        size, rows = pages_for(self.options.cache_tokens) * PAGE_SIZE, len(lengths)
+        rows = len(lengths)
+        size = self._longest_text[rows]
         if (room := (size - sum(lengths)) // rows - 1 - PAGE_SIZE * (rows - 1)) < 1:
             raise PromptTooLongError(
                 f"the prompt has {sum(lengths)} tokens, and leaves no room for a reply in a "
@@ -224,12 +227,18 @@ class Engine:
         return chunk
 
     def _new_scheduler(self) -> Scheduler:
-        sizes, config = self.sizes, self.model.params.config
-        return Scheduler(Pages(0), sizes.max_rows, sizes.budget, config.short_text_len)
+        sizes, params = self.sizes, self.model.params
+        memory = CacheMemory(params.cache_spec, 0, sizes.budget)
+        return Scheduler(memory, sizes.max_rows, sizes.budget, params.config.short_text_len)
 
     def _make_pool(self, pages: int) -> None:
         lazy = device.current().is_host and not self.options.cache_tokens
-        self.scheduler.pages = Pages(pages, pages // IDLE_SHARE_ON_HOST if lazy else None)
+        self.scheduler.memory = CacheMemory(
+            self.model.params.cache_spec,
+            pages,
+            self.sizes.budget,
+            IDLE_SHARE_ON_HOST if lazy else None,
+        )
         vars(self).pop("_stepper", None)  # so that two pools are never held at once
         runner = Runner(self.model.params, self.sizes, pages)
         self._stepper = Stepper(self.scheduler, self.planner, runner, self._grammars)
@@ -242,7 +251,7 @@ class Engine:
         try:
             step = self.scheduler.schedule(may_preempt=not under_way)
         except PoolTooSmallError:  # only a pool of the default size, which may then grow
-            self._make_pool(2 * self.scheduler.pages.count)
+            self._make_pool(2 * self.scheduler.memory.pages)
             return iter(())
         if step:
             self._change_rows(step)
@@ -315,5 +324,5 @@ class Engine:
         )
         if chunk.completion and (receive := known.request.receive_cache):
             entry_layer = self.model.params.drafting.entry_layer
-            receive(self.runner.read(job.texts[0].pages, entry_layer))
+            receive(self.runner.read(job.texts[0].memory, entry_layer))
         return chunk

@@ -44,14 +44,17 @@ def make_engine(model: Model, max_context: int | None, sizes: EngineOptions) -> 
     rows = sizes.max_rows or device.current().served_rows
     model, tokens = model.with_config(context_len=max_context or context), sizes.cache_tokens
     if not tokens:  # then it holds the longest guided request, which is two rows
-        tokens = Sizes(model.params, EngineOptions(max_rows=rows)).default_pages(model.params)
-        tokens *= PAGE_SIZE
-        if not max_context and (affordable := max(tokens // 2, SHORTEST_CONTEXT)) < context:
+        step = Sizes(model.params, EngineOptions(max_rows=rows, token_budget=sizes.token_budget))
+        pages = step.default_pages(model.params)
+        longest = model.params.cache_spec.longest_text(pages, 2, step.budget)
+        if not max_context and (affordable := max(longest // 2, SHORTEST_CONTEXT)) < context:
             log.warning(
                 "Memory holds a context of %d tokens; --max-context sets another", affordable
             )
             model = model.with_config(context_len=affordable)
-        tokens = max(tokens, 2 * (model.params.config.context_len + HEADROOM))
+        longest = 2 * (model.params.config.context_len + HEADROOM)
+        needed = model.params.cache_spec.pages_needed(longest, 2, step.budget)
+        tokens = max(pages, needed) * PAGE_SIZE
     return Engine(model, max_rows=rows, cache_tokens=tokens, token_budget=sizes.token_budget)
 
 

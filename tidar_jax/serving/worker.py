@@ -58,7 +58,7 @@ class Worker:
         scheduler = self.engine.scheduler
         metrics.rows.set(scheduler.rows_in_use)
         metrics.queued.set(len(scheduler.waiting) + sum(not j.prefilled for j in scheduler.running))
-        metrics.pool.set(1 - scheduler.pages.available / scheduler.pages.count)
+        metrics.pool.set(scheduler.memory.usage)
         for name in ("prefilled", "reused", "preempted"):
             getattr(metrics, name).inc(scheduler.counts.pop(name, 0))
 

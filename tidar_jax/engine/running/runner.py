@@ -19,21 +19,21 @@ from tidar_jax.decoding.penalties import Penalties
 from tidar_jax.decoding.settings import AR, Plan, Settings
 from tidar_jax.decoding.state import NO_ROW, NO_TOKEN, DecodeState, Draft, Rows, put
 from tidar_jax.decoding.work import (
-    NEWEST_PAGES,
     NO_MASK,
     Constrained,
     Shape,
     Work,
-    with_newest_pages,
+    with_table_updates,
 )
 from tidar_jax.engine.grammars.constraint import mask_words
 from tidar_jax.engine.grammars.grammar_drafts import GrammarDrafts
 from tidar_jax.engine.running.shapes import Sizes, StepShape
-from tidar_jax.engine.scheduling.job import Job, Step, Text, Turn
+from tidar_jax.engine.scheduling.job import Job, Step, Turn
+from tidar_jax.engine.scheduling.memory import PAGES_A_STEP, RowMemory
 from tidar_jax.engine.scheduling.scheduler import PROMPTS_SHARE
 from tidar_jax.kernels.paged import PAGE_SIZE
 from tidar_jax.model.attention import POOL_AXES
-from tidar_jax.model.cache import NO_PAGE, Pool
+from tidar_jax.model.cache import Pool
 from tidar_jax.model.config import MAX_DRAFT_LEN
 from tidar_jax.model.params import Params
 
@@ -72,6 +72,7 @@ class FlatParams(NamedTuple):
 class Runner:
     def __init__(self, params: Params, sizes: Sizes, pages: int) -> None:
         self.params, self.sizes, self._flat = params, sizes, FlatParams.of(params)
+        self._groups = len(params.cache_spec.groups)
         self.compiled: set[Any] = set()
         """The shapes that have run. A first run's time says nothing of the next's."""
         state, self._idle_row = (
@@ -108,10 +109,8 @@ class Runner:
             row = row.replace(
                 rows=rows, penalties=penalties, text=row.text.copy(), tables=row.tables.copy()
             )
-            row.text[0, : len(text.tokens)], row.tables[0, : len(text.pages)] = (
-                text.tokens,
-                text.pages,
-            )
+            row.text[0, : len(text.tokens)] = text.tokens
+            text.memory.fill(row.tables[0])
             row = row.replace(**saved[index]) if saved else row
             self.state = _start_row(self._flat, self.state, _ints(text.row), row)
 
@@ -129,31 +128,33 @@ class Runner:
 
     def verify(self, step: Step, drafts: Mapping[Job, GrammarDrafts]) -> Emitted:
         """Its results have a line for each row of the step's turns, in order."""
-        rows, pages = [], []
+        rows, updates = [], []
         for turn in step.turns:
             for text in turn.job.texts:
                 rows.append((text.row, turn.count, bool(turn.masks)))
-                pages.append(_newest_pages(text, NEWEST_PAGES))
+                updates.append(text.memory.table_update(text.cached))
         counts = [count for _, count, _ in rows]
         plan = next((turn.job.policy.plan for turn in step.turns if turn.masks), AR)
         tokens = sum(counts) + sum(chunk.size for chunk in step.chunks)
         shapes = self.sizes.step(tokens, max(counts, default=1), plan)
         width = shapes.shape.width
-        chunks = [
-            (text.row, at, min(width, start + size - at))
-            for text, start, size in step.chunks
-            for at in range(start, start + size, width)
-        ]
+        chunks, chunk_updates = [], []
+        for text, start, size in step.chunks:
+            for at in range(start, start + size, width):
+                chunks.append((text.row, at, min(width, start + size - at)))
+                chunk_updates.append(text.memory.table_update(at))
         constrained = self._constrained(shapes, step.turns, drafts) if drafts else None
-        return self._run(shapes, rows, pages, chunks, constrained)
+        return self._run(shapes, rows, chunks, (updates, chunk_updates), constrained)
 
     def burst(self, turn: Turn, steps: int, prices: np.ndarray, trust: np.ndarray) -> list[Any]:
         """Waits for up to this many steps of one job, and returns each one's history."""
         texts, plan = turn.job.texts, turn.job.policy.plan
         rows = np.array([text.row for text in texts], np.int32)
-        pages = np.array([_newest_pages(t, NEWEST_PAGES + PAGES_A_BURST) for t in texts], np.int32)
-        work = Work(rows, rows, np.full(len(rows), bool(turn.masks)), _table([], 0, 3), pages)
-        room = np.array([len(text.pages) * PAGE_SIZE for text in texts], np.int32)
+        entries = PAGES_A_STEP + PAGES_A_BURST
+        updates = np.array([t.memory.table_update(t.cached, entries) for t in texts], np.int32)
+        work = Work(rows, rows, np.full(len(rows), bool(turn.masks)), _table([], 0, 3), updates)
+        room = np.minimum([t.memory.reserved for t in texts], (updates[:, 0] + entries) * PAGE_SIZE)
+        room = room.astype(np.int32)
         terms = bursting.BurstPlan(
             np.int32(steps), np.int32(turn.drafting), room, prices.astype("f4"), trust.astype("f4")
         )
@@ -167,8 +168,9 @@ class Runner:
         arrays, tree = jax.tree.flatten(history)
         return [jax.tree.unflatten(tree, own) for own in zip(*arrays, strict=True)][:taken]
 
-    def read(self, pages: list[int], first_layer: int) -> Pool:
-        """These pages' contents, as `[layers, tokens, width]`, from `first_layer` on."""
+    def read(self, row: RowMemory, first_layer: int) -> Pool:
+        """The contents of a row's pages, as `[layers, tokens, width]`, from `first_layer` on."""
+        pages = row.tables[0].entries
         padded = np.array(pages + [0] * (-len(pages) % PAGES_A_READ), np.int32)
         parts = [
             _read_pages(self.state.pool, some, first_layer)
@@ -194,7 +196,7 @@ class Runner:
             for size in sizes.draft_rows if plan.draft_len > 1 and not plan.diffusion else ():
                 yield jax.block_until_ready(self.draft(plan, [], size)) and None
         for shapes in sorted(steps):
-            yield jax.block_until_ready(self._run(shapes, [], [], [])) and None
+            yield jax.block_until_ready(self._run(shapes, [], [], ([], []))) and None
 
     def _constrained(
         self, shapes: StepShape, turns: list[Turn], drafts: Mapping[Job, GrammarDrafts]
@@ -217,19 +219,30 @@ class Runner:
         return jax.device_put(constrained, self.params.sharding_of())
 
     def _run(
-        self, shapes: StepShape, rows: list, pages: list, chunks: list, constrained: Any = None
+        self,
+        shapes: StepShape,
+        rows: list,
+        chunks: list,
+        updates: tuple[list, list],
+        constrained: Any = None,
     ) -> Emitted:
         if shapes.shape.extras and not constrained:
             if shapes not in self._unconstrained:
                 self._unconstrained[shapes] = self._constrained(shapes, [], {})
             constrained = self._unconstrained[shapes]
         row, counts, with_masks = _table(rows, shapes.rows, 3).T
+        columns = 1 + self._groups * PAGES_A_STEP
         work = Work(
             row,
             counts,
             with_masks > 0,
             _table(chunks, shapes.chunks, 3),
-            _table(pages, shapes.rows, 1 + NEWEST_PAGES),
+            np.vstack(
+                [
+                    _table(updates[0], shapes.rows, columns),
+                    _table(updates[1], shapes.chunks, columns),
+                ]
+            ),
             constrained,
         )
         self.compiled.add(shapes)
@@ -239,11 +252,6 @@ class Runner:
 
 def _ints(value: int) -> Any:
     return np.array([value], np.int32)
-
-
-def _newest_pages(text: Text, count: int) -> list[int]:
-    first = max(len(text.pages) - count, 0)
-    return [first, *text.pages[first:], *[NO_PAGE] * count][: 1 + count]
 
 
 def _table(lines: list, count: int, columns: int) -> np.ndarray:
@@ -299,8 +307,8 @@ def _burst(
 ) -> Any:
     return bursting.burst(
         flat.params,
-        with_newest_pages(state, work),
-        work._replace(newest_pages=None),
+        with_table_updates(state, work),
+        work._replace(table_updates=None),
         terms,
         shape,
         plan,

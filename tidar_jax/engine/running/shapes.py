@@ -11,6 +11,7 @@ from tidar_jax.decoding.work import Shape
 from tidar_jax.engine.loading import runtime
 from tidar_jax.engine.options import EngineOptions
 from tidar_jax.engine.scheduling.scheduler import MOST_PROMPTS
+from tidar_jax.kernels.paged import PAGE_SIZE
 from tidar_jax.model.cache import pages_for
 from tidar_jax.model.config import MAX_DRAFT_LEN
 from tidar_jax.model.params import Params
@@ -78,7 +79,8 @@ class Sizes:
         pages = max(runtime.cache_budget() // page, 1)
         # Rounded, so that the compilation cache serves a later start with a little less memory.
         pages -= pages % max(bucket(pages) // 32, 1)
-        return min(pages, self.rows * self.table_len)
+        tokens = self.rows * self.table_len * PAGE_SIZE
+        return min(pages, params.cache_spec.pages_needed(tokens, self.rows, self.budget))
 
 
 def bucket(size: int) -> int:

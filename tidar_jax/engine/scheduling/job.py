@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tidar_jax.decoding.settings import AR, Plan
-from tidar_jax.engine.scheduling.pages import Name
+from tidar_jax.engine.scheduling.memory import RowMemory
 
 
 class Policy(NamedTuple):
@@ -30,12 +30,9 @@ class Text:
 
     tokens: list[int]
     row: int = -1
-    pages: list[int] = field(default_factory=list)
+    memory: RowMemory = field(default_factory=RowMemory)
     cached: int = 0
     """The tokens that its pages hold, or will by the end of the steps under way."""
-    published: int = 0
-    name: Name = None
-    """Of its last published page."""
     is_long: bool = False
     """It was past LongRoPE's original context when it was given its row."""
     receive_logprobs: Callable[[int, Any], None] | None = None
@@ -44,6 +41,11 @@ class Text:
     @property
     def unread(self) -> int:
         return len(self.tokens) - 1 - self.cached
+
+    @property
+    def readable(self) -> int:
+        """The number of unread prompt tokens for which memory is reserved."""
+        return min(self.unread, self.memory.reserved - self.cached)
 
 
 @dataclass(eq=False, repr=False)

@@ -11,9 +11,8 @@ from collections import Counter, OrderedDict
 from collections.abc import Sequence
 
 from tidar_jax.engine.scheduling.job import Job, PromptChunk, Step, Text, Turn
-from tidar_jax.engine.scheduling.pages import Pages
+from tidar_jax.engine.scheduling.memory import CacheMemory
 from tidar_jax.kernels.paged import PAGE_SIZE
-from tidar_jax.model.cache import pages_for
 
 MOST_PROMPTS = 8
 """In one step."""
@@ -27,9 +26,9 @@ class PoolTooSmallError(Exception):
 
 class Scheduler:
     def __init__(
-        self, pages: Pages, max_rows: int, budget: int, short_text_len: int | None = None
+        self, memory: CacheMemory, max_rows: int, budget: int, short_text_len: int | None = None
     ) -> None:
-        self.pages, self.max_rows, self.budget = pages, max_rows, budget
+        self.memory, self.max_rows, self.budget = memory, max_rows, budget
         self.short_text_len = short_text_len or math.inf
         self.waiting: OrderedDict[Job, None] = OrderedDict()
         self.running: dict[Job, None] = {}
@@ -75,13 +74,14 @@ class Scheduler:
         """Gives each of a job's rows up to this many more pages than its next step needs."""
         for text in job.texts:
             longest = len(text.tokens) + job.limit - job.reply_len + job.policy.plan.draft_len
-            wanted = min(self._pages_needed(job, text) + count, pages_for(longest))
-            while len(text.pages) < wanted and self.pages.available:
-                text.pages.append(self.pages.take())
+            wanted = self._length_needed(job, text) + count * PAGE_SIZE
+            self.memory.reserve(text.memory, min(wanted, longest))
 
     def launched(self, step: Step) -> None:
         """Once the planner has settled each turn's tokens."""
         number = next(self._steps)
+        for text, start, size in step.chunks:  # the device runs steps in order
+            self.memory.commit(text.memory, text.tokens, start + size)
         for turn in step.turns:
             job, policy = turn.job, turn.job.policy
             job.last_step, job.in_flight = number, job.in_flight + turn.count
@@ -93,12 +93,13 @@ class Scheduler:
         job.in_flight, job.reply_len = job.in_flight - turn.count, job.reply_len + len(tokens)
         for text, length in zip(job.texts, cached, strict=True):
             text.tokens += tokens
-            self._commit(job, text, length)
+            text.cached = length
+            self.memory.commit(text.memory, text.tokens, length)
 
-    def _pages_needed(self, job: Job, text: Text) -> int:
-        """For the most that its next step can write."""
+    def _length_needed(self, job: Job, text: Text) -> int:
+        """The furthest that the row's next decoding step can write."""
         unseen = min(job.in_flight, job.limit - job.reply_len)
-        return pages_for(len(text.tokens) + unseen + job.policy.plan.draft_len)
+        return len(text.tokens) + unseen + job.policy.plan.draft_len
 
     def _grow(self, step: Step, may_preempt: bool) -> bool:
         for job in list(self.running):
@@ -107,13 +108,11 @@ class Scheduler:
                     return False
                 self._preempt(job, step)
             for text in job.texts:
-                while job in self.running and len(text.pages) < self._pages_needed(job, text):
-                    if self.pages.available:
-                        text.pages.append(self.pages.take())
-                    elif may_preempt:
-                        self._preempt(next(reversed(self.running)), step)
-                    else:
+                needed = self._length_needed(job, text)
+                while job in self.running and not self.memory.reserve(text.memory, needed):
+                    if not may_preempt:
                         return False
+                    self._preempt(next(reversed(self.running)), step)
         return True
 
     def _outgrows(self, job: Job) -> bool:
@@ -142,19 +141,18 @@ class Scheduler:
         for text in job.texts:
             text.is_long = len(text.tokens) > self.short_text_len
         for text in job.texts if job.shares_pages else ():
-            first = (job.owner, text.is_long)  # LongRoPE gives a long text other keys
-            text.pages, text.name = self.pages.share(text.tokens[:-1], first)
-            text.published, text.cached = len(text.pages), len(text.pages) * PAGE_SIZE
-        missing = [self._pages_needed(job, text) - len(text.pages) for text in job.texts]
+            namespace = (job.owner, text.is_long)  # LongRoPE gives a long text other keys
+            text.cached = self.memory.share(text.memory, text.tokens[:-1], namespace)
+        lengths = [(text.memory, self._length_needed(job, text)) for text in job.texts]
         # Each running row keeps room to grow, or the newcomer would soon be preempted.
-        if sum(missing) + self.rows_in_use > self.pages.available or self._soon_shared(job):
+        if not self.memory.fits(lengths, self.rows_in_use) or self._soon_shared(job):
             self._drop_pages(job)
             if not self.running:
                 raise PoolTooSmallError
             return False
-        for text, count in zip(job.texts, missing, strict=True):
+        for text in job.texts:
             text.row = self._free_rows.pop()
-            text.pages += [self.pages.take() for _ in range(count)]
+            self.memory.reserve(text.memory, self._length_needed(job, text))
         if job.cached_tokens is None:
             job.cached_tokens = job.texts[0].cached
             self.counts["reused"] += sum(text.cached for text in job.texts)
@@ -178,7 +176,10 @@ class Scheduler:
         """Each gets the fewest tokens that it can take. Those left out go first next time."""
         left, rows = step.spare - reserved, self.rows_in_use
         kinds = {turn.job.policy.plan: turn.job.policy.masks for turn in step.turns}
-        for job in (job for job in jobs if not job.awaits_mask):
+        for job in jobs:
+            has_memory = all(t.memory.reserved >= self._length_needed(job, t) for t in job.texts)
+            if job.awaits_mask or not has_memory:
+                continue
             plan, masks, must_draft_up_to, fixed = job.policy
             turn = Turn(job, drafting=rows <= must_draft_up_to)
             if plan.diffusion or turn.has_drafts:
@@ -194,27 +195,19 @@ class Scheduler:
     def _read_prompts(self, step: Step, jobs: list[Job], budget: int) -> None:
         """The oldest is sure of half. The rest goes to the shortest, which need not wait for it."""
         texts = [(job, text) for job in jobs for text in job.texts if text.unread > 0]
-        sizes = {text: min(text.unread, -(-budget // 2)) for _, text in texts[:1]}
+        sizes = {text: min(text.readable, -(-budget // 2)) for _, text in texts[:1]}
         for _, text in sorted(texts, key=lambda pair: pair[1].unread):
             if (left := budget - sum(sizes.values())) and len(sizes) < MOST_PROMPTS + (
                 text in sizes
             ):
-                sizes[text] = min(text.unread, sizes.get(text, 0) + left)
-        for job, text in texts:
+                sizes[text] = min(text.readable, sizes.get(text, 0) + left)
+        for _, text in texts:
             if size := sizes.get(text):
                 step.chunks.append(PromptChunk(text, text.cached, size))
                 self.counts["prefilled"] += size
-                self._commit(job, text, text.cached + size)  # the device runs steps in order
+                text.cached += size
         for job in jobs:
             job.prefilled = not any(text.unread for text in job.texts)
-
-    def _commit(self, job: Job, text: Text, cached: int) -> None:
-        """Only pages that are full of committed tokens are published, so none holds a draft."""
-        text.cached = cached
-        while job.shares_pages and (start := text.published * PAGE_SIZE) + PAGE_SIZE <= cached:
-            tokens = text.tokens[start : start + PAGE_SIZE]
-            text.name = self.pages.publish(text.pages[text.published], text.name, tokens)
-            text.published += 1
 
     def _release(self, job: Job) -> None:
         del self.running[job]
@@ -224,5 +217,5 @@ class Scheduler:
 
     def _drop_pages(self, job: Job) -> None:
         for text in job.texts:
-            self.pages.release(text.pages)
-            text.pages, text.cached, text.published, text.name = [], 0, 0, None
+            self.memory.free(text.memory)
+            text.cached = 0
