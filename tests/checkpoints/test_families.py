@@ -24,7 +24,7 @@ from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.errors import UsageError
 from tidar_jax.files import read_json, write_json
 from tidar_jax.model import layer, stacking
-from tidar_jax.model.config import BackboneConfig, LayerSpec
+from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.quantization import rounded
 from tidar_jax.model.rope import LongRope
 
@@ -64,7 +64,7 @@ def test_the_logits_are_those_of_transformers(name, path, monkeypatch):
     with warnings.catch_warnings(action="error"):
         params = load(FOLDER / name).params
     assert logits_error(params, name) < 1e-4
-    assert not layer.beyond_kernel(params.config)
+    assert not layer.why_no_kernel(params.config)
 
 
 def without_each_trait(config):
@@ -83,9 +83,15 @@ def without_each_trait(config):
             replace(config, unrotated=0, rope_scaling=replace(config.rope_scaling, **lists)),
         )
     for name in ("window", "rotary", "rope"):
-        plain = tuple(replace(spec, **{name: getattr(LayerSpec, name)}) for spec in specs)
+        plain = tuple(
+            replace(s, mixer=replace(s.mixer, **{name: getattr(layer.Attention, name)}))
+            for s in specs
+        )
         yield name, replace(config, layer_specs=plain)
-    wider = tuple(replace(spec, window=spec.window and spec.window + 1) for spec in specs)
+    wider = tuple(
+        replace(s, mixer=replace(s.mixer, window=s.mixer.window and s.mixer.window + 1))
+        for s in specs
+    )
     yield "the window's edge", replace(config, layer_specs=wider)
     usual = {"magnitude": 1.0, "beta_fast": 32.0, "beta_slow": 1.0, "truncate": True}
     scaling = config.rope_scaling
@@ -202,7 +208,7 @@ def test_a_published_config_loads_quietly_and_gives_its_size(name, tmp_path):
     size = sum(math.prod(entry.shape) for entry in entries.values())
     untied = name.startswith("mistral-small")  # only its tensors say so
     assert round((size + untied * config.vocab_size * config.width) / 1e9, 2) == BILLIONS[name]
-    assert not layer.beyond_kernel(config)
+    assert not layer.why_no_kernel(config)
 
 
 def test_published_configs_have_their_traits(tmp_path):
@@ -210,8 +216,12 @@ def test_published_configs_have_their_traits(tmp_path):
         hf_config.read_config(published(name, tmp_path))
         for name in ("gemma-3-27b-it", "phi-4-mini-instruct", "smollm3-3b")
     )
-    assert [spec.window for spec in gemma.layer_specs[:7]] == [1024] * 5 + [None, 1024]
-    assert (gemma.rope_scaling.factor, gemma.rope_theta, gemma.spec(0).rope.theta) == (8, 1e6, 1e4)
+    assert [spec.mixer.window for spec in gemma.layer_specs[:7]] == [1024] * 5 + [None, 1024]
+    assert (gemma.rope_scaling.factor, gemma.rope_theta, gemma.layer_specs[0].mixer.rope.theta) == (
+        8,
+        1e6,
+        1e4,
+    )
     assert gemma.query_scale * 128**-0.5 == pytest.approx(168**-0.5) and gemma.end_tokens == (
         1,
         106,
@@ -221,7 +231,7 @@ def test_published_configs_have_their_traits(tmp_path):
         4096,
     )
     assert phi.rope_scaling.magnitude == pytest.approx(1.190238)  # as in its GGUF files
-    assert [spec.rotary for spec in smollm.layer_specs] == [True, True, True, False] * 9
+    assert [spec.mixer.rotary for spec in smollm.layer_specs] == [True, True, True, False] * 9
     with warnings.catch_warnings(action="error"):
         drafter, _ = dflash.read_config(published("dflash-llama-3.1-8b", tmp_path))
     assert drafter.target_layers == (1, 8, 15, 22, 29) and drafter.network.layers == 5
@@ -259,11 +269,3 @@ def test_a_family_with_no_new_trait_is_one_entry(tmp_path, monkeypatch):
     write_json(folder / "config.json", json.loads(text) | {"model_type": "ours"})
     assert logits_error(load(folder).params, "mistral") < 1e-4
     assert read_json(export(folder, tmp_path / "out") / "config.json")["model_type"] == "ours"
-
-
-def test_a_trait_that_the_kernel_does_not_know_runs_in_plain_jax(monkeypatch, caplog):
-    monkeypatch.setattr(layer, "KERNEL_KNOWS", layer.KERNEL_KNOWS - {"window"})
-    monkeypatch.setattr(layer, "cpu_layer", None)
-    model = load(FOLDER / "ministral").with_config(context_len=127)  # so that it is traced again
-    assert "the kernel has no window" in caplog.text
-    assert logits_error(model.params, "ministral") < 1e-4

@@ -33,7 +33,8 @@ from tidar_jax.engine.scheduling.memory import PAGES_A_STEP
 from tidar_jax.kernels import attention, paged_kernels, spans
 from tidar_jax.kernels.checking import Check
 from tidar_jax.model import sharding, stacking
-from tidar_jax.model.config import MAX_DRAFT_LEN, BackboneConfig, DrafterConfig, LayerSpec
+from tidar_jax.model.config import MAX_DRAFT_LEN, BackboneConfig, DrafterConfig
+from tidar_jax.model.layer import Attention, LayerSpec
 from tidar_jax.model.params import Params, weight_shapes
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.training import placement
@@ -60,7 +61,7 @@ def decode_programs(layers, kernel):
     """Verifying, with masks in the pass or not, and drafting. Each comes with its arguments."""
     mesh, specs = (
         sharding.make_mesh(1, 8),
-        (LayerSpec(1024), LayerSpec(rotary=False)) * (layers // 2),
+        (LayerSpec(Attention(1024)), LayerSpec(Attention(rotary=False))) * (layers // 2),
     )
     config = dataclasses.replace(LLAMA_8B, layers=layers, layer_specs=specs)
     drafting = DrafterConfig(8, 1, 7, layers - 4, 16, 512, copy_match=3)
@@ -68,7 +69,7 @@ def decode_programs(layers, kernel):
     with sharding.on_mesh(mesh, module):
         weights = sharding.sharded_shapes(weight_shapes(module), mesh)
     weights = jax.tree.map(lambda w: w.update(dtype=jnp.bfloat16) if w.ndim == 2 else w, weights)
-    stacks = stacking.stacks_of(weights["backbone"], drafting.entry_layer)
+    stacks = stacking.stacks_of(config, weights["backbone"], drafting.entry_layer)
     params = Params(module, stacking.stack(weights, stacks, stacking.stacked_shape), mesh)
     sizes = Sizes(params, EngineOptions(max_rows=16))
     state = DecodeState.idle(params, params.pool_shapes(PAGES), 16, sizes.table_len, MAX_DRAFT_LEN)

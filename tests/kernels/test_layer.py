@@ -11,21 +11,31 @@ from tidar_jax.decoding.sources.masks import run_block
 from tidar_jax.kernels import native
 from tidar_jax.kernels.matmul import project
 from tidar_jax.kernels.quantized import BLOCK_FORMATS
-from tidar_jax.model import layer
 from tidar_jax.model import layout as layouts
 from tidar_jax.model.config import DrafterConfig
+from tidar_jax.model.layer import Experts, LayerSpec
 from tidar_jax.model.params import Params
+from tidar_jax.model.parts import part
 from tidar_jax.model.placing import for_decoding
 from tidar_jax.model.quantization import quantized
 
 pytestmark = pytest.mark.usefixtures("each_kernel_build")
 DRAFTING = DrafterConfig(draft_len=3, shift=1, entry_layer=1, adapter_rank=5)
+
+
+def mixture(*sizes, **settings):
+    return (LayerSpec(feed_forward=Experts(*sizes, **settings)),) * TINY.layers
+
+
 VARIANTS = {
     "llama": {"head_dim": 64, "heads": 6},
     "qwen2": {"head_dim": 24, "width": 44, "mlp_width": 50, "biases": ("query", "value", "down")},
     "qwen3": {"head_dim": 80, "heads": 2, "query_key_norm": True},
     "many KV heads": {"head_dim": 16, "heads": 19, "kv_heads": 19},
     "too narrow for the kernel": {"head_dim": 12},
+    "granite": {"residual_scale": 0.3, "logit_scale": 0.2, "layer_specs": mixture(5, 2, 24)},
+    "shared expert": {"width": 44, "layer_specs": mixture(40, 3, 18, False, shared_width=20)},
+    "experts beside plain attention": {"head_dim": 12, "layer_specs": mixture(4, 4, 16)},
 }
 
 
@@ -66,7 +76,7 @@ def test_a_step_equals_its_plain_twin(variant):
     plain, fast = twins(**VARIANTS[variant])
     cache = filled(plain, [0, 37, 61])
     tokens, layout = jnp.arange(27).reshape(3, 9), layouts.quadratic(cache.length, 3, 2)
-    ours, theirs = (forward(params, tokens, layout, cache) for params in (fast, plain))
+    ours, theirs = (forward(p, tokens, layout, cache).replace(routing=None) for p in (fast, plain))
     for own, twin in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
         np.testing.assert_allclose(own, twin, rtol=1e-4, atol=1e-4)
 
@@ -105,8 +115,9 @@ def test_a_write_past_the_end_is_dropped():
     assert [np.flatnonzero(row).tolist() for row in changed] == [[78, 79], [0, 1, 2, 3, 4]]
 
 
-def test_a_token_gets_the_same_bits_in_ar_and_among_drafts_and_masks():
-    _, fast = twins(**VARIANTS["llama"])
+@pytest.mark.parametrize("variant", ["llama", "shared expert"])
+def test_a_token_gets_the_same_bits_in_ar_and_among_drafts_and_masks(variant):
+    _, fast = twins(**VARIANTS[variant])
     cache, tokens = filled(fast, [30]), jnp.arange(9)[None]
     together = forward(fast, tokens, layouts.quadratic(cache.length, 3, 2), cache).cache
     for index in range(3):
@@ -141,7 +152,7 @@ def quantised_twins():
     cache = filled(plain, [0, 37])
     step = (jnp.arange(18).reshape(2, 9), layouts.quadratic(cache.length, 3, 2), cache)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(layer, "project", rounding)
+        patch.setattr(part, "project", rounding)
         return fast, step, jax.jit(lambda params: params.forward(*step))(plain)
 
 

@@ -1,11 +1,13 @@
 """Scanned layers, as an accelerator has them, against layers that run one by one."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
 
 import tidar_jax
-from tests.support import GGUF, causal_logits, cut_back, losses, story_prompts
+from tests.support import GGUF, TINY, causal_logits, cut_back, losses, story_prompts
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.model import stacking
 from tidar_jax.training.config.loading import read_config
@@ -36,7 +38,9 @@ def test_quantised_layers_are_stacked_where_their_formats_agree(scanning, monkey
     def formats(*names):
         return {f"layer_{i}": {"up": np.zeros((1, 1), name)} for i, name in enumerate(names)}
 
-    assert stacking.stacks_of(formats("f4", "f2", "f2", "f2", "f2"), 3) == [
+    assert stacking.stacks_of(
+        dataclasses.replace(TINY, layers=5), formats("f4", "f2", "f2", "f2", "f2"), 3
+    ) == [
         range(1),
         range(1, 3),
         range(3, 5),

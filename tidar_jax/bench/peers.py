@@ -249,7 +249,7 @@ def _gguf_of(source: str, quantize: str | None, path: Path) -> Path:
         if quantize:
             backbone = quantized(stored.backbone, stored.config, quantize)
         # The caller looks for end tokens itself. An export must end at any sliding window.
-        windows = [spec.window for spec in stored.config.layer_specs if spec.window]
+        windows = [spec.mixer.window for spec in stored.config.layer_specs if spec.mixer.window]
         context_len = min([stored.config.context_len, *windows])
         config = dataclasses.replace(stored.config, end_tokens=(), context_len=context_len)
         bare = dataclasses.replace(stored, config=config, backbone=backbone, tokenizer=None)

@@ -15,7 +15,7 @@ from tidar_jax.kernels.quantized import BLOCK_FORMATS
 from tidar_jax.kernels.quantizer import quantize
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.host_weights import Deferred, fetch, floats, format_of
-from tidar_jax.model.layer import projection_specs
+from tidar_jax.model.layer import weight_specs
 from tidar_jax.model.weights import Weights
 
 Shapes = dict[str, tuple[int, ...]]
@@ -34,15 +34,7 @@ class Entry(NamedTuple):
 def table(config: BackboneConfig, names: TensorNames) -> dict[str, Entry]:
     """The tensors that a file of this model has."""
     vector, vocabulary = (config.width,), (config.vocab_size, config.width)
-    layer: Shapes = {"attention_norm": vector, "mlp_norm": vector}
-    for name, spec in projection_specs(config).items():
-        layer[name] = spec.shape
-        if name in config.biases:
-            layer[f"{name}_bias"] = spec.shape[:1]
-    if config.query_key_norm:
-        layer |= dict.fromkeys(("query_norm", "key_norm"), (config.head_dim,))
-    if config.output_norms:
-        layer |= dict.fromkeys(("attention_output_norm", "mlp_output_norm"), vector)
+    layer: Shapes = {name: spec.shape for name, spec in weight_specs(config, 0).items()}
     rest: Shapes = {"embedding": vocabulary, "final_norm": vector}
     rest |= {} if config.tied_embeddings else {"readout": vocabulary}
 

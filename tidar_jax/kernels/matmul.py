@@ -72,3 +72,11 @@ def take_rows(matrix: Matrix, rows: Int[Array, "*batch"]) -> Float[Array, "*batc
 def precision_for(dtype: Any) -> jax.lax.Precision | None:
     """float32 is the exact mode, and accelerators would otherwise multiply it in fewer bits."""
     return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
+
+
+def cpu_norm(
+    x: Float[Array, "*batch width"], eps: float, scale: Float[Array, " width"]
+) -> Float[Array, "*batch width"]:
+    """RMS norm on the CPU kernel: a token gets the same bits whatever else is in the step."""
+    result = jax.ShapeDtypeStruct(x.shape, jnp.float32)
+    return native.kernel("norm", result)(x, scale, eps=np.float32(eps))

@@ -21,7 +21,10 @@ ALIGNMENT = 64
 
 
 class Packed(struct.PyTreeNode):
-    """An `[outputs, inputs]` matrix. Its arrays are `[outputs / 16, ..., 16]`."""
+    """An `[outputs, inputs]` matrix. Its arrays are `[outputs / 16, ..., 16]`.
+
+    In a stack of matrices, each matrix's panels follow those of the one before.
+    """
 
     arrays: tuple[Any, ...]
     """The bits of the weights or, for a quantised matrix, its words and its scales."""
@@ -40,8 +43,9 @@ class Packed(struct.PyTreeNode):
 
 def pack(matrix: np.ndarray | Quantized) -> Packed:
     """Rounds no weight. Float32 weights that are exactly bfloat16 take half the bytes."""
+    outputs_axis = len(matrix.shape) - 2
     if isinstance(matrix, Quantized):
-        arrays = (_in_panels(matrix.words), _in_panels(matrix.scales))
+        arrays = tuple(_in_panels(a, outputs_axis) for a in (matrix.words, matrix.scales))
         return Packed(arrays, matrix.shape, matrix.format)
     if matrix.dtype.itemsize > 2:
         narrow = matrix.astype(jnp.bfloat16)
@@ -49,7 +53,7 @@ def pack(matrix: np.ndarray | Quantized) -> Packed:
     # As integers, since XLA on a CPU widens a whole bfloat16 array to take a row of it.
     bits, format = matrix.view(f"u{matrix.itemsize}"), matrix.dtype.name
     order = PAIRED if format == "bfloat16" else slice(None)
-    return Packed((_in_panels(bits, order),), matrix.shape, format)
+    return Packed((_in_panels(bits, outputs_axis, order),), matrix.shape, format)
 
 
 def kernel_arguments(weights: list[Any]) -> tuple[list[Array], np.ndarray]:
@@ -62,9 +66,10 @@ def kernel_arguments(weights: list[Any]) -> tuple[list[Array], np.ndarray]:
     return arrays, np.array(formats, np.int32)
 
 
-def _in_panels(rows: np.ndarray, order: Any = slice(None)) -> jax.Array:
-    if missing := -len(rows) % (2 * PANEL_WIDTH):  # panels are read in pairs
-        rows = np.pad(rows, [(0, missing)] + [(0, 0)] * (rows.ndim - 1))
+def _in_panels(array: np.ndarray, outputs_axis: int, order: Any = slice(None)) -> jax.Array:
+    if missing := -array.shape[outputs_axis] % (2 * PANEL_WIDTH):  # panels are read in pairs
+        array = np.pad(array, [(0, missing * (axis == outputs_axis)) for axis in range(array.ndim)])
+    rows = array.reshape(-1, *array.shape[outputs_axis + 1 :])
     source = rows.reshape(-1, PANEL_WIDTH, *rows.shape[1:])
     panels = _aligned((len(source), *rows.shape[1:], PANEL_WIDTH), rows.dtype)
     step = max((1 << 18) // source[0].nbytes, 1)  # what stays in the processor's cache

@@ -49,7 +49,7 @@ BLOCK_FORMATS = {
 
 
 class Quantized(struct.PyTreeNode):
-    """An `[outputs, inputs]` matrix, in NumPy or JAX arrays."""
+    """An `[outputs, inputs]` matrix or a stack of them, in NumPy or JAX arrays."""
 
     words: Any
     """`[outputs, blocks, words]`, in uint32."""

@@ -31,7 +31,7 @@ def quantize(matrix: np.ndarray, format: str) -> Quantized:
         target = rounded[start // block.weights :][: part.size // block.weights]
         target["words"] = np.asarray(data).view("<u4")[: len(target)]
         target["scales"] = np.asarray(scales)[: len(target)]
-    return Quantized.from_bytes(rounded.reshape(len(matrix), -1).view(np.uint8), format)
+    return Quantized.from_bytes(rounded.reshape(*matrix.shape[:-1], -1).view(np.uint8), format)
 
 
 @functools.partial(jax.jit, static_argnames="format")

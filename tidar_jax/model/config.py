@@ -1,23 +1,12 @@
 """What a model is: the backbone's architecture and, if it can draft, the drafter's."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from tidar_jax.model.rope import LongRope, Rope, RopeScaling
 
 MAX_DRAFT_LEN = 32
 """A checkpoint with longer blocks drafts with this many tokens of each."""
-
-
-@dataclass(frozen=True)
-class LayerSpec:
-    """What may differ from layer to layer. Experts, or another mixer than attention, go here."""
-
-    window: int | None = None
-    """A token attends to this many positions, its own included."""
-    rotary: bool = True
-    rope: Rope | None = None
-    """In place of the model's."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +34,7 @@ class BackboneConfig:
     norm_eps: float = 1e-5
     tied_embeddings: bool = True
     biases: tuple[str, ...] = ()
-    """The projections that have a bias, by their names in `layer.projection_specs`."""
+    """The projections that have a bias, by the names that their parts give them."""
     query_key_norm: bool = False
     end_tokens: tuple[int, ...] = ()
     rope_divisors: tuple[float, ...] = ()
@@ -60,8 +49,12 @@ class BackboneConfig:
     query_scale: float = 1.0
     """Beside the usual `head_dim ** -0.5`."""
     query_growth: QueryGrowth | None = None
-    layer_specs: tuple[LayerSpec, ...] = ()
-    """One for each layer, or none if all have the defaults."""
+    residual_scale: float = 1.0
+    """Multiplies each part's output before it is added to the hidden states."""
+    logit_scale: float = 1.0
+    """Multiplies the final hidden states, and so the logits."""
+    layer_specs: tuple[Any, ...] = ()
+    """A `layer.LayerSpec` for each layer, or none if all are Llama's. See `layer.specs_of`."""
     family: str | None = field(default=None, compare=False)
     """The `model_type` that an export tries first. No arithmetic depends on it."""
 
@@ -78,14 +71,6 @@ class BackboneConfig:
         """With LongRoPE: a text that grows past this is read again, with other rotations."""
         scaling = self.rope_scaling
         return scaling.original_context_len if isinstance(scaling, LongRope) else None
-
-    def spec(self, layer: int) -> LayerSpec:
-        return self.layer_specs[layer] if self.layer_specs else LayerSpec()
-
-
-def layer_specs(specs: list[LayerSpec]) -> tuple[LayerSpec, ...]:
-    """For `BackboneConfig`, in which equal models must have equal fields."""
-    return () if set(specs) <= {LayerSpec()} else tuple(specs)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from jaxtyping import Array, Float, Int
 
 from tidar_jax.kernels.matmul import project
 from tidar_jax.model.config import BackboneConfig, DrafterConfig
-from tidar_jax.model.layer import GROUPS, Hidden, projection_specs
+from tidar_jax.model.layer import adapted_weights
+from tidar_jax.model.parts.part import Hidden
 from tidar_jax.model.weights import Weights, declare, fan_in_normal, look_up, rms_norm
 
 # Hidden states grow with depth, so a late mask's embedding is measured in units of their size.
@@ -20,18 +21,20 @@ class Adapters(nn.Module):
 
     backbone: BackboneConfig
     config: DrafterConfig
+    index: int
 
     @nn.compact
     def __call__(self) -> Weights:
-        specs, rank, factors = projection_specs(self.backbone), self.config.adapter_rank, {}
-        for group, names in GROUPS.items():
+        rank, factors = self.config.adapter_rank, {}
+        for group, specs in adapted_weights(self.backbone, self.index).items():
             if group in self.config.unadapted:
                 continue
-            (_, inputs), (_, axis) = specs[names[0]]
-            factors[group] = declare(self, group, fan_in_normal, (rank, inputs), (None, axis))
-            for name in names:
-                (outputs, _), (axis, _) = specs[name]
-                factors[name] = declare(self, name, zeros, (outputs, rank), (axis, None))
+            first = next(iter(specs.values()))
+            shape, axes = (rank, first.shape[1]), (None, first.axes[1])
+            factors[group] = declare(self, group, fan_in_normal, shape, axes)
+            for name, spec in specs.items():
+                shape, axes = (spec.shape[0], rank), (spec.axes[0], None)
+                factors[name] = declare(self, name, zeros, shape, axes)
         return factors
 
 
@@ -44,7 +47,7 @@ class Drafter(nn.Module):
         if count := config.mask_embeddings:
             self.masks = declare(self, "masks", zeros, (count, width), (None, "embed"))
         adapted = range(config.entry_layer, self.backbone.layers) if config.adapter_rank else ()
-        self.adapters = {str(i): Adapters(self.backbone, config) for i in adapted}
+        self.adapters = {str(i): Adapters(self.backbone, config, i) for i in adapted}
         if size := config.head_width:
             axes = ("draft_head", None)
             self.head_in = declare(self, "head_in", fan_in_normal, (size, 2 * width), axes)

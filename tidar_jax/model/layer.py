@@ -1,172 +1,137 @@
-"""One decoder layer: attention and a gated MLP, with optional adapters on the drafting side."""
+"""One decoder layer: a token mixer and a feed-forward block, each with its norms.
+
+    x += mixer(norm(x))
+    x += feed_forward(norm(x))
+
+The parts are in `model/parts`. This file knows none of their weights or arithmetic.
+"""
 
 import dataclasses
-import functools
-from typing import Any, NamedTuple
+import math
+from dataclasses import dataclass
+from typing import Any
 
 import flax.linen as nn
-import jax
-import jax.numpy as jnp
-from jaxtyping import Array, Float
+import pydantic
 
-from tidar_jax.kernels.layer import ACTIVATIONS, LANES, cpu_layer
-from tidar_jax.kernels.matmul import project
-from tidar_jax.model import rope
-from tidar_jax.model.attention import Attention, OverPages
-from tidar_jax.model.cache import Pool, StoredStates
+from tidar_jax.errors import UsageError
 from tidar_jax.model.config import BackboneConfig
-from tidar_jax.model.positions import Positions
-from tidar_jax.model.weights import Weights, declare, rms_norm, small_normal
+from tidar_jax.model.parts.attention import Attention
+from tidar_jax.model.parts.experts import Experts
+from tidar_jax.model.parts.mlp import Mlp
+from tidar_jax.model.parts.part import (
+    KINDS,
+    FeedForward,
+    Hidden,
+    LayerInputs,
+    Mixer,
+    Part,
+    Routing,
+    WeightSpec,
+    norm_spec,
+)
 
-Hidden = Float[Array, "batch tokens width"]
-
-GROUPS = {
-    "attention_in": ("query", "key", "value"),
-    "attention_out": ("output",),
-    "mlp_in": ("gate", "up"),
-    "mlp_out": ("down",),
-}
-"""Projections that read the same input. A group runs as one product."""
-GATES: dict[str, Any] = {
-    "silu": jax.nn.silu,
-    "gelu": functools.partial(jax.nn.gelu, approximate=True),
-}
-KERNEL_KNOWS = {
-    *("vocab_size", "width", "layers", "heads", "kv_heads", "head_dim", "mlp_width", "context_len"),
-    *("norm_eps", "biases", "query_key_norm", "output_norms", "activation", "layer_specs"),
-    *("rope_theta", "rope_scaling", "rope_divisors", "unrotated", "rotary", "rope", "window"),
-    *("query_scale", "query_growth", "embedding_scale", "tied_embeddings", "end_tokens", "family"),
-}
-"""The fields of a config and its layer specs that the kernel honours, or that no layer reads."""
+__all__ = ["Attention", "Experts", "LayerSpec", "Mlp"]
 
 
-class ProjectionSpec(NamedTuple):
-    shape: tuple[int, int]
-    axes: tuple[str, str]
+@dataclass(frozen=True)
+class LayerSpec:
+    """The parts of one layer. The defaults are Llama's."""
+
+    mixer: Mixer = dataclasses.field(default_factory=Attention)
+    feed_forward: FeedForward = dataclasses.field(default_factory=Mlp)
+
+    @property
+    def parts(self) -> tuple[Part, Part]:
+        return self.mixer, self.feed_forward
+
+    def to_json(self) -> dict[str, Any]:
+        parts = {"mixer": self.mixer, "feed_forward": self.feed_forward}
+        return {key: {"kind": p.kind} | dataclasses.asdict(p) for key, p in parts.items()}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "LayerSpec":
+        """Version 1 of a run has only attention's settings, since every layer had an MLP."""
+        if "mixer" not in stored:
+            stored = {"mixer": {"kind": Attention.kind} | stored}
+        return cls(**{key: _part_from_json(dict(fields)) for key, fields in stored.items()})
 
 
-def projection_specs(config: BackboneConfig) -> dict[str, ProjectionSpec]:
-    width, mlp = config.width, config.mlp_width
-    heads, kv_heads = config.heads * config.head_dim, config.kv_heads * config.head_dim
-    return {
-        "query": ProjectionSpec((heads, width), ("heads", "embed")),
-        "key": ProjectionSpec((kv_heads, width), ("heads", "embed")),
-        "value": ProjectionSpec((kv_heads, width), ("heads", "embed")),
-        "output": ProjectionSpec((width, heads), ("embed", "heads")),
-        "gate": ProjectionSpec((mlp, width), ("mlp", "embed")),
-        "up": ProjectionSpec((mlp, width), ("mlp", "embed")),
-        "down": ProjectionSpec((width, mlp), ("embed", "mlp")),
-    }
+def _part_from_json(fields: dict[str, Any]) -> Any:
+    if (kind := fields.pop("kind")) not in KINDS:
+        raise UsageError(f"the model has a part of the kind {kind!r}, which is not supported")
+    return pydantic.TypeAdapter(KINDS[kind]).validate_python(fields)
 
 
-class Layer(nn.Module):
-    config: BackboneConfig
-
-    @nn.compact
-    def __call__(
-        self,
-        x: Hidden,
-        positions: Positions,
-        attention: Attention,
-        pool: Pool | StoredStates | None,
-        index: Any,
-        adapters: Weights | None,
-        real_len: int,
-    ) -> tuple[Hidden, Pool | StoredStates | None]:
-        config = self.config
-        linear = functools.partial(self._linear, adapters=adapters, real_len=real_len)
-
-        queries, keys, values = (
-            projected.reshape(*x.shape[:2], -1, config.head_dim)
-            for projected in linear("attention_in", self._norm("attention_norm", x))
-        )
-        if config.query_key_norm:
-            queries, keys = self._norm("query_norm", queries), self._norm("key_norm", keys)
-        queries, keys = (rope.rotate(heads, positions.rotation) for heads in (queries, keys))
-        if positions.query_scale is not None:
-            queries = (queries * positions.query_scale[..., None, None]).astype(x.dtype)
-        mixed, pool = attention(queries, keys, values, pool, index, positions.window)
-        [result] = linear("attention_out", mixed.reshape(*x.shape[:2], -1))
-        x = x + (self._norm("attention_output_norm", result) if config.output_norms else result)
-
-        gate, up = linear("mlp_in", self._norm("mlp_norm", x))
-        [result] = linear("mlp_out", GATES[config.activation](gate) * up)
-        x = x + (self._norm("mlp_output_norm", result) if config.output_norms else result)
-        return nn.with_logical_constraint(x, ("batch", None, None)), pool
-
-    @nn.nowrap
-    def _norm(self, name: str, x: Array) -> Array:
-        scale = declare(self, name, nn.initializers.ones, x.shape[-1:], (None,))
-        return rms_norm(x, self.config.norm_eps, scale)
-
-    @nn.nowrap
-    def _linear(self, group: str, x: Array, adapters: Weights | None, real_len: int) -> list[Array]:
-        """A group's projections. Adapters correct the drafting side, and never a clean token."""
-        specs, names = projection_specs(self.config), GROUPS[group]
-        matrices = [declare(self, name, small_normal, *specs[name]) for name in names]
-        if adapters and group in adapters:
-            # In one call with the rest: XLA would run a second call beside it, on the same cores.
-            *outputs, low_rank = project(x, [*matrices, adapters[group]])
-            corrections = project(low_rank[:, real_len:], [adapters[name] for name in names])
-            outputs = [
-                output + jnp.pad(correction, ((0, 0), (real_len, 0), (0, 0)))
-                for output, correction in zip(outputs, corrections, strict=True)
-            ]
-        else:
-            outputs = project(x, matrices)
-        for index, name in enumerate(names):
-            if name in self.config.biases:
-                shape, axes = specs[name]
-                bias = declare(self, f"{name}_bias", nn.initializers.zeros, shape[:1], axes[:1])
-                outputs[index] += bias.astype(x.dtype)
-        return outputs
+def layer_specs(specs: list[LayerSpec]) -> tuple[LayerSpec, ...]:
+    """The value for `BackboneConfig.layer_specs`, in which equal models must have equal fields."""
+    return () if set(specs) <= {LayerSpec()} else tuple(specs)
 
 
-def beyond_kernel(config: BackboneConfig) -> str | None:
-    """Why the CPU kernel cannot run this model's layers, if it cannot."""
-    if config.head_dim % LANES:
-        return f"head_dim {config.head_dim} is no multiple of {LANES}"
-    if config.activation not in ACTIVATIONS:
-        return f"the kernel has no {config.activation}"
-    specs: list[Any] = [config, *config.layer_specs]
-    for spec in specs:
-        for field in dataclasses.fields(spec):
-            if field.name not in KERNEL_KNOWS and getattr(spec, field.name) != field.default:
-                return f"the kernel has no {field.name}"
-    return None
+def specs_of(config: BackboneConfig) -> tuple[LayerSpec, ...]:
+    """A spec for each of the model's layers."""
+    return config.layer_specs or (LayerSpec(),) * config.layers
 
 
-class KernelLayer(nn.Module):
-    """`Layer` as one call of the CPU kernel, on packed weights. It has no gradient."""
+def weight_specs(config: BackboneConfig, index: int) -> dict[str, WeightSpec]:
+    """All the weights of one layer, by name."""
+    spec, width = specs_of(config)[index], config.width
+    specs = {"attention_norm": norm_spec(width, "input_layernorm", "attn_norm")}
+    specs |= spec.mixer.weights(config)
+    if config.output_norms:
+        names = ("post_attention_layernorm", "post_attention_norm")
+        specs["attention_output_norm"] = norm_spec(width, *names)
+    before = "pre_feedforward_layernorm" if config.output_norms else "post_attention_layernorm"
+    specs["mlp_norm"] = norm_spec(width, before, "ffn_norm")
+    specs |= spec.feed_forward.weights(config)
+    if config.output_norms:
+        specs["mlp_output_norm"] = norm_spec(width, "post_feedforward_layernorm", "post_ffw_norm")
+    return specs
 
-    config: BackboneConfig
 
-    def __call__(
-        self,
-        x: Hidden,
-        positions: Positions,
-        attention: OverPages,
-        pool: Pool,
-        index: int,
-        adapters: Weights | None,
-        real_len: int,
-    ) -> tuple[Hidden, Pool]:
-        layout, cache, weights = attention.layout, attention.cache, dict(self.variables["params"])
-        weights |= {f"{name}_adapter": factor for name, factor in (adapters or {}).items()}
-        x, keys, values = cpu_layer(
-            *(x, pool.keys, pool.values, positions.rotation, *layout.sources()),
-            *(
-                layout.position,
-                layout.attention_mask,
-                jnp.asarray(cache.tables),
-                jnp.asarray(cache.length),
-            ),
-            weights | {"query_scale": positions.query_scale},
-            layer=index,
-            head_dim=self.config.head_dim,
-            window=positions.window or 0,
-            activation=self.config.activation,
-            real_len=layout.real_len,
-            eps=self.config.norm_eps,
-        )
-        return x, pool.replace(keys=keys, values=values)
+def adapted_weights(config: BackboneConfig, index: int) -> dict[str, dict[str, WeightSpec]]:
+    """By group, the linear maps of one layer that a drafter may correct with adapters."""
+    spec = specs_of(config)[index]
+    return spec.mixer.adapted(config) | spec.feed_forward.adapted(config)
+
+
+def active_weights(config: BackboneConfig, index: int, tokens: Any = 1) -> Any:
+    """The number of one layer's matrix weights that a pass of this many tokens reads.
+
+    For a mixture of experts it is the expected number, if each token chose its experts at random.
+    """
+    return sum(
+        math.prod(spec.shape) * (1 - (1 - spec.active_share) ** tokens)
+        for spec in weight_specs(config, index).values()
+        if len(spec.shape) > 1
+    )
+
+
+def why_no_kernel(config: BackboneConfig) -> str | None:
+    """Why the CPU kernels cannot run some part of this model, or None if they can run all."""
+    parts = dict.fromkeys(part for spec in specs_of(config) for part in spec.parts)
+    return next(filter(None, (part.why_no_kernel(config) for part in parts)), None)
+
+
+def run_layer(
+    spec: LayerSpec, x: Hidden, pool: Any, inputs: LayerInputs, cpu_kernels: bool
+) -> tuple[Hidden, Any, Routing | None]:
+    """Returns the new states, the updated cache pool and, if a router ran in JAX, its routing."""
+    config, routing = inputs.config, None
+
+    def add(x: Hidden, output: Hidden, output_norm: str) -> Hidden:
+        output = inputs.norm(output_norm, output) if config.output_norms else output
+        return x + (output if config.residual_scale == 1 else output * config.residual_scale)
+
+    if cpu_kernels and not spec.mixer.why_no_kernel(config):
+        x, pool = spec.mixer.run_kernel(x, pool, inputs)
+    else:
+        output, pool = spec.mixer.run(inputs.norm("attention_norm", x), pool, inputs)
+        x = add(x, output, "attention_output_norm")
+
+    if cpu_kernels and not spec.feed_forward.why_no_kernel(config):
+        x = spec.feed_forward.run_kernel(x, inputs)
+    else:
+        output, routing = spec.feed_forward.run(inputs.norm("mlp_norm", x), inputs)
+        x = add(x, output, "mlp_output_norm")
+    return nn.with_logical_constraint(x, ("batch", None, None)), pool, routing

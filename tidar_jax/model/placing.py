@@ -1,6 +1,7 @@
 """Puts host weights on the device, one at a time, in the form that its path reads fastest."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -15,6 +16,7 @@ from tidar_jax.kernels.packing import pack
 from tidar_jax.kernels.quantized import Quantized
 from tidar_jax.model import sharding, stacking
 from tidar_jax.model.host_weights import HostWeight, fetch
+from tidar_jax.model.layer import specs_of
 from tidar_jax.model.params import Params, weight_shapes
 from tidar_jax.model.quantization import with_quantized_drafter
 from tidar_jax.model.transformer import Transformer
@@ -30,7 +32,8 @@ def for_decoding(module: Transformer, weights: Weights, mesh: Mesh | None = None
             shapes = flatten_dict(sharding.sharded_shapes(weight_shapes(module), mesh))
         shardings = {path: shape.sharding for path, shape in shapes.items()}
     if not module.cpu_kernels:
-        stacks = stacking.stacks_of(weights["backbone"], module.drafting.entry_layer)
+        entry_layer = module.drafting.entry_layer
+        stacks = stacking.stacks_of(module.config, weights["backbone"], entry_layer)
         weights = stacking.stack(weights, stacks, lambda *layers: list(layers))
 
     def typed(stored: HostWeight) -> Any:
@@ -39,14 +42,14 @@ def for_decoding(module: Transformer, weights: Weights, mesh: Mesh | None = None
         if isinstance(weight, Quantized):
             return jax.tree.map(np.array, weight)
         vector = np.int32 if weight.dtype == np.int32 else np.float32
-        return np.array(weight, module.dtype if weight.ndim == 2 else vector)
+        return np.array(weight, module.dtype if weight.ndim > 1 else vector)
 
     def place(path: tuple[str, ...]) -> Any:
         stored, where = flat[path], shardings.get(path, mesh and sharding.replicated(mesh))
         if isinstance(stored, list):
             weight = _stacked(pool.map(typed, stored), len(stored))
             where = where and stacking.with_layers(where)
-        elif len(stored.shape) == 2 and module.cpu_kernels:
+        elif module.cpu_kernels and _kernel_reads(module, path, stored):
             return pack(fetch(stored))
         else:
             weight = typed(stored)
@@ -61,6 +64,15 @@ def for_decoding(module: Transformer, weights: Weights, mesh: Mesh | None = None
         alone = [path for path in flat if path not in placed]
         placed |= zip(alone, pool.map(place, alone), strict=True)
     return Params(module, unflatten_dict(placed), mesh)
+
+
+def _kernel_reads(module: Transformer, path: tuple[str, ...], weight: HostWeight) -> bool:
+    """The CPU kernels multiply by any matrix, but by a stack only inside its part's kernel."""
+    if len(weight.shape) < 3:
+        return len(weight.shape) == 2
+    config = module.config
+    parts = specs_of(config)[int(path[-2].removeprefix("layer_"))].parts
+    return any(path[-1] in p.weights(config) and not p.why_no_kernel(config) for p in parts)
 
 
 def _stacked(layers: Iterator[Any], count: int) -> Any:
@@ -80,7 +92,8 @@ def _put(array: np.ndarray, where: NamedSharding | None) -> jax.Array:
 
 def _by_whole_blocks(where: NamedSharding, matrix: Quantized) -> NamedSharding:
     """The inputs stay whole on each device if a split would cut a block."""
-    *outputs, inputs = (*where.spec, None, None)[: len(matrix.shape)]
-    if inputs and matrix.words.shape[-2] % where.mesh.shape[inputs]:
+    *outputs, inputs = (*where.spec, *[None] * len(matrix.shape))[: len(matrix.shape)]
+    axes = (inputs,) if isinstance(inputs, str) else inputs or ()
+    if matrix.words.shape[-2] % math.prod(where.mesh.shape[axis] for axis in axes):
         inputs = None
     return NamedSharding(where.mesh, PartitionSpec(*outputs, inputs))

@@ -3,6 +3,7 @@
 These are data, so layers that differ in them still run as one scan.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -30,17 +31,18 @@ class LayerPositions:
     def __init__(
         self,
         config: BackboneConfig,
+        ropes: Sequence[rope.Rope | None],
+        windows: Sequence[int | None],
         position: Int[Array, "batch tokens"],
         text_len: Int[Array, "batch tokens"] | None,
     ) -> None:
-        specs = [config.spec(layer) for layer in range(config.layers)]
-        ropes = [(spec.rope or config.rope) if spec.rotary else None for spec in specs]
+        """`ropes` and `windows` have an entry for each layer."""
         kinds = list(dict.fromkeys(ropes))
-        self._kind_of = [kinds.index(own) for own in ropes]
-        self._rotations = [_rotation(config, own, position, text_len) for own in kinds]
+        self._kind_of = [kinds.index(kind) for kind in ropes]
+        self._rotations = [_rotation(config, kind, position, text_len) for kind in kinds]
         self._query_scale = _query_scale(config, position)
-        windows = [spec.window or NO_WINDOW for spec in specs]
-        self._windows = windows if min(windows) < config.context_len else None
+        sizes = [window or NO_WINDOW for window in windows]
+        self._windows = sizes if min(sizes) < config.context_len else None
 
     def __getitem__(self, layer: Any) -> Positions:
         def pick(values: list[Any], index: Any) -> Any:
@@ -53,12 +55,12 @@ class LayerPositions:
 
 
 def _rotation(
-    config: BackboneConfig, own: rope.Rope | None, position: Array, text_len: Array | None
+    config: BackboneConfig, kind: rope.Rope | None, position: Array, text_len: Array | None
 ) -> rope.Rotation:
-    if own is None:  # it turns by nothing
+    if kind is None:  # a rotation by zero
         return rope.rotation(rope.Rope(1.0), np.zeros(config.rotary_width // 2), position, None)
-    speeds = own.speeds(config.rotary_width) / (config.rope_divisors or 1)
-    return rope.rotation(own, speeds, position, text_len)
+    speeds = kind.speeds(config.rotary_width) / (config.rope_divisors or 1)
+    return rope.rotation(kind, speeds, position, text_len)
 
 
 def _query_scale(config: BackboneConfig, position: Array) -> Array | None:

@@ -12,7 +12,7 @@ from tidar_jax.kernels.quantized import BLOCK_FORMATS
 from tidar_jax.kernels.quantizer import quantize
 from tidar_jax.model.config import BackboneConfig, DrafterConfig
 from tidar_jax.model.host_weights import Deferred, floats, format_of
-from tidar_jax.model.layer import GROUPS
+from tidar_jax.model.layer import adapted_weights, weight_specs
 from tidar_jax.model.weights import Weights
 
 Quantization = Literal["int8", "int4"]
@@ -35,27 +35,33 @@ def quantized(backbone: Weights, config: BackboneConfig, to: str | None) -> Weig
     """GGUF's Q8_0 for "int8", and the formats of its Q4_K_M for "int4"."""
     if to is None:
         return backbone
-    before = flatten_dict(backbone)
-    after = {
-        path: rounded(weight, "Q8_0" if to == "int8" else _mixed_format(path, config))
-        for path, weight in before.items()
-    }
-    if odd := [w.shape[1] for w in before.values() if len(w.shape) == 2 and w.shape[1] % 32]:
-        notice = f"matrices with {odd[0]} inputs stay unrounded, since a block has 32"
+    before, after, misfits = flatten_dict(backbone), {}, []
+    for path, weight in before.items():
+        format = _format_for(path, config, to)
+        after[path] = rounded(weight, format) if format else weight
+        if format and len(weight.shape) > 1 and weight.shape[-1] % 32:
+            misfits.append(weight.shape[-1])
+    if misfits:
+        notice = f"matrices with {misfits[0]} inputs stay unrounded, since a block has 32"
         warnings.warn(notice, stacklevel=1)
     elif all(after[path] is before[path] for path in before):
         warnings.warn(f"quantize={to!r} changes nothing: the model has as few bits", stacklevel=1)
     return unflatten_dict(after)
 
 
-def _mixed_format(path: tuple[str, ...], config: BackboneConfig) -> str:
-    """Six bits for the output matrix, and for the values and the MLP's output in half of the
-    layers: the first and last eighth, and every third between."""
+def _format_for(path: tuple[str, ...], config: BackboneConfig, to: str) -> str | None:
+    """In 4 bits, the output matrix gets 6. So do the weights that ask for higher precision, in half
+    of the layers: the first and the last eighth, and every third one between."""
     if len(path) == 1:
-        return "Q6_K" if path[0] == "readout" or config.tied_embeddings else "Q4_K"
-    past_first_eighth = (index := int(path[0].removeprefix("layer_"))) - config.layers // 8
-    chosen = past_first_eighth < 0 or index >= 7 * config.layers // 8 or past_first_eighth % 3 == 2
-    return "Q6_K" if chosen and path[1] in ("value", "down") else "Q4_K"
+        more_bits = path[0] == "readout" or config.tied_embeddings
+    else:
+        index = int(path[0].removeprefix("layer_"))
+        if (precision := weight_specs(config, index)[path[1]].precision) == "full":
+            return None
+        past_first_eighth = index - config.layers // 8
+        at_either_end = past_first_eighth < 0 or index >= 7 * config.layers // 8
+        more_bits = precision == "higher" and (at_either_end or past_first_eighth % 3 == 2)
+    return "Q8_0" if to == "int8" else "Q6_K" if more_bits else "Q4_K"
 
 
 def rounded(weight: Any, format: str) -> Any:
@@ -63,7 +69,8 @@ def rounded(weight: Any, format: str) -> Any:
     if weight.shape[-1] % BLOCK_FORMATS[format].weights:
         format = SMALLER_BLOCKS.get(format, format)
     block, own = BLOCK_FORMATS[format], BLOCK_FORMATS.get(format_of(weight))
-    if len(weight.shape) < 2 or weight.shape[1] % block.weights or (own and own.bits <= block.bits):
+    fits = len(weight.shape) > 1 and not weight.shape[-1] % block.weights
+    if not fits or (own and own.bits <= block.bits):
         return weight
     return Deferred(weight.shape, format, lambda: quantize(floats(weight), format))
 
@@ -84,15 +91,22 @@ def with_quantized_drafter(
     changed = {"drafter": _named_in_8_bits(drafter, "head_in", "head_out")}
     if "shortlist" in weights:
         changed["shortlist"] = _named_in_8_bits(weights["shortlist"], "readout")
-    if not block_formats(backbone):
+    layers = {i: adapted_weights(config, i) for i in range(drafting.entry_layer, config.layers)}
+    # An adapter that corrects no one matrix, such as the bypass of experts, cannot be added in.
+    can_merge = all(
+        set(members) <= set(backbone[f"layer_{index}"])
+        for index, groups in layers.items()
+        for members in groups.values()
+    )
+    if can_merge and not block_formats(backbone):
         changed[MASK_LAYERS] = {
-            f"layer_{index}": _merged(backbone[f"layer_{index}"], drafter.get(f"adapters_{index}"))
-            for index in range(drafting.entry_layer, config.layers)
+            f"layer_{i}": _merged(backbone[f"layer_{i}"], drafter.get(f"adapters_{i}"), groups)
+            for i, groups in layers.items()
         }
     return weights | changed
 
 
-def _merged(layer: Weights, adapters: Weights | None) -> Weights:
+def _merged(layer: Weights, adapters: Weights | None, groups: dict[str, Any]) -> Weights:
     def read(group: str, name: str) -> np.ndarray:
         matrix = floats(layer[name]).astype(np.float32)
         if adapters:
@@ -103,7 +117,7 @@ def _merged(layer: Weights, adapters: Weights | None) -> Weights:
         name: rounded(
             Deferred(layer[name].shape, "float32", functools.partial(read, group, name)), "Q8_0"
         )
-        for group, names in GROUPS.items()
+        for group, names in groups.items()
         for name in names
     }
 

@@ -15,7 +15,9 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from tidar_jax import device
+from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.host_weights import format_of, is_weight
+from tidar_jax.model.layer import specs_of
 from tidar_jax.model.weights import Weights
 
 OF_A_LAYER = re.compile(r"(layer|adapters)_(\d+)")
@@ -25,15 +27,21 @@ def wanted() -> bool:
     return device.current().scans_layers
 
 
-def stacks_of(backbone: Weights, entry_layer: int, is_split: bool = False) -> list[range]:
-    """Neighbours that have the same formats, and are on the same side of the masks' entry. None
-    on a CPU, unless FSDP has split the weights: outside a scan, XLA gathers all layers at once."""
+def stacks_of(
+    config: BackboneConfig, backbone: Weights, entry_layer: int, is_split: bool = False
+) -> list[range]:
+    """Runs of layers with the same parts and formats, on the same side of the masks' entry layer.
+
+    A CPU has none, unless FSDP has split the weights: outside a scan, XLA would gather all layers
+    at once.
+    """
     if not (wanted() or is_split):
         return []
 
     def kind(index: int) -> Any:
+        spec = specs_of(config)[index]
         formats = jax.tree.map(format_of, backbone[f"layer_{index}"], is_leaf=is_weight)
-        return index >= entry_layer, formats
+        return index >= entry_layer, spec.mixer.without_positions(), spec.feed_forward, formats
 
     indices = sorted(int(found[2]) for found in map(OF_A_LAYER.fullmatch, backbone) if found)
     runs = (list(run) for _, run in itertools.groupby(indices, kind))

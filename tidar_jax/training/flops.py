@@ -1,6 +1,5 @@
 """The arithmetic that a step needs, and the rate that the devices could do it at: MFU's halves."""
 
-import math
 import statistics
 import time
 from typing import Any
@@ -13,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from tidar_jax import device
 from tidar_jax.kernels.matmul import project
 from tidar_jax.model import layout as layouts
-from tidar_jax.model.layer import GROUPS, projection_specs
+from tidar_jax.model.layer import active_weights, adapted_weights
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.training.objectives.targets import Blocks, at
 
@@ -41,8 +40,8 @@ def needed_flops(
     A multiply-add is 2 FLOPs forward, 2 for the gradient of its input, and 2 for its weight's.
     """
     config, drafting = module.config, module.drafting
-    specs, frozen = projection_specs(config), not drafting.joint
-    layer = float(sum(math.prod(spec.shape) for spec in specs.values()))
+    frozen = not drafting.joint
+    layer = statistics.fmean(active_weights(config, index) for index in range(config.layers))
     scores = 2.0 * config.heads * config.head_dim  # for each pair of tokens that attend
     seen = layouts.packed(document).position + 1.0
 
@@ -55,8 +54,8 @@ def needed_flops(
     if blocks:
         slots = blocks.target.shape[2]
         adapters = drafting.adapter_rank * sum(
-            specs[names[0]].shape[1] + sum(specs[name].shape[0] for name in names)
-            for names in GROUPS.values()
+            next(iter(specs.values())).shape[1] + sum(spec.shape[0] for spec in specs.values())
+            for specs in adapted_weights(config, config.layers - 1).values()
         )
         backbone = layer + scores * (at(seen, blocks.origin) + slots)
         layers = config.layers - drafting.entry_layer

@@ -11,7 +11,7 @@ from tidar_jax.checkpoints.stored import StoredDrafter
 from tidar_jax.errors import UsageError
 from tidar_jax.model.config import MAX_DRAFT_LEN, DrafterConfig
 from tidar_jax.model.host_weights import embedding_of
-from tidar_jax.model.layer import GROUPS
+from tidar_jax.model.layer import Attention, Mlp
 from tidar_jax.model.weights import Weights
 
 DRAFT_LORA = "linear_spec_lora"
@@ -31,7 +31,9 @@ def read(folder: Path, settings: Settings, backbone: Weights) -> StoredDrafter |
         draft_len=min(max(settings.block_size or MAX_DRAFT_LEN, 2), MAX_DRAFT_LEN),
         shift=0,
         adapter_rank=len(adapters["adapters_0"][ADAPTED_GROUP]) if adapters else 0,
-        unadapted=tuple(group for group in GROUPS if group != ADAPTED_GROUP),
+        unadapted=tuple(
+            group for group in (*Attention.groups, *Mlp.groups) if group != ADAPTED_GROUP
+        ),
         revealed_blocks=True,
         acceptance=1.0,
         joint=True,

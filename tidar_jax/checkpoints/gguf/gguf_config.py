@@ -12,6 +12,7 @@ from tidar_jax.checkpoints.huggingface import hf_config
 from tidar_jax.checkpoints.huggingface.hf_config import FULL, MOST_LAYERS, SLIDING, Raw
 from tidar_jax.errors import UsageError, validated
 from tidar_jax.model.config import BackboneConfig
+from tidar_jax.model.layer import specs_of
 
 # Settings that change the forward pass, each with the only values that we implement. llama.cpp
 # computes with no other key for these architectures, so any that we do not read is ignored.
@@ -97,7 +98,7 @@ def read(metadata: Mapping[str, Any], rope: gguf_rope.Tensors, where: Any) -> Ba
 
 def metadata_of(config: BackboneConfig, architecture: str) -> tuple[Raw, dict[str, np.ndarray]]:
     """The inverse of `read`."""
-    windows = [config.spec(layer).window for layer in range(config.layers)]
+    windows = [spec.mixer.window for spec in specs_of(config)]
     values = (
         *(config.width, config.layers, config.heads, config.kv_heads, config.head_dim),
         *(config.mlp_width, config.context_len, config.rope_theta, config.norm_eps),
@@ -107,7 +108,9 @@ def metadata_of(config: BackboneConfig, architecture: str) -> tuple[Raw, dict[st
     own |= zip((str(field.alias) for field in _Sizes.model_fields.values()), values, strict=True)
     own |= {"attention.value_length": config.head_dim, "vocab_size": config.vocab_size}
     own[PATTERN] = [bool(window) for window in windows] if any(windows) else None
-    own[SLIDING_THETA] = next((spec.rope.theta for spec in config.layer_specs if spec.rope), None)
+    own[SLIDING_THETA] = next(
+        (s.mixer.rope.theta for s in config.layer_specs if s.mixer.rope), None
+    )
     return {f"{architecture}.{key}": own[key] for key in own if own[key] is not None}, rope
 
 

@@ -21,7 +21,7 @@ from tidar_jax.errors import UsageError
 from tidar_jax.kernels.quantized import BLOCK_FORMATS, Quantized
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.host_weights import Deferred, floats
-from tidar_jax.model.layer import projection_specs
+from tidar_jax.model.layer import weight_specs
 from tidar_jax.model.quantization import rounded
 from tidar_jax.text import gguf_tokenizer
 
@@ -77,8 +77,8 @@ def _config(path: Path, metadata: Mapping[str, Any], found: dict[str, Tensor]) -
         tied_embeddings=READOUT not in found,
         biases=tuple(
             name
-            for name in projection_specs(config)
-            if f"blk.0.{GGUF_NAMES[name]}.bias" in first_layer
+            for name, spec in weight_specs(config, 0).items()
+            if len(spec.shape) == 2 and f"blk.0.{spec.gguf_name}.bias" in first_layer
         ),
         end_tokens=gguf_tokenizer.end_tokens(metadata, path),
     )
@@ -86,7 +86,7 @@ def _config(path: Path, metadata: Mapping[str, Any], found: dict[str, Tensor]) -
 
 def _unfused(found: dict[str, Tensor], config: BackboneConfig, path: Path) -> dict[str, Tensor]:
     """With a tensor for each projection. Any layer's weights or biases may be fused or apart."""
-    result, specs = dict(found), projection_specs(config)
+    result, specs = dict(found), weight_specs(config, 0)
     for layer, fused, kind in itertools.product(range(config.layers), FUSED, ("weight", "bias")):
         name = f"blk.{layer}.{fused}.{kind}"
         parts = {f"blk.{layer}.{GGUF_NAMES[p]}.{kind}": specs[p].shape[0] for p in FUSED[fused]}

@@ -6,6 +6,7 @@ The sources are its `src/models/ARCHITECTURE.cpp` and `llama-context.cpp`.
 import math
 
 from tidar_jax.model.config import BackboneConfig
+from tidar_jax.model.layer import specs_of
 from tidar_jax.model.rope import Llama3Scaling, LongRope, Yarn, yarn_magnitude
 
 WITH_WINDOWS = ("gemma3",)
@@ -19,7 +20,7 @@ WITH_HEADS_THAT_FILL_THE_WIDTH = ("qwen2", "phi3")
 
 def difference(config: BackboneConfig, architecture: str) -> str | None:
     """Why llama.cpp would not compute what we do, if the model were written as `architecture`."""
-    window = min(config.spec(layer).window or config.context_len for layer in range(config.layers))
+    window = min(spec.mixer.window or config.context_len for spec in specs_of(config))
     if window < config.context_len and architecture not in WITH_WINDOWS:
         return (
             f"llama.cpp ignores its sliding window, and would differ past {window} tokens; export "
@@ -52,6 +53,6 @@ def _rope_difference(config: BackboneConfig, architecture: str) -> str | None:
         return "YaRN beta_fast and beta_slow"
     # It would apply an attention factor to the layers that have a rope of their own too.
     has_usual_factor = math.isclose(scaling.magnitude, yarn_magnitude(scaling.factor), rel_tol=1e-6)
-    if not has_usual_factor and any(spec.rope for spec in config.layer_specs):
+    if not has_usual_factor and any(spec.mixer.rope for spec in config.layer_specs):
         return "YaRN attention_factor"
     return None

@@ -10,7 +10,8 @@ from tidar_jax import files
 from tidar_jax.checkpoints.families import FAMILIES, MULTIMODAL, Family
 from tidar_jax.checkpoints.huggingface import hf_keys, hf_rope
 from tidar_jax.errors import UsageError, validated
-from tidar_jax.model.config import BackboneConfig, LayerSpec, QueryGrowth, layer_specs
+from tidar_jax.model.config import BackboneConfig, QueryGrowth
+from tidar_jax.model.layer import Attention, LayerSpec, layer_specs
 from tidar_jax.model.rope import LongRope, Rope, Yarn
 
 EXPORT_VERSION = 1
@@ -175,7 +176,10 @@ def _backbone(given: Settings) -> BackboneConfig:
         raise UsageError("rope_parameters has longrope for sliding layers alone")
     own_rope: Rope | None = None if sliding_rope == rope else sliding_rope
     windows = enumerate(map(given.window, range(given.num_hidden_layers)))
-    specs = [LayerSpec(size, given.rotates(at), own_rope if size else None) for at, size in windows]
+    specs = [
+        LayerSpec(Attention(size, given.rotates(at), own_rope if size else None))
+        for at, size in windows
+    ]
     if isinstance(yarn := rope.scaling, Yarn):  # users add it to a config, and leave the length
         context_len = max(context_len, int(yarn.factor * yarn.original_context_len))
 

@@ -17,6 +17,7 @@ from tidar_jax.checkpoints.stored import StoredModel
 from tidar_jax.errors import UsageError
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.host_weights import floats
+from tidar_jax.model.layer import specs_of
 from tidar_jax.model.rope import LongRope, Rope
 
 OF_OTHER_FILES = ("auto_map", "quantization_config", "torch_dtype", "_name_or_path")
@@ -59,7 +60,7 @@ def write(model: StoredModel, folder: Path) -> None:
 
 def config_json(config: BackboneConfig, name: str) -> Raw:
     """As a model of this family, in the keys that both old and new transformers read."""
-    family, specs = FAMILIES[name], [config.spec(layer) for layer in range(config.layers)]
+    family, specs = FAMILIES[name], [spec.mixer for spec in specs_of(config)]
     gelu = config.activation == "gelu"
     raw = {
         "architectures": [family.architecture],

@@ -35,6 +35,7 @@ from tidar_jax.checkpoints.stored import (
 from tidar_jax.errors import UsageError, first_line
 from tidar_jax.model import stacking
 from tidar_jax.model.config import BackboneConfig
+from tidar_jax.model.layer import LayerSpec
 from tidar_jax.model.params import weight_shapes
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.text.tokenizer import read_tokenizer
@@ -87,7 +88,8 @@ class Writer:
             raise UsageError(f"the weights are not finite at step {step}, and were not saved")
         description = {
             "format_version": RUN_VERSION,
-            "backbone": dataclasses.asdict(module.config),
+            "backbone": dataclasses.asdict(module.config)
+            | {"layer_specs": [spec.to_json() for spec in module.config.layer_specs]},
             "drafter": drafter_fields(module.drafting),
             "checksums": {name: int(checksum) for name, checksum in checksums.items()},
             "training": training,
@@ -216,7 +218,9 @@ def read_module(run_dir: Path) -> Transformer:
     folder = saved_folder_of(run_dir)
     if (newest := newest_description(folder)) is None:
         raise UsageError(f"the run in {run_dir} has no checkpoint yet")
-    backbone = pydantic.TypeAdapter(BackboneConfig).validate_python(newest[1]["backbone"])
+    fields = newest[1]["backbone"]
+    specs = [LayerSpec.from_json(spec) for spec in fields.get("layer_specs", ())]
+    backbone = pydantic.TypeAdapter(BackboneConfig).validate_python(fields | {"layer_specs": specs})
     return Transformer(backbone, drafter_config(newest[1]["drafter"]))
 
 

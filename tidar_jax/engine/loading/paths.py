@@ -12,7 +12,7 @@ from tidar_jax import device
 from tidar_jax.kernels import matmul_check, native, paged_kernels
 from tidar_jax.kernels.paged import PrefixAttention
 from tidar_jax.model.config import BackboneConfig, DrafterConfig
-from tidar_jax.model.layer import beyond_kernel
+from tidar_jax.model.layer import why_no_kernel
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def choose_path(
         return Path(f"XLA on {where}")
     if dtype != jnp.float32:
         return Path("XLA on the CPU (the kernels take float32 only)")
-    if problem := beyond_kernel(config):
+    if problem := why_no_kernel(config):
         log.warning("This model's layers run in plain JAX, which is slower: %s", problem)
     if block_formats and problem:
         # XLA would do their attention, and the kernels' rounding would magnify its last bits.

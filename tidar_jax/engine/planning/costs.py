@@ -16,7 +16,7 @@ from tidar_jax.decoding.settings import Plan
 from tidar_jax.decoding.tree import BEAM
 from tidar_jax.kernels import native
 from tidar_jax.model.config import BackboneConfig
-from tidar_jax.model.layer import projection_specs
+from tidar_jax.model.layer import active_weights
 from tidar_jax.model.params import Params
 from tidar_jax.model.quantization import MASK_LAYERS
 
@@ -164,4 +164,4 @@ def weights_read(config: BackboneConfig) -> int:
 
 
 def _layer_weights(config: BackboneConfig) -> int:
-    return config.layers * sum(math.prod(s.shape) for s in projection_specs(config).values())
+    return round(sum(active_weights(config, index) for index in range(config.layers)))

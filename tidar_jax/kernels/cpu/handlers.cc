@@ -6,35 +6,14 @@
 #include <sys/auxv.h>
 #endif
 
-#include "layer.h"
-#include "xla/ffi/api/ffi.h"
+#include "parts/attention.h"
+#include "parts/experts.h"
+#include "parts/mlp.h"
 
 namespace tidar {
 namespace {
 
-namespace ffi = xla::ffi;
-using FloatBuffer = ffi::Buffer<ffi::F32>;
-using IntBuffer = ffi::Buffer<ffi::S32>;
-
 Pool* pool = nullptr;
-
-using Formats = ffi::Span<const int32_t>;
-
-// Hands out weights in order. A format below 0 stands for one that the model lacks, and a quantised
-// matrix takes two buffers.
-struct WeightReader {
-  Formats formats;
-  ffi::RemainingArgs buffers;
-  size_t weights_read = 0, buffers_read = 0;
-
-  const void* Data() { return buffers.get<ffi::AnyBuffer>(buffers_read++).value().untyped_data(); }
-
-  Weight Next() {
-    const int32_t format = formats[weights_read++];
-    if (format < 0) return {};
-    return {Data(), Format(format), format >= kQ8_0 ? static_cast<const Half*>(Data()) : nullptr};
-  }
-};
 
 // Only the first `count` rows of each result are written.
 ffi::Error Project(FloatBuffer x, IntBuffer count, ffi::RemainingArgs matrices,
@@ -42,13 +21,13 @@ ffi::Error Project(FloatBuffer x, IntBuffer count, ffi::RemainingArgs matrices,
   const int64_t inputs = x.dimensions().back();
   const int64_t rows = std::min<int64_t>(x.element_count() / inputs, *count.typed_data());
   if (rows <= 0) return ffi::Error::Success();
-  WeightReader reader{formats, matrices};
+  WeightReader reader(formats, matrices);
   std::vector<Product> products;
   for (size_t i = 0; i < results.size(); ++i) {
     ffi::Result<FloatBuffer> y = results.get<FloatBuffer>(i).value();
     products.push_back({reader.Next(), y->typed_data(), y->dimensions().back()});
   }
-  Multiply(*pool, {x.typed_data(), rows, inputs}, products);
+  Multiply(*pool, {{x.typed_data(), rows, inputs}}, products);
   return ffi::Error::Success();
 }
 
@@ -60,39 +39,54 @@ ffi::Error Norm(FloatBuffer x, FloatBuffer scale, ffi::Result<FloatBuffer> y, fl
   return ffi::Error::Success();
 }
 
-// The results share their memory with the first three arguments. The weights are in the order of
-// layer.py's WEIGHTS.
-ffi::Error Layer(FloatBuffer, ffi::AnyBuffer, ffi::AnyBuffer, FloatBuffer rotation,
-                 ffi::Buffer<ffi::PRED> attention_mask, IntBuffer segment, IntBuffer index, IntBuffer position,
-                 IntBuffer tables, IntBuffer length, ffi::RemainingArgs weights,
-                 ffi::Result<FloatBuffer> x, ffi::Result<ffi::AnyBuffer> keys,
-                 ffi::Result<ffi::AnyBuffer> values, Formats formats, int64_t layer, int64_t heads,
-                 int64_t head_dim, int64_t window, int64_t activation, int64_t mlp_width,
-                 int64_t rank, int64_t real_len, float eps) {
-  WeightReader reader{formats, weights};
-  LayerWeights w;
-  for (Weight* vector : {&w.attention_norm, &w.mlp_norm, &w.query_norm, &w.key_norm,
-                         &w.attention_output_norm, &w.mlp_output_norm, &w.query_scale}) {
-    *vector = reader.Next();
-  }
-  for (Weight& factor : w.into_rank) factor = reader.Next();
-  for (Projection& p : w.projections) p = {reader.Next(), reader.Next(), reader.Next()};
+// In the kernels of a layer's parts, each result shares its memory with the argument of the same
+// place, and is updated in place. model/parts/kernel_call.py gives the order of the arguments.
 
+ffi::Error AttentionBlock(FloatBuffer, ffi::AnyBuffer, ffi::AnyBuffer, IntBuffer segment, IntBuffer index,
+                          FloatBuffer rotation, ffi::Buffer<ffi::PRED> attention_mask,
+                          IntBuffer position, IntBuffer tables, IntBuffer length,
+                          ffi::RemainingArgs weights, ffi::Result<FloatBuffer> states,
+                          ffi::Result<ffi::AnyBuffer> keys, ffi::Result<ffi::AnyBuffer> values,
+                          ffi::Dictionary settings) {
   const auto cache = keys->dimensions();  // layers, pages, page size, KV heads * head_dim
-  const Pass pass({segment.typed_data(), index.typed_data(), position.typed_data(), attention_mask.typed_data(),
-                   tables.typed_data(), length.typed_data(), static_cast<int64_t>(segment.element_count()),
-                   attention_mask.dimensions()[1], real_len, tables.dimensions()[1], cache[1]});
-  const Spec spec = {x->dimensions().back(), heads, cache[3] / head_dim, head_dim, mlp_width, rank,
-                     rotation.dimensions().back(), window, Activation(activation), eps};
-  DecoderLayer decoder{*pool, spec, pass, rotation.typed_data(), w};
-  void *k = keys->untyped_data(), *v = values->untyped_data();
-  const int64_t start = layer * cache[1] * cache[2] * cache[3];
-  if (keys->element_type() == ffi::F32) {
-    decoder.Run(x->typed_data(), static_cast<float*>(k) + start, static_cast<float*>(v) + start);
-  } else {
-    decoder.Run(x->typed_data(), static_cast<Half*>(k) + start, static_cast<Half*>(v) + start);
-  }
+  const Pass pass({segment.typed_data(), index.typed_data(), position.typed_data(),
+                   attention_mask.typed_data(), tables.typed_data(), length.typed_data(),
+                   static_cast<int64_t>(segment.element_count()), attention_mask.dimensions()[1],
+                   Integer(settings, "real_len"), tables.dimensions()[1], cache[1]});
+  if (pass.entry.empty()) return ffi::Error::Success();
+  WeightReader reader(settings.get<Formats>("formats").value(), weights);
+  ResidualBlock block(*pool, *states, index, pass.entry, reader, settings);
+  const int64_t start = Integer(settings, "layer") * cache[1] * cache[2] * cache[3];
+  auto run = [&](auto number) {
+    auto *k = static_cast<decltype(number)*>(keys->untyped_data()) + start;
+    auto *v = static_cast<decltype(number)*>(values->untyped_data()) + start;
+    RunAttention(block, reader, settings, pass, rotation, k, v, cache[3]);
+  };
+  keys->element_type() == ffi::F32 ? run(float{}) : run(Half{});
+  block.AddOutput();
   return ffi::Error::Success();
+}
+
+template <void (*Run)(ResidualBlock&, WeightReader&, const ffi::Dictionary&)>
+ffi::Error FeedForwardBlock(FloatBuffer, IntBuffer segment, IntBuffer index, ffi::RemainingArgs weights,
+                            ffi::Result<FloatBuffer> states, ffi::Dictionary settings) {
+  const std::vector<int32_t> entries = EntriesInUse(segment);
+  if (entries.empty()) return ffi::Error::Success();
+  WeightReader reader(settings.get<Formats>("formats").value(), weights);
+  ResidualBlock block(*pool, *states, index, entries, reader, settings);
+  Run(block, reader, settings);
+  block.AddOutput();
+  return ffi::Error::Success();
+}
+
+auto BindFeedForward() {
+  return ffi::Ffi::Bind()
+      .Arg<FloatBuffer>()
+      .Arg<IntBuffer>()
+      .Arg<IntBuffer>()
+      .RemainingArgs()
+      .Ret<FloatBuffer>()
+      .Attrs();
 }
 
 // Writes nothing, so the system lends a page of its results only when that is first written.
@@ -116,15 +110,15 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     tidar_norm, Norm,
     ffi::Ffi::Bind().Arg<FloatBuffer>().Arg<FloatBuffer>().Ret<FloatBuffer>().Attr<float>("eps"));
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tidar_layer, Layer,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tidar_attention, AttentionBlock,
                               ffi::Ffi::Bind()
                                   .Arg<FloatBuffer>()
                                   .Arg<ffi::AnyBuffer>()
                                   .Arg<ffi::AnyBuffer>()
+                                  .Arg<IntBuffer>()
+                                  .Arg<IntBuffer>()
                                   .Arg<FloatBuffer>()
                                   .Arg<ffi::Buffer<ffi::PRED>>()
-                                  .Arg<IntBuffer>()
-                                  .Arg<IntBuffer>()
                                   .Arg<IntBuffer>()
                                   .Arg<IntBuffer>()
                                   .Arg<IntBuffer>()
@@ -132,16 +126,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tidar_layer, Layer,
                                   .Ret<FloatBuffer>()
                                   .Ret<ffi::AnyBuffer>()
                                   .Ret<ffi::AnyBuffer>()
-                                  .Attr<Formats>("formats")
-                                  .Attr<int64_t>("layer")
-                                  .Attr<int64_t>("heads")
-                                  .Attr<int64_t>("head_dim")
-                                  .Attr<int64_t>("window")
-                                  .Attr<int64_t>("activation")
-                                  .Attr<int64_t>("mlp_width")
-                                  .Attr<int64_t>("rank")
-                                  .Attr<int64_t>("real_len")
-                                  .Attr<float>("eps"));
+                                  .Attrs());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tidar_mlp, FeedForwardBlock<RunMlp>, BindFeedForward());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tidar_experts, FeedForwardBlock<RunExperts>, BindFeedForward());
 
 extern "C" void tidar_start(int threads) {
   if (!pool) pool = new Pool(threads);

@@ -42,7 +42,7 @@ inline void AddRun(Signed (&exact)[Rows], const int8_t* x, Run step, Unpack code
 }
 
 template <typename F, int Rows>
-inline void AddBlock(Wide (&sums)[Rows], Block b, const Rounded<F::kSize>* x,
+inline void AddBlock(Wide (&sums)[Rows], Block b, const QuantizedBlock<F::kSize>* x,
                      const char*& ahead, int64_t stride) {
   // Codes that are too wide for this processor go as two planes of nibbles.
   constexpr int kPlanes = F::kBits > kWidestCode ? 2 : 1;
@@ -110,7 +110,7 @@ __attribute__((flatten)) void MultiplyIntegerTile(const Input& in, const Product
   const int64_t stride = (kBlockBytes<F> << 8) / (F::kSize / 4 * kParts * tiles);
   const char* words = static_cast<const char*>(p.matrix.data) + panel * blocks * kBlockBytes<F>;
   const Half* scales = p.matrix.scales + panel * blocks * F::kScales * kPanelWidth;
-  const auto* x = static_cast<const Rounded<F::kSize>*>(in.rounded[F::kSize > 32]) + row;
+  const auto* x = static_cast<const QuantizedBlock<F::kSize>*>(in.quantized[F::kSize > 32]) + row;
 
   Wide sums[kParts][Rows] = {};
   for (int64_t block = 0; block < blocks; ++block, x += in.rows) {

@@ -13,25 +13,28 @@
 
 namespace tidar {
 
-// Several products of one input, such as query, key and value, run as one job.
-inline void Multiply(Pool& pool, Input in, const std::vector<Product>& products) {
+// Several products run as one job: query, key and value of one input, or several experts, each with
+// an input of its own.
+inline void Multiply(Pool& pool, std::vector<Input> inputs, const std::vector<Product>& products) {
   static constexpr std::array kByFormat = {
       MultiplyFloats<kFloat32>, MultiplyFloats<kBfloat16>, MultiplyFloats<kFloat16>,
       MultiplyIntegers<Q8_0>,   MultiplyIntegers<Q4_0>,    MultiplyIntegers<Q5_0>,
       MultiplyIntegers<Q4_K>,   MultiplyIntegers<Q5_K>,    MultiplyIntegers<Q6_K>};
   constexpr int64_t kTaskWidth = kTaskPanels * kPanelWidth;
-  auto tasks_of = [](const Product& p) { return (p.outputs + kTaskWidth - 1) / kTaskWidth; };
-  int64_t tasks = 0, multiply_adds = 0;
+  std::vector<int64_t> first_task = {0};  // of each product
+  int64_t multiply_adds = 0;
+  bool small_blocks = false, large_blocks = false;
   for (const Product& p : products) {
-    tasks += tasks_of(p);
-    multiply_adds += in.rows * in.width * p.outputs;
-    const Format format = p.matrix.format;
-    if (format >= kQ8_0) format >= kQ4_K ? RoundInput<256>(pool, in) : RoundInput<32>(pool, in);
+    first_task.push_back(first_task.back() + (p.outputs + kTaskWidth - 1) / kTaskWidth);
+    multiply_adds += inputs[p.input].rows * inputs[p.input].width * p.outputs;
+    if (p.matrix.format >= kQ8_0) (p.matrix.format >= kQ4_K ? large_blocks : small_blocks) = true;
   }
-  pool.ForEach(tasks, multiply_adds, [&](int64_t task) {
-    const Product* p = products.data();
-    for (; task >= tasks_of(*p); ++p) task -= tasks_of(*p);
-    kByFormat[p->matrix.format](in, *p, task * kTaskPanels);
+  if (small_blocks) QuantizeInputs<32>(pool, inputs);
+  if (large_blocks) QuantizeInputs<256>(pool, inputs);
+  pool.ForEach(first_task.back(), multiply_adds, [&](int64_t task) {
+    const size_t i = std::upper_bound(first_task.begin(), first_task.end(), task) - first_task.begin() - 1;
+    const Product& p = products[i];
+    kByFormat[p.matrix.format](inputs[p.input], p, (task - first_task[i]) * kTaskPanels);
   });
 }
 

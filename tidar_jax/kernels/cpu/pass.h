@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "attention.h"
+#include "paged.h"
 
 namespace tidar {
 

@@ -15,14 +15,21 @@ struct Weight {
   const void* data = nullptr;  // null if the model has none
   Format format = kFloat32;
   const Half* scales = nullptr;  // of a quantised matrix
+  size_t bytes = 0, scale_count = 0;
 
   const float* floats() const { return static_cast<const float*>(data); }
+
+  // One matrix of a stack of `count`.
+  Weight OfStack(int64_t index, int64_t count) const {
+    return {static_cast<const char*>(data) + bytes / count * index, format,
+            scales + scale_count / count * index};
+  }
 };
 
 struct Input {
   const float* x;  // [rows, width]
   int64_t rows, width;
-  const void* rounded[2] = {};  // for matrices with small blocks, and for those with large ones
+  const void* quantized[2] = {};  // for matrices with small blocks, and for those with large ones
 };
 
 struct Product {
@@ -30,6 +37,7 @@ struct Product {
   float* y;  // [rows, outputs]
   int64_t outputs;
   bool add = false;  // to what y holds
+  size_t input = 0;  // which of a job's inputs it reads
 
   // Eight sums, less those of a last panel's padding.
   void Write(int64_t row, int64_t column, const float* sums) const {

@@ -1,4 +1,4 @@
-// Tokens in 8 bits, for products with quantised weights. Each token is rounded by itself, with a
+// Tokens in 8 bits, for products with quantised weights. Each token is quantised by itself, with a
 // scale for each block of the matrix that reads it.
 #pragma once
 
@@ -11,7 +11,7 @@
 namespace tidar {
 
 template <int Size>
-struct Rounded {
+struct QuantizedBlock {
   int8_t codes[Size];
   float scale;
   int32_t total;  // of the codes
@@ -41,20 +41,27 @@ struct Rounded {
   }
 };
 
-// Gives `in` its [blocks, rows] of this size. They last until this thread rounds again.
+// Gives each input its [blocks, rows] of this size. They last until this thread's next call. All
+// the inputs have one width.
 template <int Size>
-void RoundInput(Pool& pool, Input& in) {
-  if (in.rounded[Size > 32]) return;
-  thread_local std::vector<Rounded<Size>> buffer;
-  const int64_t blocks = in.width / Size, parts = pool.threads();
-  buffer.resize(std::max<size_t>(buffer.size(), blocks * in.rows));
-  Rounded<Size>* rounded = buffer.data();
-  pool.ForEach(parts, 16 * in.rows * in.width, [&](int64_t part) {
-    for (int64_t b = blocks * part / parts; b < blocks * (part + 1) / parts; ++b) {
-      for (int64_t r = 0; r < in.rows; ++r) rounded[b * in.rows + r].Set(in.x + r * in.width + b * Size);
+void QuantizeInputs(Pool& pool, std::vector<Input>& inputs) {
+  thread_local std::vector<QuantizedBlock<Size>> buffer;
+  const int64_t width = inputs[0].width, blocks = width / Size, parts = pool.threads();
+  int64_t rows = 0;
+  for (const Input& in : inputs) rows += in.rows;
+  buffer.resize(std::max<size_t>(buffer.size(), blocks * rows));
+  QuantizedBlock<Size>* const first = buffer.data();
+  pool.ForEach(parts, 16 * rows * width, [&](int64_t part) {
+    QuantizedBlock<Size>* to = first;
+    for (const Input& in : inputs) {
+      for (int64_t b = blocks * part / parts; b < blocks * (part + 1) / parts; ++b) {
+        for (int64_t r = 0; r < in.rows; ++r) to[b * in.rows + r].Set(in.x + r * width + b * Size);
+      }
+      to += blocks * in.rows;
     }
   });
-  in.rounded[Size > 32] = rounded;
+  QuantizedBlock<Size>* next = first;
+  for (Input& in : inputs) in.quantized[Size > 32] = next, next += blocks * in.rows;
 }
 
 }  // namespace tidar

@@ -1,0 +1,108 @@
+"""The ordinary autoregressive model: its weights, and the loop over its layers."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from tidar_jax.model import stacking
+from tidar_jax.model.config import BackboneConfig
+from tidar_jax.model.layer import run_layer, specs_of, weight_specs
+from tidar_jax.model.parts.part import Hidden, LayerInputs, Routing
+from tidar_jax.model.positions import LayerPositions
+from tidar_jax.model.weights import Weights, declare, small_normal
+
+
+class Carry(NamedTuple):
+    """What one layer hands to the next."""
+
+    x: Any
+    """The hidden states."""
+    pool: Any
+    """The cache's arrays, or None for a pass without a cache."""
+    tapped: Any = None
+    """`[tapped layers, batch, tokens, width]`: the outputs of the layers that a drafter reads."""
+
+
+class LayerWeights(nn.Module):
+    config: BackboneConfig
+    index: int
+
+    @nn.compact
+    def __call__(self) -> Weights:
+        return {
+            name: declare(self, name, spec.init, spec.shape, spec.axes)
+            for name, spec in weight_specs(self.config, self.index).items()
+        }
+
+
+class Backbone(nn.Module):
+    config: BackboneConfig
+    cpu_kernels: bool
+    remat: bool
+
+    def setup(self) -> None:
+        config = self.config
+        table = (small_normal, (config.vocab_size, config.width), ("vocab", "embed"))
+        self.embedding = declare(self, "embedding", *table)
+        if not config.tied_embeddings:
+            self.readout = declare(self, "readout", *table)
+        self.layer = [LayerWeights(config, index) for index in range(config.layers)]
+        self.final_norm = declare(
+            self, "final_norm", nn.initializers.ones, (config.width,), (None,)
+        )
+
+    def run_layers(
+        self,
+        layers: range,
+        carry: Carry,
+        positions: LayerPositions,
+        attention: Any,
+        adapters_of: Callable[[int], Weights | None],
+        adapter_rank: int,
+        tapped_layers: tuple[int, ...] = (),
+    ) -> tuple[Carry, list[Routing]]:
+        """Layers whose weights are stacked run as a scan, and the others one by one.
+
+        Also returns the routing of the real tokens in the layers that have a router. Each entry of
+        that list has a leading axis of layers.
+        """
+        config, layout = self.config, attention.layout
+
+        def one_layer(first: int, carry: Carry, layer: tuple[Any, ...]) -> tuple[Carry, Any]:
+            index, weights, adapters = layer
+            index = first if index is None else index
+            inputs = LayerInputs(
+                *(config, weights, adapters or {}, adapter_rank),
+                *(layout, positions[index], attention, index),
+            )
+            spec = specs_of(config)[first]
+            x, pool, routing = run_layer(spec, carry.x, carry.pool, inputs, self.cpu_kernels)
+            of_real_tokens = jax.tree.map(lambda a: a[:, : layout.listed_real_len], routing)
+            return Carry(x, pool, tap(carry.tapped, tapped_layers, index, x)), of_real_tokens
+
+        first, routings = layers.start, []
+        while first < layers.stop:
+            weights, adapters = self.layer[first](), adapters_of(first)
+            body, stacked = functools.partial(one_layer, first), stacking.stack_size(weights)
+            if self.remat:
+                body = jax.checkpoint(body, prevent_cse=not stacked)
+            if stacked:
+                indices = first + jnp.arange(stacked)
+                carry, routing = jax.lax.scan(body, carry, (indices, weights, adapters))
+            else:
+                carry, routing = body(carry, (None, weights, adapters))
+                routing = jax.tree.map(lambda array: array[None], routing)
+            routings += [routing] if routing else []
+            first += stacked or 1
+        return carry, routings
+
+
+def tap(tapped: Any, tapped_layers: tuple[int, ...], layer: Any, x: Hidden) -> Any:
+    """Stores `x` in `tapped` if `layer`, which may be traced, is one of the `tapped_layers`."""
+    if tapped is None or (isinstance(layer, int) and layer not in tapped_layers):
+        return tapped
+    return jnp.where((jnp.array(tapped_layers) == layer)[:, None, None, None], x, tapped)

@@ -1,0 +1,65 @@
+"""Calls a part's CPU kernel. `kernels/cpu/parts/block.h` reads the arguments that all parts share.
+
+One call does the norm, the part and the residual connection. As XLA operations, the small steps
+between the products would take longer to hand from thread to thread than to compute.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from tidar_jax.kernels import native
+from tidar_jax.kernels.packing import kernel_arguments
+from tidar_jax.model.parts.part import Hidden, LayerInputs
+
+KERNEL_ACTIVATIONS = ("silu", "gelu")
+"""In the order of `Activation` in `kernels/cpu/parts/mlp.h`."""
+
+
+def linear_weights(inputs: LayerInputs, group: str, names: tuple[str, ...]) -> list[Any]:
+    """A group of projections, in the order of `Linear` in `block.h`. None is a missing weight."""
+    weights = [inputs.adapters.get(group)]
+    for name in names:
+        adapter = inputs.adapters.get(name)
+        weights += [inputs.weights.get(name), inputs.weights.get(f"{name}_bias"), adapter]
+    return weights
+
+
+def call_kernel(
+    kernel: str,
+    block: str,
+    x: Hidden,
+    inputs: LayerInputs,
+    weights: Sequence[Any],
+    updated: Sequence[Array] = (),
+    arrays: Sequence[Array] = (),
+    **sizes: int,
+) -> list[Array]:
+    """Returns the new states, and then the `updated` arrays, which the kernel changes in place.
+
+    `block` begins the names of the norms. Padding tokens cost no work and keep their states.
+    """
+    segment, index = (array.astype(jnp.int32) for array in inputs.layout.sources())
+    if segment.shape != x.shape[:2]:
+        raise ValueError(f"states of shape {x.shape} do not fit a layout of {segment.shape}")
+    norms = [inputs.weights[f"{block}_norm"], inputs.weights.get(f"{block}_output_norm")]
+    buffers, formats = kernel_arguments([*norms, *weights])
+    in_place = [x, *updated]
+    call = native.kernel(
+        kernel,
+        [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in in_place],
+        input_output_aliases={at: at for at in range(len(in_place))},
+    )
+    return call(
+        *(*in_place, segment, index, *arrays, *buffers),
+        formats=formats,
+        rank=np.int64(inputs.adapter_rank),
+        real_len=np.int64(inputs.layout.real_len),
+        eps=np.float32(inputs.config.norm_eps),
+        residual_scale=np.float32(inputs.config.residual_scale),
+        **{name: np.int64(size) for name, size in sizes.items()},
+    )
