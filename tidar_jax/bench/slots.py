@@ -20,7 +20,10 @@ from tidar_jax.errors import UsageError
 from tidar_jax.kernels.matmul import project
 from tidar_jax.model import layout as layouts
 from tidar_jax.model.cache import Cache
+from tidar_jax.model.layer import specs_of
 from tidar_jax.model.params import Params
+from tidar_jax.model.parts.part import LayerInputs
+from tidar_jax.model.positions import Positions
 from tidar_jax.model.stacking import stack_size
 
 MAX_TOKENS, ROUNDS, PASSES = 1024, 9, 4
@@ -83,6 +86,7 @@ def time_passes(params: Params, cache: Cache, count: int) -> tuple[Cache, float]
 def _passes(params: Params, cache: Cache, count: int) -> tuple[Cache, Array]:
     def one(_: Array, carry: tuple[Cache, Array]) -> tuple[Cache | None, Array]:
         cache, tokens = carry
+        tokens = (tokens + 97 * jnp.arange(count)) % params.config.vocab_size  # all different
         output = params.forward(tokens, layouts.causal(cache.length, count), cache)
         return output.cache, argmax(params.logits(output.hidden))
 
@@ -90,7 +94,7 @@ def _passes(params: Params, cache: Cache, count: int) -> tuple[Cache, Array]:
 
 
 def read_ms(params: Params) -> float:
-    """One row through every matrix and nothing else: the floor of a step."""
+    """One row through every matrix that it needs and nothing else: the floor of a step."""
     return _part_ms(params, _read, 1)
 
 
@@ -103,7 +107,8 @@ def _part_ms(params: Params, part: Callable, count: int, _: int = 0) -> float:
 @functools.partial(jax.jit, static_argnames=("part", "count"))
 def _repeated(params: Params, part: Callable, count: int) -> Array:
     """Each pass takes in a trace of the last, so that none can be left out or run beside it."""
-    x = jnp.ones((1, count, params.config.width), params.module.dtype)
+    # Equal tokens would all choose the same experts.
+    x = jax.random.normal(jax.random.key(0), (1, count, params.config.width), params.module.dtype)
     return jax.lax.fori_loop(0, PASSES, lambda _, x: _after(part(params, x), x), x)
 
 
@@ -111,21 +116,28 @@ def _after(result: Array, x: Array) -> Array:
     return x + (0 * result.sum()).astype(x.dtype)
 
 
-def _through_layers(params: Params, x: Array, function: Callable[[Any, Array], Array]) -> Array:
-    for layer in (w for w in params.weights["backbone"].values() if isinstance(w, dict)):
-        if stack_size(layer):
-            x, _ = jax.lax.scan(lambda x, one: (function(one, x), None), x, layer)
-        else:
-            x = function(layer, x)
+def _through_layers(
+    params: Params, x: Array, function: Callable[[int, Any, Array], Array]
+) -> Array:
+    for index in range(params.config.layers):
+        if layer := params.weights["backbone"].get(f"layer_{index}"):
+            if stack_size(layer):
+                x, _ = jax.lax.scan(lambda x, one, at=index: (function(at, one, x), None), x, layer)
+            else:
+                x = function(index, layer, x)
     return x
 
 
-def _mlp(params: Params, x: Array) -> Array:
-    def one(layer: Any, x: Array) -> Array:
-        gate, up = project(x, [layer["gate"], layer["up"]])
-        return x + 0 * project(gate * up, [layer["down"]])[0]
+def _feed_forward(params: Params, index: int, weights: Any, x: Array) -> Array:
+    config, layout = params.config, layouts.causal(jnp.zeros(1, jnp.int32), x.shape[1])
+    part = specs_of(config)[index].feed_forward
+    inputs = LayerInputs(config, weights, {}, 0, layout, Positions(None, None, None), None, index)
+    on_kernel = params.module.cpu_kernels and not part.why_no_kernel(config)
+    return _after(part.run_kernel(x, inputs) if on_kernel else part.run(x, inputs)[0], x)
 
-    return _through_layers(params, x, one)
+
+def _mlp(params: Params, x: Array) -> Array:
+    return _through_layers(params, x, functools.partial(_feed_forward, params))
 
 
 def _head(params: Params, x: Array) -> Array:
@@ -140,11 +152,15 @@ def _sampling(params: Params, x: Array) -> Array:
 
 
 def _read(params: Params, x: Array) -> Array:
-    def through(weights: Any, x: Array) -> Array:
+    def through(index: int, weights: Any, x: Array) -> Array:
+        if any(len(weight.shape) == 3 for weight in weights.values()):  # only the chosen experts
+            x = _feed_forward(params, index, weights, x)
+            mixer = specs_of(params.config)[index].mixer
+            weights = {name: weights[name] for name in mixer.weights(params.config)}
         matrices = [weight for weight in weights.values() if len(weight.shape) == 2]
         for inputs in {matrix.shape[1] for matrix in matrices}:
             alike = [matrix for matrix in matrices if matrix.shape[1] == inputs]
             x = _after(jnp.hstack(project(jnp.resize(x, (1, inputs)), alike)), x)
         return x
 
-    return through({"readout": params.readout}, _through_layers(params, x, through))
+    return through(0, {"readout": params.readout}, _through_layers(params, x, through))

@@ -36,6 +36,9 @@ CPU, ACCELERATOR = Rates(2e7, 1e7, 6e7, 1e5, 2), Rates(1e9, 1e9, 1e11, 1e8, 128)
 FREE_TOKENS = {"dotprod": 4, "avx2": 4.4, "avxvnni": 6, "avx512": 7, "avx512vnni": 7}
 CALL_MS, DEPTH_MS = 0.4, 0.1
 """Beside their arithmetic: calling a program, and each depth of drafts."""
+SHARED_ROUTING = 0.75
+"""Neighbouring tokens often choose the same experts: n of them read as many experts as
+`n ** SHARED_ROUTING` tokens would that chose at random."""
 QUANTIZED_SHARE = 0.6
 """The time that weights in 8 bits take, as a share of what they would take unrounded."""
 
@@ -67,7 +70,13 @@ class Costs:
         rates = CPU if device.current().is_host else ACCELERATOR
         kernels = str(params.module.cpu_kernels and native.instruction_set())
         self._free, weights = FREE_TOKENS.get(kernels, rates.free_tokens), weights_read(config)
-        self._read_ms = params.backbone_bytes / rates.weight_bytes
+        self._read_ms = (
+            params.backbone_bytes / rates.weight_bytes * weights / stored_weights(config)
+        )
+        by_tokens = np.array([_layer_weights(config, n**SHARED_ROUTING) for n in KNOTS])
+        self._read_growth = by_tokens / by_tokens[0]
+        """By token count: the weights that a pass reads, over those that one token reads. In a
+        mixture of experts it grows, since more tokens choose more experts."""
         self._head = config.vocab_size * config.width / weights
         self.late = 1 - drafting.entry_layer / config.layers
         """The share of the layers that masks go through, or the size of their own against those."""
@@ -118,12 +127,13 @@ class Costs:
         self._mean += spread * (error / variance)
         self._covariance -= spread[:, None] * (spread / variance)
 
-    def _pass_ms(self, tokens: Any) -> Any:
+    def _pass_ms(self, tokens: Any, reading: Any = 1) -> Any:
         """The longer of the reading and the arithmetic, with the corner between them rounded."""
-        return self._read_ms * (1 + (tokens / self._free) ** 4) ** 0.25
+        return self._read_ms * (reading**4 + (tokens / self._free) ** 4) ** 0.25
 
     def _verify_parts(self, load: Load) -> tuple[Any, Any, Any]:
-        layers, head = self._pass_ms(load.tokens), self._pass_ms(load.scored) * (load.scored > 0)
+        layers = self._pass_ms(load.tokens, np.interp(load.tokens, KNOTS, self._read_growth))
+        head = self._pass_ms(load.scored) * (load.scored > 0)
         products = CALL_MS + layers + self._head * (head - layers)
         attention = load.cached * self._cached_ms + load.attended * self._attended_ms
         return (
@@ -159,9 +169,14 @@ def _share_between_knots(shares: np.ndarray, at: Any, amount: Any) -> None:
 
 
 def weights_read(config: BackboneConfig) -> int:
-    """By a whole pass."""
+    """The weights that a pass of one token reads."""
     return _layer_weights(config) + config.vocab_size * config.width
 
 
-def _layer_weights(config: BackboneConfig) -> int:
-    return round(sum(active_weights(config, index) for index in range(config.layers)))
+def stored_weights(config: BackboneConfig) -> int:
+    """All the weights that a pass could read, with every expert."""
+    return _layer_weights(config, math.inf) + config.vocab_size * config.width
+
+
+def _layer_weights(config: BackboneConfig, tokens: float = 1) -> int:
+    return round(sum(active_weights(config, index, tokens) for index in range(config.layers)))
