@@ -14,7 +14,7 @@ import tidar_jax
 from tests.support import story_prompts, traces
 from tidar_jax import Engine, decode, stream
 from tidar_jax.engine.loading import runtime
-from tidar_jax.engine.running import runner
+from tidar_jax.engine.running import programs
 from tidar_jax.engine.shared import shared_engine
 from tidar_jax.kernels.paged import PAGE_SIZE
 
@@ -66,7 +66,7 @@ def test_every_mode_beside_every_other_gives_what_it_gives_alone(endless):
 @pytest.mark.parametrize("looks_ahead", [False, True])
 def test_a_pool_of_a_quarter_of_the_load_gives_the_same_text(endless, looks_ahead):
     prompts, engine = story_prompts(endless, 10), Engine(endless, cache_tokens=256)
-    engine.looks_ahead = looks_ahead
+    engine.stepper.looks_ahead = looks_ahead
     options = {"temperature": 1.5, "max_new_tokens": 100, "seed": 0}
     asked = [(p, options | mode) for p, mode in zip(prompts, 2 * [*MODES.values()], strict=True)]
     asked[3][1]["guidance_scale"] = 2
@@ -182,7 +182,7 @@ def test_random_schedules_equal_ar_one_at_a_time_and_compile_nothing(drafter_mod
         engine = Engine(model, max_rows=4, cache_tokens=288)
         list(engine.warm_up())
     assert len(warm_up) <= 15
-    engine.looks_ahead = seed % 2 == 0
+    engine.stepper.looks_ahead = seed % 2 == 0
     coming, seeds, texts, done, aborted = list(enumerate(requests)), {}, {}, {}, set()
     with traces() as compiled:
         while coming or engine.busy:
@@ -242,7 +242,7 @@ def test_bursts_give_the_text_of_single_steps_and_leave_pages_to_share(drafter_m
     options = options | {"temperature": 0.8, "seed": 0, "max_new_tokens": 400}
     *_, last = stream(model, prompt, **options, reuse_cache=False)
     engine, chunks = shared_engine(model).engine, []
-    engine.watched, _ = False, engine.add(prompt, **options)
+    engine.interactive, _ = False, engine.add(prompt, **options)
     while engine.busy:
         chunks.append([chunk for _, chunk in engine.step()])
     reply = chunks[-1][-1].completion
@@ -270,10 +270,10 @@ def test_the_pool_is_updated_in_place(endless, monkeypatch):
         return real(*arguments)
 
     monkeypatch.setattr(jaxtyping.config, "jaxtyping_disable", True)  # lowering passes no arrays
-    for name in ("verify", "_draft", "_burst"):
-        monkeypatch.setattr(runner, name, functools.partial(measured, getattr(runner, name)))
+    for name in ("verify", "draft", "burst"):
+        monkeypatch.setattr(programs, name, functools.partial(measured, getattr(programs, name)))
     before = engine.runner.state.pool.keys.unsafe_buffer_pointer()
-    for engine.watched in (True, False):
+    for engine.interactive in (True, False):
         engine.add([1, 2, 3], max_new_tokens=3, **MODES["tree"])
         drain(engine)
     assert engine.runner.state.pool.keys.unsafe_buffer_pointer() == before
@@ -296,14 +296,14 @@ def test_threads_and_streams_share_one_engine(endless):
 
 
 def test_a_step_that_is_interrupted_spoils_no_later_call(endless, monkeypatch):
-    expected, real = alone(endless, [1, 2], mode="ar", max_new_tokens=9), runner.verify
+    expected, real = alone(endless, [1, 2], mode="ar", max_new_tokens=9), programs.verify
 
     def interrupted(*arguments):
         real(*arguments)  # which consumes the state
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(runner, "verify", interrupted)
+        patch.setattr(programs, "verify", interrupted)
         decode(endless, [[1, 2]], mode="ar")
     assert alone(endless, [1, 2], mode="ar", max_new_tokens=9) == expected
 
@@ -322,7 +322,7 @@ def test_a_models_pool_serves_its_next_call_and_goes_with_it(endless):
 @pytest.mark.bursts
 def test_a_preempted_request_that_is_left_alone_reads_all_its_text_again(joint_model):
     model, engine = joint_model, Engine(joint_model, cache_tokens=256)
-    prompt, engine.watched = story_prompts(model, 2)[1] * 2, False
+    prompt, engine.interactive = story_prompts(model, 2)[1] * 2, False
     options = {"draft_len": 5, "max_new_tokens": 100, "reuse_cache": False, "ignore_eos": True}
     _, young = (engine.add(prompt, **options) for _ in range(2))
     done = drain(engine)

@@ -32,25 +32,25 @@ def break_steps(monkeypatch, breaks):
 
     def verify(runner, step, *more):
         emitted = real(runner, step, *more)
-        if breaks([turn.job for turn in step.turns]):
+        if breaks(list(step.decoding)):
             raise RuntimeError("a faulty step")
         return emitted
 
     monkeypatch.setattr(Runner, "verify", verify)
 
 
-def is_faulty(job, from_token=0):
-    return job.texts[0].tokens[:3] == FAULTY and job.reply_len >= from_token
+def is_faulty(request, from_token=0):
+    return request.rows[0].tokens[:3] == FAULTY and request.reply_len >= from_token
 
 
 def run(engine):
     done, texts = {}, {}
     while engine.busy:
-        for job, chunk in engine.step():
-            assert job not in done
-            texts[job] = texts.get(job, "") + chunk.text
-            done |= {job: chunk.completion} if chunk.completion else {}
-    assert all(texts[job] == done[job].text for job in done)
+        for request, chunk in engine.step():
+            assert request not in done
+            texts[request] = texts.get(request, "") + chunk.text
+            done |= {request: chunk.completion} if chunk.completion else {}
+    assert all(texts[request] == done[request].text for request in done)
     assert not engine.scheduler.memory.held
     return done
 
@@ -65,23 +65,25 @@ def scores(reply):
 def test_seven_others_give_their_usual_replies(model, monkeypatch, from_token, looks_ahead):
     asked = list(zip(story_prompts(model, 7), OTHERS, strict=True))
     expected = [decode(model, [prompt], **SAMPLED, **options)[0] for prompt, options in asked]
-    break_steps(monkeypatch, lambda jobs: any(is_faulty(job, from_token) for job in jobs))
+    break_steps(
+        monkeypatch, lambda requests: any(is_faulty(request, from_token) for request in requests)
+    )
     engine = Engine(model)
-    engine.looks_ahead = looks_ahead
-    jobs = [engine.add(prompt, **SAMPLED, **options) for prompt, options in asked[:3]]
+    engine.stepper.looks_ahead = looks_ahead
+    requests = [engine.add(prompt, **SAMPLED, **options) for prompt, options in asked[:3]]
     faulty = engine.add(FAULTY, **SAMPLED, mode="ar")
-    jobs += [engine.add(prompt, **SAMPLED, **options) for prompt, options in asked[3:]]
+    requests += [engine.add(prompt, **SAMPLED, **options) for prompt, options in asked[3:]]
     done = run(engine)
     assert (done[faulty].finish_reason, str(done[faulty].error)) == ("error", "a faulty step")
-    for job, usual in zip(jobs, expected, strict=True):
-        assert (done[job].token_ids, done[job].text) == (usual.token_ids, usual.text)
-        assert scores(done[job]) == pytest.approx(scores(usual), abs=1e-4)
+    for request, usual in zip(requests, expected, strict=True):
+        assert (done[request].token_ids, done[request].text) == (usual.token_ids, usual.text)
+        assert scores(done[request]) == pytest.approx(scores(usual), abs=1e-4)
 
 
 def test_steps_that_fail_only_in_a_crowd_fail_no_request(model, monkeypatch):
     prompts, options = story_prompts(model, 4), {"max_new_tokens": 9, "mode": "ar"}
     expected = decode(model, prompts, **options)
-    break_steps(monkeypatch, lambda jobs: len(jobs) > 2)
+    break_steps(monkeypatch, lambda requests: len(requests) > 2)
     assert decode(model, prompts, **options) == expected
 
 
@@ -96,7 +98,7 @@ def test_decode_raises_the_error_with_the_other_completions(model, monkeypatch, 
         return real(reply, *arguments, **more)
 
     if where == "device":
-        break_steps(monkeypatch, lambda jobs: any(map(is_faulty, jobs)))
+        break_steps(monkeypatch, lambda requests: any(map(is_faulty, requests)))
     else:
         monkeypatch.setattr(Reply, "extend", extend)
     with pytest.raises(RuntimeError, match="a faulty step") as caught:

@@ -107,7 +107,7 @@ def test_longrope_shares_no_pages_between_a_short_text_and_a_long_one():
 def test_longrope_gives_the_same_text_when_steps_are_launched_ahead():
     engine, (prompts, replies) = tidar_jax.Engine(with_masks("phi3")), texts("phi3")
     results = []
-    for engine.looks_ahead in (False, True):
+    for engine.stepper.looks_ahead in (False, True):
         sampled = {
             "verify": "rejection",
             "temperature": 1,

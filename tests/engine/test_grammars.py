@@ -111,7 +111,7 @@ def test_a_pydantic_class_gives_json_with_no_other_keys_or_blanks(drafter_model)
 @pytest.mark.thorough
 def test_it_holds_through_preemption_and_beside_steps_that_go_ahead(drafter_model):
     engine, prompts = Engine(drafter_model, cache_tokens=256), story_prompts(drafter_model, 8)
-    engine.looks_ahead = True
+    engine.stepper.looks_ahead = True
     shared = {"temperature": 1, "max_new_tokens": 50, "seed": 0, "ignore_eos": True}
     bound = {"regex": "[a-z ]{200}", "ignore_eos": False}
     asked = [(p, shared | (bound if at % 2 else {})) for at, p in enumerate(prompts)]

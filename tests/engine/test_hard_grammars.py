@@ -23,7 +23,7 @@ def tenfold(text):
 def finish(engine, steps=10_000):
     done = {}
     for _ in range(steps):
-        done |= {job: chunk.completion for job, chunk in engine.step() if chunk.completion}
+        done |= {request: chunk.completion for request, chunk in engine.step() if chunk.completion}
         if not engine.busy:
             break
     return done
@@ -106,5 +106,5 @@ def test_ambiguous_grammars_end_early_and_leave_a_plain_reply_as_it_is(smollm2):
     hard = [engine.add("One day", **options, seed=seed) for seed in range(20)]
     usual = engine.add("One day", **plain)
     done = finish(engine)
-    assert all("too complex" in str(done[job].error) for job in hard)
+    assert all("too complex" in str(done[request].error) for request in hard)
     assert [done[usual]] == decode(model, "One day", **plain)

@@ -27,7 +27,7 @@ from tidar_jax.decoding.state import DecodeState
 from tidar_jax.decoding.work import Constrained, Work
 from tidar_jax.engine.grammars.constraint import mask_words
 from tidar_jax.engine.options import EngineOptions
-from tidar_jax.engine.running import runner
+from tidar_jax.engine.running import programs as engine_programs
 from tidar_jax.engine.running.shapes import Sizes
 from tidar_jax.engine.scheduling.memory import PAGES_A_STEP
 from tidar_jax.kernels import attention, paged_kernels, spans
@@ -100,15 +100,15 @@ def decode_programs(layers, kernel):
                 constrained=Constrained(ints(rows), drafts, drafts, masks.view("u4"))
             )
             shape = shape._replace(extras=True)
-        step = functools.partial(runner.verify, shape=shape)
+        step = functools.partial(engine_programs.verify, shape=shape)
         yield (
             jax.jit(step, donate_argnums=1),
-            (runner.FlatParams.of(params), *jax.tree.map(whole, (state, work))),
+            (engine_programs.FlatParams.of(params), *jax.tree.map(whole, (state, work))),
         )
-    draft = functools.partial(runner._draft, plan=Plan(16, "tree"))
+    draft = functools.partial(engine_programs.draft, plan=Plan(16, "tree"))
     yield (
         jax.jit(draft, donate_argnums=1),
-        (runner.FlatParams.of(params), *jax.tree.map(whole, (state, ints(2)))),
+        (engine_programs.FlatParams.of(params), *jax.tree.map(whole, (state, ints(2)))),
     )
 
 

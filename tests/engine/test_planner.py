@@ -12,8 +12,10 @@ from tidar_jax.engine.planning.acceptance import UNSEEN, Acceptance, estimated
 from tidar_jax.engine.planning.costs import Costs, Load
 from tidar_jax.engine.planning.planner import Planner
 from tidar_jax.engine.planning.plans import Plans
+from tidar_jax.engine.planning.policy import Policy
+from tidar_jax.engine.request import Request, Row
 from tidar_jax.engine.running.shapes import Sizes
-from tidar_jax.engine.scheduling.job import Job, Policy, Step, Text, Turn
+from tidar_jax.engine.scheduling.step import Step
 
 TREE = Plan(12, "tree")
 GOOD, POOR = 0.8 * 0.75 ** np.arange(11), 0.1 * 0.5 ** np.arange(11)
@@ -35,6 +37,13 @@ def planner(drafter_model, real_learning, monkeypatch):
     return Planner(Costs(params), Sizes(params, EngineOptions()))
 
 
+def running_request(planner, row, length, temperature):
+    request = Request(np.zeros(length, int), DecodeOptions(temperature=temperature), 0)
+    request.rows, request.policy, request.can_draft = [Row([0] * length, row)], Policy(TREE), True
+    planner.admit(request)
+    return request
+
+
 def simulate(
     planner, probabilities, free=6, steps=300, slowdown=1, length=100, attention=0, sampling=0
 ):
@@ -44,30 +53,29 @@ def simulate(
         return slowdown * (10 * max(tokens / free, 1) + tokens * (attention * length + sampling))
 
     rng, counts, tokens, ms = np.random.default_rng(0), [], 0, 0
-    jobs = [
-        Job([Text([0] * length, row)], 999, Policy(TREE), can_draft=True)
-        for row in range(len(probabilities))
+    requests = [
+        running_request(planner, row, length, sampling) for row in range(len(probabilities))
     ]
-    for job in jobs:
-        planner.admit(job, sampled=bool(sampling))
     for index in range(steps):
-        step = Step(turns=[Turn(job) for job in jobs], budget=48)
-        calls = [(call.plan, call.size) for call in planner.choose_rows(step)]
+        step = Step(48, dict.fromkeys(requests, 1))
+        decision = planner.decide(step)
+        calls = [(call.plan, call.size) for call in decision.calls]
         drafting = sum(0.2 * pass_ms(3 * size) for _, size in calls)
         if calls:
             planner.costs.learn(drafting * rng.lognormal(0, 0.05), [], calls)
-        planner.choose_drafts(step, {})
+        planner.add_drafts(step, decision, {})
         assert step.spare >= 0
-        verifying = pass_ms(sum(turn.count for turn in step.turns))
-        planner.costs.learn(verifying * rng.lognormal(0, 0.05), [planner.load_of(step)], [])
-        for turn, own in zip(step.turns, probabilities, strict=True):
-            stood = np.flatnonzero(rng.random() < own[: turn.count - 1]).tolist()
-            if turn.has_drafts:
-                planner.records[turn.job].acceptance.learn(own, own < 0, turn.count - 1, stood)
-            tokens += (1 + own[: turn.count - 1].sum()) * (index >= steps // 2)
+        verifying = pass_ms(sum(step.decoding.values()))
+        planner.costs.learn(verifying * rng.lognormal(0, 0.05), [planner.launched(step)], [])
+        for (request, count), true in zip(step.decoding.items(), probabilities, strict=True):
+            accepted = np.flatnonzero(rng.random() < true[: count - 1]).tolist()
+            if step.has_drafts(request):
+                planner.acceptance[request].learn(true, true < 0, count - 1, accepted)
+            tokens += (1 + true[: count - 1].sum()) * (index >= steps // 2)
         ms += (drafting + verifying) * (index >= steps // 2)
-        counts.append([turn.count for turn in step.turns])
-    return np.mean(counts[steps // 2 :], axis=0), tokens / ms * pass_ms(len(jobs)) / len(jobs)
+        counts.append(list(step.decoding.values()))
+    rows = len(requests)
+    return np.mean(counts[steps // 2 :], axis=0), tokens / ms * pass_ms(rows) / rows
 
 
 @pytest.mark.parametrize("free", [1, 3, 8])

@@ -42,7 +42,7 @@ def _allowed(model, text, chat, ending, options):
     request = make_request(model, chat, DecodeOptions(**options), 0)
     tokens = model.tokenizer.encode(text, add_special_tokens=False)
     tokens += [] if ending else [model.params.config.end_tokens[0]]
-    for count, token in enumerate(tokens if (constraint := request.constraint) else [], 1):
+    for count, token in enumerate(tokens if (constraint := request.grammar) else [], 1):
         # Forced text may be split into other tokens than the whole text is.
         in_mask = constraint.mask()[token // 32] >> token % 32 & 1
         if not in_mask and not (constraint.forced_tokens() and constraint.after(token)):

@@ -123,8 +123,8 @@ def break_steps_of(prompt, monkeypatch, error):
     verify = Runner.verify
 
     def verify_or_raise(runner, step, *arguments):
-        for job in (turn.job for turn in step.turns):
-            if job.texts[0].tokens[: len(prompt)] == prompt and job.reply_len:
+        for request in step.decoding:
+            if request.rows[0].tokens[: len(prompt)] == prompt and request.reply_len:
                 raise error
         return verify(runner, step, *arguments)
 

@@ -30,7 +30,7 @@ def measure(model: Model, prefixes: list[int], options: DecodeOptions) -> Result
     with compiling() as spent:
         for batch in batches:
             run(batch)
-    count = len(shared_engine(model).engine.runner.compiled)
+    count = len(shared_engine(model).engine.runner.compiler.launched)
 
     table, laps = [], take_turns({"paged": run}, batches * ROUNDS)["paged"]
     for index, prefix in enumerate(prefixes):

@@ -15,7 +15,7 @@ from tidar_jax.decoding.logprobs import MAX_TOP
 from tidar_jax.decoding.sampling import gumbel
 from tidar_jax.decoding.settings import Settings
 from tidar_jax.engine.loading.model import Model
-from tidar_jax.engine.requests import Request
+from tidar_jax.engine.request import Request
 
 Runners = dict[str, tuple[Model, dict[str, Any]]]
 """Maps a name to a model and its option overrides. The first entry is the baseline."""

@@ -13,7 +13,7 @@ from tidar_jax.engine.decode import chunks_of
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import over_defaults
 from tidar_jax.engine.reply import Completion
-from tidar_jax.engine.requests import Request
+from tidar_jax.engine.request import Request
 from tidar_jax.engine.shared import shared_engine
 from tidar_jax.text.repetition import repetition
 

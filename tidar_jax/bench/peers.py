@@ -26,7 +26,7 @@ from tidar_jax.checkpoints.sources import gguf_path, kind_of, read_model
 from tidar_jax.checkpoints.stored import RUN_CONFIG
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.reply import Completion
-from tidar_jax.engine.requests import Request
+from tidar_jax.engine.request import Request
 from tidar_jax.errors import UsageError
 from tidar_jax.model.host_weights import Deferred, is_weight
 from tidar_jax.model.quantization import quantized

@@ -1,5 +1,6 @@
 """Benchmarks continuous batching against fixed batches that wait for their longest reply."""
 
+import dataclasses
 import functools
 import time
 
@@ -10,7 +11,7 @@ from tidar_jax.bench.results import Chart, Results
 from tidar_jax.bench.timing import quartiles, take_turns
 from tidar_jax.engine.engine import Engine
 from tidar_jax.engine.loading.model import Model
-from tidar_jax.engine.requests import Request
+from tidar_jax.engine.request import Request
 
 SHORTEST = 8
 NOTE = "The prefill is included. A fixed batch takes no new request until its longest reply ends."
@@ -42,7 +43,7 @@ def _speed(engine: Engine, at_once: int, requests: list[Request]) -> float:
     tokens, start = 0, time.perf_counter()
     for at in range(0, len(requests), at_once):
         for request in requests[at : at + at_once]:
-            engine.submit(request)
+            engine.submit(dataclasses.replace(request))
         while engine.busy:
             for _, chunk in engine.step():
                 if chunk.completion and chunk.completion.error:

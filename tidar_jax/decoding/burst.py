@@ -1,5 +1,8 @@
-"""Several steps of one request in one program. A small model's step on a CPU is only a few times
-longer than the host takes to launch it, so a request that is alone and unwatched goes this way."""
+"""A burst: several decode steps of one request in one program, with no return to the host.
+
+On a CPU, launching a program takes a good part of a small model's step. So a request that is alone
+in the engine repeats the planner's decision on the device, for as many steps as the planner allows.
+"""
 
 from typing import Any, NamedTuple
 
@@ -15,69 +18,96 @@ from tidar_jax.decoding.state import DecodeState
 from tidar_jax.decoding.work import Shape, Work
 from tidar_jax.model.params import Params
 
-MOST_STEPS = 32
+MAX_BURST_STEPS = 32
+
+
+def expected_gains(probability: Any, calibration: Any) -> Any:
+    """Each draft's probability of acceptance: the drafter's estimate, times a measured factor."""
+    return (probability * calibration).clip(max=1)
+
+
+def best_draft_count(gains: Any, prices: Any, tries_more: Any) -> Any:
+    """The number of drafts whose expected tokens exceed their price by the most.
+
+    `prices[n]` is the price of the first n drafts, and infinite if they do not fit in the step. The
+    arrays are NumPy's on the host, and JAX's in a burst.
+    """
+    profits = gains.cumsum() - (prices[1:] - prices[0])
+    count = (1 + profits.argmax()) * (profits.max() > 0)
+    return (count + tries_more * (2 + count // 2)).clip(max=(prices < float("inf")).sum() - 1)
 
 
 class BurstPlan(NamedTuple):
-    """What the planner would have decided at each step."""
+    """The planner's decision, which holds for every step of the burst."""
 
     steps: Any
     drafting: Any
-    """0 or 1."""
-    room: Any
-    """For each row: the tokens that its pages hold."""
+    """1 if the request drafts, else 0."""
     prices: Any
-    """For 1, 2, 3 ... clean tokens: the step's time, as the tokens that it should gain."""
-    trust: Any
-    """What corrects the drafter's chances: for masks, and for copies."""
+    """Of verifying 0, 1, 2 ... more drafts than `Work.counts` holds. See `best_draft_count`."""
+    calibration: Any
+    """The factor on the drafter's probabilities, for drafts from masks and from prompt lookup."""
+    tries_more_drafts: Any
+    max_lengths: Any = None
+    """For each row, the length to which its cache memory is reserved."""
 
 
 class History(NamedTuple):
-    """Each has a first axis of steps."""
+    """What the steps of a burst did. Each array has a first axis of steps."""
 
     emitted: Any
     count: Any
+    """The real tokens that the step verified."""
     probability: Any
     copied: Any
 
 
+Carry = tuple[DecodeState, Array, History]
+
+
 def burst(
-    params: Params, state: DecodeState, work: Work, terms: BurstPlan, shape: Shape, plan: Plan
+    params: Params, state: DecodeState, work: Work, burst_plan: BurstPlan, shape: Shape, plan: Plan
 ) -> tuple[DecodeState, tuple[Array, History]]:
-    """Also returns the number of steps that it took, and what each did."""
+    """Returns the new state, with the number of steps that it took and what each of them did."""
     rows, size = len(work.rows), plan.draft_len
 
-    def go_on(carry: tuple[DecodeState, Array, History]) -> Array:
+    def can_continue(carry: Carry) -> Array:
         state, taken, _ = carry
-        fits = state.rows.length[work.rows] + size <= terms.room
+        fits = state.rows.length[work.rows] + size <= burst_plan.max_lengths
         if short_len := params.config.short_text_len:
             fits &= state.rows.room_while_short(short_len)[work.rows] > 0
-        return (taken < terms.steps) & (fits & state.rows.active[work.rows]).all()
+        return (taken < burst_plan.steps) & (fits & state.rows.active[work.rows]).all()
 
-    def drafted(state: DecodeState) -> DecodeState:
+    def with_drafts(_: Any, state: DecodeState) -> DecodeState:
         return drafting.draft(params, state, work.rows, plan)[0]
 
-    def one_step(carry: tuple[DecodeState, Array, History]) -> tuple[DecodeState, Array, History]:
+    def one_step(carry: Carry) -> Carry:
         state, taken, history = carry
-        if size > 1:  # a loop, since a condition would copy the pool
-            state = jax.lax.fori_loop(0, terms.drafting, lambda _, s: drafted(s), state)
+        if size > 1:  # a loop of zero or one turns, because a condition would copy the pool
+            state = jax.lax.fori_loop(0, burst_plan.drafting, with_drafts, state)
         probability, copied = (
             x[work.rows[0], : size - 1] for x in (state.draft.probability, state.draft.copied)
         )
-        gains = jnp.minimum(probability * terms.trust[copied.astype(int)], 1)
-        count = 1 + jnp.argmax(jnp.cumsum(jnp.pad(gains, (1, 0))) - terms.prices)
-        state, emitted = step.step(
-            params, state, work._replace(counts=jnp.full(rows, count)), shape
-        )
-        own = History(emitted, count, probability, copied)
-        return state, taken + 1, jax.tree.map(lambda old, new: old.at[taken].set(new), history, own)
+        counts = work.counts
+        if size > 1:
+            gains = expected_gains(probability, burst_plan.calibration[copied.astype(int)])
+            further = jnp.roll(gains, 1 - counts[0])  # what wraps around has an infinite price
+            counts += best_draft_count(further, burst_plan.prices, burst_plan.tries_more_drafts)
+        state, emitted = step.step(params, state, work._replace(counts=counts), shape)
+        latest = History(emitted, counts[0], probability, copied)
+        history = jax.tree.map(lambda old, new: old.at[taken].set(new), history, latest)
+        return state, taken + 1, history
 
+    start = (state, jnp.int32(0), _empty_history(rows, size, params.config.vocab_size))
+    state, taken, history = jax.lax.while_loop(can_continue, one_step, start)
+    return state, (taken, history)
+
+
+def _empty_history(rows: int, size: int, vocab_size: int) -> History:
     def zeros(*shape: int, dtype: Any = jnp.int32) -> Array:
-        return jnp.zeros((MOST_STEPS, *shape), dtype)
+        return jnp.zeros((MAX_BURST_STEPS, *shape), dtype)
 
     each, drafts = zeros(rows), zeros(rows, size - 1)
-    logprobs = Logprobs.zeros((MOST_STEPS, rows, size), params.config.vocab_size)
+    logprobs = Logprobs.zeros((MAX_BURST_STEPS, rows, size), vocab_size)
     emitted = Emitted(each, zeros(rows, size), logprobs, each, each, each > 0, drafts, drafts, each)
-    history = History(emitted, zeros(), zeros(size - 1, dtype="f4"), zeros(size - 1, dtype=bool))
-    state, taken, history = jax.lax.while_loop(go_on, one_step, (state, jnp.int32(0), history))
-    return state, (taken, history)
+    return History(emitted, zeros(), zeros(size - 1, dtype="f4"), zeros(size - 1, dtype=bool))

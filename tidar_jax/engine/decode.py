@@ -7,7 +7,8 @@ from typing import Any
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.reply import Chunk, Completion
-from tidar_jax.engine.requests import Request, make_requests, one_request
+from tidar_jax.engine.request import Request
+from tidar_jax.engine.requests import make_requests, one_request
 from tidar_jax.engine.shared import shared_engine
 from tidar_jax.errors import validated
 
@@ -42,7 +43,7 @@ def stream(model: Model, prompt: Any, **options: Any) -> Iterator[Chunk]:
     No chunk's text holds half a character, or any part of the stop string that ends the reply.
     """
     request = one_request(model, prompt, validated(DecodeOptions, options))
-    return (chunk for _, chunk in chunks_of(model, [request], watched=True))
+    return (chunk for _, chunk in chunks_of(model, [request], interactive=True))
 
 
 def as_finished(model: Model, requests: list[Request]) -> Iterator[tuple[int, Completion]]:
@@ -52,10 +53,10 @@ def as_finished(model: Model, requests: list[Request]) -> Iterator[tuple[int, Co
 
 
 def chunks_of(
-    model: Model, requests: list[Request], watched: bool = False
+    model: Model, requests: list[Request], interactive: bool = False
 ) -> Iterator[tuple[int, Chunk]]:
     """Each with its request's index. The first request that fails raises, and aborts the rest."""
-    with contextlib.closing(shared_engine(model).run(requests, watched)) as chunks:
+    with contextlib.closing(shared_engine(model).run(requests, interactive)) as chunks:
         for index, chunk in chunks:
             if chunk.completion and chunk.completion.error:
                 raise chunk.completion.error

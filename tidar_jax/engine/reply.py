@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from tidar_jax.engine.loading.model import Model
-from tidar_jax.engine.requests import Request
+from tidar_jax.engine.request import Request
 from tidar_jax.errors import UsageError
 from tidar_jax.text.reply_parser import Parts
 from tidar_jax.text.reply_reader import ReplyReader

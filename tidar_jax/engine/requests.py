@@ -2,25 +2,22 @@
 
 import numbers
 import secrets
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from tidar_jax.decoding.penalties import Penalties
-from tidar_jax.decoding.settings import DEFAULT_ENTROPY_BOUND, NO_LIMIT, Plan, Settings
 from tidar_jax.decoding.tokens import check_diffusion
 from tidar_jax.engine.grammars import grammar
-from tidar_jax.engine.grammars.constraint import Constraint
 from tidar_jax.engine.grammars.reply_form import reply_form
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import ANSWER_OPTIONS, DecodeOptions
+from tidar_jax.engine.request import Request
 from tidar_jax.errors import UsageError
-from tidar_jax.model.cache import Pool
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.text.chat import Messages, Rendered
-from tidar_jax.text.reply_parser import ReplyForm, last_thinking_marker
+from tidar_jax.text.reply_parser import last_thinking_marker
 from tidar_jax.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Messages
@@ -33,56 +30,6 @@ PROMPT_END = 32
 
 class PromptTooLongError(UsageError):
     pass
-
-
-@dataclass(frozen=True)
-class Request:
-    prompt: np.ndarray
-    options: DecodeOptions
-    seed: int
-    unconditional: np.ndarray | None = None
-    """With guidance: the negative prompt, or the prompt's last token."""
-    receive_cache: Callable[[Pool], None] | None = None
-    """Gets the prompt's and the reply's pages as it ends, from the layer where masks join."""
-    continues: bool = False
-    """The reply goes on with the prompt's text, and is no new turn of a chat."""
-    form: ReplyForm | None = None
-    """If the reply may hold reasoning or tool calls."""
-    constraint: Constraint | None = None
-    """At the start of the reply."""
-    caller: str = ""
-    """Who sent it. It shares pages only with requests of the same caller and `cache_salt`."""
-
-    @property
-    def contexts(self) -> list[np.ndarray]:
-        return [self.prompt] if self.unconditional is None else [self.prompt, self.unconditional]
-
-    @property
-    def penalties(self) -> Penalties:
-        own = self.options
-        weights = (own.repetition_penalty, own.frequency_penalty, own.presence_penalty)
-        return Penalties.create(1, *weights, own.min_tokens, own.logit_bias)
-
-    def settings(self, model: Model, limit: int, plan: Plan) -> Settings:
-        options = self.options
-        drafts_are_drawn = plan.layout != "tree" and not self.constraint
-        bound = DEFAULT_ENTROPY_BOUND if options.entropy_bound is None else options.entropy_bound
-        return Settings.create(
-            1,
-            max_new_tokens=limit,
-            temperature=options.temperature,
-            top_k=min(max(options.top_k or 0, 0), model.params.config.vocab_size),
-            top_p=options.top_p or 1.0,
-            seed=self.seed,
-            rejection=options.verify == "rejection" and drafts_are_drawn,
-            ar_mix=options.ar_mix,
-            logprobs=options.logprobs is not None,
-            entropy_bound=min(bound, 1e30),
-            max_passes=min(options.max_passes or NO_LIMIT, NO_LIMIT),
-            min_p=options.min_p,
-            ignore_eos=options.ignore_eos,
-            prompt_logprobs=options.prompt_logprobs is not None,
-        )
 
 
 def one_request(model: Model, prompt: Any, options: DecodeOptions) -> Request:
@@ -131,8 +78,8 @@ def make_request(model: Model, prompt: Any, options: DecodeOptions, seed: int) -
         if options.continue_final_message and is_chat:
             prompt_end = last_thinking_marker(str(prompt[-1].get("content"))) or prompt_end
         form = reply_form(tokenizer.template_for(options.callable_tools) or "", prompt_end, options)
-    constraint = grammar.compiled(model, options, form) if form and options.constrained else None
-    return replace(request, continues=continues, form=form, constraint=constraint)
+    compiled = grammar.compiled(model, options, form) if form and options.constrained else None
+    return replace(request, continues=continues, form=form, grammar=compiled)
 
 
 def check_options(model: Model, options: DecodeOptions) -> np.ndarray | None:

@@ -14,8 +14,7 @@ from collections.abc import Generator, Sequence
 from tidar_jax.engine.engine import Engine
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.reply import Chunk
-from tidar_jax.engine.requests import Request
-from tidar_jax.engine.scheduling.job import Job
+from tidar_jax.engine.request import Request
 
 PATIENCE_SECONDS = 0.005
 Inbox = deque[tuple[int, Chunk] | BaseException]
@@ -26,7 +25,7 @@ class SharedEngine:
         self._model = dataclasses.replace(model)  # the original must be free to go, and we with it
         self._orders: deque[tuple[Inbox, Sequence[Request]]] = deque()
         """Requests to add for a caller or, with none, word that it has gone."""
-        self._callers: dict[Job, tuple[Inbox, int]] = {}
+        self._callers: dict[Request, tuple[Inbox, int]] = {}
         self._turn = threading.Lock()
 
     @functools.cached_property
@@ -34,7 +33,7 @@ class SharedEngine:
         return Engine(self._model)
 
     def run(
-        self, requests: Sequence[Request], watched: bool = False
+        self, requests: Sequence[Request], interactive: bool = False
     ) -> Generator[tuple[int, Chunk], None, None]:
         """Each chunk with its request's index. Closing the iterator aborts those that are left."""
         inbox, left = Inbox(), len(requests)
@@ -48,7 +47,7 @@ class SharedEngine:
                     yield event
                 elif self._turn.acquire(timeout=PATIENCE_SECONDS):
                     try:
-                        self._step(inbox, watched)
+                        self._step(inbox, interactive)
                     finally:
                         self._turn.release()
         finally:
@@ -58,20 +57,22 @@ class SharedEngine:
     def _submit(self, inbox: Inbox, requests: Sequence[Request]) -> None:
         for index, request in enumerate(requests):
             self._callers[self.engine.submit(request)] = (inbox, index)
-        for job in [
-            job for job, (own, _) in self._callers.items() if own is inbox and not requests
+        for request in [
+            request for request, (own, _) in self._callers.items() if own is inbox and not requests
         ]:
-            self.engine.abort(job)
-            del self._callers[job]
+            self.engine.abort(request)
+            del self._callers[request]
 
-    def _step(self, own: Inbox, watched: bool) -> None:
+    def _step(self, own: Inbox, interactive: bool) -> None:
         try:
             while self._orders:
                 self._submit(*self._orders[0])
                 self._orders.popleft()
-            self.engine.watched = watched
-            for job, chunk in [] if own else self.engine.step():
-                inbox, index = self._callers.pop(job) if chunk.completion else self._callers[job]
+            self.engine.interactive = interactive
+            for request, chunk in [] if own else self.engine.step():
+                inbox, index = (
+                    self._callers.pop(request) if chunk.completion else self._callers[request]
+                )
                 inbox.append((index, chunk))
         except (
             BaseException

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tidar_jax import device
 from tidar_jax.engine.engine import Engine
-from tidar_jax.engine.scheduling.job import Job
+from tidar_jax.engine.request import Request
 from tidar_jax.progress import progress
 from tidar_jax.serving.batch_input import BatchInput
 from tidar_jax.serving.batch_output import Output
@@ -31,8 +31,8 @@ def decode_file(
     engine: Engine, parser: RowParser, source: BatchInput, output: Output, total: int
 ) -> Summary:
     """Decodes the input rows that `output` does not have yet."""
-    engine.watched = False
-    resumed, owners = output.rows, dict[Job, tuple[Row, int]]()
+    engine.interactive = False
+    resumed, owners = output.rows, dict[Request, tuple[Row, int]]()
     unread, unwritten = itertools.islice(enumerate(source.rows()), resumed, None), deque[Row]()
     tokens, stepped_tokens, steps, start = 0, 0, 0, time.perf_counter()
 
@@ -40,13 +40,13 @@ def decode_file(
         while True:
             while max(len(unwritten), len(owners)) < WINDOW and (found := next(unread, None)):
                 unwritten.append(row := parser.parse(*found))
-                owners |= {job: (row, at) for at, job in enumerate(_submit(engine, row))}
+                owners |= {request: (row, at) for at, request in enumerate(_submit(engine, row))}
             if not unwritten:
                 break
-            for job, chunk in engine.step():
-                if job not in owners:  # another choice of its row has just failed
+            for request, chunk in engine.step():
+                if request not in owners:  # another choice of its row has just failed
                     continue
-                row, index = owners[job]
+                row, index = owners[request]
                 if (completion := chunk.completion) and completion.error:
                     row.fail(completion.error)
                     for choice in [other for other in owners if owners[other][0] is row]:
@@ -55,7 +55,7 @@ def decode_file(
                     continue
                 row.add(index, chunk)
                 if completion:
-                    del owners[job]
+                    del owners[request]
                     tokens, steps = tokens + len(completion.token_ids), steps + completion.steps
                     stepped_tokens += len(completion.token_ids[1:])
             while unwritten and unwritten[0].reply:
@@ -68,13 +68,13 @@ def decode_file(
     return Summary(output.rows, output.errors, resumed, tokens, per_step, seconds)
 
 
-def _submit(engine: Engine, row: Row) -> list[Job]:
-    jobs = []
+def _submit(engine: Engine, row: Row) -> list[Request]:
+    submitted = []
     try:
         for request in row.requests:
-            jobs.append(engine.submit(request))
+            submitted.append(engine.submit(request))
     except Exception as error:  # such as a prompt that the pool could never hold
         row.fail(error)
-        while jobs:
-            engine.abort(jobs.pop())
-    return jobs
+        while submitted:
+            engine.abort(submitted.pop())
+    return submitted

@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
 from tidar_jax.engine.reply import Chunk
-from tidar_jax.engine.requests import Request
+from tidar_jax.engine.request import Request
 from tidar_jax.errors import UsageError
 from tidar_jax.serving.worker import Listener, Worker
 
@@ -82,7 +82,7 @@ class Exchange:
     def _prepare(self, unprepared: Iterator[Request]) -> list[Request]:
         requests = []
         while not self._client_left and (request := next(unprepared, None)):
-            self._worker.engine.limit_of(request)  # refuses what the pool could never hold
+            self._worker.engine.max_reply_len(request)  # refuses what the pool could never hold
             requests.append(request)
         return requests
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.reply import Chunk, Completion
-from tidar_jax.engine.requests import Request
+from tidar_jax.engine.request import Request
 from tidar_jax.serving.openai_logprobs import LogprobsWriter
 from tidar_jax.serving.openai_requests import Call, Json
 

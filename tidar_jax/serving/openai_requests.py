@@ -11,7 +11,8 @@ from pydantic import Field, StrictBool
 
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import DecodeOptions, over_defaults
-from tidar_jax.engine.requests import Request, make_request
+from tidar_jax.engine.request import Request
+from tidar_jax.engine.requests import make_request
 from tidar_jax.errors import Section, UsageError, validated
 from tidar_jax.text.chat import ROLES
 from tidar_jax.text.conversation import with_system
@@ -79,7 +80,7 @@ class Call(NamedTuple):
         made = (make_request(model, prompt, self.options, first) for prompt in self.prompts)
         each = (request for request in made for _ in range(self.envelope.n))
         for index, request in enumerate(each):
-            yield dataclasses.replace(request, seed=first + index, caller=caller)
+            yield dataclasses.replace(request, seed=first + index, client=caller)
 
     def with_reasoning_apart(self) -> "Call":
         """Separates reasoning from the text for a chat. A plain completion keeps all of its

@@ -7,7 +7,7 @@ from typing import Any
 
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.reply import Chunk
-from tidar_jax.engine.requests import Request
+from tidar_jax.engine.request import Request
 from tidar_jax.serving.openai_replies import Answer, Event
 from tidar_jax.serving.openai_requests import Call, Json
 

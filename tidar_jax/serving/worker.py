@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 
 from tidar_jax.engine.engine import Engine
 from tidar_jax.engine.reply import Chunk
-from tidar_jax.engine.requests import Request
-from tidar_jax.engine.scheduling.job import Job
+from tidar_jax.engine.request import Request
 from tidar_jax.errors import UsageError
 from tidar_jax.serving.metrics import Metrics
 
@@ -29,8 +28,8 @@ class Listener:
 class Worker:
     def __init__(self, engine: Engine) -> None:
         self.engine, self.metrics, self.ready = engine, Metrics(), False
-        self.listeners: dict[Job, tuple[Hashable, Listener]] = {}
-        self._jobs: dict[Hashable, Job] = {}
+        self.listeners: dict[Request, tuple[Hashable, Listener]] = {}
+        self._requests: dict[Hashable, Request] = {}
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
 
     def submit(self, key: Hashable, request: Request, listener: Listener) -> None:
@@ -46,18 +45,18 @@ class Worker:
         metrics = self.metrics
         try:
             self._read_inbox()
-            for job, chunk in self.engine.step():
-                self._deliver(job, chunk)
+            for request, chunk in self.engine.step():
+                self._deliver(request, chunk)
         except Exception as error:  # no one request's: they all fail, and the server lives
             log.exception("The engine failed")
             for _, listener in self.listeners.values():
                 metrics.replies.labels("error").inc()
                 listener.deliver(error)
-            self.listeners, self._jobs = {}, {}
+            self.listeners, self._requests = {}, {}
             self.engine.reset()
         scheduler = self.engine.scheduler
         metrics.rows.set(scheduler.rows_in_use)
-        metrics.queued.set(len(scheduler.waiting) + sum(not j.prefilled for j in scheduler.running))
+        metrics.queued.set(len(scheduler.waiting) + sum(not r.prefilled for r in scheduler.running))
         metrics.pool.set(scheduler.memory.usage)
         for name in ("prefilled", "reused", "preempted"):
             getattr(metrics, name).inc(scheduler.counts.pop(name, 0))
@@ -72,22 +71,22 @@ class Worker:
 
     def _submit(self, key: Hashable, request: Request, listener: Listener) -> None:
         try:
-            job = self._jobs[key] = self.engine.submit(request)
+            self._requests[key] = self.engine.submit(request)
         except Exception as error:
             self._fail(listener, error)
         else:
-            self.listeners[job] = (key, listener)
+            self.listeners[request] = (key, listener)
 
     def _cancel(self, key: Hashable) -> None:
-        if job := self._jobs.pop(key, None):
+        if request := self._requests.pop(key, None):
             self.metrics.replies.labels("cancelled").inc()
-            del self.listeners[job]
-            self.engine.abort(job)
+            del self.listeners[request]
+            self.engine.abort(request)
 
-    def _deliver(self, job: Job, chunk: Chunk) -> None:
-        (key, listener), metrics = self.listeners[job], self.metrics
+    def _deliver(self, request: Request, chunk: Chunk) -> None:
+        (key, listener), metrics = self.listeners[request], self.metrics
         if done := chunk.completion:
-            del self.listeners[job], self._jobs[key]
+            del self.listeners[request], self._requests[key]
             if done.error:
                 return self._fail(listener, done.error)
         waited = time.monotonic() - listener.arrived

@@ -1,8 +1,8 @@
 """Runs the work on each reply's grammar in other threads, so that a slow one delays only itself.
 
-llguidance lets go of Python's lock while it computes a mask. A step waits briefly for masks that
-have been quick so far. A job whose mask is not ready sits the step out, and one whose drafts are
-not ready goes without them.
+llguidance releases the GIL while it computes a token mask. A step waits briefly for masks that have
+been quick so far. A request whose mask is not ready skips the step, and one whose drafts are not
+ready decodes without them.
 """
 
 import contextlib
@@ -13,13 +13,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from tidar_jax.engine.grammars.grammar_drafts import Drafted, GrammarDrafts
-from tidar_jax.engine.scheduling.job import Job
+from tidar_jax.engine.request import Request
 
 Result = TypeVar("Result")
 PATIENCE, IDLE_PATIENCE = 0.02, 0.05
 """In seconds: the longest that a step waits, and that an engine with no other work does."""
 STEPS_WITHOUT_DRAFTS = 16
-"""For a job whose drafts came too late."""
+"""For a request whose drafts came too late."""
 
 
 def _use_only_idle_time() -> None:
@@ -35,63 +35,66 @@ _WHEN_IDLE = ThreadPoolExecutor(2, "tidar-slow-mask", _use_only_idle_time)
 
 class GrammarThreads:
     def __init__(self) -> None:
-        self._masks: dict[Job, Future] = {}
-        self._steps_without_drafts: dict[Job, int] = {}
+        self._masks: dict[Request, Future] = {}
+        self._steps_without_drafts: dict[Request, int] = {}
         self.others_wait = False
-        """Whether the engine has more than one job. One that is alone may take its time."""
+        """Whether the engine has more than one request. One that is alone may take its time."""
 
-    def start_mask(self, job: Job, jobs: Iterable[Job]) -> None:
-        """The one for its next token. A slow one gives way to the `jobs` that are not slow."""
-        gives_way = job.slow_grammar and not all(other.slow_grammar for other in jobs)
-        job.awaits_mask = True
-        self._masks[job] = (_WHEN_IDLE if gives_way else _USUAL).submit(job.constraint.mask)
+    def start_mask(self, request: Request, requests: Iterable[Request]) -> None:
+        """The one for its next token. A slow one gives way to the `requests` that are not slow."""
+        gives_way = request.slow_grammar and not all(other.slow_grammar for other in requests)
+        request.awaits_mask = True
+        self._masks[request] = (_WHEN_IDLE if gives_way else _USUAL).submit(request.constraint.mask)
 
-    def collect_masks(self, idle: bool) -> dict[Job, Exception]:
-        """Lets the jobs whose masks are ready take turns again. Returns those that have failed.
+    def collect_masks(self, idle: bool) -> dict[Request, Exception]:
+        """Lets the requests whose masks are ready take turns again. Returns those that have failed.
         `idle` says that the last step found nothing to do."""
         if not self._masks:
             return {}
-        if quick := [mask for job, mask in self._masks.items() if not job.slow_grammar]:
+        if quick := [mask for request, mask in self._masks.items() if not request.slow_grammar]:
             futures.wait(quick, PATIENCE)
         elif idle:
             futures.wait(self._masks.values(), IDLE_PATIENCE, futures.FIRST_COMPLETED)
-        failed: dict[Job, Any] = {}
-        for job, mask in list(self._masks.items()):
-            job.awaits_mask = not mask.done()
-            job.slow_grammar = job.awaits_mask or job.constraint.slow
-            if not job.awaits_mask:
-                del self._masks[job]
-                if error := mask.exception() or job.constraint.error:
-                    failed[job] = error
+        failed: dict[Request, Any] = {}
+        for request, mask in list(self._masks.items()):
+            request.awaits_mask = not mask.done()
+            request.slow_grammar = request.awaits_mask or request.constraint.slow
+            if not request.awaits_mask:
+                del self._masks[request]
+                if error := mask.exception() or request.constraint.error:
+                    failed[request] = error
         return failed
 
-    def drafts(self, job: Job, drafted: Drafted | None) -> GrammarDrafts:
+    def drafts(self, request: Request, drafted: Drafted | None) -> GrammarDrafts:
         """Those that the grammar allows, of the drafter's and of its own."""
-        size = job.policy.plan.draft_len - 1
-        if paused := self._steps_without_drafts.get(job):
-            self._steps_without_drafts[job] -= 1
-        if size and not (paused or job.slow_grammar):
-            # On copies, since the work may go on after the job has.
-            drafts, text = GrammarDrafts(job.constraint.copy(), size), list(job.texts[0].tokens)
-            if grown := self._in_time(job, lambda: drafts.grow(text, drafted)):
+        size = request.policy.plan.draft_len - 1
+        if paused := self._steps_without_drafts.get(request):
+            self._steps_without_drafts[request] -= 1
+        if size and not (paused or request.slow_grammar):
+            # On copies, since the work may go on after the request has.
+            drafts, text = (
+                GrammarDrafts(request.constraint.copy(), size),
+                list(request.rows[0].tokens),
+            )
+            if grown := self._in_time(request, lambda: drafts.grow(text, drafted)):
                 return grown
-        return GrammarDrafts(job.constraint, size)
+        return GrammarDrafts(request.constraint, size)
 
-    def add_masks(self, job: Job, drafts: GrammarDrafts, count: int) -> None:
+    def add_masks(self, request: Request, drafts: GrammarDrafts, count: int) -> None:
         """Those of the first `count` drafts."""
         if count:
-            drafts.masks += self._in_time(job, lambda: drafts.draft_masks(count)) or []
+            drafts.masks += self._in_time(request, lambda: drafts.draft_masks(count)) or []
 
-    def forget(self, job: Job) -> None:
-        self._steps_without_drafts.pop(job, None)
-        if mask := self._masks.pop(job, None):
+    def forget(self, request: Request) -> None:
+        self._steps_without_drafts.pop(request, None)
+        if mask := self._masks.pop(request, None):
             mask.cancel()
 
-    def _in_time(self, job: Job, work: Callable[[], Result]) -> Result | None:
+    def _in_time(self, request: Request, work: Callable[[], Result]) -> Result | None:
         if not self.others_wait:
             return work()
         try:
             return _USUAL.submit(work).result(PATIENCE)
         except TimeoutError:
-            self._steps_without_drafts[job] = STEPS_WITHOUT_DRAFTS
+            self._steps_without_drafts[request] = STEPS_WITHOUT_DRAFTS
             return None

@@ -5,6 +5,7 @@ import heapq
 
 import numpy as np
 
+from tidar_jax.decoding.burst import expected_gains
 from tidar_jax.decoding.settings import Plan
 from tidar_jax.model.config import DrafterConfig
 
@@ -57,26 +58,27 @@ class Acceptance:
         """By source: drafts that stood, and their summed chances."""
 
     @property
-    def trust(self) -> np.ndarray:
+    def calibration(self) -> np.ndarray:
         return (self.accepted + PRIOR_DRAFTS) / (self.expected + PRIOR_DRAFTS)
 
     def probabilities(self, own: np.ndarray, source: np.ndarray) -> np.ndarray:
         """The drafter's own chances for a step's drafts, corrected by each source's record."""
-        return np.minimum.accumulate(np.minimum(own * self.trust[source.astype(int)], 1))
+        return expected_gains(own, self.calibration[source.astype(int)])
 
     def learn(self, own: np.ndarray, source: np.ndarray, verified: int, stood: list[int]) -> None:
         """Of a step's drafts, the first `verified` ran, and those with these indices stood."""
         self._weight = min(self._weight + 1, MEMORY)
-        self.usual += (self.probabilities(own, source) - self.usual) / self._weight
+        latest = np.minimum.accumulate(self.probabilities(own, source))
+        self.usual += (latest - self.usual) / self._weight
         expected = np.bincount(source[:verified], own[:verified], SOURCES)
         self.expected += expected - self.expected / MEMORY
         self.accepted += np.bincount(source[stood], None, SOURCES) - self.accepted / MEMORY
 
-    def fade(self, steps: int = 1) -> None:
+    def fade(self) -> None:
         """So that a row that has stopped drafting tries again some time."""
-        self.usual += (self._estimate - self.usual) * steps / FADING
+        self.usual += (self._estimate - self.usual) / FADING
 
-    def for_new_row(self) -> "Acceptance":
+    def for_new_request(self) -> "Acceptance":
         """A row starts from the record of the last one like it, which it trusts less."""
         new = copy.copy(self)
         new.usual, new._weight = (self.usual + self._estimate) / 2, PRIOR_STEPS

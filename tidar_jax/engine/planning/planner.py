@@ -1,8 +1,13 @@
-"""Gives a step's spare tokens to the drafts where they pay. It never changes a reply's text.
+"""Gives a step's spare tokens to the drafts that pay for them. It never changes a reply's text.
 
-Each draft has a chance of being accepted, and makes the step longer. First the planner chooses the
-rows that draft, by their usual chances, for the most tokens a second. That rate is then the price
-of time: of the drafts that were made, it verifies as many as earn their milliseconds.
+Each draft has some probability of being accepted, and makes the step take longer.
+
+1. `decide` chooses which requests draft, from their usual acceptance, for the most tokens a second.
+2. `price_drafts` converts the time of each further draft into tokens, at that rate.
+3. `best_draft_count` picks the number of drafts whose expected tokens exceed their price the most.
+
+The last is pure arithmetic. The host applies it for a single step, and the device applies it to the
+same prices at each step of a burst.
 """
 
 from collections import Counter
@@ -11,191 +16,235 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tidar_jax.decoding.burst import MAX_BURST_STEPS, best_draft_count
 from tidar_jax.decoding.settings import Plan
 from tidar_jax.engine.planning import acceptance
 from tidar_jax.engine.planning.acceptance import Acceptance
 from tidar_jax.engine.planning.costs import Costs, Load
+from tidar_jax.engine.request import Request
 from tidar_jax.engine.running.shapes import Sizes
-from tidar_jax.engine.scheduling.job import Job, Step, Turn
+from tidar_jax.engine.scheduling.step import Step
 
-MARGIN = 1.05
-"""Drafting must promise this much over AR."""
-STEPS_A_DECISION, STEPS_A_PROBING_BURST = 8, 3
-EARLY_PROBES, STEPS_A_PROBE = (3, 9, 27), 100
-"""Only a step that runs has its cost learned. So at these steps with a given number of rows, it
-tries AR, and in the step after it tries more drafts than seem to pay."""
+MIN_SPEED_UP, CLEAR_SPEED_UP = 1.05, 1.25
+"""Drafting must promise the first over AR. Below the second, the choice is reviewed soon."""
+STEPS_A_DECISION = 8
+"""The choice of the requests that draft is made again after this many steps."""
+EARLY_PROBES, DECISIONS_A_PROBE, STEPS_A_PROBE = (3, 9, 27), 100, 3
+"""The cost of a step is learned only by running it. So at these decisions, counted for each batch
+size, the planner tries AR. At the next decision it tries more drafts than seem to pay."""
+
+Probabilities = Mapping[Request, np.ndarray]
 
 
 class DraftCall(NamedTuple):
+    """One call of a drafting program: the indices of its rows, which are padded to `size`."""
+
     plan: Plan
     rows: list[int]
     size: int
 
 
-class Record(NamedTuple):
-    acceptance: Acceptance
-    sampled: bool
+class Decision(NamedTuple):
+    calls: list[DraftCall]
+    tokens_per_ms: float = 0
+    """The speed that the step is expected to reach."""
+    max_steps: int = MAX_BURST_STEPS
+    """For how many steps a burst may repeat this decision."""
+    tries_ar: bool = False
+    tries_more_drafts: bool = False
+
+
+class Offers(NamedTuple):
+    """The further drafts that fit in a step, the most valuable first."""
+
+    requests: list[Request]
+    """The request that each draft belongs to."""
+    gains: np.ndarray
+    """The probability that each draft is accepted."""
+    ms: np.ndarray
+    """The time of the pass with the first 0, 1, 2 ... of these drafts."""
+
+
+class Choice(NamedTuple):
+    """The requests that draft, with the speeds that are expected with their drafts and without."""
+
+    requests: set[Request]
+    tokens_per_ms: float
+    speed_up: float
 
 
 class Planner:
     def __init__(self, costs: Costs, sizes: Sizes) -> None:
         self.costs, self.sizes = costs, sizes
-        self.records: dict[Job, Record] = {}
-        self._latest: dict[tuple[Plan, bool, bool], Acceptance] = {}
-        self._rate = 0.0
-        """Tokens a millisecond."""
-        self._decided: tuple[Any, set[Job]] = (None, set())
-        self._steps: Counter[int] = Counter()
-        self._probing_more = False
+        self.acceptance: dict[Request, Acceptance] = {}
+        self._latest_of_kind: dict[tuple[Plan, bool, bool], Acceptance] = {}
+        self._decisions: Counter[int] = Counter()
+        """How many decisions were made for each batch size."""
+        self._choice = Choice(set(), 0, 1)
+        self._chosen_for: Any = None
+        self._steps_since_choice = 0
 
-    def admit(self, job: Job, sampled: bool) -> None:
-        if job not in self.records:
-            kind = (job.policy.plan, sampled, bool(job.constraint))
-            fresh = Acceptance(acceptance.estimated(self.sizes.drafting, job.policy.plan, sampled))
-            self._latest[kind] = self._latest.get(kind, fresh).for_new_row()
-            self.records[job] = Record(self._latest[kind], sampled)
+    def admit(self, request: Request) -> None:
+        """A new request starts from the acceptance of the last request like it."""
+        if request not in self.acceptance:
+            plan, sampled = request.policy.plan, request.options.temperature > 0
+            if (kind := (plan, sampled, bool(request.constraint))) not in self._latest_of_kind:
+                estimate = acceptance.estimated(self.sizes.drafting, plan, sampled)
+                self._latest_of_kind[kind] = Acceptance(estimate)
+            record = self._latest_of_kind[kind].for_new_request()
+            self.acceptance[request] = self._latest_of_kind[kind] = record
 
-    def choose_rows(self, step: Step) -> list[DraftCall]:
-        """Sets the turns' `drafting`, and returns the calls that make their drafts."""
-        if flexible := [turn for turn in step.turns if turn.job.policy.flexible]:
-            self._steps[len(step.turns)] += 1
-            number = self._steps[len(step.turns)]
-            self._probing_more = _is_probe(number - 1)
-            stale = self._probing_more or _is_probe(number - 2) or not number % STEPS_A_DECISION
-            crowd = ({(turn.job, turn.drafting) for turn in step.turns}, step.spare)
-            if crowd != self._decided[0] or stale:
-                self._decided = (crowd, self._best_rows(step, flexible))
-            for turn in flexible:
-                chosen = turn.job in self._decided[1] and not _is_probe(number)
-                turn.drafting = chosen or (turn.job, True) in crowd[0]
-                if not turn.drafting:
-                    self.records[turn.job].acceptance.fade()
-        return self._calls([t for t in step.turns if t.has_drafts and not _is_forced(t.job)])
+    def forget(self, request: Request) -> None:
+        self.acceptance.pop(request, None)
 
-    def choose_drafts(self, step: Step, probabilities: Mapping[Job, np.ndarray]) -> None:
-        """Sets the turns' `count`. A row that is not in `probabilities` has its usual ones."""
-        with_drafts = (turn for turn in step.turns if turn.has_drafts or turn.job in probabilities)
-        if turns := [turn for turn in with_drafts if turn.job.policy.flexible]:
-            owners, gains, ms = self._offers(step, turns, probabilities)
-            count = int(np.argmax(gains - self._rate * ms))
-            for owner in owners[: count + (2 + count // 2) * self._probing_more]:
-                turns[owner].count += 1
+    def decide(self, step: Step) -> Decision:
+        """Adds the requests that should draft to `step.drafting`."""
+        if not (flexible := [request for request in step.decoding if request.policy.flexible]):
+            return Decision(self._draft_calls(step))
+        self._decisions[len(step.decoding)] += 1
+        number = self._decisions[len(step.decoding)]
+        tries_ar, tries_more = _is_probe(number), _is_probe(number - 1)
 
-    def terms_for_burst(self, step: Step, most_steps: int) -> tuple[int, np.ndarray, np.ndarray]:
-        """For a step of one turn, in place of `choose_drafts`: how many steps may run on the same
-        terms, the price of each count of clean tokens, and the trust in each source of drafts."""
-        [turn], number = step.turns, self._steps[1]
-        record, counts = (
-            self.records[turn.job].acceptance,
-            np.arange(turn.job.policy.plan.draft_len) + 1,
-        )
-        prices = np.where(counts == turn.count, 0, np.inf)
-        if not turn.job.policy.flexible:
-            return most_steps, prices, record.trust
-        if turn.drafting:
-            ms = self._offers(step, [turn], {})[2]
-            prices[turn.count - 1 :][: len(ms)] = self._rate * ms / (2 if self._probing_more else 1)
-        else:
-            record.fade(most_steps)
-        self._decided = (None, set())
-        probing = _is_probe(number) or self._probing_more
-        return (
-            min(most_steps, STEPS_A_PROBING_BURST) if probing else most_steps,
-            prices,
-            record.trust,
-        )
+        batch = (set(step.decoding), set(step.drafting), step.spare, tries_more)
+        if batch != self._chosen_for or self._steps_since_choice >= STEPS_A_DECISION:
+            self._choice = self._choose_requests(step, flexible, tries_more)
+            self._chosen_for, self._steps_since_choice = batch, 0
+        chosen, tokens_per_ms, speed_up = self._choice
+        if not tries_ar:
+            step.drafting |= chosen
+
+        max_steps = MAX_BURST_STEPS
+        if tries_ar or tries_more:
+            max_steps = STEPS_A_PROBE
+        elif 1 < speed_up < CLEAR_SPEED_UP:
+            max_steps = STEPS_A_DECISION
+        return Decision(self._draft_calls(step), tokens_per_ms, max_steps, tries_ar, tries_more)
+
+    def price_drafts(
+        self, step: Step, decision: Decision, probabilities: Probabilities
+    ) -> tuple[Offers, np.ndarray]:
+        """Returns the further drafts that the step could verify, and the price in tokens of the
+        first 0, 1, 2 ... of them. A request without `probabilities` gets its usual ones."""
+        requests = [
+            request
+            for request in step.decoding
+            if request.policy.flexible and (step.has_drafts(request) or request in probabilities)
+        ]
+        if not requests:
+            return Offers([], np.zeros(0), np.zeros(1)), np.zeros(1)
+        offers = self._offers(step, requests, probabilities)
+        return offers, decision.tokens_per_ms * offers.ms
+
+    def add_drafts(self, step: Step, decision: Decision, probabilities: Probabilities) -> None:
+        """Adds the drafts that are worth their price to `step.decoding`."""
+        offers, prices = self.price_drafts(step, decision, probabilities)
+        if offers.requests:
+            count = best_draft_count(offers.gains, prices, decision.tries_more_drafts)
+            for request in offers.requests[:count]:
+                step.decoding[request] += 1
+
+    def launched(self, step: Step) -> Load:
+        """Notes that the device has the step, and returns the work that it holds."""
+        self._steps_since_choice += 1
+        for request in step.decoding:
+            if request.policy.flexible and request not in step.drafting:
+                self.acceptance[request].fade()
+        return self.load_of(step)
 
     def load_of(self, step: Step) -> Load:
-        return self._charged(step, self._sums(step))
+        return self._load(step, self._totals(step))
 
-    def _best_rows(self, step: Step, flexible: list[Turn]) -> set[Job]:
-        """Those that must draft, and of the others none, all, or the few with the best records."""
-        optional = [turn for turn in flexible if not turn.drafting]
-        optional.sort(key=lambda turn: -self.records[turn.job].acceptance.usual[:2].sum())
-        counts = {
-            0,
-            len(optional),
-            *(size for size in self.sizes.draft_rows if size < len(optional)),
-        }
-        sure = len(step.turns) + sum(chunk.size for chunk in step.chunks)
-        sure += sum(self.records[t.job].acceptance.usual[: t.count - 1].sum() for t in step.turns)
-        best, self._rate = set[Job](), 0.0
+    def _choose_requests(self, step: Step, flexible: list[Request], at_least_one: bool) -> Choice:
+        """Those that must draft and, of the others, none, all, or the few that accept the most."""
+        optional = [request for request in flexible if request not in step.drafting]
+        optional.sort(key=lambda request: -self.acceptance[request].usual[:2].sum())
+        counts = {0, len(optional), *(n for n in self.sizes.draft_rows if n < len(optional))}
+        expected = step.prompt_tokens + sum(
+            1 + self.acceptance[request].usual[: count - 1].sum()
+            for request, count in step.decoding.items()
+        )
+        best, best_speed, base_speed = set[Request](), 0.0, 0.0
         for count in sorted(counts):
-            for turn in optional[:count]:
-                turn.drafting = True
-            if count and step.spare <= 0:
+            trial = Step(
+                step.budget, step.decoding, {*step.drafting, *optional[:count]}, step.chunks
+            )
+            if count and trial.spare <= 0:
                 break
-            turns = [turn for turn in flexible if turn.drafting]
-            _, gains, ms = self._offers(step, turns, {})
-            calls = self._calls([turn for turn in step.turns if turn.drafting])
-            ms = ms + sum(self.costs.draft_ms(call.plan, call.size) for call in calls)
-            rate = float(np.max((sure + gains) / ms))
-            if rate > self._rate * (1 if best else MARGIN) or (self._probing_more and not best):
-                best, self._rate = {turn.job for turn in turns}, rate
-        return best
+            requests = [request for request in flexible if request in trial.drafting]
+            offers = self._offers(trial, requests, {})
+            calls = self._calls([request for request in step.decoding if request in trial.drafting])
+            ms = offers.ms + sum(self.costs.draft_ms(call.plan, call.size) for call in calls)
+            speed = float(np.max((expected + np.append(0, offers.gains.cumsum())) / ms))
+            base_speed = base_speed or speed
+            if speed > best_speed * (1 if best else MIN_SPEED_UP) or (at_least_one and not best):
+                best, best_speed = set(requests), speed
+        return Choice(best, best_speed, best_speed / base_speed)
 
-    def _offers(
-        self, step: Step, turns: list[Turn], probabilities: Mapping[Job, np.ndarray]
-    ) -> tuple[list[int], np.ndarray, np.ndarray]:
-        """The further drafts that fit, the best first, each by its turn's index. Then the tokens
-        that the first 0, 1, 2 ... of them should gain, and the time of the pass with them."""
-        own = [
-            probabilities.get(t.job, self.records[t.job].acceptance.usual)[t.count - 1 :]
-            for t in turns
+    def _offers(self, step: Step, requests: list[Request], probabilities: Probabilities) -> Offers:
+        further = [
+            probabilities.get(request, self.acceptance[request].usual)[step.decoding[request] - 1 :]
+            for request in requests
         ]
-        owners = np.repeat(np.arange(len(turns)), [len(some) for some in own])
-        gains = np.concatenate([[], *own])
-        each = np.array([self._one_token(turn) for turn in turns]).reshape(-1, 4)[owners]
-        order = np.argsort(-gains / (each[:, 0] + self.costs.late * each[:, 1]), kind="stable")
-        more = np.vstack([np.zeros(4), each[order]]).cumsum(0)
-        fit = max(int(np.searchsorted(more[:, 0] + more[:, 1], step.spare, "right")), 1)
-        *sums, cached = self._sums(step)
-        load = self._charged(step, (*(more[:fit] + sums).T, cached))
-        gained = np.concatenate([[0], gains[order[: fit - 1]]]).cumsum()
-        return owners[order[: fit - 1]].tolist(), gained, self.costs.verify_ms(load)
+        owners = np.repeat(np.arange(len(requests)), [len(drafts) for drafts in further])
+        work = np.array([self._token_work(step, request) for request in requests])
+        work = work.reshape(-1, 4)[owners]
+        # A request's drafts are verified in order, so none may rank above one that precedes it.
+        ranks = np.concatenate([[], *map(np.minimum.accumulate, further)])
+        order = np.argsort(-ranks / (work[:, 0] + self.costs.late * work[:, 1]), kind="stable")
+        added = np.vstack([np.zeros(4), work[order]]).cumsum(0)
+        fit = max(int(np.searchsorted(added[:, 0] + added[:, 1], step.spare, "right")) - 1, 0)
+        *totals, cached = self._totals(step)
+        load = self._load(step, (*(added[: fit + 1] + totals).T, cached))
+        offered = [requests[owner] for owner in owners[order[:fit]].tolist()]
+        gains = np.concatenate([[], *further])[order[:fit]]
+        return Offers(offered, gains, self.costs.verify_ms(load))
 
-    def _one_token(self, turn: Turn) -> tuple[Any, ...]:
-        """What a clean token brings with it: rows' tokens, masks, samples, and attention."""
-        rows, length = len(turn.job.texts), sum(len(text.tokens) for text in turn.job.texts)
-        sampled = self.records[turn.job].sampled
-        return rows, rows * turn.masks, rows * sampled, length * (1 + self.costs.late * turn.masks)
+    def _token_work(self, step: Step, request: Request) -> tuple[Any, ...]:
+        """What one more real token in each of the request's rows adds to the pass: real tokens,
+        masks, sampled tokens, and pairs of tokens in attention."""
+        rows, length = len(request.rows), sum(len(row.tokens) for row in request.rows)
+        masks, sampled = step.masks_of(request), request.options.temperature > 0
+        return rows, rows * masks, rows * sampled, length * (1 + self.costs.late * masks)
 
-    def _sums(self, step: Step) -> tuple[Any, ...]:
-        """The same for all of the step's turns, and the cached tokens that they read."""
-        sums, cached = [0.0] * 4, 0
-        for turn in step.turns:
-            sums = [
-                old + turn.count * own for old, own in zip(sums, self._one_token(turn), strict=True)
-            ]
-            cached += sum(len(text.tokens) for text in turn.job.texts)
-        return (*sums, cached)
+    def _totals(self, step: Step) -> tuple[Any, ...]:
+        """The same four sums for all decoding requests, and the cached tokens that they read."""
+        totals, cached = [0.0] * 4, 0
+        for request, count in step.decoding.items():
+            work = self._token_work(step, request)
+            totals = [total + count * part for total, part in zip(totals, work, strict=True)]
+            cached += sum(len(row.tokens) for row in request.rows)
+        return (*totals, cached)
 
-    def _charged(self, step: Step, sums: tuple[Any, ...]) -> Load:
-        """With the prompts, and with any padding that the device pays for."""
-        scored, masks, sampled, attended, cached = sums
-        tokens = self.sizes.padded(scored + sum(chunk.size for chunk in step.chunks))
+    def _load(self, step: Step, totals: tuple[Any, ...]) -> Load:
+        """Adds the prompt chunks, and any padding that the device spends time on."""
+        scored, masks, sampled, attended, cached = totals
+        tokens = self.sizes.padded(scored + step.prompt_tokens)
         if not self.sizes.skips_padding:
-            each = max((turn.masks for turn in step.turns), default=0)
+            each = max(map(step.masks_of, step.decoding), default=0)
             scored, masks = tokens, np.maximum(np.minimum(tokens * each, self.sizes.budget), masks)
         cached += sum(chunk.start for chunk in step.chunks)
         attended = attended + sum(chunk.start * chunk.size for chunk in step.chunks)
         return Load(tokens + self.costs.late * masks, scored, sampled, cached, attended)
 
-    def _calls(self, turns: list[Turn]) -> list[DraftCall]:
-        rows: dict[Plan, list[list[int]]] = {}
-        for job in (turn.job for turn in turns if not turn.job.policy.plan.diffusion):
-            rows.setdefault(job.policy.plan, []).append([text.row for text in job.texts])
+    def _draft_calls(self, step: Step) -> list[DraftCall]:
+        return self._calls([r for r in step.decoding if step.has_drafts(r) and not _is_forced(r)])
+
+    def _calls(self, requests: list[Request]) -> list[DraftCall]:
+        rows_by_plan: dict[Plan, list[list[int]]] = {}
+        for request in requests:
+            if not (plan := request.policy.plan).diffusion:
+                rows_by_plan.setdefault(plan, []).append([row.index for row in request.rows])
         return [
             DraftCall(plan, *call)
-            for plan, own in rows.items()
-            for call in self.sizes.draft_calls(own)
+            for plan, rows in rows_by_plan.items()
+            for call in self.sizes.draft_calls(rows)
         ]
 
 
-def _is_forced(job: Job) -> bool:
-    """Then its grammar has the drafts, and a drafter would not know of them."""
-    return bool(job.constraint and job.constraint.forced_tokens())
+def _is_forced(request: Request) -> bool:
+    """Whether its grammar forces the next tokens. Those are then its drafts."""
+    return bool(request.constraint and request.constraint.forced_tokens())
 
 
 def _is_probe(number: int) -> bool:
-    return number in EARLY_PROBES or (number > 0 and not number % STEPS_A_PROBE)
+    return number in EARLY_PROBES or (number > 0 and not number % DECISIONS_A_PROBE)

@@ -18,7 +18,7 @@ from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.planning import acceptance
 from tidar_jax.engine.planning.costs import Costs, Load
-from tidar_jax.engine.scheduling.job import Policy
+from tidar_jax.engine.planning.policy import Policy
 
 log = logging.getLogger(__name__)
 UNTRAINED = (

@@ -1,179 +1,87 @@
-"""The engine's side on the device: the state, and the programs that change it.
+"""The runner holds the decode state on the device, launches programs, and reads their results.
 
-No method waits for the device, except those that read from it.
+Launching does not wait for the device. The methods that do wait say so.
 """
 
-import functools
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from typing import Any
 
 import jax
 import numpy as np
 
-from tidar_jax.decoding import burst as bursting
-from tidar_jax.decoding import diffusion, drafting
-from tidar_jax.decoding import step as verifying
+from tidar_jax.decoding.burst import BurstPlan, History
 from tidar_jax.decoding.emitting import Emitted
 from tidar_jax.decoding.guidance import Guidance
 from tidar_jax.decoding.penalties import Penalties
-from tidar_jax.decoding.settings import AR, Plan, Settings
-from tidar_jax.decoding.state import NO_ROW, NO_TOKEN, DecodeState, Draft, Rows, put
-from tidar_jax.decoding.work import (
-    NO_MASK,
-    Constrained,
-    Shape,
-    Work,
-    with_table_updates,
-)
-from tidar_jax.engine.grammars.constraint import mask_words
-from tidar_jax.engine.grammars.grammar_drafts import GrammarDrafts
-from tidar_jax.engine.running.shapes import Sizes, StepShape
-from tidar_jax.engine.scheduling.job import Job, Step, Turn
-from tidar_jax.engine.scheduling.memory import PAGES_A_STEP, RowMemory
-from tidar_jax.engine.scheduling.scheduler import PROMPTS_SHARE
+from tidar_jax.decoding.settings import DEFAULT_ENTROPY_BOUND, NO_LIMIT, Plan, Settings
+from tidar_jax.decoding.state import NO_ROW, DecodeState, Draft, Rows
+from tidar_jax.engine.request import Request, Row
+from tidar_jax.engine.running import programs
+from tidar_jax.engine.running.calls import CallBuilder, DraftsByRequest
+from tidar_jax.engine.running.compiler import Call, Compiler
+from tidar_jax.engine.running.shapes import Sizes
+from tidar_jax.engine.scheduling.step import Step
 from tidar_jax.kernels.paged import PAGE_SIZE
-from tidar_jax.model.attention import POOL_AXES
 from tidar_jax.model.cache import Pool
 from tidar_jax.model.config import MAX_DRAFT_LEN
 from tidar_jax.model.params import Params
 
 PAGES_A_READ = 4
-PAGES_A_BURST = 6
-"""What a request takes ahead, so that a burst has room."""
-
-
-@jax.tree_util.register_static
-class _Structure:
-    """Equal only to itself, which is quick to tell."""
-
-    def __init__(self, tree: Any) -> None:
-        self.tree = tree
-
-
-_structure_of = functools.cache(_Structure)
-
-
-class FlatParams(NamedTuple):
-    """To walk and compare the weights' tree at each call would take a twentieth of a small step."""
-
-    structure: _Structure
-    arrays: list[Any]
-
-    @classmethod
-    def of(cls, params: Params) -> "FlatParams":
-        arrays, tree = jax.tree.flatten(params)
-        return cls(_structure_of(tree), arrays)
-
-    @property
-    def params(self) -> Params:
-        return jax.tree.unflatten(self.structure.tree, self.arrays)
 
 
 class Runner:
     def __init__(self, params: Params, sizes: Sizes, pages: int) -> None:
-        self.params, self.sizes, self._flat = params, sizes, FlatParams.of(params)
-        self._groups = len(params.cache_spec.groups)
-        self.compiled: set[Any] = set()
-        """The shapes that have run. A first run's time says nothing of the next's."""
-        state, self._idle_row = (
-            DecodeState.idle(
-                params, Pool(None, None), rows, sizes.table_len, MAX_DRAFT_LEN
-            ).replace(penalties=Penalties.create(rows))
-            for rows in (sizes.rows, 1)
-        )
-        self._unconstrained: dict[StepShape, Constrained] = {}
-        """Kept on the device, since most steps send no masks."""
-        state = jax.device_put(state, params.sharding_of())
-        self.state = state.replace(pool=_empty_pool(params, pages))
+        self.params, self.sizes, self.calls = params, sizes, CallBuilder(params, sizes)
+        self.compiler, self._pages = Compiler(params), pages
+        self._idle_row = self._idle_state(1)
+        self.reset(pages)
 
-    def start(
-        self,
-        job: Job,
-        settings: Settings,
-        penalties: Penalties,
-        scale: float,
-        steps: int,
-        saved: Any,
-    ) -> None:
-        """Gives a job its rows. `saved` is from `save`, if it was preempted."""
-        ends = [job.texts[0].row, job.texts[-1].row]
-        guidance = Guidance(_ints(ends[0]), _ints(ends[1]), np.array([scale], np.float32))  # type: ignore[arg-type]
-        for index, text in enumerate(job.texts):
-            row: Any = self._idle_row
-            rows = Rows.start(_ints(len(text.tokens) - job.reply_len), settings, guidance).replace(
-                length=_ints(len(text.tokens) - 1),
-                prefill_len=_ints(len(text.tokens)),
-                reply_len=_ints(job.reply_len),
-                steps=_ints(steps),
+    def reset(self, pages: int) -> None:
+        """Replaces the state by one with no rows in use, and an empty pool of this many pages."""
+        if pages != self._pages:
+            self.compiler, self._pages = Compiler(self.params), pages
+        # Dropping the old state first means that two pools are never held at once.
+        self.state = jax.device_put(self._idle_state(self.sizes.rows), self.params.sharding_of())
+        self.state = self.state.replace(pool=programs.empty_pool(self.params, pages))
+
+    # Rows.
+
+    def start(self, request: Request) -> None:
+        """Copies a request that has just been admitted into its rows."""
+        options, pair = request.options, (request.rows[0].index, request.rows[-1].index)
+        scale: Any = np.array([options.guidance_scale], np.float32)
+        guidance = Guidance(_one_int(pair[0]), _one_int(pair[1]), scale)
+        settings = _settings(request, self.params.config.vocab_size)
+        weights = (options.repetition_penalty, options.frequency_penalty, options.presence_penalty)
+        penalties = Penalties.create(1, *weights, options.min_tokens, options.logit_bias)
+        for number, row in enumerate(request.rows):
+            length, idle = len(row.tokens), self._idle_row
+            rows = Rows.start(_one_int(length - request.reply_len), settings, guidance).replace(
+                length=_one_int(length - 1),
+                prefill_len=_one_int(length),
+                reply_len=_one_int(request.reply_len),
+                steps=_one_int(request.steps),
             )
-            row = row.replace(
-                rows=rows, penalties=penalties, text=row.text.copy(), tables=row.tables.copy()
-            )
-            row.text[0, : len(text.tokens)] = text.tokens
-            text.memory.fill(row.tables[0])
-            row = row.replace(**saved[index]) if saved else row
-            self.state = _start_row(self._flat, self.state, _ints(text.row), row)
+            text, tables = np.array(idle.text), np.array(idle.tables)
+            text[0, :length] = row.tokens
+            row.memory.fill(tables[0])
+            saved = request.saved_state[number] if request.saved_state else {}
+            state = idle.replace(rows=rows, penalties=penalties, text=text, tables=tables, **saved)
+            self._start_row(row.index, state)
 
     def save(self, rows: list[int]) -> list[dict[str, Any]]:
-        """What these rows have that their tokens do not tell: with it, they go on as they would."""
+        """Waits for these rows' drafting state. With it, a preempted request drafts as before."""
         kept = {"draft_states": self.state.draft_states, "block": self.state.block}
         kept = jax.tree.map(np.array, kept)
         return [jax.tree.map(lambda x, row=row: x[[row]], kept) for row in rows]
 
-    def draft(self, plan: Plan, rows: list[int], size: int) -> Draft:
-        chosen = np.array(rows + [NO_ROW] * (size - len(rows)), np.int32)
-        self.compiled.add((plan, size))
-        self.state, draft = _draft(self._flat, self.state, chosen, plan)
-        return draft
-
-    def verify(self, step: Step, drafts: Mapping[Job, GrammarDrafts]) -> Emitted:
-        """Its results have a line for each row of the step's turns, in order."""
-        rows, updates = [], []
-        for turn in step.turns:
-            for text in turn.job.texts:
-                rows.append((text.row, turn.count, bool(turn.masks)))
-                updates.append(text.memory.table_update(text.cached))
-        counts = [count for _, count, _ in rows]
-        plan = next((turn.job.policy.plan for turn in step.turns if turn.masks), AR)
-        tokens = sum(counts) + sum(chunk.size for chunk in step.chunks)
-        shapes = self.sizes.step(tokens, max(counts, default=1), plan)
-        width = shapes.shape.width
-        chunks, chunk_updates = [], []
-        for text, start, size in step.chunks:
-            for at in range(start, start + size, width):
-                chunks.append((text.row, at, min(width, start + size - at)))
-                chunk_updates.append(text.memory.table_update(at))
-        constrained = self._constrained(shapes, step.turns, drafts) if drafts else None
-        return self._run(shapes, rows, chunks, (updates, chunk_updates), constrained)
-
-    def burst(self, turn: Turn, steps: int, prices: np.ndarray, trust: np.ndarray) -> list[Any]:
-        """Waits for up to this many steps of one job, and returns each one's history."""
-        texts, plan = turn.job.texts, turn.job.policy.plan
-        rows = np.array([text.row for text in texts], np.int32)
-        entries = PAGES_A_STEP + PAGES_A_BURST
-        updates = np.array([t.memory.table_update(t.cached, entries) for t in texts], np.int32)
-        work = Work(rows, rows, np.full(len(rows), bool(turn.masks)), _table([], 0, 3), updates)
-        room = np.minimum([t.memory.reserved for t in texts], (updates[:, 0] + entries) * PAGE_SIZE)
-        room = room.astype(np.int32)
-        terms = bursting.BurstPlan(
-            np.int32(steps), np.int32(turn.drafting), room, prices.astype("f4"), trust.astype("f4")
-        )
-        tokens, masks = len(rows) * plan.draft_len, turn.job.policy.masks
-        shape = Shape(
-            tokens, plan.draft_len, tokens * masks, plan if masks else AR, self.sizes.extras
-        )
-        self.compiled.add((shape, plan))
-        self.state, results = _burst(self._flat, self.state, work, terms, shape, plan)
-        taken, history = jax.tree.map(np.asarray, results)
-        arrays, tree = jax.tree.flatten(history)
-        return [jax.tree.unflatten(tree, own) for own in zip(*arrays, strict=True)][:taken]
-
-    def read(self, row: RowMemory, first_layer: int) -> Pool:
-        """The contents of a row's pages, as `[layers, tokens, width]`, from `first_layer` on."""
-        pages = row.tables[0].entries
+    def read_cache(self, row: Row) -> Pool:
+        """Waits for a row's cache, as `[layers, tokens, width]`, from the drafter's entry layer."""
+        pages = row.memory.tables[0].entries
         padded = np.array(pages + [0] * (-len(pages) % PAGES_A_READ), np.int32)
         parts = [
-            _read_pages(self.state.pool, some, first_layer)
+            programs.read_pages(self.state.pool, some, self.params.drafting.entry_layer)
             for some in padded.reshape(-1, PAGES_A_READ)
         ]
         pool = jax.tree.map(lambda *some: np.concatenate(some, axis=1), *parts)
@@ -181,141 +89,96 @@ class Runner:
         keys, values = (x.view(self.params.module.cache_dtype) for x in (pool.keys, pool.values))
         return Pool(keys, values, pool.states.view(self.params.module.dtype))
 
-    def warm_up(self, plans: set[Plan]) -> Iterator[None]:
-        """Runs every program that requests with these plans can need. It yields after each."""
-        sizes, self.state = (
-            self.sizes,
-            _start_row(self._flat, self.state, _ints(NO_ROW), self._idle_row),
+    # Steps.
+
+    def draft(self, plan: Plan, rows: list[int], size: int) -> Draft:
+        return self._launch(self.calls.draft(plan, rows, size))
+
+    def verify(self, step: Step, grammar_drafts: DraftsByRequest) -> Emitted:
+        """The results have a line for each row of the step's decoding requests, in order."""
+        return self._launch(self.calls.verify(step, grammar_drafts))
+
+    def burst(self, step: Step, plan: Plan, burst_plan: BurstPlan) -> list[History]:
+        """Waits for a burst of the step's only request, and returns what each of its steps did."""
+        [(request, count)] = step.decoding.items()
+        call = self.calls.burst(request.rows, count, bool(step.masks_of(request)), plan, burst_plan)
+        taken, history = jax.tree.map(np.asarray, self._launch(call))
+        arrays, structure = jax.tree.flatten(history)
+        return [jax.tree.unflatten(structure, [x[at] for x in arrays]) for at in range(taken)]
+
+    @staticmethod
+    def has_finished(emitted: Emitted) -> bool:
+        return emitted.count.is_ready()
+
+    @staticmethod
+    def wait_for(emitted: Emitted) -> None:
+        jax.block_until_ready(emitted.count)
+
+    @staticmethod
+    def fetch(results: Any, part: Any = ...) -> Any:
+        """Waits for a pytree of results, and returns this part of each array, on the host."""
+        return jax.tree.map(lambda array: np.asarray(array)[part], results)
+
+    @staticmethod
+    def fetch_as_lists(emitted: Emitted) -> Emitted:
+        """The log-probabilities are left as they are, since few requests ask for them."""
+        kept = (emitted.logprobs, emitted.prompt_logprobs)
+        return Emitted(
+            *(x if x is kept[0] or x is kept[1] else np.asarray(x).tolist() for x in emitted)
         )
-        steps = {sizes.step(tokens) for tokens in sizes.buckets}
-        for plan in sorted(plans):
-            masks = plan if plan.masks_in_pass(self.params.drafting) else AR
-            guided = 2 * plan.draft_len + sizes.budget // PROMPTS_SHARE  # may pass the budget
-            for tokens in (*sizes.buckets, guided):
-                steps.add(sizes.step(max(tokens, plan.draft_len), plan.draft_len, masks))
-            for size in sizes.draft_rows if plan.draft_len > 1 and not plan.diffusion else ():
-                yield jax.block_until_ready(self.draft(plan, [], size)) and None
-        for shapes in sorted(steps):
-            yield jax.block_until_ready(self._run(shapes, [], [], ([], []))) and None
 
-    def _constrained(
-        self, shapes: StepShape, turns: list[Turn], drafts: Mapping[Job, GrammarDrafts]
-    ) -> Constrained:
-        size, words = (
-            (shapes.rows, shapes.shape.width - 1),
-            mask_words(self.params.config.vocab_size),
-        )
-        first_mask, tokens = np.full(shapes.rows, NO_MASK, "i4"), np.full(size, NO_TOKEN, "i4")
-        parents, masks = np.zeros(size, "i4"), np.zeros((shapes.shape.tokens, words), "u4")
-        line = used = 0
-        for turn in turns:
-            rows, line = slice(line, line + len(turn.job.texts)), line + len(turn.job.texts)
-            if own := drafts.get(turn.job):
-                count = len(own.masks)
-                first_mask[rows], masks[used : used + count], used = used, own.masks, used + count
-                tokens[rows, : count - 1] = own.drafted.tokens[: count - 1]
-                parents[rows, : count - 1] = own.drafted.parents[: count - 1]
-        constrained = Constrained(first_mask, tokens, parents, masks)
-        return jax.device_put(constrained, self.params.sharding_of())
+    # Compiling.
 
-    def _run(
-        self,
-        shapes: StepShape,
-        rows: list,
-        chunks: list,
-        updates: tuple[list, list],
-        constrained: Any = None,
-    ) -> Emitted:
-        if shapes.shape.extras and not constrained:
-            if shapes not in self._unconstrained:
-                self._unconstrained[shapes] = self._constrained(shapes, [], {})
-            constrained = self._unconstrained[shapes]
-        row, counts, with_masks = _table(rows, shapes.rows, 3).T
-        columns = 1 + self._groups * PAGES_A_STEP
-        work = Work(
-            row,
-            counts,
-            with_masks > 0,
-            _table(chunks, shapes.chunks, 3),
-            np.vstack(
-                [
-                    _table(updates[0], shapes.rows, columns),
-                    _table(updates[1], shapes.chunks, columns),
-                ]
-            ),
-            constrained,
-        )
-        self.compiled.add(shapes)
-        self.state, emitted = verify(self._flat, self.state, work, shapes.shape)
-        return emitted
+    def warm_up(self, calls: Iterable[Call]) -> Iterator[None]:
+        """Compiles and runs the programs of these idle calls. Yields after each."""
+        self._start_row(NO_ROW, self._idle_row)
+        for call in calls:
+            if not self.compiler.is_compiled(call.program):
+                jax.block_until_ready(self._launch(call))
+                yield None
+
+    def compile_in_background(self, plan: Plan) -> Future | None:
+        """Returns None if all the programs of this plan are compiled already."""
+        calls = self.calls.idle_calls(plan)
+        if all(self.compiler.is_compiled(call.program) for call in calls):
+            return None
+        return self.compiler.compile_in_background(calls, self.state)
+
+    def _launch(self, call: Call) -> Any:
+        self.state, results = self.compiler.run(call, self.state)
+        return results
+
+    def _start_row(self, index: int, row: DecodeState) -> None:
+        self.state = programs.start_row(self.compiler.params, self.state, _one_int(index), row)
+
+    def _idle_state(self, rows: int) -> DecodeState:
+        """A state on the host, with no pool."""
+        table_len = self.sizes.table_len
+        state = DecodeState.idle(self.params, Pool(None, None), rows, table_len, MAX_DRAFT_LEN)
+        return state.replace(penalties=Penalties.create(rows))
 
 
-def _ints(value: int) -> Any:
+def _one_int(value: int) -> Any:
     return np.array([value], np.int32)
 
 
-def _table(lines: list, count: int, columns: int) -> np.ndarray:
-    table = np.zeros((count, columns), np.int32)
-    table[:, 0] = NO_ROW
-    table[: len(lines)] = lines or 0
-    return table
-
-
-def _in_place(params: Params, state: DecodeState) -> DecodeState:
-    """On a mesh, each program leaves the state split as it found it, or the next would compile."""
-    if params.mesh is None:
-        return state
-    rest = jax.lax.with_sharding_constraint(
-        state.replace(pool=Pool(None, None)), params.sharding_of()
+def _settings(request: Request, vocab_size: int) -> Settings:
+    options = request.options
+    drafts_are_sampled = request.policy.plan.layout != "tree" and not request.grammar
+    bound = DEFAULT_ENTROPY_BOUND if options.entropy_bound is None else options.entropy_bound
+    return Settings.create(
+        1,
+        max_new_tokens=request.max_reply_len,
+        temperature=options.temperature,
+        top_k=min(max(options.top_k or 0, 0), vocab_size),
+        top_p=options.top_p or 1.0,
+        seed=request.seed,
+        rejection=options.verify == "rejection" and drafts_are_sampled,
+        ar_mix=options.ar_mix,
+        logprobs=options.logprobs is not None,
+        entropy_bound=min(bound, 1e30),
+        max_passes=min(options.max_passes or NO_LIMIT, NO_LIMIT),
+        min_p=options.min_p,
+        ignore_eos=options.ignore_eos,
+        prompt_logprobs=options.prompt_logprobs is not None,
     )
-    return rest.replace(
-        pool=jax.lax.with_sharding_constraint(state.pool, params.sharding_of(*POOL_AXES))
-    )
-
-
-@functools.partial(jax.jit, static_argnames="pages")
-def _empty_pool(params: Params, pages: int) -> Pool:
-    return params.empty_pool(pages)
-
-
-@functools.partial(jax.jit, donate_argnames="state")
-def _start_row(flat: FlatParams, state: DecodeState, index: Any, row: DecodeState) -> DecodeState:
-    rest = put(state.replace(pool=row.pool), index, row)
-    return _in_place(flat.params, rest.replace(pool=state.pool))
-
-
-@functools.partial(jax.jit, static_argnames="plan", donate_argnames="state")
-def _draft(
-    flat: FlatParams, state: DecodeState, rows: Any, plan: Plan
-) -> tuple[DecodeState, Draft]:
-    state, draft = drafting.draft(flat.params, state, rows, plan)
-    return _in_place(flat.params, state), draft
-
-
-@functools.partial(jax.jit, static_argnames="shape", donate_argnames="state")
-def verify(
-    flat: FlatParams, state: DecodeState, work: Work, shape: Shape
-) -> tuple[DecodeState, Emitted]:
-    step: Any = diffusion.step if shape.plan.diffusion else verifying.step
-    state, emitted = step(flat.params, state, work, shape)
-    return _in_place(flat.params, state), emitted
-
-
-@functools.partial(jax.jit, static_argnames=("shape", "plan"), donate_argnames="state")
-def _burst(
-    flat: FlatParams, state: DecodeState, work: Work, terms: Any, shape: Shape, plan: Plan
-) -> Any:
-    return bursting.burst(
-        flat.params,
-        with_table_updates(state, work),
-        work._replace(table_updates=None),
-        terms,
-        shape,
-        plan,
-    )
-
-
-@functools.partial(jax.jit, static_argnames="first_layer")
-def _read_pages(pool: Pool, pages: Any, first_layer: int) -> Pool:
-    pool = jax.tree.map(lambda array: array[:, pages], pool)
-    return pool.replace(keys=pool.keys[first_layer:], values=pool.values[first_layer:])

@@ -10,7 +10,7 @@ from tidar_jax.decoding.settings import AR, Plan
 from tidar_jax.decoding.work import Shape
 from tidar_jax.engine.loading import runtime
 from tidar_jax.engine.options import EngineOptions
-from tidar_jax.engine.scheduling.scheduler import MOST_PROMPTS
+from tidar_jax.engine.scheduling.scheduler import MAX_PROMPTS
 from tidar_jax.kernels.paged import PAGE_SIZE
 from tidar_jax.model.cache import pages_for
 from tidar_jax.model.config import MAX_DRAFT_LEN
@@ -43,6 +43,11 @@ class Sizes:
         """Set for good by the first request that needs them, or by a warm-up."""
         self.table_len = pages_for(params.config.context_len + MAX_DRAFT_LEN)
 
+    @property
+    def runs_bursts(self) -> bool:
+        """A burst's shape holds all of a plan's drafts, so it pays only where padding is free."""
+        return self.skips_padding
+
     def step(self, tokens: int, widest: int = 1, plan: Plan = AR) -> StepShape:
         """For this many clean tokens, and `widest` in one row. `plan` is that of the masks."""
         needed = max(tokens, plan.draft_len)
@@ -52,7 +57,7 @@ class Sizes:
         masks = plan.masks_in_pass(self.drafting)
         masks = min(size * masks, max(self.budget, 2 * plan.draft_len * masks))
         rows = min(self.rows, size // plan.draft_len if plan.diffusion else size)
-        chunks = min(size, size // width + MOST_PROMPTS)
+        chunks = min(size, size // width + MAX_PROMPTS)
         return StepShape(Shape(size, width, masks, plan, self.extras), rows, chunks)
 
     def padded(self, tokens: Any) -> Any:

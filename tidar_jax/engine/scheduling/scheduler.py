@@ -1,221 +1,304 @@
-"""Decides what each step holds: which requests have rows and pages, and whose tokens go next.
+"""Decides which requests are running, and which of their tokens go into each step.
 
-Requests are admitted in order, with pages for their prompts alone. They take more as they grow.
-When none is left, the youngest gives its own up, and is computed again later. So is a text
-that grows past `short_text_len`, since LongRoPE then rotates all of it otherwise.
+- A request is admitted with cache memory for its prompt alone, and takes more as its reply grows.
+- Callers share the rows: the caller that holds the fewest is admitted next, and may preempt a
+  request of a caller that holds more than its share. Each caller's requests start in order.
+- When memory runs out, the newest request of the caller with the most requests is preempted.
+- A preempted request waits at the front of its caller's queue, and is prefilled again later.
 """
 
 import itertools
 import math
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Sequence
 
-from tidar_jax.engine.scheduling.job import Job, PromptChunk, Step, Text, Turn
+from tidar_jax.engine.request import Caller, Request, Row, Status
 from tidar_jax.engine.scheduling.memory import CacheMemory
+from tidar_jax.engine.scheduling.queue import WaitingQueue
+from tidar_jax.engine.scheduling.step import PromptChunk, Step
 from tidar_jax.kernels.paged import PAGE_SIZE
 
-MOST_PROMPTS = 8
-"""In one step."""
+MAX_PROMPTS = 8
+"""The most prompts that one step prefills parts of."""
 PROMPTS_SHARE = 4
-"""While prompts wait, decoding leaves them one part in this many of the budget."""
+"""While prompts are being prefilled, decoding leaves them 1/4 of the token budget."""
 
 
 class PoolTooSmallError(Exception):
-    """One request needs more than the whole pool."""
+    """One request needs more memory than the whole pool has."""
 
 
 class Scheduler:
     def __init__(
         self, memory: CacheMemory, max_rows: int, budget: int, short_text_len: int | None = None
     ) -> None:
+        """`budget` is the most tokens in a step. `short_text_len` is LongRoPE's short context."""
         self.memory, self.max_rows, self.budget = memory, max_rows, budget
         self.short_text_len = short_text_len or math.inf
-        self.waiting: OrderedDict[Job, None] = OrderedDict()
-        self.running: dict[Job, None] = {}
-        """The oldest first."""
+        self.waiting = WaitingQueue()
+        self.running: dict[Request, None] = {}
+        """In the order of admission."""
         self.counts: Counter[str] = Counter()
-        """Prompt tokens `prefilled` and `reused`, and requests `preempted`."""
+        """The prompt tokens that were `prefilled` and `reused`, and the requests `preempted`."""
         self.prompts_first = False
-        """No row decodes while a prompt is read. A benchmark can then time the two apart."""
-        self._free_rows = list(reversed(range(max(max_rows, 2))))  # a guided request is two
-        self._steps = itertools.count(1)
+        """If set, no row decodes while a prompt is prefilled, so each can be timed alone."""
+        self._free_rows = list(reversed(range(max(max_rows, 2))))  # a guided request needs two
+        self._step_numbers = itertools.count(1)
 
     @property
     def rows_in_use(self) -> int:
         return max(self.max_rows, 2) - len(self._free_rows)
 
-    def add(self, job: Job) -> None:
-        self.waiting[job] = None
+    def add(self, request: Request) -> None:
+        request.status = Status.WAITING
+        self.waiting.add(request)
 
-    def remove(self, job: Job) -> None:
-        """Wherever it is. One that has gone already is no error."""
-        self.waiting.pop(job, None)
-        if job in self.running:
-            self._release(job)
+    def finish(self, request: Request) -> None:
+        """Frees whatever the request holds, whether it is waiting, running or already finished."""
+        self.waiting.discard(request)
+        if request in self.running:
+            self._release(request)
+        request.status = Status.FINISHED
+
+    def clear(self) -> None:
+        """Forgets every request without freeing its memory, for a pool that is being replaced."""
+        self.waiting, self.running = WaitingQueue(), {}
+        self._free_rows = list(reversed(range(max(self.max_rows, 2))))
 
     def schedule(self, may_preempt: bool = True) -> Step | None:
-        """None if someone must be preempted, and may not be: first `record` the steps under way."""
-        step = Step(budget=self.budget)
-        if not self._grow(step, may_preempt):
+        """Returns the next step, with the fewest drafts that each request allows.
+
+        A request cannot be preempted while a launched step holds it. So without `may_preempt`, this
+        returns None if it needs to preempt: `record` the launched steps, and call it again.
+        """
+        step = Step(self.budget)
+        if not (self._grow(step, may_preempt) and self._admit_waiting(step, may_preempt)):
             return None
-        while not step.preempted and (job := self._next_in_line()) and self._admit(job):
-            step.admitted.append(job)
-        reading = [job for job in self.running if not job.prefilled]
-        reserved = self.budget // PROMPTS_SHARE * bool(reading)
-        ready = sorted((job for job in self.running if job.prefilled), key=lambda j: j.last_step)
-        if not (reading and self.prompts_first):
-            self._take_turns(step, ready, reserved)
-        self._read_prompts(step, reading, max(step.spare, reserved))
-        if not self.prompts_first:
-            self._take_turns(step, [job for job in reading if job.prefilled], 0)
+        prefilling = [request for request in self.running if not request.prefilled]
+        for_prompts = self.budget // PROMPTS_SHARE if prefilling else 0
+        if not (prefilling and self.prompts_first):
+            ready = [request for request in self.running if request.prefilled]
+            self._add_decoding(step, sorted(ready, key=lambda r: r.last_step), for_prompts)
+        if prefilling:
+            self._add_prompt_chunks(step, prefilling, max(step.spare, for_prompts))
+        if prefilling and not self.prompts_first:
+            self._add_decoding(step, [request for request in prefilling if request.prefilled], 0)
         return step
 
-    def take_ahead(self, job: Job, count: int) -> None:
-        """Gives each of a job's rows up to this many more pages than its next step needs."""
-        for text in job.texts:
-            longest = len(text.tokens) + job.limit - job.reply_len + job.policy.plan.draft_len
-            wanted = self._length_needed(job, text) + count * PAGE_SIZE
-            self.memory.reserve(text.memory, min(wanted, longest))
+    def reserve_ahead(self, request: Request, tokens: int) -> None:
+        """Reserves up to this many tokens more than the next step needs, if memory allows."""
+        left = request.max_reply_len - request.reply_len
+        for row in request.rows:
+            self.memory.reserve(row.memory, self._length_needed(request, row) + min(tokens, left))
 
     def launched(self, step: Step) -> None:
-        """Once the planner has settled each turn's tokens."""
-        number = next(self._steps)
-        for text, start, size in step.chunks:  # the device runs steps in order
-            self.memory.commit(text.memory, text.tokens, start + size)
-        for turn in step.turns:
-            job, policy = turn.job, turn.job.policy
-            job.last_step, job.in_flight = number, job.in_flight + turn.count
-            job.can_draft = not policy.plan.diffusion and (turn.drafting or not policy.masks)
+        """Notes that the device has the step, with the drafts that the planner chose."""
+        number = next(self._step_numbers)
+        for request, count in step.decoding.items():
+            request.last_step, request.in_flight = number, request.in_flight + count
+            has_states = request in step.drafting or not request.policy.masks
+            request.can_draft = has_states and not request.policy.plan.diffusion
+        for _, row, start, size in step.chunks:  # the device runs steps in order
+            self.memory.commit(row.memory, row.tokens, start + size)
 
-    def record(self, turn: Turn, tokens: list[int], cached: Sequence[int]) -> None:
-        """What a step added to a running job's reply, and each of its rows' new length."""
-        job = turn.job
-        job.in_flight, job.reply_len = job.in_flight - turn.count, job.reply_len + len(tokens)
-        for text, length in zip(job.texts, cached, strict=True):
-            text.tokens += tokens
-            text.cached = length
-            self.memory.commit(text.memory, text.tokens, length)
+    def record(
+        self, step: Step, request: Request, tokens: list[int], lengths: Sequence[int]
+    ) -> None:
+        """Notes the tokens that a step added to a running request, and its rows' cached lengths."""
+        request.in_flight -= step.decoding[request]
+        request.reply_len += len(tokens)
+        for row, length in zip(request.rows, lengths, strict=True):
+            row.tokens += tokens
+            row.cached = length
+            self.memory.commit(row.memory, row.tokens, length)
 
-    def _length_needed(self, job: Job, text: Text) -> int:
-        """The furthest that the row's next decoding step can write."""
-        unseen = min(job.in_flight, job.limit - job.reply_len)
-        return len(text.tokens) + unseen + job.policy.plan.draft_len
+    # Memory for the running requests.
+
+    def _length_needed(self, request: Request, row: Row) -> int:
+        """The greatest length to which the row's next step can write."""
+        in_flight = min(request.in_flight, request.max_reply_len - request.reply_len)
+        return len(row.tokens) + in_flight + request.policy.plan.draft_len
 
     def _grow(self, step: Step, may_preempt: bool) -> bool:
-        for job in list(self.running):
-            if job in self.running and self._outgrows(job):
+        """Reserves memory for the next step. Returns False if it must but may not preempt."""
+        for request in list(self.running):
+            while request in self.running:
+                if self._has_become_long(request):
+                    victim = request
+                elif self._reserve(request):
+                    break
+                else:
+                    requests = Counter(running.caller for running in self.running)
+                    victim = max(reversed(self.running), key=lambda r: requests[r.caller])
                 if not may_preempt:
                     return False
-                self._preempt(job, step)
-            for text in job.texts:
-                needed = self._length_needed(job, text)
-                while job in self.running and not self.memory.reserve(text.memory, needed):
-                    if not may_preempt:
-                        return False
-                    self._preempt(next(reversed(self.running)), step)
+                self._preempt(victim, step)
         return True
 
-    def _outgrows(self, job: Job) -> bool:
-        """Or may have, in the steps under way."""
-        short = (text for text in job.texts if not text.is_long)
-        return any(len(text.tokens) + job.in_flight > self.short_text_len for text in short)
+    def _reserve(self, request: Request) -> bool:
+        return all(
+            self.memory.reserve(row.memory, self._length_needed(request, row))
+            for row in request.rows
+        )
 
-    def _preempt(self, job: Job, step: Step) -> None:
-        step.preempted.append((job, [text.row for text in job.texts]))
+    def _has_become_long(self, request: Request) -> bool:
+        """LongRoPE switches to its long-context factors for the whole text once that exceeds the
+        original context, so the text must be prefilled again. Launched steps count too."""
+        return any(
+            not row.is_long and len(row.tokens) + request.in_flight > self.short_text_len
+            for row in request.rows
+        )
+
+    def _preempt(self, request: Request, step: Step) -> None:
+        step.preempted[request] = [row.index for row in request.rows]
         self.counts["preempted"] += 1
-        self._release(job)
-        self.waiting[job] = None
-        self.waiting.move_to_end(job, last=False)
+        self._release(request)
+        request.status = Status.WAITING
+        self.waiting.put_back(request)
 
-    def _next_in_line(self) -> Job | None:
-        """Jobs with slow grammars seldom use their rows, so they get at most half of them."""
-        if not self.waiting or any(job.reply_len < job.on_trial_until for job in self.running):
-            return None
-        slow = sum(len(job.texts) for job in self.running if job.slow_grammar)
-        full = 2 * slow >= self.max_rows
-        return next((job for job in self.waiting if not (full and job.slow_grammar)), None)
+    def _release(self, request: Request) -> None:
+        del self.running[request]
+        self._free_rows += [row.index for row in request.rows]
+        self._free_memory(request)
+        request.prefilled = False
 
-    def _admit(self, job: Job) -> bool:
-        if self.running and self.rows_in_use + len(job.texts) > self.max_rows:
+    def _free_memory(self, request: Request) -> None:
+        for row in request.rows:
+            self.memory.free(row.memory)
+            row.cached = 0
+
+    # Admission.
+
+    def _admit_waiting(self, step: Step, may_preempt: bool) -> bool:
+        """Admits requests while they fit. Returns False if it must but may not preempt."""
+        if step.preempted:  # memory has just run out
+            return True
+        while self.waiting and not any(r.reply_len < r.on_trial_until for r in self.running):
+            rows_held = self._rows_by_caller()
+            if not (request := self._next_in_line(rows_held)):
+                break
+            if self._admit(request):
+                step.admitted.append(request)
+            elif not (victim := self._victim_for(request, rows_held)) or victim in step.admitted:
+                break
+            elif may_preempt:
+                self._preempt(victim, step)
+            else:
+                return bool(step.admitted)  # those must start now, so the victim goes next time
+        return True
+
+    def _rows_by_caller(self) -> Counter[Caller]:
+        return Counter(request.caller for request in self.running for _ in request.rows)
+
+    def _next_in_line(self, rows_held: Counter[Caller]) -> Request | None:
+        """Requests with slow grammars leave their rows mostly idle, so they get half at most."""
+        slow_rows = sum(len(request.rows) for request in self.running if request.slow_grammar)
+        admits_slow = 2 * slow_rows < self.max_rows
+        candidates = self.waiting.first_of_each_caller(
+            lambda request: (
+                not request.awaits_programs and (admits_slow or not request.slow_grammar)
+            )
+        )
+        candidates.sort(key=lambda request: (rows_held[request.caller], request.arrival))
+        return next((request for request in candidates if not self._awaits_prefix(request)), None)
+
+    def _victim_for(self, request: Request, rows_held: Counter[Caller]) -> Request | None:
+        """The newest request of the caller with the most rows, provided that this caller keeps
+        as many as the newcomer's caller gets. The two then never preempt each other in turn."""
+        victim = max(reversed(self.running), key=lambda running: rows_held[running.caller])
+        kept = rows_held[victim.caller] - len(victim.rows)
+        return victim if kept >= rows_held[request.caller] + len(request.rows) else None
+
+    def _awaits_prefix(self, request: Request) -> bool:
+        """Whether a prompt that is being prefilled is about to cache more of this one's prefix."""
+        others = [
+            row
+            for other in self.running
+            if not other.prefilled and other.shares_cache and other.caller == request.caller
+            for row in other.rows
+        ]
+        for row, other in itertools.product(request.rows, others) if request.shares_cache else ():
+            end = (other.cached // PAGE_SIZE + 1) * PAGE_SIZE  # of the page that it fills next
+            both_go_on = end < min(len(row.tokens), len(other.tokens))
+            if both_go_on and other.tokens[:end] == row.tokens[:end]:
+                return True
+        return False
+
+    def _admit(self, request: Request) -> bool:
+        """Gives a request its rows and memory, or returns False if they are not free."""
+        if self.running and self.rows_in_use + len(request.rows) > self.max_rows:
             return False
-        for text in job.texts:
-            text.is_long = len(text.tokens) > self.short_text_len
-        for text in job.texts if job.shares_pages else ():
-            namespace = (job.owner, text.is_long)  # LongRoPE gives a long text other keys
-            text.cached = self.memory.share(text.memory, text.tokens[:-1], namespace)
-        lengths = [(text.memory, self._length_needed(job, text)) for text in job.texts]
-        # Each running row keeps room to grow, or the newcomer would soon be preempted.
-        if not self.memory.fits(lengths, self.rows_in_use) or self._soon_shared(job):
-            self._drop_pages(job)
+        for row in request.rows:
+            row.is_long = len(row.tokens) > self.short_text_len
+            if request.shares_cache:
+                namespace = (request.caller, row.is_long)  # LongRoPE gives a long text other keys
+                row.cached = self.memory.share(row.memory, row.tokens[:-1], namespace)
+        # The running rows keep some memory to grow into, or the newcomer would soon be preempted.
+        lengths = [(row.memory, self._length_needed(request, row)) for row in request.rows]
+        if not self.memory.fits(lengths, growing_rows=self.rows_in_use):
+            self._free_memory(request)
             if not self.running:
                 raise PoolTooSmallError
             return False
-        for text in job.texts:
-            text.row = self._free_rows.pop()
-            self.memory.reserve(text.memory, self._length_needed(job, text))
-        if job.cached_tokens is None:
-            job.cached_tokens = job.texts[0].cached
-            self.counts["reused"] += sum(text.cached for text in job.texts)
-        del self.waiting[job]
-        self.running[job], job.prefilled = None, not any(text.unread for text in job.texts)
+        self._reserve(request)
+        for row in request.rows:
+            row.index = self._free_rows.pop()
+        if request.cached_tokens is None:
+            request.cached_tokens = request.rows[0].cached
+            self.counts["reused"] += sum(row.cached for row in request.rows)
+        self.waiting.discard(request)
+        self.running[request], request.status = None, Status.RUNNING
+        request.prefilled = not any(row.unread for row in request.rows)
         return True
 
-    def _soon_shared(self, job: Job) -> bool:
-        """Whether a prompt that is being read will publish the next page that this job needs."""
-        reading = (j for j in self.running if j.shares_pages and not j.prefilled)
-        others = [text for other in reading if other.owner == job.owner for text in other.texts]
-        return job.shares_pages and any(
-            other.cached
-            < (end := text.cached + PAGE_SIZE)
-            < min(len(text.tokens), len(other.tokens))
-            and other.tokens[:end] == text.tokens[:end]
-            for text, other in itertools.product(job.texts, others)
-        )
+    # The step's tokens.
 
-    def _take_turns(self, step: Step, jobs: list[Job], reserved: int) -> None:
-        """Each gets the fewest tokens that it can take. Those left out go first next time."""
-        left, rows = step.spare - reserved, self.rows_in_use
-        kinds = {turn.job.policy.plan: turn.job.policy.masks for turn in step.turns}
-        for job in jobs:
-            has_memory = all(t.memory.reserved >= self._length_needed(job, t) for t in job.texts)
-            if job.awaits_mask or not has_memory:
-                continue
-            plan, masks, must_draft_up_to, fixed = job.policy
-            turn = Turn(job, drafting=rows <= must_draft_up_to)
-            if plan.diffusion or turn.has_drafts:
-                turn.count = plan.draft_len if fixed else 2
-            # A pass has one kind of block, and diffusion shares it with no other decoding.
-            clashes = plan not in kinds and any(
-                plan.diffusion or other.diffusion or (masks and kinds[other]) for other in kinds
+    def _add_decoding(self, step: Step, requests: list[Request], for_prompts: int) -> None:
+        """Gives each request the fewest tokens that it can take. One always fits an empty step."""
+        left, rows_in_use = step.spare - for_prompts, self.rows_in_use
+        masks_by_plan = {request.policy.plan: request.policy.masks for request in step.decoding}
+        for request in requests:
+            plan, masks, must_draft_up_to, fixed = request.policy
+            # A pass has masks of one plan only, and diffusion shares a pass with no other plan.
+            clashes = plan not in masks_by_plan and any(
+                plan.diffusion or other.diffusion or (masks and other_masks)
+                for other, other_masks in masks_by_plan.items()
             )
-            if not clashes and (turn.tokens <= left or not (step.turns or step.chunks)):
-                step.turns.append(turn)
-                left, kinds[plan] = left - turn.tokens, masks
+            if clashes or request.awaits_mask or not self._has_reserved_step(request):
+                continue
+            drafts, count = rows_in_use <= must_draft_up_to, 1
+            if plan.diffusion or (drafts and request.can_draft):
+                count = plan.draft_len if fixed else 2
+            tokens = len(request.rows) * count * (1 + masks * drafts)
+            if tokens <= left or not step.has_work:
+                step.decoding[request] = count
+                if drafts:
+                    step.drafting.add(request)
+                left, masks_by_plan[plan] = left - tokens, masks
 
-    def _read_prompts(self, step: Step, jobs: list[Job], budget: int) -> None:
-        """The oldest is sure of half. The rest goes to the shortest, which need not wait for it."""
-        texts = [(job, text) for job in jobs for text in job.texts if text.unread > 0]
-        sizes = {text: min(text.readable, -(-budget // 2)) for _, text in texts[:1]}
-        for _, text in sorted(texts, key=lambda pair: pair[1].unread):
-            if (left := budget - sum(sizes.values())) and len(sizes) < MOST_PROMPTS + (
-                text in sizes
-            ):
-                sizes[text] = min(text.readable, sizes.get(text, 0) + left)
-        for _, text in texts:
-            if size := sizes.get(text):
-                step.chunks.append(PromptChunk(text, text.cached, size))
-                self.counts["prefilled"] += size
-                text.cached += size
-        for job in jobs:
-            job.prefilled = not any(text.unread for text in job.texts)
+    def _has_reserved_step(self, request: Request) -> bool:
+        """A sliding window reserves only about one step past the tokens that are committed."""
+        return all(row.memory.reserved >= self._length_needed(request, row) for row in request.rows)
 
-    def _release(self, job: Job) -> None:
-        del self.running[job]
-        self._free_rows += [text.row for text in job.texts]
-        self._drop_pages(job)
-        job.prefilled = False
-
-    def _drop_pages(self, job: Job) -> None:
-        for text in job.texts:
-            self.memory.free(text.memory)
-            text.cached = 0
+    def _add_prompt_chunks(self, step: Step, requests: list[Request], budget: int) -> None:
+        """The oldest prompt gets half of the budget. The rest goes to the shortest prompts first,
+        so that they need not wait for a long one."""
+        unread = {
+            row: min(row.unread, row.memory.reserved - row.cached)
+            for request in requests
+            for row in request.rows
+            if row.unread
+        }
+        oldest = next(iter(unread))
+        sizes = {oldest: min(unread[oldest], math.ceil(budget / 2))}
+        for row in sorted(unread, key=lambda row: row.unread):
+            left = budget - sum(sizes.values())
+            if left and (row in sizes or len(sizes) < MAX_PROMPTS):
+                sizes[row] = min(unread[row], sizes.get(row, 0) + left)
+        for request in requests:
+            for row in request.rows:
+                if size := sizes.get(row):
+                    step.chunks.append(PromptChunk(request, row, row.cached, size))
+                    self.counts["prefilled"] += size
+                    row.cached += size
+            request.prefilled = not any(row.unread for row in request.rows)

@@ -18,8 +18,8 @@ from tidar_jax.checkpoints.stored import StoredModel
 from tidar_jax.engine.engine import Engine
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import DecodeOptions
+from tidar_jax.engine.request import Request
 from tidar_jax.engine.requests import make_request
-from tidar_jax.engine.scheduling.job import Job
 from tidar_jax.errors import UsageError
 from tidar_jax.model.cache import Pool
 from tidar_jax.progress import progress
@@ -121,7 +121,7 @@ def generate(
     """Yields each example as it ends, and None after each engine step. A prompt is read only when
     a row is free, and its number seeds all of its random choices."""
     engine, waiting = Engine(model), iter(prompts)
-    open_jobs: dict[Job, tuple[int, Prompt]] = {}
+    unfinished: dict[Request, tuple[int, Prompt]] = {}
     caches: dict[int, Pool] = {}
 
     def submit(number: int, prompt: Prompt) -> None:
@@ -133,19 +133,19 @@ def generate(
             request = make_request(model, prompt, _options(config, number), config.seed + number)
             receive = functools.partial(caches.__setitem__, number) if take_states else None
             request = replace(request, receive_cache=receive)
-        open_jobs[engine.submit(request)] = (number, prompt)
+        unfinished[engine.submit(request)] = (number, prompt)
 
     while True:
-        while len(open_jobs) < engine.sizes.max_rows and (new := next(waiting, None)):
+        while len(unfinished) < engine.sizes.max_rows and (new := next(waiting, None)):
             submit(*new)
-        if not open_jobs:
+        if not unfinished:
             return
-        for job, chunk in engine.step():
+        for request, chunk in engine.step():
             if not chunk.completion:
                 continue
             if chunk.completion.error:
                 raise chunk.completion.error
-            (number, prompt), tokens = open_jobs.pop(job), chunk.completion.token_ids
+            (number, prompt), tokens = unfinished.pop(request), chunk.completion.token_ids
             if isinstance(prompt, PartialPrompt):
                 submit(number, prompt.completed(tokens, model.params.config.end_tokens))
                 continue

@@ -23,7 +23,7 @@ from tidar_jax.data.packing import Row
 from tidar_jax.engine.decode import as_finished
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import DecodeOptions
-from tidar_jax.engine.requests import Request
+from tidar_jax.engine.request import Request
 from tidar_jax.model.cache import Pool
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.progress import progress

@@ -1,0 +1,100 @@
+"""The programs that the runner launches. Each takes the decode state, and updates it in place."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+
+from tidar_jax.decoding import burst as bursting
+from tidar_jax.decoding import diffusion, drafting
+from tidar_jax.decoding import step as verifying
+from tidar_jax.decoding.emitting import Emitted
+from tidar_jax.decoding.settings import Plan
+from tidar_jax.decoding.state import DecodeState, Draft, put
+from tidar_jax.decoding.work import Shape, Work, with_table_updates
+from tidar_jax.model.attention import POOL_AXES
+from tidar_jax.model.cache import Pool
+from tidar_jax.model.params import Params
+
+
+@jax.tree_util.register_static
+class _Structure:
+    """A pytree's structure that is compared by identity, which is quick."""
+
+    def __init__(self, tree: Any) -> None:
+        self.tree = tree
+
+
+_structure_of = functools.cache(_Structure)
+
+
+class FlatParams(NamedTuple):
+    """The weights as a list. Walking their tree at each call would take 5% of a small step."""
+
+    structure: _Structure
+    arrays: list[Any]
+
+    @classmethod
+    def of(cls, params: Params) -> "FlatParams":
+        arrays, tree = jax.tree.flatten(params)
+        return cls(_structure_of(tree), arrays)
+
+    @property
+    def params(self) -> Params:
+        return jax.tree.unflatten(self.structure.tree, self.arrays)
+
+
+@functools.partial(jax.jit, donate_argnames="state")
+def start_row(flat: FlatParams, state: DecodeState, index: Any, row: DecodeState) -> DecodeState:
+    """Copies a state of one row, which has no pool, into the batch."""
+    rest = put(state.replace(pool=row.pool), index, row)
+    return _keep_sharding(flat.params, rest.replace(pool=state.pool))
+
+
+@functools.partial(jax.jit, static_argnames="plan", donate_argnames="state")
+def draft(flat: FlatParams, state: DecodeState, rows: Any, plan: Plan) -> tuple[DecodeState, Draft]:
+    """Makes the drafts that these rows' next step will verify."""
+    state, drafts = drafting.draft(flat.params, state, rows, plan)
+    return _keep_sharding(flat.params, state), drafts
+
+
+@functools.partial(jax.jit, static_argnames="shape", donate_argnames="state")
+def verify(
+    flat: FlatParams, state: DecodeState, work: Work, shape: Shape
+) -> tuple[DecodeState, Emitted]:
+    """Runs one forward pass over a step's tokens, then samples, accepts drafts and commits."""
+    step: Any = diffusion.step if shape.plan.diffusion else verifying.step
+    state, emitted = step(flat.params, state, work, shape)
+    return _keep_sharding(flat.params, state), emitted
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "plan"), donate_argnames="state")
+def burst(
+    flat: FlatParams, state: DecodeState, work: Work, burst_plan: Any, shape: Shape, plan: Plan
+) -> Any:
+    """Runs `draft` and `verify` in a loop, for the rows of one request."""
+    state, work = with_table_updates(state, work), work._replace(table_updates=None)
+    return bursting.burst(flat.params, state, work, burst_plan, shape, plan)
+
+
+@functools.partial(jax.jit, static_argnames="pages")
+def empty_pool(params: Params, pages: int) -> Pool:
+    return params.empty_pool(pages)
+
+
+@functools.partial(jax.jit, static_argnames="first_layer")
+def read_pages(pool: Pool, pages: Any, first_layer: int) -> Pool:
+    pool = jax.tree.map(lambda array: array[:, pages], pool)
+    return pool.replace(keys=pool.keys[first_layer:], values=pool.values[first_layer:])
+
+
+def _keep_sharding(params: Params, state: DecodeState) -> DecodeState:
+    """On a mesh, a state with another sharding would make the next program compile again."""
+    if params.mesh is None:
+        return state
+    rest = jax.lax.with_sharding_constraint(
+        state.replace(pool=Pool(None, None)), params.sharding_of()
+    )
+    return rest.replace(
+        pool=jax.lax.with_sharding_constraint(state.pool, params.sharding_of(*POOL_AXES))
+    )

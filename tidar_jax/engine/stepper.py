@@ -1,0 +1,305 @@
+"""Takes one step: the scheduler fills it, the planner adds drafts, and the runner launches it.
+
+A step's results are read either at once, or after the next step has been launched, so that the
+device need not wait for the host. A request that is alone runs a burst of several steps instead.
+"""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from tidar_jax import device
+from tidar_jax.decoding.burst import MAX_BURST_STEPS, BurstPlan
+from tidar_jax.decoding.emitting import Emitted
+from tidar_jax.decoding.settings import AR, Plan
+from tidar_jax.decoding.state import NO_TOKEN, Draft
+from tidar_jax.engine.grammars.grammar_drafts import Drafted, GrammarDrafts
+from tidar_jax.engine.grammars.grammar_threads import GrammarThreads
+from tidar_jax.engine.planning.costs import Load
+from tidar_jax.engine.planning.planner import Decision, DraftCall, Planner
+from tidar_jax.engine.request import Request, Status
+from tidar_jax.engine.running.calls import TOKENS_A_BURST
+from tidar_jax.engine.running.runner import Runner
+from tidar_jax.engine.scheduling.scheduler import Scheduler
+from tidar_jax.engine.scheduling.step import Step
+
+SHORT_BURST_STEPS, SHORT_BURST_MS = 8, 50
+"""The limits of a burst while someone waits for its chunks. The host also sees new requests and
+aborts only between bursts."""
+
+DraftResults = list[tuple[DraftCall, Draft]]
+
+
+class Outcome(NamedTuple):
+    """What one step added to one request."""
+
+    request: Request
+    tokens: list[int]
+    reached_end: bool
+    """Whether the device ended the reply, at an end token or at its longest length."""
+    drafts: list[int]
+    """The accepted drafts, followed by the likeliest rejected ones that continued them."""
+    logprobs: Any
+    """Of the tokens, if the request asked for them."""
+
+
+class Launched(NamedTuple):
+    """A step whose results have not been read yet."""
+
+    step: Step
+    drafts: DraftResults
+    grammar_drafts: dict[Request, GrammarDrafts]
+    emitted: Emitted
+    load: Load
+    timed_drafting: list[DraftCall]
+    """The drafting calls whose time is part of this step's."""
+    start_time: float | None
+    """None if its time is not typical, as when it compiled a program."""
+    read_after_next: bool
+    overlaps: bool
+    """Whether it is in flight together with another step, so that the host may miss its end."""
+
+
+class Stepper:
+    def __init__(
+        self, scheduler: Scheduler, planner: Planner, runner: Runner, grammars: GrammarThreads
+    ) -> None:
+        self.scheduler, self.planner, self.runner = scheduler, planner, runner
+        self.grammars = grammars
+        self.looks_ahead = not device.current().is_host
+        """Whether it always launches a step before it reads the previous one. A CPU gains more from
+        seeing each step's drafts, so it looks ahead only when there are none to choose from."""
+        self.may_compile_bursts = True
+        self.is_idle = False
+        """Whether the last step found no work, though some requests may be waiting."""
+        self.in_flight: deque[Launched] = deque()
+        self._last_end_time: float | None = 0.0
+
+    def step(self, interactive: bool) -> Iterator[Outcome]:
+        """The outcomes are recorded as they are iterated over, so that a request which the caller
+        finishes in the middle of a burst gets no further tokens."""
+        start_time, scheduler = time.perf_counter(), self.scheduler
+        # A grammar's next mask depends on the latest tokens, so no step may be launched ahead.
+        if self.in_flight and (self._has_grammars() or not self.in_flight[-1].read_after_next):
+            return self._read()
+        if step := scheduler.schedule(may_preempt=not self.in_flight):
+            self._move_rows(step)
+        self.is_idle = not (step and step.has_work)
+        if step and step.has_work:
+            burst_steps, decision = self._burst_steps(step, interactive), self.planner.decide(step)
+            if burst_steps > 1 and (plan := self._burst_plan(step, decision)):
+                return self._burst(step, decision, plan, burst_steps, start_time)
+            read_after_next = burst_steps <= 1 and self._can_look_ahead(step)
+            self._launch(step, decision, start_time, read_after_next)
+            if len(self.in_flight) == 1 and read_after_next:
+                return iter(())
+        return self._read() if self.in_flight else iter(())
+
+    def _has_grammars(self) -> bool:
+        return any(request.constraint for request in self.scheduler.running)
+
+    def _move_rows(self, step: Step) -> None:
+        """Saves the rows of the preempted requests, and then starts those of the admitted ones."""
+        for request, rows in step.preempted.items():
+            request.saved_state = self.runner.save(rows)
+        for request in step.admitted:
+            if request.grammar and not request.constraint:
+                request.constraint = request.grammar.copy()  # only now, since a copy may be large
+            self.runner.start(request)
+            self.planner.admit(request)
+
+    # Single steps.
+
+    def _can_look_ahead(self, step: Step) -> bool:
+        if self._has_grammars():
+            return False
+        has_choice = any(request.policy.flexible for request in step.drafting)
+        return self.looks_ahead or not (has_choice or step.chunks or step.admitted)
+
+    def _launch(
+        self, step: Step, decision: Decision, start_time: float, read_after_next: bool
+    ) -> None:
+        runner, planner, programs = self.runner, self.planner, self._programs_launched()
+        drafting_start, timed_drafting, drafts = time.perf_counter(), decision.calls, {}
+        results = [(call, runner.draft(*call)) for call in decision.calls]
+        if results and not read_after_next:  # the planner then chooses from the actual drafts
+            drafts, seconds = (
+                self._fetch_drafts(step, results),
+                time.perf_counter() - drafting_start,
+            )
+            if self._programs_launched() == programs and not self.in_flight:
+                planner.costs.learn(1e3 * seconds, [], _call_sizes(decision.calls))
+            timed_drafting, start_time = [], start_time + seconds
+
+        self.grammars.others_wait = not self._has_one_request()
+        grammar_drafts = {
+            request: self.grammars.drafts(request, drafts.get(request))
+            for request in step.decoding
+            if request.constraint
+        }
+        drafts |= {request: allowed.drafted for request, allowed in grammar_drafts.items()}
+        probabilities = {
+            request: planner.acceptance[request].probabilities(drafted.probability, drafted.source)
+            for request, drafted in drafts.items()
+        }
+        planner.add_drafts(step, decision, probabilities)
+        for request, allowed in grammar_drafts.items():
+            self.grammars.add_masks(request, allowed, step.decoding[request] - 1)
+
+        emitted, load = runner.verify(step, grammar_drafts), planner.launched(step)
+        self.scheduler.launched(step)
+        is_typical = self._programs_launched() == programs and not (step.admitted or step.preempted)
+        timing = (timed_drafting, start_time if is_typical else None)
+        order = (read_after_next, read_after_next or bool(self.in_flight))
+        self.in_flight.append(
+            Launched(step, results, grammar_drafts, emitted, load, *timing, *order)
+        )
+
+    def _read(self) -> Iterator[Outcome]:
+        """Waits for the oldest step in flight, and records its results."""
+        self._wait_and_time(launched := self.in_flight.popleft())
+        self._record_prompt_logprobs(launched)
+        step, emitted, line = launched.step, self.runner.fetch_as_lists(launched.emitted), 0
+        drafts = self._fetch_drafts(step, launched.drafts)
+        drafts |= {request: allowed.drafted for request, allowed in launched.grammar_drafts.items()}
+        for request in step.decoding:
+            if request.status is Status.RUNNING:  # it may have ended or been aborted meanwhile
+                yield self._record(step, request, emitted, line, drafts.get(request))
+            line += len(request.rows)
+
+    def _wait_and_time(self, launched: Launched) -> None:
+        """A step's time is known only if the host saw both its end and the previous step's."""
+        missed_end = launched.overlaps and self.runner.has_finished(launched.emitted)
+        self.runner.wait_for(launched.emitted)
+        end_time, last_end_time = time.perf_counter(), self._last_end_time
+        self._last_end_time = None if missed_end and self.in_flight else end_time
+        if not missed_end and launched.start_time is not None and last_end_time is not None:
+            ms = 1e3 * (end_time - max(launched.start_time, last_end_time))
+            self.planner.costs.learn(ms, [launched.load], _call_sizes(launched.timed_drafting))
+
+    # Bursts.
+
+    def _has_one_request(self) -> bool:
+        return len(self.scheduler.running) == 1 and not self.scheduler.waiting
+
+    def _burst_steps(self, step: Step, interactive: bool) -> int:
+        """How many steps a burst may take. Only a request that is alone gets more than one."""
+        only_decodes = not (step.admitted or step.preempted or step.chunks)
+        if not (self.runner.sizes.runs_bursts and only_decodes and self._has_one_request()):
+            return 1
+        [request] = step.decoding
+        if request.constraint or request.policy.plan.diffusion:
+            return 1
+        if not (self.may_compile_bursts or self._has_burst_program(request, request.policy.plan)):
+            return 1
+        if interactive:
+            step_ms = self.planner.costs.verify_ms(self.planner.load_of(step))
+            return min(int(SHORT_BURST_MS / step_ms), SHORT_BURST_STEPS)
+        # Only the host finds a stop string, so the steps of a burst after one are wasted.
+        return SHORT_BURST_STEPS if request.options.stop else MAX_BURST_STEPS
+
+    def _burst_plan(self, step: Step, decision: Decision) -> Plan | None:
+        """The plan whose program runs the burst, or None if a single step must come first."""
+        [request] = step.decoding
+        if self.in_flight or not request.reply_len:
+            return None
+        if request in step.drafting:
+            return request.policy.plan if request.can_draft else None
+        # AR's program is a little quicker, but a short probe is not worth compiling it for.
+        may_use_ar = self.may_compile_bursts or self._has_burst_program(request, AR)
+        return AR if may_use_ar and not decision.tries_ar else request.policy.plan
+
+    def _has_burst_program(self, request: Request, plan: Plan) -> bool:
+        program = self.runner.calls.burst_program(plan, len(request.rows))
+        return self.runner.compiler.is_compiled(program)
+
+    def _burst(
+        self, step: Step, decision: Decision, plan: Plan, steps: int, start_time: float
+    ) -> Iterator[Outcome]:
+        [request], planner, programs = step.decoding, self.planner, self._programs_launched()
+        self.scheduler.reserve_ahead(request, TOKENS_A_BURST)
+        burst_plan = BurstPlan(
+            steps=min(steps, decision.max_steps),
+            drafting=request in step.drafting,
+            prices=planner.price_drafts(step, decision, {})[1],
+            calibration=planner.acceptance[request].calibration,
+            tries_more_drafts=decision.tries_more_drafts,
+        )
+        history, loads = self.runner.burst(step, plan, burst_plan), []
+        ms = 1e3 * (time.perf_counter() - start_time)
+        for emitted, count, probability, source in history:
+            if request.status is not Status.RUNNING:
+                return
+            step.decoding[request] = int(count)
+            loads.append(planner.launched(step))
+            self.scheduler.launched(step)
+            drafted = Drafted(None, None, probability, source) if decision.calls else None
+            yield self._record(step, request, self.runner.fetch_as_lists(emitted), 0, drafted)
+        if loads and self._programs_launched() == programs:
+            planner.costs.learn(ms, loads, _call_sizes(decision.calls) * len(loads))
+
+    # Results.
+
+    def _record(
+        self, step: Step, request: Request, emitted: Emitted, line: int, drafted: Drafted | None
+    ) -> Outcome:
+        """Tells the scheduler and the planner what a step did for the request at this line."""
+        tokens, verified = emitted.tokens[line][: emitted.count[line]], step.decoding[request] - 1
+        self.scheduler.record(
+            step, request, tokens, emitted.length[line : line + len(request.rows)]
+        )
+        request.steps = emitted.steps[line]
+        accepted, rejected = _accepted_branch(emitted.parents[line][:verified], emitted.last[line])
+        if drafted and request in step.drafting and request.policy.flexible:
+            record = self.planner.acceptance[request]
+            record.learn(drafted.probability, drafted.source, verified, accepted)
+        branch = (emitted.drafts[line][index] for index in accepted + rejected)
+        drafts, logprobs = [token for token in branch if token != NO_TOKEN], None
+        if request.options.logprobs is not None:
+            logprobs = self.runner.fetch(emitted.logprobs, line)
+        return Outcome(request, tokens, not emitted.active[line], drafts, logprobs)
+
+    def _record_prompt_logprobs(self, launched: Launched) -> None:
+        end = 0
+        for request, row, start, size in launched.step.chunks:
+            end += size
+            if request.options.prompt_logprobs is not None and row is request.rows[0]:
+                logprobs = self.runner.fetch(
+                    launched.emitted.prompt_logprobs, slice(end - size, end)
+                )
+                request.reply.score_prompt(start, logprobs)
+
+    def _fetch_drafts(self, step: Step, results: DraftResults) -> dict[Request, Drafted]:
+        """Waits for the drafts. Their tokens are fetched only for a request with a grammar."""
+        by_row, drafts = {request.rows[0].index: request for request in step.decoding}, {}
+        for call, draft in results:
+            probability, source = self.runner.fetch((draft.probability, draft.copied))
+            for line, index in enumerate(call.rows):
+                if request := by_row.get(index):
+                    tree = (draft.tokens, draft.parents)
+                    tree = self.runner.fetch(tree, line) if request.constraint else (None, None)
+                    drafts[request] = Drafted(*tree, probability[line], source[line])
+        return drafts
+
+    def _programs_launched(self) -> int:
+        return len(self.runner.compiler.launched)
+
+
+def _call_sizes(calls: list[DraftCall]) -> list[Any]:
+    return [(call.plan, call.size) for call in calls]
+
+
+def _accepted_branch(parents: list[int], last: int) -> tuple[list[int], list[int]]:
+    """The indices of the accepted drafts, and of the likeliest drafts that continued them.
+
+    `parents` and `last` count the anchor as token 0, so draft i is token i + 1.
+    """
+    accepted, rejected, token = list[int](), list[int](), last
+    while token:
+        accepted.insert(0, token - 1)
+        token = parents[token - 1]
+    while last in parents:
+        rejected.append(parents.index(last))
+        last = rejected[-1] + 1
+    return accepted, rejected
