@@ -28,7 +28,7 @@ def add_parser(commands: Any) -> None:
 def run(args: argparse.Namespace) -> int:
     if not args.report.parent.is_dir():
         raise UsageError(f"the folder for {args.report} does not exist")
-    for_model = ["drafter", "dtype", "quantize", "mesh.fsdp", "mesh.tensor"]
+    for_model = ["drafter", "dtype", "quantize", "mesh.fsdp", "mesh.tensor", "mesh.expert"]
     if not args.model and (misplaced := flags.given(args, for_model)):
         raise UsageError(f"--{next(iter(misplaced))} needs --model")
     start, report, findings = time.perf_counter(), check.machine(), []
