@@ -172,8 +172,7 @@ def kept_up(copy: Path, confirm: Callable[[], None]) -> Iterator[None]:
 
 
 def push_or_warn(copy: Path) -> None:
-    """Pushes, but only warns on failure: a transient fault must not end a job or lose a
-    checkpoint."""
+    """Pushes, or warns: a transient fault must not end a job or lose a checkpoint."""
     try:
         push(copy)
     except UsageError as error:

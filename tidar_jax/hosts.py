@@ -79,8 +79,7 @@ def meet() -> None:
 
 @contextlib.contextmanager
 def together() -> Iterator[None]:
-    """Makes a `UsageError` or `OSError` on one host stop all hosts, so that none is left
-    waiting."""
+    """Makes a `UsageError` or `OSError` on one host stop all hosts, so none is left waiting."""
     try:
         yield
     except (UsageError, OSError) as error:

@@ -44,8 +44,7 @@ class Header(NamedTuple):
 def read(
     file: Iterable[str], path: Path, delimiters: str, wanted: Sequence[str]
 ) -> Iterator[tuple[int, Fields]]:
-    """Yields each non-blank row with its first line number. The header must have a `wanted`
-    column."""
+    """Yields non-blank rows with their line numbers. The header must have a `wanted` column."""
     lines = (line.removeprefix(BOM) for line in file)
     header, delimiter, spaced, number = read_header(lines, path, delimiters, wanted)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
@@ -98,8 +97,7 @@ def array_start(head: bytes) -> int | None:
 
 
 def read_array(file: Any, path: Path, text_key: str) -> Iterator[tuple[int, Fields]]:
-    """Yields the rows of a JSON array, numbered from 1. A string item becomes `{text_key:
-    item}`."""
+    """Yields a JSON array's rows, numbered from 1. A string item becomes `{text_key: item}`."""
     try:
         for number, item in enumerate(ijson.items(file, "item"), 1):
             if isinstance(item, dict):  # ijson's `use_float` option fails on very long integers

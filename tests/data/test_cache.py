@@ -189,7 +189,7 @@ def test_any_file_that_is_cut_short_is_made_again(story, folder, share_left):
 
 
 def test_a_record_that_fails_its_checksum_is_named_and_then_made_again(story, folder, monkeypatch):
-    monkeypatch.setattr("tidar_jax.data.prepared.TOKENS_A_SHARD", 16)
+    monkeypatch.setattr("tidar_jax.data.prepared.TOKENS_PER_SHARD", 16)
     text = prepared_text(story)
     last = max(folder.glob("*/*.array_record-*"))
     last.write_bytes(bytes(last.stat().st_size))

@@ -76,15 +76,17 @@ def numbered(first, count):
 
 @pytest.mark.parametrize("size", [1, 5, 13])
 def test_each_epoch_has_every_row_and_any_batch_can_be_the_first(size):
-    def take(first, own=range(size)):
+    def take(first, offsets=range(size)):
         starts = range(first * size, 25 * size, size)
-        return np.array([b["n"] for b in batches(stream([(numbered(0, 12), 1.0)], 0), starts, own)])
+        return np.array(
+            [b["n"] for b in batches(stream([(numbered(0, 12), 1.0)], 0), starts, offsets)]
+        )
 
     rows = take(0).ravel().tolist()
     assert len(rows) == 25 * size
     assert sorted(rows[:12]) == sorted(rows[12:24]) == list(range(12)) and rows[:12] != rows[12:24]
     np.testing.assert_array_equal(take(4), take(0)[4:])
-    np.testing.assert_array_equal(take(0, own=[size - 1]), take(0)[:, -1:])
+    np.testing.assert_array_equal(take(0, offsets=[size - 1]), take(0)[:, -1:])
 
 
 def test_a_mixture_follows_its_weights_whatever_the_sizes():

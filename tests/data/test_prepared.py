@@ -31,7 +31,7 @@ def text_of(rows):
 
 
 def test_it_is_an_ordinary_tfds_data_set_and_is_packed_once(tmp_path, cache, monkeypatch):
-    monkeypatch.setattr(prepared, "TOKENS_A_SHARD", 16)
+    monkeypatch.setattr(prepared, "TOKENS_PER_SHARD", 16)
     source = source_of(tmp_path, ["Once upon", " a time there", " was a cat."])
     first = prepare(source, BYTES, [0], Cut(8))
     [folder] = cache.glob("*/")
@@ -85,8 +85,8 @@ def test_chats_with_no_reply_are_refused(tmp_path):
 
 
 def test_memory_does_not_grow_with_the_data(tmp_path, monkeypatch):
-    monkeypatch.setattr("tidar_jax.data.encoding.CHARACTERS_AT_ONCE", 5000)
-    monkeypatch.setattr(prepared, "ROWS_AT_ONCE", 16)
+    monkeypatch.setattr("tidar_jax.data.encoding.BATCH_CHARACTERS", 5000)
+    monkeypatch.setattr(prepared, "ROWS_PER_WRITE", 16)
 
     def peak(count):
         source = source_of(tmp_path, ["x" * 1000] * count)

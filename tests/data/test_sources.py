@@ -86,7 +86,7 @@ def test_jsonl_under_the_name_of_a_text_file_gets_a_warning(tmp_path, caplog):
 
 
 def test_a_long_text_is_cut_at_line_ends_and_loses_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(readers, "LONGEST_TEXT", 64)
+    monkeypatch.setattr(readers, "MAX_TEXT_LEN", 64)
     lines = [f"line {number}" for number in range(100)]
     (tmp_path / "a.txt").write_text("\n".join(lines) + "<|endoftext|>" + "x" * 200)
     pieces = read(tmp_path / "a.txt")

@@ -30,8 +30,7 @@ Curve = dict[int, float]
 
 
 def draw(settings: list[Setting], table: Table, folder: Path, formats: Sequence[str]) -> list[Path]:
-    """Draws the plots and returns their paths, skipping empty ones. The first setting is the
-    baseline."""
+    """Draws the non-empty plots and returns their paths. The first setting is the baseline."""
 
     labels = _labels(settings)
 

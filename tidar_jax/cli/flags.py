@@ -61,8 +61,7 @@ def add_flags(parser: Any, section: type[Section], names: Collection[str] | None
 
 
 def decode_options(args: argparse.Namespace, names: Collection[str]) -> dict[str, Any]:
-    """The given decode options, validated. A grammar or a JSON option may be given as a file
-    name."""
+    """The given decode options, validated. A grammar or JSON option may be a file name."""
     options = given(args, names)
     for name in options.keys() & {*JSON_OPTIONS, "grammar"}:
         if os.path.isfile(options[name]):  # noqa: PTH113  (Path raises for a long text)
@@ -71,8 +70,7 @@ def decode_options(args: argparse.Namespace, names: Collection[str]) -> dict[str
 
 
 def with_model_defaults(model: Model, options: dict[str, Any]) -> dict[str, Any]:
-    """Fills in the model's recommended sampling settings, and lifts the token limit, where
-    unset."""
+    """Defaults to the model's recommended sampling settings, and to no token limit."""
     recommended = dict(model.sampling_defaults)
     if options.get("mode") == "diffusion":  # diffusion mode does not support penalties
         recommended.pop("repetition_penalty", None)

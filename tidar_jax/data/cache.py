@@ -1,4 +1,4 @@
-"""The folder that keeps what is made from sources, so that no job reads a source twice."""
+"""The cache of data prepared from sources, so that no job reads a source twice."""
 
 import contextlib
 import hashlib
@@ -19,7 +19,7 @@ from tidar_jax.errors import UsageError
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 READING = 4
-"""The version of the readers. It goes up whenever the same file would give other rows."""
+"""The version of the readers. Raise it whenever the same file would give different rows."""
 
 
 def folder() -> Path:
@@ -29,10 +29,10 @@ def folder() -> Path:
 
 @contextlib.contextmanager
 def entry(sources: Sequence[Source], facts: Any) -> Iterator[Path]:
-    """The path for what follows from these sources and facts. Other jobs wait until we leave."""
+    """Yields the cache path for these sources and facts, and locks it against other jobs."""
     key = [FORMAT_VERSION, list(map(_identity, sources)), facts, READING]
     names = [name for source in sources if (name := source.remote_name)]
-    # The revisions that this entry was last used at, for when the hub is out of reach.
+    # The revisions that this entry last used, for when the hub is unreachable.
     last_used = _path_for(key).with_suffix(".revisions")
     with filelock.FileLock(last_used.with_suffix(".lock")), revisions.pinned({}) as pinned:
         cached = read_if_whole(last_used)
@@ -48,7 +48,7 @@ def entry(sources: Sequence[Source], facts: Any) -> Iterator[Path]:
 
 
 def remembered(sources: Sequence[Source], facts: Any, compute: Callable[[], Any]) -> Any:
-    """A small result, as it comes back from JSON. With these kept, a run resumes offline."""
+    """Caches a small JSON result, so that a run can resume offline."""
     with entry(sources, facts) as path:
         if "value" not in read_if_whole(path):
             files.write_json(path, {"value": compute()})
@@ -56,7 +56,7 @@ def remembered(sources: Sequence[Source], facts: Any, compute: Callable[[], Any]
 
 
 def read_if_whole(path: Path) -> dict[str, Any]:
-    """A JSON file of the cache. One that is missing or damaged is empty."""
+    """Reads a JSON file from the cache. A missing or damaged file reads as empty."""
     try:
         return files.read_json(path, optional=True)
     except UsageError:
@@ -64,7 +64,7 @@ def read_if_whole(path: Path) -> dict[str, Any]:
 
 
 def files_of(source: Source) -> list[Path]:
-    """Those on this machine that it is read from."""
+    """The local files that the source is read from."""
     if source.is_local:
         return readers.local_files(source.source)
     name = source.source.partition(":")[2]
@@ -72,7 +72,7 @@ def files_of(source: Source) -> list[Path]:
 
 
 def _identity(source: Source) -> list[Any]:
-    """A local file is known by its size and time, since to hash it would be to read it."""
+    """Identifies a source. Local files count by size and time, since hashing would read them."""
     stamps = [(str(p.resolve()), p.stat().st_size, p.stat().st_mtime_ns) for p in files_of(source)]
     return [source.model_dump(exclude={"weight"}), stamps]
 

@@ -1,4 +1,4 @@
-"""A row of a data set, in any of the usual shapes, as a text, a chat or a prompt's completion."""
+"""Converts a data set's row, in any common shape, to a text, a chat or a prompt with completion."""
 
 import json
 import re
@@ -30,13 +30,13 @@ class Document(NamedTuple):
     content: Any
     """Text or chat messages. A prompt may also be token ids."""
     tools: list[dict[str, Any]] | None = None
-    """Those that a chat is offered."""
+    """The tools offered in a chat."""
     prompt: str = ""
-    """Text before the content, which is seen but not scored."""
+    """Text before the content, which is attended to but not scored."""
 
 
 def document_of(row: Row, where: str, keys: Sequence[str]) -> Document | None:
-    """None if the row is blank."""
+    """Converts a row to a document, or returns None if the row is blank."""
     by_key = {name.strip().lower(): value for name, value in row.items()} | row
     if not (present := [key for key in keys if key in by_key]):
         raise UsageError(f"{where} has no {' or '.join(map(repr, keys))}, only {list(row)}")
@@ -58,7 +58,7 @@ def is_chat(content: Any) -> bool:
 
 
 def as_prompt(document: Document) -> Document:
-    """A conversation is cut before its last reply."""
+    """The document as a prompt. A conversation loses its last reply."""
     content: Any = document.prompt or document.content
     if is_chat(content) and len(content) > 1 and role_of(content[-1]) == "assistant":
         content = content[:-1]
@@ -66,7 +66,7 @@ def as_prompt(document: Document) -> Document:
 
 
 def _shaped(row: Row, where: str, key: str) -> Any:
-    """Text, turns, or a prompt and its completion. Half a shape gives way to `text`."""
+    """Text, turns, or a prompt and its completion. An incomplete shape falls back to `text`."""
     if key == "instruction":
         answered = row.get("output") or row.get("response")
         return _alpaca_chat(row, where) if answered or not row.get("text") else None
@@ -84,14 +84,14 @@ def _shaped(row: Row, where: str, key: str) -> Any:
 
 
 def _prompt(row: Row, where: str) -> Any:
-    """Beside a `system`, text is the user's turn."""
+    """The row's prompt. If the row has a `system`, a text prompt becomes a user turn."""
     prompt = _value(row, where, "prompt")
     is_turn = isinstance(prompt, str) and row.get("system")
     return [{"role": "user", "content": prompt}] if is_turn else prompt
 
 
 def _value(row: Row, where: str, key: str) -> Any:
-    """A chat may be written as JSON, under any key but `text`."""
+    """The value under `key`. Any key except `text` may hold a chat as JSON."""
     value = row.get(key)
     if key in CHAT_KEYS or (key != "text" and isinstance(value, str) and CHAT_JSON.match(value)):
         value = _from_json(value, where, key)
@@ -112,7 +112,7 @@ def _content(value: Any, where: str, key: str) -> Any:
 
 
 def _from_json(value: Any, where: str, key: str) -> Any:
-    """A table's cell, and many a data set's column, holds a list or an object as JSON."""
+    """Parses a list or object stored as JSON text, as in a table's cell or many data sets."""
     if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
         return value
     try:
@@ -136,9 +136,12 @@ def _alpaca_chat(row: Row, where: str) -> list[Row]:
     question = "\n\n".join(filter(None, [text("instruction"), text("input", "context")]))
     if not question:
         return []
-    texts = [*(own for pair in earlier for own in pair), question]
+    texts = [*(part for pair in earlier for part in pair), question]
     texts += filter(None, [text("output", "response")])
-    return [{"role": ("user", "assistant")[at % 2], "content": own} for at, own in enumerate(texts)]
+    return [
+        {"role": ("user", "assistant")[at % 2], "content": message}
+        for at, message in enumerate(texts)
+    ]
 
 
 def _completed_chat(prompt: Any, completion: Any, where: str, key: str) -> list[Row]:
@@ -151,7 +154,7 @@ def _completed_chat(prompt: Any, completion: Any, where: str, key: str) -> list[
 
 
 def _reply_beside(row: Row, where: str) -> list[Row]:
-    """A log keeps the reply to its `messages` under a key of its own."""
+    """The reply that a request log stores beside its `messages`, under a separate key."""
     keys = (key for key in REPLY_KEYS if isinstance(row.get(key), str))
     reply = next(filter(None, (_content(row[key], where, key) for key in keys)), None)
     return [{"role": "assistant", "content": reply}] if reply else []
@@ -166,7 +169,7 @@ def _turns(chat: list[Row], row: Row, where: str) -> list[Row]:
 
 
 def _turn(given: Row, where: str) -> Row:
-    """In OpenAI's shape. A Parquet file gives each turn the keys of all, with null values."""
+    """Converts a turn to OpenAI's shape, dropping the null keys that Parquet adds."""
     given = {key: value for key, value in given.items() if value is not None}
     turn = {{"from": "role", "value": "content"}.get(k.lower(), k.lower()): given[k] for k in given}
     role = str(turn.get("role")).strip().lower()

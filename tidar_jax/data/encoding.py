@@ -1,4 +1,4 @@
-"""Turns documents into tokens, and says which of them the loss counts."""
+"""Tokenizes documents, and marks the tokens that count in the loss ("scored" tokens)."""
 
 import dataclasses
 import logging
@@ -18,9 +18,9 @@ from tidar_jax.text.tokenizer import Tokenizer
 from tidar_jax.text.transcript import is_scored
 
 log = logging.getLogger(__name__)
-CHARACTERS_AT_ONCE = 1 << 18
+BATCH_CHARACTERS = 1 << 18
 FIXED_DAY = datetime(2025, 1, 1)
-EMPTY_REPLY, MOST_ROWS_NAMED = "with an empty reply", 20
+EMPTY_REPLY, MAX_ROWS_LOGGED = "with an empty reply", 20
 
 
 class Encoded(NamedTuple):
@@ -28,7 +28,7 @@ class Encoded(NamedTuple):
     scored: np.ndarray
     is_chat: bool = False
     has_prompt: bool = False
-    """Its scored tokens mean little without those before them."""
+    """Whether the scored tokens depend on a prompt, so that the document must not be split."""
 
 
 def for_chat(tokenizer: Tokenizer) -> Tokenizer:
@@ -38,12 +38,12 @@ def for_chat(tokenizer: Tokenizer) -> Tokenizer:
 
 
 def undated(tokenizer: Tokenizer | None) -> Tokenizer | None:
-    """Some templates write today's date, and a run's data must be the same on any day."""
+    """Fixes the date that some templates render, so that a run's data is the same on any day."""
     return tokenizer and dataclasses.replace(tokenizer, today=FIXED_DAY)
 
 
 def tokenizer_facts(tokenizer: Tokenizer | None) -> Any:
-    """All that decides its tokens, for a cache key."""
+    """Everything that determines the tokenizer's output, for use in a cache key."""
     if tokenizer is None:
         return None
     templates = [for_chat(tokenizer).chat_template, tokenizer.named_templates]
@@ -56,8 +56,11 @@ def encode(
     end: list[int],
     reading: Reading | None = None,
 ) -> Iterator[Encoded]:
-    """All of a text counts, and `end` follows it. Of a chat, only the assistant's turns count, and
-    of a prompt with its completion, only that. `reading` counts the chats that are left out."""
+    """Tokenizes documents. `reading` counts the chats that are left out.
+
+    A text is scored in full, and `end` is appended to it. In a chat, only the assistant's turns are
+    scored. In a prompt with a completion, only the completion is.
+    """
     texts: list[str] = []
     characters, roles, reading = 0, set(chat.ROLES), reading or Reading()
     for document in documents:
@@ -65,14 +68,14 @@ def encode(
         if is_text:
             texts.append(document.content)
             characters += len(document.content)
-        if characters >= CHARACTERS_AT_ONCE or not is_text:
+        if characters >= BATCH_CHARACTERS or not is_text:
             yield from _encode_texts(texts, tokenizer, end)
             texts, characters = [], 0
         if document.prompt:
             yield _encode_completion(document, tokenizer, end)
         elif not is_text:
             for role in {str(chat.role_of(turn)) for turn in document.content} - roles:
-                notice = "%s: the role %r is none that we know, so its turns are not scored"
+                notice = "%s: the role %r is unknown, so its turns are not scored"
                 log.warning(notice, document.where, role)
                 roles.add(role)
             try:
@@ -90,14 +93,14 @@ def turn_end(tokenizer: Tokenizer) -> int | None:
     turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
     try:
         [(tokens, scored, *_)] = _encode_chat(turns, None, tokenizer)
-    except UsageError:  # the template wants more of a chat than this has
+    except UsageError:  # the template rejects this minimal chat
         return None
     last = tokens[scored][-1:].tolist()
     return next((t for t in last if t in tokenizer.backend.get_added_tokens_decoder()), None)
 
 
 def _is_empty_reply(turn: chat.Turn) -> bool:
-    """Logs have these where a request failed or was cut. They teach a model to say nothing."""
+    """Logs have empty replies where a request failed. They would teach a model to be silent."""
     if not is_scored(turn) or "tool_calls" in turn:
         return False
     return not split_reasoning(turn)[1]["content"].strip()
@@ -105,41 +108,43 @@ def _is_empty_reply(turn: chat.Turn) -> bool:
 
 def _leave_out(document: Document, reading: Reading) -> None:
     reading.left_out[EMPTY_REPLY] += 1
-    if (count := reading.left_out[EMPTY_REPLY]) <= MOST_ROWS_NAMED:
-        more = "; further such rows are only counted" if count == MOST_ROWS_NAMED else ""
+    if (count := reading.left_out[EMPTY_REPLY]) <= MAX_ROWS_LOGGED:
+        more = "; further such rows are only counted" if count == MAX_ROWS_LOGGED else ""
         log.warning("%s is left out: an assistant's turn has no content%s", document.where, more)
 
 
 def _encode_texts(texts: list[str], tokenizer: Tokenizer, end: list[int]) -> Iterator[Encoded]:
     ending = tokenizer.decode(end, special_tokens=True)
-    trimmed = [_up_to(ending, text) for text in texts]
-    encoded = [_ended(ids, end) for ids in tokenizer.encode_all(trimmed)]
+    trimmed = [_strip_after(ending, text) for text in texts]
+    encoded = [_with_end(ids, end) for ids in tokenizer.encode_all(trimmed)]
     return (Encoded(np.array(ids, np.int32), np.ones(len(ids), bool)) for ids in encoded)
 
 
 def _encode_completion(document: Document, tokenizer: Tokenizer, end: list[int]) -> Encoded:
-    """As one text, so that the two meet as they do in decoding."""
-    text = document.prompt + _up_to(tokenizer.decode(end, special_tokens=True), document.content)
-    ids, (own, offsets) = tokenizer.encode(text), tokenizer.encode_with_offsets(text)
-    added = next(at for at in range(len(ids)) if ids[at : at + len(own)] == own)
+    """Encodes prompt and completion as one text, so that they join as they do in decoding."""
+    text = document.prompt + _strip_after(
+        tokenizer.decode(end, special_tokens=True), document.content
+    )
+    ids, (text_ids, offsets) = tokenizer.encode(text), tokenizer.encode_with_offsets(text)
+    added = next(at for at in range(len(ids)) if ids[at : at + len(text_ids)] == text_ids)
     first = added + sum(stop <= len(document.prompt) for _, stop in offsets)
-    tokens = np.array(_ended(ids, end), np.int32)
+    tokens = np.array(_with_end(ids, end), np.int32)
     return Encoded(tokens, np.arange(len(tokens)) >= first, has_prompt=True)
 
 
-def _up_to(ending: str, text: str) -> str:
-    """Without the white space after an end token that the text spells out."""
+def _strip_after(ending: str, text: str) -> str:
+    """Strips trailing white space if the text itself ends with the end token."""
     return text.rstrip() if ending and text.rstrip().endswith(ending) else text
 
 
-def _ended(ids: list[int], end: list[int]) -> list[int]:
+def _with_end(ids: list[int], end: list[int]) -> list[int]:
     return ids if ids[-1:] == end else ids + end
 
 
 def _encode_chat(
     messages: chat.Messages, tools: list[dict[str, Any]] | None, tokenizer: Tokenizer
 ) -> Iterator[Encoded]:
-    """Several documents, if the template cuts the reasoning of earlier replies."""
+    """Yields one document, or several if the template drops the reasoning of earlier replies."""
     tokenizer = dataclasses.replace(for_chat(tokenizer), today=FIXED_DAY)
     for transcript in tokenizer.transcripts(messages, tools):
         ids, offsets = tokenizer.encode_with_offsets(transcript)

@@ -12,8 +12,11 @@ COLUMNS = {"tokens": np.int32, "document": np.int32, "scored": np.bool_}
 
 
 def fitted(documents: Iterable[Encoded], seq_len: int, reading: Reading) -> Iterator[Encoded]:
-    """A chat or a completion that is longer than a row loses its end, since in the next row a reply
-    would lack its question. One with nothing to score is left out. Both are counted."""
+    """Truncates chats and completions to one row, and drops those with nothing to score.
+
+    Continuing in the next row would separate a reply from its question. `reading` counts both
+    cases.
+    """
     for document in documents:
         tokens, scored, *_ = document
         if not document.has_prompt:
@@ -34,7 +37,7 @@ def pack(documents: Iterable[Encoded], seq_len: int, *, whole: bool = False) -> 
     document  which document each token is in, or 0: this alone decides what it attends to
     scored    whether predicting it counts in the loss
 
-    A text that does not fit goes on in the next row. A chat or a completion, or with `whole` any
+    A text that does not fit continues in the next row. A chat or a completion, or with `whole` any
     document, starts a new row instead. Rows with no scored token are dropped.
     """
 

@@ -25,15 +25,15 @@ from tidar_jax.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 MANIFEST = "tidar.json"
-TOKENS_A_SHARD = 1 << 27
-ROWS_AT_ONCE = 512  # the writer rewrites its metadata at each call
+TOKENS_PER_SHARD = 1 << 27
+ROWS_PER_WRITE = 512  # the writer rewrites its metadata at each call
 
 
 class Prepared(NamedTuple):
     rows: Any
     """Packed rows, by index."""
     digest: str
-    """Changes with any token of any row."""
+    """A hash of all the rows."""
     has_chats: bool
     counts: dict[str, Any]
     """For `log_counts`."""
@@ -48,7 +48,7 @@ class Cut(NamedTuple):
 
 
 class StoredRows:
-    """ArrayRecord checks a record only as it reads it, so some damage shows late."""
+    """The packed rows on disk. ArrayRecord verifies records on reading, so damage can show late."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -73,7 +73,7 @@ class StoredRows:
 def prepare(source: Source, tokenizer: Tokenizer, end: list[int], cut: Cut) -> Prepared:
     facts = ["rows", tokenizer_facts(tokenizer), end, cut]
     with cache.entry([source], facts) as folder:
-        if folder.exists() and not _is_whole(folder):
+        if folder.exists() and not _is_intact(folder):
             log.warning("The prepared copy of %s is damaged, and is made again", source.source)
             shutil.rmtree(folder)
         if not folder.exists():
@@ -86,7 +86,7 @@ def prepare(source: Source, tokenizer: Tokenizer, end: list[int], cut: Cut) -> P
 def encoded(
     source: Source, tokenizer: Tokenizer, end: list[int], cut: Cut, reading: Reading
 ) -> Iterator[Encoded]:
-    """The documents that train."""
+    """The source's tokenized training documents, without the held-out ones."""
     documents = not_held_out(read_documents(source, reading=reading), cut.held_out, reading)
     return fitted(encode(documents, tokenizer, end, reading), cut.seq_len, reading)
 
@@ -98,21 +98,23 @@ def read(folder: Path) -> Prepared:
 
 
 def last_prepared(digest: str) -> float | None:
-    """When a source last gave the rows with this digest, if the cache still has them."""
+    """The time at which the rows with this digest were last prepared, if they are still cached."""
     manifests = cache.folder().glob(f"*/{MANIFEST}")
     matching = (path for path in manifests if cache.read_if_whole(path).get("digest") == digest)
     return max((path.stat().st_mtime for path in matching), default=None)
 
 
 def log_counts(manifest: dict[str, Any]) -> None:
-    """What a source's rows hold, and what was left out."""
+    """Logs what a source's rows contain, and what was left out."""
     counts = "{source}: {documents:,} documents in {rows:,} rows; {scored_tokens:,} of {tokens:,} "
     log.info("%stokens are scored; %s", counts.format(**manifest), in_words(manifest["left_out"]))
     if manifest["cut_short"]:
-        notice = "%d chats or completions lose their end at data.seq_len"
+        notice = "%d chats or completions are truncated at data.seq_len"
         log.warning(notice, manifest["cut_short"])
     if tables := manifest.get("skipped_tables"):
-        log.warning("None of those rows is from %s, for want of a known column", ", ".join(tables))
+        log.warning(
+            "None of those rows is from %s: no known column was found there", ", ".join(tables)
+        )
     if manifest.get("capped"):
         log.info("Reading stopped at its share of data.max_tokens")
 
@@ -138,7 +140,7 @@ def _write(
     digest = hashlib.sha256()
     with bar, _writer(folder, cut.seq_len) as writer:
         packed = pack(capped(), cut.seq_len)
-        while rows := list(itertools.islice(packed, ROWS_AT_ONCE)):
+        while rows := list(itertools.islice(packed, ROWS_PER_WRITE)):
             writer.add_examples({"train": rows})
             digest.update(b"".join(column.tobytes() for row in rows for column in row.values()))
             manifest["rows"] += len(rows)
@@ -150,13 +152,13 @@ def _write(
     (folder / MANIFEST).write_text(json.dumps(manifest | {"digest": digest.hexdigest()}))
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_intact(folder: Path) -> bool:
     sizes = cache.read_if_whole(folder / MANIFEST).get("sizes")
     if not (sizes and sizes.items() <= _sizes(folder).items()):
         return False
     try:
         StoredRows(folder)[0]
-    except Exception:  # TFDS, protobuf and ArrayRecord each have their own
+    except Exception:  # TFDS, protobuf and ArrayRecord raise different types
         return False
     return True
 
@@ -166,13 +168,13 @@ def _sizes(folder: Path) -> dict[str, int]:
 
 
 def _scored_tokens(row: Row) -> int:
-    """Nothing predicts a document's first token."""
+    """Counts a row's scored tokens, except each document's first, which nothing predicts."""
     return int((row["scored"][1:] & (row["document"][1:] == row["document"][:-1])).sum())
 
 
 @contextlib.contextmanager
 def _writer(folder: Path, seq_len: int) -> Iterator[Any]:
-    """A TFDS builder would hold up to 1 GB of rows to shuffle them, and Grain shuffles anyway."""
+    """Writes rows in order. A TFDS builder would buffer 1 GB to shuffle, which Grain does."""
     features = {
         name: tfds.features.Tensor(shape=(seq_len,), dtype=dtype, encoding="bytes")
         for name, dtype in COLUMNS.items()
@@ -180,7 +182,9 @@ def _writer(folder: Path, seq_len: int) -> Iterator[Any]:
     version = tfds.core.Version(f"{FORMAT_VERSION}.0.0")
     identity = tfds.core.DatasetIdentity("tidar_rows", version, str(folder), __name__)
     info = tfds.core.DatasetInfo(builder=identity, features=tfds.features.FeaturesDict(features))
-    writer = tfds.core.SequentialWriter(info, TOKENS_A_SHARD // seq_len, file_format="array_record")
+    writer = tfds.core.SequentialWriter(
+        info, TOKENS_PER_SHARD // seq_len, file_format="array_record"
+    )
     writer.initialize_splits(["train"])
     try:
         yield writer

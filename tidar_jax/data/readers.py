@@ -18,7 +18,7 @@ from tidar_jax.text.tokenizer import END_OF_TEXT
 
 log = logging.getLogger(__name__)
 Rows = Iterator[tuple[str, dict[str, Any]]]
-"""Each row comes after the words for where it is, which an error message can quote."""
+"""Each row is paired with a description of its location, for error messages."""
 
 BUILTIN = {
     "builtin:stories": Path(__file__).with_name("stories.txt"),
@@ -26,9 +26,9 @@ BUILTIN = {
 }
 PARQUET, TEXT = (".parquet",), (".txt",)
 COMPRESSED = (".gz", ".bz2", ".zst", ".zstd")
-LONGEST_TEXT = 1 << 20
-"""A text file is cut into documents of about this many characters, if nothing else cuts it."""
-MOST_NAMED = 5
+MAX_TEXT_LEN = 1 << 20
+"""A text file without separators is split into documents of about this many characters."""
+MAX_FILES_LISTED = 5
 
 
 def local_files(name: str) -> list[Path]:
@@ -48,14 +48,16 @@ def local_files(name: str) -> list[Path]:
 def warn_of_skipped_files(name: str) -> None:
     folder = Path(name).expanduser()
     if skipped := sorted(file for file in _under(folder) if not is_data(file)):
-        names = [str(file.relative_to(folder)) for file in skipped[:MOST_NAMED]]
-        shown = ", ".join(names + ["..."] * (len(skipped) > MOST_NAMED))
+        names = [str(file.relative_to(folder)) for file in skipped[:MAX_FILES_LISTED]]
+        shown = ", ".join(names + ["..."] * (len(skipped) > MAX_FILES_LISTED))
         log.warning("Skipped %d files of an unknown kind in %s: %s", len(skipped), name, shown)
 
 
 def file_rows(path: Path, columns: Sequence[str], *, by_line: bool) -> Rows:
-    """A text file's rows are its lines if `by_line`, and else its documents. A table's header has
-    one of the `columns`."""
+    """Yields a file's rows. A table's header must have one of the `columns`.
+
+    The rows of a text file are its lines if `by_line`, and otherwise its documents.
+    """
     suffix = _suffix(path)
     try:
         if suffix in PARQUET:
@@ -79,19 +81,19 @@ def file_rows(path: Path, columns: Sequence[str], *, by_line: bool) -> Rows:
             else:
                 if is_json:
                     log.warning("%s is read as text, but looks like JSONL; rename it if so", path)
-                for where, own in _lines(text, path) if by_line else _documents(text, path):
-                    yield where, {"text": _plain(own, where)}
+                for where, content in _lines(text, path) if by_line else _documents(text, path):
+                    yield where, {"text": _plain(content, where)}
     except UnicodeDecodeError as error:
         raise files.not_utf8(path, error) from None
     except (OSError, EOFError, zlib.error) as error:
-        if getattr(error, "errno", None):  # the system's, and not a decompressor's
+        if getattr(error, "errno", None):  # an OS error, and not a decompressor's
             raise
         raise UsageError(f"{path} is damaged or cut short: {first_line(error)}") from None
 
 
 def hub_rows(name: str, subset: str | None, split: str, revision: str | None) -> Rows:
     """Downloads only as much as is read. `name` may also be a folder in the hub's layout."""
-    import datasets  # takes a second, and most runs do without
+    import datasets  # slow to import, and most runs do not need it
 
     try:
         rows = datasets.load_dataset(name, subset, split=split, revision=revision, streaming=True)
@@ -120,14 +122,16 @@ def tfds_rows(name: str, subset: str | None, split: str, revision: str | None) -
 
 
 def from_arrow(rows: Rows) -> Rows:
-    """Arrow gives each object the keys of all the others in its column, with null values."""
+    """Removes the null values that Arrow adds to give all objects in a column the same keys."""
 
-    def own(value: Any) -> Any:
+    def without_nulls(value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: own(part) for key, part in value.items() if part is not None}
-        return list(map(own, value)) if isinstance(value, list) else value
+            return {key: without_nulls(part) for key, part in value.items() if part is not None}
+        return list(map(without_nulls, value)) if isinstance(value, list) else value
 
-    return ((where, {key: own(value) for key, value in row.items()}) for where, row in rows)
+    return (
+        (where, {key: without_nulls(value) for key, value in row.items()}) for where, row in rows
+    )
 
 
 def _under(folder: Path) -> list[Path]:
@@ -136,7 +140,7 @@ def _under(folder: Path) -> list[Path]:
 
 
 def is_data(path: Path) -> bool:
-    """Whether its name tells its format. Any other file is text, unless it begins as JSON does."""
+    """Whether the suffix is a known format. Any other file is text, unless it starts like JSON."""
     return _suffix(path) in (*JSONL, *PARQUET, *TEXT, *tables.DELIMITERS)
 
 
@@ -154,7 +158,7 @@ def _opened(path: Path) -> Any:
 
 
 def _plain(text: str, where: str) -> str:
-    """Without the BOM that begins each of several joined files."""
+    """Rejects NUL bytes, and removes the byte order marks of concatenated files."""
     if "\0" in text:
         raise UsageError(f"{where} is not UTF-8 text (it has NUL bytes); save it as UTF-8")
     return text.removeprefix(BOM).replace(f"\n{BOM}", "\n")
@@ -169,9 +173,9 @@ def _lines(file: io.TextIOBase, path: Path) -> Iterator[tuple[str, str]]:
 def _documents(file: io.TextIOBase, path: Path) -> Iterator[tuple[str, str]]:
     def pieces() -> Iterator[str]:
         rest = ""
-        while chunk := file.read(LONGEST_TEXT // 8):
+        while chunk := file.read(MAX_TEXT_LEN // 8):
             *whole, rest = (rest + chunk).split(END_OF_TEXT)
-            if len(rest) > LONGEST_TEXT:
+            if len(rest) > MAX_TEXT_LEN:
                 limit = len(rest) - len(END_OF_TEXT)  # a separator may have begun after this
                 cut = rest.rfind("\n", 0, limit) + 1 or limit
                 whole, rest = [*whole, rest[:cut]], rest[cut:]

@@ -1,4 +1,4 @@
-"""A count of what reading a source has left out."""
+"""Counts what was left out while reading a source."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 @dataclass
 class Reading:
     left_out: Counter[str] = field(default_factory=Counter)
-    """Rows of the source, by cause."""
+    """The number of source rows left out, by cause."""
     cut_short: int = 0
-    """Chats and completions that lost their end."""
+    """The number of chats and completions that were truncated."""
     skipped_tables: list[str] = field(default_factory=list)
-    """A folder's, with no column that we read."""
+    """The tables in a folder that have no known column."""
 
 
 def in_words(left_out: dict[str, int]) -> str:

@@ -1,4 +1,4 @@
-"""Which revision of a hub or TFDS data set is read: the newest, unless a run has begun on another.
+"""Chooses the revision of a hub or TFDS data set: the newest, unless a run began on another.
 
 Data sets are named as in `Source.remote_name`.
 """
@@ -14,14 +14,17 @@ from tidar_jax.errors import UsageError, first_line
 log = logging.getLogger(__name__)
 HUB_TIMEOUT_SECONDS = 10
 Revisions = dict[str, str]
-"""By data set: a commit of the hub, or a version of TFDS."""
+"""Maps a data set to its hub commit or TFDS version."""
 _pinned: contextvars.ContextVar[Revisions] = contextvars.ContextVar("revisions")
 
 
 @contextlib.contextmanager
 def pinned(known: Mapping[str, str]) -> Iterator[Revisions]:
-    """Inside, each data set keeps one revision: the one given, an outer block's, or the first that
-    `pin` finds. Yields those so far. An outer block learns of the new ones."""
+    """Pins each data set to one revision inside the block, and yields the pinned revisions.
+
+    The revision is the one in `known`, or an enclosing block's, or the first that `pin` finds. New
+    pins propagate to the enclosing block.
+    """
     outer = _pinned.get({})
     token = _pinned.set(revisions := {**outer, **known})
     try:
@@ -49,7 +52,7 @@ def pin(name: str, cached: str | None) -> None:
 
 
 def hub_revision_at(name: str, time: float) -> str | None:
-    """The commit that was the newest then, if the data set has such a history."""
+    """The data set's newest commit at `time`, or None if it had none."""
     import huggingface_hub
 
     try:

@@ -1,4 +1,4 @@
-"""Rows as text, for a person to check what a model will learn from."""
+"""Shows packed rows as text, so that a user can check what a model will learn from."""
 
 import itertools
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ LEGEND = f"Scored tokens are between {OPEN} and {CLOSE}."
 
 
 def documents_in(row: Row, tokenizer: Tokenizer | None) -> Iterator[str]:
-    """A document's first token is never scored, since nothing predicts it."""
+    """Yields each document with its scored tokens marked. The first token is never scored."""
     for number in range(1, row["document"].max() + 1):
         tokens, scored = (row[key][row["document"] == number].tolist() for key in COLUMNS)
         text, start = "", 0

@@ -31,7 +31,7 @@ class Source(Section):
     split: str = "train"
     """The split of a hub or TFDS data set."""
     column: str | None = None
-    """The key that holds the text or the messages, if it is none of the usual ones."""
+    """The key that holds the text or the messages, if it is not one of the usual keys."""
     weight: PositiveFloat = 1
     """Its share of a mixture's rows."""
 
@@ -41,8 +41,11 @@ class Source(Section):
 
     @property
     def remote_name(self) -> str | None:
-        """The name of a hub or TFDS data set that has revisions, which files and folders do not.
-        A mistyped path is refused here, before anything asks the hub about it."""
+        """The name of a hub or TFDS data set, or None for files and folders, which have no
+        revisions.
+
+        A mistyped path is rejected here, before the hub is asked about it.
+        """
         service, _, name = self.source.partition(":")
         if self.is_local or Path(name).is_dir():
             return None
@@ -61,29 +64,29 @@ Mixture = Annotated[tuple[Source, ...], BeforeValidator(_as_mixture), Field(min_
 
 
 def shares(mixture: Sequence[Source], total: int) -> list[int]:
-    """`total` divided by weight, and rounded up."""
+    """Splits `total` in proportion to the weights, rounding up."""
     return [math.ceil(total * part.weight / sum(s.weight for s in mixture)) for part in mixture]
 
 
 def read_documents(
     source: Source, keys: Sequence[str] = DOCUMENT_KEYS, reading: Reading | None = None
 ) -> Iterator[Document]:
-    """From each row that is not blank, by the first of these keys that it has a value for."""
+    """Yields a document for each non-blank row, read by the first of `keys` that has a value."""
     return _read(source, keys, reading or Reading(), by_line=False)
 
 
 def read_prompts(source: Source, reading: Reading | None = None) -> Iterator[Document]:
-    """A text file has a prompt on each line. A conversation is cut before its last reply."""
+    """Yields prompts: one per line of a text file. A conversation loses its last reply."""
     return map(as_prompt, _read(source, PROMPT_KEYS, reading or Reading(), by_line=True))
 
 
 def read_rows(source: Source) -> readers.Rows:
-    """Each row whole, with where it is."""
+    """Yields each raw row with its location."""
     return _rows(source, PROMPT_KEYS, Reading(), by_line=False)
 
 
 def held_out(documents: Iterator[Document], count: int) -> Iterator[Document]:
-    """Every tenth document until there are `count`, so that small sources keep most of theirs."""
+    """Takes every tenth document, up to `count`, so that a small source keeps most for training."""
     return itertools.islice(documents, HELD_OUT_EVERY - 1, HELD_OUT_EVERY * count, HELD_OUT_EVERY)
 
 

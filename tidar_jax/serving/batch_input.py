@@ -97,8 +97,7 @@ class BatchInput:
                 raise UsageError(f"{error}{advice}") from None
 
     def survey(self) -> Contents:
-        """Scans the whole file, rejects it if it is ambiguous, and warns of keys that are only
-        data."""
+        """Scans the file, rejects it if ambiguous, and warns of keys that are only data."""
         columns, rows = dict.fromkeys(self.header()), 0
         options, formats, data_keys = set[str](), set[bool](), dict[str, None]()
         self._require([*self._prompt_columns, *self._options] if self.is_table else [], columns)

@@ -28,8 +28,7 @@ class Output:
     errors: int = 0
 
     def resume(self, rows: Iterator[InputRow]) -> None:
-        """Counts the existing rows, which must match the input's first rows. Drops a truncated
-        one."""
+        """Counts the existing rows, which must match the input's. Drops a truncated last row."""
         header = self.format.header
         self.file.seek(0)
         if not header.startswith(found := self.file.read(len(header))):
@@ -52,8 +51,7 @@ class Output:
 
 
 def check(source: Path, path: Path, job: Json) -> Json:
-    """Rejects an output file that holds anything but this job's results, and returns the job
-    record.
+    """Returns the job record, and rejects an output that holds anything but this job's results.
 
     Before the model is loaded, `job` has no "checkpoint" to compare. The record's "implied" flags
     apply unless the command overrides them.

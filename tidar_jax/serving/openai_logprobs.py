@@ -19,8 +19,7 @@ class LogprobsWriter:
         """The tokens not yet sent, each with its scores and its offset in the choice's text."""
 
     def echo(self, text: str, scored: Sequence[tuple[int, TokenLogprob | None]]) -> None:
-        """Prepends the prompt. A special token advances the offset only if it appears in the
-        text."""
+        """Prepends the prompt. A special token moves the offset only if it is in the text."""
         spelled = {name for token, _ in scored if (name := self._text(token)) in text}
         self._place(scored, Detokenizer(self._tokenizer, [], markers=spelled))
         self._offset = len(text)

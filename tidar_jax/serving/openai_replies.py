@@ -37,8 +37,7 @@ class Answer:
 
     @property
     def usage(self) -> tuple[int, int, int]:
-        """The counts of prompt, cached and generated tokens. A prompt counts once for all
-        choices."""
+        """The prompt, cached and generated token counts. A prompt counts once for all choices."""
         n, done = self.call.envelope.n, self.completions
         prompts = sum(len(request.prompt) for request in self.requests[::n])
         cached = sum(reply.cached_tokens for index, reply in done.items() if not index % n)

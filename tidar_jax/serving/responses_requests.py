@@ -69,8 +69,7 @@ def _function(tool: Any, where: str) -> Json:
 
 
 def _messages(items: Any) -> list[Json]:
-    """Converts items to chat messages, merging an assistant's reasoning, text and calls into
-    one."""
+    """Converts items to messages, merging an assistant's reasoning, text and calls into one."""
     items = [{"role": "user", "content": items}] if isinstance(items, str) else items
     if not isinstance(items, list) or not items:
         raise UsageError("input: give text, or a list of at least one item")

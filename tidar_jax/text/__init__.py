@@ -1,1 +1,1 @@
-"""Between text and token ids: the tokenizer, chat templates and stop strings."""
+"""Converts between text and token ids: tokenizers, chat templates, grammars and stop strings."""

@@ -1,7 +1,7 @@
-"""Reads a call's arguments as they stream, in each syntax, and gives them as JSON text.
+"""Converts a tool call's streamed arguments, in any supported syntax, to JSON text.
 
-The closing brace comes only once the arguments have passed their schema. So a client never holds
-whole JSON for a call that is invalid or cut short.
+The closing brace is emitted only after the arguments have been validated, so a client never
+receives complete JSON for a call that is invalid or truncated.
 """
 
 import json
@@ -23,7 +23,7 @@ class JsonArguments:
         self._depth, self._in_string, self._after_backslash = 0, False, False
 
     def read(self, text: str) -> tuple[str, str]:
-        """Returns more of the JSON, but never its closing brace, and the text that is left."""
+        """Returns the next piece of JSON, never with its closing brace, and the unread text."""
         for at, character in enumerate(text):
             if self._after_backslash:
                 self._after_backslash = False
@@ -39,7 +39,7 @@ class JsonArguments:
 
 
 class KeywordArguments(JsonArguments):
-    """`(city="Oslo", days=3)`. They are given all at once, at their end."""
+    """Reads Python-style `(city="Oslo", days=3)`. The JSON is emitted once the call is complete."""
 
     OPENING, CLOSING = "(", ")"
     _so_far = ""
@@ -54,7 +54,7 @@ class KeywordArguments(JsonArguments):
 
 
 class XmlArguments:
-    """A value has no quotes, so the schema gives its type. A string is streamed as it comes."""
+    """Reads XML arguments. Values are unquoted, so the schema gives their types. Strings stream."""
 
     def __init__(self, schema: Schema) -> None:
         self.schema, self.is_complete = schema, False
@@ -85,7 +85,7 @@ class XmlArguments:
         value, found, left = text.partition(XML_VALUE_END)
         if found:
             self._key, value = None, value.removesuffix("\n")
-            if self._is_string:  # its opening quote came with the key
+            if self._is_string:  # the opening quote was emitted with the key
                 return _json(value)[1:], left
             return _json(self.schema.typed(key, value)), left
         certain = max(len(text) - len(XML_VALUE_END), 0) if self._is_string else 0

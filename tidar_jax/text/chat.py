@@ -1,4 +1,4 @@
-"""Renders Hugging Face chat templates. They come with a download, so they run in a sandbox."""
+"""Renders Hugging Face chat templates in a sandbox, because they are downloaded code."""
 
 import functools
 import json
@@ -24,8 +24,8 @@ PLAIN_TEMPLATE = (
 )
 """For training on chats when the model has no template of its own."""
 END_MARK = str(secrets.randbits(96))
-"""Put into a turn, to see where a template writes it. Digits pass through any filter unchanged,
-and no message can guess these."""
+"""A sentinel that is inserted into a turn to find where the template renders it. Digits pass
+through any Jinja filter unchanged, and no message can guess a random number."""
 ROLES = ("system", "user", "assistant", "tool", "developer")
 SYSTEM_ROLES = ("system", "developer")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
@@ -33,9 +33,10 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 class TextParts(str):
-    """Content that came as a list of text parts: their text, joined by newlines.
+    """Message content that arrived as a list of text parts, joined by newlines.
 
-    A template that takes such a list gets it back. Changing the text gives an ordinary string.
+    A template that accepts such lists receives the original parts. Any string operation returns an
+    ordinary string.
     """
 
     parts: tuple[str, ...]
@@ -48,7 +49,7 @@ class TextParts(str):
 
 
 class Chat(NamedTuple):
-    """Everything that a caller gives a template."""
+    """All the inputs that a caller passes to a chat template."""
 
     turns: list[Turn]
     tools: list[dict[str, Any]] | None
@@ -56,58 +57,58 @@ class Chat(NamedTuple):
 
 
 class Rendered(NamedTuple):
-    """A chat as text."""
+    """A chat rendered as text."""
 
     text: str
     replies: Sequence[tuple[int, int]] = ()
-    """For training: where each scored reply begins, and a place in the token that closes it."""
+    """For training: the offsets of each scored reply's start and of the token that closes it."""
     spelled: Sequence[int] = ()
-    """Where control tokens begin that a message spelled out, and that are therefore plain text."""
+    """The offsets of control-token text that came from a message, and must stay plain text."""
 
 
 def role_of(turn: Mapping[str, Any]) -> Any:
-    """Templates know the usual roles in lower case only. Any other role stays as it is."""
-    usual = str(turn.get("role")).strip().lower()
-    return usual if usual in ROLES else turn.get("role")
+    """The turn's role. Standard roles are lower-cased for templates, and others are unchanged."""
+    standard = str(turn.get("role")).strip().lower()
+    return standard if standard in ROLES else turn.get("role")
 
 
 def render(
     template: str, messages: Messages, variables: Mapping[str, Any], *, ask: bool = True
 ) -> str:
-    """The conversation as text. With `ask`, it runs on to where the assistant's reply begins."""
+    """Renders the conversation. `ask` is transformers' `add_generation_prompt`."""
     knows_developer = re.search("""["']developer["']""", template)
     turns = []
     for turn in messages:
         role, content = role_of(turn), turn["content"]
         role = "system" if role == "developer" and not knows_developer else role
         if isinstance(content, TextParts):
-            as_list = content.parts and _takes_parts(template, role)
-            content = _listed(content.parts) if as_list else str(content)
+            as_list = content.parts and _accepts_parts(template, role)
+            content = _as_part_list(content.parts) if as_list else str(content)
         turns.append({**turn, "role": role, "content": content})
-    ours = {"messages": turns, "add_generation_prompt": ask}
+    inputs = {"messages": turns, "add_generation_prompt": ask}
     try:
-        return _compile(template).render({"tools": None, "documents": None, **variables, **ours})
+        return _compile(template).render({"tools": None, "documents": None, **variables, **inputs})
     except Exception as error:  # a template is a program, and messages may lack what it expects
         raise UsageError(f"the chat template failed: {error}") from None
 
 
 def probe(template: str, turns: Messages, **variables: Any) -> str:
-    """Renders a made-up chat, to see what the template does with it. Empty if it is refused."""
-    usual = {"bos_token": "", "eos_token": "", "strftime_now": str}
+    """Renders a test chat, to learn how the template behaves. Returns "" if the template raises."""
+    defaults = {"bos_token": "", "eos_token": "", "strftime_now": str}
     try:
-        return render(template, turns, usual | variables)
+        return render(template, turns, defaults | variables)
     except UsageError:
         return ""
 
 
-def _listed(parts: Sequence[str]) -> list[dict[str, str]]:
+def _as_part_list(parts: Sequence[str]) -> list[dict[str, str]]:
     return [{"type": "text", "text": part} for part in parts]
 
 
 @functools.lru_cache(maxsize=64)
-def _takes_parts(template: str, role: str) -> bool:
-    """Whether the template writes every text part of this role's content, and not their `repr`."""
-    turn = {"role": role, "content": _listed(["FIRST_PART", "SECOND_PART"])}
+def _accepts_parts(template: str, role: str) -> bool:
+    """Whether the template renders a list of text parts for this role, instead of its `repr`."""
+    turn = {"role": role, "content": _as_part_list(["FIRST_PART", "SECOND_PART"])}
     user = {"role": "user", "content": "Hello"}
     text = probe(
         template,
@@ -126,7 +127,7 @@ class _GenerationTag(jinja2.ext.Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
@@ -141,5 +142,5 @@ def _compile(template: str) -> jinja2.Template:
         trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
     )
     environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _refuse
+    environment.globals["raise_exception"] = _raise_exception
     return environment.from_string(template)

@@ -1,9 +1,10 @@
-"""Keeps the text of a chat's messages from becoming control tokens. Only the template writes those.
+"""Prevents message text from being encoded as control tokens, which only the template may emit.
 
-To tell who wrote a control token, the chat is rendered twice: as it is, and with the brackets in
-its messages replaced by other characters. Whatever the template cuts, joins or wraps, the tokens in
-the second text are its own. If the first has the same ones, the chat is an ordinary one, and is
-tokenized exactly as transformers does it. If it has more, those are tokenized as plain text.
+To tell where a control token came from, the chat is rendered twice: once unchanged, and once with
+the brackets in its messages replaced by placeholder characters. However the template cuts, joins or
+wraps the messages, every control token in the second text is the template's. If the first text has
+the same ones, the chat is tokenized exactly as transformers would. Any extra ones came from a
+message, and are tokenized as plain text.
 """
 
 import bisect
@@ -22,13 +23,13 @@ from tidar_jax.text.reply_parser import ALL_MARKERS
 
 Offsets = list[tuple[int, int]]
 WITH_BARS = re.compile(r"<[|\uff5c].+[|\uff5c]>")
-"""llama.cpp's converter also takes an added token like `<|this|>` for a control token."""
+"""Like llama.cpp's converter, we treat an added token like `<|this|>` as a control token."""
 IN_BRACKETS = re.compile(r"<.+>|\[.+\]")
-OF_A_REPLY = re.compile(r"think|thought|tool.call", re.IGNORECASE)
+REPLY_MARKER = re.compile(r"think|thought|tool.call", re.IGNORECASE)
 BARS = "|\uff5c"
 BREAK = "\U0010ffff"  # a code point that Unicode reserves for a program's internal use
-FIRST_STAND_IN = 0x20000
-"""Rare ideographs. Unlike private code points they are printable, so Python's `repr` keeps them."""
+FIRST_PLACEHOLDER = 0x20000
+"""Placeholders are rare ideographs. Unlike private-use code points, `repr` keeps them."""
 
 
 class ControlTokens:
@@ -48,40 +49,42 @@ class ControlTokens:
         }
         spellings = list(self.by_id.values())
         self._starts = re.compile(f"(?=({_any_of(spellings)}))")
-        written = [token.content for token in self._added.values() if _is_of_a_reply(token.content)]
-        self._reply_markers = re.compile(f"({_any_of([*ALL_MARKERS, *written])})")
-        self._to_hide = sorted({piece for text in spellings for piece in _telling_pieces(text)})
+        in_replies = [
+            token.content for token in self._added.values() if _is_reply_marker(token.content)
+        ]
+        self._reply_markers = re.compile(f"({_any_of([*ALL_MARKERS, *in_replies])})")
+        self._to_hide = sorted({piece for text in spellings for piece in _required_pieces(text)})
 
     def render(self, given: Chat, render: Callable[[Chat], list[Rendered]]) -> list[Rendered]:
-        """The texts that `render` makes of the chat, with the places of spelled-out tokens."""
+        """Calls `render` on the chat, and records which control tokens came from its messages."""
         texts = render(given)
         used = set().union(*(rendered.text for rendered in texts))
-        unused = (char for char in map(chr, itertools.count(FIRST_STAND_IN)) if char not in used)
-        stand_ins = {piece: next(unused) + piece[1:] for piece in self._to_hide}
+        unused = (char for char in map(chr, itertools.count(FIRST_PLACEHOLDER)) if char not in used)
+        placeholders = {piece: next(unused) + piece[1:] for piece in self._to_hide}
         try:
-            disguised = self._disguised(given, stand_ins)
-            if disguised == given:
+            escaped = self._escaped(given, placeholders)
+            if escaped == given:
                 return texts
         except RecursionError:
             raise UsageError("the chat is nested too deeply") from None
-        safe_texts = render(disguised)
+        safe_texts = render(escaped)
         if list(map(self._tokens_in, safe_texts)) == list(map(self._tokens_in, texts)):
             return texts
-        originals = {ord(stand_in[0]): piece[0] for piece, stand_in in stand_ins.items()}
+        originals = {ord(placeholder[0]): piece[0] for piece, placeholder in placeholders.items()}
         return [self._restored(rendered, originals) for rendered in safe_texts]
 
     def as_reply(self, text: str) -> Rendered:
-        """Text that the assistant wrote, on its own."""
+        """Treats `text` as an assistant's message, without applying a template."""
         given = Chat([{"role": "assistant", "content": text}], None, {})
         return self.render(given, lambda reply: [Rendered(reply.turns[0]["content"])])[0]
 
     def encode(self, rendered: Rendered, *, with_offsets: bool) -> tuple[list[int], Offsets]:
-        """The token ids and, at twice the cost, the characters that each one covers."""
+        """The token ids and, if `with_offsets` (which doubles the cost), their character ranges."""
         if not rendered.spelled:
             encode = self._backend.encode_batch if with_offsets else self._backend.encode_batch_fast
             [encoding] = encode([rendered.text], add_special_tokens=False)
             ids = encoding.ids
-            # A normalizer, or the vocabulary itself, may make a control token of other text.
+            # A normalizer, or the vocabulary itself, may turn other text into a control token.
             if sum(index in self.by_id for index in ids) <= len(self._tokens_in(rendered)):
                 return ids, encoding.offsets if with_offsets else []
         return self._encode_as_text(rendered)
@@ -89,12 +92,12 @@ class ControlTokens:
     def _tokens_in(self, rendered: Rendered) -> list[str]:
         return self._starts.findall(rendered.text)
 
-    def _disguised(self, given: Chat, stand_ins: Mapping[str, str]) -> Chat:
-        """With no text left from which a control token could be made, and every length the same."""
+    def _escaped(self, given: Chat, placeholders: Mapping[str, str]) -> Chat:
+        """Replaces all text that could form a control token with placeholders of equal length."""
 
         def hide(text: str) -> str:
-            for piece, stand_in in stand_ins.items():
-                text = text.replace(piece, stand_in)
+            for piece, placeholder in placeholders.items():
+                text = text.replace(piece, placeholder)
             return text
 
         def hide_in_reply(text: str) -> str:
@@ -111,14 +114,18 @@ class ControlTokens:
         turns = list(map(hide_in_turn, given.turns))
         return Chat(turns, _map_text(hide, given.tools), _map_text(hide, given.variables))
 
-    def _restored(self, disguised: Rendered, originals: Mapping[int, str]) -> Rendered:
-        text = disguised.text.translate(originals)
-        by_template = {found.start() for found in self._starts.finditer(disguised.text)}
+    def _restored(self, escaped: Rendered, originals: Mapping[int, str]) -> Rendered:
+        text = escaped.text.translate(originals)
+        by_template = {found.start() for found in self._starts.finditer(escaped.text)}
         every = (found.start() for found in self._starts.finditer(text))
-        return disguised._replace(text=text, spelled=[at for at in every if at not in by_template])
+        return escaped._replace(text=text, spelled=[at for at in every if at not in by_template])
 
     def _encode_as_text(self, rendered: Rendered) -> tuple[list[int], Offsets]:
-        """A break inside each spelled-out token hides it while the added tokens are looked for."""
+        """Encodes the control tokens that came from messages as plain text.
+
+        A `BREAK` inside each one hides it from the added-token matcher, and is removed before the
+        rest of tokenization.
+        """
         cuts = [0, *(at + 1 for at in rendered.spelled), len(rendered.text)]
         text = BREAK.join(rendered.text[start:stop] for start, stop in itertools.pairwise(cuts))
         breaks = [at + count for count, at in enumerate(cuts[1:-1])]
@@ -142,8 +149,8 @@ class ControlTokens:
 
     @functools.cached_property
     def _break_remover(self) -> tuple[tokenizers.Tokenizer, dict[int | None, int]]:
-        """A tokenizer that shares our vocabulary, finds the control tokens first, and then removes
-        the breaks. Also our id for each of its added tokens."""
+        """A tokenizer with the same vocabulary that matches control tokens and then removes each
+        `BREAK`, with a map from its added-token ids to the original ids."""
         backend = tokenizers.Tokenizer(self._backend.model)
         steps = [tokenizers.normalizers.Replace(BREAK, ""), self._backend.normalizer]
         backend.normalizer = tokenizers.normalizers.Sequence([s for s in steps if s is not None])
@@ -168,20 +175,20 @@ class ControlTokens:
 def control_tokens(
     backend: tokenizers.Tokenizer, templates: tuple[str, ...], named: tuple[str, ...]
 ) -> ControlTokens:
-    """Cached, since a tokenizer is copied for as little as another date."""
+    """Cached, since a `Tokenizer` is copied even for small changes such as its date."""
     return ControlTokens(backend, templates, named)
 
 
-def _is_of_a_reply(spelling: str) -> bool:
+def _is_reply_marker(spelling: str) -> bool:
     """Whether the model writes this token inside its replies, around reasoning or a tool call."""
-    return spelling in ALL_MARKERS or bool(OF_A_REPLY.search(spelling))
+    return spelling in ALL_MARKERS or bool(REPLY_MARKER.search(spelling))
 
 
 def _marks_turns(token: tokenizers.AddedToken, around_turns: str) -> bool:
-    """For an added token that is not flagged special. Gemma's newlines are such tokens too."""
+    """Whether a non-special added token delimits turns. Gemma's newlines, for example, do not."""
     text = token.content
-    is_written = IN_BRACKETS.fullmatch(text.strip()) and text in around_turns
-    return bool(WITH_BARS.fullmatch(text) or (is_written and not _is_of_a_reply(text)))
+    in_template = IN_BRACKETS.fullmatch(text.strip()) and text in around_turns
+    return bool(WITH_BARS.fullmatch(text) or (in_template and not _is_reply_marker(text)))
 
 
 def _text_around_turns(template: str) -> str:
@@ -195,8 +202,8 @@ def _text_around_turns(template: str) -> str:
     )
 
 
-def _telling_pieces(spelling: str) -> list[str]:
-    """What a message must hold to spell this token: its brackets and bars, or else all of it."""
+def _required_pieces(spelling: str) -> list[str]:
+    """What a message needs to form this token: its brackets and bars, or else all of it."""
     signs = {spelling[0], spelling[-1], *(bar for bar in BARS if bar in spelling)}
     return [sign for sign in signs if re.match(r"[^\w\s]", sign)] or [spelling]
 
@@ -216,7 +223,7 @@ def _map_text(change: Callable[[str], str], value: Any) -> Any:
 
 
 def _any_of(words: Sequence[str]) -> str:
-    """A pattern for the longest of these words. It is a trie, since they may be thousands."""
+    """A regex for the longest of these words. It is a trie, since there may be thousands."""
     branches = [
         re.escape(first) + _any_of([word[1:] for word in group])
         for first, group in itertools.groupby(sorted(filter(None, words)), lambda word: word[0])

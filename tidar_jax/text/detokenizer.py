@@ -1,4 +1,4 @@
-"""Turns a reply into text as it comes, and finds stop strings anywhere within tokens and drafts."""
+"""Decodes a reply incrementally, and finds stop strings even inside a token or a step's drafts."""
 
 from collections.abc import Collection, Sequence
 
@@ -8,14 +8,14 @@ INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 
 class StopFinder:
-    """Holds back any text that may turn out to begin a stop string."""
+    """Finds stop strings, and holds back any text that could be the start of one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.stops, self.stopped = stops, False
         self._held = ""
 
     def add(self, text: str, *, may_stop: bool, tentative: str = "") -> None:
-        """`tentative` is searched too, but kept only if the text ends within it."""
+        """Appends `text`. `tentative` is searched too, but kept only up to a stop string in it."""
         searched, self._held = len(self._held), self._held + text
         whole = self._held + tentative
         places = (whole.find(stop, max(searched - len(stop) + 1, 0)) for stop in self.stops)
@@ -23,17 +23,19 @@ class StopFinder:
             self._held, self.stopped = whole[: min(found)], True
 
     def take(self, *, last: bool) -> str:
-        """The text that is new and certain or, for the `last` time, all that is left."""
+        """Returns the new text that is safe to emit or, if `last`, all remaining text."""
         longest = 0 if last else max(map(len, self.stops), default=0)
         starts = range(max(len(self._held) - longest, 0), len(self._held))
-        doubtful = (at for at in starts if any(s.startswith(self._held[at:]) for s in self.stops))
-        end = next(doubtful, len(self._held))
+        partial_stops = (
+            at for at in starts if any(s.startswith(self._held[at:]) for s in self.stops)
+        )
+        end = next(partial_stops, len(self._held))
         text, self._held = self._held[:end], self._held[end:]
         return text
 
 
 class Detokenizer:
-    """Holds back half a character, and any text that may turn out to begin a stop string."""
+    """Decodes tokens, holding back partial characters and possible starts of a stop string."""
 
     def __init__(
         self,
@@ -44,31 +46,31 @@ class Detokenizer:
         markers: Collection[str] = (),
         min_tokens: int = 0,
     ) -> None:
-        """A reply that `continues` a text keeps its first space. `markers` are the special tokens
-        that stay in the text. No stop string counts that ends in the first `min_tokens`."""
+        """A reply that `continues` a text keeps its leading space. `markers` are the special tokens
+        that stay in the text. Stop strings that end within the first `min_tokens` are ignored."""
         self.tokenizer, self._finder, self._markers = tokenizer, StopFinder(stops), markers
-        self._unstoppable = min_tokens
+        self._min_tokens_left = min_tokens
         self.stopped = False
-        # Special tokens are no part of the text, so a stop string that is one is matched by id.
+        # Special tokens are not in the text, so a stop string that is one is matched by id.
         self._stop_tokens = {
             token
             for token in map(tokenizer.backend.token_to_id, stops)
             if token is not None and not tokenizer.decode_with([token], markers)
         }
-        # A token's spelling may depend on the one before, so the last piece stays as context.
+        # A token's text can depend on the previous token, so the last piece is kept as context.
         self._context = tokenizer.some_text if continues else []
         self._pending: list[int] = []
 
     def feed(self, token_ids: list[int]) -> int:
-        """Returns how many it took: all, or those up to the one that completes a stop string."""
+        """Returns the number of tokens consumed: all, or up to the end of a stop string."""
         for count, token in enumerate(token_ids, 1):
             self._pending.append(token)
             # The pending tokens join the text once they end on a whole character.
-            piece = unsettled = self._spell()
+            piece = unsettled = self._decode_pending()
             if piece and not piece.endswith(INCOMPLETE):
                 self._context, self._pending, unsettled = self._pending, [], ""
-            self._unstoppable -= 1
-            may_stop, tentative = self._unstoppable < 0, unsettled.rstrip(INCOMPLETE)
+            self._min_tokens_left -= 1
+            may_stop, tentative = self._min_tokens_left < 0, unsettled.rstrip(INCOMPLETE)
             self._finder.add("" if unsettled else piece, may_stop=may_stop, tentative=tentative)
             if self._finder.stopped:
                 self._pending = []
@@ -78,10 +80,10 @@ class Detokenizer:
         return len(token_ids)
 
     def take(self, *, last: bool = False) -> str:
-        """The text that is new and certain or, for the `last` time, all that is left."""
-        return self._finder.take(last=last) + (self._spell() if last else "")
+        """Returns the new text that is safe to emit or, if `last`, all remaining text."""
+        return self._finder.take(last=last) + (self._decode_pending() if last else "")
 
-    def _spell(self) -> str:
+    def _decode_pending(self) -> str:
         before, whole = (
             self.tokenizer.decode_with(tokens, self._markers)
             for tokens in (self._context, self._context + self._pending)

@@ -1,6 +1,6 @@
-"""A GGUF file's tokenizer: a byte-level BPE or a SentencePiece model, with its chat template.
+"""Reads a GGUF file's tokenizer (byte-level BPE or SentencePiece) and its chat template.
 
-The file has the tokens and their merges or scores. How text is split before that, it only names.
+The file stores the tokens and their merges or scores, but only the name of the pre-tokenizer.
 """
 
 from collections.abc import Mapping
@@ -25,12 +25,14 @@ SIGNS, BLANKS = r" ?[^\s\p{L}\p{N}]+", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
 class Splitting(NamedTuple):
+    """A pre-tokenizer: how text is split into pieces before BPE."""
+
     patterns: tuple[str, ...]
-    """Each splits the pieces that the one before left."""
+    """Applied in order, each to the pieces from the previous one."""
     whole_words: bool = False
-    """A piece that is a token stays whole, whatever the merges say. Texts get a start token."""
+    """A piece that is in the vocabulary skips the merges. Also implies a start token by default."""
     composes: bool = False
-    """Text is put in Unicode's NFC first, as the model's own tokenizer does."""
+    """Text is first normalised to NFC, as the model's original tokenizer does."""
 
 
 LLAMA3 = (rf"{WORDS}|\p{{N}}{{1,3}}|{SIGNS}[\r\n]*|{BLANKS}",)
@@ -49,9 +51,9 @@ SPLITTINGS = {
         (rf"(?:{CASED_WORDS}){ENDING}|\p{{N}}{{1,3}}|{SIGNS}[\r\n/]*|{BLANKS}",)
     ),
 }
-"""By the names in `tokenizer.ggml.pre`."""
+"""The pre-tokenizers, by their names in `tokenizer.ggml.pre`."""
 UNSPLIT = "sarvam-moe"
-"""The `pre` of a BPE that works as SentencePiece does: on whole lines, with SPACE for a space."""
+"""The `pre` of a BPE that works like SentencePiece: on whole lines, with SPACE for a space."""
 END_KEYS = ("eos", "eot", "eom")
 FILE_END_KEYS = ("fim_pad", "fim_rep", "fim_sep")
 TEMPLATE_KEY = "tokenizer.chat_template"
@@ -76,11 +78,11 @@ class Vocabulary(BaseModel):
     prepend_scheme: Literal["never", "first", "always"] | None = Field(
         default=None, alias="metaspace.prepend_scheme"
     )
-    """For UNSPLIT. With "first", a space goes before a text alone."""
+    """For UNSPLIT. With "first", a space is added only at the start of a text."""
     strips_after_special: bool = Field(default=False, exclude=True)
-    """Phi-3's tokens take the white space after them. llama.cpp knows that by the model's name."""
+    """Phi-3's special tokens absorb following white space. llama.cpp detects it by model name."""
     ids: dict[str, NonNegativeInt] = Field(default={})
-    """Of special tokens, by the start of their keys, such as `bos`."""
+    """The special tokens' ids, by the prefix of their keys, such as `bos`."""
 
     @model_validator(mode="after")
     def _check(self) -> "Vocabulary":
@@ -88,13 +90,13 @@ class Vocabulary(BaseModel):
         self.scores = self.scores or [0.0] * len(self.tokens)
         if not len(self.tokens) == len(self.token_type) == len(self.scores):
             raise ValueError("tokens, token_type and scores differ in length")
-        if self.tokens:  # some files say "none" with the largest number
+        if self.tokens:  # some files use the largest integer for "none"
             self.ids = {name: at for name, at in self.ids.items() if at < len(self.tokens)}
         return self
 
     @property
     def has_text_tokens(self) -> bool:
-        """Whether its tokens are spelled as text, and not as bytes."""
+        """Whether the tokens are stored as text, and not in byte-level encoding."""
         return self.model == "llama" or self.pre == UNSPLIT
 
     def ends_by_text(self) -> list[int]:
@@ -118,7 +120,7 @@ def read(metadata: Mapping[str, Any], where: Any) -> Tokenizer | None:
         backend = backend_of(vocabulary)
     except UsageError as error:
         raise UsageError(f"{where} has {error}") from None
-    except Exception as error:  # the library raises nothing narrower
+    except Exception as error:  # tokenizers raises a bare Exception
         raise UsageError(f"{where} has a damaged tokenizer: {first_line(error)}") from None
     ids = vocabulary.ids
     special = {name: vocabulary.tokens[ids[key]] for name, key in SPECIAL.items() if key in ids}
@@ -126,7 +128,7 @@ def read(metadata: Mapping[str, Any], where: Any) -> Tokenizer | None:
 
 
 def end_tokens(metadata: Mapping[str, Any], where: Any) -> tuple[int, ...]:
-    """Those that the file names, and those that are known by their text."""
+    """The end tokens that the file declares, plus those that are recognised by their text."""
     vocabulary = _vocabulary(metadata, where)
     ids = vocabulary.ids
     turn_ends, file_ends = (
@@ -136,14 +138,14 @@ def end_tokens(metadata: Mapping[str, Any], where: Any) -> tuple[int, ...]:
 
 
 def _types_with_markers(vocabulary: Vocabulary, templates: list[str]) -> list[int]:
-    """Some converters type chat markers as normal tokens, which would split them into pieces."""
+    """Corrects the types of chat markers, which are split if a converter marks them as normal."""
     tokens, types = vocabulary.tokens, list(vocabulary.token_type)
     known, ends = set(tokens), set(vocabulary.ends_by_text())
     named = set(vocabulary.ids.values())
     written = {"<start_of_turn>"}.union(*map(markers.MARKER_SHAPE.findall, templates))
 
     def is_merged(token: str) -> bool:
-        """A byte-level BPE splits text at brackets, so it never merges its way to a marker."""
+        """Whether merges can produce the token. A byte-level BPE cannot: it splits at brackets."""
         cuts = range(1, len(token)) if vocabulary.has_text_tokens else ()
         return any(token[:cut] in known and token[cut:] in known for cut in cuts)
 
@@ -162,12 +164,14 @@ def _types_with_markers(vocabulary: Vocabulary, templates: list[str]) -> list[in
 
 
 def _vocabulary(metadata: Mapping[str, Any], where: Any) -> Vocabulary:
-    own = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
-    ids = {key.removesuffix("_token_id"): own[key] for key in own if key.endswith("_token_id")}
-    defaults = {"unknown": 0, "bos": 1, "eos": 2} if own.get("model") == "llama" else {}
+    values = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
+    ids = {
+        key.removesuffix("_token_id"): values[key] for key in values if key.endswith("_token_id")
+    }
+    defaults = {"unknown": 0, "bos": 1, "eos": 2} if values.get("model") == "llama" else {}
     name = str(metadata.get("general.name")).lower()
-    own["strips_after_special"] = "phi-3" in name or "phi3" in name
-    return validated(Vocabulary, own | {"ids": defaults | ids}, f"{where}, tokenizer: ")
+    values["strips_after_special"] = "phi-3" in name or "phi3" in name
+    return validated(Vocabulary, values | {"ids": defaults | ids}, f"{where}, tokenizer: ")
 
 
 def backend_of(vocabulary: Vocabulary) -> tokenizers.Tokenizer:
@@ -206,7 +210,7 @@ def backend_of(vocabulary: Vocabulary) -> tokenizers.Tokenizer:
 
 
 def _byte_level(vocabulary: Vocabulary, ids: dict[str, int]) -> tuple[tokenizers.Tokenizer, bool]:
-    splitting = next((own for names, own in SPLITTINGS.items() if vocabulary.pre in names), None)
+    splitting = next((rule for names, rule in SPLITTINGS.items() if vocabulary.pre in names), None)
     if splitting is None:
         known = ", ".join(names[0] for names in SPLITTINGS)
         raise UsageError(
@@ -217,7 +221,9 @@ def _byte_level(vocabulary: Vocabulary, ids: dict[str, int]) -> tuple[tokenizers
     )
     if splitting.composes:
         backend.normalizer = normalizers.NFC()
-    splits = [pre_tokenizers.Split(tokenizers.Regex(own), "isolated") for own in splitting.patterns]
+    splits = [
+        pre_tokenizers.Split(tokenizers.Regex(rule), "isolated") for rule in splitting.patterns
+    ]
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, as_bytes])
     backend.decoder = decoders.ByteLevel()
@@ -225,7 +231,7 @@ def _byte_level(vocabulary: Vocabulary, ids: dict[str, int]) -> tuple[tokenizers
 
 
 def _sentencepiece(vocabulary: Vocabulary, ids: dict[str, int]) -> tokenizers.Tokenizer:
-    """SentencePiece joins the two neighbours that make the token with the best score."""
+    """SentencePiece as a BPE: it merges the adjacent pair that gives the highest-scoring token."""
     by_score = sorted(ids, key=lambda token: -vocabulary.scores[ids[token]])
     merges = [
         (token[:cut], token[cut:])

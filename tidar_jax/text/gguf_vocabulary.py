@@ -1,4 +1,4 @@
-"""A tokenizer as a GGUF file's metadata: the inverse of `gguf_tokenizer`."""
+"""Writes a tokenizer as GGUF metadata: the inverse of `gguf_tokenizer`."""
 
 import contextlib
 import json
@@ -22,14 +22,14 @@ from tidar_jax.text.gguf_tokenizer import (
 from tidar_jax.text.tokenizer import Tokenizer
 
 PROBE = "It'S said:\n\n  we'll pay 1234567.89€ for a camelCase/\ncafé,\tor 東京 (🙂)...\r\n  1 + 1 "
-"""A text that each way of splitting splits in its own way."""
+"""A test text that every known pre-tokenizer splits differently."""
 CHAT = [
     {"role": "user", "content": "Hello"},
     {"role": "assistant", "content": "Hi!"},
     {"role": "user", "content": "Why?"},
 ]
 STRIPPING_NAME = "phi3"
-"""In a model of this name, llama.cpp's special tokens take the white space after them."""
+"""For a model with this name, llama.cpp's special tokens absorb the white space after them."""
 
 
 def metadata_of(
@@ -52,7 +52,7 @@ def metadata_of(
 
 
 def _end_ids(vocabulary: Vocabulary, end_tokens: tuple[int, ...]) -> dict[str, int]:
-    """The file has keys for three. Beside those, llama.cpp stops at the ones it knows by text."""
+    """Assigns end tokens to GGUF's three keys. llama.cpp recognises some others by their text."""
     # Templates write `eos_token`, so that one keeps its place.
     ends = sorted(end_tokens, key=lambda token: token != vocabulary.ids.get("eos"))
     known = vocabulary.ends_by_text()
@@ -66,7 +66,7 @@ def _end_ids(vocabulary: Vocabulary, end_tokens: tuple[int, ...]) -> dict[str, i
 
 
 def _vocabulary(tokenizer: Tokenizer, vocab_size: int) -> Vocabulary:
-    """The file can only name a way of splitting, so each is tried against the tokenizer itself."""
+    """GGUF only names its pre-tokenizer, so each candidate is tested against the tokenizer."""
     probes = _probes(tokenizer)
     wanted = [tokenizer.backend.encode(text).ids for text in probes]
     for vocabulary in _candidates(tokenizer, vocab_size):
@@ -74,8 +74,8 @@ def _vocabulary(tokenizer: Tokenizer, vocab_size: int) -> Vocabulary:
         if [backend.encode(text).ids for text in probes] == wanted:
             return vocabulary
     raise UsageError(
-        "GGUF has no form that we know for this tokenizer: llama.cpp would split text otherwise; "
-        "export a folder"
+        "GGUF has no form that we know for this tokenizer: llama.cpp would split text "
+        "otherwise; export a folder"
     )
 
 
@@ -84,7 +84,7 @@ def _probes(tokenizer: Tokenizer) -> list[str]:
     added = tokenizer.backend.get_added_tokens_decoder().values()
     special = [token.content for token in added if token.special][-1:]
     probes = [PROBE, *(f"{token}Hello{token}again" for token in special)]
-    with contextlib.suppress(UsageError):  # it has no template, or one that wants more of a chat
+    with contextlib.suppress(UsageError):  # there is no template, or it rejects this chat
         probes.append(tokenizer.render_chat(CHAT))
     return probes
 
@@ -94,8 +94,8 @@ def _pieces(backend: Any) -> list[Any]:
 
 
 def _candidates(tokenizer: Tokenizer, vocab_size: int) -> Iterator[Vocabulary]:
-    own = tokenizer.backend
-    model, added = json.loads(own.to_str())["model"], own.get_added_tokens_decoder()
+    backend = tokenizer.backend
+    model, added = json.loads(backend.to_str())["model"], backend.get_added_tokens_decoder()
     if model["type"] != "BPE":
         return
 
@@ -109,7 +109,7 @@ def _candidates(tokenizer: Tokenizer, vocab_size: int) -> Iterator[Vocabulary]:
         is_byte = model["byte_fallback"] and re.fullmatch("<0x[0-9A-F]{2}>", token)
         return TokenType.BYTE if is_byte else TokenType.NORMAL
 
-    tokens = list(map(own.id_to_token, range(vocab_size)))
+    tokens = list(map(backend.id_to_token, range(vocab_size)))
     named = {key: tokenizer.special_tokens.get(name) for name, key in SPECIAL.items()}
     named["unknown"] = model["unk_token"] or named["unknown"]
     ids = {key: tokens.index(token) for key, token in named.items() if token and token in tokens}
@@ -124,7 +124,9 @@ def _candidates(tokenizer: Tokenizer, vocab_size: int) -> Iterator[Vocabulary]:
     # llama.cpp refuses a model of STRIPPING_NAME that lacks one of these tokens.
     can_strip = {*NEVER_STRIP, "</s>"} <= {*tokens} and any(t.rstrip for t in added.values())
     for strips in (True, False) if can_strip else (False,):
-        forms = _text_forms(model, tokens) if model["byte_fallback"] else _byte_forms(own, model)
+        forms = (
+            _text_forms(model, tokens) if model["byte_fallback"] else _byte_forms(backend, model)
+        )
         for form in forms:
             if form["model"] != "llama" or "unknown" in ids:
                 yield Vocabulary(**form, **shared, strips_after_special=strips)
@@ -132,7 +134,7 @@ def _candidates(tokenizer: Tokenizer, vocab_size: int) -> Iterator[Vocabulary]:
 
 def _text_forms(model: dict[str, Any], tokens: list[str | None]) -> Iterator[dict[str, Any]]:
     """llama.cpp's SentencePiece adds a space after every special token, or none at all. A tokenizer
-    that adds one before the text alone, as Mistral's does, must be written as a BPE."""
+    that adds one only at the start, as Mistral's does, must be written as a BPE."""
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(model["merges"])))}
     scores = [-float(ranks.get(token or "", len(model["merges"]))) for token in tokens]
     for prefixed in (True, False):

@@ -1,8 +1,8 @@
-"""Writes the one grammar of a whole reply, for llguidance: reasoning, then calls or the answer.
+"""Builds one llguidance grammar for a whole reply: reasoning, then tool calls or the answer.
 
-A schema binds only the answer. Where the model may choose whether to call a tool, its text is free
-up to the marker of a call. Markers are text here, whatever tokens they are. A `[lazy]` rule ends as
-soon as it matches, and so wins over free text that could go on.
+A schema constrains only the answer. If a tool call is optional, the text is unconstrained up to the
+marker that starts a call. Markers are matched as text, however they are tokenized. A `[lazy]` rule
+ends as soon as it matches, so it takes priority over free text that could continue.
 """
 
 import json
@@ -20,11 +20,11 @@ Part = dict[str, Any]
 ANY_TEXT, SOME_TEXT = "/(?s:.*)/", "/(?s:.+)/"
 JSON_LEXEME = re.compile(r'"[^"]*"|[:,] |\{')
 TOKEN_NAME = re.compile(r'"(?:\\.|[^"\\])*"|(?://|#).*|/(?:\\.|[^/\\])+/|(<[^<>\s]+>)')
-"""Finds a token's name in Lark, and passes over strings, comments and regexes."""
+"""Matches a token's name in Lark, skipping strings, comments and regexes."""
 
 
 class Arguments(NamedTuple):
-    """The grammars of one tool's."""
+    """The grammars of one tool's arguments: in the usual syntax, and optionally as keywords."""
 
     usual: Part
     as_keywords: Part | None = None
@@ -39,8 +39,11 @@ def from_regex(regex: str) -> Part:
 
 
 def from_grammar(text: str, token_id: Callable[[str], int | None]) -> Part:
-    """Lark, or llama.cpp's GBNF. Either may name a token, such as `<think>`. llguidance knows the
-    names of only those that are not text, so it gets their ids."""
+    """Converts Lark or llama.cpp's GBNF.
+
+    Either may refer to a token by name, such as `<think>`. llguidance only knows the names of
+    non-text tokens, so names are replaced by ids.
+    """
 
     def by_id(match: re.Match[str]) -> str:
         token = token_id(match[1]) if match[1] else None
@@ -59,7 +62,7 @@ def of_reply(
     must_call: bool,
     parallel: bool,
 ) -> list[Part]:
-    """`special_tokens` are those that spell no text, which free text may hold all the same."""
+    """The grammars of a reply. `special_tokens` have no text, but are allowed in free text."""
     if answer and not form.calls and not form.thinking:
         return [answer]
 
@@ -79,14 +82,20 @@ def of_reply(
     if not (calls := form.calls):
         rules.append("reply: @answer")
     else:
-        marker, ways = json.dumps(calls.marker), ["@answer"] if answer and not must_call else []
+        marker, alternatives = (
+            json.dumps(calls.marker),
+            ["@answer"] if answer and not must_call else [],
+        )
         if is_free:
-            ways.append(f"{special} ({SOME_TEXT}? | marked calls)")
+            alternatives.append(f"{special} ({SOME_TEXT}? | marked calls)")
             rules.append(f"marked[lazy]: {ANY_TEXT} {marker}")
         else:
-            ways.append(f"{marker} calls")
-        ways += ["unmarked more_calls"] if calls.marker_is_optional else []
-        rules += [f"reply: {' | '.join(ways)}", *_call_rules(calls, arguments, is_free, parallel)]
+            alternatives.append(f"{marker} calls")
+        alternatives += ["unmarked more_calls"] if calls.marker_is_optional else []
+        rules += [
+            f"reply: {' | '.join(alternatives)}",
+            *_call_rules(calls, arguments, is_free, parallel),
+        ]
         for at, grammars in enumerate(arguments.values()):
             named[f"tool{at}"] = grammars.usual
             named |= {f"keywords{at}": grammars.as_keywords} if grammars.as_keywords else {}
@@ -96,7 +105,7 @@ def of_reply(
 def _call_rules(
     form: CallForm, arguments: Mapping[str, Arguments], is_free: bool, parallel: bool
 ) -> list[str]:
-    """`calls` follow the marker. An `unmarked` call begins the reply."""
+    """The rules for tool calls. `calls` follow the marker; an `unmarked` call starts a reply."""
     more = f"({form.between} call)* {form.trailer}" if parallel else '""'
     rules = [f"calls: {form.first} call more_calls {form.last}", f"more_calls: {more}"]
     marked: list[str] = []
@@ -110,7 +119,7 @@ def _call_rules(
             if is_free:
                 start = f"head{len(unmarked)}"
                 rules.append(rf"{start}[lazy]: /[ \n]*/ {json.dumps(head)}")
-            else:  # the lexer never goes back, so it must split the head as it would an answer
+            else:  # the lexer cannot backtrack, so split the head as it would split an answer
                 start = " ".join(map(json.dumps, JSON_LEXEME.findall(head)))
             unmarked.append(f"{start} {rest}")
     rules.append(f"call: {' | '.join(marked)}")

@@ -1,6 +1,6 @@
-"""Tokens that are known by their text: those that end a reply, and the markers of a chat.
+"""End tokens and chat markers that are recognised by their text.
 
-Model files often name only one of their end tokens. The lists here are llama.cpp's.
+Model files often declare only one of their end tokens. The lists here are llama.cpp's.
 """
 
 import re
@@ -22,7 +22,7 @@ FILE_ENDS = (
 HTML_TAG = "</s>"
 """Ends a reply only where it is a control token. Gemma and Qwen have it as ordinary text."""
 CHANNEL_END, CALL_ENDS = "<|end|>", ("<|call|>", "<|calls|>")
-"""In a vocabulary that has one of the latter, the first ends only a part of a reply."""
+"""If a vocabulary has one of `CALL_ENDS`, `CHANNEL_END` ends only one part of a reply."""
 
 CONTROL_SHAPE = re.compile(r"<[|\N{FULLWIDTH VERTICAL LINE}]\S+[|\N{FULLWIDTH VERTICAL LINE}]>")
 MARKER_SHAPE = re.compile(r"</?[A-Za-z][\w▁-]*>|\[/?[A-Z][A-Z_]*\]")

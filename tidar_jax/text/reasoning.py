@@ -1,4 +1,4 @@
-"""The reasoning in an assistant's turn, which is under a key of its own or inside the content."""
+"""Handles the reasoning in an assistant's turn, whether under a separate key or in the content."""
 
 import re
 
@@ -20,7 +20,7 @@ def split_reasoning(turn: Turn) -> tuple[str, Turn]:
 
 
 def with_marked_reasoning(turn: Turn) -> Turn:
-    """With a mark at the end of its reasoning, to see whether a template writes that."""
+    """Appends `END_MARK` to the turn's reasoning, to test whether a template renders it."""
     if turn.get(REASONING_KEYS[0], "").strip():
         return turn | dict.fromkeys(REASONING_KEYS, turn[REASONING_KEYS[0]] + END_MARK)
     closing = next(closing for _, closing in THINKING_MARKERS if closing in turn["content"])
@@ -33,9 +33,9 @@ def opens_reasoning(prompt: str) -> bool:
 
 
 def written_reasoning(template: str, prompt: str, reasoning: str) -> str:
-    """As the model would write it after this prompt, up to where its answer begins."""
+    """The reasoning with its markers, as the model would generate it after this prompt."""
     opening, closing = (thinking_markers_in(template) or THINKING_MARKERS)[0]
-    if opening != "<think>":  # Mistral's models write no white space around theirs
+    if opening != "<think>":  # Mistral's models put no white space around their markers
         return ("" if opens_reasoning(prompt) else opening) + reasoning + closing
     # A template that can turn thinking off shows what the model writes after the closing marker.
     not_thinking = chat.probe(template, [{"role": "user", "content": "Hi"}], enable_thinking=False)

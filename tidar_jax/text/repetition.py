@@ -1,4 +1,4 @@
-"""Looping text is easy to draft, so a repetition score stands beside every acceptance figure."""
+"""Looping text is easy to draft, so every acceptance figure comes with a repetition score."""
 
 from collections.abc import Sequence
 

@@ -1,6 +1,7 @@
-"""Splits a reply, as it streams, into its reasoning, its answer and its tool calls.
+"""Splits a streaming reply into its reasoning, its answer and its tool calls.
 
-What may be the start of a marker is held back, so the parts never depend on where chunks end.
+Text that could be the start of a marker is held back, so the result never depends on where chunks
+end.
 """
 
 import re
@@ -27,18 +28,18 @@ class Thinking(NamedTuple):
 
 
 class ReplyForm(NamedTuple):
-    """What a reply may hold beside its answer."""
+    """Describes what a reply may contain besides its answer."""
 
     thinking: Thinking | None = None
     calls: CallForm | None = None
     tools: Mapping[str, Schema] = MappingProxyType({})
-    """The schema of each one's arguments, by its name."""
+    """The schema of each tool's arguments, by tool name."""
     calls_follow_text: bool = False
     answer: Schema | None = None
     has_grammar: bool = False
-    """A grammar reads every marker as text, even a special token, so the reply must keep them."""
+    """A grammar matches every marker as text, so even special-token markers must be decoded."""
     keeps_reasoning_in_text: bool = False
-    """Then it is found only so that no stop string within it ends the reply."""
+    """If true, reasoning is only detected so that stop strings inside it are ignored."""
 
 
 def thinking_markers_in(template: str) -> list[tuple[str, str]]:
@@ -46,7 +47,11 @@ def thinking_markers_in(template: str) -> list[tuple[str, str]]:
 
 
 def thinking_after(template: str, prompt_end: str, asked: bool) -> Thinking | None:
-    """None if the model has no such markers or the prompt has closed them, unless `asked`."""
+    """The reasoning markers to expect after a prompt.
+
+    Unless `asked`, it is None if the model has no such markers or the prompt has already closed
+    them.
+    """
     end = prompt_end.rstrip()
     known = [pair for pair in THINKING_MARKERS if end.endswith(pair)]
     known += thinking_markers_in(template)
@@ -72,12 +77,12 @@ class Parts:
     text: str = ""
     reasoning: str = ""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
-    """As OpenAI streams them: each has an `index`, and a call's first has its id and name."""
+    """Deltas as OpenAI streams them, each with an `index`. A call's first has its id and name."""
     before_answer: str = ""
-    """The reasoning as it was written, with its markers, if that is to stay in the text."""
+    """The raw reasoning with its markers, when it is kept in the text."""
 
     def add_to_call(self, piece: dict[str, Any]) -> None:
-        """A chunk has one piece for each call."""
+        """Adds a delta, merging it with the previous one if both belong to the same call."""
         if self.tool_calls and self.tool_calls[-1]["index"] == piece["index"]:
             self.tool_calls[-1]["function"]["arguments"] += piece["function"]["arguments"]
         else:
@@ -85,7 +90,7 @@ class Parts:
 
 
 class ReplyParser:
-    """Each state is a method, which takes what it can of the held text and may name the next."""
+    """A state machine. Each state is a method that consumes held text and may return the next."""
 
     def __init__(self, form: ReplyForm, id_source: bytes) -> None:
         self.form, self._id_source = form, id_source
@@ -111,7 +116,7 @@ class ReplyParser:
         return Parts(self._new.text, before_answer=unread[:passed])
 
     def _before_thinking(self) -> Any:
-        """Some models write the opening marker again, though the prompt ends with it."""
+        """Looks for the opening marker. Some models repeat it although the prompt ends with it."""
         assert self.form.thinking
         opening, _, has_begun = self.form.thinking
         if (text := self._held.lstrip()).startswith(opening):
@@ -135,7 +140,7 @@ class ReplyParser:
         return self._first if self._held else None
 
     def _first(self) -> Any:
-        """The reply proper begins: with calls, or with the answer."""
+        """Decides whether tool calls or the answer come first after the reasoning."""
         if not (calls := self.form.calls):
             return self._answer
         starts = [] if self.form.calls_follow_text else [calls.marker]
@@ -153,7 +158,7 @@ class ReplyParser:
         return self._between_calls if found else None
 
     def _between_calls(self) -> Any:
-        """The grammar has kept the text to the form, so only the names are of interest."""
+        """Finds the next call's name. The grammar has already enforced the format around it."""
         assert self.form.calls
         if not (head := re.search(self.form.calls.pattern, self._held)):
             return None
@@ -188,7 +193,10 @@ class ReplyParser:
         return None if self._reader else self._between_calls
 
     def _take_until(self, marker: str) -> tuple[str, bool]:
-        """The text that is surely before the marker and its blanks, and whether the marker came."""
+        """Consumes and returns the text before the marker, and whether the marker was found.
+
+        Text that could still become the marker, or the white space before it, is held back.
+        """
         text, found, rest = self._held.partition(marker)
         if found:
             self._held = rest

@@ -4,8 +4,8 @@
                                         ├─ tool calls
                                         └─ answer ─ StopFinder
 
-A stop string is meant for the answer, so it is not looked for in reasoning or in a call. One that
-holds a marker, such as `</think>`, or is a special token, counts wherever it comes.
+Stop strings apply to the answer, not to reasoning or tool calls. The exceptions are those that
+contain a marker, such as `</think>`, or are a special token: they apply anywhere.
 """
 
 from collections.abc import Sequence
@@ -48,7 +48,7 @@ class ReplyReader:
             tokenizer, anywhere, continues=continues, markers=markers, min_tokens=min_tokens
         )
         self._answer_stops = StopFinder([stop for stop in stops if stop not in anywhere])
-        self._unstoppable, self._answer = min_tokens, ""
+        self._min_tokens_left, self._answer = min_tokens, ""
 
     @property
     def stopped(self) -> bool:
@@ -63,12 +63,12 @@ class ReplyReader:
         return None if self._form.keeps_reasoning_in_text else self._parser.reasoning
 
     def read(self, token_ids: list[int], *, last: bool) -> tuple[Parts, int]:
-        """What is new, and how many tokens it took: all, or those up to a stop string's end."""
+        """Returns the new parts and the tokens consumed: all, or up to the end of a stop string."""
         parts, taken = Parts(), 0
         while taken < len(token_ids) and not self.stopped:
             count = 1 if self._answer_stops.stops else len(token_ids)
             taken += self._detokenizer.feed(token_ids[taken : taken + count])
-            self._unstoppable -= count
+            self._min_tokens_left -= count
             self._parse(parts, last=self._detokenizer.stopped)
         if last and not self.stopped:
             self._parse(parts, last=True)
@@ -78,7 +78,7 @@ class ReplyReader:
         return parts, taken
 
     def check_end(self) -> None:
-        """For a reply that no token limit has cut. Raises a `UsageError` if it is invalid."""
+        """Validates a reply that ended before its token limit. Raises a `UsageError` if invalid."""
         if self._parser.is_within_a_call:
             name = self._parser.calls[-1]["function"]["name"]
             cause = "a stop string" if self.stopped else "the end of the reply"
@@ -91,7 +91,7 @@ class ReplyReader:
 
     def _parse(self, parts: Parts, *, last: bool) -> None:
         new = self._parser.feed(self._detokenizer.take(last=last), last=last)
-        self._answer_stops.add(new.text, may_stop=self._unstoppable < 0)
+        self._answer_stops.add(new.text, may_stop=self._min_tokens_left < 0)
         ends_answer = last or self.stopped or bool(self._parser.calls)
         parts.text += new.before_answer + self._answer_stops.take(last=ends_answer)
         parts.reasoning += new.reasoning

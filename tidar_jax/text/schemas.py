@@ -1,4 +1,4 @@
-"""Users' JSON schemas: their limits, their grammars, and the check of a finished reply."""
+"""Users' JSON schemas: their size limits, their grammars, and the validation of replies."""
 
 import json
 from typing import Any
@@ -12,33 +12,33 @@ from tidar_jax.text.json_schema.values import Constant, Object, Value, values_of
 
 MAX_CHARACTERS, MAX_TOOLS_CHARACTERS, MAX_DEPTH = 1 << 16, 1 << 18, 64
 COMPILE_SECONDS = 2.0
-CHECK_SECONDS, CHECK_SECONDS_A_CHARACTER = 0.25, 1e-4
-"""Of the processor. A check may take longer on a long reply, as writing that did."""
+CHECK_SECONDS, CHECK_SECONDS_PER_CHARACTER = 0.25, 1e-4
+"""CPU time. The validation limit grows with the length of the reply."""
 PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
-"""Chat templates that write arguments as XML spell them so."""
+"""Chat templates that render arguments as XML use these Python spellings."""
 
 
-def check_size(value: Any, most: int = MAX_CHARACTERS) -> None:
-    """It stops at the limit, however large or circular the value is."""
-    left, open_values = most, [(value, 0)]
-    while open_values and left >= 0:
-        inner, depth = open_values.pop()
+def check_size(value: Any, limit: int = MAX_CHARACTERS) -> None:
+    """Raises if the value is too large or deep. It terminates even for a circular value."""
+    left, stack = limit, [(value, 0)]
+    while stack and left >= 0:
+        inner, depth = stack.pop()
         if depth > MAX_DEPTH:
             raise ValueError(f"is nested past the limit of {MAX_DEPTH} levels")
         left -= len(inner) if isinstance(inner, str | dict | list | tuple) else 0
         if isinstance(inner, dict | list | tuple) and left >= 0:
             children = [*inner, *inner.values()] if isinstance(inner, dict) else inner
-            open_values += [(child, depth + 1) for child in children]
+            stack += [(child, depth + 1) for child in children]
     try:
-        too_long = left < 0 or len(json.dumps(value, ensure_ascii=False, allow_nan=False)) > most
+        too_long = left < 0 or len(json.dumps(value, ensure_ascii=False, allow_nan=False)) > limit
     except TypeError as error:
         raise ValueError(f"is not JSON: {error}") from None
     if too_long:
-        raise ValueError(f"is past the limit of {most} characters")
+        raise ValueError(f"is past the limit of {limit} characters")
 
 
 class Schema:
-    """Its methods raise a `ValueError` that names the cause."""
+    """A compiled JSON schema. Its methods raise a `ValueError` that gives the cause."""
 
     def __init__(self, schema: dict[str, Any], *, of_a_tool: bool = False) -> None:
         with TimeLimit(COMPILE_SECONDS):
@@ -64,16 +64,16 @@ class Schema:
         )
 
     def typed(self, key: str, text: str) -> Any:
-        """A property's value, from text without quotes. It is a string unless it spells a value of
-        another type that fits."""
+        """Parses a property's unquoted value. It stays a string unless it is valid JSON of another
+        type that the schema allows."""
         with _time_to_check(text):
             try:
                 value = validation.read_json(PYTHON_CONSTANTS.get(text, text), repeated_keys=False)
             except ValueError:
                 return text
             wanted = [{"allOf": each.parts} for each in self._values_of_property(key)]
-            is_unfit = validation.first_error(self._root, value, {"anyOf": wanted})
-            return text if isinstance(value, str) or is_unfit else value
+            error = validation.first_error(self._root, value, {"anyOf": wanted})
+            return text if isinstance(value, str) or error else value
 
     def _values_of_property(self, key: str) -> list[Value]:
         values = []
@@ -85,7 +85,7 @@ class Schema:
 
 
 def of_arguments(parameters: dict[str, Any] | None) -> Schema:
-    """A tool's are always an object, and with no properties listed, an empty one."""
+    """The schema of a tool's arguments: always an object, and empty if it lists no properties."""
     schema = {"type": "object"} | (parameters or {"properties": {}})
     lists_none = schema.get("properties") in ({}, [])
     if lists_none and not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:
@@ -94,4 +94,4 @@ def of_arguments(parameters: dict[str, Any] | None) -> Schema:
 
 
 def _time_to_check(text: str) -> TimeLimit:
-    return TimeLimit(CHECK_SECONDS + CHECK_SECONDS_A_CHARACTER * len(text))
+    return TimeLimit(CHECK_SECONDS + CHECK_SECONDS_PER_CHARACTER * len(text))

@@ -14,7 +14,7 @@ BYTE_LEVEL |= {chr(256 + index): byte for index, byte in enumerate(_UNPRINTABLE)
 
 
 def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
-    """What the token adds to the UTF-8 of a text that it continues."""
+    """The UTF-8 bytes that the token appends to a text."""
     text = tokenizer.decode_continuation([token], special_tokens=True)
     if "\N{REPLACEMENT CHARACTER}" in text and (name := tokenizer.backend.id_to_token(token)):
         if fallback := BYTE_FALLBACK.fullmatch(name):

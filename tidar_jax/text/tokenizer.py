@@ -1,4 +1,4 @@
-"""A tokenizer with its chat template, in Hugging Face's files."""
+"""A tokenizer with its chat template, read from and saved to Hugging Face's files."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ from tidar_jax.text.transcript import transcripts
 
 END_OF_TEXT = "<|endoftext|>"
 TEMPLATE_FOLDER = "additional_chat_templates"
-OF_THE_BACKEND = re.compile(r"add(ed)?_.*|.*_(file|path|class)|auto_map|legacy|from_slow|backend")
+BACKEND_SETTINGS = re.compile(r"add(ed)?_.*|.*_(file|path|class)|auto_map|legacy|from_slow|backend")
 """Settings that tell transformers how to build what `tokenizer.json` already holds."""
 
 
@@ -29,25 +29,25 @@ class Tokenizer:
     backend: tokenizers.Tokenizer
     chat_template: str | None = None
     special_tokens: dict[str, str] = field(default_factory=dict)
-    """By the names that templates use, such as `bos_token`."""
+    """The special tokens' text, by the names that templates use, such as `bos_token`."""
     today: datetime | None = None
-    """The date for a template that writes one, if not the real one."""
+    """Overrides the current date, for templates that render it."""
     settings: dict[str, Any] = field(default_factory=dict)
-    """The rest of its `tokenizer_config.json`, for an export to keep."""
+    """The other keys of `tokenizer_config.json`, kept for export."""
     named_templates: dict[str, str] = field(default_factory=dict)
     """Its chat templates other than the default one. `tool_use` is for chats with tools."""
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """Raw text, after a start token if the model wants one."""
+        """Encodes raw text, with a start token if the model uses one."""
         return self.encode_all([text], add_special_tokens=add_special_tokens)[0]
 
     def encode_all(self, texts: list[str], *, add_special_tokens: bool = True) -> list[list[int]]:
         with _valid_unicode():
             encodings = self.backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
-        return [_without_doubles(encoding) for encoding in encodings]
+        return [_without_repeated_specials(encoding) for encoding in encodings]
 
     def encode_with_offsets(self, text: str | Rendered) -> tuple[list[int], list[tuple[int, int]]]:
-        """The ids of raw text or a chat, with none added, and the characters that each covers."""
+        """The ids of raw text or a chat, with no start or end token added, and their offsets."""
         with _valid_unicode():
             if isinstance(text, Rendered):
                 return self.control_tokens.encode(text, with_offsets=True)
@@ -77,11 +77,11 @@ class Tokenizer:
         return self._render(prompt, messages, tools, variables or {})[0]
 
     def render_chat(self, messages: Messages, **options: Any) -> str:
-        """The prompt's text, to read. To `encode` it would make tokens of spelled-out markers."""
+        """The prompt as text, for display. `encode` would turn markers in messages into tokens."""
         return self.chat_prompt(messages, **options).text
 
     def transcripts(self, messages: Messages, tools: list[dict[str, Any]] | None) -> list[Rendered]:
-        """The texts in which a chat's replies are trained on."""
+        """Renders a chat for training: one or more texts, with the positions of the replies."""
         return self._render(transcripts, messages, tools, {})
 
     def _render(
@@ -93,10 +93,12 @@ class Tokenizer:
     ) -> list[Rendered]:
         if (template := self.template_for(tools)) is None:
             raise UsageError("this model has no chat template; give the prompt as raw text")
-        ours = self.special_tokens | {"strftime_now": (self.today or datetime.now()).strftime}
+        built_in = self.special_tokens | {"strftime_now": (self.today or datetime.now()).strftime}
         return self.control_tokens.render(
             Chat(conversation.plain_turns(messages), tools or None, variables),
-            lambda given: render(template, given._replace(variables={**ours, **given.variables})),
+            lambda given: render(
+                template, given._replace(variables={**built_in, **given.variables})
+            ),
         )
 
     @property
@@ -112,13 +114,13 @@ class Tokenizer:
         return self.backend.decode(list(token_ids), skip_special_tokens=not special_tokens)
 
     def decode_continuation(self, token_ids: Sequence[int], *, special_tokens: bool = False) -> str:
-        """As they read after other text. SentencePiece drops a space at the start of a text."""
+        """Decodes tokens as if after other text, since SentencePiece drops a leading space."""
         before = self.decode(self.some_text, special_tokens=special_tokens)
         whole = self.decode([*self.some_text, *token_ids], special_tokens=special_tokens)
         return whole[len(before) :]
 
     def decode_with(self, token_ids: Sequence[int], kept: Collection[str]) -> str:
-        """Without the special tokens, but for these."""
+        """Decodes without special tokens, except for those in `kept`."""
         if not kept:
             return self.decode(token_ids)
         shown = [t for t in token_ids if t not in self._special or self._special[t] in kept]
@@ -153,8 +155,8 @@ class Tokenizer:
             self.backend.save(str(partial))
 
 
-def _without_doubles(encoding: tokenizers.Encoding) -> list[int]:
-    """A text that spells out its start or end token does not get a second."""
+def _without_repeated_specials(encoding: tokenizers.Encoding) -> list[int]:
+    """The ids, without an added start or end token that the text already contains."""
     ids, added = encoding.ids, encoding.special_tokens_mask
     start = added[:2] == [1, 0] and ids[0] == ids[1]
     end = added[-2:] == [0, 1] and ids[-1] == ids[-2]
@@ -170,20 +172,20 @@ def _valid_unicode() -> Iterator[None]:
 
 
 def read_tokenizer(folder: Path, base: Tokenizer | None = None) -> Tokenizer | None:
-    """What the folder lacks comes from `base`."""
+    """Reads a folder's tokenizer. Anything that the folder lacks is taken from `base`."""
     path = folder / "tokenizer.json"
     if not (path.exists() or base):
         return None
     text = base.backend.to_str() if base and not path.exists() else files.read_text(path)
     try:
         backend = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # the library raises nothing narrower
+    except Exception as error:  # tokenizers raises a bare Exception
         raise UsageError(f"{path} is not a tokenizer: {error}") from None
     backend.no_truncation()
     backend.no_padding()
 
     settings = files.read_json(folder / "tokenizer_config.json", optional=True)
-    # As in transformers: a file that lists the added tokens has replaced the older map.
+    # As in transformers, `added_tokens_decoder` supersedes special_tokens_map.json.
     if "added_tokens_decoder" in settings:
         added = settings["added_tokens_decoder"]
         backend.add_tokens([tokenizers.AddedToken(**added[key]) for key in sorted(added, key=int)])
@@ -195,7 +197,7 @@ def read_tokenizer(folder: Path, base: Tokenizer | None = None) -> Tokenizer | N
         for name, token in settings.items()
         if name.endswith("_token") and isinstance(token, str | dict)
     }
-    rest = {key: value for key, value in settings.items() if not OF_THE_BACKEND.fullmatch(key)}
+    rest = {key: value for key, value in settings.items() if not BACKEND_SETTINGS.fullmatch(key)}
     default = templates.pop("default", None)
     if base:
         special_tokens, rest = base.special_tokens | special_tokens, base.settings | rest
@@ -216,11 +218,11 @@ def _read_templates(folder: Path, in_config: Any) -> dict[str, str]:
     )
     if "default" in from_files or not in_config:
         return from_files
-    listed = (
+    entries = (
         [{"name": "default", "template": in_config}] if isinstance(in_config, str) else in_config
     )
     try:
-        return {entry["name"]: entry["template"] for entry in listed} | from_files
+        return {entry["name"]: entry["template"] for entry in entries} | from_files
     except (KeyError, TypeError):
         raise UsageError(
             f"{folder / 'tokenizer_config.json'}: chat_template must be text, or a list of objects "
@@ -229,7 +231,7 @@ def _read_templates(folder: Path, in_config: Any) -> dict[str, str]:
 
 
 def train_tokenizer(documents: Iterable[str], vocab_size: int) -> Tokenizer:
-    """A byte-level BPE, which can spell any text. Token 0 ends a document."""
+    """Trains a byte-level BPE, which can encode any text. Token 0 ends a document."""
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()

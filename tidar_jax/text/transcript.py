@@ -1,9 +1,9 @@
-"""A conversation as text, with the places of the assistant's turns, for training on those.
+"""Renders a conversation for training, and locates the assistant's turns in the text.
 
 Templates rewrite turns: they trim them, drop the reasoning of all but the last, or move the tools
-to the last question. So the template itself shows each place, by a mark at the end of a turn.
+to the last question. Each turn is therefore located by rendering it with a sentinel at its end.
 
-A reply whose reasoning the template cuts is scored in a shorter text, which ends with that reply:
+If the template drops a reply's reasoning, that reply is scored in a shorter text that ends with it:
 
     user: A  assistant: [<think>why</think>B]
     user: A  assistant: B  user: C  assistant: [<think>why</think>D]
@@ -27,7 +27,7 @@ Render = Callable[..., str]
 
 
 def transcripts(template: str, given: Chat) -> list[Rendered]:
-    """One text for most chats. Each of the assistant's turns that counts is scored in just one."""
+    """Returns one text for most chats. Each scored reply is scored in exactly one of the texts."""
     if any(split_reasoning(turn)[0] for turn in given.turns if turn["role"] == "assistant"):
         given = given._replace(variables={"enable_thinking": True, **given.variables})
     turns, variables = conversation.for_template(template, given, ask=False, any_form=True)
@@ -43,7 +43,7 @@ def transcripts(template: str, given: Chat) -> list[Rendered]:
         shown = turns[: pending[-1] + 1] if texts else turns
         text, replies = render(shown, ask=False), list[tuple[int, int]]()
         while pending and _shows_reasoning(render, text, shown, pending[-1]):
-            replies.insert(0, _place_of_reply(render, text, shown, pending.pop()))
+            replies.insert(0, _reply_offsets(render, text, shown, pending.pop()))
         if replies:
             texts.insert(0, Rendered(text, replies))
         elif len(shown) > pending[-1] + 1:  # the turns after the last reply hide its reasoning
@@ -70,25 +70,28 @@ def _shows_reasoning(render: Render, text: str, turns: list[Turn], index: int) -
 
 
 def _with_reasoning_written(template: str, render: Render, turns: list[Turn]) -> Rendered:
-    """For a template that never writes this reasoning: the prompt as it is in decoding, then the
-    last turn's reasoning, and then the rest of that turn as the template writes it."""
+    """Inserts the last turn's reasoning, for a template that never renders it.
+
+    The text is the prompt as in decoding, then the reasoning, then the rest of the turn as the
+    template renders it.
+    """
     *earlier, last = turns
     reasoning, answer = split_reasoning(last)
     text, prompt = render([*earlier, answer], ask=False), render(earlier)
-    _, closing = _place_of_reply(render, text, [*earlier, answer], len(earlier))
+    _, closing = _reply_offsets(render, text, [*earlier, answer], len(earlier))
     before_answer = render([*earlier, {"role": "assistant", "content": END_MARK}], ask=False)
-    start = _shared(before_answer.partition(END_MARK)[0], text)
+    start = _common_prefix_len(before_answer.partition(END_MARK)[0], text)
     head = prompt + written_reasoning(template, prompt, reasoning)
     return Rendered(head + text[start:], [(len(prompt), len(head) + closing - start)])
 
 
-def _place_of_reply(render: Render, text: str, turns: list[Turn], index: int) -> tuple[int, int]:
-    """Where this turn begins in the text, and a place in the token that closes it."""
+def _reply_offsets(render: Render, text: str, turns: list[Turn], index: int) -> tuple[int, int]:
+    """The offset of this turn's start, and an offset inside the token that closes it."""
     prompt = render(turns[:index])
-    if (first := _shared(prompt, text)) < len(prompt):
-        first = max(first, _past_turn(render, text, turns, index - 1, ask=True))
+    if (first := _common_prefix_len(prompt, text)) < len(prompt):
+        first = max(first, _end_of_turn(render, text, turns, index - 1, ask=True))
     if turns[index].get("tool_calls"):
-        closing = _past_turn(render, text, turns, index, ask=False) - 1
+        closing = _end_of_turn(render, text, turns, index, ask=False) - 1
     elif (closing := render(_marked(turns, index), ask=False).find(END_MARK)) >= 0:
         closing = len(text) - len(text[closing:].lstrip())
     if closing < 0:
@@ -96,18 +99,19 @@ def _place_of_reply(render: Render, text: str, turns: list[Turn], index: int) ->
     return first, closing
 
 
-def _past_turn(render: Render, text: str, turns: list[Turn], index: int, ask: bool) -> int:
+def _end_of_turn(render: Render, text: str, turns: list[Turn], index: int, ask: bool) -> int:
     """Where the conversation would end if this turn were its last; 0 if the turn is not shown."""
     marked = _marked(turns, index)
     if (at := render(marked, ask=False).find(END_MARK)) < 0:
         return 0
     rest = render(marked[: index + 1], ask=ask).partition(END_MARK)[2].replace(END_MARK, "")
-    at = len(text) - len(text[at:].lstrip())  # the mark came before the turn's last white space
-    return at + _shared(rest.lstrip() if ask else rest.strip(), text[at:])
+    # The sentinel preceded the turn's trailing white space.
+    at = len(text) - len(text[at:].lstrip())
+    return at + _common_prefix_len(rest.lstrip() if ask else rest.strip(), text[at:])
 
 
 def _marked(turns: list[Turn], index: int) -> list[Turn]:
-    """With a mark after a turn's text or, if it calls tools, after the last one's name."""
+    """Appends `END_MARK` to a turn's text or, if it calls tools, to the last call's name."""
     turn = turns[index]
     if turn.get("tool_calls"):
         *others, last = turn["tool_calls"]
@@ -118,6 +122,6 @@ def _marked(turns: list[Turn], index: int) -> list[Turn]:
     return [*turns[:index], turn, *turns[index + 1 :]]
 
 
-def _shared(one: str, other: str) -> int:
-    """The length of their common start."""
+def _common_prefix_len(one: str, other: str) -> int:
+    """The length of the common prefix."""
     return len(one if other.startswith(one) else os.path.commonprefix([one, other]))  # noqa: RUF071

@@ -1,8 +1,8 @@
-"""From a user's JSON schema to a grammar, and to the check of what a grammar cannot enforce.
+"""Compiles a JSON schema to a grammar, and validates what a grammar cannot enforce.
 
-    schema ─ normal_form ─┬─ values ─ grammar ─→ Lark, which steers the reply
-                          └─ validation       ─→ a verdict on the finished reply
+    schema ─ normal_form ─┬─ values ─ grammar ─→ Lark, which constrains decoding
+                          └─ validation       ─→ a check of the finished reply
 
-llguidance has a compiler for schemas, which we use only for ranges of numbers. It takes keys in one
-order, refuses what it cannot enforce in full, and cuts escapes in strings that have a pattern.
+We use llguidance's schema compiler only for numeric ranges, because it fixes the order of keys,
+rejects what it cannot fully enforce, and mishandles escapes in strings that have a pattern.
 """

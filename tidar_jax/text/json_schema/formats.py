@@ -1,6 +1,7 @@
-"""The formats of strings that JSON Schema and pydantic name. Any other is only an annotation.
+"""The string formats of JSON Schema and pydantic. Any other format is only an annotation.
 
-Each pattern allows what both the standard and pydantic accept: no leap second, and no 30 February.
+Each pattern allows only what both the standard and pydantic accept: for example, no leap second and
+no 30 February.
 """
 
 import functools
@@ -28,10 +29,10 @@ OCTET = r"(?:25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 IPV4 = rf"{OCTET}(?:\.{OCTET}){{3}}"
 
 
-def _groups(most: int, least: int = 0) -> str:
-    """Of an IPv6 address."""
-    some = f"{HEX}{{1,4}}(?::{HEX}{{1,4}}){{{max(least - 1, 0)},{most - 1}}}"
-    return "" if not most else some if least else f"(?:{some})?"
+def _groups(maximum: int, minimum: int = 0) -> str:
+    """A regex for `minimum` to `maximum` colon-separated groups of an IPv6 address."""
+    some = f"{HEX}{{1,4}}(?::{HEX}{{1,4}}){{{max(minimum - 1, 0)},{maximum - 1}}}"
+    return "" if not maximum else some if minimum else f"(?:{some})?"
 
 
 IPV6 = "|".join([_groups(8, 8), *(f"{_groups(n, n)}::{_groups(7 - n)}" for n in range(8))])
@@ -56,7 +57,7 @@ HOST = rf"(?:{URL_HOSTNAME}|{IPV4}|\[(?:{IPV6})\])(?::{PORT})?"
 SCHEME = "[a-zA-Z][a-zA-Z0-9+.-]*"
 FILE_URL = f"file:///{PATH_CHARACTER}*{PATH}"
 OTHER_SCHEME = "(?:[a-egi-vx-z]|[fh][a-su-z]|w[a-rt-z])[a-z0-9+.-]*"
-"""Any but those that begin as http, ws and ftp do, which need a host with a proper name."""
+"""Any scheme that does not start like http, ws or ftp, which require a valid host name."""
 OTHER_URI = rf"{OTHER_SCHEME}:(?:(?:/|///)?{PATH_CHARACTER}+|//[\w.~-]+(?::{PORT})?){PATH}{QUERY}"
 
 
@@ -114,4 +115,4 @@ CHECKS: dict[str, Callable[[str], Any]] = {
     "regex": re.compile,
     "zoneinfo": _time_zone,
 }
-"""For what a pattern cannot say. Each raises an exception on a string that is not of its format."""
+"""Checks that a pattern cannot express. Each raises on a string that is not in its format."""

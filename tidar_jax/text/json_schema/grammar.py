@@ -1,7 +1,7 @@
-"""Writes the Lark grammar of a schema's values, as JSON or as a tool's arguments in another syntax.
+"""Writes the Lark grammar for a schema's values, as JSON or in another tool-argument syntax.
 
-llguidance's lexer never goes back, so every option must split its text alike: a string, a number
-and a punctuation mark are each one terminal.
+llguidance's lexer cannot backtrack, so all alternatives must split text the same way: a string, a
+number and a punctuation mark are each one terminal.
 """
 
 import functools
@@ -20,7 +20,7 @@ from tidar_jax.text.tools import XML_END, XML_VALUE_END
 Syntax = Literal["answer", "json", "xml", "keywords"]
 """An answer is JSON whose required keys keep the schema's order. The others are for arguments."""
 COMMA, QUOTE = '", "', r'"\""'
-"""With a free choice of white space, a small model may write it until the limit."""
+"""White space is fixed, because a small model might otherwise emit it up to the token limit."""
 BRACES, BRACKETS = Punctuation('"{"', COMMA, '"}"'), Punctuation('"["', COMMA, '"]"')
 PUNCTUATION = {
     "xml": Punctuation("", "", json.dumps(XML_END)),
@@ -33,7 +33,7 @@ INTEGER = "-?(0|[1-9][0-9]*)"
 EXPONENT = r"[eE](-[0-9]+|\+?0?([12]?[0-9]{1,2}|30[0-8]))"
 NUMBERS = {"integer": f"/{INTEGER}/", "number": rf"/{INTEGER}(\.[0-9]+)?({EXPONENT})?/"}
 SMALL_NUMBER = r"/[1-9](\.[0-9]+)?[eE]-0?[1-9][0-9]?/"
-"""Such as 1e-5. llguidance's ranges have no exponents, and would cut that to 1."""
+"""A number such as 1e-5. llguidance's ranges have no exponents, and would end it after the 1."""
 
 
 def lark_of(values: list[Value], syntax: Syntax) -> str:
@@ -48,7 +48,7 @@ class _Writer:
         self._terminals: dict[str, str] = {}
         self._names: dict[Value, str] = {}
         self._unwritten: list[Value] = []
-        # A reply must never enter a rule that it cannot finish, so find those that it can.
+        # A reply must never enter a rule that it cannot finish, so find the satisfiable values.
         self._possible: set[Value] = set()
         known = -1
         while known < len(self._possible):
@@ -64,19 +64,19 @@ class _Writer:
         if isinstance(option, Number):
             return _number(json.dumps(option)) is not None
         if isinstance(option, Array):
-            most = self._most_items(option)
-            return most is None or option.least <= most
+            maximum = self._max_items(option)
+            return maximum is None or option.minimum <= maximum
         if isinstance(option, Object):
             keys = {key for key, value in option.listed.items() if value in self._possible}
-            has_enough = option.least <= len(keys) or bool(self._other_keys(option))
-            needed = max(option.least, len(option.required))
-            fits = option.most is None or needed <= option.most
+            has_enough = option.minimum <= len(keys) or bool(self._other_keys(option))
+            needed = max(option.minimum, len(option.required))
+            fits = option.maximum is None or needed <= option.maximum
             return option.required <= keys and has_enough and fits
         return True
 
-    def _most_items(self, array: Array) -> int | None:
+    def _max_items(self, array: Array) -> int | None:
         items = enumerate([*array.first_items, array.other_items])
-        limits = [array.most, *(index for index, item in items if item not in self._possible)]
+        limits = [array.maximum, *(index for index, item in items if item not in self._possible)]
         if (choices := _unique_choices(array)) is not None:
             limits.append(len(choices))
         return min((limit for limit in limits if limit is not None), default=None)
@@ -101,7 +101,7 @@ class _Writer:
         return "\n".join([f"start: {' | '.join(starts)}", *self._rules, *terminals])
 
     def _why_nothing_fits(self) -> str:
-        """It names the innermost required property that can have no value."""
+        """An error message that names the innermost required property that no value satisfies."""
         path, seen = "$", [self._root]
         while blocked := [
             (key, inner)
@@ -159,20 +159,20 @@ class _Writer:
         return name
 
     def _array(self, array: Array) -> str:
-        least, most = array.least, self._most_items(array)
+        minimum, maximum = array.minimum, self._max_items(array)
         if choices := _unique_choices(array):
             return self._members(
-                Members([], [*map(_literal, choices)], [], least, array.most), BRACKETS
+                Members([], [*map(_literal, choices)], [], minimum, array.maximum), BRACKETS
             )
-        first = array.first_items[:most]
-        rest, more = "", None if most is None else most - len(first)
+        first = array.first_items[:maximum]
+        rest, more = "", None if maximum is None else maximum - len(first)
         if more != 0:
             item = self._value(array.other_items)
-            rest = members.repeated(item, COMMA, max(least - len(first), 1), more)
+            rest = members.repeated(item, COMMA, max(minimum - len(first), 1), more)
         # From the back: what follows the first `count` items is optional once there are enough.
         for count in range(len(first), -1, -1):
             if rest:
-                rest = self._rule(f"{COMMA if count else ''} {rest}") + "?" * (count >= least)
+                rest = self._rule(f"{COMMA if count else ''} {rest}") + "?" * (count >= minimum)
             if count:
                 rest = f"{self._value(first[count - 1])} {rest}"
         return f'"[" {rest} "]"'
@@ -186,11 +186,13 @@ class _Writer:
         required = [member for key, member in listed.items() if key in option.required]
         optional = [member for key, member in listed.items() if key not in option.required]
         others = [self._member(keys, value, syntax) for keys, value in self._other_keys(option)]
-        every = Members(required, optional, list(filter(None, others)), option.least, option.most)
+        every = Members(
+            required, optional, list(filter(None, others)), option.minimum, option.maximum
+        )
         return self._members(every, PUNCTUATION.get(syntax, BRACES))
 
     def _member(self, key: str | Text, value: Value, syntax: Syntax) -> str:
-        """Empty if this syntax cannot spell any of the keys."""
+        """The rule for one object member, or "" if this syntax cannot express any of its keys."""
         time_left()
         if syntax == "json":
             name = _literal(key) if isinstance(key, str) else self._either([key])
@@ -207,12 +209,12 @@ class _Writer:
         return self._terminal(rf'"<parameter=" {spelled} ">\n"') + f" {self._xml_value(value)}"
 
     def _xml_value(self, value: Value) -> str:
-        """A string stands as it is. Other values are JSON, or Python's `True`, `False`, `None`."""
+        """A string is unquoted. Other values are JSON, or Python's `True`, `False`, `None`."""
         end = json.dumps(XML_VALUE_END)
         texts: list[str] = []
         others: list[Option] = []
         options = self._options(value)
-        # The lexer would follow a limited string into an array or object, and stick there.
+        # Otherwise the lexer would read an array or object as a constrained string, and get stuck.
         brackets = tuple({f"^[{bracket}]" for bracket in map(_opening_bracket, options) if bracket})
         for option in options:
             if isinstance(option, Text):
@@ -240,7 +242,7 @@ def _xml_spelling(value: Any) -> str:
 
 
 def _unique_choices(array: Array) -> list[Any] | None:
-    """The values of a set that draws on a fixed list. Other sets are left to validation."""
+    """The possible items of a `uniqueItems` array over an enum, or None for any other array."""
     options = array.other_items.options
     constants = [option.value for option in options if isinstance(option, Constant)]
     if not array.unique or array.first_items or len(constants) < len(options):
@@ -260,9 +262,11 @@ def _literal(value: Any) -> str:
 
 @functools.lru_cache(maxsize=256)
 def _string(text: Text, *, escaped: bool) -> tuple[str, dict[str, str]] | None:
-    """The terminal's name and the definitions that it needs, or None if no string fits. Of a string
-    that is too hard for llguidance, only the format is enforced. A format that contradicts a
-    pattern gives way to it, as zod's `time` has no time zone."""
+    """The terminal's name and its definitions, or None if no string matches.
+
+    If the constraints are too complex for llguidance, only the format is enforced. If a format
+    contradicts a pattern, as for zod's `time` without a time zone, the pattern wins.
+    """
     writer = StringWriter(escaped=escaped)
     if not (name := writer.terminal(text)):
         return None
@@ -283,7 +287,7 @@ def _string(text: Text, *, escaped: bool) -> tuple[str, dict[str, str]] | None:
 
 @functools.lru_cache(maxsize=1024)
 def _number(option: str) -> str | None:
-    """For a `Number` as JSON. A limit that llguidance cannot enforce is left out."""
+    """The rule for a `Number`, given as JSON. Limits that llguidance cannot enforce are omitted."""
     kind, limits = json.loads(option)
 
     def lark(kept: list[dict[str, Any]]) -> str:
@@ -305,7 +309,7 @@ def _number(option: str) -> str | None:
 
 
 def _first_error(lark: str) -> str:
-    """What llguidance says as it compiles a grammar and begins to follow it."""
+    """llguidance's error from compiling the grammar and computing its first mask, or ""."""
     unforced = f'%llguidance {{"no_forcing": true}}\n{lark}'  # forced text may be of any length
     matcher = LLMatcher(_byte_tokenizer(), unforced, log_level=0)
     matcher.compute_bitmask()

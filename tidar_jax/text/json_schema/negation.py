@@ -1,4 +1,4 @@
-"""Says what a value is like that fails a schema, for `not`, `if` and `oneOf`."""
+"""Describes the values that fail a schema, as needed for `not`, `if` and `oneOf`."""
 
 from collections.abc import Iterator
 
@@ -6,7 +6,7 @@ from tidar_jax.text.json_schema.normal_form import NOTHING, TYPES, JsonSchema, t
 from tidar_jax.text.json_schema.time_limit import time_left
 
 CONDITION = "$comment"
-"""Marks a schema whose `properties` only test a key. They do not list the object's keys."""
+"""Marks a schema whose `properties` only test a key, and do not declare the object's keys."""
 
 
 class Negations:
@@ -15,12 +15,15 @@ class Negations:
         self._known: dict[int, JsonSchema] = {}
 
     def of(self, schema: JsonSchema) -> JsonSchema:
-        """Always the same object for one schema, so that a recursive schema stays finite."""
+        """The negation, memoised per schema so that a recursive schema stays finite."""
         return self._known.setdefault(id(schema), {"not": schema})
 
     def ways_to_fail(self, schema: JsonSchema) -> list[JsonSchema]:
-        """A value that fails the schema fits one of these. Where a keyword has no opposite here,
-        the one way is `{}`, which leaves the matter to validation."""
+        """Schemas such that every value that fails `schema` matches at least one.
+
+        If a keyword cannot be negated here, the result is `[{}]`, which leaves the check to
+        validation.
+        """
         ways = list(self._ways(schema))
         return [{}] if {} in ways else ways
 

@@ -1,4 +1,4 @@
-"""Rewrites a schema of any draft as one of draft 2020-12 that the other modules can trust.
+"""Rewrites a schema of any draft into a checked subset of draft 2020-12.
 
 The result has only keywords that constrain a value, each with an argument of the right type, and
 every reference is `#/$defs/N`. Nothing outside the schema is ever fetched.
@@ -131,7 +131,7 @@ class _Rewriter:
         return self._shared.setdefault(json.dumps(result), result)
 
     def _local_reference(self, reference: str, resolver: Any) -> str:
-        # zod gives a definition an `id`, and still means its references from the root.
+        # zod gives definitions an `id`, but still writes references relative to the root.
         for base in (resolver, self._resolver):
             with contextlib.suppress(Unresolvable, TypeError, ValueError):
                 target = base.lookup(reference)
@@ -145,7 +145,7 @@ class _Rewriter:
 
 
 def _references_in_place(schema: JsonSchema) -> Iterator[str]:
-    """The definitions that apply to the very value that this schema does."""
+    """The referenced definitions that apply to the value itself, and not to its parts."""
     if "$ref" in schema:
         yield schema["$ref"].removeprefix(REFERENCE_PREFIX)
     inner = [schema[keyword] for keyword in ("not", "if", "then", "else") if keyword in schema]
@@ -155,7 +155,7 @@ def _references_in_place(schema: JsonSchema) -> Iterator[str]:
 
 
 def _upgraded(schema: JsonSchema) -> JsonSchema:
-    """With the keywords of drafts 3 to 2019-09 in today's spelling, and `type` as a list."""
+    """Converts the keywords of drafts 3 to 2019-09 to draft 2020-12, and `type` to a list."""
     new = {key: value for key, value in schema.items() if value is not None or key == "const"}
     if not isinstance(new.get("type", []), list):
         new["type"] = [new["type"]]
@@ -175,8 +175,10 @@ def _upgraded(schema: JsonSchema) -> JsonSchema:
 
 
 def _corrected(schema: JsonSchema) -> JsonSchema:
-    """A caller often passes on tools that others wrote, so mistakes with one meaning are accepted:
-    Python's names for types, Gemini's in upper case, and the `[]` that PHP writes for `{}`."""
+    """Corrects unambiguous mistakes, since callers often pass on tools that others wrote.
+
+    These are Python's type names, Gemini's upper-case type names, and PHP's `[]` for `{}`.
+    """
     new = dict(schema)
     if names := [str(name).lower() for name in schema.get("type", ())]:
         new["type"] = list(TYPES) if "any" in names else [PYTHON_TYPES.get(n, n) for n in names]
@@ -186,8 +188,8 @@ def _corrected(schema: JsonSchema) -> JsonSchema:
 
 
 def _required_elsewhere(schema: JsonSchema) -> list[str]:
-    """Draft 3 flags a property itself. And a union needs its discriminator, even where its options
-    have a default for it."""
+    """Keys that are required without being in `required`: those flagged in draft 3's style, and a
+    union's discriminator, even if its options give it a default."""
     match schema:
         case {"discriminator": {"propertyName": str(name)}} if schema.keys() & {"anyOf", "oneOf"}:
             return [name]
@@ -229,4 +231,4 @@ ANY_DRAFT: Specification[Any] = Specification(  # type: ignore[call-arg]
         subresource
     ),
 )
-"""Tools' schemas seldom name their draft, and often mix several."""
+"""Resolves references in any draft, since tool schemas seldom declare one and often mix them."""

@@ -30,7 +30,7 @@ ASCII_CLASSES = {r"\d": "0-9", r"\w": "0-9A-Za-z_"}
 ASCII_CLASSES |= {r"\D": r"\x00-/:-\U0010ffff", r"\W": r"\x00-/:-@\[-\^`{-\U0010ffff"}
 BEYOND_ASCII = re.compile(r"^\.|^\[\^|\[:|\\[pPsSuUx]|[^\x00-\x7f]")
 Ranges = tuple[tuple[int, int], ...]
-"""Of code points, with both ends."""
+"""Inclusive ranges of code points."""
 
 
 class Characters(NamedTuple):
@@ -41,8 +41,8 @@ class Characters(NamedTuple):
 
 class Repeat(NamedTuple):
     item: "Node"
-    least: int
-    most: int | None
+    minimum: int
+    maximum: int | None
 
 
 class Group(NamedTuple):
@@ -57,7 +57,7 @@ Node = Characters | Repeat | Group | str
 
 @functools.lru_cache(maxsize=64)
 def compiled(pattern: str) -> regex.Pattern[str]:
-    """Unlike `re`, this module's searches take a timeout."""
+    """Compiles the pattern with `regex`, whose searches accept a timeout, unlike `re`'s."""
     if _unrolled_size(parsed(pattern)) > MAX_UNROLLED + len(pattern):
         raise ValueError(f"the pattern {pattern} repeats past the limit of {MAX_UNROLLED}")
     try:
@@ -109,7 +109,7 @@ def _first_characters(count: int) -> str:
 
 
 def _tokens(pattern: str) -> list[tuple[str, str]]:
-    """The kind of each piece, and its spelling for the `regex` module."""
+    """Splits a pattern into tokens: each one's kind, and its source for the `regex` module."""
     tokens, is_verbose, in_comment = [], False, False
     for match in TOKEN.finditer(SURROGATE_PAIR.sub(_joined_surrogates, pattern)):
         kind, source = str(match.lastgroup), match[0]
@@ -136,7 +136,7 @@ def _tokens(pattern: str) -> list[tuple[str, str]]:
 
 
 def _escape_in_a_set(escape: re.Match[str]) -> str:
-    """A hyphen beside a class, as in `[\\w-.]`, stands for itself and makes no range."""
+    """Translates an escape. A hyphen beside a class, as in `[\\w-.]`, is a literal hyphen."""
     if escape[1]:
         return rf"\U{int(escape[1], 16):08x}"
     if ranges := ASCII_CLASSES.get(escape[0].strip("-")):
@@ -151,13 +151,13 @@ def _joined_surrogates(escape: re.Match[str]) -> str:
 def _bounds(repeat: str) -> tuple[int, int | None]:
     if repeat[0] != "{":
         return {"*": (0, None), "+": (1, None), "?": (0, 1)}[repeat[0]]
-    least, comma, most = repeat[1 : repeat.index("}")].partition(",")
-    return int(least or 0), int(most) if most else None if comma else int(least)
+    minimum, comma, maximum = repeat[1 : repeat.index("}")].partition(",")
+    return int(minimum or 0), int(maximum) if maximum else None if comma else int(minimum)
 
 
 def _unrolled_size(node: Node) -> int:
     if isinstance(node, Repeat):
-        return (node.least + 1) * _unrolled_size(node.item)
+        return (node.minimum + 1) * _unrolled_size(node.item)
     if isinstance(node, Group):
         return 1 + sum(_unrolled_size(item) for branch in node.branches for item in branch)
     return 1

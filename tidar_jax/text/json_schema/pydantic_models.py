@@ -10,24 +10,27 @@ from tidar_jax.text.json_schema import formats
 from tidar_jax.text.json_schema.normal_form import JsonSchema
 
 DECIMAL_PATTERN_START = r"^(?!^[-+.]*$)[+-]?0*"
-"""In pydantic 2.12 and 2.13. The rest of the pattern gives the limits on digits away."""
+"""How pydantic 2.12 and 2.13 begin a `Decimal`'s pattern. The rest reveals its digit limits."""
 MAX_DIGITS_PLUS_ONE = re.compile(r"\(\?=\[\\d\.\]\{1,(\d{1,3})\}")
 DECIMAL_PLACES = re.compile(r"\\\.\??\\d\{0,(\d{1,3})\}")
 NUMBER_DIGITS = (15, 9)
-"""The most that llguidance can limit a number to, before and after the point."""
+"""The maximum digits that llguidance can enforce, before and after the decimal point."""
 REAL = r"\d+(?:\.\d+)?"
 KEY_PATTERNS = {"int": r"^(?:0|-?[1-9]\d*)$", "float": f"^-?{REAL}$", "bool": "^(?:true|false)$"}
 """JSON's keys are strings, which pydantic converts to the type of a dict's keys."""
 
 
 def schema_of(model: type[pydantic.BaseModel]) -> JsonSchema:
-    """The class knows more than its usual schema says."""
+    """The class's schema, including constraints that `model_json_schema()` leaves out."""
     return model.model_json_schema(schema_generator=_NarrowSchemas)
 
 
 def narrowed_union(options: list[JsonSchema]) -> list[JsonSchema]:
-    """The options of an `anyOf`, in normal form. Where two are pydantic's for a `Decimal`, the
-    number gains the string's limits on digits, and the string goes if the number has bounds."""
+    """Narrows the options of an `anyOf` in normal form.
+
+    For pydantic's number-or-string `Decimal`, the number gains the string's digit limits, and the
+    string is dropped if the number has bounds.
+    """
     narrowed = list(options)
     for at in reversed(range(len(options))):
         if (pattern := options[at].get("pattern", "")).startswith(DECIMAL_PATTERN_START):
@@ -61,7 +64,7 @@ def _decimal(number: JsonSchema | None, digits: int | None, places: int | None) 
         signs = [{"exclusiveMinimum": 0}, {"exclusiveMaximum": 0}] if before == 0 else [{}]
         numbers += [{"allOf": [number, limits | sign]} for sign in signs if number]
     string = {"type": ["string"], "pattern": f"^[+-]?(?:{'|'.join(strings)})$"}
-    has_bounds = number and len(number) > 1  # which no pattern carries
+    has_bounds = number and len(number) > 1  # a pattern cannot express bounds
     return numbers if has_bounds else [*numbers, string]
 
 
@@ -79,27 +82,27 @@ class _NarrowSchemas(GenerateJsonSchema):
         return super().datetime_schema(schema)
 
     def dict_schema(self, schema: Any) -> JsonSchema:
-        usual, keys = super().dict_schema(schema), schema.get("keys_schema", {})
+        generated, keys = super().dict_schema(schema), schema.get("keys_schema", {})
         if pattern := KEY_PATTERNS.get(keys.get("type")):
-            usual["propertyNames"] = {"pattern": pattern}
-        elif "propertyNames" in usual:
-            names = self.resolve_ref_schema(usual["propertyNames"])
+            generated["propertyNames"] = {"pattern": pattern}
+        elif "propertyNames" in generated:
+            names = self.resolve_ref_schema(generated["propertyNames"])
             if "enum" in names:
-                usual["propertyNames"] = {"enum": [str(name) for name in names["enum"]]}
-        return usual
+                generated["propertyNames"] = {"enum": [str(name) for name in names["enum"]]}
+        return generated
 
     def tagged_union_schema(self, schema: Any) -> JsonSchema:
         """The discriminator picks an option, so pydantic does not mind if several fit."""
-        usual = super().tagged_union_schema(schema)
-        return {"anyOf" if key == "oneOf" else key: value for key, value in usual.items()}
+        generated = super().tagged_union_schema(schema)
+        return {"anyOf" if key == "oneOf" else key: value for key, value in generated.items()}
 
     def str_schema(self, schema: Any) -> JsonSchema:
-        usual = super().str_schema(schema)
-        if usual.get("pattern") == pydantic.ByteSize.byte_string_pattern:
+        generated = super().str_schema(schema)
+        if generated.get("pattern") == pydantic.ByteSize.byte_string_pattern:
             units = "|".join(pydantic.ByteSize.byte_sizes)
             either_case = re.sub("[a-z]", lambda c: f"[{c[0]}{c[0].upper()}]", units)
-            usual["pattern"] = f"^{REAL}(?: ?(?:{either_case}))?$"
-        return usual
+            generated["pattern"] = f"^{REAL}(?: ?(?:{either_case}))?$"
+        return generated
 
     def url_schema(self, schema: Any) -> JsonSchema:
         return _url(super().url_schema(schema), schema.get("allowed_schemes"))
@@ -108,9 +111,9 @@ class _NarrowSchemas(GenerateJsonSchema):
         return _url(super().multi_host_url_schema(schema), schema.get("allowed_schemes"))
 
 
-def _url(usual: JsonSchema, schemes: list[str] | None) -> JsonSchema:
+def _url(generated: JsonSchema, schemes: list[str] | None) -> JsonSchema:
     if not schemes:
-        return usual
-    many_hosts = usual.pop("format") == "multi-host-uri"
+        return generated
+    many_hosts = generated.pop("format") == "multi-host-uri"
     with_host = formats.url("|".join(map(re.escape, schemes)), many_hosts=many_hosts)
-    return usual | {"pattern": f"^{formats.FILE_URL if schemes == ['file'] else with_host}$"}
+    return generated | {"pattern": f"^{formats.FILE_URL if schemes == ['file'] else with_host}$"}

@@ -1,9 +1,9 @@
-"""Writes the Lark terminal of a string with patterns, a format and limits on its length.
+"""Writes the Lark terminal for a string with patterns, a format and limits on its length.
 
-A pattern speaks of characters, and the model writes their JSON spelling: `ń` may come as `\\u0144`.
-So each set of characters becomes an expression for all its spellings. A look-ahead becomes an
-intersection with the rest of the pattern. What no terminal can say, such as a back-reference, is
-left out in a way that only allows more, and validation does the rest.
+A pattern describes characters, but the model writes their JSON encoding: `ń` may appear as
+`\\u0144`. Each character set therefore becomes an expression for all of its encodings. A look-ahead
+becomes an intersection with the rest of the pattern. What a terminal cannot express, such as a
+back-reference, is relaxed so that it only allows more strings, and is left to validation.
 """
 
 import functools
@@ -25,11 +25,11 @@ EMPTY = '""'
 
 
 class Text(NamedTuple):
-    """The strings that match all of `patterns`, and are none of those that are excluded."""
+    """The strings that match all of `patterns` and the length limits, and are not excluded."""
 
     patterns: tuple[str, ...] = ()
-    least: int = 0
-    most: int | None = None
+    minimum: int = 0
+    maximum: int | None = None
     excluded_patterns: tuple[str, ...] = ()
     excluded: tuple[str, ...] = ()
 
@@ -38,17 +38,17 @@ class StringWriter:
     """Its methods return a Lark expression, or None for one that nothing matches."""
 
     def __init__(self, *, escaped: bool) -> None:
-        """A string that is not `escaped` stands in the reply as it is, outside JSON."""
+        """A string that is not `escaped` appears in the reply verbatim, outside JSON."""
         self.definitions: dict[str, str] = {}
         self._escaped, self._omissions = escaped, 0
         self._character = self._name(_spellings(ALL, escaped))
         self._anything = self._name(f"{self._character}*")
 
     def terminal(self, text: Text) -> str | None:
-        """Without quotes."""
+        """The terminal for the string's contents, without its quotes."""
         wanted = [self._search(pattern) for pattern in text.patterns]
-        if text.least or text.most is not None or not wanted:
-            wanted.append(self._repeat(self._character, text.least, text.most))
+        if text.minimum or text.maximum is not None or not wanted:
+            wanted.append(self._repeat(self._character, text.minimum, text.maximum))
         if None in wanted:
             return None
         unwanted = [json.dumps(self._spelled(string)) for string in text.excluded]
@@ -71,8 +71,11 @@ class StringWriter:
         return self._either([first, later and f"{self._character} {self._anything} {later}"])
 
     def _then(self, nodes: list[Node], rest: str | None, at_start: bool | None) -> str | None:
-        """The nodes, and then `rest`, which reaches to the end of the string. `at_start` is
-        whether they stand at its start, or None if that is not known."""
+        """Matches the nodes followed by `rest`, which extends to the end of the string.
+
+        `at_start` says whether the nodes are at the start of the string, and is None if that is
+        unknown.
+        """
         leading = next((at for at, node in enumerate(nodes) if not _is_assertion(node)), len(nodes))
         for at, node in reversed(list(enumerate(nodes))):
             if rest is None:
@@ -98,24 +101,24 @@ class StringWriter:
         return alone and self._name(f"{alone} {rest}")
 
     def _alone(self, node: Node) -> str | None:
-        """With no regard to what stands before and after it."""
+        """Matches the node in isolation, ignoring anchors and look-arounds."""
         if isinstance(node, Characters):
             spellings = _spellings(patterns.ranges_of(node), self._escaped)
             return self._name(spellings) if spellings else None
         if isinstance(node, Repeat):
-            return self._repeat(self._alone(node.item), node.least, node.most)
+            return self._repeat(self._alone(node.item), node.minimum, node.maximum)
         if isinstance(node, Group) and not node.kind:
             branches = ([self._alone(item) for item in branch] for branch in node.branches)
             return self._either([" ".join(map(str, b)) or EMPTY for b in branches if None not in b])
         self._omissions += 1
         return self._anything if node == "reference" else EMPTY
 
-    def _repeat(self, item: str | None, least: int, most: int | None) -> str | None:
-        if most is not None and least > most:
+    def _repeat(self, item: str | None, minimum: int, maximum: int | None) -> str | None:
+        if maximum is not None and minimum > maximum:
             return None
-        if item is None or most == 0:
-            return None if least else EMPTY
-        return self._name(f"{item}{{{least},{'' if most is None else most}}}")
+        if item is None or maximum == 0:
+            return None if minimum else EMPTY
+        return self._name(f"{item}{{{minimum},{'' if maximum is None else maximum}}}")
 
     def _either(self, options: list[str | None] | list[str]) -> str | None:
         possible = [option for option in options if option]
@@ -142,22 +145,25 @@ def _has_assertion(node: Node) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _spellings(ranges: Ranges, escaped: bool) -> str:
-    """A model that has begun an escape must be able to finish it. So a set allows either every
-    escape of its characters or, if they are all plain ASCII, none."""
-    ranges = _common(ranges, SCALARS)
-    plain = _common(ranges, UNESCAPED) if escaped else ranges
+    """A regex for every way to write the characters in `ranges`.
+
+    A model that starts an escape must be able to finish it, so a set allows all escapes of its
+    characters, or none if they are all plain ASCII.
+    """
+    ranges = _intersection(ranges, SCALARS)
+    plain = _intersection(ranges, UNESCAPED) if escaped else ranges
     options = ["[" + "".join(rf"\x{{{a:x}}}-\x{{{b:x}}}" for a, b in plain) + "]"] if plain else []
     if escaped and ranges and (plain != ranges or ranges[-1][1] > 0x7F):
-        short = [s for c, s in SHORT_ESCAPES.items() if _common(ranges, ((ord(c), ord(c)),))]
+        short = [s for c, s in SHORT_ESCAPES.items() if _intersection(ranges, ((ord(c), ord(c)),))]
         options += [rf"\\[{''.join(short)}]"] if short else []
-        units = [_hex(low, high) for low, high in _common(ranges, ((0, 0xFFFF),))]
-        for low, high in _common(ranges, ((0x10000, 0x10FFFF),)):
+        units = [_hex(low, high) for low, high in _intersection(ranges, ((0, 0xFFFF),))]
+        for low, high in _intersection(ranges, ((0x10000, 0x10FFFF),)):
             units += _surrogate_pairs(low, high)
         options.append(rf"\\u(?:{'|'.join(units)})")
     return f"/{'|'.join(options)}/" if options else ""
 
 
-def _common(first: Ranges, second: Ranges) -> Ranges:
+def _intersection(first: Ranges, second: Ranges) -> Ranges:
     overlaps = ((max(a, c), min(b, d)) for a, b in first for c, d in second)
     return tuple((low, high) for low, high in overlaps if low <= high)
 

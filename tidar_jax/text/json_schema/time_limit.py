@@ -1,4 +1,4 @@
-"""A limit on the work for one schema. References can make that exponential, and so can patterns."""
+"""A time limit for processing one schema, since references and patterns can make it exponential."""
 
 import time
 from contextvars import ContextVar
@@ -8,7 +8,7 @@ _deadline: ContextVar[float] = ContextVar("deadline")
 
 
 class TimeLimit:
-    """Within it, work on a schema raises a `ValueError` after these seconds of the processor."""
+    """Inside this context, work on a schema raises a `ValueError` after `seconds` of CPU time."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
@@ -25,7 +25,7 @@ class TimeLimit:
 
 
 def time_left() -> float:
-    """Raises if there is none."""
+    """The seconds left. Raises `TimeoutError` if there are none."""
     if (left := _deadline.get() - time.thread_time()) <= 0:
         raise TimeoutError
     return left

@@ -22,7 +22,7 @@ def matches(pattern: str, string: str) -> bool:
 
 
 def read_json(text: str, *, repeated_keys: bool = True) -> Any:
-    """Refuses what Python reads and other parsers do not: NaN, and numbers that overflow."""
+    """Parses strict JSON, rejecting the NaN and overflowing numbers that Python would accept."""
 
     def finite(number: str) -> float:
         if not math.isfinite(value := float(number)):
@@ -73,19 +73,19 @@ def _additional(validator: Any, inner: JsonSchema, value: Any, schema: JsonSchem
 
 
 def _multiple_of(validator: Any, step: Any, value: Any, schema: JsonSchema) -> Errors:
-    """In decimal, since 0.3 is no multiple of 0.1 in binary."""
+    """Compares in decimal, since 0.3 is not a multiple of 0.1 in binary."""
     if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
         yield ValidationError(f"{value} is not a multiple of {step}")
 
 
 def _unique_items(validator: Any, is_asked: bool, value: Any, schema: JsonSchema) -> Errors:
-    """jsonschema's own compares every pair of objects."""
+    """Uses hashing, since jsonschema's implementation compares every pair of objects."""
     if is_asked and isinstance(value, list) and len(set(map(identity, value))) < len(value):
         yield ValidationError("an item comes twice, though uniqueItems is set")
 
 
 def identity(value: Any) -> Any:
-    """Equal for values that JSON Schema takes as equal: 1 and 1.0, but not 1 and true."""
+    """A hashable key that follows JSON Schema's equality: 1 equals 1.0, but not true."""
     if isinstance(value, dict):
         return frozenset((key, identity(inner)) for key, inner in value.items())
     if isinstance(value, list):

@@ -1,11 +1,11 @@
-"""Works out which values a schema allows, with its references and combinations resolved.
+"""Works out which values a schema allows, resolving its references and combinations.
 
-A `Value` stands for all the schemas that apply at one place. It has a flat list of options, each of
-one JSON type, and these refer to the values within them. Recursive schemas make cycles.
+A `Value` represents all the schemas that apply at one location. It has a flat list of options, each
+of one JSON type, which refer to the values nested in them. Recursive schemas make cycles.
 
-The options allow all that the schema does, and more where a keyword such as `contains` is left to
-validation. There is one exception: an object that lists its properties gets no others, unless the
-schema says that it may.
+The options allow everything that the schema does, and more where a keyword such as `contains` is
+left to validation. There is one exception: an object that lists its properties may have no others,
+unless the schema explicitly allows them.
 """
 
 import itertools
@@ -20,13 +20,13 @@ from tidar_jax.text.json_schema.strings import Text
 from tidar_jax.text.json_schema.time_limit import time_left
 
 MAX_COMBINATIONS, MAX_UNIONS = 64, 32
-"""Several unions at one place multiply. Those that would pass either are left to validation."""
+"""Unions on one value multiply. Those that would exceed either limit are left to validation."""
 MAX_BRANCHES = 10_000
-"""In a whole schema. It refuses an exponential one well before the limit on time does."""
+"""The limit for a whole schema. It rejects an exponential one well before the time limit."""
 MAX_SIZE = (1 << 31) - 1
-"""llguidance reads no larger count, and no reply reaches it."""
+"""The largest count that llguidance accepts. No reply can reach it."""
 RESOLVED = {"$ref", "allOf", "anyOf", "oneOf", "if", "then", "else", "type", "enum", "const"}
-"""What a constant need not be validated against, since it is dealt with here."""
+"""The keywords that this module resolves, so that constants need not be validated against them."""
 ANY_KEYS: JsonSchema = {"additionalProperties": {}}
 Parts = list[JsonSchema]
 """Schemas that must all hold."""
@@ -50,8 +50,8 @@ class Number(NamedTuple):
 class Array(NamedTuple):
     first_items: list[Value]
     other_items: Value
-    least: int
-    most: int | None
+    minimum: int
+    maximum: int | None
     unique: bool
 
 
@@ -60,15 +60,15 @@ class Object(NamedTuple):
     required: set[str]
     others: list[tuple[Text, Value]]
     """The keys that it may have beyond those listed, with their values."""
-    least: int
-    most: int | None
+    minimum: int
+    maximum: int | None
 
 
 Option = Constant | Number | Text | Array | Object
 
 
 def values_of(root: JsonSchema) -> list[Value]:
-    """For a schema in normal form. The first is that of the whole."""
+    """All the values of a schema in normal form. The first is the root."""
     return _Resolver(root).values
 
 
@@ -98,8 +98,8 @@ class _Resolver:
         for branch in self._branches(parts, [], MAX_COMBINATIONS):
             yield from self._options_of_branch(branch)
 
-    def _branches(self, pending: Parts, done: Parts, room: int) -> Iterator[Parts]:
-        """The parts for each way to choose one option of every union."""
+    def _branches(self, pending: Parts, done: Parts, budget: int) -> Iterator[Parts]:
+        """Yields the parts for each way of choosing one option from every union."""
         time_left()
         self._branch_count += 1
         if self._branch_count > MAX_BRANCHES:
@@ -117,20 +117,23 @@ class _Resolver:
         for count, union in enumerate(unions, 1):
             combined = ([*chosen, *option] for chosen in choices for option in union)
             possible = (parts for parts in combined if not self._contradict([*done, *parts]))
-            most = max(room, len(choices), len(union))
-            kept = list(itertools.islice(possible, most + 1))
-            if len(kept) > most or count > MAX_UNIONS:
+            maximum = max(budget, len(choices), len(union))
+            kept = list(itertools.islice(possible, maximum + 1))
+            if len(kept) > maximum or count > MAX_UNIONS:
                 done.append(ANY_KEYS)  # the unions that are left out may list further properties
                 break
             choices = kept
         if not unions:
             yield done
         for chosen in choices if unions else ():
-            yield from self._branches(chosen, done, room // len(choices))
+            yield from self._branches(chosen, done, budget // len(choices))
 
     def _contradict(self, parts: Parts) -> bool:
-        """A quick test for a required key with no value left. Without it, a schema with an `if`
-        for each value of one key would have a case for each subset of them."""
+        """Quickly detects a required key that no value can satisfy.
+
+        Without this, a schema with an `if` for each value of one key would have a case for every
+        subset of those values.
+        """
         time_left()
         if ["object"] not in _arguments(parts, "type"):  # other values need no keys
             return False
@@ -144,9 +147,12 @@ class _Resolver:
         return False
 
     def _unions_in(self, part: JsonSchema) -> list[Any]:
-        """That only one option of a `oneOf` fits is left to validation, unless they differ only in
-        the keys that they require."""
-        if id(part) not in self._unions:  # kept, since values are told apart by their parts' ids
+        """The unions that a schema implies.
+
+        The exclusivity of a `oneOf` is left to validation, unless its options differ only in their
+        required keys.
+        """
+        if id(part) not in self._unions:  # cached, since values are identified by their parts' ids
             unions: list[Any] = [
                 [[option] for option in pydantic_models.narrowed_union(part[keyword])]
                 for keyword in ("anyOf", "oneOf")
@@ -244,17 +250,22 @@ class _Resolver:
 
 
 def _lists_its_keys(parts: Parts) -> bool:
-    """And does not say that there may be others."""
-    said = _arguments(parts, "additionalProperties") + _arguments(parts, "unevaluatedProperties")
-    if said:
-        return NOTHING in said
+    """Whether the schema lists the object's keys, and does not explicitly allow others."""
+    explicit = _arguments(parts, "additionalProperties") + _arguments(
+        parts, "unevaluatedProperties"
+    )
+    if explicit:
+        return NOTHING in explicit
     parts = [part for part in parts if CONDITION not in part]
     listed = [inner for named in _arguments(parts, "properties") for inner in named.values()]
     return any(inner != NOTHING for inner in listed) or any(_arguments(parts, "patternProperties"))
 
 
 def _parts_of_other_keys(parts: Parts, pattern: str | None) -> Iterator[JsonSchema]:
-    """For the keys that match this pattern, or none. Their overlaps are left to validation."""
+    """The schemas for keys that match `pattern`, or that match no pattern if it is None.
+
+    Keys that match several patterns are left to validation.
+    """
     for part in parts:
         patterned = part.get("patternProperties", {})
         if pattern in patterned:
@@ -293,5 +304,5 @@ def _arguments(parts: Parts, keyword: str) -> list[Any]:
 
 
 def _size(parts: Parts, what: str) -> tuple[int, int | None]:
-    limits = [most for most in _arguments(parts, f"max{what}") if most <= MAX_SIZE]
+    limits = [maximum for maximum in _arguments(parts, f"max{what}") if maximum <= MAX_SIZE]
     return max(_arguments(parts, f"min{what}"), default=0), min(limits, default=None)
