@@ -13,7 +13,7 @@ from tidar_jax.checkpoints import stored
 from tidar_jax.checkpoints.drafters.matching import SHIPPED, SHIPPED_FOLDER, with_shipped_drafter
 from tidar_jax.checkpoints.huggingface.hf_config import read_config
 from tidar_jax.checkpoints.sources import read_model
-from tidar_jax.engine.requests import encode
+from tidar_jax.engine.prepare import encode
 from tidar_jax.model.quantization import rounded
 
 EMBEDDING, READOUT = "model.embed_tokens.weight", "lm_head.weight"

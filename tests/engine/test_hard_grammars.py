@@ -60,7 +60,7 @@ def test_a_limit_passed_in_mid_reply_is_an_error_of_that_request(drafter_model, 
 def test_masks_that_overrun_their_time_end_the_reply_with_an_error(drafter_model, monkeypatch):
     engine = Engine(drafter_model)
     engine.add("One", regex="[a-z]{50}", **TREE)
-    monkeypatch.setattr(bounded_matcher, "MOST_OVERTIME", -1)
+    monkeypatch.setattr(bounded_matcher, "MAX_OVERTIME", -1)
     [reply] = finish(engine).values()
     assert "masks take more than" in str(reply.error) and reply.finish_reason == "error"
 

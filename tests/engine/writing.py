@@ -7,8 +7,8 @@ import tokenizers
 
 from tests.chats import TEMPLATES, with_template
 from tidar_jax.engine.options import DecodeOptions
+from tidar_jax.engine.prepare import make_request
 from tidar_jax.engine.reply import Reply
-from tidar_jax.engine.requests import make_request
 
 CHAT, END = [{"role": "user", "content": "Mina had"}], "<|endoftext|>"
 XML = TEMPLATES["qwen"].replace(

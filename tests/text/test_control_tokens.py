@@ -13,7 +13,7 @@ from tidar_jax.checkpoints.gguf import gguf_model
 from tidar_jax.data.documents import Document
 from tidar_jax.data.encoding import encode as encode_documents
 from tidar_jax.engine.options import DecodeOptions
-from tidar_jax.engine.requests import encode
+from tidar_jax.engine.prepare import encode
 from tidar_jax.errors import UsageError
 from tidar_jax.text.tokenizer import Tokenizer, train_tokenizer
 from tidar_jax.training.distillation.prompts import partial_prompt, tokens_of

@@ -11,7 +11,7 @@ from tidar_jax.data.documents import Document
 from tidar_jax.data.encoding import encode, tokenizer_facts
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import DecodeOptions
-from tidar_jax.engine.requests import make_request
+from tidar_jax.engine.prepare import make_request
 from tidar_jax.errors import UsageError
 from tidar_jax.model.config import PROMPT_LOOKUP_ONLY
 from tidar_jax.model.params import Params

@@ -10,8 +10,8 @@ from tidar_jax import TokenLogprob
 from tidar_jax.checkpoints.gguf import gguf_model
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import DecodeOptions
+from tidar_jax.engine.prepare import make_request
 from tidar_jax.engine.reply import Reply
-from tidar_jax.engine.requests import make_request
 from tidar_jax.model.config import PROMPT_LOOKUP_ONLY
 from tidar_jax.model.params import Params
 from tidar_jax.model.transformer import Transformer

@@ -5,7 +5,7 @@ import pytest
 from tokenizers.processors import TemplateProcessing
 
 from tests.support import TINY
-from tidar_jax.engine.requests import encode
+from tidar_jax.engine.prepare import encode
 from tidar_jax.errors import UsageError
 from tidar_jax.text.chat import render
 from tidar_jax.text.tokenizer import END_OF_TEXT, read_tokenizer, train_tokenizer

@@ -10,7 +10,7 @@ from tidar_jax.bench.results import Chart, Results
 from tidar_jax.bench.timing import compiling, quartiles, take_turns
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import DecodeOptions
-from tidar_jax.engine.requests import make_request
+from tidar_jax.engine.prepare import make_request
 from tidar_jax.engine.shared import shared_engine
 
 ROUNDS = 3

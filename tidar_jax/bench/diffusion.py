@@ -10,8 +10,8 @@ from tidar_jax.data.packing import pack
 from tidar_jax.engine.decode import as_finished
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import DecodeOptions
+from tidar_jax.engine.prepare import check_options
 from tidar_jax.engine.request import Request
-from tidar_jax.engine.requests import check_options
 from tidar_jax.errors import validated
 from tidar_jax.progress import progress
 from tidar_jax.text.repetition import repetition

@@ -14,8 +14,8 @@ from tidar_jax.data.sources import Source, read_prompts
 from tidar_jax.engine.loading import runtime
 from tidar_jax.engine.loading.model import Model, load
 from tidar_jax.engine.options import DecodeOptions
+from tidar_jax.engine.prepare import encode, make_requests
 from tidar_jax.engine.request import Request
-from tidar_jax.engine.requests import encode, make_requests
 from tidar_jax.errors import UsageError, validated
 from tidar_jax.model.config import MAX_DRAFT_LEN
 from tidar_jax.model.quantization import Quantization, check_quantization

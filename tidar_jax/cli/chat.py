@@ -12,8 +12,8 @@ from tidar_jax.cli import flags
 from tidar_jax.cli.trace import printable
 from tidar_jax.engine.engine import Engine
 from tidar_jax.engine.options import DecodeOptions
+from tidar_jax.engine.prepare import PromptTooLongError
 from tidar_jax.engine.reply import Chunk
-from tidar_jax.engine.requests import PromptTooLongError
 from tidar_jax.errors import UsageError
 from tidar_jax.stopping import Stopped, caught_signals
 from tidar_jax.text.conversation import with_system

@@ -15,7 +15,7 @@ from tidar_jax.engine.decode import stream
 from tidar_jax.engine.engine import Engine
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import DecodeOptions, EngineOptions
-from tidar_jax.engine.requests import check_options
+from tidar_jax.engine.prepare import check_options
 from tidar_jax.errors import UsageError, validated
 from tidar_jax.serving import batch_output
 from tidar_jax.serving.batch_file import decode_file

@@ -1,4 +1,4 @@
-"""`decode` and `stream`: the engine from Python."""
+"""`decode` and `stream`: the simplest ways to use the engine."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,9 +6,9 @@ from typing import Any
 
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import DecodeOptions
+from tidar_jax.engine.prepare import make_requests, one_request
 from tidar_jax.engine.reply import Chunk, Completion
 from tidar_jax.engine.request import Request
-from tidar_jax.engine.requests import make_requests, one_request
 from tidar_jax.engine.shared import shared_engine
 from tidar_jax.errors import validated
 
@@ -55,7 +55,7 @@ def as_finished(model: Model, requests: list[Request]) -> Iterator[tuple[int, Co
 def chunks_of(
     model: Model, requests: list[Request], interactive: bool = False
 ) -> Iterator[tuple[int, Chunk]]:
-    """Each with its request's index. The first request that fails raises, and aborts the rest."""
+    """Yields each chunk with its request's index. The first failure raises and aborts the rest."""
     with contextlib.closing(shared_engine(model).run(requests, interactive)) as chunks:
         for index, chunk in chunks:
             if chunk.completion and chunk.completion.error:

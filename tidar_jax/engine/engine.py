@@ -23,9 +23,9 @@ from tidar_jax.engine.options import DecodeOptions, EngineOptions
 from tidar_jax.engine.planning.costs import Costs
 from tidar_jax.engine.planning.planner import Planner
 from tidar_jax.engine.planning.plans import Plans
+from tidar_jax.engine.prepare import PromptTooLongError, one_request
 from tidar_jax.engine.reply import Chunk, Reply
 from tidar_jax.engine.request import Request
-from tidar_jax.engine.requests import PromptTooLongError, one_request
 from tidar_jax.engine.running.new_plans import NewPlans
 from tidar_jax.engine.running.runner import Runner
 from tidar_jax.engine.running.shapes import Sizes

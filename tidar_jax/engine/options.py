@@ -22,7 +22,7 @@ PENALTY_OPTIONS: tuple[str, ...] = ("repetition_penalty", "frequency_penalty", "
 PENALTY_OPTIONS += ("logit_bias", "min_tokens")
 JSON_OPTIONS = ("json_schema", "tools", "logit_bias", "chat_template_kwargs")
 """A flag or a CSV cell gives these as JSON text."""
-OUR_TEMPLATE_VARIABLES = {"messages", "tools", "add_generation_prompt"}
+RESERVED_TEMPLATE_VARIABLES = {"messages", "tools", "add_generation_prompt"}
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LEN)]
@@ -38,7 +38,7 @@ class DecodeOptions(Section):
     min_tokens: int = Field(
         default=0, ge=0, le=NO_LIMIT, description="no end token or stop string comes sooner"
     )
-    ignore_eos: bool = Field(default=False, description="go on past an end token")
+    ignore_eos: bool = Field(default=False, description="continue after an end token")
     temperature: float = Field(default=0, ge=0, le=1e6, description="0 is greedy")
     top_k: int | None = Field(default=None, ge=-1, description="sample from the k likeliest tokens")
     top_p: float | None = Field(
@@ -51,10 +51,10 @@ class DecodeOptions(Section):
         default=1, ge=1e-3, le=1e3, description="divides the logits of the text's tokens; 1 is off"
     )
     frequency_penalty: float = Field(
-        default=0, ge=-2, le=2, description="comes off a logit for each use in the reply"
+        default=0, ge=-2, le=2, description="is subtracted from a token's logit for each use"
     )
     presence_penalty: float = Field(
-        default=0, ge=-2, le=2, description="comes off the logits of the reply's tokens"
+        default=0, ge=-2, le=2, description="is subtracted from the logits of the reply's tokens"
     )
     logit_bias: dict[NonNegativeInt, Bias] | None = Field(
         default=None, max_length=MAX_BIASES, description="what to add to logits, by token id"
@@ -82,10 +82,10 @@ class DecodeOptions(Section):
     )
 
     json_schema: dict[str, Any] | None = Field(
-        default=None, description="a JSON schema that the answer must fit"
+        default=None, description="a JSON schema that the answer must match"
     )
-    regex: str | None = Field(default=None, description="what the whole answer must match")
-    grammar: str | None = Field(default=None, description="the same in Lark or GBNF")
+    regex: str | None = Field(default=None, description="a regex that the whole answer must match")
+    grammar: str | None = Field(default=None, description="a Lark or GBNF grammar for the answer")
     tools: list[dict[str, Any]] | None = Field(
         default=None, description="functions that the model may call, as in OpenAI's API"
     )
@@ -96,17 +96,17 @@ class DecodeOptions(Section):
         default=None, description="variables for the chat template, such as enable_thinking"
     )
     continue_final_message: bool = Field(
-        default=False, description="go on with a chat's last message, and begin no new one"
+        default=False, description="continue a chat's last message instead of starting a new one"
     )
     reasoning_effort: Effort | None = Field(
         default=None, description="for the chat template; none turns thinking off"
     )
     separate_reasoning: bool = Field(
-        default=False, description="keep the model's thinking apart from its answer"
+        default=False, description="separate the model's reasoning from its answer"
     )
 
     draft_len: int | None = Field(
-        default=None, ge=1, le=MAX_DRAFT_LEN, description="K, the anchor included"
+        default=None, ge=1, le=MAX_DRAFT_LEN, description="K, the tokens that a step verifies"
     )
     layout: LayoutName | None = Field(
         default=None, description="how a step spends its tokens: quadratic, linear or tree"
@@ -115,7 +115,10 @@ class DecodeOptions(Section):
         default="coupled", description="the rule that accepts drafts: coupled or rejection"
     )
     ar_mix: float = Field(
-        default=1, ge=0, le=1, description="below 1, mixes in the masks' logits: another output"
+        default=1,
+        ge=0,
+        le=1,
+        description="below 1, mixes in the masks' logits, which changes the output",
     )
 
     entropy_bound: float | None = Field(
@@ -129,10 +132,12 @@ class DecodeOptions(Section):
     )
 
     reuse_cache: bool = Field(
-        default=True, description="share the pages of other texts that begin alike"
+        default=True, description="reuse the KV cache of earlier requests with the same prefix"
     )
     cache_salt: str | None = Field(
-        default=None, max_length=MAX_SALT_LEN, description="share pages only under the same salt"
+        default=None,
+        max_length=MAX_SALT_LEN,
+        description="share the KV cache only among requests with this salt",
     )
 
     @property
@@ -144,7 +149,7 @@ class DecodeOptions(Section):
         """The functions that `tool_choice` allows."""
         functions, choice = [tool["function"] for tool in self.tools or []], self.tool_choice
         if isinstance(choice, dict):
-            return [own for own in functions if own["name"] == choice["function"]["name"]]
+            return [f for f in functions if f["name"] == choice["function"]["name"]]
         return [] if choice == "none" else functions
 
     @property
@@ -157,12 +162,12 @@ class DecodeOptions(Section):
 
     @property
     def drafts_decide_text(self) -> bool:
-        """Then neither other requests nor timings may change the drafts."""
+        """Whether the text depends on the drafts. Then no timing or neighbour may change them."""
         return self.verify == "rejection" or self.ar_mix < 1
 
     @property
     def penalised(self) -> list[str]:
-        """The options of that kind that are in use."""
+        """The names of the penalty options that are in use."""
         fields = DecodeOptions.model_fields
         return [n for n in PENALTY_OPTIONS if getattr(self, n) not in (fields[n].default, {})]
 
@@ -174,7 +179,7 @@ class DecodeOptions(Section):
 
     @property
     def longest_reply(self) -> int:
-        """A default would only cut a constrained reply short."""
+        """The default limit does not apply to a constrained reply, which it would only truncate."""
         if "max_new_tokens" in self.model_fields_set:
             return self.max_new_tokens
         return NO_LIMIT if self.constrained else max(self.max_new_tokens, self.min_tokens)
@@ -197,9 +202,9 @@ class DecodeOptions(Section):
 
     @field_validator("tools")
     @classmethod
-    def _as_openai_has_them(cls, tools: Any) -> Any:
+    def _check_tools(cls, tools: Any) -> Any:
         if tools and len(tools) > MAX_TOOLS:
-            raise ValueError(f"are past the limit of {MAX_TOOLS}")
+            raise ValueError(f"exceed the limit of {MAX_TOOLS}")
         schemas.check_size(tools, schemas.MAX_TOOLS_CHARACTERS)
         functions = [validated(Tool, tool).function for tool in tools or []]
         if len({function.name for function in functions}) < len(functions):
@@ -224,8 +229,8 @@ class DecodeOptions(Section):
 
     @field_validator("chat_template_kwargs")
     @classmethod
-    def _not_ours(cls, variables: Any) -> Any:
-        if taken := sorted(OUR_TEMPLATE_VARIABLES & set(variables or ())):
+    def _check_variables(cls, variables: Any) -> Any:
+        if taken := sorted(RESERVED_TEMPLATE_VARIABLES & set(variables or ())):
             raise ValueError(f"cannot set {taken[0]}")
         return variables
 
@@ -268,7 +273,7 @@ class DecodeOptions(Section):
         if constraint and self.ignore_eos:
             raise ValueError(f"ignore_eos cannot go with {constraint}, which must be able to end")
         if self.mode == "diffusion" and (name := constraint or next(iter(self.penalised), None)):
-            raise ValueError(f"{name} is not for mode 'diffusion', which writes out of order")
+            raise ValueError(f"{name} is not for mode 'diffusion', which generates out of order")
         return self
 
 
@@ -277,17 +282,20 @@ class EngineOptions(Section):
         default=None, ge=1, le=1024, description="rows that decode at once; a guided request is two"
     )
     cache_tokens: int | None = Field(
-        default=None, ge=64, le=1 << 28, description="the pool's size; by default from the memory"
+        default=None,
+        ge=64,
+        le=1 << 28,
+        description="the KV cache's size; by default from the free memory",
     )
     token_budget: int | None = Field(
         default=None, ge=16, le=8192, description="the most tokens in a step"
     )
 
 
-def over_defaults(defaults: dict[str, Any], own: dict[str, Any]) -> DecodeOptions:
+def over_defaults(defaults: dict[str, Any], given: dict[str, Any]) -> DecodeOptions:
     """A request's options, with a command's flags for those that it leaves out."""
-    if own.get("mode") not in (None, "diffusion"):
+    if given.get("mode") not in (None, "diffusion"):
         defaults = {key: value for key, value in defaults.items() if key not in DIFFUSION_OPTIONS}
-    if own.keys() & ANSWER_OPTIONS:
+    if given.keys() & ANSWER_OPTIONS:
         defaults = {key: value for key, value in defaults.items() if key not in ANSWER_OPTIONS}
-    return validated(DecodeOptions, defaults | own)
+    return validated(DecodeOptions, defaults | given)

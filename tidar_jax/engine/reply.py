@@ -15,26 +15,26 @@ FinishReason = Literal["stop", "length", "tool_calls", "error"]
 class TokenLogprob(NamedTuple):
     logprob: float
     top: list[tuple[int, float]]
-    """The likeliest token ids with their log-probabilities, the best first."""
+    """The likeliest token ids with their log-probabilities, in descending order."""
 
 
 @dataclass(frozen=True)
 class Completion:
     text: str
-    """Without the end token or stop string. Empty for a model with no tokenizer."""
+    """The reply, without its end token or stop string. Empty if the model has no tokenizer."""
     token_ids: list[int]
-    """With the end token, or the token that completed the stop string."""
+    """The reply, including its end token or the token that completed the stop string."""
     finish_reason: FinishReason
     steps: int = field(compare=False)
-    """Full-depth forward passes after the prefill. Under the default plan it follows timings."""
+    """The full forward passes after the prefill. With the default plan, it depends on timings."""
     logprobs: list[TokenLogprob] | None = None
-    """One a token, if they were asked for."""
+    """One for each token, if they were asked for."""
     cached_tokens: int = field(default=0, compare=False)
-    """Of the prompt: those that were in the pool already, and so were not computed."""
+    """The prompt tokens that were already in the KV cache, and so were not computed again."""
     tool_calls: list[dict[str, Any]] | None = None
-    """In OpenAI's shape, if there are any. A call's arguments are JSON text."""
+    """The tool calls in OpenAI's format, if there are any. Their arguments are JSON text."""
     reasoning: str | None = None
-    """What the model thought before its answer, if that was kept apart."""
+    """The model's reasoning before its answer, if it was separated from the text."""
     prompt_logprobs: list[TokenLogprob | None] | None = None
     """One for each of the prompt's tokens, if they were asked for. The first is None."""
     error: Exception | None = field(default=None, compare=False)
@@ -49,14 +49,14 @@ class Chunk:
     token_ids: list[int]
     logprobs: list[TokenLogprob] | None
     drafts: list[int]
-    """What the latest step verified. Those that begin its tokens were accepted."""
+    """The drafts that the step verified. Those that begin `token_ids` were accepted."""
     completion: Completion | None
-    """In the last chunk."""
+    """Only the last chunk has it."""
     reasoning: str = ""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
-    """Pieces of calls, as OpenAI streams them."""
+    """Pieces of tool calls, as OpenAI streams them."""
     prompt_logprobs: list[TokenLogprob | None] | None = None
-    """In the first chunk."""
+    """Only the first chunk has them."""
 
 
 class Reply:
@@ -79,10 +79,10 @@ class Reply:
         )
 
     def score_prompt(self, start: int, logprobs: Any) -> None:
-        """With those that follow the tokens from `start` on. A preempted request reads its prompt
-        again, and its reply too."""
+        """Adds the log-probabilities of the prompt's tokens after position `start`. A preempted
+        request prefills its prompt and its reply again, and those repeats are dropped."""
         if self.prompt_logprobs is not None:
-            scored = _listed(logprobs, self._prompt_len, self.options.prompt_logprobs or 0)
+            scored = _token_logprobs(logprobs, self._prompt_len, self.options.prompt_logprobs or 0)
             self.prompt_logprobs += scored[len(self.prompt_logprobs) - start - 1 :]
             del self.prompt_logprobs[self._prompt_len :]
 
@@ -96,8 +96,8 @@ class Reply:
         logprobs: Any = None,
         drafts: list[int] | None = None,
     ) -> Chunk:
-        """With one step's tokens. Those past a stop string are dropped. A call or an answer that
-        does not fit its schema makes the reply fail."""
+        """Adds one step's tokens, and drops any after a stop string. The reply fails if a tool call
+        or the answer does not match its schema."""
         has_end, parts = bool(token_ids) and token_ids[-1] in self.end_tokens, Parts()
         ending = "stop" if has_end else ending
         if reader := self.reader:
@@ -112,7 +112,7 @@ class Reply:
                 return self.fail(error)
 
         top, of_prompt = self.options.logprobs, None if self.token_ids else self.prompt_logprobs
-        scored = None if top is None else _listed(logprobs, len(token_ids), top)
+        scored = None if top is None else _token_logprobs(logprobs, len(token_ids), top)
         self.text, self.steps = self.text + parts.text, steps
         self.token_ids += token_ids
         self.logprobs += scored or []
@@ -121,7 +121,7 @@ class Reply:
         return Chunk(parts.text, token_ids, scored, drafts or [], completion, *more)
 
     def fail(self, error: Exception) -> Chunk:
-        """The last chunk of a reply that cannot go on. It holds no tool calls."""
+        """Returns the last chunk of a reply that has failed. It holds no tool calls."""
         completion = replace(self._completion("error", 0), tool_calls=None, error=error)
         return Chunk("", [], None, [], completion)
 
@@ -139,7 +139,7 @@ class Reply:
         )
 
 
-def _listed(logprobs: Any, count: int, top: int) -> list[TokenLogprob]:
+def _token_logprobs(logprobs: Any, count: int, top: int) -> list[TokenLogprob]:
     ids, values = (x[:count, : 1 + top].tolist() for x in (logprobs.token_ids, logprobs.values))
     return [
         TokenLogprob(value[0], list(zip(token[1:], value[1:], strict=True)))

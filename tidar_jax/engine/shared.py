@@ -1,7 +1,7 @@
-"""The engine that `decode` and `stream` share for a model, so that one call's pages serve the next.
+"""The engine that `decode` and `stream` share for a model, so that calls reuse cached prefixes.
 
-Callers may be several threads, or generators that take turns. Whoever has nothing to read takes a
-step for all, and leaves each chunk in its caller's inbox.
+Its users may be several threads, or several generators on one thread. Whichever of them has no
+chunk to read takes the next step for all, and puts each chunk in the inbox of its user.
 """
 
 import dataclasses
@@ -16,17 +16,18 @@ from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.reply import Chunk
 from tidar_jax.engine.request import Request
 
-PATIENCE_SECONDS = 0.005
+LOCK_WAIT_SECONDS = 0.005
+"""While another thread takes a step, a user checks its inbox this often."""
 Inbox = deque[tuple[int, Chunk] | BaseException]
 
 
 class SharedEngine:
     def __init__(self, model: Model) -> None:
-        self._model = dataclasses.replace(model)  # the original must be free to go, and we with it
-        self._orders: deque[tuple[Inbox, Sequence[Request]]] = deque()
-        """Requests to add for a caller or, with none, word that it has gone."""
-        self._callers: dict[Request, tuple[Inbox, int]] = {}
-        self._turn = threading.Lock()
+        self._model = dataclasses.replace(model)  # a copy, so that `_SHARED` can drop the original
+        self._submissions: deque[tuple[Inbox, Sequence[Request]]] = deque()
+        """The requests to submit for each user. An empty list means that the user has gone."""
+        self._destinations: dict[Request, tuple[Inbox, int]] = {}
+        self._step_lock = threading.Lock()
 
     @functools.cached_property
     def engine(self) -> Engine:
@@ -35,9 +36,9 @@ class SharedEngine:
     def run(
         self, requests: Sequence[Request], interactive: bool = False
     ) -> Generator[tuple[int, Chunk], None, None]:
-        """Each chunk with its request's index. Closing the iterator aborts those that are left."""
+        """Yields each chunk with its request's index. Closing it aborts the unfinished requests."""
         inbox, left = Inbox(), len(requests)
-        self._orders.append((inbox, requests))
+        self._submissions.append((inbox, requests))
         try:
             while left:
                 if inbox:
@@ -45,43 +46,42 @@ class SharedEngine:
                         raise RuntimeError("another caller's step failed") from event
                     left -= bool(event[1].completion)
                     yield event
-                elif self._turn.acquire(timeout=PATIENCE_SECONDS):
+                elif self._step_lock.acquire(timeout=LOCK_WAIT_SECONDS):
                     try:
                         self._step(inbox, interactive)
                     finally:
-                        self._turn.release()
+                        self._step_lock.release()
         finally:
             if left:
-                self._orders.append((inbox, []))
+                self._submissions.append((inbox, []))
 
     def _submit(self, inbox: Inbox, requests: Sequence[Request]) -> None:
         for index, request in enumerate(requests):
-            self._callers[self.engine.submit(request)] = (inbox, index)
-        for request in [
-            request for request, (own, _) in self._callers.items() if own is inbox and not requests
-        ]:
-            self.engine.abort(request)
-            del self._callers[request]
+            self._destinations[self.engine.submit(request)] = (inbox, index)
+        if not requests:
+            for request in [r for r, (other, _) in self._destinations.items() if other is inbox]:
+                self.engine.abort(request)
+                del self._destinations[request]
 
-    def _step(self, own: Inbox, interactive: bool) -> None:
+    def _step(self, local_inbox: Inbox, interactive: bool) -> None:
         try:
-            while self._orders:
-                self._submit(*self._orders[0])
-                self._orders.popleft()
+            while self._submissions:
+                self._submit(*self._submissions[0])
+                self._submissions.popleft()
             self.engine.interactive = interactive
-            for request, chunk in [] if own else self.engine.step():
+            for request, chunk in [] if local_inbox else self.engine.step():
                 inbox, index = (
-                    self._callers.pop(request) if chunk.completion else self._callers[request]
+                    self._destinations.pop(request)
+                    if chunk.completion
+                    else self._destinations[request]
                 )
                 inbox.append((index, chunk))
-        except (
-            BaseException
-        ) as error:  # Ctrl-C too: a step that was cut short leaves no whole state
-            while self._orders:
-                self._orders.popleft()[0].append(error)
-            for inbox, _ in self._callers.values():
+        except BaseException as error:  # after Ctrl-C too, the engine's state is inconsistent
+            while self._submissions:
+                self._submissions.popleft()[0].append(error)
+            for inbox, _ in self._destinations.values():
                 inbox.append(error)
-            self._callers = {}
+            self._destinations = {}
             vars(self).pop("engine", None)
             raise
 

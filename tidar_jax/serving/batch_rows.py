@@ -7,9 +7,9 @@ from typing import Any
 
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import over_defaults
+from tidar_jax.engine.prepare import make_request
 from tidar_jax.engine.reply import Chunk, Completion
 from tidar_jax.engine.request import Request
-from tidar_jax.engine.requests import make_request
 from tidar_jax.errors import UsageError, first_line
 from tidar_jax.serving.batch_input import PROMPT_KEYS, InputRow
 from tidar_jax.serving.endpoints import ENDPOINTS

@@ -11,8 +11,8 @@ from pydantic import Field, StrictBool
 
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import DecodeOptions, over_defaults
+from tidar_jax.engine.prepare import make_request
 from tidar_jax.engine.request import Request
-from tidar_jax.engine.requests import make_request
 from tidar_jax.errors import Section, UsageError, validated
 from tidar_jax.text.chat import ROLES
 from tidar_jax.text.conversation import with_system

@@ -17,8 +17,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tidar_jax import files
+from tidar_jax.engine.prepare import PromptTooLongError
 from tidar_jax.engine.reply import Chunk
-from tidar_jax.engine.requests import PromptTooLongError
 from tidar_jax.errors import UsageError
 from tidar_jax.serving import openai_replies, request_log, tokenizing
 from tidar_jax.serving.access import Access, caller_of

@@ -4,7 +4,7 @@ from pydantic import NonNegativeInt, StrictBool
 
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import over_defaults
-from tidar_jax.engine.requests import chat_tokens
+from tidar_jax.engine.prepare import chat_tokens
 from tidar_jax.errors import Section, UsageError, validated
 from tidar_jax.serving.openai_requests import Defaults, Json, messages_of, supported_fields
 

@@ -1,4 +1,4 @@
-"""llguidance's matcher, with limits on the text that a grammar may force and on its masks' time.
+"""llguidance's matcher, with limits on the text that a grammar may force and on the time for masks.
 
 Before each mask, llguidance writes out all the text that is forced from there on, and none of its
 limits counts those bytes. Nine short rules can force a gigabyte. So a second matcher, which is told
@@ -15,49 +15,49 @@ from typing import Any
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-MOST_FORCED_BYTES = 8192
+MAX_FORCED_BYTES = 8192
 SLOW_MASK, SLOWEST_MASK = 0.01, 1.0
-"""In seconds of the processor, as are the times below. No step waits for a mask that is slow."""
-MASK_ALLOWANCE, MASK_ALLOWANCE_A_TOKEN, MOST_OVERTIME = 0.02, 4e-7, 0.1
+"""In CPU seconds, like the times below. Steps do not wait for a slow mask."""
+MASK_ALLOWANCE, MASK_ALLOWANCE_A_TOKEN, MAX_OVERTIME = 0.02, 4e-7, 0.1
 """llguidance's limits count items, and not the time that an ambiguous grammar spends on each. So a
-reply's masks may take an allowance on average, which grows with a large vocabulary, and this much
-more in all."""
+reply's masks get an average time allowance, which grows with the vocabulary. In total they may
+exceed it by `MAX_OVERTIME`."""
 OVERTIME_A_MASK = 0.04
-"""The most that one mask counts for, so that a hiccup of the machine ends no reply."""
+"""The most overtime that one mask counts for, so that a pause of the machine ends no reply."""
 NO_FORCING = '%llguidance {"no_forcing": true}\nstart: @reply_without_forcing'
-"""A grammar around the real one. Its option holds for both."""
+"""A grammar that wraps the real one. Its option applies to both."""
 COMMON_CHARACTERS = ("a", "e", " ", "A", "1", "2", '"', ",")
 
 
 def parser_limits(vocab_size: int) -> LLParserLimits:
-    """Rows may be wider than by llguidance's default, for objects of 2,000 optional properties. A
+    """Parser rows exceed llguidance's default width for objects of 2,000 optional properties. A
     grammar of single characters needs items in proportion to the vocabulary."""
     items = max(50_000, 2 * vocab_size)
     return LLParserLimits(max_items_in_row=20_000, step_max_items=items, verbose_errors=False)
 
 
 class BoundedMatcher:
-    def __init__(self, tokenizer: LLTokenizer, matcher: LLMatcher, scout: LLMatcher) -> None:
-        self._tokenizer, self._matcher, self._scout = tokenizer, matcher, scout
+    def __init__(self, tokenizer: LLTokenizer, matcher: LLMatcher, lookahead: LLMatcher) -> None:
+        self._tokenizer, self._matcher, self._lookahead = tokenizer, matcher, lookahead
         self._error, self._overtime, self.slow = "", 0.0, False
         self._mask: np.ndarray | None = None
         self._forced_bytes: int | None = None
-        """What is left of the forced text, or None if the scout has yet to look from here."""
+        """The bytes of forced text that remain, or None if the lookahead has not checked them."""
 
     @classmethod
     def of(cls, tokenizer: LLTokenizer, grammars: list[dict[str, Any]]) -> "BoundedMatcher":
-        """The first of `grammars` is the whole, and may refer to the others by name."""
+        """The first of `grammars` is the main one, and may refer to the others by name."""
         first, *others = grammars
         unforced = [{"lark_grammar": NO_FORCING}, first | {"name": "reply_without_forcing"}]
         limits = parser_limits(tokenizer.vocab_size)
-        matcher, scout = (
+        matcher, lookahead = (
             LLMatcher(tokenizer, json.dumps({"grammars": parts}), log_level=0, limits=limits)
             for parts in (grammars, [*unforced, *others])
         )
-        return cls(tokenizer, matcher, scout)
+        return cls(tokenizer, matcher, lookahead)
 
     def get_error(self) -> str:
-        return self._error or self._matcher.get_error() or self._scout.get_error()
+        return self._error or self._matcher.get_error() or self._lookahead.get_error()
 
     def is_error(self) -> bool:
         return bool(self.get_error())
@@ -67,7 +67,7 @@ class BoundedMatcher:
 
     def copy(self) -> "BoundedMatcher":
         other = copy.copy(self)
-        other._matcher, other._scout = self._matcher.deep_copy(), self._scout.deep_copy()
+        other._matcher, other._lookahead = self._matcher.deep_copy(), self._lookahead.deep_copy()
         return other
 
     def consume(self, token: int) -> bool:
@@ -75,7 +75,7 @@ class BoundedMatcher:
             return False
         left = (self._forced_bytes or 0) - len(self._tokenizer.decode_bytes([token]))
         self._forced_bytes, self._mask = left if left > 0 else None, None
-        return self._matcher.is_stopped() or self._scout.consume_token(token)
+        return self._matcher.is_stopped() or self._lookahead.consume_token(token)
 
     def mask(self) -> np.ndarray | None:
         """A bit for each token that may come next, or None after an error."""
@@ -95,40 +95,45 @@ class BoundedMatcher:
         allowance = max(MASK_ALLOWANCE, MASK_ALLOWANCE_A_TOKEN * self._tokenizer.vocab_size)
         self._overtime = max(self._overtime + min(seconds - allowance, OVERTIME_A_MASK), 0)
         self.slow = seconds > SLOW_MASK
-        if self._overtime > MOST_OVERTIME or seconds > SLOWEST_MASK:
+        if self._overtime > MAX_OVERTIME or seconds > SLOWEST_MASK:
             self._error = f"its masks take more than {allowance:.2g} s a token"
 
     def _within_limit(self) -> bool:
         if self._forced_bytes is None and not (self.is_error() or self.is_stopped()):
             if self._forces_too_much():
-                self._error = f"it forces more than {MOST_FORCED_BYTES} bytes of text in a row"
+                self._error = f"it forces more than {MAX_FORCED_BYTES} bytes of text in a row"
             else:
                 self._forced_bytes = len(self._matcher.compute_ff_bytes())
         return not self.is_error()
 
     def _forces_too_much(self) -> bool:
-        scout, length = self._scout, 0
-        while not self._offers_a_choice(scout) and (token := self._only_way(scout)) is not None:
-            scout = scout if length else scout.deep_copy()
+        lookahead, length = self._lookahead, 0
+        while (
+            not self._offers_a_choice(lookahead)
+            and (token := self._only_continuation(lookahead)) is not None
+        ):
+            lookahead = lookahead if length else lookahead.deep_copy()
             length += len(self._tokenizer.decode_bytes([token])) or 1
-            if length > MOST_FORCED_BYTES:
+            if length > MAX_FORCED_BYTES:
                 return True
-            scout.consume_token(token)
+            lookahead.consume_token(token)
         return False
 
-    def _offers_a_choice(self, scout: LLMatcher) -> bool:
-        """A quick test, which saves a mask where masks cost most. False settles nothing."""
-        allowed = (t for t in _common_tokens(self._tokenizer) if scout.validate_tokens([t]))
+    def _offers_a_choice(self, lookahead: LLMatcher) -> bool:
+        """A quick test that avoids computing a mask where that is slowest. False proves nothing."""
+        allowed = (t for t in _common_tokens(self._tokenizer) if lookahead.validate_tokens([t]))
         return len(list(itertools.islice(allowed, 2))) == 2
 
-    def _only_way(self, scout: LLMatcher) -> int | None:
+    def _only_continuation(self, lookahead: LLMatcher) -> int | None:
         """The longest token that may come next, if all the others are its prefixes."""
-        bits = np.unpackbits(np.frombuffer(scout.compute_bitmask(), np.uint8), bitorder="little")
-        longest, its_text = None, b""
-        for token in () if scout.is_stopped() else map(int, np.flatnonzero(bits.view(bool))):
-            if (text := self._tokenizer.decode_bytes([token])).startswith(its_text):
-                longest, its_text = token, text
-            elif not its_text.startswith(text):
+        bits = np.unpackbits(
+            np.frombuffer(lookahead.compute_bitmask(), np.uint8), bitorder="little"
+        )
+        longest, longest_text = None, b""
+        for token in () if lookahead.is_stopped() else map(int, np.flatnonzero(bits.view(bool))):
+            if (text := self._tokenizer.decode_bytes([token])).startswith(longest_text):
+                longest, longest_text = token, text
+            elif not longest_text.startswith(text):
                 return None
         return longest
 

@@ -1,4 +1,4 @@
-"""A reply's place in its grammar, and the mask of the tokens that may come next."""
+"""A reply's position in its grammar, and the mask of the tokens that may come next."""
 
 from typing import Literal, NamedTuple
 
@@ -12,9 +12,9 @@ from tidar_jax.errors import UsageError
 class Vocabulary(NamedTuple):
     tokens: LLTokenizer
     size: int
-    """The model's, which may differ from its tokenizer's."""
-    stand_in: int | None
-    """For a model with no end token: one that only llguidance knows."""
+    """The model's vocabulary size, which may differ from its tokenizer's."""
+    placeholder_end: int | None
+    """For a model with no end token, a placeholder that only llguidance uses."""
 
 
 def mask_words(vocab_size: int) -> int:
@@ -32,7 +32,7 @@ class Constraint:
 
     @property
     def error(self) -> UsageError | None:
-        """If the grammar has passed one of llguidance's limits, or ours."""
+        """The error, if the grammar has exceeded one of llguidance's limits or one of ours."""
         if not (cause := self._matcher.get_error()):
             return None
         return UsageError(f"the grammar is too complex to follow: {cause.splitlines()[0]}")
@@ -41,25 +41,25 @@ class Constraint:
         return Constraint(self._matcher.copy(), self.vocabulary)
 
     def after(self, draft: int) -> "Constraint | None":
-        """None if the draft breaks the grammar, or ends it and so leaves nothing to verify."""
+        """The position after this draft, or None if the draft violates or ends the grammar."""
         matcher = self._matcher.copy()
-        goes_on = matcher.consume(draft) and not matcher.is_stopped()
-        return Constraint(matcher, self.vocabulary) if goes_on else None
+        continues = matcher.consume(draft) and not matcher.is_stopped()
+        return Constraint(matcher, self.vocabulary) if continues else None
 
     def forced_tokens(self) -> list[int]:
-        """The mask allows only these, one after another."""
+        """The next tokens, for as long as the grammar allows only one at each position."""
         return self._matcher.forced_tokens()
 
     def forced_text(self) -> bytes:
-        """What must come next, though its last token may hold more."""
+        """The text that must come next. The token that completes it may hold more text."""
         return self._matcher.forced_text()
 
     def mask(self) -> np.ndarray | None:
-        """None after an `error`."""
+        """A bit for each token that may come next, or None after an `error`."""
         if (words := self._matcher.mask()) is None:
             return None
-        if (stand_in := self.vocabulary.stand_in) is not None:
-            words[stand_in // 32] &= ~np.uint32(1 << stand_in % 32)
+        if (placeholder_end := self.vocabulary.placeholder_end) is not None:
+            words[placeholder_end // 32] &= ~np.uint32(1 << placeholder_end % 32)
         return words[: mask_words(self.vocabulary.size)]
 
     def advance(self, tokens: list[int]) -> tuple[list[int], Literal["stop"] | None]:

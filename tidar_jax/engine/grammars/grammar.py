@@ -17,11 +17,11 @@ from tidar_jax.text.schemas import Schema
 from tidar_jax.text.tools import LLAMA_BUILT_IN_TOOLS
 
 TOOLS_SECONDS = 5.0
-"""Of the processor, for the schemas of all the tools in a request."""
+"""The CPU seconds allowed for the schemas of all of a request's tools."""
 
 
 def schemas_of(options: DecodeOptions) -> tuple[Schema | None, dict[str, Schema]]:
-    """That of the answer, and those of the tools by name. A malformed one is refused."""
+    """Returns the answer's schema, and the tools' schemas by name. Refuses a malformed one."""
 
     def read() -> tuple[Schema | None, dict[str, Schema]]:
         with _refusing("json_schema"):
@@ -36,7 +36,7 @@ def schemas_of(options: DecodeOptions) -> tuple[Schema | None, dict[str, Schema]
 
 
 def compiled(model: Model, options: DecodeOptions, form: ReplyForm) -> Constraint:
-    """At the start of the reply."""
+    """Returns the position at the start of the reply's grammar."""
     return with_deep_stack(lambda: _compile(model, options, form)).result()
 
 
@@ -53,7 +53,7 @@ def _compile(model: Model, options: DecodeOptions, form: ReplyForm) -> Constrain
     how = {"must_call": options.must_call, "parallel": parallel}
     whole = grammars.of_reply(form, answer, arguments, silent_tokens(model), **how)
     matcher = new_matcher(vocabulary, whole)
-    # The answer's grammar alone shows what the whole would find only in mid-reply.
+    # Compiling the answer's grammar alone finds errors that would otherwise appear in mid-reply.
     if answer and len(whole) > 1 and (cause := new_matcher(vocabulary, [answer]).get_error()):
         raise _refusal(str(options.answer_option), cause)
     if matcher.is_error():
@@ -92,7 +92,7 @@ def _refusing(what: str) -> Iterator[None]:
 
 def _refusing_tool(name: str, start: float) -> contextlib.AbstractContextManager[None]:
     if time.thread_time() - start > TOOLS_SECONDS:
-        raise _refusal("tools", f"the work on them is past the limit of {TOOLS_SECONDS:g} s")
+        raise _refusal("tools", f"compiling them takes more than the limit of {TOOLS_SECONDS:g} s")
     return _refusing(f"tools: the parameters of {name}")
 
 

@@ -16,21 +16,21 @@ from tidar_jax.engine.grammars.grammar_drafts import Drafted, GrammarDrafts
 from tidar_jax.engine.request import Request
 
 Result = TypeVar("Result")
-PATIENCE, IDLE_PATIENCE = 0.02, 0.05
-"""In seconds: the longest that a step waits, and that an engine with no other work does."""
+WAIT_SECONDS, IDLE_WAIT_SECONDS = 0.02, 0.05
+"""The seconds that a step waits for a grammar: usually, and when it has no other work."""
 STEPS_WITHOUT_DRAFTS = 16
-"""For a request whose drafts came too late."""
+"""A request whose drafts came too late gets none for this many steps."""
 
 
 def _use_only_idle_time() -> None:
-    """For the calling thread, where the system allows it. A low priority is not enough: the
-    kernels' threads yield while they spin, and would lose their cores to it."""
+    """Lets this thread run only on an idle core, where the system allows that. A low priority is
+    not enough: the kernels' threads yield while they spin, and would lose their cores to it."""
     with contextlib.suppress(AttributeError, OSError):
         os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
 
 
-_USUAL = ThreadPoolExecutor(16, "tidar-mask")
-_WHEN_IDLE = ThreadPoolExecutor(2, "tidar-slow-mask", _use_only_idle_time)
+_THREADS = ThreadPoolExecutor(16, "tidar-mask")
+_LOW_PRIORITY_THREADS = ThreadPoolExecutor(2, "tidar-slow-mask", _use_only_idle_time)
 
 
 class GrammarThreads:
@@ -38,23 +38,25 @@ class GrammarThreads:
         self._masks: dict[Request, Future] = {}
         self._steps_without_drafts: dict[Request, int] = {}
         self.others_wait = False
-        """Whether the engine has more than one request. One that is alone may take its time."""
+        """Whether the engine has more than one request. One that is alone has no time limit."""
 
     def start_mask(self, request: Request, requests: Iterable[Request]) -> None:
-        """The one for its next token. A slow one gives way to the `requests` that are not slow."""
-        gives_way = request.slow_grammar and not all(other.slow_grammar for other in requests)
+        """Starts on the mask for its next token. A slow one yields to `requests` that are quick."""
+        low_priority = request.slow_grammar and not all(other.slow_grammar for other in requests)
         request.awaits_mask = True
-        self._masks[request] = (_WHEN_IDLE if gives_way else _USUAL).submit(request.constraint.mask)
+        self._masks[request] = (_LOW_PRIORITY_THREADS if low_priority else _THREADS).submit(
+            request.constraint.mask
+        )
 
     def collect_masks(self, idle: bool) -> dict[Request, Exception]:
-        """Lets the requests whose masks are ready take turns again. Returns those that have failed.
-        `idle` says that the last step found nothing to do."""
+        """Lets the requests whose masks are ready decode again. Returns those that have failed.
+        `idle` means that the last step found nothing to do."""
         if not self._masks:
             return {}
         if quick := [mask for request, mask in self._masks.items() if not request.slow_grammar]:
-            futures.wait(quick, PATIENCE)
+            futures.wait(quick, WAIT_SECONDS)
         elif idle:
-            futures.wait(self._masks.values(), IDLE_PATIENCE, futures.FIRST_COMPLETED)
+            futures.wait(self._masks.values(), IDLE_WAIT_SECONDS, futures.FIRST_COMPLETED)
         failed: dict[Request, Any] = {}
         for request, mask in list(self._masks.items()):
             request.awaits_mask = not mask.done()
@@ -66,12 +68,12 @@ class GrammarThreads:
         return failed
 
     def drafts(self, request: Request, drafted: Drafted | None) -> GrammarDrafts:
-        """Those that the grammar allows, of the drafter's and of its own."""
+        """The drafter's drafts that the grammar allows, and those that the grammar suggests."""
         size = request.policy.plan.draft_len - 1
         if paused := self._steps_without_drafts.get(request):
             self._steps_without_drafts[request] -= 1
         if size and not (paused or request.slow_grammar):
-            # On copies, since the work may go on after the request has.
+            # It works on copies, since it may still be running after the request has moved on.
             drafts, text = (
                 GrammarDrafts(request.constraint.copy(), size),
                 list(request.rows[0].tokens),
@@ -81,7 +83,7 @@ class GrammarThreads:
         return GrammarDrafts(request.constraint, size)
 
     def add_masks(self, request: Request, drafts: GrammarDrafts, count: int) -> None:
-        """Those of the first `count` drafts."""
+        """Adds the token masks of the first `count` drafts."""
         if count:
             drafts.masks += self._in_time(request, lambda: drafts.draft_masks(count)) or []
 
@@ -94,7 +96,7 @@ class GrammarThreads:
         if not self.others_wait:
             return work()
         try:
-            return _USUAL.submit(work).result(PATIENCE)
+            return _THREADS.submit(work).result(WAIT_SECONDS)
         except TimeoutError:
             self._steps_without_drafts[request] = STEPS_WITHOUT_DRAFTS
             return None

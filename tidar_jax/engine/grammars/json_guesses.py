@@ -1,7 +1,7 @@
-"""Guesses at JSON's next token that a drafter of prose, and copying by token, both miss.
+"""Guesses at JSON's next token that both a drafter trained on prose and prompt lookup miss.
 
-A name that a value quotes has no space before it there, so its tokens are not the prompt's. And
-tokens such as ` ["` and `"},` join the punctuation that is forced with some that is chosen.
+A name from the prompt has no leading space inside a JSON string, so it is tokenized differently.
+And tokens such as ` ["` and `"},` combine forced punctuation with some that the model chooses.
 """
 
 import re
@@ -14,8 +14,8 @@ IN_A_LIST = (b'"', b'{"', b"],")
 AFTER_A_VALUE = (b'",', b'"},', b'"],')
 AFTER_A_SENTENCE = (b'.",', b'."')
 SENTENCE_ENDS_VALUE = 0.7
-NEARLY_FORCED, EACH_WAY, QUOTE_GOES_ON, VALUE_ENDS = 0.9, 0.45, (0.5, 0.8), 0.25
-"""Rough chances, which a row's record corrects. A quotation has one for its first two letters."""
+NEARLY_FORCED, LIST_OPENING, QUOTE_CONTINUES, VALUE_ENDS = 0.9, 0.45, (0.5, 0.8), 0.25
+"""Rough probabilities, which the planner calibrates. A quotation is less sure for two letters."""
 
 
 def in_a_string(written: bytes) -> bool:
@@ -23,9 +23,9 @@ def in_a_string(written: bytes) -> bool:
 
 
 def continuations(context: bytes, written: bytes, forced: bytes) -> Iterator[tuple[bytes, float]]:
-    """Texts that may follow what is `written`, each with its chance. The grammar checks them."""
+    """Yields texts that may follow `written`, with their probabilities. The grammar checks them."""
     if forced.endswith(b"["):
-        yield from ((forced + more, EACH_WAY) for more in IN_A_LIST)
+        yield from ((forced + more, LIST_OPENING) for more in IN_A_LIST)
     elif forced:
         yield forced, NEARLY_FORCED
     elif (value := OPEN_VALUE.search(written)) and (at := context.find(b" " + value[1])) >= 0:
@@ -34,4 +34,4 @@ def continuations(context: bytes, written: bytes, forced: bytes) -> Iterator[tup
         ends = VALUE_ENDS * (may_end and not following[:1].isalnum())
         yield from ((closing, ends) for closing in AFTER_A_VALUE if ends)
         if following:
-            yield following, QUOTE_GOES_ON[len(value[1]) > 2] - ends
+            yield following, QUOTE_CONTINUES[len(value[1]) > 2] - ends

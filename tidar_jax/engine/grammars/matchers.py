@@ -18,7 +18,7 @@ LOW_PRIORITY = 10
 
 
 def _lower_priority() -> None:
-    """Of the calling thread. Only Linux gives each thread a priority of its own."""
+    """Lowers this thread's priority. Only Linux gives each thread a separate one."""
     if sys.platform == "linux":
         with contextlib.suppress(PermissionError):  # it is lower already
             os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), LOW_PRIORITY)
@@ -30,7 +30,7 @@ _COMPILERS = ThreadPoolExecutor(2, "tidar-grammar", _lower_priority)
 
 def new_matcher(vocabulary: Vocabulary, parts: list[Part]) -> BoundedMatcher:
     matcher = BoundedMatcher.of(vocabulary.tokens, parts)
-    matcher.mask()  # which finds a grammar that no text fits
+    matcher.mask()  # this detects a grammar that no text can match
     return matcher
 
 

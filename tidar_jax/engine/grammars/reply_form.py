@@ -1,4 +1,4 @@
-"""Which parts a reply may have: reasoning, tool calls and an answer."""
+"""Decides which parts a reply may have: reasoning, tool calls and an answer."""
 
 from tidar_jax.engine.grammars.grammar import schemas_of
 from tidar_jax.engine.options import DecodeOptions

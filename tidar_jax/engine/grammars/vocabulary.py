@@ -1,6 +1,6 @@
-"""A model's tokens as llguidance sees them: each is either text, or special and spells nothing.
+"""A model's tokens as llguidance sees them: each is either text, or a special token with no text.
 
-Left to itself, llguidance takes every added token of the form `<…>` as special, and so bans
+By default, llguidance treats every added token of the form `<…>` as special, and so bans
 `<table>` or `<think>` wherever a grammar asks for text. Here a token that shows in a reply is text.
 """
 
@@ -14,7 +14,7 @@ from tidar_jax.engine.loading.model import Model
 from tidar_jax.errors import UsageError, first_line
 from tidar_jax.text.reply_parser import ALL_MARKERS
 
-STAND_IN_END = "<|tidar-jax has no end token|>"
+PLACEHOLDER_END = "<|tidar-jax has no end token|>"
 SPECIAL_PREFIX = b"\xff"
 """llguidance marks a special token with this byte, which no text holds."""
 
@@ -42,42 +42,42 @@ def _special_tokens(backend: tokenizers.Tokenizer) -> list[int]:
 
 @functools.lru_cache(maxsize=4)
 def _vocabulary(backend: tokenizers.Tokenizer, size: int, ends: tuple[int, ...]) -> Vocabulary:
-    stand_in = None
+    placeholder_end = None
     if not (known := [token for token in ends if backend.id_to_token(token) is not None]):
         backend = tokenizers.Tokenizer.from_str(backend.to_str())  # llguidance needs an end token
-        backend.add_special_tokens([STAND_IN_END])
-        stand_in = backend.get_vocab_size() - 1
-        known = [stand_in]
+        backend.add_special_tokens([PLACEHOLDER_END])
+        placeholder_end = backend.get_vocab_size() - 1
+        known = [placeholder_end]
     try:
-        tokens = LLTokenizer(TokenizerWrapper(_Spellings(backend, size, known)), eos_token=known)
+        tokens = LLTokenizer(TokenizerWrapper(_TokenBytes(backend, size, known)), eos_token=known)
     except ValueError as error:
         raise UsageError(f"this tokenizer cannot follow a grammar: {first_line(error)}") from None
-    return Vocabulary(tokens, size, stand_in)
+    return Vocabulary(tokens, size, placeholder_end)
 
 
-class _Spellings:
+class _TokenBytes:
     """The tokenizer that llguidance would make, with our choice of special tokens. Its attributes
     are those that `TokenizerWrapper` reads."""
 
     def __init__(self, backend: tokenizers.Tokenizer, size: int, ends: list[int]) -> None:
         size = max(size, backend.get_vocab_size())
-        self._usual = usual = LLTokenizer(backend.to_str(), size, ends, slices=[])
+        self._default = default = LLTokenizer(backend.to_str(), size, ends, slices=[])
         self._special = {*_special_tokens(backend), *ends}
         self.eos_token_id, self.bos_token_id = ends[0], None
-        self.tokens = [usual.decode_bytes([number]) for number in range(size)]
+        self.tokens = [default.decode_bytes([number]) for number in range(size)]
         for number, token in backend.get_added_tokens_decoder().items():
-            if usual.is_special_token(number) or not token.content.isascii():
+            if default.is_special_token(number) or not token.content.isascii():
                 self.tokens[number] = token.content.encode()
         for number in range(size):
             if number in self._special or backend.id_to_token(number) is None:
                 self.tokens[number] = SPECIAL_PREFIX + self.tokens[number]
 
     def __call__(self, text: bytes) -> list[int]:
-        """Text that a grammar forces. Where it spells a special token, it stays text."""
+        """Tokenizes text that a grammar forces. A special token spelled out in it stays text."""
         tokens = []
-        for token in self._usual.tokenize_bytes(text):
+        for token in self._default.tokenize_bytes(text):
             if token in self._special:
-                tokens += self._usual.greedy_tokenize(self.tokens[token][1:].decode())
+                tokens += self._default.greedy_tokenize(self.tokens[token][1:].decode())
             else:
                 tokens.append(token)
         return tokens

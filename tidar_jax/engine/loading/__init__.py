@@ -1,1 +1,1 @@
-"""`load`: puts a stored model on the device, on the fastest path that fits it."""
+"""`load`: puts a stored model on the device, with the fastest compute path that supports it."""

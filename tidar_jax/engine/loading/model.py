@@ -31,17 +31,17 @@ class Model:
     """The pytree that `decode_tokens` takes."""
     tokenizer: Tokenizer | None = field(repr=False)
     can_draft: bool
-    """Whether it has a trained drafter. One without drafts by copying from its context."""
+    """Whether it has a trained drafter. Without one, it drafts by prompt lookup."""
     compute_path: str
-    """What it runs on, in words."""
+    """A description of the kernels and the dtype that it runs with."""
     fingerprint: str = field(repr=False)
-    """Of the backbone's weights."""
+    """A digest of the backbone's weights."""
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    """The options that its makers advise. `decode` applies them only if they are passed."""
+    """The options that its publisher recommends. `decode` uses them only if they are passed."""
 
     @property
     def has_chat_template(self) -> bool:
-        """Whether it takes chats, and not raw text alone."""
+        """Whether it accepts chats as well as raw text."""
         return bool(self.tokenizer and self.tokenizer.chat_template)
 
     def with_config(self, **changes: Any) -> "Model":
@@ -62,15 +62,15 @@ def load(
     """Loads a Hugging Face name or folder, a GGUF file, a PEFT LoRA, an export, or a run folder.
 
     Args:
-        source: `owner/repo:Q4_K_M` is a GGUF file on the hub. A drafter's run folder stands for its
-            backbone with that drafter.
+        source: `owner/repo:Q4_K_M` is a GGUF file on the hub. A drafter's run folder loads its
+            backbone together with that drafter.
         dtype: "float32" is the exact mode, and the default on a CPU. "bfloat16" is the default on
             an accelerator.
         drafter: A `drafter.safetensors` trained for this backbone or for one of the same shapes
             and tokenizer, a folder or Hugging Face name that holds one, or a DFlash checkpoint. By
             default it is the one that `tidar teach` stored for this model, or else a shipped one.
         mesh: Splits the model over this process's devices, as in training: `{"tensor": 4}`.
-        quantize: "int8" or "int4" rounds the weights while they load, which changes the text.
+        quantize: "int8" or "int4" quantises the weights as they load, which changes the text.
     """
     dtype, devices = runtime.compute_dtype(dtype), None
     check_quantization(quantize)
@@ -82,7 +82,7 @@ def load(
 def place(
     stored: StoredModel, dtype: Any, mesh: Mesh | None = None, quantize: str | None = None
 ) -> Model:
-    """Moves a stored model to the device, on the fastest path that fits."""
+    """Moves a stored model to the device, with the fastest compute path that supports it."""
     runtime.keep_compilations()
     backbone, fingerprint = (
         quantized(stored.backbone, stored.config, quantize),

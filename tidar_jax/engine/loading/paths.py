@@ -1,4 +1,4 @@
-"""Chooses the compute path: the fastest that fits the model and passes its check."""
+"""Chooses the compute path: the fastest that supports the model and passes its numerical check."""
 
 import logging
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 class Path(NamedTuple):
-    words: str
+    description: str
     cpu_kernels: bool = False
     attention_kernel: PrefixAttention | None = None
 
@@ -30,7 +30,7 @@ def choose_path(
     drafting: DrafterConfig,
     block_formats: Sequence[str],
 ) -> Path:
-    """`block_formats` are those of the backbone's quantised weights."""
+    """`block_formats` are the formats of the backbone's quantised weights."""
     if mesh is not None or not device.current().is_host:
         where, platform = jax.local_devices()[0].device_kind, device.current().platform
         if mesh is not None:
@@ -48,7 +48,7 @@ def choose_path(
     if problem := why_no_kernel(config):
         log.warning("This model's layers run in plain JAX, which is slower: %s", problem)
     if block_formats and problem:
-        # XLA would do their attention, and the kernels' rounding would magnify its last bits.
+        # XLA would run their attention, and quantised activations would magnify its rounding error.
         return Path(f"XLA on the CPU ({problem})")
     if not (instructions := native.instruction_set()):
         return Path("XLA on the CPU (the kernels are not available, or TIDAR_KERNELS is off)")
@@ -60,6 +60,6 @@ def choose_path(
 
 
 def attention_shape(config: BackboneConfig, mesh: Mesh | None) -> tuple[int, int, int]:
-    """One device's heads and KV heads, and their width."""
+    """The numbers of heads and of KV heads on one device, and the width of a head."""
     parts = mesh.shape["tensor"] if mesh and not config.kv_heads % mesh.shape["tensor"] else 1
     return config.heads // parts, config.kv_heads // parts, config.head_dim

@@ -1,4 +1,4 @@
-"""Choices that follow from the machine: the default dtype, memory, and the compilation cache."""
+"""Settings that depend on the machine: the default dtype, memory, and the compilation cache."""
 
 import contextlib
 import ctypes
@@ -22,7 +22,7 @@ from tidar_jax.errors import UsageError
 log = logging.getLogger(__name__)
 HOST_CACHE_BYTES = 2 << 30
 GPU_FILES = (Path("/dev/nvidiactl"), Path("/usr/lib/wsl/lib/libcuda.so"))
-"""NVIDIA's driver makes the first on Linux, and the second under WSL."""
+"""NVIDIA's driver creates the first file on Linux, and the second under WSL."""
 GPU_UNUSED = (
     "this machine has a GPU, and JAX runs on the CPU. Install the extra `cuda`, "
     "or `cuda12` if the driver is older than 580. To stay on the CPU, set JAX_PLATFORMS=cpu"
@@ -38,13 +38,13 @@ def gpu_unused() -> bool:
 
 
 @functools.cache
-def _say_if_gpu_unused() -> None:
+def _warn_if_gpu_unused() -> None:
     if gpu_unused():
         log.warning("WARNING: %s", GPU_UNUSED)
 
 
 def compute_dtype(requested: Any) -> Any:
-    _say_if_gpu_unused()
+    _warn_if_gpu_unused()
     if requested is None:
         requested = device.current().default_dtype
     for dtype in (jnp.float32, jnp.bfloat16):
@@ -54,7 +54,7 @@ def compute_dtype(requested: Any) -> Any:
 
 
 def cache_budget() -> int:
-    """Bytes that a pool of pages may take on each device: half of what is free there."""
+    """The bytes that the KV cache may take on each device: half of its free memory."""
     stats = jax.local_devices()[0].memory_stats()
     if not stats or "bytes_limit" not in stats:
         return HOST_CACHE_BYTES
@@ -62,7 +62,7 @@ def cache_budget() -> int:
 
 
 def check_fits(needed: int, what: str, advice: str) -> None:
-    """An accelerator refuses what it has no room for, but a host would swap or be killed."""
+    """An accelerator reports that it is out of memory, but a host would swap or be killed."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if device.current().is_host and needed > memory:
         raise UsageError(
@@ -75,7 +75,7 @@ def keep_freed_memory() -> None:
     """Lets a training step on a CPU reuse the last one's scratch memory. Call it before any JAX.
 
     glibc hands a large block back to the system when it is freed, and faulting it in again takes a
-    quarter of each step. It can keep one for the main thread only, so the steps must run there.
+    quarter of each step. It can keep blocks only for the main thread, so the steps run there.
     """
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     if device.current().is_host and platform.libc_ver()[0] == "glibc":
@@ -104,14 +104,15 @@ def keep_compilations() -> None:
         if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
             seconds = 0.05 if writable else math.inf
             jax.config.update("jax_persistent_cache_min_compile_time_secs", seconds)
-        if not writable:  # XLA's own cache, of a GPU's tuning, is fatal if it cannot be written
+        if not writable:  # XLA aborts if it cannot write its cache of GPU tuning results
             jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
 
 
 @functools.cache
 def _replace_damaged_compilations() -> None:
-    """JAX writes an entry in place, so a kill or a full disk leaves half of one. It then warns at
-    each start, and never overwrites it. It has no public hook, so we wrap its reader."""
+    """JAX writes a cache entry in place, so a kill or a full disk leaves a partial one. It then
+    warns at each start, and never overwrites it. There is no public hook, so this wraps its reader.
+    """
     cache = sys.modules.get("jax._src.compilation_cache")
     if (read := getattr(cache, "get_executable_and_time", None)) is None:
         return
@@ -119,7 +120,7 @@ def _replace_damaged_compilations() -> None:
     def read_or_delete(key: str, *arguments: Any, **keywords: Any) -> Any:
         try:
             return read(key, *arguments, **keywords)
-        except Exception:  # each decompressor has its own
+        except Exception:  # each decompressor raises a different type
             folder = epath.Path(jax.config.jax_compilation_cache_dir)  # type: ignore[attr-defined]
             (folder / f"{key}-cache").unlink()
             return None, None

@@ -1,1 +1,1 @@
-"""Which requests draft and how many tokens, from acceptance rates and measured costs."""
+"""Decides which requests draft and how much, from acceptance rates and measured costs."""

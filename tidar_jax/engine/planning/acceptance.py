@@ -1,4 +1,4 @@
-"""How often drafts are accepted: an estimate to start from, and a row's running record."""
+"""How often drafts are accepted: a first estimate, and the running statistics of each request."""
 
 import copy
 import heapq
@@ -10,76 +10,90 @@ from tidar_jax.decoding.settings import Plan
 from tidar_jax.model.config import DrafterConfig
 
 SOURCES = 4
-MASKS, COPIED, FORCED, GUESSED = range(SOURCES)
-"""Where a draft comes from."""
+MASKS, LOOKUP, FORCED, GUESSED = range(SOURCES)
+"""Where a draft comes from: the drafter, prompt lookup, a grammar that forces it, or a guess at
+the next piece of JSON."""
+
+# For the first estimate.
 UNSEEN = 0.7
-"""How often the masks' drafts stand on users' prompts, as a share of how often in training."""
+"""The drafter's acceptance rate on users' prompts, as a fraction of its rate in training."""
 SAMPLED = 0.8
-"""The same for sampled text, as a share of greedy text's."""
-COPIES = 0.25
-"""The share of the masks' misses that copying mends."""
-COPY_STARTS, COPY_GOES_ON = 0.24, 0.65
-"""With copying alone: how often the first draft stands, and how often each later one then does."""
+"""The acceptance rate for sampled text, as a fraction of that for greedy text."""
+LOOKUP_RECOVERS = 0.25
+"""The fraction of the drafter's misses that prompt lookup gets right."""
+LOOKUP_FIRST, LOOKUP_NEXT = 0.24, 0.65
+"""With prompt lookup alone: the acceptance rate of the first draft, and of each one after it."""
 SIBLINGS = (0.28, 0.12)
-"""Where a first guess is wrong, how often the second is right, and the third."""
-MEMORY, FADING, PRIOR_DRAFTS = 24, 500, 3.0
-"""In steps: how far back a record reaches, and how soon it fades while its row does not draft. And
-the accepted drafts that the drafter's own chances count for."""
+"""When the likeliest draft is wrong, how often the second likeliest is right, and the third."""
+
+# For the running statistics.
+MEMORY_STEPS = 24
+"""The number of recent steps that they average over."""
+FADING_STEPS = 500
+"""While a request does not draft, they return to the first estimate over this many steps."""
 PRIOR_STEPS = 6
-"""What a row's first usual chances count for."""
+"""The probabilities that a request starts from count as this many steps."""
+PRIOR_DRAFTS = 3.0
+"""The calibration starts at 1, with the weight of this many accepted drafts."""
 
 
 def estimated(drafting: DrafterConfig, plan: Plan, sampled: bool = False) -> np.ndarray:
-    """The chance of each of a step's drafts, as if each stood as often as the first, once those
-    before it have."""
-    size, share = plan.draft_len - 1, SAMPLED if sampled else 1
+    """The probability that each of a step's drafts is accepted, the likeliest first.
+
+    It assumes that a draft whose parent is accepted does as well at any depth.
+    """
+    size, factor = plan.draft_len - 1, SAMPLED if sampled else 1
     if not drafting.mask_embeddings:
-        return share * COPY_STARTS * COPY_GOES_ON ** np.arange(size)
-    miss = 1 - share * (
-        1 - (1 - UNSEEN * drafting.acceptance) * (1 - COPIES * bool(drafting.copy_match))
-    )
-    doubt = min(miss, 1 - miss)  # a drafter whose first guess is poor has no good second
-    children = [1 - miss, *(doubt * own for own in SIBLINGS if plan.layout == "tree")]
-    probabilities, tips = [], [(-1.0, 0)]
+        return factor * LOOKUP_FIRST * LOOKUP_NEXT ** np.arange(size)
+    recovered = LOOKUP_RECOVERS * bool(drafting.copy_match)
+    best = factor * (1 - (1 - UNSEEN * drafting.acceptance) * (1 - recovered))
+    others = min(best, 1 - best)  # a drafter whose first guess is poor has no good second guess
+    children = [best, *(others * rate for rate in SIBLINGS if plan.layout == "tree")]
+    probabilities, frontier = [], [(-1.0, 0)]
     for _ in range(size + 1):
-        probability, depth = heapq.heappop(tips) if tips else (0.0, drafting.draft_len)
+        probability, depth = heapq.heappop(frontier) if frontier else (0.0, drafting.draft_len)
         probabilities.append(-probability)
         for child in children if depth < drafting.draft_len - 1 else ():
-            heapq.heappush(tips, (probability * child, depth + 1))
+            heapq.heappush(frontier, (probability * child, depth + 1))
     return np.array(probabilities[1:])
 
 
 class Acceptance:
+    """One request's running statistics."""
+
     def __init__(self, estimate: np.ndarray) -> None:
         self._estimate, self.usual = estimate, estimate.copy()
-        """The running mean of each draft's chance, the likeliest first."""
+        """The running mean of each draft's probability of acceptance, the likeliest first."""
         self._weight = PRIOR_STEPS
         self.accepted, self.expected = np.zeros(SOURCES), np.zeros(SOURCES)
-        """By source: drafts that stood, and their summed chances."""
+        """For each source: the drafts that were accepted, and how many the source predicted."""
 
     @property
     def calibration(self) -> np.ndarray:
+        """For each source, the factor that corrects the probabilities that it predicts."""
         return (self.accepted + PRIOR_DRAFTS) / (self.expected + PRIOR_DRAFTS)
 
-    def probabilities(self, own: np.ndarray, source: np.ndarray) -> np.ndarray:
-        """The drafter's own chances for a step's drafts, corrected by each source's record."""
-        return expected_gains(own, self.calibration[source.astype(int)])
+    def probabilities(self, predicted: np.ndarray, source: np.ndarray) -> np.ndarray:
+        """Calibrates the predicted probabilities of a step's drafts."""
+        return expected_gains(predicted, self.calibration[source.astype(int)])
 
-    def learn(self, own: np.ndarray, source: np.ndarray, verified: int, stood: list[int]) -> None:
-        """Of a step's drafts, the first `verified` ran, and those with these indices stood."""
-        self._weight = min(self._weight + 1, MEMORY)
-        latest = np.minimum.accumulate(self.probabilities(own, source))
+    def learn(
+        self, predicted: np.ndarray, source: np.ndarray, verified: int, accepted: list[int]
+    ) -> None:
+        """A step verified its first `verified` drafts, and accepted those with these indices."""
+        self._weight = min(self._weight + 1, MEMORY_STEPS)
+        latest = np.minimum.accumulate(self.probabilities(predicted, source))
         self.usual += (latest - self.usual) / self._weight
-        expected = np.bincount(source[:verified], own[:verified], SOURCES)
-        self.expected += expected - self.expected / MEMORY
-        self.accepted += np.bincount(source[stood], None, SOURCES) - self.accepted / MEMORY
+        expected = np.bincount(source[:verified], predicted[:verified], SOURCES)
+        self.expected += expected - self.expected / MEMORY_STEPS
+        self.accepted += np.bincount(source[accepted], None, SOURCES) - self.accepted / MEMORY_STEPS
 
     def fade(self) -> None:
-        """So that a row that has stopped drafting tries again some time."""
-        self.usual += (self._estimate - self.usual) / FADING
+        """Moves back toward the estimate, so that a request that stopped drafting tries again."""
+        self.usual += (self._estimate - self.usual) / FADING_STEPS
 
     def for_new_request(self) -> "Acceptance":
-        """A row starts from the record of the last one like it, which it trusts less."""
+        """Returns a copy in which these statistics count half as much."""
         new = copy.copy(self)
         new.usual, new._weight = (self.usual + self._estimate) / 2, PRIOR_STEPS
         new.accepted, new.expected = self.accepted / 2, self.expected / 2

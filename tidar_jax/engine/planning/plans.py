@@ -1,7 +1,7 @@
-"""From a request's options to its plan: the layout, and the most tokens that a step verifies.
+"""Chooses a request's plan from its options: the layout, and the most tokens that a step verifies.
 
-No timing has a say here, so every process chooses alike. `planner` then decides, step by step, how
-much of the plan pays.
+The choice uses no measured time, so it is the same in every process. The planner then decides, at
+each step, how much of the plan is worth running.
 """
 
 import functools
@@ -22,11 +22,11 @@ from tidar_jax.engine.planning.policy import Policy
 
 log = logging.getLogger(__name__)
 UNTRAINED = (
-    "this model is not trained to draft, so it only copies from its context; to teach it: "
-    "tidar teach MODEL"
+    "this model is not trained to draft, so it drafts only by prompt lookup; to train a drafter, "
+    "run: tidar teach MODEL"
 )
 FEW_ROWS = 2
-"""Up to this many rows draft whenever `mode="tidar"` asks for it."""
+"""With `mode="tidar"`, a request always drafts while at most this many rows are running."""
 
 
 class Plans:
@@ -38,17 +38,17 @@ class Plans:
         if options.mode == "diffusion":
             block_len = options.block_len or options.draft_len or self.drafting.draft_len
             return Policy(Plan(block_len, "diffusion"), 1, math.inf, fixed=True)
-        given = bool(options.draft_len or options.layout)
+        is_explicit = bool(options.draft_len or options.layout)
         decides_text = options.drafts_decide_text
         if options.mode == "ar" or options.draft_len == 1:
             return Policy()
         if not self.can_draft:
-            if options.mode or given:
-                warnings.warn(UNTRAINED, stacklevel=1)  # one place, so that Python shows it once
+            if options.mode or is_explicit:
+                warnings.warn(UNTRAINED, stacklevel=1)  # one location, so Python shows it once
             elif decides_text:
                 return Policy()
             else:
-                _say_once(UNTRAINED)
+                _warn_once(UNTRAINED)
 
         layout = options.layout or self._best_layout(options)
         if layout == "tree" and decides_text and not options.layout:
@@ -57,11 +57,11 @@ class Plans:
             layout = "linear"  # its masks cannot share the backbone's pass
         size, fixed = options.draft_len, bool(options.draft_len) or decides_text
         if not size and (fixed or (layout == "quadratic" and self.can_draft)):
-            size = max(self._plans(layout), key=self._speed).draft_len
-        plan = Plan(size or self._plans(layout)[-1].draft_len, layout)
-        few = FEW_ROWS if options.mode == "tidar" or not self.can_draft else 0
+            size = max(self._candidates(layout), key=self._speed).draft_len
+        plan = Plan(size or self._candidates(layout)[-1].draft_len, layout)
+        must_draft_up_to = FEW_ROWS if options.mode == "tidar" or not self.can_draft else 0
         masks = plan.masks_in_pass(self.drafting)
-        return Policy(plan, masks, math.inf if given or fixed else few, fixed)
+        return Policy(plan, masks, math.inf if is_explicit or fixed else must_draft_up_to, fixed)
 
     def _best_layout(self, options: DecodeOptions) -> LayoutName:
         if not self.can_draft:
@@ -73,20 +73,20 @@ class Plans:
         if self.drafting.reveals_anchor:
             return "linear"  # within the pass that verifies, its blocks would not know the anchor
         if options.draft_len:
-            return "quadratic"  # a K given for the paper's model is the paper's K
+            return "quadratic"  # a K is_explicit for the paper's model is the paper's K
 
-        plans = (plan for layout in get_args(LayoutName) for plan in self._plans(layout))
+        plans = (plan for layout in get_args(LayoutName) for plan in self._candidates(layout))
         return cast(LayoutName, max(plans, key=self._speed).layout)
 
-    def _plans(self, layout: LayoutName) -> list[Plan]:
-        """A chain of masks is as long as they were trained. Trees and copies can be larger."""
+    def _candidates(self, layout: LayoutName) -> list[Plan]:
+        """A chain from masks is limited to the trained K. Trees and prompt lookup are not."""
         largest = device.current().max_planned_tokens
         if self.can_draft and layout != "tree":
             largest = max(self.drafting.draft_len, 2)
         return [Plan(size, layout) for size in range(2, largest + 1)]
 
     def _speed(self, plan: Plan) -> float:
-        """Tokens a millisecond for one row, by the estimates."""
+        """The estimated tokens per millisecond for one row."""
         if plan not in self._speeds:
             costs, size = self._estimates, plan.draft_len
             tokens = size * (1 + costs.late * plan.masks_in_pass(self.drafting))
@@ -96,5 +96,5 @@ class Plans:
 
 
 @functools.cache
-def _say_once(notice: str) -> None:
+def _warn_once(notice: str) -> None:
     log.warning(notice)

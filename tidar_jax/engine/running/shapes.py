@@ -16,14 +16,18 @@ from tidar_jax.model.cache import pages_for
 from tidar_jax.model.config import MAX_DRAFT_LEN
 from tidar_jax.model.params import Params
 
-BUDGET_KERNELS = 48
-SMALL_STEP, SEGMENT_WIDTH = 12, 16
+BUDGET_KERNELS, SMALL_STEP = 48, 12
+"""The two sizes of step on the CPU kernels, in tokens. Padding is free there, so two suffice."""
+SEGMENT_WIDTH = 16
+"""The most tokens in a segment, unless a plan has more. A longer prompt chunk takes several."""
 
 
 class StepShape(NamedTuple):
     shape: Shape
     rows: int
+    """The most rows that decode."""
     chunks: int
+    """The most segments of prompts."""
 
 
 class Sizes:
@@ -36,11 +40,11 @@ class Sizes:
         self.budget = options.token_budget or max(usual, self.rows + SEGMENT_WIDTH)
         smaller = [SMALL_STEP] if self.skips_padding else [self.budget // n for n in (64, 16, 4, 2)]
         self.buckets = sorted({size for size in smaller if 0 < size < self.budget} | {self.budget})
-        """Of a step's clean tokens."""
+        """The sizes that a step's real tokens are padded to."""
         self.draft_rows = sorted({min(size, self.rows) for size in defaults.draft_rows})
-        """One program drafts for this many rows. More take several calls."""
+        """The numbers of rows that a drafting program takes. More rows need several calls."""
         self.extras = False
-        """Set for good by the first request that needs them, or by a warm-up."""
+        """See `Shape.extras`. A warm-up, or the first request that needs them, turns them on."""
         self.table_len = pages_for(params.config.context_len + MAX_DRAFT_LEN)
 
     @property
@@ -49,7 +53,7 @@ class Sizes:
         return self.skips_padding
 
     def step(self, tokens: int, widest: int = 1, plan: Plan = AR) -> StepShape:
-        """For this many clean tokens, and `widest` in one row. `plan` is that of the masks."""
+        """The shape for this many real tokens, at most `widest` in a row, with `plan`'s masks."""
         needed = max(tokens, plan.draft_len)
         size = next((size for size in self.buckets if size >= needed), bucket(needed))
         wide = max(widest, plan.draft_len) > SEGMENT_WIDTH
@@ -61,7 +65,7 @@ class Sizes:
         return StepShape(Shape(size, width, masks, plan, self.extras), rows, chunks)
 
     def padded(self, tokens: Any) -> Any:
-        """The clean tokens that a step pays for."""
+        """The tokens that a step of this many real tokens spends time on."""
         if self.skips_padding:
             return tokens
         index = np.minimum(np.searchsorted(self.buckets, tokens), len(self.buckets) - 1)
@@ -70,19 +74,19 @@ class Sizes:
     def draft_calls(self, rows: list[list[int]]) -> list[tuple[list[int], int]]:
         """Groups the rows, and pads each group to a size. A request's rows stay together."""
         groups: list[list[int]] = []
-        for own in rows:
-            if not groups or len(groups[-1]) + len(own) > self.draft_rows[-1]:
+        for request_rows in rows:
+            if not groups or len(groups[-1]) + len(request_rows) > self.draft_rows[-1]:
                 groups.append([])
-            groups[-1] += own
+            groups[-1] += request_rows
         return [(group, min(n for n in self.draft_rows if n >= len(group))) for group in groups]
 
     def default_pages(self, params: Params) -> int:
-        """What memory allows, and no more than every row could fill."""
+        """The pages that memory allows, but no more than the rows could fill."""
         shapes = jax.tree.leaves(params.pool_shapes(1))
         shards = [s.sharding.shard_shape(s.shape) if s.sharding else s.shape for s in shapes]
         page = sum(int(np.prod(n)) * s.dtype.itemsize for n, s in zip(shards, shapes, strict=True))
         pages = max(runtime.cache_budget() // page, 1)
-        # Rounded, so that the compilation cache serves a later start with a little less memory.
+        # Rounding down lets a later start with a little less memory use the compilation cache.
         pages -= pages % max(bucket(pages) // 32, 1)
         tokens = self.rows * self.table_len * PAGE_SIZE
         return min(pages, params.cache_spec.pages_needed(tokens, self.rows, self.budget))

@@ -18,8 +18,8 @@ from tidar_jax.checkpoints.stored import StoredModel
 from tidar_jax.engine.engine import Engine
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import DecodeOptions
+from tidar_jax.engine.prepare import make_request
 from tidar_jax.engine.request import Request
-from tidar_jax.engine.requests import make_request
 from tidar_jax.errors import UsageError
 from tidar_jax.model.cache import Pool
 from tidar_jax.progress import progress

@@ -9,7 +9,7 @@ from tidar_jax.data import sources
 from tidar_jax.data.documents import document_of, is_chat
 from tidar_jax.data.encoding import undated
 from tidar_jax.engine.options import DecodeOptions
-from tidar_jax.engine.requests import PROMPT_END, PromptTooLongError, encode
+from tidar_jax.engine.prepare import PROMPT_END, PromptTooLongError, encode
 from tidar_jax.errors import UsageError, validated
 from tidar_jax.text.chat import REASONING_KEYS
 from tidar_jax.text.conversation import plain_turn

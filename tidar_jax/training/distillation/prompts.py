@@ -13,7 +13,7 @@ from tidar_jax.data import cache, sources
 from tidar_jax.data.documents import Document
 from tidar_jax.data.encoding import for_chat, tokenizer_facts, undated
 from tidar_jax.data.reading import Reading, in_words
-from tidar_jax.engine.requests import PromptTooLongError, encode
+from tidar_jax.engine.prepare import PromptTooLongError, encode
 from tidar_jax.errors import UsageError
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.text.tokenizer import Tokenizer

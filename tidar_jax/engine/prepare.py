@@ -1,4 +1,4 @@
-"""From the caller's prompts and options to requests that the model can honour."""
+"""Prepares requests: checks the options, tokenizes the prompts, and compiles any grammar."""
 
 import numbers
 import secrets
@@ -22,10 +22,10 @@ from tidar_jax.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Messages
 
-# No token is longer than this, so longer text is refused without the wait for the tokenizer.
+# No token is longer than this, so a text that is far too long is refused before it is tokenized.
 MAX_CHARACTERS_A_TOKEN = 256
 PROMPT_END = 32
-"""The tokens that show how a prompt ends."""
+"""How many of a prompt's last tokens are inspected to see how it ends."""
 
 
 class PromptTooLongError(UsageError):
@@ -70,7 +70,7 @@ def make_request(model: Model, prompt: Any, options: DecodeOptions, seed: int) -
     end, form = tokens[-PROMPT_END:].tolist(), None
     is_chat = _is_list_of(Mapping, prompt)
     in_text = not is_chat or options.continue_final_message
-    # A grammar reads a token's space as part of the reply, wherever that stands.
+    # To a grammar, a token's leading space is part of the reply, even at its start.
     continues = bool(options.answer_option or (in_text and tokenizer.decode_continuation(end)))
     separates = options.constrained or options.separate_reasoning or options.reasoning_effort
     if separates or (options.stop and is_chat):  # a stop string does not end a chat's reasoning
@@ -111,7 +111,7 @@ def encode(
     most: int | None = None,
     options: DecodeOptions | None = None,
 ) -> np.ndarray:
-    """Any form of prompt as token ids: as many as the context holds, or at most `most`."""
+    """Converts any form of prompt to token ids. It refuses more than `most`, or the context."""
     most = most or config.context_len
     prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     if isinstance(prompt, str) or _is_list_of(Mapping, prompt):
@@ -128,7 +128,7 @@ def encode(
 
 
 def chat_tokens(tokenizer: Tokenizer, messages: Messages, options: DecodeOptions) -> list[int]:
-    """The tokens that the model reads for this chat, however many they are."""
+    """The tokens that the model reads for this chat, with no limit on their number."""
     return tokenizer.encode_rendered(_chat_prompt(tokenizer, messages, options))
 
 
