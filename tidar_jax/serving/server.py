@@ -37,19 +37,19 @@ def listen(options: ServerOptions) -> socket.socket:
 
 
 def make_engine(model: Model, max_context: int | None, sizes: EngineOptions) -> Engine:
-    """Its pool has a fixed size, since a larger one would compile again."""
+    """Creates an engine with a fixed-size KV cache, since growing the cache would recompile."""
     context = model.params.config.context_len
     if max_context and max_context > context:
-        raise UsageError(f"--max-context {max_context} is past the model's {context}")
+        raise UsageError(f"--max-context {max_context} exceeds the model's context of {context}")
     rows = sizes.max_rows or device.current().served_rows
     model, tokens = model.with_config(context_len=max_context or context), sizes.cache_tokens
-    if not tokens:  # then it holds the longest guided request, which is two rows
+    if not tokens:  # by default, fit the longest request with guidance, which takes two rows
         step = Sizes(model.params, EngineOptions(max_rows=rows, token_budget=sizes.token_budget))
         pages = step.default_pages(model.params)
         longest = model.params.cache_spec.longest_text(pages, 2, step.budget)
         if not max_context and (affordable := max(longest // 2, SHORTEST_CONTEXT)) < context:
             log.warning(
-                "Memory holds a context of %d tokens; --max-context sets another", affordable
+                "Memory limits the context to %d tokens; --max-context overrides that", affordable
             )
             model = model.with_config(context_len=affordable)
         longest = 2 * (model.params.config.context_len + HEADROOM)
@@ -76,7 +76,7 @@ def serve(
         make_app(worker, name, defaults, options, host),
         log_level="warning",
         timeout_graceful_shutdown=DRAIN_SECONDS,
-        proxy_headers=False,  # or X-Forwarded-For would let a client choose its own address
+        proxy_headers=False,  # otherwise X-Forwarded-For lets a client fake its address
     )
     http = uvicorn.Server(config)
     thread = threading.Thread(target=http.run, args=([listener],), daemon=True)
