@@ -1,4 +1,4 @@
-"""llama.cpp as a peer, through the C API of llama-cpp-python: plain, or with drafts to verify."""
+"""Drives llama.cpp through llama-cpp-python's C API, with or without speculative decoding."""
 
 import functools
 import operator
@@ -16,7 +16,7 @@ from tidar_jax.kernels import native
 
 PROMPT_CHUNK = 512
 LOOKUP_TOKENS = 2
-"""What its binding advises for a CPU."""
+"""The value that llama-cpp-python recommends for a CPU."""
 DRAFT_TOKENS, DRAFT_CONFIDENCE = 3, 0.75
 Proposer = Callable[[list[int]], list[int]]
 _SILENT = llama_cpp.llama_log_callback(lambda *_: None)
@@ -51,7 +51,7 @@ class LlamaCpp:
     def steps(
         self, prompt: list[int], temperature: float, seed: int, propose: Proposer | None = None
     ) -> Iterator[list[int]]:
-        """What each pass adds. A draft stands if it is the token that was sampled."""
+        """Yields the tokens of each pass. A draft is accepted if it equals the sampled token."""
         sampler, text, drafts = _sampler(temperature, seed), list(prompt), list[int]()
         self.cached = []
         try:
@@ -98,7 +98,7 @@ class LlamaCpp:
             llama_cpp.llama_sampler_free(sampler)
 
     def propose(self, text: list[int]) -> list[int]:
-        """As a draft model: its likeliest tokens, for as long as it is sure of them."""
+        """Acts as a draft model: returns its most likely tokens while it is confident of them."""
         drafts: list[int] = []
         while len(drafts) < DRAFT_TOKENS:
             self.read(text + drafts)
@@ -113,7 +113,8 @@ class LlamaCpp:
         return np.ctypeslib.as_array(logits, (self.vocab_size,))
 
     def read(self, text: list[int], outputs: int = 1) -> None:
-        """Goes on from what the cache shares with `text`, with logits for its last tokens."""
+        """Evaluates `text`, reusing the cached prefix, with logits for the last `outputs`
+        tokens."""
         kept = [*map(operator.eq, self.cached, text[:-outputs]), False].index(False)
         llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self.context), 0, kept, -1)
         self._decode(
@@ -122,7 +123,7 @@ class LlamaCpp:
         self.cached = text
 
     def _decode(self, tokens: list[tuple[int, int, int, bool]]) -> None:
-        """For each: its sequence, its position, its id, and whether its logits are wanted."""
+        """Evaluates tuples of sequence, position, token id, and whether logits are wanted."""
         for start in range(0, len(tokens), PROMPT_CHUNK):
             batch, part = self.batch, tokens[start : start + PROMPT_CHUNK]
             batch.n_tokens = len(part)

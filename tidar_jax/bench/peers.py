@@ -1,6 +1,6 @@
-"""Our AR and TiDAR against transformers in float32 and against llama.cpp, on the CPU.
+"""Benchmarks our AR and TiDAR against transformers in float32 and llama.cpp, on the CPU.
 
-Neither is a dependency of ours: each takes part if it is installed.
+Neither is a dependency. Each is included if it is installed.
 """
 
 import dataclasses
@@ -56,7 +56,7 @@ def measure(
     categories: Sequence[str],
     rows: int = 1,
 ) -> Results:
-    """With several `rows`, that many prompts at a time are decoded together."""
+    """Runs the comparison, decoding `rows` prompts at a time."""
     if rows > 1 and not set(peers) <= set(LLAMA_CPP[:2]):
         raise UsageError(f"--batch-size needs --against with {' or '.join(LLAMA_CPP[:2])} alone")
     if Path(sources.model, RUN_CONFIG).exists():
@@ -70,9 +70,11 @@ def measure(
     with tempfile.TemporaryDirectory() as folder:
         longest = max(len(r.prompt) + r.options.max_new_tokens for r in requests)
         if wanted := [peer for peer in peers if peer in LOOKUP_TOKENS]:
-            runners |= _if_able("transformers", _transformers, sources.model, wanted)
+            runners |= _load_or_skip("transformers", _transformers, sources.model, wanted)
         for peer in (peer for peer in peers if peer in LLAMA_CPP):
-            runners |= _if_able(peer, _llama_cpp, peer, model, sources, Path(folder), longest, rows)
+            runners |= _load_or_skip(
+                peer, _llama_cpp, peer, model, sources, Path(folder), longest, rows
+            )
         if len(runners) == len(ours):
             raise UsageError(f"this suite needs a peer: {INSTALL}")
         for runner in runners.values():
@@ -81,18 +83,18 @@ def measure(
             runners, [requests[at : at + rows] for at in range(0, len(requests), rows)]
         )
 
-    parted = decode.differences(model, requests, {name: laps[name] for name in ours})
-    results = decode.report([({}, laps)], categories, parted)
+    diverged = decode.differences(model, requests, {name: laps[name] for name in ours})
+    results = decode.report([({}, laps)], categories, diverged)
     prompt_tokens = sum(len(request.prompt) for request in requests)
     for row in results.tables["results"]:
-        own = laps[row["mode"]]
-        row["TiDAR_over_it"] = _ratio(laps["TiDAR"], own)
+        mode_laps = laps[row["mode"]]
+        row["TiDAR_over_it"] = _ratio(laps["TiDAR"], mode_laps)
         if rows > 1:
-            seconds = sum(lap.first_token_seconds + lap.decode_seconds for lap in own)
-            row["tokens/s_with_prefill"] = sum(map(len, replies(own))) / seconds
-        row["prefill_tokens/s"] = prompt_tokens / sum(lap.first_token_seconds for lap in own)
+            seconds = sum(lap.first_token_seconds + lap.decode_seconds for lap in mode_laps)
+            row["tokens/s_with_prefill"] = sum(map(len, replies(mode_laps))) / seconds
+        row["prefill_tokens/s"] = prompt_tokens / sum(lap.first_token_seconds for lap in mode_laps)
     for row in results.tables.get("categories", ()):
-        chosen = [index for index, own in enumerate(categories) if own == row["category"]]
+        chosen = [index for index, label in enumerate(categories) if label == row["category"]]
         both = ([laps[name][index] for index in chosen] for name in ("TiDAR", row["mode"]))
         row["TiDAR_over_it"] = _ratio(*both)
     if "llama.cpp" in laps and rows == 1 and not requests[0].options.temperature:
@@ -105,7 +107,7 @@ def _ratio(ours: list[Lap], theirs: list[Lap]) -> float | None:
 
 
 def _agreement(model: Model, requests: list[Request], theirs: list[list[int]]) -> Table:
-    """Texts part for good at their first different token, so we follow llama.cpp's."""
+    """Compares next tokens along llama.cpp's text, since free-running texts diverge for good."""
     same = []
     for request, reply in progress(zip(requests, theirs, strict=True), "Scoring", len(theirs)):
         logprobs = next_token_logprobs(model.params, np.append(request.prompt, reply)[:-1])
@@ -119,7 +121,9 @@ def _agreement(model: Model, requests: list[Request], theirs: list[list[int]]) -
     ]
 
 
-def _if_able(peer: str, load: Callable[..., dict[str, Runner]], *args: Any) -> dict[str, Runner]:
+def _load_or_skip(
+    peer: str, load: Callable[..., dict[str, Runner]], *args: Any
+) -> dict[str, Runner]:
     try:
         return load(*args)
     except (ImportError, UsageError) as error:
@@ -128,13 +132,13 @@ def _if_able(peer: str, load: Callable[..., dict[str, Runner]], *args: Any) -> d
 
 
 def _lap(reply: list[int], times: list[float]) -> Lap:
-    """`times` has the start, and the end of each pass."""
+    """Builds a lap from `times`: the start, and then the end of each pass."""
     completion = Completion("", reply, "length", steps=len(times) - 2)
     return Lap([completion], times[1] - times[0], max(times[-1] - times[1], 1e-9))
 
 
 class _Clock:
-    """A transformers streamer: it is handed the prompt, and then what each pass adds."""
+    """A transformers streamer that records when the prompt and each pass's tokens arrive."""
 
     def __init__(self) -> None:
         self.times: list[float] = []
@@ -148,7 +152,7 @@ class _Clock:
 
 def _transformers(source: str, peers: Sequence[str]) -> dict[str, Runner]:
     if kind_of(source) == "gguf":
-        raise UsageError("it would widen a GGUF file's weights; name the original model")
+        raise UsageError("it would dequantise a GGUF file's weights; name the original model")
     import torch
     import transformers
 
@@ -182,7 +186,8 @@ def _transformers(source: str, peers: Sequence[str]) -> dict[str, Runner]:
 def _llama_cpp(
     peer: str, model: Model, sources: Sources, folder: Path, context_len: int, rows: int
 ) -> dict[str, Runner]:
-    """On our own GGUF file or, for an unrounded model, in F16 and in Q8_0."""
+    """Runners for llama.cpp, on the same GGUF file or, for a full-precision model, in F16 and
+    Q8_0."""
     from tidar_jax.bench.llama_cpp import LlamaCpp, prompt_lookup
 
     propose = prompt_lookup if peer.endswith("lookup") else None
@@ -240,7 +245,7 @@ def _llama_cpp(
 
 
 def _gguf_of(source: str, quantize: str | None, path: Path) -> Path:
-    """The source's own file, or a new one at `path`, which needs no tokenizer."""
+    """The source's GGUF file or, if it has none, an export without a tokenizer at `path`."""
     if kind_of(source) == "gguf" and not quantize:
         return gguf_path(source)
     if not path.exists():
@@ -248,7 +253,7 @@ def _gguf_of(source: str, quantize: str | None, path: Path) -> Path:
         backbone = jax.tree.map(_as_float16, stored.backbone, is_leaf=is_weight)
         if quantize:
             backbone = quantized(stored.backbone, stored.config, quantize)
-        # The caller looks for end tokens itself. An export must end at any sliding window.
+        # The caller checks end tokens itself. An export's context cannot exceed a sliding window.
         windows = [spec.mixer.window for spec in stored.config.layer_specs if spec.mixer.window]
         context_len = min([stored.config.context_len, *windows])
         config = dataclasses.replace(stored.config, end_tokens=(), context_len=context_len)

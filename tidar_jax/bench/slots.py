@@ -1,4 +1,4 @@
-"""The time of a step against its token count. TiDAR lives on the tokens that come free."""
+"""Measures step time against token count, to show how many extra tokens are nearly free."""
 
 import functools
 import itertools
@@ -36,7 +36,9 @@ NOTE = (
 def measure(model: Model, token_counts: list[int], prefixes: list[int]) -> Results:
     params, counts = model.params, sorted({1, *token_counts})
     if counts[-1] > MAX_TOKENS or max(prefixes) > params.config.context_len:
-        raise UsageError(f"--tokens goes up to {MAX_TOKENS}, and --prefix to the model's context")
+        raise UsageError(
+            f"--tokens must be at most {MAX_TOKENS}, and --prefix at most the model's context"
+        )
     cache = written(params.empty_cache(1, max(prefixes) + counts[-1]))
 
     def step(prefix: int, count: int, _: int) -> float:
@@ -51,7 +53,7 @@ def measure(model: Model, token_counts: list[int], prefixes: list[int]) -> Resul
         for part in (_mlp, _head, _sampling):
             runners[part, count] = functools.partial(_part_ms, params, part, count)
     times = take_turns(runners, range(ROUNDS))
-    median = {name: quartiles(own)[1] for name, own in times.items()}
+    median = {name: quartiles(samples)[1] for name, samples in times.items()}
     table = [
         {
             "prefix": prefix,
@@ -71,12 +73,12 @@ def measure(model: Model, token_counts: list[int], prefixes: list[int]) -> Resul
 
 
 def written(cache: Cache) -> Cache:
-    """Memory that was never written reads as a single page, which would flatter attention."""
+    """Touches the cache. Untouched memory maps to one page, which would speed attention up."""
     return cache.replace(pool=jax.tree.map(jnp.zeros_like, cache.pool))
 
 
 def time_passes(params: Params, cache: Cache, count: int) -> tuple[Cache, float]:
-    """Milliseconds a pass. `cache` is donated, and comes back with the same lengths."""
+    """The milliseconds per pass. `cache` is donated, and is returned with the same lengths."""
     start = time.perf_counter()
     cache, _ = jax.block_until_ready(_passes(params, cache, count))
     return cache, (time.perf_counter() - start) * 1e3 / PASSES
@@ -94,7 +96,7 @@ def _passes(params: Params, cache: Cache, count: int) -> tuple[Cache, Array]:
 
 
 def read_ms(params: Params) -> float:
-    """One row through every matrix that it needs and nothing else: the floor of a step."""
+    """The time to multiply one token by every matrix that it needs: a lower bound for a step."""
     return _part_ms(params, _read, 1)
 
 
@@ -106,7 +108,7 @@ def _part_ms(params: Params, part: Callable, count: int, _: int = 0) -> float:
 
 @functools.partial(jax.jit, static_argnames=("part", "count"))
 def _repeated(params: Params, part: Callable, count: int) -> Array:
-    """Each pass takes in a trace of the last, so that none can be left out or run beside it."""
+    """Each pass depends on the last, so that XLA can neither skip nor overlap them."""
     # Equal tokens would all choose the same experts.
     x = jax.random.normal(jax.random.key(0), (1, count, params.config.width), params.module.dtype)
     return jax.lax.fori_loop(0, PASSES, lambda _, x: _after(part(params, x), x), x)

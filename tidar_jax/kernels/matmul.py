@@ -1,4 +1,4 @@
-"""Products with weight matrices: plain ones run on XLA, packed ones on the CPU kernel."""
+"""Matrix products with weights. `Packed` matrices run on the CPU kernel, and others on XLA."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,10 +24,11 @@ def project(
 ) -> list[Float[Array, "*batch _"]]:
     """Returns `x @ matrix.T` for each matrix, in `dtype` or else the type of `x`.
 
-    For a quantised matrix, the kernel first rounds `x` to 8 bits, by token and group of 32. XLA
-    does not: its sums vary with the step's shape, and rounding would magnify that.
+    For a quantised matrix, the kernel first quantises `x` to 8 bits, per token and group of 32. The
+    XLA path does not, because its sums vary with the step's shape, and quantising would magnify
+    that.
 
-    With a `count`, only that many of the first rows are wanted. The rest may hold anything.
+    If `count` is given, only the first `count` rows of the result are defined.
     """
     if any(matrix.shape[1] != x.shape[-1] for matrix in matrices):
         raise ValueError(f"cannot project {x.shape} with {[matrix.shape for matrix in matrices]}")
@@ -37,7 +38,7 @@ def project(
         wanted = np.int32(x.size // x.shape[-1]) if count is None else count.astype(jnp.int32)
         return list(native.kernel("project", shapes)(x, wanted, *arrays, formats=formats))
     if x.size == x.shape[-1] and x.dtype == jnp.bfloat16 and not device.current().has_16_bit_floats:
-        # XLA takes ten times longer over one such row than over two, which would flatter TiDAR.
+        # XLA is ten times slower on one bfloat16 row than on two, which would penalise AR.
         return [y[0] for y in project(jnp.stack([x, jnp.zeros_like(x)]), matrices, dtype)]
     # With more axes, XLA on a CPU copies each gradient to transpose it.
     rows = x.reshape(-1, x.shape[-1])
@@ -45,7 +46,7 @@ def project(
         jnp.einsum(
             "ri,oi->ro",
             rows,
-            _widened(matrix, rows),
+            _as_floats(matrix, rows),
             precision=precision_for(x.dtype),
             preferred_element_type=dtype or x.dtype,
         ).reshape(*x.shape[:-1], matrix.shape[0])
@@ -53,10 +54,10 @@ def project(
     ]
 
 
-def _widened(matrix: Any, x: Array) -> Array:
+def _as_floats(matrix: Any, x: Array) -> Array:
     if isinstance(matrix, Quantized):
-        # Tied to the input, so that XLA cannot widen all the weights at once, ahead of their use.
-        if device.current().is_host:  # there XLA drops a barrier too early
+        # Depend on the input, so that XLA cannot dequantise all weights ahead of their use.
+        if device.current().is_host:  # on a CPU, XLA removes the barrier too early
             zero = 0 * jnp.nan_to_num(x[:1, :1]).astype(jnp.float32).sum()
             matrix = matrix.replace(scales=matrix.scales + zero)
         matrix = jax.lax.optimization_barrier((matrix, x))[0].widen()
@@ -70,13 +71,13 @@ def take_rows(matrix: Matrix, rows: Int[Array, "*batch"]) -> Float[Array, "*batc
 
 
 def precision_for(dtype: Any) -> jax.lax.Precision | None:
-    """float32 is the exact mode, and accelerators would otherwise multiply it in fewer bits."""
+    """Full precision for float32, which accelerators would otherwise multiply in fewer bits."""
     return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
 
 
 def cpu_norm(
     x: Float[Array, "*batch width"], eps: float, scale: Float[Array, " width"]
 ) -> Float[Array, "*batch width"]:
-    """RMS norm on the CPU kernel: a token gets the same bits whatever else is in the step."""
+    """RMS norm on the CPU kernel. A token's result does not depend on the rest of the batch."""
     result = jax.ShapeDtypeStruct(x.shape, jnp.float32)
     return native.kernel("norm", result)(x, scale, eps=np.float32(eps))

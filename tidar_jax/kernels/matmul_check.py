@@ -21,12 +21,12 @@ from tidar_jax.kernels.quantized import BLOCK_FORMATS, Quantized
 TOKEN_COUNTS = (*range(1, 13), 25)
 """Every tile height (the tallest is 12, `kMaxRows` in cpu/float_product.h), and several tiles."""
 OUTPUTS, INPUTS = 40, 512
-"""A whole pair of panels and a part of one, and two of the largest blocks."""
+"""A full and a partial pair of panels, and two blocks of the largest size."""
 TOLERANCE = 1e-5
 
 
 def checks(instructions: str, block_formats: Collection[str] = BLOCK_FORMATS) -> Iterator[Check]:
-    """Of the float products, and of the integer products with these formats."""
+    """Yields the checks of the float products, and of the integer products in these formats."""
     yield check(instructions, None)
     for format in sorted(block_formats):
         yield check(instructions, format)
@@ -34,7 +34,7 @@ def checks(instructions: str, block_formats: Collection[str] = BLOCK_FORMATS) ->
 
 @functools.cache
 def check(instructions: str, block_format: str | None) -> Check:
-    """It also fails if this JAX refuses the kernels' version of its FFI."""
+    """Checks one format. It also fails if this JAX rejects the kernels' FFI version."""
 
     def both() -> tuple[Any, Any]:
         x, matrices, expected = _integer_case(block_format) if block_format else _float_case()
@@ -52,7 +52,7 @@ def check(instructions: str, block_format: str | None) -> Check:
 
 
 def _float_case() -> tuple[np.ndarray, list[Any], list[np.ndarray]]:
-    """The tokens, the matrices, and their right products."""
+    """The inputs, the matrices, and their expected products."""
     x, weights = random_arrays(np.float32, (max(TOKEN_COUNTS), INPUTS), (OUTPUTS, INPUTS))
     matrices = [weights.astype(dtype) for dtype in (np.float32, jnp.bfloat16, np.float16)]
     return x, matrices, [_product(x, matrix) for matrix in matrices]
@@ -68,18 +68,18 @@ def _integer_case(format: str) -> tuple[np.ndarray, list[Any], list[np.ndarray]]
     # The largest and the smallest codes on both sides give the sums that are nearest to overflow.
     words[:4] = np.array([0xFFFFFFFF, 0, 0x7F7F7F7F, 0x80808080], np.uint32)[:, None, None]
     codes[-2], codes[-1] = 126, -126
-    # The kernel rounds each block of a token to 8 bits. These inputs are far from any tie, and
-    # their first number fixes the step, so they must round to `codes`.
+    # The kernel quantises each block of inputs to 8 bits. These inputs are far from any rounding
+    # tie, and their first value fixes the scale, so they must quantise to `codes`.
     noise = rng.uniform(-0.3, 0.3, codes.shape)
     codes[..., 0], noise[..., 0] = 127, 0
     steps = rng.uniform(0.5, 1, (*codes.shape[:2], 1))
-    x, rounded = ((values * steps).reshape(-1, INPUTS) for values in (codes + noise, codes))
+    x, quantized_x = ((values * steps).reshape(-1, INPUTS) for values in (codes + noise, codes))
 
     matrix = Quantized(words, scales, format)
     weights = gguf.dequantize(matrix.to_bytes(), gguf.GGMLQuantizationType[format])
-    return x.astype(np.float32), [matrix], [_product(rounded, weights)]
+    return x.astype(np.float32), [matrix], [_product(quantized_x, weights)]
 
 
 def _product(x: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-    """Not by BLAS, whose threads would go on spinning beside the kernels' threads."""
+    """The reference product. It avoids BLAS, whose threads would keep spinning beside ours."""
     return np.einsum("ti,oi->to", x.astype(np.float64), matrix.astype(np.float64))

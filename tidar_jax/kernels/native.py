@@ -12,14 +12,15 @@ import jax
 
 from tidar_jax.errors import UsageError
 
-# A few cores already use all the memory bandwidth; more only add hand-offs.
+# A few cores already saturate the memory bandwidth, and more only add synchronisation.
 MAX_DEFAULT_THREADS = 8
 INSTRUCTION_SETS = ("portable", "dotprod", "avx2", "avxvnni", "avx512", "avx512vnni")
-"""Each is better than those before it. `dotprod` is Arm's, and the later ones are x86's."""
+"""From slowest to fastest. `dotprod` is Arm's, and the later ones are x86's."""
 
 
 def instruction_set() -> str | None:
-    """The best that the processor has and TIDAR_KERNELS allows, or None for no kernels."""
+    """The best instruction set that the CPU has and TIDAR_KERNELS allows, or None for no
+    kernels."""
     choice = os.environ.get("TIDAR_KERNELS", "auto")
     if choice not in (choices := ("auto", *INSTRUCTION_SETS, "off")):
         raise UsageError(f"TIDAR_KERNELS must be one of {', '.join(choices)}, not {choice!r}")
@@ -27,7 +28,7 @@ def instruction_set() -> str | None:
         return None
     try:
         usable = _library("portable").tidar_instruction_sets()
-    except OSError as error:  # built against another C++ runtime, say
+    except OSError as error:  # for example, built against another C++ runtime
         warnings.warn(f"the CPU kernels do not load: {error}", stacklevel=2)
         return None
     allowed = INSTRUCTION_SETS[: None if choice == "auto" else INSTRUCTION_SETS.index(choice) + 1]

@@ -1,4 +1,4 @@
-"""A matrix in the order in which the CPU kernels read it: panels of 16 outputs, side by side."""
+"""Repacks a matrix for the CPU kernels, into panels of 16 interleaved outputs."""
 
 import math
 from typing import Any
@@ -17,7 +17,7 @@ FORMATS = ("float32", "bfloat16", "float16", *BLOCK_FORMATS)
 PAIRED = np.arange(PANEL_WIDTH).reshape(2, -1).T.ravel()
 """In bfloat16, outputs j and j + 8 share a 32-bit word, so that a shift or a mask widens either."""
 ALIGNMENT = 64
-"""XLA takes over a host array that starts at a multiple of this, and copies any other."""
+"""XLA uses a host array without copying it if its address is a multiple of this."""
 
 
 class Packed(struct.PyTreeNode):
@@ -42,7 +42,7 @@ class Packed(struct.PyTreeNode):
 
 
 def pack(matrix: np.ndarray | Quantized) -> Packed:
-    """Rounds no weight. Float32 weights that are exactly bfloat16 take half the bytes."""
+    """Packs a matrix losslessly. Float32 weights that bfloat16 holds exactly are stored as that."""
     outputs_axis = len(matrix.shape) - 2
     if isinstance(matrix, Quantized):
         arrays = tuple(_in_panels(a, outputs_axis) for a in (matrix.words, matrix.scales))
@@ -72,7 +72,7 @@ def _in_panels(array: np.ndarray, outputs_axis: int, order: Any = slice(None)) -
     rows = array.reshape(-1, *array.shape[outputs_axis + 1 :])
     source = rows.reshape(-1, PANEL_WIDTH, *rows.shape[1:])
     panels = _aligned((len(source), *rows.shape[1:], PANEL_WIDTH), rows.dtype)
-    step = max((1 << 18) // source[0].nbytes, 1)  # what stays in the processor's cache
+    step = max((1 << 18) // source[0].nbytes, 1)  # a chunk that fits in the CPU's cache
     for at in range(0, len(source), step):
         panels[at : at + step] = np.moveaxis(source[at : at + step, order], 1, -1)
     return jax.device_put(panels)

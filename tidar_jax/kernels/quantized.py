@@ -1,4 +1,4 @@
-"""Quantised matrices, in GGUF's own block formats, so that no weight of a file changes.
+"""Quantised matrices, in GGUF's block formats, so that a file's weights are used unchanged.
 
 A block holds neighbouring inputs of one output: float16 scales, and integer codes packed in bytes.
 
@@ -11,7 +11,7 @@ A block holds neighbouring inputs of one output: float16 scales, and integer cod
     Q6_K     256       128 of nibbles, 64 of top bits, 16 steps, d   d * step * (code - 32)
 
 Q4_K and Q5_K have a 6-bit step and minimum for each 32 weights, and Q6_K a signed step for each 16.
-`Quantized.widen` is the plain twin of `cpu/blocks.h`, and the path on an accelerator.
+`Quantized.widen` is the reference implementation of `cpu/blocks.h`, and runs on accelerators.
 """
 
 from typing import Any, NamedTuple
@@ -27,13 +27,13 @@ class BlockFormat(NamedTuple):
     weights: int
     bits: int
     words: int
-    """The bytes beside its scales, in fours."""
+    """The size of a block without its scales, in 32-bit words."""
     scales: int
     scales_last: bool = False
 
     @property
     def record(self) -> np.dtype:
-        """A block as a file holds it."""
+        """The layout of one block in a GGUF file."""
         fields = [("scales", "<f2", (self.scales,)), ("words", "<u4", (self.words,))]
         return np.dtype(fields[::-1] if self.scales_last else fields)
 
@@ -59,7 +59,7 @@ class Quantized(struct.PyTreeNode):
 
     @classmethod
     def from_bytes(cls, rows: np.ndarray, format: str) -> "Quantized":
-        """A view of `[outputs, bytes]`."""
+        """Views `[outputs, bytes]` of GGUF blocks as a matrix, without copying."""
         blocks = rows.view(BLOCK_FORMATS[format].record)
         return cls(blocks["words"], blocks["scales"], format)
 
@@ -78,6 +78,7 @@ class Quantized(struct.PyTreeNode):
 
     @jax.jit
     def widen(self) -> Float[Array, "*outputs inputs"]:
+        """Dequantises the matrix to float32."""
         data = jax.lax.bitcast_convert_type(self.words, jnp.uint8)
         data = data.reshape(-1, 4 * self.words.shape[-1])
         scales = self.scales.reshape(len(data), -1, 1, 1).astype(jnp.float32)
@@ -85,7 +86,8 @@ class Quantized(struct.PyTreeNode):
 
 
 def _fields(data: Array, bits: int, run: int) -> Array:
-    """For each `run` of bytes: the lowest field of each byte, then the next of each, and so on."""
+    """Unpacks bit fields. For each `run` of bytes: every byte's lowest field, then the next,
+    etc."""
     shifts = jnp.arange(0, 8, bits, dtype=jnp.uint8)[:, None]
     fields = data.reshape(len(data), -1, 1, run) >> shifts & (1 << bits) - 1
     return fields.reshape(len(data), -1)

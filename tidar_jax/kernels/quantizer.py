@@ -1,7 +1,7 @@
-"""Rounds a matrix into one of the block formats of `quantized.py`.
+"""Quantises a matrix to one of the block formats of `quantized.py`.
 
-Each group of weights tries a few scales. A scale sets the codes, least squares then gives the best
-scale for those codes, and the group keeps the one with the least error.
+Each group of weights tries a few candidate scales. A candidate determines the codes, least squares
+then gives the best scale for those codes, and the group keeps the result with the least error.
 """
 
 import functools
@@ -15,29 +15,29 @@ from jaxtyping import Array
 from tidar_jax.kernels.quantized import BLOCK_FORMATS, Quantized
 
 CHUNK = 1 << 16
-"""Weights at a time: one shape for every matrix, which stays in the processor's cache."""
+"""The weights per call. One size compiles once for all matrices, and fits the CPU's cache."""
 STRETCHES = (-0.8, -0.4, 0.0, 0.4, 0.8)
-"""The scales to try, as the levels that they add to a group's range."""
+"""The candidate scales, as the number of quantisation levels added to a group's range."""
 
 
 def quantize(matrix: np.ndarray, format: str) -> Quantized:
     """The matrix's width must be a multiple of the format's block."""
     block, flat = BLOCK_FORMATS[format], matrix.reshape(-1)
-    rounded = np.empty(flat.size // block.weights, block.record)
+    result = np.empty(flat.size // block.weights, block.record)
     for start in range(0, flat.size, CHUNK):
         part = flat[start : start + CHUNK]
         whole = np.pad(part, (0, CHUNK - part.size)) if part.size < CHUNK else part
-        data, scales = _round(whole.reshape(-1, block.weights), format)
-        target = rounded[start // block.weights :][: part.size // block.weights]
+        data, scales = _quantize_blocks(whole.reshape(-1, block.weights), format)
+        target = result[start // block.weights :][: part.size // block.weights]
         target["words"] = np.asarray(data).view("<u4")[: len(target)]
         target["scales"] = np.asarray(scales)[: len(target)]
-    return Quantized.from_bytes(rounded.reshape(*matrix.shape[:-1], -1).view(np.uint8), format)
+    return Quantized.from_bytes(result.reshape(*matrix.shape[:-1], -1).view(np.uint8), format)
 
 
 @functools.partial(jax.jit, static_argnames="format")
-def _round(blocks: Array, format: str) -> tuple[Array, Array]:
-    """Each block's bytes, and its scales."""
-    parts, scales = _ROUND[format](blocks.astype(jnp.float32))
+def _quantize_blocks(blocks: Array, format: str) -> tuple[Array, Array]:
+    """Returns each block's packed codes and its scales."""
+    parts, scales = _QUANTIZERS[format](blocks.astype(jnp.float32))
     data = jnp.hstack([part.astype(jnp.int32).astype(jnp.uint8) for part in parts])
     return data, jnp.hstack(scales).astype(jnp.float16)
 
@@ -73,7 +73,7 @@ def _q4_k(x: Array) -> tuple[list[Array], list[Array]]:
 
 
 def _fit_symmetric(x: Array, half: int) -> Array:
-    """A scale for each column, with codes from `-half`. Its largest weight takes that side."""
+    """Fits a scale per column, for codes from `-half`. The largest weight maps to that end."""
     extreme, importance = _extreme(x), _importance(x)
 
     def fit(stretch: Array) -> tuple[Array, Array]:
@@ -103,13 +103,13 @@ def _fit_with_minimum(x: Array, top: int) -> tuple[Array, ...]:
 
 
 def _best(fit: Any) -> tuple[Array, ...]:
-    """`fit` returns how much of the squared error it removes, and then what it found."""
+    """Picks the best stretch. `fit` returns its reduction in squared error, then its parameters."""
     gain, *found = jax.lax.map(fit, jnp.array(STRETCHES))
-    return tuple(jnp.take_along_axis(own, gain.argmax(0)[None], 0)[0] for own in found)
+    return tuple(jnp.take_along_axis(values, gain.argmax(0)[None], 0)[0] for values in found)
 
 
 def _importance(x: Array) -> Array:
-    """An error in a large weight does more harm."""
+    """Weights for the squared error, since an error in a large weight matters more."""
     return jnp.sqrt(jnp.mean(x * x, axis=0)) + jnp.abs(x) + 1e-20
 
 
@@ -118,8 +118,8 @@ def _extreme(x: Array) -> Array:
     return jnp.where(-low > high, low, high)
 
 
-def _ratio(above: Any, below: Array) -> Array:
-    return jnp.where(below == 0, 0, above / below)
+def _ratio(numerator: Any, denominator: Array) -> Array:
+    return jnp.where(denominator == 0, 0, numerator / denominator)
 
 
 def _codes(x: Array, scale: Array, low: int, high: int) -> Array:
@@ -137,4 +137,4 @@ def _in_bytes(fields: Array, bits: int, run: int) -> Array:
     return functools.reduce(jnp.bitwise_or, jnp.unstack(shifted, axis=2)).reshape(len(fields), -1)
 
 
-_ROUND = {"Q8_0": _q8_0, "Q5_0": _q5_0, "Q4_K": _q4_k, "Q6_K": _q6_k}
+_QUANTIZERS = {"Q8_0": _q8_0, "Q5_0": _q5_0, "Q4_K": _q4_k, "Q6_K": _q6_k}

@@ -1,4 +1,4 @@
-"""Weights on the host. Those of a file are read when they are needed, and one at a time."""
+"""Weights in host memory. Weights from a file are read lazily, one at a time."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,14 +12,14 @@ from tidar_jax.model.weights import Weights
 
 @dataclass(frozen=True)
 class Deferred:
-    """A tensor that takes memory only while someone holds what `read` returned."""
+    """A lazily read tensor. It uses memory only while the result of `read` is alive."""
 
     shape: tuple[int, ...]
     format: str
     """A dtype's name, or a block format's."""
     read: Callable[[], np.ndarray | Quantized]
     raw: Callable[[], np.ndarray] | None = None
-    """Rows that tell it from others at less cost than `read`, such as a quantised file's bytes."""
+    """Returns rows for a fingerprint more cheaply than `read`, such as a quantised file's bytes."""
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(floats(self), dtype, copy=copy)
@@ -29,7 +29,7 @@ HostWeight = np.ndarray | Quantized | Deferred
 
 
 def is_weight(node: Any) -> bool:
-    """For `jax.tree`, which would take a quantised matrix apart."""
+    """An `is_leaf` for `jax.tree`, which would otherwise descend into a quantised matrix."""
     return not isinstance(node, dict)
 
 
@@ -47,12 +47,12 @@ def floats(weight: HostWeight) -> np.ndarray:
 
 
 def mean_mask(backbone: Weights, count: int = 1) -> np.ndarray:
-    """The mask embeddings that claim nothing about their token: the mean of all embeddings."""
+    """Neutral initial mask embeddings: the mean of all token embeddings."""
     return np.tile(np.mean(floats(backbone["embedding"]), axis=0, dtype=np.float32), (count, 1))
 
 
 def embedding_of(backbone: Weights, token: Any) -> np.ndarray:
-    """As the mask embeddings of a model that has a mask token."""
+    """One token's embedding, as the mask embedding of a model that has a mask token."""
     return floats(fetch(backbone["embedding"])[[token]]).astype(np.float32)
 
 

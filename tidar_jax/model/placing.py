@@ -1,4 +1,4 @@
-"""Puts host weights on the device, one at a time, in the form that its path reads fastest."""
+"""Moves weights to the device one at a time, in the form that its compute path reads fastest."""
 
 import itertools
 import math
@@ -37,7 +37,8 @@ def for_decoding(module: Transformer, weights: Weights, mesh: Mesh | None = None
         weights = stacking.stack(weights, stacks, lambda *layers: list(layers))
 
     def typed(stored: HostWeight) -> Any:
-        """Always a copy, so that the model never reads its file again."""
+        """Converts a weight to its final type. It always copies, so the file is never read
+        again."""
         weight = fetch(stored)
         if isinstance(weight, Quantized):
             return jax.tree.map(np.array, weight)
@@ -58,8 +59,9 @@ def for_decoding(module: Transformer, weights: Weights, mesh: Mesh | None = None
         return jax.block_until_ready(jax.tree.map(lambda array: _put(array, where), weight))
 
     flat = flatten_dict(weights)
-    with ThreadPoolExecutor(native.thread_count()) as pool:  # converting is most of a load
-        # The host holds one stack at a time, and the threads share its layers.
+    # Conversion takes most of the load time.
+    with ThreadPoolExecutor(native.thread_count()) as pool:
+        # The host holds one stack at a time, and the threads convert its layers in parallel.
         placed = {path: place(path) for path in flat if isinstance(flat[path], list)}
         alone = [path for path in flat if path not in placed]
         placed |= zip(alone, pool.map(place, alone), strict=True)
@@ -67,7 +69,7 @@ def for_decoding(module: Transformer, weights: Weights, mesh: Mesh | None = None
 
 
 def _kernel_reads(module: Transformer, path: tuple[str, ...], weight: HostWeight) -> bool:
-    """The CPU kernels multiply by any matrix, but by a stack only inside its part's kernel."""
+    """Whether to pack the weight: any matrix, or a stack of experts whose part has a kernel."""
     if len(weight.shape) < 3:
         return len(weight.shape) == 2
     config = module.config
@@ -91,7 +93,7 @@ def _put(array: np.ndarray, where: NamedSharding | None) -> jax.Array:
 
 
 def _by_whole_blocks(where: NamedSharding, matrix: Quantized) -> NamedSharding:
-    """The inputs stay whole on each device if a split would cut a block."""
+    """The sharding, with the input axis replicated if splitting it would cut a block."""
     *outputs, inputs = (*where.spec, *[None] * len(matrix.shape))[: len(matrix.shape)]
     axes = (inputs,) if isinstance(inputs, str) else inputs or ()
     if matrix.words.shape[-2] % math.prod(where.mesh.shape[axis] for axis in axes):

@@ -1,6 +1,6 @@
-"""What each layer makes of its tokens' positions: rotations, a scale on queries, and a window.
+"""The positional inputs of each layer: its rotation, its query scale and its sliding window.
 
-These are data, so layers that differ in them still run as one scan.
+These are passed as data, so layers that differ in them can still run in one scan.
 """
 
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ class Positions(NamedTuple):
 
 
 class LayerPositions:
-    """Indexed by a layer, which may be traced."""
+    """The `Positions` of every layer, indexed by a layer number that may be traced."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Which weights are rounded, and to which formats: a backbone's on request, and a drafter's own."""
+"""Chooses the weights to quantise and their formats, for a backbone and for a drafter."""
 
 import functools
 import warnings
@@ -18,7 +18,7 @@ from tidar_jax.model.weights import Weights
 Quantization = Literal["int8", "int4"]
 MASK_LAYERS = "mask_layers"
 SMALLER_BLOCKS = {"Q4_K": "Q5_0", "Q6_K": "Q8_0"}
-"""For a width that is no multiple of 256."""
+"""The fallback formats for a width that is not a multiple of 256."""
 
 
 def check_quantization(to: Any) -> None:
@@ -32,7 +32,7 @@ def block_formats(backbone: Weights) -> list[str]:
 
 
 def quantized(backbone: Weights, config: BackboneConfig, to: str | None) -> Weights:
-    """GGUF's Q8_0 for "int8", and the formats of its Q4_K_M for "int4"."""
+    """Quantises a backbone: to GGUF's Q8_0 for "int8", or to the formats of Q4_K_M for "int4"."""
     if to is None:
         return backbone
     before, after, misfits = flatten_dict(backbone), {}, []
@@ -42,7 +42,7 @@ def quantized(backbone: Weights, config: BackboneConfig, to: str | None) -> Weig
         if format and len(weight.shape) > 1 and weight.shape[-1] % 32:
             misfits.append(weight.shape[-1])
     if misfits:
-        notice = f"matrices with {misfits[0]} inputs stay unrounded, since a block has 32"
+        notice = f"matrices with {misfits[0]} inputs stay in full precision, since a block has 32"
         warnings.warn(notice, stacklevel=1)
     elif all(after[path] is before[path] for path in before):
         warnings.warn(f"quantize={to!r} changes nothing: the model has as few bits", stacklevel=1)
@@ -50,8 +50,11 @@ def quantized(backbone: Weights, config: BackboneConfig, to: str | None) -> Weig
 
 
 def _format_for(path: tuple[str, ...], config: BackboneConfig, to: str) -> str | None:
-    """In 4 bits, the output matrix gets 6. So do the weights that ask for higher precision, in half
-    of the layers: the first and the last eighth, and every third one between."""
+    """The block format of one weight, or None to keep it in full precision.
+
+    For "int4", the output matrix gets 6 bits. So do the weights marked for higher precision, in
+    half of the layers: the first and the last eighth, and every third layer between them.
+    """
     if len(path) == 1:
         more_bits = path[0] == "readout" or config.tied_embeddings
     else:
@@ -65,12 +68,16 @@ def _format_for(path: tuple[str, ...], config: BackboneConfig, to: str) -> str |
 
 
 def rounded(weight: Any, format: str) -> Any:
-    """A vector stays as it is. So does a matrix that no block fits, or that has as few bits."""
+    """Quantises one weight lazily.
+
+    Vectors are returned unchanged, as are matrices that no block fits or that already have as few
+    bits.
+    """
     if weight.shape[-1] % BLOCK_FORMATS[format].weights:
         format = SMALLER_BLOCKS.get(format, format)
-    block, own = BLOCK_FORMATS[format], BLOCK_FORMATS.get(format_of(weight))
+    block, current = BLOCK_FORMATS[format], BLOCK_FORMATS.get(format_of(weight))
     fits = len(weight.shape) > 1 and not weight.shape[-1] % block.weights
-    if not fits or (own and own.bits <= block.bits):
+    if not fits or (current and current.bits <= block.bits):
         return weight
     return Deferred(weight.shape, format, lambda: quantize(floats(weight), format))
 
@@ -78,12 +85,12 @@ def rounded(weight: Any, format: str) -> Any:
 def with_quantized_drafter(
     weights: Weights, config: BackboneConfig, drafting: DrafterConfig
 ) -> Weights:
-    """A drafter's weights in 8 bits, for the CPU kernels. Drafting costs the time to read them, and
-    rounding them can change a draft but never the output.
+    """Quantises a drafter's weights to 8 bits, for the CPU kernels.
 
-    Masks that run alone read a copy of their layers with the adapters added in, unless those layers
-    are quantised already. This is only for masks that join late: a joint model's may have a say in
-    the output.
+    Drafting time goes to reading the weights, and quantising them can change a draft but never the
+    output. A pass of masks alone reads a copy of its layers with the adapters merged in, unless
+    those layers are already quantised. This applies only to masks that join late, because a joint
+    model's masks may affect the output.
     """
     if not drafting.entry_layer or drafting.joint:
         return weights
@@ -92,7 +99,7 @@ def with_quantized_drafter(
     if "shortlist" in weights:
         changed["shortlist"] = _named_in_8_bits(weights["shortlist"], "readout")
     layers = {i: adapted_weights(config, i) for i in range(drafting.entry_layer, config.layers)}
-    # An adapter that corrects no one matrix, such as the bypass of experts, cannot be added in.
+    # An adapter that belongs to no single matrix, such as the experts' bypass, cannot be merged.
     can_merge = all(
         set(members) <= set(backbone[f"layer_{index}"])
         for index, groups in layers.items()
@@ -123,7 +130,7 @@ def _merged(layer: Weights, adapters: Weights | None, groups: dict[str, Any]) ->
 
 
 def in_8_bits(drafter: Weights) -> Weights:
-    """A drafter with layers of its own, for a backbone that is quantised too."""
+    """Quantises a drafter that has separate layers, for use with a quantised backbone."""
     flat = flatten_dict(drafter)
     return unflatten_dict(
         {path: w if path == ("masks",) else rounded(w, "Q8_0") for path, w in flat.items()}

@@ -1,6 +1,7 @@
-"""Rotary position embedding, in Hugging Face's half-split convention, and the ways to stretch it.
+"""Rotary position embedding, in Hugging Face's half-split convention, and its scaling methods.
 
-Each way slows the pairs of a head: `divisors` says by how much. Some also lengthen the result.
+Each method lowers the frequencies of a head's pairs of dimensions, by the factors that `divisors`
+returns. Some also scale the result by a `magnitude`.
 """
 
 import math
@@ -16,8 +17,8 @@ Rotation = Float[Array, "2 batch tokens 1 pairs"]
 
 @dataclass(frozen=True)
 class Llama3Scaling:
-    """Pairs that turn often within the original context keep their speed, those that turn rarely
-    are slowed by the whole factor, and those between are blended."""
+    """High frequencies, which complete many turns within the original context, are unchanged. Low
+    frequencies are divided by the full factor, and those between are interpolated."""
 
     factor: float
     low_freq_factor: float
@@ -42,7 +43,7 @@ class LinearScaling:
 
 @dataclass(frozen=True)
 class Yarn:
-    """As Llama 3's, but the blend is linear in a pair's index (arXiv 2309.00071)."""
+    """Like Llama 3's scaling, but interpolated linearly in a pair's index (arXiv 2309.00071)."""
 
     factor: float
     original_context_len: int
@@ -68,7 +69,7 @@ def yarn_magnitude(factor: float, weight: float = 1) -> float:
 
 @dataclass(frozen=True)
 class LongRope:
-    """Every token of a text that is longer than the original context gets `long_divisors`."""
+    """Switches to `long_divisors` for the whole text once it exceeds the original context."""
 
     short_divisors: tuple[float, ...]
     long_divisors: tuple[float, ...]
@@ -89,7 +90,7 @@ class Rope:
     scaling: RopeScaling | None = None
 
     def speeds(self, width: int) -> np.ndarray:
-        """The angle by which each pair turns from one position to the next, before any scaling."""
+        """Each pair's frequency, in radians per position, before any scaling."""
         return self.theta ** -(np.arange(0, width, 2) / width)
 
     def divisors(self, width: int) -> np.ndarray:
@@ -116,7 +117,7 @@ def rotation(
 def rotate(
     x: Float[Array, "batch tokens heads head_dim"], by: Rotation
 ) -> Float[Array, "batch tokens heads head_dim"]:
-    """Numbers past the rotation's width stay as they are."""
+    """Applies the rotation. Dimensions beyond its width are unchanged."""
     (cos, sin), width = by, 2 * by.shape[-1]
     halves = x[..., :width].astype(jnp.float32).reshape(*x.shape[:-1], 2, width // 2)
     rotated = halves * cos[..., None, :] + halves[..., ::-1, :] * jnp.stack([-sin, sin], axis=-2)

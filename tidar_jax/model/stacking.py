@@ -1,7 +1,8 @@
-"""Stacks the weights of neighbouring layers, so that one scanned program serves them all.
+"""Stacks the weights of consecutive layers, so that one `lax.scan` runs them all.
 
-A stack keeps the name of its first layer, and its arrays gain a first axis. Files always hold
-layers apart. So does one CPU, where a scan would copy each layer's weights before it used them.
+A stack is named after its first layer, and its arrays gain a leading axis. Files always store
+layers separately. Layers also stay separate on a single CPU, where a scan would copy each layer's
+weights before using them.
 """
 
 import functools
@@ -20,7 +21,7 @@ from tidar_jax.model.host_weights import format_of, is_weight
 from tidar_jax.model.layer import specs_of
 from tidar_jax.model.weights import Weights
 
-OF_A_LAYER = re.compile(r"(layer|adapters)_(\d+)")
+LAYER_KEY = re.compile(r"(layer|adapters)_(\d+)")
 
 
 def wanted() -> bool:
@@ -30,10 +31,10 @@ def wanted() -> bool:
 def stacks_of(
     config: BackboneConfig, backbone: Weights, entry_layer: int, is_split: bool = False
 ) -> list[range]:
-    """Runs of layers with the same parts and formats, on the same side of the masks' entry layer.
+    """The runs of layers to stack: same parts and formats, and on one side of the entry layer.
 
-    A CPU has none, unless FSDP has split the weights: outside a scan, XLA would gather all layers
-    at once.
+    A CPU stacks nothing unless FSDP has sharded the weights, because outside a scan XLA would
+    gather all layers at once.
     """
     if not (wanted() or is_split):
         return []
@@ -43,18 +44,18 @@ def stacks_of(
         formats = jax.tree.map(format_of, backbone[f"layer_{index}"], is_leaf=is_weight)
         return index >= entry_layer, spec.mixer.without_positions(), spec.feed_forward, formats
 
-    indices = sorted(int(found[2]) for found in map(OF_A_LAYER.fullmatch, backbone) if found)
+    indices = sorted(int(found[2]) for found in map(LAYER_KEY.fullmatch, backbone) if found)
     runs = (list(run) for _, run in itertools.groupby(indices, kind))
     return [range(run[0], run[-1] + 1) for run in runs]
 
 
 def stack(tree: Any, stacks: list[range], join: Callable[..., Any]) -> Any:
-    """`join` gets one weight of each layer of a stack. `tree` holds weights at any depth."""
+    """Stacks the layers found at any depth of `tree`. `join` stacks one weight across layers."""
 
     def stacked(node: Weights) -> Weights:
         if not stacks:
             return node
-        result = {k: stack(v, stacks, join) for k, v in node.items() if not OF_A_LAYER.fullmatch(k)}
+        result = {k: stack(v, stacks, join) for k, v in node.items() if not LAYER_KEY.fullmatch(k)}
         for prefix, layers in itertools.product(("layer", "adapters"), stacks):
             if f"{prefix}_{layers[0]}" in node:
                 members = (node[f"{prefix}_{index}"] for index in layers)
@@ -65,12 +66,12 @@ def stack(tree: Any, stacks: list[range], join: Callable[..., Any]) -> Any:
 
 
 def unstack(tree: Any, stacks: list[range], split: Callable[[Any], list[Any]]) -> Any:
-    """The reverse. `split` gets a stack of one weight, and returns it for each layer."""
+    """The inverse of `stack`. `split` takes one stacked weight, and returns it per layer."""
 
     def unstacked(node: Weights) -> Weights:
         result = {}
         for name, value in node.items():
-            if stacks and (found := OF_A_LAYER.fullmatch(name)):
+            if stacks and (found := LAYER_KEY.fullmatch(name)):
                 parts = {key: split(weight) for key, weight in value.items()}
                 for offset, weights in enumerate(zip(*parts.values(), strict=True)):
                     layer = f"{found[1]}_{int(found[2]) + offset}"
@@ -83,7 +84,7 @@ def unstack(tree: Any, stacks: list[range], split: Callable[[Any], list[Any]]) -
 
 
 def join(*layers: jax.Array) -> jax.Array:
-    """Frees the layers' own arrays, so that only one stack at a time is held twice."""
+    """Stacks arrays and frees the inputs, so that only one stack at a time is held twice."""
     stacked = _stack_on(with_layers(layers[0].sharding))(layers)
     for layer in layers:
         layer.delete()
@@ -95,7 +96,8 @@ def split(stacked: jax.Array) -> list[jax.Array]:
 
 
 def split_to_host(stacked: jax.Array) -> list[jax.Array]:
-    """Each host keeps its own shards, so the devices need no room for a second state."""
+    """Splits a stack into host memory, so that the devices never hold a second copy of the
+    state."""
     host = _of_one_layer(stacked).with_memory_kind("pinned_host")
     return jax.block_until_ready(jax.device_put(split(stacked), host))
 
@@ -125,7 +127,7 @@ def with_layers(where: Any) -> NamedSharding:
 
 
 def stack_size(layer: Weights) -> int | None:
-    """None for one layer by itself."""
+    """The number of layers in a stack, or None for an unstacked layer."""
     shape = layer["attention_norm"].shape
     return shape[0] if len(shape) == 2 else None
 

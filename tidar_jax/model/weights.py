@@ -21,9 +21,9 @@ fan_in_normal = nn.initializers.lecun_normal(in_axis=-1, out_axis=-2)
 def declare(
     module: nn.Module, name: str, init: Callable[..., Any], shape: tuple[int, ...], axes: Axes
 ) -> Any:
-    """A parameter with logical sharding axes.
+    """Declares a parameter with logical sharding axes.
 
-    `module.param` would refuse a matrix that is packed for the CPU kernel, for its other shape.
+    `module.param` checks shapes, and so would reject a matrix that is packed for the CPU kernels.
     """
 
     def create() -> nn.LogicallyPartitioned:
@@ -33,8 +33,11 @@ def declare(
 
 
 def look_up(table: Matrix, index: Int[Array, "*batch"]) -> Float[Array, "*batch width"]:
-    """Under FSDP, a device takes its own columns for all its group's tokens, and then the group
-    trades those. So the table is never gathered."""
+    """An embedding lookup that never gathers the table.
+
+    Under FSDP, each device looks up its columns for all the tokens of its group, and the group then
+    exchanges them.
+    """
     inner = [None] * (index.ndim - 1)
     rows = nn.with_logical_constraint(take_rows(table, index), ("replica", *inner, "embed"))
     return nn.with_logical_constraint(rows, ("batch", *inner, None))

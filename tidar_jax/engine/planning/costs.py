@@ -1,8 +1,9 @@
-"""What a step costs on this device. It starts from an estimate, and learns from the steps that run.
+"""A model of the time that a step takes, estimated up front and then learned from timings.
 
-The estimate has four parts: the products with the weights, attention, sampling, and drafting. A
-Kalman filter keeps the logarithm of a factor on each, and of one on the whole. The whole may drift
-quickly, as when another program takes a core. The parts drift slowly, and back to the estimate.
+The estimate has four components: matrix products, attention, sampling and drafting. A Kalman filter
+tracks the logarithm of a correction factor for each, and of one overall factor. The overall factor
+may drift quickly, as when another program takes a core. The components' factors drift slowly, and
+decay back to the estimate.
 """
 
 import math
@@ -22,46 +23,47 @@ from tidar_jax.model.quantization import MASK_LAYERS
 
 
 class Rates(NamedTuple):
-    """Rough rates, for a millisecond."""
+    """Rough device throughputs, per millisecond."""
 
     weight_bytes: float
     cache_bytes: float
     attention_flops: float
     sampled_scores: float
     free_tokens: float
-    """Those whose arithmetic takes about as long as reading the weights."""
+    """The number of tokens whose arithmetic takes about as long as reading the weights."""
 
 
 CPU, ACCELERATOR = Rates(2e7, 1e7, 6e7, 1e5, 2), Rates(1e9, 1e9, 1e11, 1e8, 128)
 FREE_TOKENS = {"dotprod": 4, "avx2": 4.4, "avxvnni": 6, "avx512": 7, "avx512vnni": 7}
 CALL_MS, DEPTH_MS = 0.4, 0.1
-"""Beside their arithmetic: calling a program, and each depth of drafts."""
+"""Fixed overheads: for calling a program, and for each depth of drafts."""
 SHARED_ROUTING = 0.75
 """Neighbouring tokens often choose the same experts: n of them read as many experts as
 `n ** SHARED_ROUTING` tokens would that chose at random."""
 QUANTIZED_SHARE = 0.6
-"""The time that weights in 8 bits take, as a share of what they would take unrounded."""
+"""The time to read weights in 8 bits, relative to full precision."""
 
 KNOTS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, 1024])
-"""The products have a factor at each of these token counts, and drafting at each count of rows."""
-WHOLE, ATTENTION, SAMPLING = 0, 1, 2
+"""Correction factors are kept at these token counts for products, and row counts for drafting."""
+OVERALL, ATTENTION, SAMPLING = 0, 1, 2
 PRODUCTS, DRAFTING = slice(3, 3 + len(KNOTS)), slice(3 + len(KNOTS), 3 + 2 * len(KNOTS))
-NOISE, DRIFT, DOUBT, MEMORY = 0.06, 0.02, 0.3, 2000
-"""Standard deviations: of one timing, of the whole's drift in a step, and of a part's estimate.
-And the timings after which a part that was not seen again is mostly forgotten."""
+NOISE, DRIFT, PRIOR, MEMORY = 0.06, 0.02, 0.3, 2000
+"""The standard deviations of one timing, of the overall factor's drift per step, and of a
+component's prior. Then the number of timings after which an unobserved factor is mostly forgotten.
+"""
 
 
 class Load(NamedTuple):
-    """What a pass has to do. Each may be an array, for several passes to choose from."""
+    """The work in one pass. Each field may be an array, to compare several candidate passes."""
 
     tokens: Any
-    """A mask counts by its share of the layers."""
+    """The tokens in the pass. A mask counts as the fraction of the layers that it goes through."""
     scored: Any = 0
     sampled: Any = 0
     cached: Any = 0
-    """Earlier tokens whose keys and values it reads."""
+    """The cached tokens whose keys and values the pass reads."""
     attended: Any = 0
-    """Pairs of a token and an earlier one."""
+    """The number of query-key pairs in attention."""
 
 
 class Costs:
@@ -79,7 +81,8 @@ class Costs:
         mixture of experts it grows, since more tokens choose more experts."""
         self._head = config.vocab_size * config.width / weights
         self.late = 1 - drafting.entry_layer / config.layers
-        """The share of the layers that masks go through, or the size of their own against those."""
+        """The fraction of the layers that masks go through, or a separate drafter's relative
+        size."""
         if drafting.dflash:
             self.late = _layer_weights(drafting.dflash.network) / _layer_weights(config)
         numbers = 2 * config.layers * config.head_dim
@@ -92,21 +95,21 @@ class Costs:
         self._cheaper = QUANTIZED_SHARE if MASK_LAYERS in params.weights else 1
 
         apart = abs(np.log2(KNOTS) - np.log2(KNOTS)[:, None])
-        self._prior = np.eye(DRAFTING.stop) * DOUBT**2
-        self._prior[PRODUCTS, PRODUCTS] = self._prior[DRAFTING, DRAFTING] = DOUBT**2 * np.exp(
+        self._prior = np.eye(DRAFTING.stop) * PRIOR**2
+        self._prior[PRODUCTS, PRODUCTS] = self._prior[DRAFTING, DRAFTING] = PRIOR**2 * np.exp(
             -apart / 3
         )
-        self._prior[WHOLE, WHOLE] = 1
+        self._prior[OVERALL, OVERALL] = 1
         self._mean, self._covariance = np.zeros(DRAFTING.stop), self._prior.copy()
 
     def verify_ms(self, load: Load) -> Any:
-        return sum(self._verify_parts(load)) * math.exp(self._mean[WHOLE])
+        return sum(self._verify_parts(load)) * math.exp(self._mean[OVERALL])
 
     def draft_ms(self, plan: Plan, rows: int) -> float:
-        return self._draft_part(plan, rows) * math.exp(self._mean[WHOLE])
+        return self._draft_part(plan, rows) * math.exp(self._mean[OVERALL])
 
     def learn(self, ms: Any, loads: Sequence[Load], drafts: Sequence[tuple[Plan, int]]) -> None:
-        """From the time that some passes and calls of drafting took together."""
+        """Updates the factors from the total time of some passes and drafting calls."""
         shares = np.zeros(len(self._mean))
         for load in loads:
             products, *others = self._verify_parts(load)
@@ -114,21 +117,21 @@ class Costs:
             _share_between_knots(shares[PRODUCTS], load.tokens, products)
         for plan, rows in drafts:
             _share_between_knots(shares[DRAFTING], rows, self._draft_part(plan, rows))
-        error = math.log(ms / shares.sum()) - self._mean[WHOLE]
+        error = math.log(ms / shares.sum()) - self._mean[OVERALL]
         shares /= shares.sum()
-        shares[WHOLE] = 1
+        shares[OVERALL] = 1
 
         self._mean[1:] *= 1 - 1 / MEMORY
         self._covariance += 2 / MEMORY * (self._prior - self._covariance) * _PARTS
-        self._covariance[WHOLE, WHOLE] += DRIFT**2
+        self._covariance[OVERALL, OVERALL] += DRIFT**2
         spread = self._covariance @ shares
         variance = shares @ spread + NOISE**2
-        variance *= max(abs(error) / (2 * math.sqrt(variance)), 1)  # a hiccup counts for little
+        variance *= max(abs(error) / (2 * math.sqrt(variance)), 1)  # discount outliers
         self._mean += spread * (error / variance)
         self._covariance -= spread[:, None] * (spread / variance)
 
     def _pass_ms(self, tokens: Any, reading: Any = 1) -> Any:
-        """The longer of the reading and the arithmetic, with the corner between them rounded."""
+        """A smooth maximum of the time to read the weights and the time of the arithmetic."""
         return self._read_ms * (reading**4 + (tokens / self._free) ** 4) ** 0.25
 
     def _verify_parts(self, load: Load) -> tuple[Any, Any, Any]:
@@ -158,7 +161,7 @@ class Costs:
 
 
 _PARTS = np.ones((DRAFTING.stop, DRAFTING.stop))
-_PARTS[WHOLE], _PARTS[:, WHOLE], _PARTS[WHOLE, WHOLE] = 0.5, 0.5, 0
+_PARTS[OVERALL], _PARTS[:, OVERALL], _PARTS[OVERALL, OVERALL] = 0.5, 0.5, 0
 
 
 def _share_between_knots(shares: np.ndarray, at: Any, amount: Any) -> None:
