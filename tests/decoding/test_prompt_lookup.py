@@ -9,8 +9,8 @@ from tidar_jax.decoding import chain
 from tidar_jax.decoding.sources.prompt_lookup import (
     LONGEST_MATCH,
     continuation,
-    copied_tokens,
     extended,
+    lookup_chain,
     matches,
 )
 from tidar_jax.model.config import DrafterConfig
@@ -40,9 +40,9 @@ def test_extending_matches_equals_matching_the_longer_text():
     np.testing.assert_array_equal(longer[:, 0], matches(texts, lengths + 1))
 
 
-def test_copying_alone_repeats_what_followed_the_best_match():
+def test_lookup_alone_repeats_what_followed_the_best_match():
     texts = jnp.array([[5, 1, 2, 7, 8, 9, 2, 1, 2], [9, 9, 4, 3, 4, 3, 4, 0, 0], list(range(9))])
-    tokens, probability = copied_tokens(texts, jnp.array([9, 7, 9]), 4)
+    tokens, probability = lookup_chain(texts, jnp.array([9, 7, 9]), 4)
     assert tokens[:2].tolist() == [[7, 8, 9, 2], [3, 4, 3, 4]]
     assert probability.all(1).tolist() == [True, True, False] and not probability[2].any()
 
@@ -50,7 +50,7 @@ def test_copying_alone_repeats_what_followed_the_best_match():
 def test_a_long_enough_match_replaces_the_masks_drafts():
     drafting = DrafterConfig(draft_len=5, shift=1)
     masks_only = random_params(drafting)
-    copying = random_params(dataclasses.replace(drafting, copy_match=3))
+    with_lookup = random_params(dataclasses.replace(drafting, copy_match=3))
     texts = [[1, 2, 3, 1, 2, 3], [9, 2, 3, 1, 2, 3]]
     block = np.ones((2, 4, 32), np.float32)
 
@@ -58,5 +58,7 @@ def test_a_long_enough_match_replaces_the_masks_drafts():
     def drafts(params, rows, recent, block):
         return chain.draw(sources_with(params, rows, recent, block), recent, 4)[0].tokens
 
-    guessed, copied = (drafts(own, *recent_text(texts), block) for own in (masks_only, copying))
-    assert copied.tolist() == [[1, 2, 3, 1], guessed[1].tolist()]
+    by_masks, by_lookup = (
+        drafts(one, *recent_text(texts), block) for one in (masks_only, with_lookup)
+    )
+    assert by_lookup.tolist() == [[1, 2, 3, 1], by_masks[1].tolist()]

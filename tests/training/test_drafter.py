@@ -34,7 +34,7 @@ def answers_of(stored, model, *arguments):
     return generate_examples(stored, lambda: model, *arguments)
 
 
-def test_the_answers_are_the_backbones_own_and_the_drafter_learns_them(drafter_run, drafter_model):
+def test_the_drafter_learns_the_replies_that_the_backbone_generates(drafter_run, drafter_model):
     rows = read_log(drafter_run / "answers.jsonl")
     completions = tidar_jax.decode(
         drafter_model, [row["prompt"] for row in rows], max_new_tokens=40, draft_len=4
@@ -43,7 +43,7 @@ def test_the_answers_are_the_backbones_own_and_the_drafter_learns_them(drafter_r
     assert sum(len(c.token_ids) - 1 for c in completions) > 2 * sum(c.steps for c in completions)
 
 
-def test_answering_its_own_prompts_goes_on_after_a_kill(
+def test_generation_from_synthetic_prompts_resumes_after_a_kill(
     drafter_config, stored, joint_model, tmp_path
 ):
     whole = answers_of(stored, joint_model, None, drafter_config, tmp_path / "a")
@@ -55,7 +55,7 @@ def test_answering_its_own_prompts_goes_on_after_a_kill(
     assert len(read_log(tmp_path / "b")) == 32
 
 
-def test_a_share_of_the_answers_is_sampled(drafter_config, stored, joint_model, tmp_path):
+def test_a_share_of_the_replies_is_sampled(drafter_config, stored, joint_model, tmp_path):
     answers = drafter_config.answers.model_copy(update={"temperature": 3, "sampled_share": 0.25})
     config, prompts = drafter_config.model_copy(update={"answers": answers}), [[5, 6]] * 8
     written = answers_of(stored, joint_model, prompts, config, tmp_path / "answers")
@@ -88,7 +88,7 @@ def test_a_further_stage_costs_only_the_drafters_work(drafter_run, tmp_path, mon
     assert (run / "drafter.safetensors").read_bytes() != trained
 
 
-def test_prompts_from_a_file_skip_the_long_and_name_the_bad(
+def test_long_prompts_are_skipped_and_bad_ones_are_reported(
     drafter_config, stored, joint_model, tmp_path
 ):
     path = tmp_path / "prompts.jsonl"
@@ -104,9 +104,7 @@ def test_prompts_from_a_file_skip_the_long_and_name_the_bad(
         read_prompt_file(stored, config)
 
 
-def test_answers_that_end_at_once_get_a_warning(
-    drafter_config, stored, joint_model, tmp_path, monkeypatch
-):
+def test_empty_replies_get_a_warning(drafter_config, stored, joint_model, tmp_path, monkeypatch):
     said = []
     monkeypatch.setattr(
         f"{generate_examples.__module__}.log.warning", lambda *a: said.append(a[1:3])
@@ -121,7 +119,7 @@ def test_answers_that_end_at_once_get_a_warning(
     assert said == [(1, 2)]
 
 
-def test_answers_to_other_prompts_or_by_other_weights_are_refused(
+def test_data_from_other_prompts_or_other_weights_is_refused(
     drafter_run, drafter_config, stored, joint_model, tmp_path
 ):
     answers = shutil.copy(drafter_run / "answers.jsonl", tmp_path / "answers.jsonl")
@@ -155,7 +153,7 @@ def test_states_stay_within_the_budget_and_are_reused(tmp_path, monkeypatch):
     assert computed == [1, 1, 3] and len(list((tmp_path / "all").iterdir())) == 3
 
 
-def test_the_states_come_from_the_pass_that_wrote_the_answers(
+def test_the_states_come_from_the_pass_that_generated_the_replies(
     drafter_config, joint_run, tmp_path, monkeypatch
 ):
     answers = {"count": 2, "max_new_tokens": 40, "quantize": "int8"}
@@ -234,7 +232,7 @@ def test_given_examples_come_in_several_forms(drafter_config, stored, tmp_path, 
         read_examples(stored, config)
 
 
-def test_a_drafter_of_another_shape_is_no_start(drafter_config, drafter_run, tmp_path):
+def test_a_drafter_of_another_shape_is_refused_as_a_start(drafter_config, drafter_run, tmp_path):
     section = drafter_config.drafter.model_copy(update={"start": str(drafter_run), "head_width": 8})
     with pytest.raises(UsageError, match="has the head_width 64, and this config gives 8"):
         train(drafter_config.model_copy(update={"drafter": section}), tmp_path)

@@ -1,4 +1,4 @@
-"""A trained drafter as one safetensors file, which names the backbone that it belongs to."""
+"""A trained drafter as one safetensors file, which also records the backbone that it belongs to."""
 
 import json
 from pathlib import Path
@@ -20,12 +20,12 @@ from tidar_jax.errors import UsageError
 
 FORMAT_VERSION = 1
 FILE_NAME = "drafter.safetensors"
-# Apart from the model's own file, since some loaders read every safetensors file beside that.
+# It is in a subfolder, since some loaders read every safetensors file next to the model's.
 IN_EXPORT = f"tidar/{FILE_NAME}"
 
 
 def beside_gguf(path: Path) -> Path:
-    """A GGUF export's drafter, since llama.cpp refuses a file with tensors that it cannot use."""
+    """A GGUF export's drafter is a separate file, since llama.cpp refuses unknown tensors."""
     return path.with_suffix(f".{FILE_NAME}")
 
 
@@ -35,11 +35,11 @@ class DrafterFile(NamedTuple):
     """A hub name or an absolute path."""
     fingerprint: str
     vocabulary: str | None = None
-    """A digest of the backbone's tokenizer. Not every file has one."""
+    """A digest of the backbone's tokenizer. Older files have none."""
 
 
 def write(path: Path, contents: DrafterFile, dtype: Any = jnp.bfloat16) -> None:
-    """Rounds the weights to `dtype`, if any. That can change a draft, but never the output."""
+    """Casts the weights to `dtype`, if given. That can change a draft, but never the output."""
     drafter = contents.drafter
     flat = traverse_util.flatten_dict(drafter.weights, sep="/")
     tensors = {name: np.ascontiguousarray(weight, dtype) for name, weight in flat.items()}

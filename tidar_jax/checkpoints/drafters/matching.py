@@ -1,4 +1,4 @@
-"""Which drafter goes with which model. None can change the text, so any that fits will do."""
+"""Matches drafters to models. A drafter cannot change the output, so any that fits is allowed."""
 
 import dataclasses
 import hashlib
@@ -23,7 +23,7 @@ SHIPPED = {
     "ed735e5b2d057295": "smollm2-135m-instruct.safetensors",
     "2a3634385ac13e02": "smollm2-1.7b-instruct.safetensors",
 }
-"""By the start of their backbone's `norms_fingerprint`, which its quantised copies share."""
+"""The keys are the start of each backbone's `norms_fingerprint`, which quantised copies share."""
 
 
 def shipped_for(model: StoredModel) -> Path | None:
@@ -45,19 +45,20 @@ def file_for(model: StoredModel, drafter: StoredDrafter, backbone: str) -> Draft
 
 def attach(model: StoredModel, file: DrafterFile) -> StoredModel:
     if file.fingerprint != model.fingerprint():
-        if problem := misfit(model, file):
+        if problem := mismatch(model, file):
             raise UsageError(
                 f"the drafter was trained for another backbone, {file.backbone}, {problem}"
             )
         warnings.warn(
             f"the drafter was trained for {file.backbone}, with other weights than these: "
-            "the text is this model's all the same, but fewer drafts may be accepted",
+            "the output is unaffected, but fewer drafts may be accepted",
             stacklevel=1,
         )
     return dataclasses.replace(model, drafter=file.drafter)
 
 
-def misfit(model: StoredModel, file: DrafterFile) -> str | None:
+def mismatch(model: StoredModel, file: DrafterFile) -> str | None:
+    """Why the drafter cannot run on this model, as a clause for a message, or None if it can."""
     drafter, config = file.drafter, model.config
     if drafter.config.entry_layer >= config.layers:
         return "which has more layers"
@@ -72,7 +73,7 @@ def misfit(model: StoredModel, file: DrafterFile) -> str | None:
 
 
 def _vocabulary_digest(model: StoredModel) -> str | None:
-    """Of some tokens from the middle: fine-tunes and GGUF files rename those at either end."""
+    """Hashes tokens from the middle, since fine-tunes and GGUF files rename those at either end."""
     if model.tokenizer is None:
         return None
     first = 1 << max(model.config.vocab_size.bit_length() - 2, 0)

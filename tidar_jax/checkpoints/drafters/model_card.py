@@ -1,4 +1,4 @@
-"""A drafter as a folder that is ready for Hugging Face: its file, and a model card."""
+"""Writes a folder that is ready to upload to Hugging Face: the drafter and a model card."""
 
 import re
 from pathlib import Path
@@ -35,7 +35,7 @@ print(tidar_jax.decode(model, "Once upon a time")[0].text)
 
 
 def write_folder(folder: Path, contents: DrafterFile) -> None:
-    """Nothing in it tells a path of this machine."""
+    """A local backbone's path is reduced to its last part, so that the upload reveals no path."""
     metadata: dict[str, object] = {"library_name": "tidar-jax", "tags": ["speculative-decoding"]}
     if name := NAME.fullmatch(backbone := contents.backbone):
         metadata["base_model"] = name["repository"]

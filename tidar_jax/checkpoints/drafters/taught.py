@@ -65,7 +65,7 @@ def _first_usable(model: StoredModel, *folders: Path) -> StoredDrafter | None:
     for path in (folder / FILE_NAME for folder in folders):
         try:
             file = drafter_file.read(path)
-            problem = matching.misfit(model, file)
+            problem = matching.mismatch(model, file)
         except (UsageError, OSError) as error:
             problem = str(error)
         if not problem:

@@ -1,7 +1,7 @@
-"""Drafts copied from earlier in the text.
+"""Prompt lookup: finds the text's last tokens earlier in the text, and drafts what followed them.
 
-Answers quote names, numbers and code from their context. Masks are slow to learn that, and such
-tokens often lie outside their shortlist.
+Replies quote names, numbers and code from their context. A trained drafter is slow to learn that,
+and such tokens are often missing from its shortlist.
 """
 
 from dataclasses import dataclass
@@ -13,10 +13,10 @@ from tidar_jax.decoding.sources.source import Drafting, Drawn, Recent
 from tidar_jax.decoding.state import DecodeState
 from tidar_jax.model.params import Params
 
-CHANCE = (0.0, 0.1, 0.37, 0.55, 0.6, 0.6, 0.67, 0.67, 0.73, 0.73, 0.73, 0.79, 0.94)
-"""How far to trust a copy over the masks, by the number of tokens that matched: the likeliest
-mixture on 128 held-out answers of SmolLM2-135M-Instruct."""
-LONGEST_MATCH = len(CHANCE) - 1
+PROBABILITY_BY_MATCH = (0.0, 0.1, 0.37, 0.55, 0.6, 0.6, 0.67, 0.67, 0.73, 0.73, 0.73, 0.79, 0.94)
+"""The weight of a looked-up draft against a trained drafter's, by the number of matching tokens.
+These are the maximum-likelihood mixture weights on 128 held-out replies of SmolLM2-135M-Instruct."""
+LONGEST_MATCH = len(PROBABILITY_BY_MATCH) - 1
 Text = Int[Array, "batch positions"]
 Matched = Int[Array, "batch tips positions"]
 
@@ -29,20 +29,20 @@ def prepare(
 
 @dataclass
 class PromptLookup:
-    """A `Source`. In a chain beside others, it offers a draft after a match of `least_match`."""
+    """A `Source`. In a chain with other sources, it drafts only if `min_match` tokens match."""
 
     recent: Recent
-    least_match: int
+    min_match: int
     certain: bool = True
     depths: int = 0
 
     def chain(self, size: int) -> Drawn:
-        tokens, sure = copied_tokens(*self.recent, size)
-        return Drawn(tokens, sure, sure > 0)
+        tokens, likelihood = lookup_chain(*self.recent, size)
+        return Drawn(tokens, likelihood, likelihood > 0)
 
     def draw(self, recent: Recent, depth: Array) -> Drawn:
         token, matched = (x[:, None] for x in continuation(*recent))
-        return Drawn(token, probability(matched), matched >= self.least_match)
+        return Drawn(token, probability(matched), matched >= self.min_match)
 
     def tips(self, beam: int) -> Matched:
         return jnp.repeat(matches(*self.recent)[:, None], beam, axis=1)
@@ -54,11 +54,11 @@ class PromptLookup:
         return extended(self.recent.text, tips[jnp.arange(len(tips))[:, None], kept], tokens)
 
     def run_on(self, tips: Array, size: int) -> tuple[Array, Array]:
-        return guesses(*self.recent, tips, size)
+        return tip_chains(*self.recent, tips, size)
 
 
 def matches(text: Text, length: Int[Array, " batch"]) -> Text:
-    """For each position, how many of the tokens just before it equal the text's last ones."""
+    """For each position, counts how many tokens just before it equal the text's last tokens."""
     rows = jnp.arange(len(text))
     matching, matched = jnp.ones(text.shape, bool), jnp.zeros_like(text)
     for back in range(1, LONGEST_MATCH + 1):
@@ -68,7 +68,7 @@ def matches(text: Text, length: Int[Array, " batch"]) -> Text:
 
 
 def extended(text: Text, matched: Matched, token: Int[Array, "batch tips"]) -> Matched:
-    """The matches once one more token is added."""
+    """Updates the match counts after one more token is appended to the text."""
     longer = jnp.minimum(_earlier(matched, 1, 0) + 1, LONGEST_MATCH)
     return jnp.where(_earlier(text, 1, -1)[:, None] == token[..., None], longer, 0)
 
@@ -76,32 +76,31 @@ def extended(text: Text, matched: Matched, token: Int[Array, "batch tips"]) -> M
 def continuation(
     text: Text, length: Int[Array, " batch"]
 ) -> tuple[Int[Array, " batch"], Int[Array, " batch"]]:
-    """The token that followed the longest, then latest, earlier match of the text's last tokens,
-    and how many of them matched."""
+    """Returns the token that followed the longest earlier match of the text's last tokens, and the
+    length of that match. Among equally long matches, the latest wins."""
     count, start = _best(matches(text, length), length[:, None])
     return text[jnp.arange(len(text)), start], count
 
 
-def copied_tokens(
+def lookup_chain(
     text: Text, length: Int[Array, " batch"], size: int
 ) -> tuple[Int[Array, "batch size"], Float[Array, "batch size"]]:
-    """What followed the best match, and each token's chance if those before are right. A copy that
-    reaches the end of the text goes on from its own start, as a repetition does."""
+    """Returns the tokens after the best match, and the probability of each given the earlier ones.
+    A chain that reaches the end of the text wraps around to its start, as a repetition does."""
     count, start = (x[:, None] for x in _best(matches(text, length), length[:, None]))
     sources = start + jnp.arange(size) % jnp.maximum(length[:, None] - start, 1)
-    return jnp.take_along_axis(text, sources, axis=1), probability(count + jnp.arange(size)) * (
-        count > 0
-    )
+    tokens = jnp.take_along_axis(text, sources, axis=1)
+    return tokens, probability(count + jnp.arange(size)) * (count > 0)
 
 
 def probability(matched: Int[Array, "*batch"]) -> Float[Array, "*batch"]:
-    return jnp.array(CHANCE)[jnp.minimum(matched, LONGEST_MATCH)]
+    return jnp.array(PROBABILITY_BY_MATCH)[jnp.minimum(matched, LONGEST_MATCH)]
 
 
-def guesses(
+def tip_chains(
     text: Text, length: Int[Array, " batch"], matched: Matched, size: int
 ) -> tuple[Int[Array, "batch tips size"], Float[Array, "batch tips size"]]:
-    """The tokens that followed the best match, and each one's chance if those before are right."""
+    """Like `lookup_chain`, for each tip of a tree. These chains stop at the end of the text."""
     length, rows = length[:, None, None], jnp.arange(len(text))[:, None, None]
     count, start = (x[..., None] for x in _best(matched, length))
     sources, found = start + jnp.arange(size), count > 0
