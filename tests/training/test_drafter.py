@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tidar_jax
-from tests.support import REFERENCES, losses, random_params, state_rows
+from tests.support import REFERENCES, ROOT, losses, random_params, state_rows
 from tests.training.test_devices import finish, start
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.cli.main import main
@@ -16,12 +16,15 @@ from tidar_jax.engine.running.runner import Runner
 from tidar_jax.errors import UsageError
 from tidar_jax.files import read_log, write_json, write_log
 from tidar_jax.model.config import DrafterConfig
+from tidar_jax.model.layer import Attention, LayerSpec
 from tidar_jax.training.config.loading import read_config
 from tidar_jax.training.config.schema import AnswersSection, DataSection
 from tidar_jax.training.distillation import states
 from tidar_jax.training.distillation.generation import Example, generate_examples
 from tidar_jax.training.distillation.given_examples import read_examples
 from tidar_jax.training.distillation.prompts import read_prompt_file
+from tidar_jax.training.recipes.drafter import state_store
+from tidar_jax.training.recipes.recipe import build_module
 from tidar_jax.training.train import train
 
 
@@ -127,6 +130,18 @@ def test_data_from_other_prompts_or_other_weights_is_refused(
         answers_of(stored, joint_model, [[7, 7]], drafter_config, answers)
     with pytest.raises(UsageError, match=r"the weights of .* have changed"):
         answers_of(read_model(REFERENCES / "qwen3"), joint_model, None, drafter_config, answers)
+
+
+def test_states_that_a_release_stored_are_found():
+    folder = ROOT / "tests/formats/278f0c2"
+    stored, run = read_model(folder / "export"), folder / "drafter_run"
+    config = read_config(run / "config.yaml")
+    store = state_store(stored, build_module(config, stored.config), config, run)
+    rows = read_log(run / "answers.jsonl")
+    assert rows and all(store.has(Example.of(row["prompt"], row["reply"]).tokens) for row in rows)
+    windowed = dataclasses.replace(stored.config, layer_specs=(LayerSpec(Attention(window=8)),))
+    as_released = "None, layer_specs=(LayerSpec(window=8, rotary=True, rope=None),), family=None)"
+    assert states._identity(windowed).endswith(as_released)
 
 
 def test_states_stay_within_the_budget_and_are_reused(tmp_path, monkeypatch):

@@ -111,7 +111,9 @@ def _norms_folder(model: StoredModel) -> Path:
 
 def _sample(model: StoredModel) -> np.ndarray:
     """Returns a few weights of the first layer, as a vector of unit length."""
-    rows = floats(fetch(model.backbone["layer_0"]["down"])[:SAMPLE_SIZE]).astype(np.float32)
+    layer = model.backbone["layer_0"]
+    matrix = layer["down" if "down" in layer else "output"]  # a layer of experts has no `down`
+    rows = floats(fetch(matrix)[:SAMPLE_SIZE]).astype(np.float32)
     values = (
         rows[:, :SAMPLE_SIZE].diagonal()
         if min(rows.shape) >= SAMPLE_SIZE

@@ -15,7 +15,7 @@ from tidar_jax.model.params import Params
 
 PROBABILITY_BY_MATCH = (0.0, 0.1, 0.37, 0.55, 0.6, 0.6, 0.67, 0.67, 0.73, 0.73, 0.73, 0.79, 0.94)
 """The weight of a looked-up draft against a trained drafter's, by the number of matching tokens.
-These are the maximum-likelihood mixture weights on 128 held-out replies of SmolLM2-135M-Instruct."""
+These are the most likely mixture weights on 128 held-out replies of SmolLM2-135M-Instruct."""
 LONGEST_MATCH = len(PROBABILITY_BY_MATCH) - 1
 Text = Int[Array, "batch positions"]
 Matched = Int[Array, "batch tips positions"]

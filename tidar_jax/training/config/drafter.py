@@ -1,6 +1,5 @@
 """The config's `drafter` section."""
 
-import dataclasses
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, ValidationError, field_validator
@@ -8,9 +7,9 @@ from pydantic import NonNegativeInt as Count
 from pydantic import PositiveInt as Size
 
 from tidar_jax.decoding.sources.prompt_lookup import LONGEST_MATCH
-from tidar_jax.engine.planning.costs import weights_read
 from tidar_jax.errors import Section
 from tidar_jax.model.config import MAX_DRAFT_LEN, BackboneConfig
+from tidar_jax.model.layer import active_weights
 
 AUTO_LAYER_WEIGHTS = 1e7
 """The layers that masks go through have about this many weights. With the little distillation data
@@ -63,7 +62,7 @@ class DrafterSection(Section):
     def fitted_to(self, backbone: BackboneConfig) -> FittedDrafter:
         layers, head_width = self.layers or backbone.layers, self.head_width
         if layers == "auto":
-            layer_weights = weights_read(dataclasses.replace(backbone, layers=1, vocab_size=0))
+            layer_weights = active_weights(backbone, backbone.layers - 1)
             layers = max(min(round(AUTO_LAYER_WEIGHTS / layer_weights), backbone.layers // 4), 1)
         if head_width == "auto":
             head_width = min(2 * backbone.width, AUTO_HEAD_WIDTH)

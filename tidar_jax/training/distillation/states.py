@@ -25,12 +25,20 @@ from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.request import Request
 from tidar_jax.model.cache import Pool
+from tidar_jax.model.config import BackboneConfig
+from tidar_jax.model.layer import Attention, LayerSpec
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.progress import progress
 from tidar_jax.training.distillation.generation import Example
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
+VERSION_1_SETTINGS = {
+    *("vocab_size", "width", "layers", "heads", "kv_heads", "head_dim", "mlp_width", "context_len"),
+    *("rope_theta", "rope_scaling", "norm_eps", "tied_embeddings", "biases", "query_key_norm"),
+    *("end_tokens", "rope_divisors", "unrotated", "activation", "output_norms", "embedding_scale"),
+    *("query_scale", "query_growth", "layer_specs", "family"),
+}
 
 
 def empty_row(module: Transformer, seq_len: int) -> Row:
@@ -62,8 +70,8 @@ class StateStore:
     def __init__(self, folder: Path, module: Transformer, weights: str, budget_bytes: int) -> None:
         """`weights` identifies the backbone and its quantisation."""
         self.folder, self.module, self.budget_bytes = folder, module, budget_bytes
-        backbone = dataclasses.replace(module.config, end_tokens=(), context_len=0, family=None)
-        self._made_by = repr((FORMAT_VERSION, weights, backbone, module.drafting.entry_layer))
+        backbone, entry_layer = _identity(module.config), module.drafting.entry_layer
+        self._made_by = f"({FORMAT_VERSION}, {weights!r}, {backbone}, {entry_layer})"
         self._free_bytes = budget_bytes - sum(file.stat().st_size for file in folder.glob("*"))
 
     def path_of(self, tokens: np.ndarray) -> Path:
@@ -126,6 +134,25 @@ class StateStore:
             partial.write_bytes(states.tobytes())
 
 
+def _identity(config: BackboneConfig) -> str:
+    """The settings that the states depend on. The text goes into their file names, so it must not
+    change for a model that format version 1 could describe."""
+    config = dataclasses.replace(config, end_tokens=(), context_len=0, family=None)
+    settings = ", ".join(
+        f"{field.name}={getattr(config, field.name)!r}"
+        for field in dataclasses.fields(config)
+        if field.name in VERSION_1_SETTINGS or getattr(config, field.name) != field.default
+    )
+    for spec in config.layer_specs:
+        mixer = spec.mixer
+        if isinstance(mixer, Attention) and spec == LayerSpec(
+            Attention(mixer.window, mixer.rotary, mixer.rope)
+        ):
+            flat = f"window={mixer.window}, rotary={mixer.rotary}, rope={mixer.rope!r}"
+            settings = settings.replace(repr(spec), f"LayerSpec({flat})")
+    return f"BackboneConfig({settings})"
+
+
 def states_of(model: Model, texts: list[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Prefills each text, and yields it with its states, in the order in which they finish."""
     caches: dict[int, Pool] = {}
@@ -183,7 +210,8 @@ class StateRows(ExampleRows):
         config, size = module.config, len(tokens)
         row = empty_row(module, self.seq_len) | super().__getitem__(index)
         entry, final, keys_values = np.split(states, [config.width, 2 * config.width], axis=1)
-        keys_values = keys_values.reshape(size, -1, 2, config.kv_heads, config.head_dim)
+        layers = len(row["keys_values"])
+        keys_values = keys_values.reshape(size, layers, 2, config.kv_heads, config.head_dim)
         row["entry"][:size], row["final"][:size] = entry, final
         row["keys_values"][:, :, :size] = np.moveaxis(keys_values, 0, 2)
         return row
