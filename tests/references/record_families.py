@@ -3,12 +3,14 @@
 pip install torch transformers
 PYTHONPATH=LLAMA_CPP_SOURCE:LLAMA_CPP_SOURCE/gguf-py python tests/references/record_families.py
 
-Windows and original rope lengths are shorter than the texts. The short prompt's reply passes
-LongRoPE's length, and the long prompt starts past it.
+Give names as arguments to record only those models. Windows and original rope lengths are shorter
+than the texts. The reply to the short prompt crosses LongRoPE's original length, and the long
+prompt already exceeds it.
 """
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import conversion
@@ -41,6 +43,15 @@ PLAIN = {"rope_type": "default", "rope_theta": 100.0}
 LINEAR = {"rope_type": "linear", "rope_theta": 100.0, "factor": 4.0}
 YARN = LINEAR | {"rope_type": "yarn", "original_max_position_embeddings": 32}
 BOTH = ["sliding_attention", "full_attention"]
+GRANITE = {key: value for key, value in SHAPE.items() if key != "head_dim"} | {
+    "rope_parameters": PLAIN,
+    "attention_multiplier": 0.15,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.25,
+}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+QWEN3_MOE = SHAPE | {"rope_parameters": PLAIN, "num_experts": 6, "num_experts_per_tok": 3}
 CONFIGS = {
     "mistral": transformers.MistralConfig(**SHAPE, rope_parameters=PLAIN, sliding_window=10),
     "ministral": transformers.MinistralConfig(
@@ -88,12 +99,42 @@ CONFIGS = {
         max_window_layers=1,
         rope_parameters=YARN | {"attention_factor": 1.3, "truncate": False},
     ),
+    "granite": transformers.GraniteConfig(**GRANITE),
+    "granitemoe": transformers.GraniteMoeConfig(**GRANITE, **EXPERTS),
+    "granitemoeshared": transformers.GraniteMoeSharedConfig(
+        **GRANITE | {"intermediate_size": 16},
+        **EXPERTS,
+        shared_intermediate_size=24,
+        tie_word_embeddings=True,
+    ),
+    "mixtral": transformers.MixtralConfig(
+        **SHAPE, **EXPERTS, rope_parameters=PLAIN, sliding_window=10
+    ),
+    "qwen3_moe": transformers.Qwen3MoeConfig(
+        **QWEN3_MOE | {"intermediate_size": 48}, moe_intermediate_size=32, norm_topk_prob=True
+    ),
+    # Only its second layer has experts: the step leaves out the first and third, and the list the
+    # fourth.
+    "qwen3_moe_mixed": transformers.Qwen3MoeConfig(
+        **QWEN3_MOE | {"num_hidden_layers": 4},
+        moe_intermediate_size=16,
+        norm_topk_prob=False,
+        decoder_sparse_step=2,
+        mlp_only_layers=[3],
+        use_sliding_window=True,
+        sliding_window=10,
+    ),
 }
-CONVERTED = ("mistral", "ministral3", "gemma3", "smollm3", "phi3")
+CONVERTED = (
+    *("mistral", "ministral3", "gemma3", "smollm3", "phi3"),
+    *("granite", "granitemoe", "granitemoeshared", "mixtral", "qwen3_moe"),
+)
+ALSO_STACKED = ("granitemoe", "mixtral", "qwen3_moe")
+"""These are saved a second time, with the tensors that transformers 5 holds in memory."""
 
 
 def randomised(model):
-    """The default start has norms of one, which would hide mistakes. The values fit bfloat16."""
+    """The default initialisation sets norms to 1, which hides mistakes. All values fit bfloat16."""
     for key, weight in model.named_parameters():
         is_gemma = "gemma" in model.config.model_type
         weight.normal_(1.0 if "norm" in key and not is_gemma else 0.0, 0.25)
@@ -120,8 +161,9 @@ def convert(folder, path):
 
 
 @torch.no_grad()
-def main():
-    for name, config in CONFIGS.items():
+def main(names):
+    for name in names:
+        config = CONFIGS[name]
         torch.manual_seed(0)
         is_multimodal = hasattr(config, "vision_config")
         auto = "AutoModelForImageTextToText" if is_multimodal else "AutoModelForCausalLM"
@@ -137,9 +179,11 @@ def main():
             "after_long": greedy(model, ids).int(),
         }
         save_file(tensors, OUT / f"{name}.safetensors")
+        if name in ALSO_STACKED:
+            model.bfloat16().save_pretrained(OUT / f"{name}_stacked", save_original_format=False)
         if name in CONVERTED:
             convert(folder, OUT / f"{name}.gguf")
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:] or CONFIGS)

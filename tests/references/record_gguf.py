@@ -2,11 +2,14 @@
 
 pip install torch transformers sentencepiece llama-cpp-python
 PYTHONPATH=LLAMA_CPP_SOURCE:LLAMA_CPP_SOURCE/gguf-py python tests/references/record_gguf.py
+
+With the argument `dense` or `experts`, it records only those files.
 """
 
 import ctypes
 import json
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -81,9 +84,8 @@ def record_logits(path):
     save_file(tensors, path.with_suffix(".safetensors"))
 
 
-def main(work):
+def dense(work):
     torch.manual_seed(0)
-    OUT.mkdir(exist_ok=True)
     for name in ("llama", "qwen2", "qwen3"):
         convert(HERE / name, OUT / f"{name}.gguf", split_max_tensors=14 if name == "qwen2" else 0)
 
@@ -115,10 +117,30 @@ def main(work):
         convert(qwen2, work / f"{pre}.gguf", "gpt2", pre)
         recorded[pre] = tokens(work / f"{pre}.gguf")
     (OUT / "tokens.json").write_text(json.dumps(recorded, separators=(",", ":")) + "\n")
-    for path in OUT.glob("*-Q*.gguf"):
-        record_logits(path)
+    for name in ("llama-Q4_K_M.gguf", "qwen2-Q3_K_M.gguf"):
+        record_logits(OUT / name)
+
+
+def experts(work):
+    """The router's weights are large, so that rounding seldom changes which experts it chooses."""
+    torch.manual_seed(0)
+    config = transformers.GraniteMoeSharedConfig(
+        **SHAPE | {"intermediate_size": 32},
+        **{"num_local_experts": 4, "num_experts_per_tok": 2, "shared_intermediate_size": 32},
+        **{"attention_multiplier": 0.1, "embedding_multiplier": 2.0},
+        **{"residual_multiplier": 0.7, "logits_scaling": 1.25, "eos_token_id": 0},
+    )
+    model, folder = transformers.GraniteMoeSharedForCausalLM(config), work / "granite"
+    model.model.layers[0].block_sparse_moe.router.weight.data *= 3
+    model.save_pretrained(folder)
+    train_tokenizer(LINES, VOCABULARY).save(folder)
+    convert(folder, work / "granite.gguf", "gpt2", "refact")
+    quantize(work / "granite.gguf", OUT / "granitemoe-Q4_K_M.gguf", "Q4_K_M")
+    record_logits(OUT / "granitemoe-Q4_K_M.gguf")
 
 
 if __name__ == "__main__":
+    OUT.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
-        main(Path(folder))
+        for name in sys.argv[1:] or ("dense", "experts"):
+            {"dense": dense, "experts": experts}[name](Path(folder))

@@ -44,6 +44,7 @@ CASES = {
         "families/gemma3",
         {"target_modules": ["q_proj"], "modules_to_save": ["k_norm"]},
     ),
+    "beside_experts": ("families/granitemoe", {"target_modules": ATTENTION}),
 }
 
 

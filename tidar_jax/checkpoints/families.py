@@ -4,35 +4,49 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tidar_jax.model.layer import Attention, Experts, Mlp
+from tidar_jax.model.parts.part import FeedForward, Mixer
+
 TensorNames = Mapping[str, str]
-"""A file's name for each of our weights. Those that share a name are one tensor, in this order."""
+"""A file's names for our weights. Weights that share a name are fused into one tensor.
+
+The parts of a layer name their own tensors, so a family lists only the names that differ.
+"""
 
 LLAMA_NAMES: TensorNames = {
     "embedding": "model.embed_tokens",
     "final_norm": "model.norm",
     "readout": "lm_head",
     "layer": "model.layers.{}",
-    "attention_norm": "input_layernorm",
-    "mlp_norm": "post_attention_layernorm",
-    **{name: f"self_attn.{name[0]}_proj" for name in ("query", "key", "value", "output")},
-    **{name: f"mlp.{name}_proj" for name in ("gate", "up", "down")},
-    "query_norm": "self_attn.q_norm",
-    "key_norm": "self_attn.k_norm",
 }
 GGUF_NAMES: TensorNames = {
     "embedding": "token_embd",
     "final_norm": "output_norm",
     "readout": "output",
     "layer": "blk.{}",
-    "attention_norm": "attn_norm",
-    "mlp_norm": "ffn_norm",
-    **{"query": "attn_q", "key": "attn_k", "value": "attn_v", "output": "attn_output"},
-    **{name: f"ffn_{name}" for name in ("gate", "up", "down")},
-    "query_norm": "attn_q_norm",
-    "key_norm": "attn_k_norm",
-    "attention_output_norm": "post_attention_norm",
-    "mlp_output_norm": "post_ffw_norm",
 }
+
+
+def _attention(settings: Any, layer: int) -> Mixer:
+    return Attention(window=settings.window(layer), rotary=settings.rotates(layer))
+
+
+def _mlp(settings: Any, layer: int) -> FeedForward:
+    return Mlp()
+
+
+def _experts(settings: Any, layer: int) -> FeedForward:
+    """Mixtral renormalises after its top-k and Granite takes the softmax there: the same weights."""
+    sizes = (settings.num_local_experts, settings.num_experts_per_tok, settings.intermediate_size)
+    return Experts(*sizes, shared_width=settings.shared_intermediate_size)
+
+
+def _qwen3_experts(settings: Any, layer: int) -> FeedForward:
+    is_dense = layer in settings.mlp_only_layers or (layer + 1) % settings.decoder_sparse_step
+    if is_dense or not settings.num_local_experts:
+        return Mlp()
+    counts = (settings.num_local_experts, settings.num_experts_per_tok)
+    return Experts(*counts, settings.moe_intermediate_size, normalize=settings.norm_topk_prob)
 
 
 @dataclass(frozen=True)
@@ -47,9 +61,15 @@ class Family:
     """transformers', for keys that `config.json` leaves out."""
     always: Mapping[str, Any] = field(default_factory=dict)
     """Fields of `BackboneConfig` that no key sets."""
+    mixer: Callable[[Any, int], Mixer] = _attention
+    feed_forward: Callable[[Any, int], FeedForward] = _mlp
+    """These two give a layer's parts, from the `hf_config.Settings` and the layer's number."""
     slides: Callable[[Any, int], bool] = lambda settings, layer: True
     """Whether a layer has the sliding window, if `layer_types` does not say."""
     names: TensorNames = field(default_factory=dict)
+    """The names in published checkpoints, and in an export."""
+    stacked_names: TensorNames = field(default_factory=dict)
+    """What differs in a file that transformers 5 saved with `save_original_format=False`."""
     gguf_names: TensorNames = field(default_factory=dict)
     gguf_interleaves: bool = False
     """llama.cpp rotates neighbouring outputs together, and not the two halves of a head."""
@@ -74,6 +94,29 @@ MINISTRAL3_DEFAULTS = {
     **{"max_position_embeddings": 262144, "num_key_value_heads": 8},
     **{"head_dim": 128, "rms_norm_eps": 1e-5},
 }
+MULTIPLIERS = (
+    *("attention_multiplier", "embedding_multiplier"),
+    *("residual_multiplier", "logits_scaling"),
+)
+GRANITE_DEFAULTS = {"max_position_embeddings": 2048, "attention_multiplier": 1.0}
+EIGHT_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
+
+
+def _stacks(router: str, gate_and_up: str, down: str) -> TensorNames:
+    """The names of a layer whose experts are stored as two stacks."""
+    fused = dict.fromkeys(("expert_gate", "expert_up"), gate_and_up)
+    return {"router": router, **fused, "expert_down": down}
+
+
+STACKED_NAMES = _stacks("mlp.gate", "mlp.experts.gate_up_proj", "mlp.experts.down_proj")
+GRANITE_NAMES = {
+    **_stacks(*(f"block_sparse_moe.{n}" for n in ("router.layer", "input_linear", "output_linear"))),
+    **dict.fromkeys(("shared_gate", "shared_up"), "shared_mlp.input_linear"),
+    "shared_down": "shared_mlp.output_linear",
+}
+GRANITE_STACKED_NAMES = _stacks(
+    *(f"block_sparse_moe.{n}" for n in ("router", "experts.gate_up_proj", "experts.down_proj"))
+)
 
 FAMILIES = {
     "llama": Family(
@@ -136,11 +179,6 @@ FAMILIES = {
         },
         always={"query_key_norm": True, "output_norms": True, "activation": "gelu"},
         slides=lambda settings, layer: (layer + 1) % settings.sliding_window_pattern > 0,
-        names={
-            "attention_output_norm": "post_attention_layernorm",
-            "mlp_norm": "pre_feedforward_layernorm",
-            "mlp_output_norm": "post_feedforward_layernorm",
-        },
         scales_embedding=True,
         norm_offset=1.0,
     ),
@@ -167,6 +205,67 @@ FAMILIES = {
         | dict.fromkeys(("gate", "up"), "mlp.gate_up_proj"),
         gguf_names=dict.fromkeys(("query", "key", "value"), "attn_qkv") | {"gate": "ffn_up"},
         rope_types=("longrope",),
+    ),
+    "granite": Family(
+        "GraniteForCausalLM",
+        gguf=("granite",),
+        gguf_interleaves=True,
+        reads=("attention_bias", "mlp_bias", *MULTIPLIERS),
+        defaults=GRANITE_DEFAULTS,
+    ),
+    "granitemoe": Family(
+        "GraniteMoeForCausalLM",
+        gguf=("granitemoe", "granite"),
+        gguf_interleaves=True,
+        reads=("attention_bias", *MULTIPLIERS, *EIGHT_EXPERTS),
+        defaults=GRANITE_DEFAULTS | EIGHT_EXPERTS,
+        feed_forward=_experts,
+        names=GRANITE_NAMES,
+        stacked_names=GRANITE_STACKED_NAMES,
+    ),
+    "granitemoeshared": Family(
+        "GraniteMoeSharedForCausalLM",
+        gguf=("granitemoe", "granite"),
+        gguf_interleaves=True,
+        reads=("attention_bias", *MULTIPLIERS, *EIGHT_EXPERTS, "shared_intermediate_size"),
+        defaults=GRANITE_DEFAULTS | EIGHT_EXPERTS,
+        feed_forward=_experts,
+        names=GRANITE_NAMES,
+        stacked_names=GRANITE_STACKED_NAMES,
+    ),
+    "mixtral": Family(
+        "MixtralForCausalLM",
+        gguf=("llama",),
+        gguf_interleaves=True,
+        reads=("sliding_window", "num_experts", *EIGHT_EXPERTS),
+        defaults={
+            **{"max_position_embeddings": 131072, "num_key_value_heads": 8},
+            **{"rope_theta": 1e6, "rms_norm_eps": 1e-5, **EIGHT_EXPERTS},
+        },
+        feed_forward=_experts,
+        names={
+            "router": "block_sparse_moe.gate",
+            "expert_gate": "block_sparse_moe.experts.{}.w1",
+            "expert_up": "block_sparse_moe.experts.{}.w3",
+            "expert_down": "block_sparse_moe.experts.{}.w2",
+        },
+        stacked_names=STACKED_NAMES,
+    ),
+    "qwen3_moe": Family(
+        "Qwen3MoeForCausalLM",
+        gguf=("qwen3moe",),
+        reads=(
+            *("attention_bias", "sliding_window", "use_sliding_window"),
+            *("num_experts", "num_local_experts", "num_experts_per_tok", "moe_intermediate_size"),
+            *("norm_topk_prob", "decoder_sparse_step", "mlp_only_layers"),
+        ),
+        defaults={
+            **{**QWEN_DEFAULTS, "num_key_value_heads": 4, "moe_intermediate_size": 768},
+            **{"num_local_experts": 128, "num_experts_per_tok": 8},
+        },
+        always={"query_key_norm": True},
+        feed_forward=_qwen3_experts,
+        stacked_names=STACKED_NAMES,
     ),
     "nemotron_labs_diffusion": Family(
         "NemotronLabsDiffusionModel",

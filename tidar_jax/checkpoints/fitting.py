@@ -1,12 +1,12 @@
 """Chooses the family that an export is written as: one whose settings read back as the model."""
 
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
+from tidar_jax.checkpoints.stored import config_to_json
 from tidar_jax.errors import UsageError
 from tidar_jax.model.config import BackboneConfig
 
@@ -18,7 +18,7 @@ def first_that_fits(
     problems = []
     for name in sorted(names, key=lambda name: name != config.family):
         try:
-            ours, theirs = (dataclasses.asdict(own) for own in (config, read_back(name)))
+            ours, theirs = config_to_json(config), config_to_json(read_back(name))
         except UsageError as error:
             problems.append(str(error))
             continue

@@ -18,13 +18,14 @@ from tidar_jax.checkpoints.published import Published
 from tidar_jax.errors import UsageError
 from tidar_jax.model.config import BackboneConfig, DrafterConfig
 from tidar_jax.model.host_weights import Deferred, fetch, is_weight
+from tidar_jax.model.layer import LayerSpec
 from tidar_jax.model.weights import Weights
 from tidar_jax.text import markers
 from tidar_jax.text.tokenizer import Tokenizer
 
 RUN_CONFIG = "config.yaml"
 RUN_VERSION: Final = 1
-"""The format version of a run: its config, and its checkpoints."""
+"""The format version of a run's config. Its checkpoints have their own, in `runs/run.py`."""
 OPTIONAL_FIELDS = ("joint", "reveals_anchor", "unadapted", "dflash")
 DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
 """By their names in both safetensors and GGUF files."""
@@ -76,6 +77,19 @@ class StoredModel:
         return _digest([w if len(w.shape) == 1 else np.array(w.shape) for w in weights])
 
 
+def config_to_json(config: BackboneConfig) -> dict[str, Any]:
+    specs = [spec.to_json() for spec in config.layer_specs]
+    return dataclasses.asdict(config) | {"layer_specs": specs}
+
+
+def config_from_json(fields: dict[str, Any]) -> BackboneConfig:
+    """An unknown field comes from a later release. Ignoring it would change the model."""
+    for key in fields.keys() - {field.name for field in dataclasses.fields(BackboneConfig)}:
+        raise UsageError(f"the model has the setting {key}; upgrade tidar-jax")
+    specs = [LayerSpec.from_json(spec) for spec in fields.get("layer_specs", ())]
+    return pydantic.TypeAdapter(BackboneConfig).validate_python(fields | {"layer_specs": specs})
+
+
 def drafter_fields(config: DrafterConfig) -> dict[str, Any]:
     """For a file's description. What version 1 began without is left out where it can be."""
     usual = dataclasses.asdict(DrafterConfig(1, config.shift, joint=not config.shift))
@@ -103,8 +117,12 @@ def _digest(weights: list[Any]) -> str:
 
 
 def _sample(weight: Any) -> bytes:
-    if isinstance(weight, Deferred) and weight.raw:
-        rows = weight.raw()
+    raw = weight.raw if isinstance(weight, Deferred) else None
+    if len(weight.shape) == 3:  # the first row of each expert
+        rows = (raw() if raw else fetch(weight))[:, 0]
+        return (rows if rows.dtype == np.uint8 else rows.astype("<f4")).tobytes()
+    if raw:
+        rows = raw()
         return rows[:: len(rows) // 4 | 1].tobytes()
     values = fetch(weight).reshape(-1)
     return values[:: values.size // 1024 | 1].astype("<f4").tobytes()

@@ -1,8 +1,11 @@
-"""Between a file's tensors and our weights, which may be named, fused and scaled otherwise."""
+"""Translates between a file's tensors and our weights.
+
+A file may name a weight differently, fuse several weights into one tensor, or store each expert of
+a stack as a tensor of its own.
+"""
 
 import functools
-import itertools
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -19,82 +22,133 @@ from tidar_jax.model.layer import weight_specs
 from tidar_jax.model.weights import Weights
 
 Shapes = dict[str, tuple[int, ...]]
+EXPERT = "{}"
+"""In a tensor's name, this is the place for an expert's number."""
 
 
 class Entry(NamedTuple):
+    """One tensor of a file or, if its name contains `EXPERT`, one tensor for each expert."""
+
     parts: Shapes
-    """Our weights in one tensor, by their paths, from its first rows on."""
+    """The weights that it holds, by their paths, in the order of its rows."""
 
     @property
     def shape(self) -> tuple[int, ...]:
         shapes = list(self.parts.values())
-        return (sum(shape[0] for shape in shapes), *shapes[0][1:])
+        first, axis = shapes[0], _row_axis(shapes[0])
+        return (*first[:axis], sum(shape[axis] for shape in shapes), *first[axis + 1 :])
 
 
-def table(config: BackboneConfig, names: TensorNames) -> dict[str, Entry]:
-    """The tensors that a file of this model has."""
-    vector, vocabulary = (config.width,), (config.vocab_size, config.width)
-    layer: Shapes = {name: spec.shape for name, spec in weight_specs(config, 0).items()}
-    rest: Shapes = {"embedding": vocabulary, "final_norm": vector}
+Table = dict[str, Entry]
+
+
+def table(config: BackboneConfig, names: TensorNames, gguf: bool = False) -> Table:
+    """The tensors of a file that holds this model. A name in `names` replaces the part's own."""
+    entries: Table = {}
+    for index in range(config.layers):
+        for ours, spec in weight_specs(config, index).items():
+            weight = ours.removesuffix("_bias")
+            module = names.get(weight, spec.gguf_name if gguf else spec.hf_name)
+            suffix = "weight" if weight == ours else "bias"
+            theirs = f"{names['layer'].format(index)}.{module}.{suffix}"
+            entries.setdefault(theirs, Entry({})).parts[f"layer_{index}/{ours}"] = spec.shape
+    vocabulary = (config.vocab_size, config.width)
+    rest: Shapes = {"embedding": vocabulary, "final_norm": (config.width,)}
     rest |= {} if config.tied_embeddings else {"readout": vocabulary}
-
-    entries: dict[str, Entry] = {}
-    for index, (ours, shape) in itertools.product(range(config.layers), layer.items()):
-        module, is_bias, _ = ours.partition("_bias")
-        theirs = f"{names['layer'].format(index)}.{names[module]}.{'bias' if is_bias else 'weight'}"
-        entries.setdefault(theirs, Entry({})).parts[f"layer_{index}/{ours}"] = shape
     return entries | {f"{names[ours]}.weight": Entry({ours: rest[ours]}) for ours in rest}
 
 
+def closest(tables: Iterable[Table], found: Collection[str]) -> Table:
+    """Of several ways to store one model, the first that explains the most of a file's tensors."""
+    return max(tables, key=lambda entries: sum(name.format(0) in found for name in entries))
+
+
 def to_weights(
-    tensors: Mapping[str, Deferred], entries: dict[str, Entry], where: Any, norm_offset: float = 0
+    tensors: Mapping[str, Deferred], entries: Table, where: Any, norm_offset: float = 0
 ) -> Weights:
-    """Reads nothing yet. Every tensor must have a place, and every place a tensor."""
-    weights: Weights = {}
-    for theirs, entry in entries.items():
-        if (tensor := tensors.get(theirs)) is None:
+    """Checks that the file has exactly these tensors. Their values are read later, on demand."""
+    unused, weights = dict(tensors), {}
+
+    def take(name: str, shape: tuple[int, ...], entry: Entry) -> Deferred:
+        if (tensor := unused.pop(name, None)) is None:
             hint = ", which tie_word_embeddings = false needs" if "readout" in entry.parts else ""
-            raise UsageError(f"{where} has no {theirs}{hint}")
-        if tensor.shape != entry.shape:
+            raise UsageError(f"{where} has no {name}{hint}")
+        if tensor.shape != shape:
             raise UsageError(
-                f"{where} has {theirs} of shape {tensor.shape}; its config implies {entry.shape}"
+                f"{where} has {name} of shape {tensor.shape}; its config implies {shape}"
             )
         if tensor.format == "int32":
-            raise UsageError(f"{theirs} has dtype {tensor.format}, which is not implemented")
+            raise UsageError(f"{name} has dtype {tensor.format}, which is not implemented")
+        return tensor
+
+    for name, entry in entries.items():
+        if EXPERT in name:
+            count, shape = entry.shape[0], entry.shape[1:]
+            tensor = _stacked([take(name.format(at), shape, entry) for at in range(count)])
+        else:
+            tensor = take(name, entry.shape, entry)
         start = 0
         for ours, shape in entry.parts.items():
-            rows, start = slice(start, start + shape[0]), start + shape[0]
-            weights[ours] = tensor if len(entry.parts) == 1 else _rows_of(tensor, rows, shape)
+            weights[ours] = tensor if len(entry.parts) == 1 else _rows_of(tensor, start, shape)
+            start += shape[_row_axis(shape)]
             if norm_offset and ours.endswith("norm"):
                 weights[ours] = np.asarray(tensor, np.float32) + np.float32(norm_offset)
-    if unused := [name for name in tensors if name not in entries]:
-        raise UsageError(f"{where} has {unused[0]}, which is not implemented")
+    for name in unused:
+        raise UsageError(f"{where} has {name}, which is not implemented")
     return traverse_util.unflatten_dict(weights, "/")
 
 
-def to_tensors(weights: Weights, entries: dict[str, Entry], norm_offset: float = 0) -> Weights:
-    """The reverse."""
-    ours = traverse_util.flatten_dict(weights, sep="/")
+def to_tensors(weights: Weights, entries: Table, norm_offset: float = 0) -> Weights:
+    """The inverse of `to_weights`. A stack that must be split into experts is read at once."""
+    ours, tensors = traverse_util.flatten_dict(weights, sep="/"), {}
     for name in ours if norm_offset else ():
         if name.endswith("norm"):
             ours[name] = floats(ours[name]) - np.float32(norm_offset)
-    return {
-        theirs: _fused([ours[name] for name in entry.parts], entry.shape)
-        for theirs, entry in entries.items()
-    }
+    for name, entry in entries.items():
+        tensor = _fused([ours[path] for path in entry.parts], entry.shape)
+        if EXPERT in name:
+            stack = fetch(tensor)
+            tensors |= {name.format(at): stack[at] for at in range(entry.shape[0])}
+        else:
+            tensors[name] = tensor
+    return tensors
 
 
-def _rows_of(tensor: Deferred, rows: slice, shape: tuple[int, ...]) -> Deferred:
+def _row_axis(shape: tuple[int, ...]) -> int:
+    """The axis of the outputs, along which weights are fused. In a stack, the experts come first."""
+    return max(len(shape) - 2, 0)
+
+
+def _rows_of(tensor: Deferred, start: int, shape: tuple[int, ...]) -> Deferred:
+    axis = _row_axis(shape)
+    rows = (*[slice(None)] * axis, slice(start, start + shape[axis]))
+
     def part(read: Any) -> Any:
         return read and (lambda: read()[rows])
 
     return Deferred(shape, tensor.format, part(tensor.read), part(tensor.raw))
 
 
+def _stacked(experts: list[Deferred]) -> Deferred:
+    stack = _joined(experts, (len(experts), *experts[0].shape), np.stack)
+
+    def first_rows() -> np.ndarray:
+        """A fingerprint needs only these, so it does not have to read the whole stack."""
+        rows: list[Any] = [(expert.raw or expert.read)()[:1].copy() for expert in experts]
+        same_size = min(row.size for row in rows)  # they differ if the experts' formats do
+        return np.stack([row[:, :same_size] for row in rows])
+
+    return Deferred(stack.shape, stack.format, stack.read, first_rows)
+
+
 def _fused(parts: list[Any], shape: tuple[int, ...]) -> Any:
-    """A tensor has one format: that of its part with the most bits."""
     if len(parts) == 1:
         return parts[0]
+    return _joined(parts, shape, functools.partial(np.concatenate, axis=_row_axis(shape)))
+
+
+def _joined(parts: list[Any], shape: tuple[int, ...], join: Any) -> Deferred:
+    """One array has one format, so it takes the format of the part that has the most bits."""
 
     def bits(format: str) -> int:
         return getattr(BLOCK_FORMATS.get(format), "bits", 0) or 8 * np.dtype(format).itemsize
@@ -107,5 +161,7 @@ def _fused(parts: list[Any], shape: tuple[int, ...]) -> Any:
         as_format = quantize if format in BLOCK_FORMATS else np.asarray
         return as_format(floats(part), format)
 
-    joined = functools.partial(jax.tree.map, lambda *arrays: np.concatenate(arrays))
-    return Deferred(shape, format, lambda: joined(*map(converted, parts)))
+    def read() -> Any:
+        return jax.tree.map(lambda *arrays: join(arrays), *map(converted, parts))
+
+    return Deferred(shape, format, read)

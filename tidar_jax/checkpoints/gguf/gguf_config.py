@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveIn
 
 from tidar_jax.checkpoints.families import FAMILIES
 from tidar_jax.checkpoints.gguf import gguf_rope
-from tidar_jax.checkpoints.huggingface import hf_config
+from tidar_jax.checkpoints.huggingface import hf_config, hf_export, hf_keys
 from tidar_jax.checkpoints.huggingface.hf_config import FULL, MOST_LAYERS, SLIDING, Raw
 from tidar_jax.errors import UsageError, validated
 from tidar_jax.model.config import BackboneConfig
@@ -19,9 +19,8 @@ from tidar_jax.model.layer import specs_of
 IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "rope.scaling.type": ("none", "linear", "yarn", "longrope"),
     "rope.scaling.yarn_ext_factor": (-1, 1),
-    "expert_count": (0,),
+    "expert_group_count": (0, 1),
     "attention.causal": (True,),
-    "attention.scale": (0,),
     "attention.clamp_kqv": (0,),
     "attention.max_alibi_bias": (0,),
     "attn_logit_softcapping": (0,),
@@ -30,6 +29,17 @@ IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "nextn_predict_layers": (0,),
     "prism.hadamard.version": (),
 }
+OF_SOME_FAMILIES = {
+    "attention_multiplier": "attention.scale",
+    "embedding_multiplier": "embedding_scale",
+    "residual_multiplier": "residual_scale",
+    "logits_scaling": "logit_scale",
+    "num_local_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
+    "shared_intermediate_size": "expert_shared_feed_forward_length",
+}
+"""The file's key for each of these keys of `config.json`. In the file, 0 means that it is unset."""
 WINDOW, PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
 ROTATED, SLIDING_THETA = "rope.dimension_count", "rope.freq_base_swa"
 GEMMA_27B_LAYERS = 62
@@ -71,6 +81,10 @@ def read(metadata: Mapping[str, Any], rope: gguf_rope.Tensors, where: Any) -> Ba
     allowed |= (
         {} if "sliding_window" in reads and "use_sliding_window" not in reads else {WINDOW: (0,)}
     )
+    for key in ("attention_multiplier", "num_local_experts"):
+        allowed |= {} if key in reads else {OF_SOME_FAMILIES[key]: (0,)}
+    if architecture == "granite":  # there, false switches the rotary embedding off
+        allowed["rope.scaling.finetuned"] = (True,)
     for key, values in allowed.items():
         if key in own and own[key] not in values:
             full_key = key if key in metadata else f"{architecture}.{key}"
@@ -85,6 +99,11 @@ def read(metadata: Mapping[str, Any], rope: gguf_rope.Tensors, where: Any) -> Ba
         raw["query_pre_attn_scalar"] = (
             share if sizes.num_hidden_layers == GEMMA_27B_LAYERS else head_dim
         )
+    if "attention_multiplier" in reads:
+        raw["attention_multiplier"] = max(head_dim, 1) ** -0.5
+    if "num_local_experts" in reads:
+        raw |= {"num_local_experts": 0, "num_experts_per_tok": 0, "norm_topk_prob": True}
+    raw |= {key: own[at] for key, at in OF_SOME_FAMILIES.items() if key in reads and own.get(at)}
     if SLIDING_THETA in own:
         raw["rope_local_base_freq"] = own[SLIDING_THETA]
     if isinstance(pattern := own.get(PATTERN), list):
@@ -98,7 +117,8 @@ def read(metadata: Mapping[str, Any], rope: gguf_rope.Tensors, where: Any) -> Ba
 
 def metadata_of(config: BackboneConfig, architecture: str) -> tuple[Raw, dict[str, np.ndarray]]:
     """The inverse of `read`."""
-    windows = [spec.mixer.window for spec in specs_of(config)]
+    mixers: list[Any] = [spec.mixer for spec in specs_of(config)]
+    windows = [mixer.window for mixer in mixers]
     values = (
         *(config.width, config.layers, config.heads, config.kv_heads, config.head_dim),
         *(config.mlp_width, config.context_len, config.rope_theta, config.norm_eps),
@@ -108,9 +128,11 @@ def metadata_of(config: BackboneConfig, architecture: str) -> tuple[Raw, dict[st
     own |= zip((str(field.alias) for field in _Sizes.model_fields.values()), values, strict=True)
     own |= {"attention.value_length": config.head_dim, "vocab_size": config.vocab_size}
     own[PATTERN] = [bool(window) for window in windows] if any(windows) else None
-    own[SLIDING_THETA] = next(
-        (s.mixer.rope.theta for s in config.layer_specs if s.mixer.rope), None
-    )
+    own[SLIDING_THETA] = next((mixer.rope.theta for mixer in mixers if mixer.rope), None)
+    families = [family for family in FAMILIES.values() if architecture in family.gguf]
+    reads = {key for family in families for key in family.reads}
+    optional = hf_export.multipliers(config) | hf_export.expert_keys(config)
+    own |= {at: optional.get(key) or None for key, at in OF_SOME_FAMILIES.items() if key in reads}
     return {f"{architecture}.{key}": own[key] for key in own if own[key] is not None}, rope
 
 
@@ -118,11 +140,10 @@ def _family_of(architecture: Any, own: Raw, where: Any) -> str:
     """Several may share an architecture. It is the first that has what the file asks for."""
     if not (names := [name for name in FAMILIES if architecture in FAMILIES[name].gguf]):
         known = dict.fromkeys(name for family in FAMILIES.values() for name in family.gguf)
-        raise UsageError(
-            f"{where} has the architecture {architecture!r}, which is not implemented; "
-            f"these are: {', '.join(known)}"
-        )
+        raise hf_keys.unknown_model(f"{where}: the architecture {architecture!r}", own, known)
     traits = {"sliding_window": WINDOW, "llama_4_scaling_beta": "attention.temperature_scale"}
+    if own.get("expert_count"):
+        traits |= {k: OF_SOME_FAMILIES[k] for k in ("num_local_experts", "shared_intermediate_size")}
     needed = {trait for trait, key in traits.items() if own.get(key)}
     return next((name for name in names if needed <= {*FAMILIES[name].reads}), names[0])
 

@@ -25,6 +25,8 @@ from tidar_jax.progress import progress
 from tidar_jax.text import gguf_vocabulary
 
 TYPE_NAMES = {np.dtype(dtype).name: name for name, dtype in DTYPES.items()}
+ROUTER = "ffn_gate_inp.weight"
+"""Routers are stored in float32, like vectors, as llama.cpp's converter stores them."""
 FILE_TYPES = {"Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 """A file is labelled by its commonest format, and llama.cpp has no plain label for these."""
 
@@ -38,8 +40,14 @@ def write(model: StoredModel, path: Path) -> None:
     metadata |= sampling_defaults.as_gguf(model.sampling_defaults)
     metadata[VERSION_KEY] = EXPORT_VERSION
     metadata["general.quantization_version"] = gguf.GGML_QUANT_VERSION
-    named = tensors.to_tensors(model.backbone, tensors.table(config, gguf_names_of(family))) | rope
-    usual = statistics.mode(format_of(w) for w in named.values() if len(w.shape) == 2)
+    entries = tensors.table(config, gguf_names_of(family), gguf=True)
+    named = tensors.to_tensors(model.backbone, entries) | rope
+    matrices = {
+        name: format_of(weight)
+        for name, weight in named.items()
+        if len(weight.shape) > 1 and not name.endswith(ROUTER)
+    }
+    usual = statistics.mode(matrices.values())
     label = (TYPE_NAMES | FILE_TYPES).get(usual, usual)
     metadata["general.file_type"] = int(
         gguf.LlamaFileType["ALL_F32" if label == "F32" else f"MOSTLY_{label}"]
@@ -51,7 +59,7 @@ def write(model: StoredModel, path: Path) -> None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
 
     for name, weight in named.items():
-        format = format_of(weight) if len(weight.shape) == 2 else "float32"
+        format = matrices.get(name, "float32")
         kind = gguf.GGMLQuantizationType[TYPE_NAMES.get(format, format)]
         shape = gguf.quant_shape_to_byte_shape(weight.shape, kind)
         writer.add_tensor_info(name, shape, np.dtype(np.uint8), int(np.prod(shape)), kind)
@@ -62,7 +70,7 @@ def write(model: StoredModel, path: Path) -> None:
             weight = weight[order]
         if isinstance(weight, Quantized):
             return weight.to_bytes()
-        return np.ascontiguousarray(weight, None if weight.ndim == 2 else "f4").view(np.uint8)
+        return np.ascontiguousarray(weight, None if name in matrices else "f4").view(np.uint8)
 
     pool = ThreadPoolExecutor(native.thread_count())
     try:

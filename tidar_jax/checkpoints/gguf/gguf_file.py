@@ -49,7 +49,7 @@ class Tensor(NamedTuple):
         data = self.raw()
         if self.type.name in DTYPES:
             return data.view(DTYPES[self.type.name])
-        if self.type.name in BLOCK_FORMATS and data.ndim == 2:
+        if self.type.name in BLOCK_FORMATS and data.ndim >= 2:
             return Quantized.from_bytes(data, self.type.name)
         try:
             return gguf.dequantize(data, self.type)

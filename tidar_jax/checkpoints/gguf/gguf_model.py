@@ -11,7 +11,7 @@ import numpy as np
 
 from tidar_jax import files
 from tidar_jax.checkpoints import sampling_defaults, tensors
-from tidar_jax.checkpoints.families import FAMILIES, GGUF_NAMES, Family
+from tidar_jax.checkpoints.families import FAMILIES, GGUF_NAMES, Family, TensorNames
 from tidar_jax.checkpoints.gguf import gguf_config, gguf_file, gguf_rope
 from tidar_jax.checkpoints.gguf.gguf_file import Tensor
 from tidar_jax.checkpoints.huggingface.hf_config import EXPORT_VERSION
@@ -27,8 +27,15 @@ from tidar_jax.text import gguf_tokenizer
 
 EMBEDDING, READOUT = (f"{GGUF_NAMES[ours]}.weight" for ours in ("embedding", "readout"))
 VERSION_KEY = "tidar.format_version"
-ROTATED = (GGUF_NAMES["query"], GGUF_NAMES["key"])
-FUSED = {"attn_qkv": ("query", "key", "value"), GGUF_NAMES["up"]: ("gate", "up")}
+ROTATED = ("attn_q", "attn_k")
+BIASED = ("query", "key", "value", "output", "gate", "up", "down")
+EXPERT_LAYOUTS: tuple[TensorNames, ...] = (
+    {},
+    dict.fromkeys(("expert_gate", "expert_up"), "ffn_gate_up_exps"),
+    {f"expert_{name}": f"ffn_{name}.{tensors.EXPERT}" for name in ("gate", "up", "down")},
+)
+"""Three stacks; the gate and up stacks fused; and a tensor for each expert, as in early files."""
+FUSED = {"attn_qkv": ("query", "key", "value"), "ffn_up": ("gate", "up")}
 """Tensors that may hold several projections, one after another. A fused MLP has no ffn_gate."""
 
 
@@ -36,12 +43,13 @@ def read(path: Path) -> StoredModel:
     metadata, found = gguf_file.read(path)
     config = _config(path, metadata, found)
     family, found = FAMILIES[str(config.family)], _unfused(found, config, path)
-    entries, deferred = tensors.table(config, GGUF_NAMES), {}
+    tables = (tensors.table(config, {**GGUF_NAMES, **names}, gguf=True) for names in EXPERT_LAYOUTS)
+    entries, deferred = tensors.closest(tables, found), {}
     for name in (name for name in found if name not in gguf_rope.TENSORS):
         order = row_order(family, name, config, entries[name].shape[0]) if name in entries else None
         deferred[name] = _deferred(name, found[name], None if order is None else np.argsort(order))
     weights = tensors.to_weights(deferred, entries, path)
-    kinds = {tensor.type.name for tensor in found.values() if len(tensor.shape) == 2}
+    kinds = {tensor.type.name for tensor in found.values() if len(tensor.shape) > 1}
     if others := sorted(kinds - {*DTYPES, *BLOCK_FORMATS}):
         warnings.warn(
             f"the {', '.join(others)} weights of {path.name} are converted to 8 bits, which is "
@@ -71,14 +79,15 @@ def _config(path: Path, metadata: Mapping[str, Any], found: dict[str, Tensor]) -
     if EMBEDDING not in found:
         raise UsageError(f"{path} has no {EMBEDDING}")
     first_layer = _unfused({n: found[n] for n in found if n.startswith("blk.0.")}, config, path)
+    specs = weight_specs(config, 0)
     return dataclasses.replace(
         config,
         vocab_size=found[EMBEDDING].shape[0],
         tied_embeddings=READOUT not in found,
         biases=tuple(
             name
-            for name, spec in weight_specs(config, 0).items()
-            if len(spec.shape) == 2 and f"blk.0.{spec.gguf_name}.bias" in first_layer
+            for name in BIASED
+            if name in specs and f"blk.0.{specs[name].gguf_name}.bias" in first_layer
         ),
         end_tokens=gguf_tokenizer.end_tokens(metadata, path),
     )
@@ -86,11 +95,12 @@ def _config(path: Path, metadata: Mapping[str, Any], found: dict[str, Tensor]) -
 
 def _unfused(found: dict[str, Tensor], config: BackboneConfig, path: Path) -> dict[str, Tensor]:
     """With a tensor for each projection. Any layer's weights or biases may be fused or apart."""
-    result, specs = dict(found), weight_specs(config, 0)
+    result, layers = dict(found), [weight_specs(config, at) for at in range(config.layers)]
     for layer, fused, kind in itertools.product(range(config.layers), FUSED, ("weight", "bias")):
         name = f"blk.{layer}.{fused}.{kind}"
-        parts = {f"blk.{layer}.{GGUF_NAMES[p]}.{kind}": specs[p].shape[0] for p in FUSED[fused]}
-        if name not in found or any(part in found for part in parts if part != name):
+        specs = [layers[layer][part] for part in FUSED[fused] if part in layers[layer]]
+        parts = {f"blk.{layer}.{spec.gguf_name}.{kind}": spec.shape[0] for spec in specs}
+        if not parts or name not in found or any(part in found for part in parts if part != name):
             continue
         if (rows := found[name].shape[0]) != (wanted := sum(parts.values())):
             if name in parts:  # it is not fused, and its neighbour is missing

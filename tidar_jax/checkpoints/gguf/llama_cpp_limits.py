@@ -6,15 +6,17 @@ The sources are its `src/models/ARCHITECTURE.cpp` and `llama-context.cpp`.
 import math
 
 from tidar_jax.model.config import BackboneConfig
-from tidar_jax.model.layer import specs_of
+from tidar_jax.model.layer import Attention, Experts, specs_of
 from tidar_jax.model.rope import Llama3Scaling, LongRope, Yarn, yarn_magnitude
 
 WITH_WINDOWS = ("gemma3",)
-WITH_ROPE_DIVISORS = ("llama", "mistral3")
-WITH_LONGROPE = ("llama", "mistral3", "phi3")
+LIKE_LLAMA = ("llama", "mistral3", "granite", "granitemoe")
+WITH_ROPE_DIVISORS = LIKE_LLAMA
+WITH_LONGROPE = (*LIKE_LLAMA, "phi3")
 WITH_YARN_BETAS = ("mistral3",)
-WITH_ALL_BIASES = ("llama", "mistral3")
+WITH_ALL_BIASES = LIKE_LLAMA
 """The others have biases for queries, keys and values alone."""
+WITH_ONLY_EXPERTS = ("granitemoe", "qwen3moe")
 WITH_HEADS_THAT_FILL_THE_WIDTH = ("qwen2", "phi3")
 
 
@@ -33,6 +35,14 @@ def difference(config: BackboneConfig, architecture: str) -> str | None:
     fills_width = config.heads * config.head_dim == config.width
     if not fills_width and architecture in WITH_HEADS_THAT_FILL_THE_WIDTH:
         return f"llama.cpp's {architecture} needs head_dim to be hidden_size over the heads"
+    blocks = [spec.feed_forward for spec in specs_of(config)]
+    experts = [block for block in blocks if isinstance(block, Experts)]
+    if 0 < len(experts) < len(blocks):
+        return "llama.cpp needs experts in every layer or in none; export a folder"
+    if not experts and architecture in WITH_ONLY_EXPERTS:
+        return f"llama.cpp's {architecture} needs experts"
+    if not all(block.normalize for block in experts):
+        return "llama.cpp ignores norm_topk_prob = false; export a folder"
     if setting := _rope_difference(config, architecture):
         return f"llama.cpp's {architecture} does not compute its {setting}"
     return None
@@ -53,6 +63,7 @@ def _rope_difference(config: BackboneConfig, architecture: str) -> str | None:
         return "YaRN beta_fast and beta_slow"
     # It would apply an attention factor to the layers that have a rope of their own too.
     has_usual_factor = math.isclose(scaling.magnitude, yarn_magnitude(scaling.factor), rel_tol=1e-6)
-    if not has_usual_factor and any(spec.mixer.rope for spec in config.layer_specs):
+    mixers = [spec.mixer for spec in config.layer_specs]
+    if not has_usual_factor and any(isinstance(m, Attention) and m.rope for m in mixers):
         return "YaRN attention_factor"
     return None

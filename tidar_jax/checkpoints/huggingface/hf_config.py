@@ -1,5 +1,6 @@
 """Reads a Hugging Face `config.json`, and refuses what the model does not implement."""
 
+import dataclasses
 import math
 from pathlib import Path
 from typing import Any, Literal
@@ -11,11 +12,12 @@ from tidar_jax.checkpoints.families import FAMILIES, MULTIMODAL, Family
 from tidar_jax.checkpoints.huggingface import hf_keys, hf_rope
 from tidar_jax.errors import UsageError, validated
 from tidar_jax.model.config import BackboneConfig, QueryGrowth
-from tidar_jax.model.layer import Attention, LayerSpec, layer_specs
+from tidar_jax.model.layer import Attention, Experts, LayerSpec, layer_specs
 from tidar_jax.model.rope import LongRope, Rope, Yarn
 
 EXPORT_VERSION = 1
 MOST_LAYERS = 1024
+MOST_EXPERTS = 65_536
 Raw = dict[str, Any]
 
 LAYER_TYPES = FULL, SLIDING = "full_attention", "sliding_attention"
@@ -58,6 +60,20 @@ class Settings(BaseModel, allow_inf_nan=False):
     llama_4_scaling_beta: float | None = None
     mask_token_id: int | None = None
     block_size: int | None = None
+
+    attention_multiplier: PositiveFloat | None = None
+    embedding_multiplier: PositiveFloat = 1.0
+    residual_multiplier: PositiveFloat = 1.0
+    logits_scaling: PositiveFloat = 1.0
+    num_experts: NonNegativeInt | None = None
+    """Another name for `num_local_experts`."""
+    num_local_experts: NonNegativeInt = Field(default=0, le=MOST_EXPERTS)
+    num_experts_per_tok: NonNegativeInt = 0
+    moe_intermediate_size: PositiveInt = 1
+    shared_intermediate_size: NonNegativeInt = 0
+    norm_topk_prob: bool = False
+    decoder_sparse_step: PositiveInt = 1
+    mlp_only_layers: list[int] = []
 
     @model_validator(mode="before")
     @classmethod
@@ -142,10 +158,13 @@ def read_settings(folder: Path) -> Settings:
 
 def settings_of(raw: Raw, where: Any) -> Settings:
     if not isinstance(name := raw.get("model_type"), str) or name not in FAMILIES:
-        known = ", ".join([*FAMILIES, *MULTIMODAL])
-        raise UsageError(f"model_type {name!r} is not implemented; these are: {known}")
+        raise hf_keys.unknown_model(f"model_type {name!r}", raw, [*FAMILIES, *MULTIMODAL])
     family = FAMILIES[name]
     _check_architectures(raw, family.architecture)
+    if "num_experts" in family.reads and (count := raw.get("num_experts")) is not None:
+        if raw.get("num_local_experts") not in (None, count):
+            raise UsageError(f"{where} has different values for num_experts and num_local_experts")
+        raw = raw | {"num_local_experts": count}
     settings = validated(Settings, {**family.defaults, **raw}, f"{where}: ")
     for key in hf_rope.READ_ELSEWHERE:
         raw = raw | {key: settings.rope_for(FULL).get(key, raw.get(key))}
@@ -175,11 +194,7 @@ def _backbone(given: Settings) -> BackboneConfig:
     if sliding_rope != rope and isinstance(sliding_rope.scaling, LongRope):
         raise UsageError("rope_parameters has longrope for sliding layers alone")
     own_rope: Rope | None = None if sliding_rope == rope else sliding_rope
-    windows = enumerate(map(given.window, range(given.num_hidden_layers)))
-    specs = [
-        LayerSpec(Attention(size, given.rotates(at), own_rope if size else None))
-        for at, size in windows
-    ]
+    specs = [_layer(given, index, own_rope) for index in range(given.num_hidden_layers)]
     if isinstance(yarn := rope.scaling, Yarn):  # users add it to a config, and leave the length
         context_len = max(context_len, int(yarn.factor * yarn.original_context_len))
 
@@ -198,6 +213,10 @@ def _backbone(given: Settings) -> BackboneConfig:
     keys = (key for key in biased if key in family.reads and getattr(given, key))
     ends = [given.eos_token_id] if isinstance(given.eos_token_id, int) else given.eos_token_id
     fields: Raw = {"biases": tuple(name for key in keys for name in biased[key]), **family.always}
+    query_scale = math.sqrt(head_dim / (given.query_pre_attn_scalar or head_dim))
+    if given.attention_multiplier:  # it replaces the usual scale
+        query_scale = given.attention_multiplier * math.sqrt(head_dim)
+    embedding_scale = math.sqrt(given.hidden_size) if family.scales_embedding else 1.0
     return BackboneConfig(
         vocab_size=given.vocab_size,
         width=given.hidden_size,
@@ -213,13 +232,27 @@ def _backbone(given: Settings) -> BackboneConfig:
         norm_eps=given.rms_norm_eps,
         tied_embeddings=given.tie_word_embeddings,
         end_tokens=tuple(ends or ()),
-        embedding_scale=math.sqrt(given.hidden_size) if family.scales_embedding else 1.0,
-        query_scale=math.sqrt(head_dim / (given.query_pre_attn_scalar or head_dim)),
+        embedding_scale=embedding_scale * given.embedding_multiplier,
+        query_scale=query_scale,
+        residual_scale=given.residual_multiplier,
+        logit_scale=1 / given.logits_scaling,
         query_growth=growth,
         layer_specs=layer_specs(specs),
         family=given.model_type,
         **fields,
     )
+
+
+def _layer(given: Settings, index: int, sliding_rope: Rope | None) -> LayerSpec:
+    mixer, block = given.family.mixer(given, index), given.family.feed_forward(given, index)
+    if isinstance(mixer, Attention) and mixer.window:
+        mixer = dataclasses.replace(mixer, rope=sliding_rope)
+    if isinstance(block, Experts) and not 1 <= block.per_token <= block.count:
+        raise UsageError(
+            f"num_experts_per_tok is {block.per_token}, and must be at least 1 and at most the "
+            f"number of experts, which is {block.count}"
+        )
+    return LayerSpec(mixer, block)
 
 
 def _check_theta_is_kept(given: Settings, theta: float) -> None:

@@ -1,7 +1,9 @@
 """Writes a model as a folder that transformers loads."""
 
+import math
 import shutil
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -17,7 +19,7 @@ from tidar_jax.checkpoints.stored import StoredModel
 from tidar_jax.errors import UsageError
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.host_weights import floats
-from tidar_jax.model.layer import specs_of
+from tidar_jax.model.layer import Experts, specs_of
 from tidar_jax.model.rope import LongRope, Rope
 
 OF_OTHER_FILES = ("auto_map", "quantization_config", "torch_dtype", "_name_or_path")
@@ -60,7 +62,8 @@ def write(model: StoredModel, folder: Path) -> None:
 
 def config_json(config: BackboneConfig, name: str) -> Raw:
     """As a model of this family, in the keys that both old and new transformers read."""
-    family, specs = FAMILIES[name], [spec.mixer for spec in specs_of(config)]
+    family = FAMILIES[name]
+    specs: list[Any] = [spec.mixer for spec in specs_of(config)]
     gelu = config.activation == "gelu"
     raw = {
         "architectures": [family.architecture],
@@ -90,10 +93,38 @@ def config_json(config: BackboneConfig, name: str) -> Raw:
         "query_pre_attn_scalar": round(config.head_dim / config.query_scale**2),
         "rope_local_base_freq": ((sliding and sliding.rope) or config.rope).theta,
     }
+    optional |= multipliers(config) | expert_keys(config)
     raw |= {key: optional[key] for key in family.reads if key in optional}
     if len({spec.window for spec in specs}) == 1 and name == "mistral":
         del raw["layer_types"]  # with it, transformers would take the model for a Ministral
     return raw | _rope(config, sliding.rope if sliding else None) | _token_ids(config)
+
+
+def multipliers(config: BackboneConfig) -> Raw:
+    """Granite's keys. Twelve digits undo the error of converting them to our fields and back."""
+    values = {
+        "attention_multiplier": config.query_scale / math.sqrt(config.head_dim),
+        "embedding_multiplier": config.embedding_scale,
+        "residual_multiplier": config.residual_scale,
+        "logits_scaling": 1 / config.logit_scale,
+    }
+    return {key: float(f"{value:.12g}") for key, value in values.items()}
+
+
+def expert_keys(config: BackboneConfig) -> Raw:
+    """The keys of all families, from the first layer that has experts. Empty if none has."""
+    blocks = [spec.feed_forward for spec in specs_of(config)]
+    if not (experts := next((block for block in blocks if isinstance(block, Experts)), None)):
+        return {}
+    return {
+        **dict.fromkeys(("num_experts", "num_local_experts"), experts.count),
+        "num_experts_per_tok": experts.per_token,
+        "moe_intermediate_size": experts.width,
+        "shared_intermediate_size": experts.shared_width,
+        "norm_topk_prob": experts.normalize,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": [at for at, b in enumerate(blocks) if not isinstance(b, Experts)],
+    }
 
 
 def _rope(config: BackboneConfig, of_sliding: Rope | None) -> Raw:

@@ -5,7 +5,8 @@ tests/checkpoints/test_config_keys.py holds that against its code. It ignores an
 do we.
 """
 
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from tidar_jax.checkpoints.families import FAMILIES
@@ -19,16 +20,18 @@ OPTIONAL: dict[str, tuple[Any, ...]] = {
     "rope_local_base_freq": (),
     "no_rope_layers": (),
     "llama_4_scaling_beta": (0,),
+    "attention_multiplier": (),
+    **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling"), (1,)),
+    **dict.fromkeys(("num_experts", "num_local_experts", "shared_intermediate_size"), (0,)),
 }
 """Keys that only some families honour. In any other, each must be null or have a value given here.
 Some also honour `layer_types`, `mask_token_id`, and the two for biases, which the tensors check."""
 NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("quantization_config", "dual_chunk_attention_config", "sparse_attention"), ()),
     **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"), ()),
-    **dict.fromkeys(("attention_chunk_size", "attention_multiplier", "per_layer_config"), ()),
-    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), (0,)),
+    **dict.fromkeys(("attention_chunk_size", "per_layer_config"), ()),
+    **dict.fromkeys(("n_routed_experts", "shared_expert_intermediate_size"), (0,)),
     **dict.fromkeys(("rope_interleaved", "use_bidirectional_attention", "lm_head_bias"), (False,)),
-    **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling"), (1,)),
     **dict.fromkeys(("logit_scale", "full_attn_mod", "interpolate_factor"), (1,)),
     "is_causal": (True,),
     "is_encoder_decoder": (False,),
@@ -45,10 +48,21 @@ WITHOUT_EFFECT = {
     *("ar_loss_weight", "dlm_loss_weight", "dp_varying_mask_ratio", "use_mrope"),
     *("output_attentions", "output_hidden_states", "return_dict", "chunk_size_feed_forward"),
     *("id2label", "label2id", "num_labels", "problem_type", "gradient_checkpointing"),
+    *("output_router_logits", "router_aux_loss_coef", "router_jitter_noise"),
     "unsloth_fixed",
 }
 """Known to leave the logits alone. A family that is not in transformers may have no others."""
 ACTIVATIONS = {"silu": ("silu", "swish"), "gelu": ("gelu_pytorch_tanh", "gelu_new")}
+OF_HYBRIDS = re.compile(r"mamba_|ssm[._]|linear_(conv|key|value|num)_|(short)?conv[._]|hybrid_")
+"""The start of a key, in `config.json` or a GGUF file, that sizes a recurrent or convolutional layer."""
+
+
+def unknown_model(what: str, keys: Iterable[str], known: Iterable[str]) -> UsageError:
+    """The error for a model of no family that we know. It says so if the model is a hybrid."""
+    reason = ""
+    if any(map(OF_HYBRIDS.match, keys)):
+        reason = ", since hybrid models, with recurrent or convolutional layers, are not supported"
+    return UsageError(f"{what} is not implemented{reason}; these are: {', '.join(known)}")
 
 
 def check(raw: Mapping[str, Any], name: str, implemented: Collection[str], where: Any) -> None:

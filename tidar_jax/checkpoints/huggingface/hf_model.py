@@ -33,6 +33,8 @@ TOKENIZER_FILES = (
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 MODEL_FILES = (*TOKENIZER_FILES, *WEIGHT_FILES, IN_EXPORT, *own_masks.FILES)
 OF_IMAGES = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+EXPERT_STACK = re.compile(r"(\.experts\.(gate_up|down)_proj)$")
+"""transformers 5 names these without the `.weight` that every other matrix has."""
 TEXT_MODEL = {r"^language_model\.": "", r"^model\.language_model\.": "model."}
 """The start of a text model's names inside a multimodal one, in old files and in new."""
 
@@ -56,7 +58,8 @@ def read(folder: Path, adapter: Path | None = None) -> StoredModel:
         else:
             config = dataclasses.replace(config, tied_embeddings=False)
 
-    entries = tensors.table(config, names)
+    layouts = (names, {**names, **settings.family.stacked_names})
+    entries = tensors.closest((tensors.table(config, layout) for layout in layouts), found)
     backbone = tensors.to_weights(found, entries, folder, settings.family.norm_offset)
     drafter = own_masks.read(folder, settings, backbone)
     own = published.from_folder(folder)
@@ -77,7 +80,7 @@ def shards(folder: Path) -> list[Path]:
 
 def read_tensors(folder: Path) -> dict[str, Deferred]:
     return {
-        name: tensor
+        EXPERT_STACK.sub(r"\1.weight", name): tensor
         for shard in shards(folder)
         for name, tensor in open_safetensors(shard)[0].items()
         if not name.endswith("rotary_emb.inv_freq")
