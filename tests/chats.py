@@ -35,6 +35,7 @@ TEMPLATES = {
     ),
     "no tools": "{% for turn in messages %}{{ turn.role }}: {{ turn.content }}|{% endfor %}",
 }
+GRANITE = "{{ 'Call with <|tool_call|>. ' if tools }}" + LISTED + TEMPLATES["no tools"]
 THINKING = TEMPLATES["qwen"] + "{{ '<think></think>' if enable_thinking is false }}{{ opener }}"
 
 CHATML = r"""

@@ -6,7 +6,7 @@ import json
 import jsonschema
 import pytest
 
-from tests.chats import TEMPLATES, THINKING, TOOLS, tool, with_template
+from tests.chats import GRANITE, TEMPLATES, THINKING, TOOLS, tool, with_template
 from tests.engine.writing import (
     ADDED,
     CHAT,
@@ -33,6 +33,8 @@ TWO_CALLS = {
     f'{{"name": "add", "parameters": {NUMBERS}}}',
     "mistral": f'[TOOL_CALLS] [{{"name": "weather", "arguments": {CITY}, "id": "abc123xyz"}}, '
     f'{{"name": "add", "arguments": {NUMBERS}}}]',
+    "granite": f'<|tool_call|>[{{"name": "weather", "arguments": {CITY}}}, '
+    f'{{"name": "add", "arguments": {NUMBERS}}}]',
     "xml": '<tool_call>\n<function=weather>\n<parameter=city>\n}" Köln\n</parameter>\n</function>'
     "\n</tool_call>\n<tool_call>\n<function=add>\n<parameter=numbers>\n[1, 2]\n</parameter>\n"
     "</function>\n</tool_call>",
@@ -40,7 +42,7 @@ TWO_CALLS = {
     f"[TOOL_CALLS]add[ARGS]{NUMBERS}",
 }
 NAME = {"type": "object", "properties": {"name": {"type": "string"}}}
-FORMS = TEMPLATES | {"xml": XML}
+FORMS = TEMPLATES | {"xml": XML, "granite": GRANITE}
 SPECIAL_OR_PLAIN = [True, pytest.param(False, marks=pytest.mark.thorough)]
 """The kind of token that a marker is."""
 

@@ -79,7 +79,7 @@ def _tool_versions(
         yield turns, None
     elif support.form or (any_form and support.writes_calls):
         native = rewriting.for_call_form(turns, support.form)
-        native = native if support.writes_calls else rewriting.calls_as_text(native)
+        native = native if support.writes_calls else rewriting.calls_as_text(native, support.form)
         yield native, offered
         yield native, offered and rewriting.with_all_tool_fields(offered)
         yield rewriting.arguments_as_objects(native), offered
@@ -122,7 +122,7 @@ def native_call_form(template: str) -> CallForm | None:
 class _ToolSupport(NamedTuple):
     form: CallForm | None = None
     writes_calls: bool = False
-    """SmolLM3's template describes the tools and the form of a call, but ignores `tool_calls`."""
+    """SmolLM3's and Granite's templates describe how to call a tool, but ignore `tool_calls`."""
 
 
 @functools.lru_cache(maxsize=8)
@@ -142,7 +142,8 @@ def _tool_support(template: str) -> _ToolSupport:
         return _ToolSupport()
     if text.count("probe") > listing.count("probe"):
         return _ToolSupport(tools.form_in(text, "probe"), writes_calls=True)
-    return _ToolSupport(tools.HERMES if tools.HERMES.marker in listing else None)
+    described = (form for form in (tools.GRANITE, tools.HERMES) if form.marker in listing)
+    return _ToolSupport(next(described, None))
 
 
 @functools.lru_cache(maxsize=8)

@@ -73,11 +73,11 @@ def tools_in_system_turn(turns: list[Turn], offered: list[dict[str, Any]] | None
     return [listing, *turns]
 
 
-def calls_as_text(turns: list[Turn]) -> list[Turn]:
+def calls_as_text(turns: list[Turn], form: CallForm | None = None) -> list[Turn]:
     def written(turn: Turn) -> Turn:
-        calls = [tools.written_call(**call["function"]) for call in turn["tool_calls"]]
+        calls = tools.written_calls([call["function"] for call in turn["tool_calls"]], form)
         rest = {key: value for key, value in turn.items() if key != "tool_calls"}
-        return rest | {"content": "\n".join(filter(None, [turn["content"], *calls]))}
+        return rest | {"content": "\n".join(filter(None, [turn["content"], calls]))}
 
     return [written(turn) if "tool_calls" in turn else turn for turn in turns]
 

@@ -72,6 +72,7 @@ MISTRAL_LIST = CallForm(
     between='", "',
     last='"]"',
 )
+GRANITE = MISTRAL_LIST._replace(marker="<|tool_call|>", after='"}"')
 MISTRAL_NAMED = CallForm(
     "[TOOL_CALLS]",
     "NAME",
@@ -101,13 +102,16 @@ QWEN_XML = HERMES._replace(
 )
 """Qwen3-Coder's. Each argument is `<parameter=KEY>\\nVALUE\\n</parameter>\\n`."""
 XML_VALUE_END, XML_END = "</parameter>\n", "</function>"
-MARKERS = ("<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "<|python_tag|>")
+MARKERS = (
+    *("<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
+    *("<|python_tag|>", "<|tool_call|>"),
+)
 """Many tokenizers have them as special tokens."""
 
 
 def form_in(rendered: str, name: str) -> CallForm | None:
     """The form in which a template has written a call of this tool, if we know it."""
-    for form in (HERMES, QWEN_XML, MISTRAL_LIST, MISTRAL_NAMED, LLAMA):
+    for form in (HERMES, QWEN_XML, MISTRAL_LIST, MISTRAL_NAMED, GRANITE, LLAMA):
         marker = "" if form.marker_is_optional else re.escape(form.marker) + r" ?\[?"
         if re.search(marker + re.escape(form.heads_of(name)[0]), rendered):
             return form
@@ -132,6 +136,13 @@ def instructions(tools: list[dict[str, Any]]) -> str:
 def written_call(name: str, arguments: Any) -> str:
     call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
     return f"<tool_call>\n{call}\n</tool_call>"
+
+
+def written_calls(functions: list[dict[str, Any]], form: CallForm | None) -> str:
+    """A turn's calls as text, for a template that does not write them itself."""
+    if form == GRANITE:
+        return GRANITE.marker + json.dumps(functions, ensure_ascii=False)
+    return "\n".join(written_call(**function) for function in functions)
 
 
 def written_result(content: str) -> str:
