@@ -18,9 +18,10 @@ from tidar_jax.model.config import DrafterConfig
 from tidar_jax.model.host_weights import mean_mask
 
 FOLDER = REFERENCES / "families"
-MAIN = ["mistral", "ministral3", "gemma3", "smollm3", "phi3"]
-"""These have GGUF files too."""
-VARIANTS = ["ministral", "gemma3_text", "qwen3"]
+MAIN = ["mistral", "ministral3", "gemma3", "smollm3", "phi3", "granitemoe", "qwen3_moe", "mixtral"]
+VARIANTS = ["ministral", "gemma3_text", "qwen3", "granite", "granitemoeshared", "qwen3_moe_mixed"]
+CONVERTED = [*MAIN, "granite", "granitemoeshared"]
+"""These also have a GGUF file from llama.cpp's converter."""
 SHORT = 30
 
 
@@ -49,7 +50,7 @@ def with_biases(source, folder, projections, **changes):
 
 def exportable(name, folder):
     """The family's model, without a window that llama.cpp would ignore."""
-    changes = {"sliding_window": None} if name in ("mistral", "phi3") else {}
+    changes = {"sliding_window": None} if name in ("mistral", "phi3", "mixtral") else {}
     return edited(FOLDER / name, folder / name, **changes)
 
 

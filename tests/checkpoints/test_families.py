@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import operator
 import shutil
 import warnings
 
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 
 import tidar_jax
-from tests.families import FOLDER, MAIN, VARIANTS, exportable, logits_error, recorded
+from tests.families import CONVERTED, FOLDER, MAIN, VARIANTS, exportable, logits_error, recorded
 from tests.support import REFERENCES, causal_logits
 from tidar_jax.checkpoints import tensors
 from tidar_jax.checkpoints.drafters import dflash
@@ -41,6 +42,7 @@ BILLIONS = {
     **{"phi-4": 14.66, "smollm3-3b": 3.08, "qwen2.5-7b-instruct": 7.62, "qwen3-8b": 8.19},
     **{"llama-3.1-8b-instruct": 8.03, "nemotron-labs-diffusion-3b": 3.83},
     **{"nemotron-labs-diffusion-8b": 8.49, "nemotron-labs-diffusion-14b": 13.51},
+    **{"granite-3.1-1b-a400m-instruct": 1.33, "qwen3-30b-a3b": 30.53, "mixtral-8x7b-v0.1": 46.7},
 }
 """The weights of each text model."""
 
@@ -71,7 +73,14 @@ def without_each_trait(config):
     """By a trait's name, the config with that one as Llama has it."""
     replace, specs = dataclasses.replace, config.layer_specs
     names = ("activation", "output_norms", "query_key_norm", "rope_scaling")
-    for name in (*names, "embedding_scale", "query_scale", "query_growth"):
+    for name in (
+        *names,
+        "embedding_scale",
+        "query_scale",
+        "query_growth",
+        "residual_scale",
+        "logit_scale",
+    ):
         yield name, replace(config, **{name: getattr(BackboneConfig, name)})
     if config.unrotated:
         lists = {
@@ -93,6 +102,14 @@ def without_each_trait(config):
         for s in specs
     )
     yield "the window's edge", replace(config, layer_specs=wider)
+    for name, change in (("normalize", operator.not_), ("per_token", lambda count: count + 1)):
+        blocks = [s.feed_forward for s in specs]
+        blocks = [
+            replace(b, **{name: change(getattr(b, name))}) if hasattr(b, name) else b
+            for b in blocks
+        ]
+        changed = (replace(s, feed_forward=b) for s, b in zip(specs, blocks, strict=True))
+        yield name, replace(config, layer_specs=tuple(changed))
     usual = {"magnitude": 1.0, "beta_fast": 32.0, "beta_slow": 1.0, "truncate": True}
     scaling = config.rope_scaling
     usual["long_divisors"] = getattr(scaling, "short_divisors", None)
@@ -132,13 +149,13 @@ def assert_same_model(ours, theirs):
     assert ours.fingerprint() == theirs.fingerprint()
 
 
-@pytest.mark.parametrize("name", MAIN)
+@pytest.mark.parametrize("name", CONVERTED)
 def test_llama_cpps_converter_writes_the_same_model(name, tmp_path):
     converted, model = read_model(FOLDER / f"{name}.gguf"), read_model(FOLDER / name)
-    if name == "mistral":  # it drops the window, which llama.cpp has not for that architecture
-        model = dataclasses.replace(model, config=dataclasses.replace(model.config, layer_specs=()))
-    assert_same_model(converted, model)
     source = exportable(name, tmp_path)
+    if name in ("mistral", "mixtral"):  # the converter drops the window, which llama.cpp ignores
+        model = read_model(source)
+    assert_same_model(converted, model)
     ours = gguf.GGUFReader(export(source, tmp_path / "model.gguf")).tensors
     theirs = gguf_file.read(FOLDER / f"{name}.gguf")[1]
     assert {t.name: t.data.tobytes() for t in ours} == {
@@ -161,7 +178,9 @@ def test_an_export_is_the_same_model(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", [*MAIN, *VARIANTS, "gemma3.gguf", "phi3.gguf", "../nemotron"])
+@pytest.mark.parametrize(
+    "source", [*MAIN, *VARIANTS, "gemma3.gguf", "phi3.gguf", "mixtral.gguf", "../nemotron"]
+)
 def test_transformers_loads_an_export(source, tmp_path):
     torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
     export(FOLDER / source, tmp_path)

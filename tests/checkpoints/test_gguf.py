@@ -122,7 +122,7 @@ def test_a_missing_file_or_part_is_named(tmp_path):
     [
         ("general.architecture", "gemma2"),
         ("llama.rope.scaling.type", "dynamic"),
-        ("llama.expert_count", 8),
+        ("llama.attention.scale", 0.5),
         ("llama.rope.dimension_count", 32),
         ("llama.final_logit_softcapping", 30.0),
         ("llama.nextn_predict_layers", 1),

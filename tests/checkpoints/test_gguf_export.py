@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 from tokenizers.pre_tokenizers import Metaspace
 
 import tidar_jax
-from tests.families import FOLDER, MAIN, edited, exportable, recorded, with_biases
+from tests.families import CONVERTED, FOLDER, edited, exportable, recorded, with_biases
 from tests.support import GGUF, REFERENCES, causal_logits
 from tidar_jax.checkpoints.export import export
 from tidar_jax.checkpoints.gguf import gguf_export, gguf_file, llama_cpp_limits
@@ -60,10 +60,18 @@ REFUSED = {
         lambda folder: with_biases(REFERENCES / "qwen3", folder, "qkvo"),
         "no bias for the output projection",
     ),
+    "unnormalised router": (
+        lambda folder: edited(FOLDER / "qwen3_moe", folder, norm_topk_prob=False),
+        "norm_topk_prob = false",
+    ),
+    "dense layers": (
+        lambda folder: edited(FOLDER / "qwen3_moe_mixed", folder, use_sliding_window=False),
+        "experts in every layer",
+    ),
     "head_dim": (phi3_with_wide_heads, "needs head_dim"),
 }
 EXPORTED = {
-    **{name: lambda folder, name=name: exportable(name, folder) for name in MAIN},
+    **{name: lambda folder, name=name: exportable(name, folder) for name in CONVERTED},
     "llama": lambda _: REFERENCES / "llama",
     "qwen2": lambda _: REFERENCES / "qwen2",
     "yarn factor": with_rope("qwen3", YARN | {"attention_factor": 1.3}),
@@ -121,6 +129,8 @@ def test_llama_cpp_runs_an_export(case, tmp_path):
 @pytest.mark.parametrize("case", REFUSED)
 def test_llama_cpp_does_differ_on_what_is_refused(case, tmp_path, monkeypatch):
     monkeypatch.setattr(llama_cpp_limits, "difference", lambda *_: None)
+    if case in ("unnormalised router", "dense layers"):  # the file has no key for either
+        monkeypatch.setattr(gguf_export, "first_that_fits", lambda *_: "qwen3_moe")
     source = REFUSED[case][0](tmp_path / "source")
     assert error_of_llama_cpp(source, export(source, tmp_path / "model.gguf")) > 0.15
 

@@ -36,7 +36,7 @@ def _mlp(settings: Any, layer: int) -> FeedForward:
 
 
 def _experts(settings: Any, layer: int) -> FeedForward:
-    """Mixtral renormalises after its top-k and Granite takes the softmax there: the same weights."""
+    """Mixtral rescales its top-k probabilities, which equals Granite's softmax after top-k."""
     sizes = (settings.num_local_experts, settings.num_experts_per_tok, settings.intermediate_size)
     return Experts(*sizes, shared_width=settings.shared_intermediate_size)
 
@@ -110,7 +110,9 @@ def _stacks(router: str, gate_and_up: str, down: str) -> TensorNames:
 
 STACKED_NAMES = _stacks("mlp.gate", "mlp.experts.gate_up_proj", "mlp.experts.down_proj")
 GRANITE_NAMES = {
-    **_stacks(*(f"block_sparse_moe.{n}" for n in ("router.layer", "input_linear", "output_linear"))),
+    **_stacks(
+        *(f"block_sparse_moe.{n}" for n in ("router.layer", "input_linear", "output_linear"))
+    ),
     **dict.fromkeys(("shared_gate", "shared_up"), "shared_mlp.input_linear"),
     "shared_down": "shared_mlp.output_linear",
 }

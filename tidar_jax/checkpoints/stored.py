@@ -84,7 +84,7 @@ def config_to_json(config: BackboneConfig) -> dict[str, Any]:
 
 def config_from_json(fields: dict[str, Any]) -> BackboneConfig:
     """An unknown field comes from a later release. Ignoring it would change the model."""
-    for key in fields.keys() - {field.name for field in dataclasses.fields(BackboneConfig)}:
+    for key in fields.keys() - {known.name for known in dataclasses.fields(BackboneConfig)}:
         raise UsageError(f"the model has the setting {key}; upgrade tidar-jax")
     specs = [LayerSpec.from_json(spec) for spec in fields.get("layer_specs", ())]
     return pydantic.TypeAdapter(BackboneConfig).validate_python(fields | {"layer_specs": specs})

@@ -115,7 +115,7 @@ def to_tensors(weights: Weights, entries: Table, norm_offset: float = 0) -> Weig
 
 
 def _row_axis(shape: tuple[int, ...]) -> int:
-    """The axis of the outputs, along which weights are fused. In a stack, the experts come first."""
+    """The axis of the outputs, along which weights are fused. A stack's first is the experts."""
     return max(len(shape) - 2, 0)
 
 

@@ -53,7 +53,7 @@ def _adapters(folder: Path, settings: Settings, backbone: Weights) -> Weights:
     )
     adapters = {}
     for layer in range(settings.num_hidden_layers):
-        module = f"{names['layer'].format(layer)}.{names[ADAPTED]}"
+        module = f"{names['layer'].format(layer)}.self_attn.o_proj"
         shape = backbone[f"layer_{layer}"][ADAPTED].shape
         into, out_of = lora.take_factors(found, module, shape, config)
         adapters[f"adapters_{layer}"] = {ADAPTED_GROUP: into, ADAPTED: out_of}

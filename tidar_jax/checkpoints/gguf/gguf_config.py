@@ -143,7 +143,9 @@ def _family_of(architecture: Any, own: Raw, where: Any) -> str:
         raise hf_keys.unknown_model(f"{where}: the architecture {architecture!r}", own, known)
     traits = {"sliding_window": WINDOW, "llama_4_scaling_beta": "attention.temperature_scale"}
     if own.get("expert_count"):
-        traits |= {k: OF_SOME_FAMILIES[k] for k in ("num_local_experts", "shared_intermediate_size")}
+        traits |= {
+            k: OF_SOME_FAMILIES[k] for k in ("num_local_experts", "shared_intermediate_size")
+        }
     needed = {trait for trait, key in traits.items() if own.get(key)}
     return next((name for name in names if needed <= {*FAMILIES[name].reads}), names[0])
 

@@ -79,15 +79,14 @@ def _config(path: Path, metadata: Mapping[str, Any], found: dict[str, Tensor]) -
     if EMBEDDING not in found:
         raise UsageError(f"{path} has no {EMBEDDING}")
     first_layer = _unfused({n: found[n] for n in found if n.startswith("blk.0.")}, config, path)
-    specs = weight_specs(config, 0)
     return dataclasses.replace(
         config,
         vocab_size=found[EMBEDDING].shape[0],
         tied_embeddings=READOUT not in found,
         biases=tuple(
             name
-            for name in BIASED
-            if name in specs and f"blk.0.{specs[name].gguf_name}.bias" in first_layer
+            for name, spec in weight_specs(config, 0).items()
+            if name in BIASED and f"blk.0.{spec.gguf_name}.bias" in first_layer
         ),
         end_tokens=gguf_tokenizer.end_tokens(metadata, path),
     )

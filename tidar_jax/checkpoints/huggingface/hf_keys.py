@@ -54,7 +54,7 @@ WITHOUT_EFFECT = {
 """Known to leave the logits alone. A family that is not in transformers may have no others."""
 ACTIVATIONS = {"silu": ("silu", "swish"), "gelu": ("gelu_pytorch_tanh", "gelu_new")}
 OF_HYBRIDS = re.compile(r"mamba_|ssm[._]|linear_(conv|key|value|num)_|(short)?conv[._]|hybrid_")
-"""The start of a key, in `config.json` or a GGUF file, that sizes a recurrent or convolutional layer."""
+"""Matches a key, in `config.json` or a GGUF file, of a recurrent or convolutional layer."""
 
 
 def unknown_model(what: str, keys: Iterable[str], known: Iterable[str]) -> UsageError:

@@ -62,7 +62,7 @@ def read_config(folder: Path) -> Config:
     if raw.get("target_parameters"):
         raise UsageError(
             f"{CONFIG} sets target_parameters, as PEFT does for a LoRA on experts or their router, "
-            "and that is not implemented; merge it with PEFT's merge_and_unload, and load the result"
+            "and that is not implemented; merge it with PEFT's merge_and_unload and load the result"
         )
     for key, value in raw.items():
         known = key in (*Config.model_fields, *TOLD_BY_TENSORS, *WITHOUT_EFFECT)

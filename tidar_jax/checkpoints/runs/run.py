@@ -1,6 +1,5 @@
 """A run's Orbax checkpoints: the trained weights, the optimizer state and a description."""
 
-import dataclasses
 import functools
 import itertools
 import json
@@ -17,7 +16,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
-import pydantic
 from etils import epath
 
 from tidar_jax import buckets, files
@@ -29,18 +27,21 @@ from tidar_jax.checkpoints.stored import (
     RUN_VERSION,
     StoredDrafter,
     StoredModel,
+    config_from_json,
+    config_to_json,
     drafter_config,
     drafter_fields,
 )
 from tidar_jax.errors import UsageError, first_line
 from tidar_jax.model import stacking
-from tidar_jax.model.config import BackboneConfig
-from tidar_jax.model.layer import LayerSpec
 from tidar_jax.model.params import weight_shapes
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.text.tokenizer import read_tokenizer
 
 log = logging.getLogger(__name__)
+CHECKPOINT_VERSION = 2
+"""Version 2 describes a layer by its parts. Version 1, which is read too, had only attention's
+settings, and a release of that time would ignore the parts and run another model."""
 NOT_DAMAGE = re.compile(
     "RESOURCE_EXHAUSTED|MemoryError|PERMISSION_DENIED|PermissionError|UNAUTHENTICATED|"
     "UNAVAILABLE|DEADLINE_EXCEEDED"
@@ -87,9 +88,8 @@ class Writer:
         if not finite:
             raise UsageError(f"the weights are not finite at step {step}, and were not saved")
         description = {
-            "format_version": RUN_VERSION,
-            "backbone": dataclasses.asdict(module.config)
-            | {"layer_specs": [spec.to_json() for spec in module.config.layer_specs]},
+            "format_version": CHECKPOINT_VERSION,
+            "backbone": config_to_json(module.config),
             "drafter": drafter_fields(module.drafting),
             "checksums": {name: int(checksum) for name, checksum in checksums.items()},
             "training": training,
@@ -140,7 +140,8 @@ def newest_description(folder: epath.Path) -> tuple[int, dict[str, Any]] | None:
             description = _description(folder, step)
         except (OSError, ValueError):
             continue  # `restore` says so
-        files.check_version(description.get("format_version"), RUN_VERSION, folder)
+        if description.get("format_version") != 1:
+            files.check_version(description.get("format_version"), CHECKPOINT_VERSION, folder)
         return step, description
     return None
 
@@ -218,9 +219,7 @@ def read_module(run_dir: Path) -> Transformer:
     folder = saved_folder_of(run_dir)
     if (newest := newest_description(folder)) is None:
         raise UsageError(f"the run in {run_dir} has no checkpoint yet")
-    fields = newest[1]["backbone"]
-    specs = [LayerSpec.from_json(spec) for spec in fields.get("layer_specs", ())]
-    backbone = pydantic.TypeAdapter(BackboneConfig).validate_python(fields | {"layer_specs": specs})
+    backbone = config_from_json(newest[1]["backbone"])
     return Transformer(backbone, drafter_config(newest[1]["drafter"]))
 
 
