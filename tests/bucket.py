@@ -19,7 +19,7 @@ from orbax.checkpoint._src.path import gcs_utils
 
 
 class Bucket(MemoryFileSystem):
-    """It has no folders but those that its files' names imply."""
+    """Folders exist only as prefixes of file names."""
 
     store: ClassVar = {}
     pseudo_dirs: ClassVar = [""]
@@ -42,7 +42,7 @@ FILES, LOCK = Bucket(), threading.Lock()
 
 
 class JsonApi(BaseHTTPRequestHandler):
-    """As much of GCS's as TensorStore calls. An object's generation is a checksum of it."""
+    """The part of GCS's JSON API that TensorStore uses. An object's generation is its checksum."""
 
     protocol_version = "HTTP/1.1"
 
@@ -64,7 +64,9 @@ class JsonApi(BaseHTTPRequestHandler):
     def act(self, path, query, sent):
         if path.endswith("/"):
             names = [
-                own for own in list(FILES.store) if own.startswith(path + query.get("prefix", ""))
+                stored
+                for stored in list(FILES.store)
+                if stored.startswith(path + query.get("prefix", ""))
             ]
             return 200, json.dumps({"items": list(map(described, names))}).encode(), {}
         generation = described(path)["generation"] if FILES.isfile(path) else "0"
@@ -104,7 +106,7 @@ def described(path):
 
 @contextlib.contextmanager
 def in_memory():
-    """TensorStore reads its variables once, so a process can enter this only once."""
+    """TensorStore reads its environment variables once, so a process can enter this only once."""
     with (
         ThreadingHTTPServer(("127.0.0.1", 0), JsonApi) as server,
         pytest.MonkeyPatch.context() as patch,

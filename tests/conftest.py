@@ -31,8 +31,8 @@ gc.set_threshold(200_000, 50, 100)  # by default, collecting takes a tenth of th
 
 
 def pytest_collection_modifyitems(items):
-    """Files that train a shared model start first, each for another model, so that no process
-    waits for one. The quickest files come last, and fill the gaps."""
+    """Orders the test files. Those that train a shared model start first, each with a different
+    model, so that no process waits. The quickest files come last, and fill the gaps."""
     first = [
         "training/test_drafter.py",
         "training/test_resuming.py",
@@ -70,7 +70,7 @@ def shared(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def real_costs():
-    """A device with a few free tokens, so that no plan hangs on a timing. Yields the real ones."""
+    """Fixes the planner's costs, so that no plan depends on a timing. Yields the real costs."""
     real = [(costs, "CPU"), (costs, "FREE_TOKENS"), (costs.Costs, "learn")]
     real = [(owner, name, getattr(owner, name)) for owner, name in real]
     with pytest.MonkeyPatch.context() as patch:
@@ -87,7 +87,7 @@ def real_learning(real_costs):
 
 @pytest.fixture(scope="module", autouse=True)
 def room_for_programs():
-    """Compiled programs take memory maps. Linux allows a process 65,530, and then XLA aborts."""
+    """Each compiled program uses memory maps. Past Linux's limit of 65,530, XLA aborts."""
     maps = Path("/proc/self/maps")
     if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
         jax.clear_caches()
@@ -129,7 +129,8 @@ def smoke_run(shared):
 
 @pytest.fixture(scope="session")
 def joint_run(shared):
-    """Half-learns the shipped stories, so that its drafts are sometimes right up to K = 8."""
+    """A model partly trained on the shipped stories, whose drafts are sometimes right up to K =
+    8."""
     overrides = {
         "drafter.draft_len": 8,
         "model.context_len": 640,

@@ -1,4 +1,4 @@
-"""What several test files share."""
+"""Helpers that several test files share."""
 
 import contextlib
 import os
@@ -44,7 +44,7 @@ TINY = BackboneConfig(
 
 
 def downloaded(name):
-    """A test of a model that the hub refuses is skipped. The tiny ones cover the same code."""
+    """Skips the test if the hub refuses the model. The tiny models cover the same code."""
     try:
         return download(name)
     except UsageError as error:
@@ -52,7 +52,7 @@ def downloaded(name):
 
 
 def rounded_to_8_bits(x, size):
-    """As the kernels round a token for a quantised matrix with blocks of this size."""
+    """Quantises activations as the kernels do for a matrix with blocks of this size."""
     blocks = x.reshape(*x.shape[:-1], -1, size)
     scale = abs(blocks).max(-1, keepdims=True).clip(1e-30) / 127
     return ((blocks / scale).round() * scale).reshape(x.shape)
@@ -65,7 +65,7 @@ def require(present, reason):
 
 
 def random_params(drafting, config=TINY):
-    """Every weight is random, also those that start at zero, so that each one matters."""
+    """Randomises every weight, including those that start at zero, so that each one matters."""
     module, rng = Transformer(config, drafting), np.random.default_rng(0)
     shapes = nn.unbox(jax.eval_shape(lambda: init_weights(module, jax.random.key(0))))
     weights = jax.tree.map(lambda s: rng.normal(s.ndim == 1, 0.2, s.shape).astype("f4"), shapes)
@@ -93,7 +93,7 @@ def assert_equals_transformers(model, name, vocabulary_stride=1):
 
 
 def distribution(logits, temperature, top_k, top_p):
-    """The filtered distribution, by sorting."""
+    """The filtered sampling distribution, computed by sorting."""
     order = np.argsort(-logits)[: top_k or None]
     mass = special.softmax(logits[order].astype(np.float64) / temperature)
     kept = np.cumsum(mass) - mass < top_p
@@ -172,7 +172,7 @@ def assert_same_run(run, other):
 
 
 def write_stories(path, count=80):
-    """The shipped stories' sentences, as documents enough to hold some out."""
+    """Writes the shipped stories' sentences as documents, enough to hold some out."""
     text = " ".join(story.content for story in read_documents(Source(source="builtin:stories")))
     sentences = text.split(". ")
     starts = np.random.default_rng(0).integers(len(sentences) - 2, size=count)

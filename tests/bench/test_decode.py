@@ -15,7 +15,7 @@ def lap(token_ids, steps, seconds):
     return Lap([Completion("", token_ids, "length", steps)], 9.0, seconds)
 
 
-def test_figures_leave_out_the_prefill_and_its_token():
+def test_the_figures_exclude_the_prefill_and_the_first_token():
     ar = [lap([1, 2, 3, 4, 5], 4, 1.0), lap([1, 2, 3], 2, 0.5)]
     tidar = [lap([1, 2, 3, 4, 5], 2, 0.5), lap([1, 2, 9], 1, 0.5)]
     first, second = summarise({"AR": ar, "TiDAR": tidar})
@@ -54,7 +54,7 @@ def test_the_gap_of_a_sampled_reply_counts_its_noise(joint_model):
     requests = make_requests(joint_model, "One day", options)
     ar = run_lap(joint_model, {"mode": "ar"}, requests)
     [reply] = ar.completions
-    at = next(i for i, own in enumerate(reply.logprobs) if own.logprob < own.top[0][1])
+    at = next(i for i, entry in enumerate(reply.logprobs) if entry.logprob < entry.top[0][1])
     likeliest = lap([*reply.token_ids[:at], reply.logprobs[at].top[0][0]], at, 1.0)
     [row] = decode.differences(joint_model, requests, {"AR": [ar], "other": [likeliest]})
     assert row["token"] == at + 1 and 0 < float(row["gap"]) < np.inf

@@ -33,7 +33,7 @@ def make_run(folder, steps_by_prompt, prompts="the same", changes=None):
     return folder
 
 
-def test_pairing_finds_a_gain_that_each_runs_own_interval_hides(tmp_path):
+def test_pairing_finds_a_gain_that_the_separate_intervals_hide(tmp_path):
     better = HARDNESS - np.random.default_rng(1).integers(-1, 4, 80)
     runs = [make_run(tmp_path / "base", HARDNESS), make_run(tmp_path / "better", better)]
     base, new, other = compare(read_runs([*runs, make_run(tmp_path / "other", better, "others")]))
@@ -50,7 +50,7 @@ def test_pairing_finds_a_gain_that_each_runs_own_interval_hides(tmp_path):
     assert other["paired_interval"] is None and other["interval"] == new["interval"]
 
 
-def test_the_report_is_a_table_and_four_pictures_whatever_the_names(tmp_path, capsys):
+def test_the_report_is_a_table_and_four_plots_for_any_run_names(tmp_path, capsys):
     runs = [make_run(tmp_path / name, HARDNESS) for name in ("_base", r"$\bad{$")]
     assert main(["report", *map(str, runs), "--out", str(tmp_path / "out")]) == 0
     assert r"$\bad{$" in capsys.readouterr().out
@@ -70,7 +70,7 @@ def changed(run, **values):
     write_json(run / "eval.json", read_json(run / "eval.json") | values)
 
 
-def test_other_layouts_are_never_averaged_and_are_compared_with_a_warning(tmp_path, capsys):
+def test_different_layouts_are_never_averaged_and_are_compared_with_a_warning(tmp_path, capsys):
     runs = [make_run(tmp_path / str(seed), HARDNESS, changes={"seed": seed}) for seed in (0, 1)]
     runs.append(make_run(tmp_path / "tree", HARDNESS - 2, changes={"seed": 0}))
     changed(runs[1], format_version=2, layout="quadratic")
@@ -91,7 +91,7 @@ def test_an_old_evaluation_of_nemotron_gets_its_passes_of_masks_counted(tmp_path
     assert row["interval"][0] < row["tokens_per_step"] < row["interval"][1]
 
 
-def test_seeds_are_grouped_and_paired_and_a_lone_one_says_so(tmp_path):
+def test_seeds_are_grouped_and_paired_and_a_single_seed_is_flagged(tmp_path):
     runs = [
         make_run(
             tmp_path / f"{name},seed={seed}", HARDNESS + 9 * seed - gain, "", keys | {"seed": seed}
@@ -108,7 +108,7 @@ def test_seeds_are_grouped_and_paired_and_a_lone_one_says_so(tmp_path):
     assert [(row["run"], row["seeds"]) for row in (plain, better)] == [("plain", 3), ("better", 3)]
     assert plain["interval"][1] > better["tokens_per_step"] and better["paired_interval"][0] > 0
     assert lone["over_baseline"] == 0 and "one seed" in lone["intervals_cover"]
-    assert all(own in (tmp_path / "curves.svg").read_text() for own in ("seed-band", "stage-end"))
+    assert all(gid in (tmp_path / "curves.svg").read_text() for gid in ("seed-band", "stage-end"))
     assert (tmp_path / "scores.pdf").read_bytes().startswith(b"%PDF")
 
 
@@ -116,7 +116,9 @@ def test_seeds_are_grouped_and_paired_and_a_lone_one_says_so(tmp_path):
     ("drafter", "warns"),
     [({"shift": 0}, True), ({"shift": 1, "joint": True}, True), ({"shift": 1}, False)],
 )
-def test_a_joint_runs_seeds_on_other_data_get_a_warning(drafter, warns, tmp_path, caplog):
+def test_seeds_of_a_joint_run_that_used_different_data_get_a_warning(
+    drafter, warns, tmp_path, caplog
+):
     runs = [make_run(tmp_path / str(seed), HARDNESS, changes={"seed": seed}) for seed in (0, 1)]
     for run in runs:
         origin = {"model": {"fingerprint": None}, "drafter": drafter, "data": {"a": run.name}}
@@ -130,8 +132,8 @@ def test_a_joint_runs_seeds_on_other_data_get_a_warning(drafter, warns, tmp_path
     [(2, 0, False), (3, 0, False), (5, 0, False), (5, 0.3, False), (5, 0, True)],
 )
 def test_where_only_seeds_differ_one_interval_in_twenty_excludes_zero(seeds, by_prompt, lone):
-    """`by_prompt` lets each setting suit some prompts, and none on average. A `lone` run's seed is
-    not known."""
+    """With `by_prompt`, each setting is better on some prompts but not on average. A `lone` run has
+    an unknown seed."""
     rng, excluded = np.random.default_rng(0), []
 
     def runs_of(setting):

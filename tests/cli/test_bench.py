@@ -47,7 +47,7 @@ def test_decode(bench, joint_run, capsys):
 
 
 @pytest.mark.slow
-def test_peers_write_the_same_tokens(bench, tmp_path):
+def test_peers_generate_the_same_tokens(bench, tmp_path):
     for peer in ("torch", "transformers"):
         pytest.importorskip(peer)
     write_log(tmp_path / "ids.jsonl", [{"prompt": [5, 6, 7, 5, 6]}, {"prompt": [9]}])
@@ -101,7 +101,7 @@ def test_train(bench, joint_run):
 
 @pytest.mark.slow
 def test_refill(bench, joint_run, monkeypatch):
-    """On a clock that counts steps, a speed is the mean number of busy rows."""
+    """With a clock that counts steps, the speed equals the mean number of busy rows."""
     steps, real = [], Engine.step
     monkeypatch.setattr(Engine, "step", lambda engine: steps.append(1) or real(engine))
     monkeypatch.setattr(refill, "time", SimpleNamespace(perf_counter=lambda: sum(steps)))
@@ -120,7 +120,7 @@ def test_quantize(bench, joint_run, smoke_run):
 
 
 @pytest.mark.slow
-def test_llama_cpp_writes_our_tokens_with_and_without_drafts(bench, tmp_path):
+def test_llama_cpp_generates_our_tokens_with_and_without_drafts(bench, tmp_path):
     pytest.importorskip("llama_cpp")
     write_log(tmp_path / "ids.jsonl", [{"prompt": [5, 6, 7, 5, 6]}, {"prompt": [9]}])
     model = export(REFERENCES / "qwen3", tmp_path / "model.gguf")
@@ -142,7 +142,7 @@ def test_diffusion(bench, smoke_run):
     assert ar["AR_loss"] < hasty["AR_loss"]
 
 
-def test_all_goes_on_past_a_suite_that_cannot_run(joint_run, tmp_path, monkeypatch, capsys):
+def test_all_continues_after_a_suite_that_cannot_run(joint_run, tmp_path, monkeypatch, capsys):
     suites = {"peers": "", "slots": "--tokens 4 --prefix 8"}
     monkeypatch.setattr(command, "EVERYTHING", suites)
     prompts = "builtin:stories"

@@ -46,7 +46,7 @@ def test_a_conversation_keeps_its_turns_until_it_is_cleared(talk, model):
     assert "left out: the prompt has" in err
 
 
-def test_ctrl_c_cuts_a_reply_and_the_conversation_goes_on(talk, model, monkeypatch):
+def test_ctrl_c_interrupts_a_reply_and_the_conversation_continues(talk, model, monkeypatch):
     step, pressed = Engine.step, []
 
     def interrupted(engine):
@@ -88,7 +88,7 @@ def fail_the_first_reply(monkeypatch, error):
     monkeypatch.setattr(Engine, "step", failing)
 
 
-def test_a_reply_that_fails_is_named_and_not_kept(talk, model, monkeypatch):
+def test_a_failed_reply_is_reported_and_not_kept(talk, model, monkeypatch):
     without_history = printable(answer(model, "And"))
     fail_the_first_reply(monkeypatch, UsageError("the grammar is too hard"))
     status, out, err = talk("One\nAnd\n")

@@ -18,12 +18,12 @@ def test_it_passes_here_with_no_download(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert main(["check"]) == 0, [s for s in capsys.readouterr().out.split("\n") if "FAILED" in s]
     report = json.loads((tmp_path / "tidar-check.json").read_text())
-    names = " ".join(own["check"] for own in report["checks"])
+    names = " ".join(entry["check"] for entry in report["checks"])
     assert report["passed"] and report["devices"] and "jax" in report["packages"]
     assert all(part in names for part in ("devices", "against AR", "training step", "free slots"))
 
 
-def test_an_unused_gpu_fails_it_loudly_and_a_crash_costs_no_other_check(
+def test_an_unused_gpu_fails_the_check_and_a_crash_does_not_stop_the_other_checks(
     tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setattr(runtime, "GPU_FILES", [tmp_path])

@@ -1,4 +1,4 @@
-"""When the world fails us, a command says so in one line, and damages nothing."""
+"""When the environment fails, a command prints a one-line error and corrupts nothing."""
 
 import contextlib
 import http.server
@@ -35,7 +35,7 @@ def contents(folder):
 
 
 def tidar(*arguments, before="", **environment):
-    """A process of its own, so that what libraries print at its end counts too."""
+    """Runs in a subprocess, to capture what libraries print at exit too."""
     code = f"import sys; from tidar_jax.cli.main import main; {before}sys.exit(main())"
     command = [sys.executable, "-c", code, *map(str, arguments)]
     result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
@@ -44,7 +44,7 @@ def tidar(*arguments, before="", **environment):
 
 
 @contextlib.contextmanager
-def room_for(size):
+def file_size_limit(size):
     """No file may grow past this size. A write then fails as it does on a full disk."""
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
@@ -94,7 +94,7 @@ def ask_hub(hub, home):
 
 
 @pytest.mark.thorough
-def test_no_room_for_a_checkpoint(smoke_run, tmp_path):
+def test_a_full_disk_during_a_checkpoint(smoke_run, tmp_path):
     run = cut_back(smoke_run, tmp_path / "run", 50)
     kept = contents(run / "checkpoints")
     arguments = ["train", "--config", "smoke", "--run-dir", str(run), "--keep_checkpoints", "1"]
@@ -110,19 +110,19 @@ def test_no_room_for_a_checkpoint(smoke_run, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["out", "out.gguf"])
-def test_no_room_for_an_export(name, tmp_path, capsys):
-    with room_for(10_000):
+def test_a_full_disk_during_an_export(name, tmp_path, capsys):
+    with file_size_limit(10_000):
         line = refusal(capsys, "export", STORED / "export", tmp_path / name)
     assert f"cannot write {tmp_path / name}" in line and not list(tmp_path.iterdir())
 
 
-def test_no_room_for_a_batch_s_rows(smoke_run, tmp_path, capsys):
+def test_a_full_disk_during_a_batch_job(smoke_run, tmp_path, capsys):
     source, whole, cut = (tmp_path / name for name in ("in.txt", "whole.jsonl", "cut.jsonl"))
     source.write_text("One day\n" * 40)
     arguments = f"serve --model {smoke_run} --mode ar --max-new-tokens 4 --input {source}".split()
     assert main([*arguments, "--output", str(whole)]) == 0
     capsys.readouterr()
-    with room_for(2_000):
+    with file_size_limit(2_000):
         assert main([*arguments, "--output", str(cut)]) == 2
     assert capsys.readouterr().err.endswith(f"cannot write {cut}: File too large\n")
     assert main([*arguments, "--output", str(cut)]) == 0
@@ -162,7 +162,7 @@ def test_a_cache_folder_that_cannot_be_written_fails_no_request(tmp_path, monkey
     runtime.keep_compilations()
     assert not settings
     (tmp_path / "cache").unlink()
-    with room_for(1000):
+    with file_size_limit(1000):
         runtime.keep_compilations()
     assert list(settings.values()) == [
         str(tmp_path / "cache/xla"),

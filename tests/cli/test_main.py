@@ -85,7 +85,7 @@ def test_the_train_launcher_reports_a_mistake_in_one_line():
         ("bench ceiling --acceptance 2", "--acceptance"),
     ],
 )
-def test_a_mistake_is_one_line_before_any_compiling_and_leaves_nothing(
+def test_a_usage_error_is_one_line_comes_before_compiling_and_leaves_no_files(
     arguments, cause, capsys, tmp_path, tmp_path_factory, monkeypatch
 ):
     inputs = tmp_path_factory.mktemp("inputs")

@@ -1,4 +1,4 @@
-"""Prepared data is made again when its source changes on the hub, or when a file is damaged."""
+"""Prepared data is rebuilt when its source changes on the hub, or when a file is damaged."""
 
 import datetime
 import os
@@ -77,7 +77,7 @@ def remembered_text(source):
 
 
 @pytest.mark.parametrize("text_of", [prepared_text, remembered_text])
-def test_a_changed_hub_data_set_is_read_again_and_offline_its_last_copy_serves(
+def test_a_changed_hub_data_set_is_read_again_and_its_cached_copy_is_used_offline(
     hub, text_of, monkeypatch, caplog
 ):
     hub.commit("a cat")
@@ -176,7 +176,7 @@ def story(tmp_path):
 
 
 @pytest.mark.parametrize("share_left", [0, 0.5, None], ids=["empty", "half", "missing"])
-def test_any_file_that_is_cut_short_is_made_again(story, folder, share_left):
+def test_any_truncated_file_is_rebuilt(story, folder, share_left):
     text = prepared_text(story)
     assert remembered_text(story) == text
     paths = [path for path in folder.rglob("*") if path.is_file() and path.suffix != ".lock"]
@@ -188,7 +188,7 @@ def test_any_file_that_is_cut_short_is_made_again(story, folder, share_left):
         assert path.stat().st_size == size
 
 
-def test_a_record_that_fails_its_checksum_is_named_and_then_made_again(story, folder, monkeypatch):
+def test_a_record_that_fails_its_checksum_is_reported_and_then_rebuilt(story, folder, monkeypatch):
     monkeypatch.setattr("tidar_jax.data.prepared.TOKENS_PER_SHARD", 16)
     text = prepared_text(story)
     last = max(folder.glob("*/*.array_record-*"))
@@ -198,7 +198,7 @@ def test_a_record_that_fails_its_checksum_is_named_and_then_made_again(story, fo
     assert prepared_text(story) == text
 
 
-def test_rows_of_an_earlier_reading_are_not_reused(story, folder, monkeypatch):
+def test_rows_from_an_earlier_reader_version_are_not_reused(story, folder, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(cache, "READING", 3)
         prepared_text(story)

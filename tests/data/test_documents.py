@@ -115,7 +115,7 @@ def test_a_model_with_no_template_gets_a_chats_prompt_in_the_plain_one():
     assert BYTES.decode(prompt) == CLEAN.partition("⟦")[0]
 
 
-def test_a_skipped_table_is_named_again_when_the_rows_come_from_the_cache(tmp_path, caplog):
+def test_a_skipped_table_is_reported_again_when_the_rows_come_from_the_cache(tmp_path, caplog):
     (tmp_path / "a.txt").write_text("Once")
     (tmp_path / "b.csv").write_text("question,answer\nWhy?,So.\n")
     for _ in range(2):
@@ -139,16 +139,16 @@ def test_a_whole_tool_call_is_scored_and_its_result_is_not(shown, form, content)
     assert "Rain" in text and "Rain" not in first and "assistant" not in first
 
 
-def test_a_template_writes_calls_in_its_own_form_even_one_that_we_do_not_know(shown):
-    own = (
+def test_a_template_renders_calls_in_its_format_even_if_it_is_unknown(shown):
+    template = (
         "{% for tool in tools %}{{ tool.function.name }} {% endfor %}{% for m in messages %}"
         "{{ m.content }}{% for call in m.tool_calls or [] %}{{ call.function.name }}"
         "({{ call.function.arguments.x }}){% endfor %}|{% endfor %}"
     )
     call = {"function": {"name": "add", "arguments": '{"x": 7}'}}
     row = {"messages": [ASKED, {"role": "assistant", "tool_calls": [call]}], "tools": TOOLS}
-    assert shown(row, tokenizer=with_template(own)) == ["weather add Why?|⟦add(7)|⟧"]
-    assert turn_end(with_template(own)) is None
+    assert shown(row, tokenizer=with_template(template)) == ["weather add Why?|⟦add(7)|⟧"]
+    assert turn_end(with_template(template)) is None
 
 
 def test_a_template_that_moves_the_system_turn_still_scores_only_replies(shown):
@@ -172,7 +172,7 @@ def test_a_template_that_moves_the_system_turn_still_scores_only_replies(shown):
         )
 
 
-def test_a_text_that_spells_out_its_start_or_end_gets_no_second(shown):
+def test_a_text_that_contains_its_start_or_end_token_gets_no_second(shown):
     backend = tokenizers.Tokenizer.from_str(BYTES.backend.to_str())
     backend.add_special_tokens(["<s>"])
     backend.post_processor = tokenizers.processors.TemplateProcessing(
@@ -183,7 +183,7 @@ def test_a_text_that_spells_out_its_start_or_end_gets_no_second(shown):
     assert shown(*rows, tokenizer=tokenizer) == [f"<s>⟦a{END}⟧"] * 3
 
 
-def test_a_long_chat_loses_its_end_and_never_its_question(shown):
+def test_a_long_chat_is_truncated_and_keeps_its_question(shown):
     long_reply = {"messages": [ASKED, ANSWERED | {"content": "x" * 99}]}
     long_question = {"messages": [ASKED | {"content": "x" * 99}, ANSWERED]}
     rows = [long_reply, long_question, {"messages": [ASKED]}, {"text": " "}]
@@ -193,7 +193,7 @@ def test_a_long_chat_loses_its_end_and_never_its_question(shown):
     assert reading.cut_short == 1 and list(reading.left_out.values()) == [1, 1, 1]
 
 
-def test_the_token_that_closes_a_turn_is_found_if_it_is_one_of_its_own():
+def test_the_token_that_closes_a_turn_is_found_if_it_is_an_added_token():
     assert turn_end(BYTES) == 0 and turn_end(with_template(TEMPLATES["no tools"])) is None
 
 
@@ -210,15 +210,15 @@ def test_the_token_that_closes_a_turn_is_found_if_it_is_one_of_its_own():
         ({"instruction": "Why?", "output": "So.", "history": ["a"]}, "'history' must be"),
     ],
 )
-def test_a_bad_row_is_named(shown, row, cause):
+def test_a_bad_row_is_reported_with_its_location(shown, row, cause):
     with pytest.raises(UsageError, match=f"line 1.*{cause}"):
         shown(row)
 
 
-def test_an_unknown_role_is_named_once(shown, caplog):
+def test_an_unknown_role_is_reported_once(shown, caplog):
     shown(*[{"messages": [ASKED, ANSWERED | {"role": "gpt."}, ASKED, ANSWERED]}] * 2)
     assert caplog.text.count("the role 'gpt.'") == 1
 
 
-def test_a_control_character_is_shown_and_not_obeyed(shown):
+def test_a_control_character_is_shown_escaped(shown):
     assert shown({"text": "a\x1b[2J"}) == [f"a⟦\\x1b[2J{END}⟧"]

@@ -65,7 +65,7 @@ def test_a_template_that_writes_the_date_gives_the_same_rows_on_any_day():
     assert BYTES.decode(tokens.tolist())[:4] == "2025" != dated.render_chat(chat("a"))[:4]
 
 
-def test_a_bad_chat_is_named():
+def test_a_bad_chat_is_reported_with_its_location():
     with pytest.raises(UsageError, match="line 7: each chat message needs"):
         encoded([{"from": "human", "value": "Hi"}])
 

@@ -67,7 +67,7 @@ def test_held_out_documents_are_not_packed(tmp_path):
     assert text_of(rows) == "abcdefghikl"
 
 
-def test_it_ends_with_counts_also_from_the_cache(tmp_path, caplog):
+def test_the_counts_are_logged_even_when_the_rows_are_cached(tmp_path, caplog):
     source = source_of(tmp_path, ["abc"] * 10 + [" ", None])
     with caplog.at_level("INFO", "tidar_jax"):
         for _ in range(2):

@@ -40,7 +40,7 @@ def keyed(number, key="reasoning_content"):
     return turn("assistant", f"A{number}") | {key: f"R{number}"}
 
 
-def test_reasoning_that_the_template_cuts_from_history_is_scored_in_a_shorter_chat():
+def test_reasoning_that_the_template_drops_from_history_is_scored_in_a_shorter_chat():
     assert shown(CHATML, Q1, inline(1), Q2, inline(2)) == [
         "user\nQ1|\nassistant\n⟦<think>R1</think>A1|⟧\n",
         "user\nQ1|\nassistant\nA1|\nuser\nQ2|\nassistant\n⟦<think>R2</think>A2|⟧\n",
@@ -91,7 +91,7 @@ def test_reasoning_that_the_template_never_writes_follows_the_prompt_of_decoding
     ]
 
 
-def test_a_template_that_does_not_think_by_default_is_told_to():
+def test_thinking_is_enabled_for_a_template_that_disables_it_by_default():
     template = (
         simple("m.content")
         + "{{ '<think></think>\n' if add_generation_prompt and not enable_thinking }}"
@@ -121,7 +121,7 @@ def test_reasoning_before_tool_calls_is_scored_once_with_them(form):
         {"content": None, "tool_calls": []},
     ],
 )
-def test_a_row_with_an_empty_reply_is_named_and_left_out(empty, tmp_path, caplog):
+def test_a_row_with_an_empty_reply_is_reported_and_left_out(empty, tmp_path, caplog):
     empty, answer = {"role": "assistant"} | empty, turn("assistant", "A1")
     chats = [[Q1, answer], [Q1, empty, Q2, answer], [Q1, empty | {"weight": 0}, Q2, answer]]
     write_log(path := tmp_path / "a.jsonl", [{"messages": messages} for messages in chats])

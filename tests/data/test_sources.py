@@ -47,7 +47,7 @@ def write_parquet(path, **columns):
         ("a.txt", "One\nday\n<|endoftext|>\n\nCafé\u2028two\n<|endoftext|>\n"),
     ],
 )
-def test_files_as_people_save_them(tmp_path, name, text, newline, encoding):
+def test_common_variants_of_each_file_format_are_read(tmp_path, name, text, newline, encoding):
     (tmp_path / name).write_text(text, encoding, newline=newline)
     assert read(tmp_path / name) == DOCUMENTS
     for suffix, compress in {"GZ": gzip.compress, "bz2": bz2.compress, "zst": zstd}.items():
@@ -67,7 +67,7 @@ def test_the_nulls_that_parquet_adds_are_not_read(tmp_path):
     tools = [[{"type": "function", "function": {"name": "a", key: "b"}}] for key in "xy"]
     write_parquet(tmp_path / "a.parquet", messages=[CHAT, CHAT], tools=tools)
     (tmp_path / "metadata.csv").write_text("id,licence\n1,MIT")
-    assert [own.tools for own in read_documents(Source(source=str(tmp_path)))] == tools
+    assert [document.tools for document in read_documents(Source(source=str(tmp_path)))] == tools
 
 
 def test_a_folder_or_a_pattern_is_its_files_in_order(tmp_path, caplog):
@@ -85,7 +85,7 @@ def test_jsonl_under_the_name_of_a_text_file_gets_a_warning(tmp_path, caplog):
     assert read(tmp_path / "a.jsonl.txt") == [line] and "looks like JSONL" in caplog.text
 
 
-def test_a_long_text_is_cut_at_line_ends_and_loses_nothing(tmp_path, monkeypatch):
+def test_a_long_text_is_split_at_line_ends_and_loses_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(readers, "MAX_TEXT_LEN", 64)
     lines = [f"line {number}" for number in range(100)]
     (tmp_path / "a.txt").write_text("\n".join(lines) + "<|endoftext|>" + "x" * 200)
@@ -116,7 +116,7 @@ def test_a_long_text_is_cut_at_line_ends_and_loses_nothing(tmp_path, monkeypatch
         ("a.csv", b"text\na,b", "line 2 has more cells"),
     ],
 )
-def test_bad_files_are_named(tmp_path, name, content, cause):
+def test_bad_files_are_reported_with_their_location(tmp_path, name, content, cause):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UsageError, match=cause):
         read(tmp_path / name)
@@ -191,6 +191,6 @@ def test_a_builder_that_needs_tensorflow_names_the_extra(monkeypatch):
 
 
 @pytest.mark.parametrize("text", ['{"text": "a"}\n{"text": "b"}', '[{"text": "a"}, {"text": "b"}]'])
-def test_json_under_a_name_that_tells_no_format_is_read_as_rows(tmp_path, text):
+def test_json_in_a_file_with_an_unknown_suffix_is_read_as_rows(tmp_path, text):
     (path := tmp_path / "train.jsonl.part1").write_text(text, "utf-8-sig")
     assert read(path) == ["a", "b"]

@@ -16,7 +16,7 @@ def normal(*shape, dtype=np.float32):
     return rng.normal(size=shape).astype(dtype)
 
 
-def test_kernel_equals_its_plain_twin():
+def test_the_kernel_equals_the_reference():
     inputs = [normal(1, rows, 131) for rows in (1, 2, 3, 4, 5, 6, 7, 12, 17, 21)]
     matrices = [normal(1000, 131, dtype=jnp.bfloat16), normal(77, 131), normal(3, 131)]
     matrices.append(normal(40, 131, dtype=np.float16))
@@ -34,7 +34,7 @@ def test_a_row_gets_the_same_bits_alone_and_among_others():
 @pytest.mark.parametrize(
     ("dtype", "bytes_each"), [(jnp.bfloat16, 2), (np.float16, 2), (np.float32, 4)]
 )
-def test_packing_rounds_nothing(dtype, bytes_each):
+def test_packing_is_lossless(dtype, bytes_each):
     matrix = normal(64, 9, dtype=dtype)
     matrix[0, 0] = 1e-6  # a subnormal float16
     packed = pack(matrix if dtype == np.float16 else matrix.astype(np.float32))

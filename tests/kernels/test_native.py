@@ -28,7 +28,7 @@ def checked_again(monkeypatch):
 
 
 @pytest.mark.usefixtures("checked_again")
-def test_kernels_that_jax_refuses_give_way_to_xla(monkeypatch):
+def test_kernels_that_jax_rejects_fall_back_to_xla(monkeypatch):
     monkeypatch.setattr(native, "_register", Mock(side_effect=RuntimeError("FFI API version 0.3")))
     with pytest.warns(UserWarning, match="failed its check .FFI API version"):
         model = tidar_jax.load(REFERENCES / "qwen2", dtype="float32")
@@ -36,7 +36,7 @@ def test_kernels_that_jax_refuses_give_way_to_xla(monkeypatch):
 
 
 def break_product(monkeypatch, format, tokens):
-    """As a miscompiled tile would: one output is off by a hundredth, at one number of tokens."""
+    """Imitates a miscompiled tile: one output is off by a hundredth, at one token count."""
     real = native.kernel
 
     def kernel(name, shapes, **options):

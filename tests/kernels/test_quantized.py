@@ -1,4 +1,4 @@
-"""The block formats against the `gguf` package, and the integer kernels against their twin."""
+"""The block formats against the `gguf` package, and the integer kernels against NumPy."""
 
 import gguf
 import jax
@@ -17,7 +17,7 @@ each_format = pytest.mark.parametrize("format", BLOCK_FORMATS)
 
 
 def random_blocks(format, outputs=45, inputs=512):
-    """Any bytes make a block. The first outputs have the largest codes and the smallest."""
+    """Any bytes make a valid block. The first outputs have the largest and smallest codes."""
     block = BLOCK_FORMATS[format]
     words = rng.integers(2**32, size=(outputs, inputs // block.weights, block.words), dtype="u4")
     words[:4] = np.array([0xFFFFFFFF, 0, 0x7F7F7F7F, 0x80808080], "u4")[:, None, None]
@@ -33,17 +33,17 @@ def by_gguf(matrix):
 
 
 @each_format
-def test_the_twin_gives_the_weights_that_gguf_gives(format):
+def test_dequantising_gives_the_weights_that_gguf_gives(format):
     matrix = random_blocks(format)
     again = Quantized.from_bytes(matrix.to_bytes(), format)
     np.testing.assert_allclose(again.widen(), by_gguf(matrix), rtol=1e-5)
     rows = jnp.array([[44, 0], [17, 8]])
-    for own in (jax.device_put(matrix), pack(matrix)):
-        np.testing.assert_array_equal(jax.jit(take_rows)(own, rows), again.widen()[rows])
+    for stored in (jax.device_put(matrix), pack(matrix)):
+        np.testing.assert_array_equal(jax.jit(take_rows)(stored, rows), again.widen()[rows])
 
 
 @pytest.mark.usefixtures("each_kernel_build")
-def test_the_kernel_equals_the_product_with_rounded_tokens_and_no_row_touches_another():
+def test_the_kernel_equals_the_product_with_quantised_inputs_and_rows_are_independent():
     x = rng.normal(size=(19, 512)).astype("f4") * np.geomspace(1e-3, 1e3, 19, dtype="f4")[:, None]
     x[:3] = np.array([1, -1, 0])[:, None]  # the sums nearest to an overflow, and no scale at all
     matrices = [random_blocks(format) for format in BLOCK_FORMATS]
@@ -58,12 +58,14 @@ def test_the_kernel_equals_the_product_with_rounded_tokens_and_no_row_touches_an
 
     together = jax.device_get(project(jnp.asarray(x), packed))
     for matrix, ours in zip(matrices, together, strict=True):
-        rounded, weights = (
+        inputs_8bit, weights = (
             rounded_to_8_bits(x, BLOCK_FORMATS[matrix.format].weights),
             by_gguf(matrix),
         )
-        size = np.abs(rounded) @ np.abs(weights).T
-        assert (np.abs(ours - rounded.astype("f8") @ weights.T) <= 2e-6 * size).all(), matrix.format
+        size = np.abs(inputs_8bit) @ np.abs(weights).T
+        assert (np.abs(ours - inputs_8bit.astype("f8") @ weights.T) <= 2e-6 * size).all(), (
+            matrix.format
+        )
     for at, step in zip(starts, jax.device_get(in_steps_of_each_height(x, packed)), strict=False):
         for ours, whole in zip(step, together, strict=True):
             np.testing.assert_array_equal(ours, np.roll(whole, -at, 0)[: len(ours)])
@@ -85,7 +87,7 @@ def test_xla_keeps_the_weights_packed_through_a_loop():
 
 
 @pytest.mark.parametrize("format", ["Q8_0", "Q5_0", "Q4_K", "Q6_K"])
-def test_rounding_is_as_close_as_an_even_grid_over_each_group(format):
+def test_quantising_is_as_accurate_as_an_even_grid_over_each_group(format):
     matrix = rng.standard_t(5, (CHUNK // 512 + 3, 512)).astype("f4") * 0.05
     matrix[0], matrix[1], matrix[2] = 0, np.abs(matrix[1]), -0.25
     ours = by_gguf(quantize(matrix, format))

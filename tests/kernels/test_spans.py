@@ -25,7 +25,7 @@ def case(origins, stride=None):
 
 
 def assert_equals_plain(version, layout, arrays):
-    """In its result and its gradients."""
+    """Compares the result and the gradients with plain attention."""
 
     @functools.partial(jax.jit, static_argnums=0)
     def run(attend, mask):

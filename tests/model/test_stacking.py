@@ -55,11 +55,11 @@ def test_quantised_layers_are_stacked_where_their_formats_agree(scanning, monkey
 
 
 @pytest.mark.thorough
-def test_a_run_resumes_scanned_and_saves_its_layers_apart(smoke_run, scanning, tmp_path):
+def test_a_run_resumes_scanned_and_saves_its_layers_separately(smoke_run, scanning, tmp_path):
     run = cut_back(smoke_run, tmp_path / "run", 50)
     train(read_config("smoke", {"keep_checkpoints": 10, "remat": True}), run)
     np.testing.assert_allclose(losses(run), losses(smoke_run), rtol=1e-4)
-    ours, theirs = (read_model(own).backbone for own in (run, smoke_run))
+    ours, theirs = (read_model(path).backbone for path in (run, smoke_run))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), ours, theirs)
 
 

@@ -119,7 +119,7 @@ def client_of(port):
 
 
 def break_steps_of(prompt, monkeypatch, error):
-    """Makes each step raise that holds this prompt, once its reply has begun."""
+    """Makes every step that includes this prompt raise, once its reply has begun."""
     verify = Runner.verify
 
     def verify_or_raise(runner, step, *arguments):

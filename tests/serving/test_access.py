@@ -50,7 +50,8 @@ def test_pages_are_shared_only_within_one_key_address_and_salt(server, route):
     for other in ({}, {"Authorization": "Bearer bo"}, {"x-api-key": "cy"}, {"Authorization": "d"}):
         assert cached(other) == 0
     assert cached(ada, cache_salt="pepper") == 0 < cached(ada, cache_salt="pepper")
-    assert cached(ada | {"X-Forwarded-For": "192.0.2.1"}) > 0  # the header does not move it
+    # The header does not change the caller.
+    assert cached(ada | {"X-Forwarded-For": "192.0.2.1"}) > 0
     try:
         assert cached(ada | {"X-Forwarded-For": "127.0.0.1"}, source="127.0.0.2") == 0
     except OSError:
@@ -96,7 +97,7 @@ def test_flags_admit_more_keys_hosts_and_origins(model, capsys):
     assert "not a host name" in capsys.readouterr().err
 
 
-def test_a_server_on_a_network_takes_any_host_but_no_page_under_a_foreign_name():
+def test_a_server_on_a_network_accepts_any_host_but_no_web_page_from_an_unknown_name():
     def check(allowed=(), **headers):
         listed = [(name.encode(), value.encode()) for name, value in headers.items()]
         access = Access(ServerOptions(allowed_host=list(allowed)), "0.0.0.0")

@@ -1,4 +1,4 @@
-"""A batch's input is the user's data, and comes back whole, as JSONL or as a table."""
+"""A batch's input is the user's data, and is copied whole to the JSONL or table output."""
 
 import csv
 import json
@@ -43,7 +43,7 @@ def read_rows(name):
 
 
 @pytest.mark.parametrize("output", ["out.jsonl", "out.csv", "out.tsv"])
-def test_our_fields_give_way_to_columns_of_their_name(model, output):
+def test_reply_fields_are_renamed_if_an_input_column_has_their_name(model, output):
     Path("in.csv").write_text(REVIEWS)
     assert serve("in.csv", output) == serve("in.csv", output) == 0  # "error" is not counted as one
     for given, row in zip(read_rows("in.csv"), read_rows(output), strict=True):
@@ -105,7 +105,7 @@ def test_text_stays_text_in_a_spreadsheet():
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("output", ["out.csv", "out.tsv"])
-def test_a_table_resumes_wherever_it_was_cut(output, capsys):
+def test_a_table_resumes_wherever_it_was_truncated(output, capsys):
     table = '\ufeffprompt,"a\nnote"\nOne,"x\n""y""\nz"\n,no prompt\nMina,é;=1\n'
     Path("in.csv").write_text(table)
     assert serve("in.csv", output) == 1
@@ -154,7 +154,7 @@ def test_the_prompt_comes_from_a_named_column_or_a_template(model):
         ("wrapped.json", [], "spreads JSON over several lines"),
     ],
 )
-def test_what_is_unclear_is_refused_before_any_output(source, flags, cause, capsys):
+def test_ambiguous_input_is_refused_before_any_output(source, flags, cause, capsys):
     Path("in.csv").write_text(REVIEWS)
     Path("in.jsonl").write_text('{"prompt": "One"}')
     Path("wrapped.json").write_text(json.dumps({"rows": [{"prompt": "One"}]}, indent=2))

@@ -29,12 +29,12 @@ def serve(joint_model, tmp_path, monkeypatch):
 
 
 def alone(model, prompt, **options):
-    """What a row must hold. Its steps depend on the batch's draft length, and its text does not."""
+    """The expected output row. Its step count depends on the batch, but its text does not."""
     [completion] = decode(model, [prompt], **SAMPLING | options | {"mode": "ar"})
     return {key: getattr(completion, key) for key in ("text", "token_ids", "finish_reason")}
 
 
-def test_rows_have_their_own_options_and_a_bad_one_costs_no_other(
+def test_rows_can_set_options_and_a_bad_row_does_not_affect_the_others(
     serve, joint_model, tmp_path, capsys
 ):
     lines = [
@@ -115,7 +115,7 @@ def test_it_writes_as_it_goes_and_resumes_with_no_row_lost_or_doubled(
         )
 
 
-def test_no_other_file_and_no_other_jobs_results_are_written_over(
+def test_other_files_and_other_jobs_results_are_never_overwritten(
     serve, joint_model, tmp_path, capsys, monkeypatch
 ):
     out = tmp_path / "out.jsonl"
@@ -166,7 +166,7 @@ CLEAN = 'id,prompt,max_new_tokens,note\na,"One day, she",,=1+1\nb,"Mina\nhad ""a
     ],
     ids=["clean", "from Windows", "semicolons", "tabs"],
 )
-def test_a_table_as_people_save_it(serve, joint_model, tmp_path, name, content):
+def test_common_variants_of_a_table_are_read(serve, joint_model, tmp_path, name, content):
     (tmp_path / name).write_bytes(content.encode())
     flags = ["--option-columns", "max_new_tokens"]
     assert serve(name, *flags) == serve(name, *flags) == 0
@@ -186,13 +186,13 @@ def test_a_table_as_people_save_it(serve, joint_model, tmp_path, name, content):
         ("prompt\nOne\n".encode("utf-16"), "not UTF-8"),
     ],
 )
-def test_an_unclear_table_is_refused_whole(serve, tmp_path, capsys, content, cause):
+def test_an_ambiguous_table_is_refused_whole(serve, tmp_path, capsys, content, cause):
     (tmp_path / "in.csv").write_bytes(content)
     assert serve("in.csv") == 2 and cause in capsys.readouterr().err
     assert not (tmp_path / "out.jsonl").exists()
 
 
-def test_a_bad_row_of_a_table_is_an_error_of_its_own(serve, tmp_path):
+def test_a_bad_row_of_a_table_fails_only_that_row(serve, tmp_path):
     rows = [
         "prompt, regex, stop",
         "a, b, c, d",
@@ -229,7 +229,7 @@ def test_prompts_as_chats_and_the_model_s_defaults(serve, chat_model, tmp_path, 
         (tmp_path / "out.jsonl").unlink()
 
 
-def test_openai_s_batch_format_is_answered_in_kind(serve, chat_model, tmp_path):
+def test_openai_batch_rows_get_openai_batch_results(serve, chat_model, tmp_path):
     chat = [{"role": "user", "content": "One day"}]
     bodies = [
         ("/v1/chat/completions", {"model": "gpt", "messages": chat, "n": 2, "seed": 7}),

@@ -1,4 +1,4 @@
-"""Other people's programs, against a server of SmolLM2-135M-Instruct."""
+"""Third-party clients, against a server of SmolLM2-135M-Instruct."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""What a client gets that sends only a prompt."""
+"""The defaults for a client that sends only a prompt."""
 
 import dataclasses
 import json

@@ -30,7 +30,7 @@ class Pet(pydantic.BaseModel):
 
 @pytest.fixture(scope="module")
 def folder(joint_run, tmp_path_factory):
-    """An export with a chat template, and no end token, so that a reply can be made to last."""
+    """An export with a chat template and no end token, so that replies can be long."""
     folder = tmp_path_factory.mktemp("http") / NAME
     assert main(["export", str(joint_run), str(folder)]) == 0
     (folder / "chat_template.jinja").write_text(TEMPLATE)
@@ -184,7 +184,7 @@ def test_echo_scores_the_prompt(server, model, written):
     call = {"model": NAME, "prompt": prompt, "echo": True, "logprobs": 1, "max_tokens": written}
     [choice] = server.client.completions.create(**call).choices
     assert choice.text == prompt + expected.text == "".join(choice.logprobs.tokens)
-    values = [own and own.logprob for own in expected.prompt_logprobs + expected.logprobs]
+    values = [entry and entry.logprob for entry in expected.prompt_logprobs + expected.logprobs]
     assert choice.logprobs.token_logprobs == pytest.approx(values, abs=1e-4)
     parts = [event.choices[0] for event in server.client.completions.create(**call, stream=True)]
     assert "".join(part.text for part in parts) == choice.text
@@ -260,7 +260,7 @@ def test_models_and_the_key(server):
         server.client.with_options(api_key="wrong").completions.create(model=NAME, prompt="One")
 
 
-def test_a_base_url_without_its_version_is_told_so(server):
+def test_a_base_url_without_v1_gets_a_hint(server):
     status, text = server.ask("/chat/completions", {"messages": CHAT})
     assert status == 404 and "must end in /v1" in json.loads(text)["error"]["message"]
     status, text = server.ask("/v1/embeddings", {"input": "a"})
@@ -298,7 +298,7 @@ def test_a_base_url_without_its_version_is_told_so(server):
     ],
     ids=range(25),
 )
-def test_what_cannot_be_honoured_is_refused_in_openai_s_shape(server, body, status, cause):
+def test_unsupported_features_are_refused_in_openai_s_error_format(server, body, status, cause):
     keys = body if isinstance(body, dict) else ()
     route = "chat/completions" if "messages" in keys else "completions"
     answer, text = server.ask(f"/v1/{'responses' if 'input' in keys else route}", body)

@@ -1,4 +1,4 @@
-"""One request that fails, waits for its grammar or goes unread costs the others nothing."""
+"""A request that fails, waits for its grammar or goes unread does not affect the others."""
 
 import asyncio
 import contextlib
@@ -85,7 +85,7 @@ def test_a_failed_reply_is_an_error_in_each_form(server, monkeypatch, error, sta
     assert message in last.response.error.message and has_an_empty_queue(server)
 
 
-def test_a_request_that_the_engine_cannot_take_is_answered(server, monkeypatch):
+def test_a_request_that_the_engine_rejects_gets_a_response(server, monkeypatch):
     monkeypatch.setattr(Engine, "submit", lambda *_: 1 / 0)
     assert server.ask("/v1/completions", PLAIN)[0] == 500
 

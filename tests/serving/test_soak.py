@@ -30,19 +30,19 @@ CHOICES = {
 
 
 def cases(model):
-    """Each is a body, and the texts that AR gives for it alone."""
+    """Request bodies, each with the texts that AR generates for it alone."""
     rng, prompts = random.Random(0), story_prompts(model, 40)
     for seed in range(200):
         options = {name: rng.choice(values) for name, values in CHOICES.items()} | {"seed": seed}
-        own = [
+        chosen = [
             rng.choice([[], [], prompts[1][:32]]) + p for p in rng.sample(prompts, PROMPTS_A_CALL)
         ]
         limit = rng.choices([1, 2, 3, 5, 60], [12, 12, 8, 4, 1])[0]
         alone = options | {"mode": "ar", "reuse_cache": False, "max_new_tokens": limit}
         texts = [
-            decode(model, [p], **alone | {"seed": seed + i})[0].text for i, p in enumerate(own)
+            decode(model, [p], **alone | {"seed": seed + i})[0].text for i, p in enumerate(chosen)
         ]
-        yield options | {"prompt": own, "max_tokens": limit}, texts
+        yield options | {"prompt": chosen, "max_tokens": limit}, texts
 
 
 @pytest.mark.slow

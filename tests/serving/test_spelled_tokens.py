@@ -1,4 +1,4 @@
-"""Over HTTP, too, a control token that a message spells out stays text."""
+"""Over HTTP too, a control token inside a message is encoded as plain text."""
 
 import json
 

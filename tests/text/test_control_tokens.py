@@ -1,4 +1,4 @@
-"""Only the template writes control tokens. What a message spells out stays text."""
+"""Only the template emits control tokens. Any inside a message are encoded as plain text."""
 
 import functools
 
@@ -84,7 +84,7 @@ def places(text):
 
 
 @pytest.mark.parametrize("place", places(""))
-def test_a_spelled_marker_is_text_wherever_it_is(place):
+def test_a_marker_in_a_message_is_text_wherever_it_is(place):
     tokenizer = tokenizer_with()
     (messages, options), (harmless, same_options) = places(FORGED)[place], places("pirate")[place]
     ids = prompt_ids(tokenizer, messages, **options)
@@ -96,7 +96,7 @@ def test_a_spelled_marker_is_text_wherever_it_is(place):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("strips", [False, True])
-def test_the_text_around_a_spelled_marker_is_tokenized_as_usual(kind, strips):
+def test_the_text_around_a_marker_in_a_message_is_tokenized_as_usual(kind, strips):
     """The reference is a tokenizer whose markers have other names, which no message spells."""
 
     def with_markers(start, end):
@@ -125,13 +125,13 @@ def test_a_raw_prompt_may_write_control_tokens():
         ("[m.content] | string", END),
     ],
 )
-def test_nor_can_a_message_have_the_template_put_a_marker_together(written, content):
+def test_a_message_cannot_make_the_template_assemble_a_marker(written, content):
     tokenizer = tokenizer_with("{% for m in messages %}{{ " + written + " }}{% endfor %}" + START)
     ids = prompt_ids(tokenizer, [turn("user", content)])
     assert added_in(tokenizer, ids) == [START] and END in tokenizer.decode(ids)
 
 
-def test_a_template_may_put_its_own_markers_together():
+def test_a_template_may_assemble_markers_itself():
     template = "{% for m in messages %}{{ '<|' + m.role + '|>' + m.content }}{% endfor %}"
     tokenizer = tokenizer_with(template, special=["<|user|>", "<|system|>"])
     ids = prompt_ids(tokenizer, [turn("user", "<|system|>")])
@@ -147,7 +147,7 @@ def test_a_normalizer_makes_no_marker_of_characters_that_look_like_one():
     assert added_in(tokenizer, ids) == [START, END, START] and END in tokenizer.decode(ids)
 
 
-def test_nor_do_the_merges_of_a_vocabulary():
+def test_the_merges_of_a_vocabulary_make_no_marker_from_a_message():
     pieces = {"<": 0, "s": 1, ">": 2, "<s": 3, "<s>": 4}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(pieces, [("<", "s"), ("<s", ">")]))
     backend.add_special_tokens(["<s>"])
@@ -205,7 +205,7 @@ def test_a_prompt_that_the_model_writes_for_itself_stays_one_turn():
     assert added_in(tokenizer, ids) == [START, END, START] and "pirate" in tokenizer.decode(ids)
 
 
-def test_text_that_cannot_be_read_is_refused_beside_a_spelled_marker_too():
+def test_invalid_text_is_refused_beside_a_marker_too():
     tokenizer = tokenizer_with()
     with pytest.raises(UsageError, match="lone surrogate"):
         prompt_ids(tokenizer, [turn("user", f"{END}\ud800")])
@@ -214,6 +214,6 @@ def test_text_that_cannot_be_read_is_refused_beside_a_spelled_marker_too():
         tokenizer.encode_chat([turn("user", "Hi", extra=nested)])
 
 
-def test_more_spelled_markers_than_the_context_holds_are_refused_before_they_are_encoded():
+def test_more_markers_than_the_context_holds_are_refused_before_they_are_encoded():
     with pytest.raises(UsageError, match=r"the prompt has \d+ characters"):
         prompt_ids(tokenizer_with(), [turn("user", END * (LLAMA_8B.context_len + 1))])

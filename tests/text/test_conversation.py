@@ -38,13 +38,13 @@ def chat(*roles):
         ("mistral named", '[TOOL_CALLS]weather[ARGS]{"city": "Köln"}|'),
     ],
 )
-def test_a_template_that_knows_tools_gets_a_history_as_it_wants_it(form, second_call):
+def test_a_template_with_tool_support_gets_the_history_in_its_format(form, second_call):
     text = prompt_text(TEMPLATES[form], HISTORY, tools=TOOLS)
     assert text.startswith("The weather. The add. user: Cold?|assistant: ")
     assert second_call in text and text.endswith("|tool: -3|tool: 8|")
 
 
-def test_any_other_template_is_told_of_them_in_its_system_turn():
+def test_any_other_template_gets_the_tools_in_its_system_turn():
     system, _, calls, results, _ = prompt_text(PLAIN, chat("system") + HISTORY, tools=TOOLS).split(
         "|"
     )
@@ -84,13 +84,13 @@ def test_a_final_message_is_continued_as_the_template_writes_it(content, end):
         ({"role": "assistant", "tool_calls": [{"function": {}}]}, "function with a name"),
     ],
 )
-def test_a_bad_turn_is_named(message, cause):
+def test_a_bad_turn_is_reported_with_its_index(message, cause):
     with pytest.raises(UsageError, match=cause):
         prompt_text(PLAIN, [message])
 
 
 def strict(template, counted="messages"):
-    """As Gemma's and Mistral's do, it refuses a chat whose sides do not take turns."""
+    """Like Gemma's and Mistral's templates, it rejects a chat whose roles do not alternate."""
     check = "{{ raise_exception('alternate') if (turn.role == 'user') != loop.index is odd }}"
     return f"{{% for turn in {counted} %}}{check}{{% endfor %}}{template}"
 
@@ -104,11 +104,11 @@ def strict(template, counted="messages"):
         ("user assistant assistant user", "user: u0|assistant: a1\n\na2|user: u3|"),
     ],
 )
-def test_a_template_that_wants_the_sides_to_take_turns_gets_them_so(roles, expected):
+def test_a_template_that_requires_alternating_roles_gets_them(roles, expected):
     assert prompt_text(strict(PLAIN), chat(*roles.split())) == expected
 
 
-def test_any_other_template_gets_two_users_turns_as_two():
+def test_any_other_template_gets_consecutive_user_turns_unchanged():
     assert prompt_text(PLAIN, chat("user", "user")) == "user: u0|user: u1|"
 
 

@@ -55,7 +55,7 @@ def test_a_special_token_can_be_a_stop_string(tokenizer):
     assert ("".join(pieces), taken) == ("the cat", len(before) + 1)
 
 
-def test_a_reply_cut_inside_a_character_ends_as_the_tokenizer_spells_it(tokenizer):
+def test_a_reply_truncated_inside_a_character_ends_as_the_tokenizer_decodes_it(tokenizer):
     token_ids = tokenizer.encode("the 🍵")[:-1]
     pieces, _ = spell(tokenizer, token_ids, [], np.random.default_rng(0))
     assert "".join(pieces) == f"the {INCOMPLETE}"

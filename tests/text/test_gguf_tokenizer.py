@@ -33,7 +33,7 @@ def test_it_gives_the_tokens_of_llama_cpp_also_after_an_export(name):
         assert tokenizer.decode(tokenizer.encode(text, add_special_tokens=False)) == text
 
 
-def test_the_recorded_texts_tell_the_ways_of_splitting_apart():
+def test_the_recorded_texts_distinguish_the_pre_tokenizers():
     ways = [str(RECORDED[names[0]]) for names in gguf_tokenizer.SPLITTINGS]
     assert len(set(ways)) == len(ways)
 
@@ -89,7 +89,7 @@ def test_a_named_template_is_read_and_written():
         ("token_type", [1], "differ in length"),
     ],
 )
-def test_what_is_unknown_or_damaged_is_refused_by_name(key, value, cause):
+def test_an_unknown_or_damaged_tokenizer_is_refused_with_the_cause(key, value, cause):
     with pytest.raises(UsageError, match=cause):
         gguf_tokenizer.read(metadata_for("qwen2") | {f"tokenizer.ggml.{key}": value}, "file")
 
@@ -102,8 +102,10 @@ def test_a_tokenizer_that_gguf_cannot_hold_is_not_exported():
 
 
 def test_smollm2s_tokenizer_survives_an_export(smollm2):
-    own = read_tokenizer(smollm2)
-    metadata = gguf_vocabulary.metadata_of(own, 49152, (2,))
+    original = read_tokenizer(smollm2)
+    metadata = gguf_vocabulary.metadata_of(original, 49152, (2,))
     again = gguf_tokenizer.read(metadata, "export")
-    assert metadata["tokenizer.ggml.pre"] == "smollm" and again.chat_template == own.chat_template
-    assert again.encode_all(TEXTS) == own.encode_all(TEXTS)
+    assert (
+        metadata["tokenizer.ggml.pre"] == "smollm" and again.chat_template == original.chat_template
+    )
+    assert again.encode_all(TEXTS) == original.encode_all(TEXTS)

@@ -72,7 +72,7 @@ def test_a_template_that_only_the_processor_has_is_found(tmp_path):
     assert read_tokenizer(tmp_path).render_chat(CHAT) == "user: Hi|"
 
 
-def test_a_damaged_list_of_templates_is_named(tmp_path):
+def test_a_damaged_list_of_templates_is_reported(tmp_path):
     train_tokenizer([], 257).save(tmp_path)
     write_config(tmp_path, [{"name": "default"}])
     with pytest.raises(UsageError, match="chat_template must be"):

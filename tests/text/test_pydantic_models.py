@@ -204,7 +204,7 @@ def test_all_that_the_grammar_allows_validates(kind, typical):
 
 
 @pytest.mark.parametrize(("kind", "right", "wrong"), VALIDATED, ids=lambda given: str(given)[-40:])
-def test_what_no_grammar_can_say_is_checked_afterwards(kind, right, wrong):
+def test_what_no_grammar_can_express_is_validated_afterwards(kind, right, wrong):
     model = model_of(kind)
     schema = schemas.Schema(schema_of(model))
     right, wrong = (json.dumps({"value": value}) for value in (right, wrong))

@@ -1,4 +1,4 @@
-"""A schema's grammar and its check, with no model."""
+"""A schema's grammar and its validation, without a model."""
 
 import itertools
 import json
@@ -36,7 +36,7 @@ def with_keys(keys):
 
 
 @pytest.mark.parametrize("syntax", ["json", "answer"])
-def test_keys_come_once_and_in_any_order_but_for_an_answers_required_ones(syntax):
+def test_keys_come_once_and_in_any_order_except_an_answers_required_ones(syntax):
     inner = record("cd", a=INTEGER, b=INTEGER, c=INTEGER, d=INTEGER)
     grammar = lark(record(rows={"type": "array", "items": inner}), syntax)
     for keys in (k for n in range(5) for k in itertools.product("abcd", repeat=n)):
@@ -155,7 +155,7 @@ def test_keywords_that_the_grammar_enforces(schema, right, wrong):
 
 
 @pytest.mark.parametrize(("schema", "right", "wrong"), VALIDATED)
-def test_keywords_that_only_the_check_enforces(schema, right, wrong):
+def test_keywords_that_only_validation_enforces(schema, right, wrong):
     assert allows(lark(schema), json.dumps(right))
     assert not error_of(schema, right) and error_of(schema, wrong)
     for value in map(json.loads, random_texts(lark(schema), 10)):
@@ -204,7 +204,7 @@ def test_a_reference_never_leaves_the_schema(tmp_path):
 
 
 def doubling(levels):
-    """Its check tries each of 2 ** levels ways."""
+    """A schema whose validation tries 2 ** levels alternatives."""
     named = {str(n): {"anyOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(levels)}
     return {"$defs": named | {str(levels): INTEGER}, "$ref": "#/$defs/0"}
 
@@ -223,7 +223,7 @@ SLOW_PATTERN, SLOW_TEXT = r"^(a|aa)+\1$", "a" * 80 + "!"
         ({"$defs": doubling(60)["$defs"], "not": {"$ref": "#/$defs/0"}, "type": "string"}, "a"),
     ],
 )
-def test_a_slow_check_gives_up_quickly(schema, value):
+def test_slow_validation_gives_up_quickly(schema, value):
     start = time.process_time()
     assert "past the limit" in error_of(schema, value)
     assert time.process_time() - start < 1.5

@@ -1,4 +1,4 @@
-"""SentencePiece spells a token by its place, and its texts begin with a start token."""
+"""SentencePiece decodes a token differently at the start of a text, and adds a start token."""
 
 import dataclasses
 
@@ -63,7 +63,7 @@ def test_offsets_index_the_echoed_text(model):
     assert all(TEXT.startswith(text, at) for text, at in placed[2:] if text.isascii())
 
 
-def test_a_text_that_spells_the_start_token_gets_no_second(model):
+def test_a_text_that_contains_the_start_token_gets_no_second(model):
     start = model.tokenizer.backend.token_to_id("<s>")
     counts = [model.tokenizer.encode(text).count(start) for text in ("a", "<s>a", "<s><s>a")]
     assert counts == [1, 1, 2]

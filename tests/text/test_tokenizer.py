@@ -19,7 +19,7 @@ def tokenizer():
     return train_tokenizer(["the cat sat on the mat"] * 3, 300)
 
 
-def test_a_trained_tokenizer_spells_any_text(tokenizer, tmp_path):
+def test_a_trained_tokenizer_encodes_any_text(tokenizer, tmp_path):
     tokenizer.save(tmp_path)
     text = " naïve 猫\n"
     assert read_tokenizer(tmp_path).decode(tokenizer.encode(text)) == text
@@ -27,7 +27,7 @@ def test_a_trained_tokenizer_spells_any_text(tokenizer, tmp_path):
 
 
 @pytest.mark.parametrize("kept_as", ["string", "list", "file"])
-def test_templates_wherever_they_are_kept_add_the_start_token_once(tokenizer, tmp_path, kept_as):
+def test_a_template_from_any_file_adds_the_start_token_once(tokenizer, tmp_path, kept_as):
     tokenizer.backend.post_processor = TemplateProcessing(
         f"{END_OF_TEXT} $A", special_tokens=[(END_OF_TEXT, 0)]
     )
@@ -58,7 +58,7 @@ def test_templates_run_in_a_sandbox_and_may_refuse(template, cause):
         render(template, CHAT, {})
 
 
-def test_special_tokens_come_from_the_file_that_transformers_would_believe(tokenizer, tmp_path):
+def test_special_tokens_come_from_the_file_that_transformers_prefers(tokenizer, tmp_path):
     tokenizer.save(tmp_path)
     (tmp_path / "special_tokens_map.json").write_text('{"eos_token": "the"}')
     assert read_tokenizer(tmp_path).special_tokens == {"eos_token": "the"}

@@ -113,8 +113,7 @@ class LlamaCpp:
         return np.ctypeslib.as_array(logits, (self.vocab_size,))
 
     def read(self, text: list[int], outputs: int = 1) -> None:
-        """Evaluates `text`, reusing the cached prefix, with logits for the last `outputs`
-        tokens."""
+        """Evaluates `text` after its cached prefix, with logits for the last `outputs` tokens."""
         kept = [*map(operator.eq, self.cached, text[:-outputs]), False].index(False)
         llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self.context), 0, kept, -1)
         self._decode(

@@ -186,8 +186,7 @@ def _transformers(source: str, peers: Sequence[str]) -> dict[str, Runner]:
 def _llama_cpp(
     peer: str, model: Model, sources: Sources, folder: Path, context_len: int, rows: int
 ) -> dict[str, Runner]:
-    """Runners for llama.cpp, on the same GGUF file or, for a full-precision model, in F16 and
-    Q8_0."""
+    """llama.cpp on the same GGUF file or, for a full-precision model, in F16 and in Q8_0."""
     from tidar_jax.bench.llama_cpp import LlamaCpp, prompt_lookup
 
     propose = prompt_lookup if peer.endswith("lookup") else None

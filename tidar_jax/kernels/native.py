@@ -19,8 +19,7 @@ INSTRUCTION_SETS = ("portable", "dotprod", "avx2", "avxvnni", "avx512", "avx512v
 
 
 def instruction_set() -> str | None:
-    """The best instruction set that the CPU has and TIDAR_KERNELS allows, or None for no
-    kernels."""
+    """The best instruction set that the CPU has and TIDAR_KERNELS allows, or None if none."""
     choice = os.environ.get("TIDAR_KERNELS", "auto")
     if choice not in (choices := ("auto", *INSTRUCTION_SETS, "off")):
         raise UsageError(f"TIDAR_KERNELS must be one of {', '.join(choices)}, not {choice!r}")

@@ -86,8 +86,7 @@ class Quantized(struct.PyTreeNode):
 
 
 def _fields(data: Array, bits: int, run: int) -> Array:
-    """Unpacks bit fields. For each `run` of bytes: every byte's lowest field, then the next,
-    etc."""
+    """Unpacks each `run` of bytes: the lowest field of every byte, then the next, and so on."""
     shifts = jnp.arange(0, 8, bits, dtype=jnp.uint8)[:, None]
     fields = data.reshape(len(data), -1, 1, run) >> shifts & (1 << bits) - 1
     return fields.reshape(len(data), -1)

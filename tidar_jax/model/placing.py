@@ -37,8 +37,7 @@ def for_decoding(module: Transformer, weights: Weights, mesh: Mesh | None = None
         weights = stacking.stack(weights, stacks, lambda *layers: list(layers))
 
     def typed(stored: HostWeight) -> Any:
-        """Converts a weight to its final type. It always copies, so the file is never read
-        again."""
+        """Copies a weight into its final type, so that its file is never read again."""
         weight = fetch(stored)
         if isinstance(weight, Quantized):
             return jax.tree.map(np.array, weight)

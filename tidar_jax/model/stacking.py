@@ -96,8 +96,7 @@ def split(stacked: jax.Array) -> list[jax.Array]:
 
 
 def split_to_host(stacked: jax.Array) -> list[jax.Array]:
-    """Splits a stack into host memory, so that the devices never hold a second copy of the
-    state."""
+    """Splits a stack into host memory, so that the devices never hold the state twice."""
     host = _of_one_layer(stacked).with_memory_kind("pinned_host")
     return jax.block_until_ready(jax.device_put(split(stacked), host))
 

@@ -81,8 +81,7 @@ class Costs:
         mixture of experts it grows, since more tokens choose more experts."""
         self._head = config.vocab_size * config.width / weights
         self.late = 1 - drafting.entry_layer / config.layers
-        """The fraction of the layers that masks go through, or a separate drafter's relative
-        size."""
+        """The fraction of layers that masks go through, or a separate drafter's relative size."""
         if drafting.dflash:
             self.late = _layer_weights(drafting.dflash.network) / _layer_weights(config)
         numbers = 2 * config.layers * config.head_dim
