@@ -65,8 +65,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _warm_up(engine: Engine, options: dict[str, Any]) -> None:
-    """Decodes a short reply, to report a bad option at once and to compile before the first
-    turn."""
+    """Decodes a short reply, to report bad options and to compile before the first turn."""
     short = options | {"max_new_tokens": 8, "min_tokens": 0}
     engine.add([{"role": "user", "content": "Hello"}], **short)
     while engine.busy:
@@ -94,8 +93,7 @@ def _read() -> str:
 
 
 def _reply(engine: Engine, turns: list[dict[str, str]], options: dict[str, Any]) -> str:
-    """Prints the reply as it arrives. Signals are handled between steps, so the engine stays
-    usable."""
+    """Streams the reply. Signals are handled between steps, so the engine stays usable."""
     job = engine.add(turns, **options)
     chunks, start = list[Chunk](), 0.0
     with caught_signals() as signals:

@@ -83,8 +83,7 @@ class Call(NamedTuple):
             yield dataclasses.replace(request, seed=first + index, client=caller)
 
     def with_reasoning_apart(self) -> "Call":
-        """Separates reasoning from the text for a chat. A plain completion keeps all of its
-        text."""
+        """Separates the reasoning of a chat. A plain completion keeps all of its text."""
         options = self.options.model_copy(update={"separate_reasoning": True})
         return self._replace(options=options) if self.chat else self
 

@@ -131,8 +131,7 @@ def make_app(
 
 
 async def _read_body(request: fastapi.Request, limit: int) -> Json:
-    """Reads a JSON body up to `limit`. Starlette's limit replies in plain text, not OpenAI's
-    JSON."""
+    """Reads a JSON body up to `limit`. Starlette's limit would not reply in OpenAI's JSON."""
     too_large = HTTPException(413, f"the request is over the limit of {limit} bytes")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
@@ -159,8 +158,7 @@ async def _chunks(exchange: Exchange, answer: Answer) -> AsyncIterator[tuple[int
 
 
 async def _stream(exchange: Exchange, answer: Answer) -> AsyncIterator[str]:
-    """Yields server-sent events. The status is already sent, so a failure becomes the last
-    event."""
+    """Yields server-sent events. The status is already sent, so a failure is the last event."""
     try:
         async for index, chunk in _chunks(exchange, answer):
             for event in answer.add(index, chunk):

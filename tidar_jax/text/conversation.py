@@ -1,7 +1,7 @@
-"""A chat in OpenAI's shape, as the prompt that a model's template makes of it.
+"""Builds the prompt for a chat in OpenAI's format, using the model's chat template.
 
-A chat reaches the template as it is, so its prompt is the one that transformers makes. Only if the
-template would drop or refuse some of it is it rewritten, as little as will do.
+The chat normally reaches the template unchanged, so the prompt equals transformers'. It is
+rewritten, as little as possible, only if the template would drop or reject part of it.
 """
 
 import contextlib
@@ -36,14 +36,16 @@ def prompt_text(template: str, given: Chat, continue_final_message: bool = False
     text, found, rest = chat.render(template, turns, variables, ask=False).rpartition(END_MARK)
     if not found:
         raise UsageError("continue_final_message: the chat template leaves out the last message")
-    return text if rest.startswith(" ") else text.rstrip()  # as a template that trims would
+    return text if rest.startswith(" ") else text.rstrip()  # follow a template that trims messages
 
 
 def for_template(
     template: str, given: Chat, *, ask: bool, any_form: bool = False
 ) -> tuple[list[Turn], Mapping[str, Any]]:
-    """The turns and variables with which this template shows the whole chat. With `any_form`, it
-    may write calls in a form of its own that we could not parse in a reply."""
+    """The turns and variables with which this template renders the whole chat.
+
+    With `any_form`, the template may render tool calls in a format that we cannot parse in a reply.
+    """
     refusal: UsageError | None = None
     tried = []
     for turns, offered in _versions(template, given, any_form):
@@ -52,7 +54,7 @@ def for_template(
         tried.append((turns, offered))
         variables = given.variables if offered is None else {**given.variables, "tools": offered}
         try:
-            if _shows_all(template, turns, variables, ask):
+            if _renders_all(template, turns, variables, ask):
                 return turns, variables
         except UsageError as error:
             refusal = refusal or error
@@ -62,7 +64,7 @@ def for_template(
 def _versions(
     template: str, given: Chat, any_form: bool
 ) -> Iterator[tuple[list[Turn], list[dict[str, Any]] | None]]:
-    """The chat's turns and the tools for the template, from the least rewritten to the most."""
+    """Yields versions of the chat's turns and tools, from the least rewritten to the most."""
     for turns, offered in _tool_versions(template, given, any_form):
         gathered = rewriting.one_system_turn(turns, keep_places=_system_is_a_prefix(template))
         for version in (turns, gathered, rewriting.system_as_user_turns(turns)):
@@ -83,7 +85,8 @@ def _tool_versions(
         yield native, offered
         yield native, offered and rewriting.with_all_tool_fields(offered)
         yield rewriting.arguments_as_objects(native), offered
-        if support.form != tools.HERMES:  # our own instructions would ask for another form
+        # Our fallback instructions would ask for a different format.
+        if support.form != tools.HERMES:
             return
     as_text = rewriting.results_as_user_turns(rewriting.calls_as_text(turns))
     described = rewriting.tools_in_system_turn(as_text, offered)
@@ -92,8 +95,9 @@ def _tool_versions(
         yield described, []
 
 
-def _shows_all(template: str, turns: list[Turn], variables: Mapping[str, Any], ask: bool) -> bool:
-    """Whether the template writes what templates tend to drop: system turns, tools and results."""
+def _renders_all(template: str, turns: list[Turn], variables: Mapping[str, Any], ask: bool) -> bool:
+    """Whether the template renders the parts that are often dropped: system turns, tools,
+    results."""
     at_risk = [turn["role"] in (*SYSTEM_ROLES, "tool") and bool(turn["content"]) for turn in turns]
     marked = [
         turn | {"content": turn["content"] + END_MARK} if risky else turn
@@ -108,14 +112,14 @@ def _shows_all(template: str, turns: list[Turn], variables: Mapping[str, Any], a
 
 
 def with_system(messages: Any, system: str | None) -> Any:
-    """With this system turn first, unless the chat has its own."""
+    """Prepends the system message, unless the chat already has one."""
     if system is None or any(chat.role_of(turn) in SYSTEM_ROLES for turn in messages):
         return messages
     return [{"role": "system", "content": system}, *messages]
 
 
 def native_call_form(template: str) -> CallForm | None:
-    """The form of the calls that the template asks for, if it knows tools and we know the form."""
+    """The template's tool-call format, if it supports tools in a format that we can parse."""
     return _tool_support(template).form
 
 
@@ -127,7 +131,7 @@ class _ToolSupport(NamedTuple):
 
 @functools.lru_cache(maxsize=8)
 def _tool_support(template: str) -> _ToolSupport:
-    """Found by rendering a call. The template must also show the tool and its result."""
+    """Detects tool support by rendering a test call. The tool and its result must both appear."""
     number = {"type": "object", "properties": {"x": {"type": "number", "description": "x"}}}
     tool = {"name": "probe", "description": "DESCRIBED", "parameters": number | {"required": ["x"]}}
     function = {"name": "probe", "arguments": {"x": 1}}
@@ -158,8 +162,11 @@ def plain_turns(messages: Messages) -> list[Turn]:
 
 
 def plain_turn(message: Mapping[str, Any], where: str) -> Turn:
-    """With its content as a string, its calls' arguments as objects, its reasoning under every
-    key that a template may read, and no null values."""
+    """Normalises a message for templates.
+
+    Its content becomes a string, its calls' arguments become objects, its reasoning is copied to
+    every key that a template may read, and null values are removed.
+    """
     turn = {key: value for key, value in message.items() if value is not None}
     turn["role"], content = chat.role_of(message), message.get("content")
     if calls := turn.pop("tool_calls", None):  # templates test for the key
@@ -197,7 +204,7 @@ def _call(call: Any, where: str) -> dict[str, Any]:
         raise UsageError(f"{where}: each call needs a function with a name")
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
-        # A call that was cut short stays text.
+        # The arguments of a truncated call are not valid JSON, and stay text.
         with contextlib.suppress(ValueError, RecursionError):
             arguments = json.loads(arguments)
     function = {"name": function["name"], "arguments": arguments}

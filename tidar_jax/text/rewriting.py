@@ -11,7 +11,7 @@ from tidar_jax.text.tools import CallForm
 
 
 def for_call_form(turns: list[Turn], form: CallForm | None) -> list[Turn]:
-    """Mistral's templates take only short call ids, and Llama's one call a turn."""
+    """Mistral's templates accept only short call ids, and Llama's only one call per turn."""
     if form in (tools.MISTRAL_LIST, tools.MISTRAL_NAMED):
         return [_with_short_ids(turn) for turn in turns]
     if form == tools.LLAMA:
@@ -20,7 +20,7 @@ def for_call_form(turns: list[Turn], form: CallForm | None) -> list[Turn]:
 
 
 def _one_call_each(turn: Turn) -> list[Turn]:
-    """The first keeps the turn's text and reasoning."""
+    """Splits a turn into one turn per call. The first keeps the text and reasoning."""
     if "tool_calls" not in turn:
         return [turn]
     first, *others = turn["tool_calls"]
@@ -40,7 +40,7 @@ def _with_short_ids(turn: Turn) -> Turn:
 
 
 def with_all_tool_fields(offered: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """OpenAI's API lets a tool leave out its description and parameters. Some templates do not."""
+    """Fills in missing descriptions and parameters, which some templates require."""
     empty = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
     def filled(function: dict[str, Any]) -> dict[str, Any]:
@@ -50,8 +50,10 @@ def with_all_tool_fields(offered: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def arguments_as_objects(turns: list[Turn]) -> list[Turn]:
-    """A template that writes arguments one by one refuses those of a call that was cut short, which
-    are text. That text becomes the one argument."""
+    """Wraps the text arguments of a truncated call as a single argument named `arguments`.
+
+    Templates that render arguments one by one reject anything but an object.
+    """
 
     def wrapped(call: dict[str, Any]) -> dict[str, Any]:
         if isinstance(arguments := call["function"]["arguments"], Mapping):
@@ -94,8 +96,8 @@ def results_as_user_turns(turns: list[Turn]) -> list[Turn]:
 
 
 def one_system_turn(turns: list[Turn], *, keep_places: bool) -> list[Turn]:
-    """Joins the system and developer turns into one, at the start. With `keep_places`, those from
-    later in the chat join the user's turns instead."""
+    """Merges the system and developer turns into one, at the start. With `keep_places`, later ones
+    are merged into the adjacent user turns instead."""
     if keep_places:
         system = list(itertools.takewhile(_is_system, turns))
         rest = system_as_user_turns(turns[len(system) :])
@@ -105,7 +107,7 @@ def one_system_turn(turns: list[Turn], *, keep_places: bool) -> list[Turn]:
 
 
 def system_as_user_turns(turns: list[Turn]) -> list[Turn]:
-    """Each system turn joins the user's turn that is next to it, or else becomes one."""
+    """Merges each system turn into the adjacent user turn, or else makes it a user turn."""
     rewritten: list[Turn] = []
     for before, turn in itertools.pairwise([{}, *turns]):
         joins = _is_system(turn) or _is_system(before)
@@ -117,8 +119,11 @@ def system_as_user_turns(turns: list[Turn]) -> list[Turn]:
 
 
 def alternating(turns: list[Turn]) -> list[Turn]:
-    """For a template that wants the user first, and then the two sides in turn. Two turns of one
-    side are joined. Where that cannot be done, the other side gets a blank turn."""
+    """Makes user and assistant turns alternate, starting with the user.
+
+    Consecutive turns of one role are merged. Where that is impossible, an empty turn of the other
+    role is inserted.
+    """
     rewritten: list[Turn] = []
     for turn in turns:
         before = rewritten[-1] if rewritten else {"role": "system"}
@@ -134,7 +139,8 @@ def alternating(turns: list[Turn]) -> list[Turn]:
 
 
 def without_empty_replies(turns: list[Turn]) -> list[Turn]:
-    """Ministral's template refuses them. The last turn stays, since it may be continued."""
+    """Drops empty replies, which Ministral's template rejects. The last turn may be continued, so
+    it stays."""
 
     def is_empty(turn: Turn) -> bool:
         has_more = "tool_calls" in turn or split_reasoning(turn)[0]
@@ -144,7 +150,7 @@ def without_empty_replies(turns: list[Turn]) -> list[Turn]:
 
 
 def _can_join(first: Turn, second: Turn) -> bool:
-    """Whether two of the assistant's turns can be one, with nothing lost or out of order."""
+    """Whether two assistant turns can be merged without losing or reordering anything."""
     same_weight = first.get("weight", 1) == second.get("weight", 1)
     return same_weight and "tool_calls" not in first and not split_reasoning(second)[0]
 

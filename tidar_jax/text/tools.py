@@ -1,4 +1,4 @@
-"""Tools as OpenAI's API describes them, and the forms in which models write a call."""
+"""Tools as OpenAI's API describes them, and the formats in which models write tool calls."""
 
 import hashlib
 import json
@@ -11,7 +11,7 @@ from tidar_jax.errors import Section
 
 MAX_TOOLS = 128
 ID_LEN = 9
-"""Mistral's templates take no other length, and only letters and digits."""
+"""The length of a call id. Mistral's templates require exactly nine letters and digits."""
 
 
 class Function(Section):
@@ -40,16 +40,16 @@ class CallForm(NamedTuple):
     before: str = ""
     last: str = ""
     trailer: str = ""
-    """A model may write the start of `between` and then end. It must not be made to call again."""
+    """A prefix of `between` that may also end the reply, so that it does not force another call."""
     pattern: str = r'\{"name": "([^"]+)", "(?:arguments|parameters)": (?=\{)'
-    """Finds a call's name, and ends where its arguments begin."""
+    """A regex that captures a call's name, and ends where its arguments begin."""
     syntax: Literal["json", "xml"] = "json"
-    """Of the arguments."""
+    """The syntax of the arguments."""
     other_heads: tuple[str, ...] = ()
     keyword_head: str = ""
-    """Of a call whose arguments follow as in Python: `(name="value")`."""
+    """The head of a call with Python-style arguments: `(name="value")`."""
     marker_is_optional: bool = False
-    """Calls that begin a reply need none."""
+    """Whether calls at the start of a reply may omit the marker."""
 
     def heads_of(self, name: str) -> list[str]:
         return [head.replace("NAME", name) for head in (self.head, *self.other_heads)]
@@ -63,7 +63,7 @@ HERMES = CallForm(
     between=r'"\n" "<tool_call>"',
     trailer=r'"\n"?',
 )
-"""Qwen's and SmolLM's, and the one that we teach a model whose template knows no tools."""
+"""The format of Qwen and SmolLM, and the fallback for a template without tool support."""
 MISTRAL_LIST = CallForm(
     "[TOOL_CALLS]",
     '{"name": "NAME", "arguments": ',
@@ -93,7 +93,7 @@ LLAMA = CallForm(
     marker_is_optional=True,
 )
 LLAMA_BUILT_IN_TOOLS = ("brave_search", "wolfram_alpha", "code_interpreter")
-"""Llama 3.1 calls these with keywords, and so any that its template gets as `builtin_tools`."""
+"""Llama 3.1 calls these, and any tools passed as `builtin_tools`, with keyword arguments."""
 QWEN_XML = HERMES._replace(
     head="\n<function=NAME>\n",
     after=r'"\n" "</tool_call>"',
@@ -106,11 +106,11 @@ MARKERS = (
     *("<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
     *("<|python_tag|>", "<|tool_call|>"),
 )
-"""Many tokenizers have them as special tokens."""
+"""The markers of tool calls. Many tokenizers have them as special tokens."""
 
 
 def form_in(rendered: str, name: str) -> CallForm | None:
-    """The form in which a template has written a call of this tool, if we know it."""
+    """The format in which a template has rendered a call of this tool, if it is a known one."""
     for form in (HERMES, QWEN_XML, MISTRAL_LIST, MISTRAL_NAMED, GRANITE, LLAMA):
         marker = "" if form.marker_is_optional else re.escape(form.marker) + r" ?\[?"
         if re.search(marker + re.escape(form.heads_of(name)[0]), rendered):
@@ -123,7 +123,7 @@ def call_id(source: bytes) -> str:
 
 
 def instructions(tools: list[dict[str, Any]]) -> str:
-    """For the system turn of a model whose template knows no tools."""
+    """The system text that describes the tools, for a template without tool support."""
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     return (
         f"You can call these tools:\n<tools>\n{listed}\n</tools>\n\n"
