@@ -66,11 +66,12 @@ class Offers(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """The requests that draft, with the speeds that are expected with their drafts and without."""
+    """The requests that draft, and the speed that is expected with their drafts."""
 
     requests: set[Request]
     tokens_per_ms: float
     speed_up: float
+    """Compared with a step in which only those draft that must."""
 
 
 class Planner:
@@ -113,10 +114,12 @@ class Planner:
         if not tries_ar:
             step.drafting |= chosen
 
+        # Drafting is reviewed soon if it barely pays, or if the acceptance is still a guess.
+        is_new = any(request.steps < STEPS_A_DECISION for request in chosen)
         max_steps = MAX_BURST_STEPS
         if tries_ar or tries_more:
             max_steps = STEPS_A_PROBE
-        elif 1 < speed_up < CLEAR_SPEED_UP:
+        elif speed_up > 1 and (speed_up < CLEAR_SPEED_UP or is_new):
             max_steps = STEPS_A_DECISION
         return Decision(self._draft_calls(step), tokens_per_ms, max_steps, tries_ar, tries_more)
 
