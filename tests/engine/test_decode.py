@@ -52,7 +52,7 @@ def test_forms_of_prompt(joint_model):
     assert decode(joint_model, []) == []
 
 
-def test_an_untrained_model_copies_by_default_and_says_once_how_to_teach_it(monkeypatch):
+def test_an_untrained_model_uses_prompt_lookup_and_says_once_how_to_teach_it(monkeypatch):
     model, said = tidar_jax.load(REFERENCES / "qwen2", dtype="float32"), []
     monkeypatch.setattr(plans, "_say_once", functools.cache(said.append))
     [ar] = decode(model, [[1, 2, 3]], max_new_tokens=60, mode="ar")

@@ -15,6 +15,7 @@ from tests.support import story_prompts, traces
 from tidar_jax import Engine, decode, stream
 from tidar_jax.engine.loading import runtime
 from tidar_jax.engine.running import programs
+from tidar_jax.engine.running.shapes import Sizes
 from tidar_jax.engine.shared import shared_engine
 from tidar_jax.kernels.paged import PAGE_SIZE
 
@@ -58,7 +59,7 @@ def test_every_mode_beside_every_other_gives_what_it_gives_alone(endless):
             engine.step()  # so that each arrives while others are under way
     done = drain(engine)
     expected = [alone(endless, prompt, **options) for prompt, options in asked.values()]
-    assert all(same(done[request], own) for request, own in zip(asked, expected, strict=True))
+    assert all(same(done[request], reply) for request, reply in zip(asked, expected, strict=True))
     assert expected[0] != expected[2]
 
 
@@ -71,11 +72,11 @@ def test_a_pool_of_a_quarter_of_the_load_gives_the_same_text(endless, looks_ahea
     asked = [(p, options | mode) for p, mode in zip(prompts, 2 * [*MODES.values()], strict=True)]
     asked[3][1]["guidance_scale"] = 2
     assert sum(len(prompt) + 100 for prompt, _ in asked) > 4 * 256
-    requests = [engine.add(prompt, **own) for prompt, own in asked]
+    requests = [engine.add(prompt, **chosen) for prompt, chosen in asked]
     done = drain(engine)
     assert engine.scheduler.counts["preempted"] >= 8 and not engine.scheduler.memory.held
-    for request, (prompt, own) in zip(requests, asked, strict=True):
-        assert same(done[request], alone(endless, prompt, **own)), own
+    for request, (prompt, chosen) in zip(requests, asked, strict=True):
+        assert same(done[request], alone(endless, prompt, **chosen)), chosen
 
 
 @pytest.mark.thorough
@@ -120,7 +121,7 @@ def test_pages_are_shared_only_under_one_salt(endless):
         options = {"max_new_tokens": 2, "mode": "ar"}
         requests = [engine.add([5] * 100, **options, cache_salt=salt) for salt in salts]
         engine.step()
-        started = len(engine.scheduler.running)  # one that waits for another's pages would tell
+        started = len(engine.scheduler.running)  # waiting for another's pages would leak too
         done = drain(engine)
         return started, [done[request].cached_tokens for request in requests]
 
@@ -131,7 +132,7 @@ def test_pages_are_shared_only_under_one_salt(endless):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("ending", ["limit", "stop string", "aborted"])
 @pytest.mark.thorough
-def test_going_on_from_the_middle_of_a_block_equals_a_fresh_prefill(endless, mode, ending):
+def test_continuing_from_the_middle_of_a_block_equals_a_fresh_prefill(endless, mode, ending):
     """The first turn ends about where a page does, so that page has held drafts."""
     prompt, options = (
         story_prompts(endless, 2)[1][:26],
@@ -187,11 +188,11 @@ def test_random_schedules_equal_ar_one_at_a_time_and_compile_nothing(drafter_mod
     with traces() as compiled:
         while coming or engine.busy:
             for _ in range(min(rng.poisson(0.3 if len(coming) > 30 else 0.05), len(coming))):
-                own, (prompt, options) = coming.pop(0)
+                number, (prompt, options) = coming.pop(0)
                 request = engine.add(
-                    prompt, seed=own, mode=rng.choice([None, "tidar", "ar"]), **options
+                    prompt, seed=number, mode=rng.choice([None, "tidar", "ar"]), **options
                 )
-                seeds[request], texts[request] = own, ""
+                seeds[request], texts[request] = number, ""
             running = [request for request in texts if request not in done.keys() | aborted]
             if running and rng.random() < 0.05:
                 aborted.add(request := running[rng.integers(len(running))])
@@ -206,8 +207,8 @@ def test_random_schedules_equal_ar_one_at_a_time_and_compile_nothing(drafter_mod
     assert not compiled and aborted and len(done) + len(aborted) == len(requests)
     assert any(reply.steps < len(reply.token_ids) - 1 for reply in done.values())
 
-    for request, own in seeds.items():
-        expected = alone(model, requests[own][0], seed=own, mode="ar", **requests[own][1])
+    for request, number in seeds.items():
+        expected = alone(model, requests[number][0], seed=number, mode="ar", **requests[number][1])
         if request in aborted:
             assert expected.text.startswith(texts[request])
         else:
@@ -237,10 +238,14 @@ def test_streams_whose_limits_are_near_the_context_advance_together_beside_a_lon
         pytest.param({"mode": "ar"}, marks=pytest.mark.slow),
     ],
 )
-def test_bursts_give_the_text_of_single_steps_and_leave_pages_to_share(drafter_model, options):
+def test_bursts_give_the_text_of_single_steps_and_leave_pages_to_share(
+    drafter_model, options, monkeypatch
+):
     model, prompt = drafter_model.with_config(end_tokens=()), story_prompts(drafter_model, 3)[2]
     options = options | {"temperature": 0.8, "seed": 0, "max_new_tokens": 400}
-    *_, last = stream(model, prompt, **options, reuse_cache=False)
+    with monkeypatch.context() as patch:
+        patch.setattr(Sizes, "runs_bursts", False)
+        *_, last = stream(model, prompt, **options, reuse_cache=False)
     engine, chunks = shared_engine(model).engine, []
     engine.interactive, _ = False, engine.add(prompt, **options)
     while engine.busy:
@@ -273,7 +278,9 @@ def test_the_pool_is_updated_in_place(endless, monkeypatch):
     for name in ("verify", "draft", "burst"):
         monkeypatch.setattr(programs, name, functools.partial(measured, getattr(programs, name)))
     before = engine.runner.state.pool.keys.unsafe_buffer_pointer()
-    for engine.interactive in (True, False):
+    for runs_bursts in (False, Sizes.runs_bursts):
+        monkeypatch.setattr(Sizes, "runs_bursts", runs_bursts)
+        engine.interactive = False
         engine.add([1, 2, 3], max_new_tokens=3, **MODES["tree"])
         drain(engine)
     assert engine.runner.state.pool.keys.unsafe_buffer_pointer() == before
@@ -295,7 +302,7 @@ def test_threads_and_streams_share_one_engine(endless):
     assert not shared_engine(endless).engine.busy
 
 
-def test_a_step_that_is_interrupted_spoils_no_later_call(endless, monkeypatch):
+def test_a_step_that_is_interrupted_does_not_affect_later_calls(endless, monkeypatch):
     expected, real = alone(endless, [1, 2], mode="ar", max_new_tokens=9), programs.verify
 
     def interrupted(*arguments):
@@ -308,7 +315,7 @@ def test_a_step_that_is_interrupted_spoils_no_later_call(endless, monkeypatch):
     assert alone(endless, [1, 2], mode="ar", max_new_tokens=9) == expected
 
 
-def test_a_models_pool_serves_its_next_call_and_goes_with_it(endless):
+def test_a_models_pool_serves_its_next_call_and_is_freed_with_it(endless):
     model = dataclasses.replace(endless)
     replies = [decode(model, [[5] * 40], max_new_tokens=2, mode="ar")[0] for _ in range(2)]
     assert [reply.cached_tokens for reply in replies] == [0, 32]
@@ -320,7 +327,7 @@ def test_a_models_pool_serves_its_next_call_and_goes_with_it(endless):
 
 @pytest.mark.slow
 @pytest.mark.bursts
-def test_a_preempted_request_that_is_left_alone_reads_all_its_text_again(joint_model):
+def test_a_preempted_request_that_is_left_alone_is_prefilled_again_in_full(joint_model):
     model, engine = joint_model, Engine(joint_model, cache_tokens=256)
     prompt, engine.interactive = story_prompts(model, 2)[1] * 2, False
     options = {"draft_len": 5, "max_new_tokens": 100, "reuse_cache": False, "ignore_eos": True}

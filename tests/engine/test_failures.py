@@ -80,7 +80,7 @@ def test_seven_others_give_their_usual_replies(model, monkeypatch, from_token, l
         assert scores(done[request]) == pytest.approx(scores(usual), abs=1e-4)
 
 
-def test_steps_that_fail_only_in_a_crowd_fail_no_request(model, monkeypatch):
+def test_steps_that_fail_only_in_a_large_batch_fail_no_request(model, monkeypatch):
     prompts, options = story_prompts(model, 4), {"max_new_tokens": 9, "mode": "ar"}
     expected = decode(model, prompts, **options)
     break_steps(monkeypatch, lambda requests: len(requests) > 2)

@@ -25,7 +25,7 @@ LAYOUTS = [
 def completions(engine):
     done = {}
     while engine.busy:
-        done |= {job: chunk.completion for job, chunk in engine.step()}
+        done |= {request: chunk.completion for request, chunk in engine.step()}
     return done
 
 
@@ -52,15 +52,15 @@ def test_every_layout_gives_the_greedy_tokens_of_transformers(name, kernels, mon
     engine = tidar_jax.Engine(with_masks(name), max_rows=2, token_budget=32)
     engine.sizes.buckets, engine.sizes.draft_rows, (prompts, replies) = [32], [2], texts(name)
     for options in LAYOUTS:
-        jobs = [engine.add(prompt, max_new_tokens=24, **options) for prompt in prompts]
+        requests = [engine.add(prompt, max_new_tokens=24, **options) for prompt in prompts]
         done = completions(engine)
-        assert [done[job].token_ids for job in jobs] == replies, options
+        assert [done[request].token_ids for request in requests] == replies, options
 
 
 @pytest.mark.parametrize("kernels", PATHS)
 @pytest.mark.parametrize("name", ["phi3", "gemma3_text", "ministral3"])
 def test_a_branch_of_a_tree_has_the_logits_of_its_text(name, kernels, monkeypatch):
-    """The right tokens stand among wrong siblings, so their places are not their positions."""
+    """The right tokens have wrong siblings, so their indices differ from their positions."""
     monkeypatch.setenv("TIDAR_KERNELS", kernels)
     reference, start, depth = recorded(name), 45, 15
     text, right = reference["prompt"][None], np.array([0, *range(2, 2 * depth, 2)])
@@ -115,14 +115,14 @@ def test_longrope_gives_the_same_text_when_steps_are_launched_ahead():
             "draft_len": 4,
             "layout": "linear",
         }
-        jobs = [engine.add(prompts[0], max_new_tokens=24, **own) for own in ({}, sampled)]
+        requests = [engine.add(prompts[0], max_new_tokens=24, **more) for more in ({}, sampled)]
         done = completions(engine)
-        results.append([done[job].token_ids for job in jobs])
+        results.append([done[request].token_ids for request in requests])
     assert results[0] == results[1] and results[0][0] == replies[0]
 
 
 @pytest.mark.parametrize("name", ["phi3", "gemma3_text"])
-def test_training_sees_what_decoding_sees(name, monkeypatch):
+def test_training_gives_the_logits_of_decoding(name, monkeypatch):
     """A packed row of a long document and a short one, and a drafter's stored states."""
     monkeypatch.setenv("TIDAR_KERNELS", "off")
     params, text = with_masks(name).params, recorded(name)["prompt"]

@@ -1,4 +1,4 @@
-"""Structured output: each reply fits, and is the one that AR gives for its seed."""
+"""Structured output: each reply matches its grammar, and is the one that AR gives for its seed."""
 
 import json
 import re
@@ -109,21 +109,21 @@ def test_a_pydantic_class_gives_json_with_no_other_keys_or_blanks(drafter_model)
 
 
 @pytest.mark.thorough
-def test_it_holds_through_preemption_and_beside_steps_that_go_ahead(drafter_model):
+def test_a_grammar_holds_through_preemption_and_with_steps_launched_ahead(drafter_model):
     engine, prompts = Engine(drafter_model, cache_tokens=256), story_prompts(drafter_model, 8)
     engine.stepper.looks_ahead = True
     shared = {"temperature": 1, "max_new_tokens": 50, "seed": 0, "ignore_eos": True}
     bound = {"regex": "[a-z ]{200}", "ignore_eos": False}
     asked = [(p, shared | (bound if at % 2 else {})) for at, p in enumerate(prompts)]
-    done, jobs = {}, []
+    done, requests = {}, []
     for prompt, options in asked:
-        jobs.append(engine.add(prompt, **options, **TREE))
+        requests.append(engine.add(prompt, **options, **TREE))
         engine.step()
     while engine.busy:
-        done |= {job: chunk.completion for job, chunk in engine.step()}
+        done |= {request: chunk.completion for request, chunk in engine.step()}
     assert engine.scheduler.counts["preempted"]
-    for job, (prompt, options) in zip(jobs, asked, strict=True):
-        assert [done[job]] == decode(drafter_model, [prompt], **options, mode="ar")
+    for request, (prompt, options) in zip(requests, asked, strict=True):
+        assert [done[request]] == decode(drafter_model, [prompt], **options, mode="ar")
 
 
 def nested(depth):

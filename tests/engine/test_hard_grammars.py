@@ -1,4 +1,4 @@
-"""A grammar that is too hard is an error of its own request, and delays no other."""
+"""A grammar that is too hard fails its request, and delays no other."""
 
 import threading
 
@@ -39,13 +39,13 @@ def finish(engine, steps=10_000):
     ],
     ids=["rules", "rules of long terminals", "regex", "schema"],
 )
-def test_a_grammar_that_forces_a_vast_text_is_refused(drafter_model, options):
+def test_a_grammar_that_forces_too_much_text_is_refused(drafter_model, options):
     with pytest.raises(ValueError, match=r"cannot be enforced.*forces more than 8192 bytes"):
         Engine(drafter_model).add("One", **options)
 
 
 @pytest.mark.parametrize("mode", [{"mode": "ar"}, TREE], ids=["ar", "tree"])
-def test_a_limit_passed_in_mid_reply_is_an_error_of_that_request(drafter_model, mode):
+def test_a_limit_exceeded_in_mid_reply_is_an_error_of_that_request(drafter_model, mode):
     grammar = 'start: "one" /[0-9]/ r0\n' + tenfold('"hello "')
     engine = Engine(drafter_model)
     hard, plain = engine.add("One", grammar=grammar, **mode), engine.add("One", **PLAIN)

@@ -11,7 +11,7 @@ from tests.support import causal_logits, story_prompts
 from tidar_jax import Engine, decode, stream
 
 PROMPT = "The red seed said to the"
-"""It is in no story, so the model is unsure how it goes on."""
+"""It is in no story, so the model is unsure how it continues."""
 
 
 def logits_after(model, tokens):
@@ -176,9 +176,11 @@ def test_a_prompt_is_scored_in_parts_beside_other_rows(joint_model):
         first, *scored = reply.prompt_logprobs
         expected = special.log_softmax(logits_after(joint_model, prompt), -1)[:-1]
         assert first is None and reply.logprobs is None
-        for token, (logprob, top), own in zip(prompt[1:], scored, expected, strict=True):
-            assert logprob == pytest.approx(own[token], abs=1e-4)
-            assert [value for _, value in top] == pytest.approx(np.sort(own)[:-3:-1], abs=1e-4)
+        for token, (logprob, top), reference in zip(prompt[1:], scored, expected, strict=True):
+            assert logprob == pytest.approx(reference[token], abs=1e-4)
+            assert [value for _, value in top] == pytest.approx(
+                np.sort(reference)[:-3:-1], abs=1e-4
+            )
 
     [chunk] = stream(joint_model, other, prompt_logprobs=0, max_new_tokens=0, mode="ar")
     assert chunk.token_ids == [] and len(chunk.prompt_logprobs) == len(other)

@@ -47,7 +47,8 @@ def running_request(planner, row, length, temperature):
 def simulate(
     planner, probabilities, free=6, steps=300, slowdown=1, length=100, attention=0, sampling=0
 ):
-    """Rows with these true chances. Returns their mean counts late on, and the speed over AR's."""
+    """Rows whose drafts have these true probabilities. For the second half of the steps, returns
+    each row's mean number of real tokens, and the speed relative to AR."""
 
     def pass_ms(tokens):
         return slowdown * (10 * max(tokens / free, 1) + tokens * (attention * length + sampling))
@@ -92,13 +93,13 @@ def test_it_learns_how_many_tokens_are_free(planner, free):
     assert speed > 0.9 * (1 + GOOD[: free - 1].sum()) / 1.2
 
 
-def test_spare_tokens_go_to_the_row_whose_drafts_stand(planner):
+def test_spare_tokens_go_to_the_row_whose_drafts_are_accepted(planner):
     (poor, good), _ = simulate(planner, [POOR, GOOD], free=8)
     assert poor < 1.5 and good > 5
 
 
 @pytest.mark.parametrize("burden", [{"length": 4000, "attention": 2e-3}, {"sampling": 8}])
-def test_a_long_text_or_a_temperature_that_makes_tokens_dear_gets_fewer(planner, burden):
+def test_a_long_text_or_a_temperature_that_makes_tokens_costly_gets_fewer_drafts(planner, burden):
     assert simulate(planner, [GOOD], free=8, **burden)[0] < 5
 
 
@@ -108,15 +109,19 @@ def test_costs_from_a_busy_spell_are_forgotten(planner):
     assert planner.costs.verify_ms(Load(6, 6)) == pytest.approx(10, rel=0.15)
 
 
-def test_each_source_of_drafts_has_its_own_record():
-    record, own, copied = Acceptance(np.zeros(2)), np.array([0.5, 0.5]), np.array([False, True])
+def test_each_source_of_drafts_is_calibrated_separately():
+    record, predicted, source = (
+        Acceptance(np.zeros(2)),
+        np.array([0.5, 0.5]),
+        np.array([False, True]),
+    )
     for _ in range(200):
-        record.learn(own, copied, 2, [0])
-    masks, copies = record.probabilities(own, copied)
-    assert masks > 0.85 and copies < 0.15
+        record.learn(predicted, source, 2, [0])
+    masks, lookup = record.probabilities(predicted, source)
+    assert masks > 0.85 and lookup < 0.15
 
 
-def test_estimated_chances(drafter_model):
+def test_estimated_probabilities(drafter_model):
     drafting = like_a_real_one(drafter_model, acceptance=0.5 / UNSEEN).params.drafting
     assert estimated(drafting, Plan(3)) == pytest.approx([0.5, 0.25])
     assert estimated(drafting, Plan(5, "tree")) == pytest.approx([0.5, 0.25, 0.14, 0.125])

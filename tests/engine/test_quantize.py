@@ -1,4 +1,4 @@
-"""A quantised model is another model, and drafting is exact towards that one."""
+"""A quantised model is another model, and drafting is exact for that model."""
 
 import dataclasses
 
@@ -28,7 +28,7 @@ from tidar_jax.model.host_weights import Deferred
 from tidar_jax.model.quantization import quantized
 
 
-def test_drafting_gives_the_very_log_probabilities_of_ar(drafter_run):
+def test_drafting_gives_exactly_the_log_probabilities_of_ar(drafter_run):
     model = tidar_jax.load(drafter_run, dtype="float32", quantize="int4")
     options = {"max_new_tokens": 20, "temperature": 0.8, "seed": 0, "logprobs": 0}
     prompts = story_prompts(model, 4)
@@ -45,8 +45,10 @@ def test_drafting_gives_the_very_log_probabilities_of_ar(drafter_run):
 def test_more_bits_stay_closer_to_the_original(joint_run, joint_model):
     text = np.resize(story_prompts(joint_model, 2)[1], 128)
     models = [tidar_jax.load(joint_run, dtype="float32", quantize=to) for to in ("int8", "int4")]
-    exact, *rounded = (causal_logits(model.params, text) for model in (joint_model, *models))
-    eight, four = (np.abs(own - exact).mean() / exact.std() for own in rounded)
+    exact, *after_quantizing = (
+        causal_logits(model.params, text) for model in (joint_model, *models)
+    )
+    eight, four = (np.abs(logits - exact).mean() / exact.std() for logits in after_quantizing)
     assert 0 < eight < 0.02 and eight < four < 0.08
     sizes = [model.params.backbone_bytes / joint_model.params.backbone_bytes for model in models]
     assert sizes[1] < sizes[0] < 0.28
@@ -70,7 +72,7 @@ def test_int4_has_the_formats_that_llama_cpp_chose_for_smollm2():
         assert formats(width) == {n: better if n in expected else usual for n in formats(width)}
 
 
-def test_what_has_few_bits_already_is_not_rounded_again():
+def test_what_has_few_bits_already_is_not_quantised_again():
     path = GGUF / "llama-Q4_K_M.gguf"
     with pytest.warns(UserWarning, match="changes nothing"):
         plain, asked = (tidar_jax.load(path, quantize=to).params for to in (None, "int4"))
@@ -86,7 +88,7 @@ def test_heads_that_the_layer_kernel_cannot_take_keep_a_quantised_model_off_the_
 
 
 def test_a_width_that_no_block_fits_gets_a_notice_and_a_bad_name_an_error():
-    with pytest.warns(UserWarning, match="40 inputs stay unrounded"):
+    with pytest.warns(UserWarning, match="40 inputs stay in full precision"):
         tidar_jax.load(REFERENCES / "qwen2", quantize="int8")
     with pytest.raises(ValueError, match="quantize must be 'int8' or 'int4', not 'q4'"):
         tidar_jax.load("no/such-model", quantize="q4")

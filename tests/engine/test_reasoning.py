@@ -1,4 +1,4 @@
-"""Reasoning: how it is kept apart from the answer, and from the answer's stop strings."""
+"""Reasoning: how it is separated from the answer, and from the answer's stop strings."""
 
 import dataclasses
 import json
@@ -42,7 +42,7 @@ def test_a_stop_string_counts_only_in_the_answer(model, stop, text):
     assert (done.reasoning, done.text) == (None, whole.text.removesuffix(ANSWER) + text)
 
 
-def test_a_marker_may_be_a_stop_string_and_min_tokens_holds_one_off(model):
+def test_a_marker_may_be_a_stop_string_and_min_tokens_delays_a_stop(model):
     done = written(model, REPLY, stop="</think>", **APART)
     assert (done.reasoning.strip(), done.text) == (THOUGHT, "")
     count = len(written(model, REPLY, stop="Yes", **APART).token_ids)
@@ -63,7 +63,7 @@ def test_reasoning_never_comes_as_text(model):
     assert (done.reasoning, done.text) == (THOUGHT, ANSWER)
 
 
-def test_the_template_names_the_markers_whatever_the_user_writes(joint_model):
+def test_the_template_decides_the_markers_whatever_the_user_writes(joint_model):
     model = with_template(joint_model, "{# [THINK] #}" + TEMPLATES["no tools"], special=False)
     chat = [{"role": "user", "content": "Is <think> a tag?"}]
     done = written(model, "[THINK]Hm.[/THINK]Yes.", chat, **APART)

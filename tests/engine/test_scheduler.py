@@ -207,7 +207,7 @@ def test_any_schedule_gives_true_replies_and_no_page_leaks_or_request_starves(se
 
 
 def test_a_window_frees_no_page_that_a_long_prompt_in_wide_steps_still_reads():
-    """The step is wider than the window, so it reads pages that its texts commit frees."""
+    """The step is wider than the window, so it reads pages that its commit frees."""
     scheduler = scheduler_for(40, 4, MODELS["windowed"], budget=160)
     prompts = [[index % 3 for index in range(length)] for length in (801, 333)]
     requests = [added(scheduler, prompt, reuse_cache=False) for prompt in prompts]
@@ -219,7 +219,7 @@ def test_a_window_frees_no_page_that_a_long_prompt_in_wide_steps_still_reads():
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_requests_that_arrive_together_read_their_common_start_once(model):
+def test_requests_that_arrive_together_prefill_their_common_prefix_once(model):
     scheduler, system = scheduler_for(200, 16, MODELS[model]), [index % 3 for index in range(1000)]
     requests = [added(scheduler, [*system, 100 + index, 5]) for index in range(16)]
     runner, _ = drained(scheduler)

@@ -95,7 +95,7 @@ def test_text_may_come_before_a_call(joint_model, special):
 
 
 @pytest.mark.parametrize("special", [True, False])
-def test_reasoning_is_apart_and_a_schema_binds_only_the_answer(joint_model, special):
+def test_reasoning_is_separated_and_a_schema_binds_only_the_answer(joint_model, special):
     model, thought = with_template(joint_model, THINKING, special), "\nHm, {a} </b>.\n</think>\n\n"
     answer, opened = '{"name": "Mina"}', {"chat_template_kwargs": {"opener": "<think>\n"}}
     for start, options in [
@@ -126,7 +126,7 @@ def test_a_required_call_fits_its_schema_and_equals_ar_s(joint_model, form):
     options |= {"temperature": 1.5, "seed": 0}
     replies = decode(model, [CHAT] * 4, **options, draft_len=3)
     assert replies == decode(model, [CHAT] * 4, **options, mode="ar")
-    schemas = {own["function"]["name"]: own["function"]["parameters"] for own in TOOLS}
+    schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in TOOLS}
     for [(name, arguments)] in map(calls, replies):
         jsonschema.validate(json.loads(arguments), schemas[name])
 
@@ -222,7 +222,7 @@ def test_arguments_may_come_in_any_order(joint_model, template):
 
 
 @pytest.mark.parametrize("choice", ["auto", "required"])
-def test_what_can_be_enforced_is_and_a_call_that_fails_the_rest_is_an_error(joint_model, choice):
+def test_a_call_that_fails_a_keyword_which_no_grammar_enforces_is_an_error(joint_model, choice):
     model = with_template(joint_model, TEMPLATES["qwen"])
     numbers = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
     options = {"tools": [tool("add", numbers=numbers)], "tool_choice": choice}
