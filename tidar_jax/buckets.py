@@ -52,7 +52,7 @@ def working_copy(name: str | Path, user: str = "reading") -> Path:
     return copy
 
 
-def home_of(path: Path) -> epath.Path:
+def remote_path(path: Path) -> epath.Path:
     """The bucket path that a working copy mirrors. Any other path is returned resolved."""
     if _is_copy(path):
         # gcsfs would cache a listing forever, and miss what another host has written since.
@@ -61,9 +61,9 @@ def home_of(path: Path) -> epath.Path:
     return epath.Path(path.resolve())
 
 
-def shown(path: Path) -> str:
+def display_path(path: Path) -> str:
     """The path to show to the user: the bucket URL for a working copy."""
-    return str(home_of(path) if _is_copy(path) else path)
+    return str(remote_path(path) if _is_copy(path) else path)
 
 
 def fetched(name: str | Path) -> Path:
@@ -73,7 +73,7 @@ def fetched(name: str | Path) -> Path:
     with filelock.FileLock(_copies() / "reading.lock"):
         pull(copy := working_copy(name))
     if not any(_files_in(copy, nested=True)):
-        raise UsageError(f"there is nothing at {shown(copy)}")
+        raise UsageError(f"there is nothing at {display_path(copy)}")
     return copy
 
 
@@ -85,7 +85,7 @@ def latest(copy: Path) -> Path:
     if not _is_copy(copy):
         return copy
     with filelock.FileLock(_copies() / "reading.lock"):
-        pull(fresh := working_copy(shown(copy)))
+        pull(fresh := working_copy(display_path(copy)))
     return fresh
 
 
@@ -93,8 +93,8 @@ def pull(copy: Path, nested: bool = True) -> None:
     """Updates the copy from the bucket. Without `nested`, subfolders are left alone."""
     if not _is_copy(copy):
         return
-    with reaching(copy):
-        home = home_of(copy)
+    with storage_errors(copy):
+        home = remote_path(copy)
         wanted = {copy / name: path for name, path in _files_in(home, nested)}
         for _, stale in list(_files_in(copy, nested)):
             if stale not in wanted:
@@ -117,11 +117,11 @@ def push(copy: Path, nested: bool = True) -> None:
     """Uploads changed files. `config.json` goes last, so a partly uploaded model never loads."""
     if not _is_copy(copy):
         return
-    with _pushing, reaching(copy):
+    with _pushing, storage_errors(copy):
         paths = [path for _, path in _files_in(copy, nested)]
         for path in sorted(paths, key=lambda path: path.name == "config.json"):
             if _synced.get(path) != (stamp := _stamp(path)):
-                epath.Path(path).copy(home_of(path), overwrite=True)
+                epath.Path(path).copy(remote_path(path), overwrite=True)
                 _synced[path] = stamp
 
 
@@ -131,7 +131,7 @@ def has_unpushed(copy: Path) -> bool:
 
 
 @contextlib.contextmanager
-def kept_up(copy: Path, confirm: Callable[[], None]) -> Iterator[None]:
+def kept_in_sync(copy: Path, confirm: Callable[[], None]) -> Iterator[None]:
     """Keeps the bucket in sync with the copy while the block runs. Every host must enter it.
 
     The primary host pushes changes every few seconds, and once more when the block ends, even by an
@@ -179,9 +179,9 @@ def push_or_warn(copy: Path) -> None:
         log.warning("WARNING: %s", error)
 
 
-def holds_something(copy: Path) -> bool:
-    with reaching(copy):
-        home = home_of(copy)
+def is_nonempty(copy: Path) -> bool:
+    with storage_errors(copy):
+        home = remote_path(copy)
         return home.exists() and (not home.is_dir() or any(home.iterdir()))
 
 
@@ -218,11 +218,11 @@ def _stamp(path: Path) -> tuple[int, int]:
 
 
 @contextlib.contextmanager
-def reaching(copy: Path) -> Iterator[None]:
+def storage_errors(copy: Path) -> Iterator[None]:
     """Turns a storage error into a `UsageError` that names the bucket."""
     try:
         yield
     except UsageError:
         raise
     except Exception as error:  # each storage backend has different exception types
-        raise UsageError(f"cannot reach {shown(copy)}: {first_line(error)}") from None
+        raise UsageError(f"cannot reach {display_path(copy)}: {first_line(error)}") from None

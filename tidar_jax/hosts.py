@@ -71,7 +71,7 @@ def same_on_all(text: str) -> bool:
     return bool((digests == digests[0]).all())
 
 
-def meet() -> None:
+def barrier() -> None:
     """Waits for the other hosts, or fails if one of them has failed inside `together`."""
     if on_any(False):
         raise OtherHostError("another host has stopped; its log gives the cause")
@@ -86,7 +86,7 @@ def together() -> Iterator[None]:
         if not isinstance(error, OtherHostError):
             on_any(True)
         raise error if isinstance(error, UsageError) else UsageError(str(error)) from None
-    meet()
+    barrier()
 
 
 def fetch(tree: Any) -> Any:

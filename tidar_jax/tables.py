@@ -20,7 +20,7 @@ Fields = dict[str, Any] | UsageError
 """A row's keys and values, or the error that prevented reading it."""
 DELIMITERS = {".csv": ",;\t", ".tsv": "\t"}
 """In locales with a decimal comma, spreadsheets save CSV with semicolons."""
-LONGEST_CELL, FIRST_BYTES = 1 << 26, 1 << 12
+MAX_CELL_LEN, FIRST_BYTES = 1 << 26, 1 << 12
 MAX_HEADER_LINES = 100
 QUOTING = (
     "put a cell that contains a quotation mark in quotation marks, and double the ones inside it"
@@ -72,7 +72,7 @@ def read_header(lines: Iterator[str], path: Path, delimiters: str, wanted: Seque
     while _ends_in_a_cell(first, delimiters) and (line := next(lines, None)):
         number, first = number + 1, first + line
     check_text(first, str(path))
-    csv.field_size_limit(LONGEST_CELL)
+    csv.field_size_limit(MAX_CELL_LEN)
     for delimiter in delimiters:
         with contextlib.suppress(csv.Error):
             [cells] = csv.reader([first], delimiter=delimiter, skipinitialspace=True)

@@ -26,7 +26,7 @@ from tidar_jax.errors import UsageError
 from tidar_jax.files import read_json, write_json
 from tidar_jax.model import layer, stacking
 from tidar_jax.model.config import BackboneConfig
-from tidar_jax.model.quantization import rounded
+from tidar_jax.model.quantization import quantize_weight
 from tidar_jax.model.rope import LongRope
 
 PUBLISHED = REFERENCES / "published"
@@ -209,7 +209,7 @@ def test_it_quantises_as_it_loads_and_as_it_exports(name, tmp_path):
 def test_a_fused_tensor_has_the_format_of_its_finest_part():
     rows = np.random.default_rng(0).normal(size=(3, 2, 256)).astype("f4")
     weights = {
-        name: rounded(own, "Q6_K" if name == "c" else "Q4_K")
+        name: quantize_weight(own, "Q6_K" if name == "c" else "Q4_K")
         for name, own in zip("abc", rows, strict=True)
     }
     [fused] = tensors.to_tensors(

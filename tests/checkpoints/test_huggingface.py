@@ -14,7 +14,7 @@ from tidar_jax.checkpoints.drafters.matching import SHIPPED, SHIPPED_FOLDER, wit
 from tidar_jax.checkpoints.huggingface.hf_config import read_config
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.engine.prepare import encode
-from tidar_jax.model.quantization import rounded
+from tidar_jax.model.quantization import quantize_weight
 
 EMBEDDING, READOUT = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -148,7 +148,7 @@ def test_the_shipped_drafter_is_for_that_backbone_and_its_rounded_copies(smollm2
     model = read_model(smollm2)
     layer = model.backbone["layer_7"]
     assert model.drafter is None and with_shipped_drafter(model).drafter
-    layer["down"] = rounded(layer["down"], "Q4_K")
+    layer["down"] = quantize_weight(layer["down"], "Q4_K")
     assert with_shipped_drafter(model).drafter
     layer["mlp_norm"] = np.asarray(layer["mlp_norm"]) * 1.01
     assert with_shipped_drafter(model).drafter is None

@@ -15,7 +15,7 @@ import tensorflow_datasets as tfds
 from tidar_jax import files
 from tidar_jax.cli.main import main
 from tidar_jax.data import cache
-from tidar_jax.data.prepared import Cut, prepare
+from tidar_jax.data.prepared import RowLimits, prepare
 from tidar_jax.data.sources import Source, read_documents
 from tidar_jax.errors import UsageError
 from tidar_jax.text.tokenizer import train_tokenizer
@@ -66,12 +66,12 @@ def hub(monkeypatch):
 
 
 def prepared_text(source):
-    rows = prepare(source, BYTES, [0], Cut(8)).rows
+    rows = prepare(source, BYTES, [0], RowLimits(8)).rows
     return BYTES.decode(np.concatenate([row["tokens"] for row in rows]).tolist())
 
 
 def remembered_text(source):
-    return cache.remembered(
+    return cache.memoized(
         [source], "all", lambda: "".join(d.content for d in read_documents(source))
     )
 

@@ -12,8 +12,8 @@ from tidar_jax.data import prepared, showing
 from tidar_jax.data.documents import Document
 from tidar_jax.data.encoding import turn_end
 from tidar_jax.data.packing import pack
-from tidar_jax.data.prepared import Cut
-from tidar_jax.data.reading import Reading
+from tidar_jax.data.prepared import RowLimits
+from tidar_jax.data.read_stats import ReadStats
 from tidar_jax.data.sources import Source, read_prompts
 from tidar_jax.errors import UsageError
 from tidar_jax.files import write_log
@@ -27,10 +27,10 @@ CLEAN = f"user:\nWhy?\nassistant:\n⟦So.{END}⟧\n"
 
 @pytest.fixture
 def shown(tmp_path):
-    def show(*rows, tokenizer=BYTES, seq_len=2000, reading=None):
+    def show(*rows, tokenizer=BYTES, seq_len=2000, stats=None):
         write_log(path := tmp_path / "a.jsonl", list(rows))
-        source, reading = Source(source=str(path)), reading or Reading()
-        packed = pack(prepared.encoded(source, tokenizer, [0], Cut(seq_len), reading), seq_len)
+        source, stats = Source(source=str(path)), stats or ReadStats()
+        packed = pack(prepared.encoded(source, tokenizer, [0], RowLimits(seq_len), stats), seq_len)
         return [text for row in packed for text in showing.documents_in(row, tokenizer)]
 
     return show
@@ -120,7 +120,7 @@ def test_a_skipped_table_is_reported_again_when_the_rows_come_from_the_cache(tmp
     (tmp_path / "b.csv").write_text("question,answer\nWhy?,So.\n")
     for _ in range(2):
         caplog.clear()
-        counts = prepared.prepare(Source(source=str(tmp_path)), BYTES, [0], Cut(8)).counts
+        counts = prepared.prepare(Source(source=str(tmp_path)), BYTES, [0], RowLimits(8)).counts
         prepared.log_counts(counts)
         assert "b.csv" in caplog.text
 
@@ -187,10 +187,10 @@ def test_a_long_chat_is_truncated_and_keeps_its_question(shown):
     long_reply = {"messages": [ASKED, ANSWERED | {"content": "x" * 99}]}
     long_question = {"messages": [ASKED | {"content": "x" * 99}, ANSWERED]}
     rows = [long_reply, long_question, {"messages": [ASKED]}, {"text": " "}]
-    assert shown(*rows, seq_len=25, reading=(reading := Reading())) == [
+    assert shown(*rows, seq_len=25, stats=(stats := ReadStats())) == [
         "user:\nWhy?\nassistant:\n⟦xxx⟧"
     ]
-    assert reading.cut_short == 1 and list(reading.left_out.values()) == [1, 1, 1]
+    assert stats.cut_short == 1 and list(stats.left_out.values()) == [1, 1, 1]
 
 
 def test_the_token_that_closes_a_turn_is_found_if_it_is_an_added_token():

@@ -9,7 +9,7 @@ from tidar_jax.data import prepared, showing
 from tidar_jax.data.documents import Document
 from tidar_jax.data.encoding import encode
 from tidar_jax.data.packing import pack
-from tidar_jax.data.prepared import Cut
+from tidar_jax.data.prepared import RowLimits
 from tidar_jax.data.sources import Source
 from tidar_jax.files import write_log
 from tidar_jax.text.tokenizer import train_tokenizer
@@ -125,7 +125,7 @@ def test_a_row_with_an_empty_reply_is_reported_and_left_out(empty, tmp_path, cap
     empty, answer = {"role": "assistant"} | empty, turn("assistant", "A1")
     chats = [[Q1, answer], [Q1, empty, Q2, answer], [Q1, empty | {"weight": 0}, Q2, answer]]
     write_log(path := tmp_path / "a.jsonl", [{"messages": messages} for messages in chats])
-    counts = prepared.prepare(Source(source=str(path)), BYTES, [0], Cut(99)).counts
+    counts = prepared.prepare(Source(source=str(path)), BYTES, [0], RowLimits(99)).counts
     assert counts["documents"] == 2 and counts["scored_tokens"] == 2 * len("A1|")
     assert "line 2 is left out" in caplog.text and caplog.text.count("is left out") == 1
     assert counts["left_out"] == {"with an empty reply": 1}

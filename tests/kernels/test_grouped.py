@@ -109,7 +109,7 @@ def test_bfloat16_is_close_to_float32():
 def test_gradients_pass_through_frozen_quantised_stacks():
     chosen, x, weights, *stacks = random_inputs()
     stacks = [quantized(stack) for stack in stacks]
-    expected = with_gradients(reference, 2, chosen, x, weights, *(s.widen() for s in stacks))
+    expected = with_gradients(reference, 2, chosen, x, weights, *(s.dequantize() for s in stacks))
     assert largest_error(with_gradients(product, 2, chosen, x, weights, *stacks), expected) < 1e-5
 
 
@@ -159,7 +159,7 @@ def on_eight_devices(training, expert, fsdp, tensor, quantise=False):
     chosen[:, 3] = EXPERTS
     stacks = [quantized(stack) for stack in stacks] if quantise else stacks
     trained = 5 if training else 1
-    wide = [stack.widen() for stack in stacks] if quantise else stacks
+    wide = [stack.dequantize() for stack in stacks] if quantise else stacks
     expected = jax.device_get(with_gradients(reference, trained, chosen, x, weights, *wide))
 
     mesh = sharding.make_mesh(fsdp, tensor, expert=expert)

@@ -36,10 +36,10 @@ def by_gguf(matrix):
 def test_dequantising_gives_the_weights_that_gguf_gives(format):
     matrix = random_blocks(format)
     again = Quantized.from_bytes(matrix.to_bytes(), format)
-    np.testing.assert_allclose(again.widen(), by_gguf(matrix), rtol=1e-5)
+    np.testing.assert_allclose(again.dequantize(), by_gguf(matrix), rtol=1e-5)
     rows = jnp.array([[44, 0], [17, 8]])
     for stored in (jax.device_put(matrix), pack(matrix)):
-        np.testing.assert_array_equal(jax.jit(take_rows)(stored, rows), again.widen()[rows])
+        np.testing.assert_array_equal(jax.jit(take_rows)(stored, rows), again.dequantize()[rows])
 
 
 @pytest.mark.usefixtures("each_kernel_build")

@@ -17,4 +17,7 @@ def test_the_usual_roles_may_be_in_any_case():
 
 
 def test_another_role_reaches_the_template_as_it_is():
-    assert render(PLAIN_TEMPLATE, chat("Narrator"), VARIABLES, ask=False) == "Narrator:\nHi\n"
+    assert (
+        render(PLAIN_TEMPLATE, chat("Narrator"), VARIABLES, generation_prompt=False)
+        == "Narrator:\nHi\n"
+    )

@@ -189,7 +189,7 @@ def test_files_that_an_outage_kept_back_are_uploaded_by_the_next_job(store, monk
 
     outage = pytest.raises(UsageError, match="cannot reach gs://bucket/outage")
     with monkeypatch.context() as patch, outage, job("gs://bucket/outage") as run:
-        patch.setattr(type(buckets.home_of(run.path)), "copy", out_of_reach)
+        patch.setattr(type(buckets.remote_path(run.path)), "copy", out_of_reach)
         (run.path / "notes").write_text("kept")
     with job("gs://bucket/outage"):
         assert store.cat_file("bucket/outage/notes") == b"kept"

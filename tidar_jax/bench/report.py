@@ -48,7 +48,7 @@ def read_runs(places: Sequence[Path], baseline: str | None = None) -> list[Run]:
     for place in map(buckets.fetched, places):
         inside = runs_in(place)
         if inside == [place] and not (place.is_file() or (place / CONFIG).exists()):
-            raise UsageError(f"{buckets.shown(place)} holds neither a run nor a sweep")
+            raise UsageError(f"{buckets.display_path(place)} holds neither a run nor a sweep")
         paths += [path.resolve() for path in inside]
     common = os.path.commonpath([path.parent for path in paths])
     runs = []
@@ -61,7 +61,7 @@ def read_runs(places: Sequence[Path], baseline: str | None = None) -> list[Run]:
             seed, setting = made_by.get("seed"), made_by.get("setting")
             runs.append(Run(name.removesuffix(".json"), metrics, scores, seed, setting))
         else:
-            log.warning("%s has logged no step, and is left out", buckets.shown(path))
+            log.warning("%s has logged no step, and is left out", buckets.display_path(path))
     if not runs:
         raise UsageError("no run has logged a step yet")
     names = [[group.name, *(run.name for run in group.runs)] for group in settings_of(runs)]

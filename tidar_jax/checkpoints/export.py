@@ -27,8 +27,8 @@ def export(source: str | Path, target: Path, quantize: str | None = None) -> Pat
         return _export(source, target.resolve(), quantize)
     copy = buckets.working_copy(target, user := f"exporting-{uuid.uuid4().hex}")
     parts = [copy, *[drafter_file.beside_gguf(copy)] * named_gguf]
-    for path in filter(buckets.holds_something, parts):
-        raise UsageError(f"{buckets.shown(path)} already holds something; give a new name")
+    for path in filter(buckets.is_nonempty, parts):
+        raise UsageError(f"{buckets.display_path(path)} already holds something; give a new name")
     try:
         written = _export(source, copy, quantize)
         for path in reversed(parts):

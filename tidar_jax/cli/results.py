@@ -64,12 +64,12 @@ def run_report(args: argparse.Namespace) -> None:
     files.write_json(folder / "table.json", {"runs": rows, "by_seed": report.by_seed(settings)})
     for path in [folder / "table.json", *report_plots.draw(settings, rows, folder, args.format)]:
         buckets.push(path)
-        log.info("Wrote %s", buckets.shown(path))
+        log.info("Wrote %s", buckets.display_path(path))
 
 
 def run_export(args: argparse.Namespace) -> None:
     written = export(args.source, args.out_dir, args.quantize)
     if buckets.is_url(args.out_dir):
-        print(buckets.shown(written))
+        print(buckets.display_path(written))
     else:
         print(args.out_dir / written.relative_to(args.out_dir.resolve()))

@@ -83,7 +83,7 @@ def run_train(args: argparse.Namespace) -> int:
         train(config, run_dir, prepare_only=args.prepare_only)
         if not args.prepare_only and hosts.is_primary():
             _log_last_scores(run_dir)
-        print(buckets.shown(run_dir))
+        print(buckets.display_path(run_dir))
     return 0
 
 
@@ -110,7 +110,7 @@ def run_sweep(args: argparse.Namespace) -> int:
     failures = sweep.run_sweep(variants, chosen, folder, args.prepare_only)
     for name, cause in failures.items():
         log.error("Variant %s failed: %s", name, cause)
-    print(buckets.shown(folder))
+    print(buckets.display_path(folder))
     return 1 if failures else 0
 
 

@@ -35,7 +35,7 @@ def entry(sources: Sequence[Source], facts: Any) -> Iterator[Path]:
     # The revisions that this entry last used, for when the hub is unreachable.
     last_used = _path_for(key).with_suffix(".revisions")
     with filelock.FileLock(last_used.with_suffix(".lock")), revisions.pinned({}) as pinned:
-        cached = read_if_whole(last_used)
+        cached = read_if_intact(last_used)
         for name in names:
             revisions.pin(name, cached.get(name))
         used = {name: pinned[name] for name in names if name in pinned}
@@ -47,15 +47,15 @@ def entry(sources: Sequence[Source], facts: Any) -> Iterator[Path]:
             files.write_json(last_used, used)
 
 
-def remembered(sources: Sequence[Source], facts: Any, compute: Callable[[], Any]) -> Any:
+def memoized(sources: Sequence[Source], facts: Any, compute: Callable[[], Any]) -> Any:
     """Caches a small JSON result, so that a run can resume offline."""
     with entry(sources, facts) as path:
-        if "value" not in read_if_whole(path):
+        if "value" not in read_if_intact(path):
             files.write_json(path, {"value": compute()})
         return files.read_json(path)["value"]
 
 
-def read_if_whole(path: Path) -> dict[str, Any]:
+def read_if_intact(path: Path) -> dict[str, Any]:
     """Reads a JSON file from the cache. A missing or damaged file reads as empty."""
     try:
         return files.read_json(path, optional=True)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tidar_jax.data.documents import Document
-from tidar_jax.data.reading import Reading
+from tidar_jax.data.read_stats import ReadStats
 from tidar_jax.errors import UsageError
 from tidar_jax.text import chat
 from tidar_jax.text.conversation import plain_turns
@@ -54,15 +54,15 @@ def encode(
     documents: Iterable[Document],
     tokenizer: Tokenizer,
     end: list[int],
-    reading: Reading | None = None,
+    stats: ReadStats | None = None,
 ) -> Iterator[Encoded]:
-    """Tokenizes documents. `reading` counts the chats that are left out.
+    """Tokenizes documents. `stats` counts the chats that are left out.
 
     A text is scored in full, and `end` is appended to it. In a chat, only the assistant's turns are
     scored. In a prompt with a completion, only the completion is.
     """
     texts: list[str] = []
-    characters, roles, reading = 0, set(chat.ROLES), reading or Reading()
+    characters, roles, stats = 0, set(chat.ROLES), stats or ReadStats()
     for document in documents:
         is_text = isinstance(document.content, str) and not document.prompt
         if is_text:
@@ -80,7 +80,7 @@ def encode(
                 roles.add(role)
             try:
                 if any(map(_is_empty_reply, plain_turns(document.content))):
-                    _leave_out(document, reading)
+                    _leave_out(document, stats)
                 else:
                     yield from _encode_chat(document.content, document.tools, tokenizer)
             except UsageError as error:
@@ -106,9 +106,9 @@ def _is_empty_reply(turn: chat.Turn) -> bool:
     return not split_reasoning(turn)[1]["content"].strip()
 
 
-def _leave_out(document: Document, reading: Reading) -> None:
-    reading.left_out[EMPTY_REPLY] += 1
-    if (count := reading.left_out[EMPTY_REPLY]) <= MAX_ROWS_LOGGED:
+def _leave_out(document: Document, stats: ReadStats) -> None:
+    stats.left_out[EMPTY_REPLY] += 1
+    if (count := stats.left_out[EMPTY_REPLY]) <= MAX_ROWS_LOGGED:
         more = "; further such rows are only counted" if count == MAX_ROWS_LOGGED else ""
         log.warning("%s is left out: an assistant's turn has no content%s", document.where, more)
 

@@ -5,16 +5,16 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from tidar_jax.data.encoding import Encoded
-from tidar_jax.data.reading import Reading
+from tidar_jax.data.read_stats import ReadStats
 
 Row = dict[str, np.ndarray]
 COLUMNS = {"tokens": np.int32, "document": np.int32, "scored": np.bool_}
 
 
-def fitted(documents: Iterable[Encoded], seq_len: int, reading: Reading) -> Iterator[Encoded]:
+def fitted(documents: Iterable[Encoded], seq_len: int, stats: ReadStats) -> Iterator[Encoded]:
     """Truncates chats and completions to one row, and drops those with nothing to score.
 
-    Continuing in the next row would separate a reply from its question. `reading` counts both
+    Continuing in the next row would separate a reply from its question. `stats` counts both
     cases.
     """
     for document in documents:
@@ -22,11 +22,11 @@ def fitted(documents: Iterable[Encoded], seq_len: int, reading: Reading) -> Iter
         if not document.has_prompt:
             yield document
         elif not scored.any():
-            reading.left_out["with no assistant's turn to score"] += 1
+            stats.left_out["with no assistant's turn to score"] += 1
         elif not scored[:seq_len].any():
-            reading.left_out["whose prompt fills data.seq_len"] += 1
+            stats.left_out["whose prompt fills data.seq_len"] += 1
         else:
-            reading.cut_short += len(tokens) > seq_len and bool(scored[seq_len:].any())
+            stats.cut_short += len(tokens) > seq_len and bool(scored[seq_len:].any())
             yield document._replace(tokens=tokens[:seq_len], scored=scored[:seq_len])
 
 

@@ -17,7 +17,7 @@ from tidar_jax.data import cache
 from tidar_jax.data.cache import FORMAT_VERSION
 from tidar_jax.data.encoding import Encoded, encode, tokenizer_facts
 from tidar_jax.data.packing import COLUMNS, Row, fitted, pack
-from tidar_jax.data.reading import Reading, in_words
+from tidar_jax.data.read_stats import ReadStats, describe_left_out
 from tidar_jax.data.sources import Source, not_held_out, read_documents
 from tidar_jax.errors import UsageError, first_line
 from tidar_jax.progress import progress
@@ -39,7 +39,7 @@ class Prepared(NamedTuple):
     """For `log_counts`."""
 
 
-class Cut(NamedTuple):
+class RowLimits(NamedTuple):
     """Which of a source's tokens become rows, and how long the rows are."""
 
     seq_len: int
@@ -70,25 +70,27 @@ class StoredRows:
             ) from None
 
 
-def prepare(source: Source, tokenizer: Tokenizer, end: list[int], cut: Cut) -> Prepared:
-    facts = ["rows", tokenizer_facts(tokenizer), end, cut]
+def prepare(source: Source, tokenizer: Tokenizer, end: list[int], limits: RowLimits) -> Prepared:
+    facts = ["rows", tokenizer_facts(tokenizer), end, limits]
     with cache.entry([source], facts) as folder:
         if folder.exists() and not _is_intact(folder):
             log.warning("The prepared copy of %s is damaged, and is made again", source.source)
             shutil.rmtree(folder)
         if not folder.exists():
-            reading = Reading()
+            stats = ReadStats()
             with files.new_folder(folder) as partial:
-                _write(partial, source, encoded(source, tokenizer, end, cut, reading), cut, reading)
+                _write(
+                    partial, source, encoded(source, tokenizer, end, limits, stats), limits, stats
+                )
         return read(folder)
 
 
 def encoded(
-    source: Source, tokenizer: Tokenizer, end: list[int], cut: Cut, reading: Reading
+    source: Source, tokenizer: Tokenizer, end: list[int], limits: RowLimits, stats: ReadStats
 ) -> Iterator[Encoded]:
     """The source's tokenized training documents, without the held-out ones."""
-    documents = not_held_out(read_documents(source, reading=reading), cut.held_out, reading)
-    return fitted(encode(documents, tokenizer, end, reading), cut.seq_len, reading)
+    documents = not_held_out(read_documents(source, stats=stats), limits.held_out, stats)
+    return fitted(encode(documents, tokenizer, end, stats), limits.seq_len, stats)
 
 
 def read(folder: Path) -> Prepared:
@@ -100,14 +102,18 @@ def read(folder: Path) -> Prepared:
 def last_prepared(digest: str) -> float | None:
     """The time at which the rows with this digest were last prepared, if they are still cached."""
     manifests = cache.folder().glob(f"*/{MANIFEST}")
-    matching = (path for path in manifests if cache.read_if_whole(path).get("digest") == digest)
+    matching = (path for path in manifests if cache.read_if_intact(path).get("digest") == digest)
     return max((path.stat().st_mtime for path in matching), default=None)
 
 
 def log_counts(manifest: dict[str, Any]) -> None:
     """Logs what a source's rows contain, and what was left out."""
     counts = "{source}: {documents:,} documents in {rows:,} rows; {scored_tokens:,} of {tokens:,} "
-    log.info("%stokens are scored; %s", counts.format(**manifest), in_words(manifest["left_out"]))
+    log.info(
+        "%stokens are scored; %s",
+        counts.format(**manifest),
+        describe_left_out(manifest["left_out"]),
+    )
     if manifest["cut_short"]:
         notice = "%d chats or completions are truncated at data.seq_len"
         log.warning(notice, manifest["cut_short"])
@@ -120,11 +126,13 @@ def log_counts(manifest: dict[str, Any]) -> None:
 
 
 def _write(
-    folder: Path, source: Source, documents: Iterator[Encoded], cut: Cut, reading: Reading
+    folder: Path, source: Source, documents: Iterator[Encoded], limits: RowLimits, stats: ReadStats
 ) -> None:
     manifest: dict[str, Any] = {"format_version": FORMAT_VERSION, "source": source.source}
     manifest |= {"documents": 0, "tokens": 0, "scored_tokens": 0, "rows": 0, "has_chats": False}
-    bar = progress(None, f"Packing {source.source}", cut.max_tokens, unit="token", unit_scale=True)
+    bar = progress(
+        None, f"Packing {source.source}", limits.max_tokens, unit="token", unit_scale=True
+    )
 
     def capped() -> Iterator[Encoded]:
         for document in documents:
@@ -133,27 +141,29 @@ def _write(
             manifest["documents"] += 1
             manifest["tokens"] += len(document.tokens)
             manifest["has_chats"] |= document.is_chat
-            if cut.max_tokens and manifest["tokens"] >= cut.max_tokens:
+            if limits.max_tokens and manifest["tokens"] >= limits.max_tokens:
                 manifest["capped"] = True
                 return
 
     digest = hashlib.sha256()
-    with bar, _writer(folder, cut.seq_len) as writer:
-        packed = pack(capped(), cut.seq_len)
+    with bar, _writer(folder, limits.seq_len) as writer:
+        packed = pack(capped(), limits.seq_len)
         while rows := list(itertools.islice(packed, ROWS_PER_WRITE)):
             writer.add_examples({"train": rows})
             digest.update(b"".join(column.tobytes() for row in rows for column in row.values()))
             manifest["rows"] += len(rows)
             manifest["scored_tokens"] += sum(map(_scored_tokens, rows))
     if not manifest["rows"]:
-        raise UsageError(f"{source.source} has nothing to learn from: {in_words(reading.left_out)}")
-    manifest |= {"left_out": reading.left_out, "cut_short": reading.cut_short}
-    manifest |= {"skipped_tables": reading.skipped_tables, "sizes": _sizes(folder)}
+        raise UsageError(
+            f"{source.source} has nothing to learn from: {describe_left_out(stats.left_out)}"
+        )
+    manifest |= {"left_out": stats.left_out, "cut_short": stats.cut_short}
+    manifest |= {"skipped_tables": stats.skipped_tables, "sizes": _sizes(folder)}
     (folder / MANIFEST).write_text(json.dumps(manifest | {"digest": digest.hexdigest()}))
 
 
 def _is_intact(folder: Path) -> bool:
-    sizes = cache.read_if_whole(folder / MANIFEST).get("sizes")
+    sizes = cache.read_if_intact(folder / MANIFEST).get("sizes")
     if not (sizes and sizes.items() <= _sizes(folder).items()):
         return False
     try:

@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field, PositiveFloat
 from tidar_jax.checkpoints.huggingface.hub_names import require_hub_name
 from tidar_jax.data import readers, revisions
 from tidar_jax.data.documents import DOCUMENT_KEYS, PROMPT_KEYS, Document, as_prompt, document_of
-from tidar_jax.data.reading import Reading
+from tidar_jax.data.read_stats import ReadStats
 from tidar_jax.errors import Section, UsageError
 from tidar_jax.tables import HeaderError
 
@@ -69,20 +69,20 @@ def shares(mixture: Sequence[Source], total: int) -> list[int]:
 
 
 def read_documents(
-    source: Source, keys: Sequence[str] = DOCUMENT_KEYS, reading: Reading | None = None
+    source: Source, keys: Sequence[str] = DOCUMENT_KEYS, stats: ReadStats | None = None
 ) -> Iterator[Document]:
     """Yields a document for each non-blank row, read by the first of `keys` that has a value."""
-    return _read(source, keys, reading or Reading(), by_line=False)
+    return _read(source, keys, stats or ReadStats(), by_line=False)
 
 
-def read_prompts(source: Source, reading: Reading | None = None) -> Iterator[Document]:
+def read_prompts(source: Source, stats: ReadStats | None = None) -> Iterator[Document]:
     """Yields prompts: one per line of a text file. A conversation loses its last reply."""
-    return map(as_prompt, _read(source, PROMPT_KEYS, reading or Reading(), by_line=True))
+    return map(as_prompt, _read(source, PROMPT_KEYS, stats or ReadStats(), by_line=True))
 
 
 def read_rows(source: Source) -> readers.Rows:
     """Yields each raw row with its location."""
-    return _rows(source, PROMPT_KEYS, Reading(), by_line=False)
+    return _rows(source, PROMPT_KEYS, ReadStats(), by_line=False)
 
 
 def held_out(documents: Iterator[Document], count: int) -> Iterator[Document]:
@@ -91,30 +91,30 @@ def held_out(documents: Iterator[Document], count: int) -> Iterator[Document]:
 
 
 def not_held_out(
-    documents: Iterator[Document], count: int, reading: Reading | None = None
+    documents: Iterator[Document], count: int, stats: ReadStats | None = None
 ) -> Iterator[Document]:
     for number, document in enumerate(documents, 1):
         if number % HELD_OUT_EVERY or number > HELD_OUT_EVERY * count:
             yield document
-        elif reading:
-            reading.left_out["held out"] += 1
+        elif stats:
+            stats.left_out["held out"] += 1
 
 
 def _read(
-    source: Source, keys: Sequence[str], reading: Reading, by_line: bool
+    source: Source, keys: Sequence[str], stats: ReadStats, by_line: bool
 ) -> Iterator[Document]:
     keys, empty = [source.column] if source.column else keys, True
-    for where, row in _rows(source, keys, reading, by_line):
+    for where, row in _rows(source, keys, stats, by_line):
         if document := document_of(row, where, keys):
             empty = False
             yield document
         else:
-            reading.left_out["blank"] += 1
+            stats.left_out["blank"] += 1
     if empty:
         raise UsageError(f"{source.source} is empty")
 
 
-def _rows(source: Source, keys: Sequence[str], reading: Reading, by_line: bool) -> readers.Rows:
+def _rows(source: Source, keys: Sequence[str], stats: ReadStats, by_line: bool) -> readers.Rows:
     if source.is_local:
         for path in readers.local_files(source.source):
             try:
@@ -123,7 +123,7 @@ def _rows(source: Source, keys: Sequence[str], reading: Reading, by_line: bool) 
                 if not Path(source.source).expanduser().is_dir():
                     raise
                 log.warning("Skipped a table: %s", error)
-                reading.skipped_tables.append(path.name)
+                stats.skipped_tables.append(path.name)
     else:
         service, _, name = source.source.partition(":")
         revision = revisions.in_use().get(source.remote_name or "")

@@ -151,7 +151,9 @@ def _tokenize(
     rendered = None if isinstance(prompt, str) else _chat_prompt(tokenizer, prompt, options)
     text = rendered.text if rendered else prompt
     # Each spelled-out control token takes several tokens, and is slow to encode.
-    if len(text) > MAX_CHARACTERS_A_TOKEN * most or (rendered and len(rendered.spelled) > most):
+    if len(text) > MAX_CHARACTERS_A_TOKEN * most or (
+        rendered and len(rendered.literal_starts) > most
+    ):
         raise PromptTooLongError(
             f"the prompt has {len(text)} characters; the context holds {most} tokens"
         )

@@ -18,7 +18,7 @@ Visible = Bool[Array, "batch tokens keys"]
 
 def attend(queries: Queries, keys: Keys, values: Keys, visible: Visible) -> Queries:
     """Runs the fastest version that supports the inputs. Each token must attend to some key."""
-    if _cudnn_supports(queries, keys) and check().or_notice():
+    if _cudnn_supports(queries, keys) and check().passed_or_warn():
         return fused_attention(queries, keys, values, visible)
     return plain_attention(queries, keys, values, visible)
 

@@ -18,7 +18,7 @@ class Check(NamedTuple):
     tolerance: float
     problem: str | None
 
-    def or_notice(self) -> bool:
+    def passed_or_warn(self) -> bool:
         """Returns whether the check passed. If not, it warns that the reference runs instead."""
         if self.problem:
             notice = (

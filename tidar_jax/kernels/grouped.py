@@ -282,4 +282,4 @@ def _read_matrix(stack: Stack | ColumnRange, expert: Array, dtype: Any) -> Array
         return bits.view(array.dtype)
 
     matrix = jax.tree.map(take, stack)
-    return (matrix.widen() if isinstance(matrix, Quantized) else matrix).astype(dtype)
+    return (matrix.dequantize() if isinstance(matrix, Quantized) else matrix).astype(dtype)

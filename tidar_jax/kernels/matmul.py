@@ -60,14 +60,14 @@ def _as_floats(matrix: Any, x: Array) -> Array:
         if device.current().is_host:  # on a CPU, XLA removes the barrier too early
             zero = 0 * jnp.nan_to_num(x[:1, :1]).astype(jnp.float32).sum()
             matrix = matrix.replace(scales=matrix.scales + zero)
-        matrix = jax.lax.optimization_barrier((matrix, x))[0].widen()
+        matrix = jax.lax.optimization_barrier((matrix, x))[0].dequantize()
     return jnp.asarray(matrix, x.dtype)
 
 
 def take_rows(matrix: Matrix, rows: Int[Array, "*batch"]) -> Float[Array, "*batch inputs"]:
     """Returns `matrix[rows]`, so that one copy of a tied embedding serves both of its uses."""
     taken = matrix[rows]
-    return taken.widen() if isinstance(taken, Quantized) else taken
+    return taken.dequantize() if isinstance(taken, Quantized) else taken
 
 
 def precision_for(dtype: Any) -> jax.lax.Precision | None:

@@ -37,7 +37,7 @@ class Packed(struct.PyTreeNode):
             lane = jnp.asarray(np.argsort(PAIRED))[lane]
         taken = [array[panel, ..., lane] for array in self.arrays]
         if self.format in BLOCK_FORMATS:
-            return Quantized(taken[0], taken[1], self.format).widen()
+            return Quantized(taken[0], taken[1], self.format).dequantize()
         return taken[0].view(self.format).astype(jnp.float32)
 
 

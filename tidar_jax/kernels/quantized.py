@@ -11,7 +11,7 @@ A block holds neighbouring inputs of one output: float16 scales, and integer cod
     Q6_K     256       128 of nibbles, 64 of top bits, 16 steps, d   d * step * (code - 32)
 
 Q4_K and Q5_K have a 6-bit step and minimum for each 32 weights, and Q6_K a signed step for each 16.
-`Quantized.widen` is the reference implementation of `cpu/blocks.h`, and runs on accelerators.
+`Quantized.dequantize` is the reference implementation of `cpu/blocks.h`, and runs on accelerators.
 """
 
 from typing import Any, NamedTuple
@@ -77,12 +77,12 @@ class Quantized(struct.PyTreeNode):
         return Quantized(self.words[rows], self.scales[rows], self.format)
 
     @jax.jit
-    def widen(self) -> Float[Array, "*outputs inputs"]:
+    def dequantize(self) -> Float[Array, "*outputs inputs"]:
         """Dequantises the matrix to float32."""
         data = jax.lax.bitcast_convert_type(self.words, jnp.uint8)
         data = data.reshape(-1, 4 * self.words.shape[-1])
         scales = self.scales.reshape(len(data), -1, 1, 1).astype(jnp.float32)
-        return _WIDEN[self.format](data, *scales.swapaxes(0, 1)).reshape(self.shape)
+        return _DEQUANTIZE[self.format](data, *scales.swapaxes(0, 1)).reshape(self.shape)
 
 
 def _fields(data: Array, bits: int, run: int) -> Array:
@@ -124,7 +124,7 @@ def _q6_k(data: Array, d: Array) -> Array:
     return d * _groups(data[:, 192:].view(jnp.int8), 1) * (_groups(codes, 16) - 32)
 
 
-_WIDEN: dict[str, Any] = {
+_DEQUANTIZE: dict[str, Any] = {
     "Q8_0": _q8_0,
     "Q4_0": _q4_0,
     "Q5_0": _q5_0,

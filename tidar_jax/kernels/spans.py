@@ -70,7 +70,7 @@ class Spans(struct.PyTreeNode):
 def attend_spans(queries: Queries, keys: Keys, values: Keys, spans: Spans) -> Queries:
     has_masks = queries.shape[1] > spans.real_len
     regular = (spans.stride or not has_masks) and not spans.windowed
-    if device.current().platform == "tpu" and regular and check().or_notice():
+    if device.current().platform == "tpu" and regular and check().passed_or_warn():
         return splash_attention(queries, keys, values, spans)
     return banded_attention(queries, keys, values, spans)
 

@@ -43,7 +43,7 @@ def fetch(weight: Any) -> Any:
 
 def floats(weight: HostWeight) -> np.ndarray:
     weight = fetch(weight)
-    return np.asarray(weight.widen() if isinstance(weight, Quantized) else weight)
+    return np.asarray(weight.dequantize() if isinstance(weight, Quantized) else weight)
 
 
 def mean_mask(backbone: Weights, count: int = 1) -> np.ndarray:

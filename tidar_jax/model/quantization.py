@@ -38,7 +38,7 @@ def quantized(backbone: Weights, config: BackboneConfig, to: str | None) -> Weig
     before, after, misfits = flatten_dict(backbone), {}, []
     for path, weight in before.items():
         format = _format_for(path, config, to)
-        after[path] = rounded(weight, format) if format else weight
+        after[path] = quantize_weight(weight, format) if format else weight
         if format and len(weight.shape) > 1 and weight.shape[-1] % 32:
             misfits.append(weight.shape[-1])
     if misfits:
@@ -67,7 +67,7 @@ def _format_for(path: tuple[str, ...], config: BackboneConfig, to: str) -> str |
     return "Q8_0" if to == "int8" else "Q6_K" if more_bits else "Q4_K"
 
 
-def rounded(weight: Any, format: str) -> Any:
+def quantize_weight(weight: Any, format: str) -> Any:
     """Quantises one weight lazily.
 
     Vectors are returned unchanged, as are matrices that no block fits or that already have as few
@@ -95,9 +95,9 @@ def with_quantized_drafter(
     if not drafting.entry_layer or drafting.joint:
         return weights
     backbone, drafter = weights["backbone"], weights["drafter"]
-    changed = {"drafter": _named_in_8_bits(drafter, "head_in", "head_out")}
+    changed = {"drafter": _quantize_named(drafter, "head_in", "head_out")}
     if "shortlist" in weights:
-        changed["shortlist"] = _named_in_8_bits(weights["shortlist"], "readout")
+        changed["shortlist"] = _quantize_named(weights["shortlist"], "readout")
     layers = {i: adapted_weights(config, i) for i in range(drafting.entry_layer, config.layers)}
     # An adapter that belongs to no single matrix, such as the experts' bypass, cannot be merged.
     can_merge = all(
@@ -121,7 +121,7 @@ def _merged(layer: Weights, adapters: Weights | None, groups: dict[str, Any]) ->
         return matrix
 
     return layer | {
-        name: rounded(
+        name: quantize_weight(
             Deferred(layer[name].shape, "float32", functools.partial(read, group, name)), "Q8_0"
         )
         for group, names in groups.items()
@@ -129,13 +129,15 @@ def _merged(layer: Weights, adapters: Weights | None, groups: dict[str, Any]) ->
     }
 
 
-def in_8_bits(drafter: Weights) -> Weights:
+def quantize_separate_drafter(drafter: Weights) -> Weights:
     """Quantises a drafter that has separate layers, for use with a quantised backbone."""
     flat = flatten_dict(drafter)
     return unflatten_dict(
-        {path: w if path == ("masks",) else rounded(w, "Q8_0") for path, w in flat.items()}
+        {path: w if path == ("masks",) else quantize_weight(w, "Q8_0") for path, w in flat.items()}
     )
 
 
-def _named_in_8_bits(weights: Weights, *names: str) -> Weights:
-    return weights | {name: rounded(weights[name], "Q8_0") for name in names if name in weights}
+def _quantize_named(weights: Weights, *names: str) -> Weights:
+    return weights | {
+        name: quantize_weight(weights[name], "Q8_0") for name in names if name in weights
+    }

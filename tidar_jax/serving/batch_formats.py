@@ -99,7 +99,7 @@ class Table:
         return record[: len(start)] == start[: len(record)]
 
     def has_error(self, record: bytes, row: InputRow, where: str) -> bool:
-        csv.field_size_limit(max(tables.LONGEST_CELL, len(record)))
+        csv.field_size_limit(max(tables.MAX_CELL_LEN, len(record)))
         text = io.StringIO(record.decode(errors="replace"), newline="")
         cells = next(csv.reader(text, delimiter=self._delimiter))[len(self._columns) :]
         if len(cells) != len(self._fields):

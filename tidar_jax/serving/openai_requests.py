@@ -82,7 +82,7 @@ class Call(NamedTuple):
         for index, request in enumerate(each):
             yield dataclasses.replace(request, seed=first + index, client=caller)
 
-    def with_reasoning_apart(self) -> "Call":
+    def with_separate_reasoning(self) -> "Call":
         """Separates the reasoning of a chat. A plain completion keeps all of its text."""
         options = self.options.model_copy(update={"separate_reasoning": True})
         return self._replace(options=options) if self.chat else self

@@ -53,7 +53,7 @@ def make_app(
 
     async def complete(endpoint: Endpoint, request: fastapi.Request) -> Response:
         body = await _read_body(request, server.max_request_bytes)
-        call = endpoint.parse(body, defaults).with_reasoning_apart()
+        call = endpoint.parse(body, defaults).with_separate_reasoning()
         check_name(call.envelope.model)
         exchange = Exchange(worker, queue, call.choices, request.receive)
         unprepared = call.requests(model, caller_of(request))

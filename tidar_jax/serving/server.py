@@ -23,7 +23,7 @@ from tidar_jax.serving.worker import Worker
 
 log = logging.getLogger(__name__)
 DRAIN_SECONDS = 30
-SHORTEST_CONTEXT, HEADROOM = 512, MAX_DRAFT_LEN + PAGE_SIZE
+MIN_CONTEXT, HEADROOM = 512, MAX_DRAFT_LEN + PAGE_SIZE
 
 
 def listen(options: ServerOptions) -> socket.socket:
@@ -47,7 +47,7 @@ def make_engine(model: Model, max_context: int | None, sizes: EngineOptions) -> 
         step = Sizes(model.params, EngineOptions(max_rows=rows, token_budget=sizes.token_budget))
         pages = step.default_pages(model.params)
         longest = model.params.cache_spec.longest_text(pages, 2, step.budget)
-        if not max_context and (affordable := max(longest // 2, SHORTEST_CONTEXT)) < context:
+        if not max_context and (affordable := max(longest // 2, MIN_CONTEXT)) < context:
             log.warning(
                 "Memory limits the context to %d tokens; --max-context overrides that", affordable
             )

@@ -62,7 +62,7 @@ class Rendered(NamedTuple):
     text: str
     replies: Sequence[tuple[int, int]] = ()
     """For training: the offsets of each scored reply's start and of the token that closes it."""
-    spelled: Sequence[int] = ()
+    literal_starts: Sequence[int] = ()
     """The offsets of control-token text that came from a message, and must stay plain text."""
 
 
@@ -73,9 +73,13 @@ def role_of(turn: Mapping[str, Any]) -> Any:
 
 
 def render(
-    template: str, messages: Messages, variables: Mapping[str, Any], *, ask: bool = True
+    template: str,
+    messages: Messages,
+    variables: Mapping[str, Any],
+    *,
+    generation_prompt: bool = True,
 ) -> str:
-    """Renders the conversation. `ask` is transformers' `add_generation_prompt`."""
+    """Renders the chat. With `generation_prompt`, the text ends by opening an assistant turn."""
     knows_developer = re.search("""["']developer["']""", template)
     turns = []
     for turn in messages:
@@ -85,7 +89,7 @@ def render(
             as_list = content.parts and _accepts_parts(template, role)
             content = _as_part_list(content.parts) if as_list else str(content)
         turns.append({**turn, "role": role, "content": content})
-    inputs = {"messages": turns, "add_generation_prompt": ask}
+    inputs = {"messages": turns, "add_generation_prompt": generation_prompt}
     try:
         return _compile(template).render({"tools": None, "documents": None, **variables, **inputs})
     except Exception as error:  # a template is a program, and messages may lack what it expects

@@ -80,7 +80,7 @@ class ControlTokens:
 
     def encode(self, rendered: Rendered, *, with_offsets: bool) -> tuple[list[int], Offsets]:
         """The token ids and, if `with_offsets` (which doubles the cost), their character ranges."""
-        if not rendered.spelled:
+        if not rendered.literal_starts:
             encode = self._backend.encode_batch if with_offsets else self._backend.encode_batch_fast
             [encoding] = encode([rendered.text], add_special_tokens=False)
             ids = encoding.ids
@@ -118,7 +118,9 @@ class ControlTokens:
         text = escaped.text.translate(originals)
         by_template = {found.start() for found in self._starts.finditer(escaped.text)}
         every = (found.start() for found in self._starts.finditer(text))
-        return escaped._replace(text=text, spelled=[at for at in every if at not in by_template])
+        return escaped._replace(
+            text=text, literal_starts=[at for at in every if at not in by_template]
+        )
 
     def _encode_as_text(self, rendered: Rendered) -> tuple[list[int], Offsets]:
         """Encodes the control tokens that came from messages as plain text.
@@ -126,7 +128,7 @@ class ControlTokens:
         A `BREAK` inside each one hides it from the added-token matcher, and is removed before the
         rest of tokenization.
         """
-        cuts = [0, *(at + 1 for at in rendered.spelled), len(rendered.text)]
+        cuts = [0, *(at + 1 for at in rendered.literal_starts), len(rendered.text)]
         text = BREAK.join(rendered.text[start:stop] for start, stop in itertools.pairwise(cuts))
         breaks = [at + count for count, at in enumerate(cuts[1:-1])]
         backend, our_ids = self._break_remover

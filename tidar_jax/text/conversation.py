@@ -28,19 +28,21 @@ TEXT_PARTS = ("text", "refusal")
 
 
 def prompt_text(template: str, given: Chat, continue_final_message: bool = False) -> str:
-    turns, variables = for_template(template, given, ask=not continue_final_message)
+    turns, variables = for_template(template, given, generation_prompt=not continue_final_message)
     if not continue_final_message:
         return chat.render(template, turns, variables)
 
     turns = [*turns[:-1], turns[-1] | {"content": f"{turns[-1]['content']}{END_MARK} "}]
-    text, found, rest = chat.render(template, turns, variables, ask=False).rpartition(END_MARK)
+    text, found, rest = chat.render(template, turns, variables, generation_prompt=False).rpartition(
+        END_MARK
+    )
     if not found:
         raise UsageError("continue_final_message: the chat template leaves out the last message")
     return text if rest.startswith(" ") else text.rstrip()  # follow a template that trims messages
 
 
 def for_template(
-    template: str, given: Chat, *, ask: bool, any_form: bool = False
+    template: str, given: Chat, *, generation_prompt: bool, any_form: bool = False
 ) -> tuple[list[Turn], Mapping[str, Any]]:
     """The turns and variables with which this template renders the whole chat.
 
@@ -54,7 +56,7 @@ def for_template(
         tried.append((turns, offered))
         variables = given.variables if offered is None else {**given.variables, "tools": offered}
         try:
-            if _renders_all(template, turns, variables, ask):
+            if _renders_all(template, turns, variables, generation_prompt):
                 return turns, variables
         except UsageError as error:
             refusal = refusal or error
@@ -95,7 +97,9 @@ def _tool_versions(
         yield described, []
 
 
-def _renders_all(template: str, turns: list[Turn], variables: Mapping[str, Any], ask: bool) -> bool:
+def _renders_all(
+    template: str, turns: list[Turn], variables: Mapping[str, Any], generation_prompt: bool
+) -> bool:
     """Whether the template renders the parts that are often dropped: system turns, tools,
     results."""
     at_risk = [turn["role"] in (*SYSTEM_ROLES, "tool") and bool(turn["content"]) for turn in turns]
@@ -103,10 +107,12 @@ def _renders_all(template: str, turns: list[Turn], variables: Mapping[str, Any],
         turn | {"content": turn["content"] + END_MARK} if risky else turn
         for turn, risky in zip(turns, at_risk, strict=True)
     ]
-    text = chat.render(template, marked, variables, ask=ask)
+    text = chat.render(template, marked, variables, generation_prompt=generation_prompt)
     if variables.get("tools"):  # SmolLM3's template drops them after `/system_override`
         with contextlib.suppress(UsageError):
-            if text == chat.render(template, marked, {**variables, "tools": None}, ask=ask):
+            if text == chat.render(
+                template, marked, {**variables, "tools": None}, generation_prompt=generation_prompt
+            ):
                 return False
     return text.count(END_MARK) >= sum(at_risk)
 

@@ -58,7 +58,7 @@ class Detokenizer:
             if token is not None and not tokenizer.decode_with([token], markers)
         }
         # A token's text can depend on the previous token, so the last piece is kept as context.
-        self._context = tokenizer.some_text if continues else []
+        self._context = tokenizer.prefix_tokens if continues else []
         self._pending: list[int] = []
 
     def feed(self, token_ids: list[int]) -> int:

@@ -40,10 +40,10 @@ def check_size(value: Any, limit: int = MAX_CHARACTERS) -> None:
 class Schema:
     """A compiled JSON schema. Its methods raise a `ValueError` that gives the cause."""
 
-    def __init__(self, schema: dict[str, Any], *, of_a_tool: bool = False) -> None:
+    def __init__(self, schema: dict[str, Any], *, for_tool: bool = False) -> None:
         with TimeLimit(COMPILE_SECONDS):
             as_json = json.loads(json.dumps(schema))  # tuples become lists
-            self._root = normal_form(as_json, of_a_tool=of_a_tool)
+            self._root = normal_form(as_json, for_tool=for_tool)
             self._values = values_of(self._root)
 
     def lark(self, syntax: Syntax) -> str:
@@ -90,7 +90,7 @@ def of_arguments(parameters: dict[str, Any] | None) -> Schema:
     lists_none = schema.get("properties") in ({}, [])
     if lists_none and not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:
         schema = {"additionalProperties": False} | schema
-    return Schema(schema, of_a_tool=True)
+    return Schema(schema, for_tool=True)
 
 
 def _time_to_check(text: str) -> TimeLimit:

@@ -115,8 +115,8 @@ class Tokenizer:
 
     def decode_continuation(self, token_ids: Sequence[int], *, special_tokens: bool = False) -> str:
         """Decodes tokens as if after other text, since SentencePiece drops a leading space."""
-        before = self.decode(self.some_text, special_tokens=special_tokens)
-        whole = self.decode([*self.some_text, *token_ids], special_tokens=special_tokens)
+        before = self.decode(self.prefix_tokens, special_tokens=special_tokens)
+        whole = self.decode([*self.prefix_tokens, *token_ids], special_tokens=special_tokens)
         return whole[len(before) :]
 
     def decode_with(self, token_ids: Sequence[int], kept: Collection[str]) -> str:
@@ -131,7 +131,7 @@ class Tokenizer:
         return self.backend.token_to_id(self.special_tokens.get("eos_token", ""))
 
     @functools.cached_property
-    def some_text(self) -> list[int]:
+    def prefix_tokens(self) -> list[int]:
         return self.encode("a", add_special_tokens=False)
 
     @functools.cached_property

@@ -30,18 +30,20 @@ def transcripts(template: str, given: Chat) -> list[Rendered]:
     """Returns one text for most chats. Each scored reply is scored in exactly one of the texts."""
     if any(split_reasoning(turn)[0] for turn in given.turns if turn["role"] == "assistant"):
         given = given._replace(variables={"enable_thinking": True, **given.variables})
-    turns, variables = conversation.for_template(template, given, ask=False, any_form=True)
+    turns, variables = conversation.for_template(
+        template, given, generation_prompt=False, any_form=True
+    )
     render = functools.partial(chat.render, template, variables=variables)
     for index, turn in enumerate(turns):
         is_unusual = turn["role"] not in chat.ROLES
-        if is_unusual and END_MARK not in render(_marked(turns, index), ask=False):
+        if is_unusual and END_MARK not in render(_marked(turns, index), generation_prompt=False):
             raise UsageError(f"the chat template leaves out turns of the role {turn['role']!r}")
 
     texts: list[Rendered] = []
     pending = [index for index, turn in enumerate(turns) if index and is_scored(turn)]
     while pending:  # from the last reply to the first
         shown = turns[: pending[-1] + 1] if texts else turns
-        text, replies = render(shown, ask=False), list[tuple[int, int]]()
+        text, replies = render(shown, generation_prompt=False), list[tuple[int, int]]()
         while pending and _shows_reasoning(render, text, shown, pending[-1]):
             replies.insert(0, _reply_offsets(render, text, shown, pending.pop()))
         if replies:
@@ -51,7 +53,7 @@ def transcripts(template: str, given: Chat) -> list[Rendered]:
         else:
             texts.insert(0, _with_reasoning_written(template, render, shown))
             pending.pop()
-    return texts or [Rendered(render(turns, ask=False))]
+    return texts or [Rendered(render(turns, generation_prompt=False))]
 
 
 def is_scored(turn: Turn) -> bool:
@@ -63,7 +65,7 @@ def _shows_reasoning(render: Render, text: str, turns: list[Turn], index: int) -
     if not split_reasoning(turns[index])[0]:
         return True
     marked = [*turns[:index], with_marked_reasoning(turns[index]), *turns[index + 1 :]]
-    if END_MARK not in render(marked, ask=False):
+    if END_MARK not in render(marked, generation_prompt=False):
         return False
     prompt = render(turns[:index])
     return text.startswith(prompt) or not opens_reasoning(prompt)
@@ -77,9 +79,11 @@ def _with_reasoning_written(template: str, render: Render, turns: list[Turn]) ->
     """
     *earlier, last = turns
     reasoning, answer = split_reasoning(last)
-    text, prompt = render([*earlier, answer], ask=False), render(earlier)
+    text, prompt = render([*earlier, answer], generation_prompt=False), render(earlier)
     _, closing = _reply_offsets(render, text, [*earlier, answer], len(earlier))
-    before_answer = render([*earlier, {"role": "assistant", "content": END_MARK}], ask=False)
+    before_answer = render(
+        [*earlier, {"role": "assistant", "content": END_MARK}], generation_prompt=False
+    )
     start = _common_prefix_len(before_answer.partition(END_MARK)[0], text)
     head = prompt + written_reasoning(template, prompt, reasoning)
     return Rendered(head + text[start:], [(len(prompt), len(head) + closing - start)])
@@ -89,25 +93,31 @@ def _reply_offsets(render: Render, text: str, turns: list[Turn], index: int) -> 
     """The offset of this turn's start, and an offset inside the token that closes it."""
     prompt = render(turns[:index])
     if (first := _common_prefix_len(prompt, text)) < len(prompt):
-        first = max(first, _end_of_turn(render, text, turns, index - 1, ask=True))
+        first = max(first, _end_of_turn(render, text, turns, index - 1, generation_prompt=True))
     if turns[index].get("tool_calls"):
-        closing = _end_of_turn(render, text, turns, index, ask=False) - 1
-    elif (closing := render(_marked(turns, index), ask=False).find(END_MARK)) >= 0:
+        closing = _end_of_turn(render, text, turns, index, generation_prompt=False) - 1
+    elif (closing := render(_marked(turns, index), generation_prompt=False).find(END_MARK)) >= 0:
         closing = len(text) - len(text[closing:].lstrip())
     if closing < 0:
         raise UsageError("the chat template leaves out one of the assistant's turns")
     return first, closing
 
 
-def _end_of_turn(render: Render, text: str, turns: list[Turn], index: int, ask: bool) -> int:
+def _end_of_turn(
+    render: Render, text: str, turns: list[Turn], index: int, generation_prompt: bool
+) -> int:
     """Where the conversation would end if this turn were its last; 0 if the turn is not shown."""
     marked = _marked(turns, index)
-    if (at := render(marked, ask=False).find(END_MARK)) < 0:
+    if (at := render(marked, generation_prompt=False).find(END_MARK)) < 0:
         return 0
-    rest = render(marked[: index + 1], ask=ask).partition(END_MARK)[2].replace(END_MARK, "")
+    rest = (
+        render(marked[: index + 1], generation_prompt=generation_prompt)
+        .partition(END_MARK)[2]
+        .replace(END_MARK, "")
+    )
     # The sentinel preceded the turn's trailing white space.
     at = len(text) - len(text[at:].lstrip())
-    return at + _common_prefix_len(rest.lstrip() if ask else rest.strip(), text[at:])
+    return at + _common_prefix_len(rest.lstrip() if generation_prompt else rest.strip(), text[at:])
 
 
 def _marked(turns: list[Turn], index: int) -> list[Turn]:

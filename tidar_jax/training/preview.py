@@ -7,7 +7,7 @@ from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.data import prepared, showing
 from tidar_jax.data.encoding import for_chat
 from tidar_jax.data.packing import pack
-from tidar_jax.data.reading import Reading, in_words
+from tidar_jax.data.read_stats import ReadStats, describe_left_out
 from tidar_jax.training.config.schema import TrainConfig
 from tidar_jax.training.distillation.generation import Example
 from tidar_jax.training.distillation.given_examples import read_examples
@@ -32,14 +32,17 @@ def _preview_joint(config: TrainConfig) -> Iterator[str]:
     tokenizer, end = for_chat(start.tokenizer), list(start.module.config.end_tokens[:1])
     for data in dict.fromkeys(phase.data for phase in config.timeline()):
         for source in data.train or ():
-            cut = prepared.Cut(data.seq_len, held_out=data.held_out)
-            reading = Reading()
-            rows = pack(prepared.encoded(source, tokenizer, end, cut, reading), data.seq_len)
+            cut = prepared.RowLimits(data.seq_len, held_out=data.held_out)
+            stats = ReadStats()
+            rows = pack(prepared.encoded(source, tokenizer, end, cut, stats), data.seq_len)
             for number, row in enumerate(itertools.islice(rows, ROWS), 1):
                 texts = list(showing.documents_in(row, tokenizer))
                 for at, text in enumerate(texts[:DOCUMENTS_PER_ROW], 1):
                     yield f"# {source.source}: row {number}, document {at} of {len(texts)}\n{text}"
-            yield f"# Up to there: {in_words(reading.left_out)}, and {reading.cut_short} cut short"
+            yield (
+                f"# Up to there: {describe_left_out(stats.left_out)}, and {stats.cut_short} "
+                "cut short"
+            )
 
 
 def _preview_drafter(config: TrainConfig) -> Iterator[str]:

@@ -22,7 +22,7 @@ from tidar_jax.kernels.quantized import BLOCK_FORMATS, Quantized
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.host_weights import Deferred, floats
 from tidar_jax.model.layer import weight_specs
-from tidar_jax.model.quantization import rounded
+from tidar_jax.model.quantization import quantize_weight
 from tidar_jax.text import gguf_tokenizer
 
 EMBEDDING, READOUT = (f"{GGUF_NAMES[ours]}.weight" for ours in ("embedding", "readout"))
@@ -126,5 +126,5 @@ def _deferred(name: str, tensor: Tensor, rows: np.ndarray | None) -> Deferred:
         return Deferred(tensor.shape, np.dtype(DTYPES[kind]).name, read)
     if kind in BLOCK_FORMATS:
         return Deferred(tensor.shape, kind, read, tensor.raw)
-    converted = rounded(Deferred(tensor.shape, "float32", read), "Q8_0")
+    converted = quantize_weight(Deferred(tensor.shape, "float32", read), "Q8_0")
     return dataclasses.replace(converted, raw=tensor.raw)

@@ -115,7 +115,7 @@ class Writer:
 
 
 def folder_of(run_dir: Path, checkpoint_dir: str | None) -> epath.Path:
-    return epath.Path(checkpoint_dir or buckets.home_of(run_dir) / "checkpoints")
+    return epath.Path(checkpoint_dir or buckets.remote_path(run_dir) / "checkpoints")
 
 
 def saved_folder_of(run_dir: Path) -> epath.Path:

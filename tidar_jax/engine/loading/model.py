@@ -17,7 +17,12 @@ from tidar_jax.model.config import PROMPT_LOOKUP_ONLY
 from tidar_jax.model.host_weights import shortlist_weights
 from tidar_jax.model.params import Params
 from tidar_jax.model.placing import for_decoding
-from tidar_jax.model.quantization import block_formats, check_quantization, in_8_bits, quantized
+from tidar_jax.model.quantization import (
+    block_formats,
+    check_quantization,
+    quantize_separate_drafter,
+    quantized,
+)
 from tidar_jax.model.sharding import MeshSection, make_mesh
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.text.tokenizer import Tokenizer
@@ -91,7 +96,7 @@ def place(
     drafter = stored.drafter or StoredDrafter(PROMPT_LOOKUP_ONLY, {})
     weights = {"backbone": backbone, "drafter": drafter.weights}
     if drafter.config.dflash and block_formats(backbone):
-        weights["drafter"] = in_8_bits(drafter.weights)
+        weights["drafter"] = quantize_separate_drafter(drafter.weights)
     if drafter.shortlist is not None:
         weights["shortlist"] = shortlist_weights(stored.backbone, drafter.shortlist)
 

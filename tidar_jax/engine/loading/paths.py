@@ -38,7 +38,7 @@ def choose_path(
             where = f"{mesh.size} of {where} ({sizes})"
         heads = attention_shape(config, mesh)
         if paged_kernels.supported(platform, *heads[1:]) and (
-            paged_kernels.check(platform, *heads, dtype).or_notice()
+            paged_kernels.check(platform, *heads, dtype).passed_or_warn()
         ):
             kernel = paged_kernels.kernel_for(platform)
             return Path(f"XLA on {where}, with Pallas attention", attention_kernel=kernel)
@@ -54,7 +54,7 @@ def choose_path(
         return Path("XLA on the CPU (the kernels are not available, or TIDAR_KERNELS is off)")
     # On the kernels, a drafter that runs apart from the backbone has weights in 8 bits.
     formats = {*block_formats, "Q8_0"} if drafting.shallow else block_formats
-    if not all(check.or_notice() for check in matmul_check.checks(instructions, formats)):
+    if not all(check.passed_or_warn() for check in matmul_check.checks(instructions, formats)):
         return Path("XLA on the CPU (the kernels failed their check)")
     return Path(f"CPU kernels ({instructions})", cpu_kernels=True)
 

@@ -64,9 +64,9 @@ ARGUMENTS: dict[str, tuple[str, Callable[[Any], bool]]] = {
 """What each keyword takes. Any other key is an annotation."""
 
 
-def normal_form(schema: JsonSchema, *, of_a_tool: bool) -> JsonSchema:
+def normal_form(schema: JsonSchema, *, for_tool: bool) -> JsonSchema:
     """Raises a `ValueError` that names what is malformed."""
-    return _Rewriter(schema, of_a_tool).result()
+    return _Rewriter(schema, for_tool).result()
 
 
 def target_of(root: JsonSchema, reference: str) -> JsonSchema:
@@ -74,8 +74,8 @@ def target_of(root: JsonSchema, reference: str) -> JsonSchema:
 
 
 class _Rewriter:
-    def __init__(self, schema: JsonSchema, of_a_tool: bool) -> None:
-        self._of_a_tool = of_a_tool
+    def __init__(self, schema: JsonSchema, for_tool: bool) -> None:
+        self._for_tool = for_tool
         self._resolver = Registry().resolver_with_root(ANY_DRAFT.create_resource(schema))
         self._targets: list[tuple[Any, Any]] = [(schema, self._resolver)]
         self._numbers = {id(schema): 0}
@@ -106,7 +106,7 @@ class _Rewriter:
 
         result: JsonSchema = {}
         upgraded = _upgraded(schema)
-        for keyword, argument in (_corrected(upgraded) if self._of_a_tool else upgraded).items():
+        for keyword, argument in (_corrected(upgraded) if self._for_tool else upgraded).items():
             if keyword in UNSUPPORTED:
                 raise ValueError(f"{keyword} is not supported")
             if keyword not in ARGUMENTS:

@@ -12,7 +12,7 @@ from tidar_jax.checkpoints.stored import StoredModel
 from tidar_jax.data import cache, sources
 from tidar_jax.data.documents import Document
 from tidar_jax.data.encoding import for_chat, tokenizer_facts, undated
-from tidar_jax.data.reading import Reading, in_words
+from tidar_jax.data.read_stats import ReadStats, describe_left_out
 from tidar_jax.engine.prepare import PromptTooLongError, encode
 from tidar_jax.errors import UsageError
 from tidar_jax.model.config import BackboneConfig
@@ -70,22 +70,22 @@ def read_prompt_file(model: StoredModel, config: TrainConfig) -> list[list[int]]
 
     def read() -> tuple[Any, ...]:
         prompts: list[list[int]] = []
-        too_long, reading = 0, Reading()
+        too_long, stats = 0, ReadStats()
         for source, share in zip(mixture, shares, strict=True):
-            enough, documents = len(prompts) + share, sources.read_prompts(source, reading)
-            for document in sources.not_held_out(documents, held_out, reading):
+            enough, documents = len(prompts) + share, sources.read_prompts(source, stats)
+            for document in sources.not_held_out(documents, held_out, stats):
                 if tokens := tokens_of(document, tokenizer, model.config, max_len):
                     prompts.append(tokens)
                 else:
                     too_long += 1
                 if len(prompts) == enough:
                     break
-        return prompts, too_long, reading.left_out
+        return prompts, too_long, stats.left_out
 
     facts = [tokenizer_facts(tokenizer), model.config.vocab_size, max_len, shares, held_out]
-    prompts, too_long, left_out = cache.remembered(mixture, ["prompts", *facts], read)
+    prompts, too_long, left_out = cache.memoized(mixture, ["prompts", *facts], read)
     if left_out:
-        log.info("data.train: %s", in_words(left_out))
+        log.info("data.train: %s", describe_left_out(left_out))
     problem = f"over the {max_len} tokens that data.seq_len leaves beside answers.max_new_tokens"
     if not prompts:
         raise UsageError(f"every prompt in data.train is {problem}")

@@ -9,7 +9,7 @@ from tidar_jax.data import cache, sources
 from tidar_jax.data.documents import Document, as_prompt
 from tidar_jax.data.encoding import encode
 from tidar_jax.data.packing import Row, fitted, pack
-from tidar_jax.data.reading import Reading, in_words
+from tidar_jax.data.read_stats import ReadStats, describe_left_out
 from tidar_jax.data.sources import Source
 from tidar_jax.errors import UsageError
 from tidar_jax.model.config import BackboneConfig
@@ -45,7 +45,7 @@ def for_training(
         not data.valid and data.held_out,
         sources.shares(mixture, count),
     ]
-    kept = cache.remembered(mixture, cache_key, lambda: take(mixture, read, count))
+    kept = cache.memoized(mixture, cache_key, lambda: take(mixture, read, count))
     documents = [Document(*document) for document in kept]
     if not documents:
         log.warning(
@@ -80,12 +80,12 @@ def prepare(
     if texts := [document for document in documents if document.key != "prompt"]:
         if tokenizer is None:
             raise UsageError("this model has no tokenizer.json to read the data with")
-        reading = Reading()
-        encoded = encode(texts, tokenizer, list(backbone.end_tokens[:1]), reading)
-        rows = list(pack(fitted(encoded, seq_len, reading), seq_len, whole=True))
-        if reading.left_out or reading.cut_short:
+        stats = ReadStats()
+        encoded = encode(texts, tokenizer, list(backbone.end_tokens[:1]), stats)
+        rows = list(pack(fitted(encoded, seq_len, stats), seq_len, whole=True))
+        if stats.left_out or stats.cut_short:
             notice = "The AR loss has %s, and %d that lose their end at %d tokens"
-            log.warning(notice, in_words(reading.left_out), reading.cut_short, seq_len)
+            log.warning(notice, describe_left_out(stats.left_out), stats.cut_short, seq_len)
 
     prompts: list[list[int]] = []
     too_long, longest = 0, min(seq_len, backbone.context_len - 2)

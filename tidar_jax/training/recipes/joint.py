@@ -82,7 +82,7 @@ def _pack(data: DataSection, tokenizer: Tokenizer, end: list[int]) -> Iterator[P
     if data.max_tokens:
         caps = sources.shares(data.train, data.max_tokens)
     for source, cap in zip(data.train, caps, strict=True):
-        cut = prepared.Cut(data.seq_len, cap, data.held_out)
+        cut = prepared.RowLimits(data.seq_len, cap, data.held_out)
         rows, digest, has_chats, counts = prepared.prepare(source, tokenizer, end, cut)
         facts = source.model_dump(exclude={"source", "weight"}) | cut._asdict()
         name = f"{source.source} ({', '.join(f'{k} {v}' for k, v in facts.items() if v)})"

@@ -54,7 +54,7 @@ class WeightsAndBiases:
         try:
             self._run = wandb.init(
                 project=config.wandb,
-                name=buckets.home_of(run_dir).name,
+                name=buckets.remote_path(run_dir).name,
                 id=made_by["id"],
                 resume="allow",
                 dir=run_dir,

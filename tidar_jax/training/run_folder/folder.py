@@ -62,7 +62,7 @@ class RunFolder:
                     self._claim()
                 elif hosts.is_primary():
                     self._check()
-            with buckets.kept_up(self.path, self._confirm_locks):
+            with buckets.kept_in_sync(self.path, self._confirm_locks):
                 yield
         finally:
             while self._locks[1:]:
@@ -79,7 +79,7 @@ class RunFolder:
 
     @property
     def is_in_bucket(self) -> bool:
-        return buckets.is_url(buckets.shown(self.path))
+        return buckets.is_url(buckets.display_path(self.path))
 
     @property
     def answers_home(self) -> Path:
@@ -99,7 +99,7 @@ class RunFolder:
         return read_tokenizer((self.trunk or self).path) if trained else None
 
     def start(self, tokenizer: Tokenizer | None, source_files: published.Published) -> None:
-        hosts.meet()
+        hosts.barrier()
         if hosts.is_primary():
             self._claim()
             is_new = not any((self.path / name).exists() for name in SIGNS_OF_A_START)
@@ -113,7 +113,7 @@ class RunFolder:
             if self.trunk and (self.trunk.path / METRICS).exists():
                 shutil.copyfile(self.trunk.path / METRICS, self.path / METRICS)
             buckets.push(self.path)  # so that an unwritable bucket fails before any long work
-        hosts.meet()
+        hosts.barrier()
 
     def record_origin(self, facts: dict[str, Any]) -> None:
         """Updates `origin.json`. If the code has changed, the earlier versions stay in a list."""
@@ -160,7 +160,7 @@ class RunFolder:
         saved = self.path / CONFIG
         if not (saved.exists() and files.read_text(saved).startswith("format_version:")):
             for clash in (found for pattern in RUN_FILES for found in self.path.glob(pattern)):
-                name = buckets.shown(self.path)
+                name = buckets.display_path(self.path)
                 raise UsageError(f"{name} is not a run folder, but has {clash.name}; use another")
 
     def _check(self) -> None:
@@ -168,7 +168,10 @@ class RunFolder:
             step, description = newest
             saved = validated(TrainConfig, description["training"]["config"], "the checkpoint: ")
             refuse_changes(
-                saved, self.config, step, self.config.checkpoint_dir or buckets.shown(self.path)
+                saved,
+                self.config,
+                step,
+                self.config.checkpoint_dir or buckets.display_path(self.path),
             )
         elif (self.path / CONFIG).exists():
             if checkpoints.steps(before := checkpoints.saved_folder_of(self.path)):
@@ -179,14 +182,14 @@ class RunFolder:
                 )
             if files.read_log(self.path / ANSWERS):
                 refuse_changes(
-                    read_config(self.path / CONFIG), self.config, 0, buckets.shown(self.path)
+                    read_config(self.path / CONFIG), self.config, 0, buckets.display_path(self.path)
                 )
 
 
 def has_old_defaults(run_dir: Path) -> bool:
     """Whether the run started under earlier defaults. A run in a bucket needs no local copy."""
-    with buckets.reaching(run_dir):
-        if not any((buckets.home_of(run_dir) / name).exists() for name in SIGNS_OF_A_START):
+    with buckets.storage_errors(run_dir):
+        if not any((buckets.remote_path(run_dir) / name).exists() for name in SIGNS_OF_A_START):
             return False
     made_by = files.read_json(buckets.latest(run_dir / origin.ORIGIN), optional=True)
     return "config_defaults" not in made_by

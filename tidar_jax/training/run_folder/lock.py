@@ -31,7 +31,7 @@ class Lock:
     def __init__(self, path: Path, *, in_bucket_too: bool = True) -> None:
         """`path` is the lock file. If it is in a bucket's working copy, the bucket gets a lease."""
         self._path, self._file_lock = path, filelock.FileLock(path)
-        self._has_lease = in_bucket_too and buckets.is_url(buckets.shown(path))
+        self._has_lease = in_bucket_too and buckets.is_url(buckets.display_path(path))
         self._store: Any = None
         self._released, self._writing = threading.Event(), threading.Lock()
         self.holder: str | None = None
@@ -46,7 +46,7 @@ class Lock:
             raise self._taken_by("another job") from None
         try:
             if self._has_lease:
-                with buckets.reaching(self._path.parent):
+                with buckets.storage_errors(self._path.parent):
                     self._take_lease(wait)
         except BaseException:
             self._file_lock.release()
@@ -62,7 +62,7 @@ class Lock:
         except (ValueError, TimeoutError):
             return
         if lease.get("holder") != self.holder:
-            folder = buckets.shown(self._path.parent)
+            folder = buckets.display_path(self._path.parent)
             raise UsageError(f"this job has lost its lock on {folder}, and so writes no more")
 
     def release(self, *, keep_name: bool = False) -> None:
@@ -74,7 +74,9 @@ class Lock:
         self._file_lock.release(force=True)
 
     def _take_lease(self, wait: bool) -> None:
-        bucket, _, folder = buckets.shown(self._path.parent).removeprefix("gs://").partition("/")
+        bucket, _, folder = (
+            buckets.display_path(self._path.parent).removeprefix("gs://").partition("/")
+        )
         spec = {"driver": "gcs", "bucket": bucket, "path": folder and f"{folder}/"}
         context = tensorstore.Context({"gcs_request_retries": {"max_retries": 3}})
         self._store = tensorstore.KvStore.open(spec, context=context).result()
@@ -126,4 +128,4 @@ class Lock:
         return bool(written.result(SECONDS_FOR_A_REQUEST).generation)
 
     def _taken_by(self, job: str) -> UsageError:
-        return UsageError(f"{job} is writing {buckets.shown(self._path.parent)}")
+        return UsageError(f"{job} is writing {buckets.display_path(self._path.parent)}")

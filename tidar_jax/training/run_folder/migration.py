@@ -93,7 +93,7 @@ def set_aside_outdated_answers(run: RunFolder, prompts: list[list[int]]) -> None
             return
         problem = (
             f"data.train has changed: prompt {moved[0]['index'] + 1} is not the one answered in "
-            f"{buckets.shown(home / ANSWERS)}; put it back, or give another --run-dir"
+            f"{buckets.display_path(home / ANSWERS)}; put it back, or give another --run-dir"
         )
         _refuse_changed_files(run, run.config.data.train or (), reading, problem)
         kept, outdated = _renumbered(rows, prompts)

@@ -59,8 +59,11 @@ def _checkpoints_root(name: str, config: TrainConfig) -> str | None:
 
 
 def _trunk_names(folder: Path, checkpoint_root: str | None) -> list[str]:
-    roots = [buckets.home_of(folder), *([epath.Path(checkpoint_root)] if checkpoint_root else [])]
-    with buckets.reaching(folder):
+    roots = [
+        buckets.remote_path(folder),
+        *([epath.Path(checkpoint_root)] if checkpoint_root else []),
+    ]
+    with buckets.storage_errors(folder):
         inside = [path for r in roots if (r / TRUNKS).exists() for path in (r / TRUNKS).iterdir()]
     return sorted({f"{TRUNKS}/{path.name}" for path in inside})
 
@@ -75,5 +78,5 @@ def _stored_history(folder: Path, name: str, checkpoint_root: str | None) -> dic
         values = newest[1]["training"]["config"]
     else:
         return None
-    config = validated(TrainConfig, values, f"{buckets.shown(folder / name)}: ")
+    config = validated(TrainConfig, values, f"{buckets.display_path(folder / name)}: ")
     return training_settings(config, config.total_steps)

@@ -39,7 +39,9 @@ def run_sweep(
     """Trains what is left of the chosen variants. Returns the cause of each one's failure."""
     names = [variant.name for variant in variants]
     if buckets.latest(folder / CONFIG).exists():
-        raise UsageError(f"{buckets.shown(folder)} holds a run; give a sweep another --run-dir")
+        raise UsageError(
+            f"{buckets.display_path(folder)} holds a run; give a sweep another --run-dir"
+        )
     with hosts.together():
         for variant in chosen:
             check_inputs(variant.config)

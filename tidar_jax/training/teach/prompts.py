@@ -10,8 +10,8 @@ from typing import NamedTuple
 from tidar_jax.checkpoints.stored import StoredModel
 from tidar_jax.data import sources
 from tidar_jax.data.documents import Document
+from tidar_jax.data.read_stats import ReadStats, describe_left_out
 from tidar_jax.data.readers import warn_of_skipped_files
-from tidar_jax.data.reading import Reading, in_words
 from tidar_jax.engine.decode import decode
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.errors import UsageError
@@ -43,9 +43,9 @@ def read_prompts(
     They are shuffled, since a short run uses only some, and a file may be sorted by topic.
     """
     tokenizer, max_len = model.tokenizer, config.data.seq_len - config.answers.max_new_tokens
-    found, too_long, reading = dict[tuple[int, ...], None](), 0, Reading()
+    found, too_long, stats = dict[tuple[int, ...], None](), 0, ReadStats()
     warn_of_skipped_files(path)
-    documents = sources.read_prompts(sources.Source(source=path), reading)
+    documents = sources.read_prompts(sources.Source(source=path), stats)
     for prompt in _random_sample(documents, SAMPLE_SIZE + len(used), deadline):
         if isinstance(prompt.content, str) and tokenizer and tokenizer.chat_template:
             prompt = prompt._replace(content=[{"role": "user", "content": prompt.content}])
@@ -53,8 +53,8 @@ def read_prompts(
             found[tuple(tokens)] = None
         else:
             too_long += 1
-    if reading.left_out:
-        log.info("%s: %s", path, in_words(reading.left_out))
+    if stats.left_out:
+        log.info("%s: %s", path, describe_left_out(stats.left_out))
     if not found:
         raise UsageError(f"every prompt in {path} has over {max_len} tokens")
     if too_long:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass
-class Reading:
+class ReadStats:
     left_out: Counter[str] = field(default_factory=Counter)
     """The number of source rows left out, by cause."""
     cut_short: int = 0
@@ -14,6 +14,6 @@ class Reading:
     """The tables in a folder that have no known column."""
 
 
-def in_words(left_out: dict[str, int]) -> str:
+def describe_left_out(left_out: dict[str, int]) -> str:
     causes = ", ".join(f"{count:,} {cause}" for cause, count in left_out.items())
     return f"{sum(left_out.values()):,} rows left out" + (causes and f" ({causes})")
