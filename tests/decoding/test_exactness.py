@@ -138,7 +138,7 @@ def test_nan_at_every_invalid_position_changes_nothing(
 
     @jax.jit
     def spoil(state):
-        layers, *_, width = state.pool.keys.shape
+        layers, *_, width = state.pool["attention"].arrays[0].shape
         invalid = jnp.arange(state.text.shape[1]) >= state.rows.length[:, None]
 
         def spoiled(half):

@@ -277,14 +277,14 @@ def test_the_pool_is_updated_in_place(endless, monkeypatch):
     monkeypatch.setattr(jaxtyping.config, "jaxtyping_disable", True)  # lowering passes no arrays
     for name in ("verify", "draft", "burst"):
         monkeypatch.setattr(programs, name, functools.partial(measured, getattr(programs, name)))
-    before = engine.runner.state.pool.keys.unsafe_buffer_pointer()
+    before = engine.runner.state.pool["attention"].arrays[0].unsafe_buffer_pointer()
     for runs_bursts in (False, Sizes.runs_bursts):
         monkeypatch.setattr(Sizes, "runs_bursts", runs_bursts)
         engine.interactive = False
         engine.add([1, 2, 3], max_new_tokens=3, **MODES["tree"])
         drain(engine)
-    assert engine.runner.state.pool.keys.unsafe_buffer_pointer() == before
-    assert max(sizes) < engine.runner.state.pool.keys.nbytes / 8
+    assert engine.runner.state.pool["attention"].arrays[0].unsafe_buffer_pointer() == before
+    assert max(sizes) < engine.runner.state.pool["attention"].arrays[0].nbytes / 8
 
 
 def test_threads_and_streams_share_one_engine(endless):

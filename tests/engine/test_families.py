@@ -138,7 +138,9 @@ def test_training_gives_the_logits_of_decoding(name, monkeypatch):
     def decoded(params):
         cache = params.empty_cache(1, 80).replace(text_len=jnp.array([60]))
         cache = prefill(params, cache, jnp.asarray(text[None]), origin[0] + 1)
-        stored = jnp.stack([cache.pool.keys, cache.pool.values], 1).reshape(1, 2, 2, 80, 1, 16)
+        stored = jnp.stack(cache.pool["attention"].read(cache.tables[0]), 1).reshape(
+            1, 2, 2, 80, 1, 16
+        )
         layout, entry = layouts.blocks_alone(origin, 3), jnp.zeros((1, 1, 32))
         both = (cache, StoredStates(stored, cache.text_len))
         return [params.forward(nothing, layout, seen, entry).hidden[0] for seen in both]

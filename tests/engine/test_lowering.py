@@ -72,7 +72,8 @@ def decode_programs(layers, kernel):
     stacks = stacking.stacks_of(config, weights["backbone"], drafting.entry_layer)
     params = Params(module, stacking.stack(weights, stacks, stacking.stacked_shape), mesh)
     sizes = Sizes(params, EngineOptions(max_rows=16))
-    state = DecodeState.idle(params, params.pool_shapes(PAGES), 16, sizes.table_len, MAX_DRAFT_LEN)
+    pool = params.pool_shapes(PAGES // 2)  # for a group of windowed layers and one of full layers
+    state = DecodeState.idle(params, pool, 16, sizes.table_len, MAX_DRAFT_LEN)
     state = state.replace(penalties=Penalties.create(16))
 
     def whole(x):
@@ -178,9 +179,8 @@ def compiled_for_the_cpu():
             for line in compiled.as_text().splitlines()
             if re.search(rf"= \w+\[\d+,{PAGES},", line)
         ]
-        pool = 2 * math.prod(
-            arguments[1].pool.keys.sharding.shard_shape(arguments[1].pool.keys.shape)
-        )
+        keys, _ = arguments[1].pool["attention"].arrays
+        pool = 2 * math.prod(keys.sharding.shard_shape(keys.shape))
         yield {
             "shapes": sorted({re.search(r"\[[\d,]+\]", line)[0] for line in lines}),
             "moved": [
@@ -212,7 +212,7 @@ def test_the_steps_lower_with_their_state_donated_and_do_not_grow_with_depth(pla
 
 @pytest.mark.thorough
 def test_the_pool_is_split_by_heads_and_never_copied_or_gathered():
-    expected = {"shapes": [f"[32,{PAGES},16,128]"], "moved": [], "aliased pools": 2}
+    expected = {"shapes": [f"[16,{PAGES},16,128]"], "moved": [], "aliased pools": 2}
     assert in_a_process("cpu") == [expected] * 3
 
 

@@ -48,7 +48,7 @@ if __name__ == "__main__":
     with traces() as compiled:
         assert replies(model) == first
     gate = model.params.weights["backbone"]["layer_0"]["gate"]
-    keys = shared_engine(model).engine.runner.state.pool.keys
+    keys = shared_engine(model).engine.runner.state.pool["attention"].arrays[0]
     rounded = tidar_jax.load(sys.argv[1], dtype="float32", mesh=MESH, quantize="int8").params
     words = rounded.weights["backbone"]["layer_0"]["gate"].words
     states = np.random.default_rng(0).normal(size=(2, 64)).astype("f4")

@@ -58,10 +58,11 @@ def test_after_a_trees_branches_its_pages_hold_what_a_prefill_gives():
         state, counts = advance(params, state, plan)
         moved |= ((counts > 1) & (state.text[jnp.arange(8), length + 1] != first)).any()
     empty = params.empty_cache(8, state.text.shape[1])
-    expected = jax.jit(prefill)(params, empty, state.text, state.rows.length).pool.drafter
+    expected = jax.jit(prefill)(params, empty, state.text, state.rows.length).pool
     valid = np.arange(state.text.shape[1]) < state.rows.length[:, None]
     ours, theirs = (
-        pool.keys.reshape(2, *valid.shape, -1)[:, valid] for pool in (state.pool.drafter, expected)
+        pool["drafter"].arrays[0].reshape(2, *valid.shape, -1)[:, valid]
+        for pool in (state.pool, expected)
     )
     assert moved
     np.testing.assert_allclose(ours, theirs, atol=1e-4)

@@ -67,7 +67,9 @@ def filled(params, lengths, capacity=80):
 
 def keys_of(cache, layer):
     """By row and position."""
-    keys = np.asarray(cache.pool.keys)[layer, np.asarray(cache.tables)]
+    store = cache.pool["attention"]
+    group, index = store.places[layer]
+    keys = np.asarray(store.arrays[0])[index, np.asarray(cache.tables)[:, group]]
     return keys.reshape(len(keys), -1, keys.shape[-1])
 
 
@@ -159,8 +161,9 @@ def quantised_twins():
 def test_a_quantised_step_with_a_float16_cache_equals_its_plain_twin(quantised_twins):
     fast, step, expected = quantised_twins
     ours = jax.jit(lambda params: params.forward(*step))(fast)
-    assert ours.cache.pool.keys.itemsize == 2
+    (_, values), (_, expected_values) = (x.cache.pool["attention"].arrays for x in (ours, expected))
+    assert values.itemsize == 2
     # A sum's last bit now and then flips a rounding. Not rounding at all would differ by 1e-2.
     assert np.median(np.abs(ours.hidden - expected.hidden)) < 1e-3
     np.testing.assert_allclose(ours.hidden, expected.hidden, atol=0.1)
-    assert np.mean(ours.cache.pool.values[0] == expected.cache.pool.values[0]) > 0.99
+    assert np.mean(values[0] == expected_values[0]) > 0.99

@@ -2,7 +2,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from tidar_jax.model import layout as layouts
-from tidar_jax.model.cache import NO_PAGE, Cache, Pool
 
 
 def drawn(picture):
@@ -48,12 +47,3 @@ def test_a_decode_step_starts_at_each_rows_own_length():
     np.testing.assert_array_equal(layout.attention_mask, [drawn(own)] * 2)
     assert layout.cached_len.tolist() == [[1] * 6, [3] * 6]
     assert layout.position.tolist() == [[1, 2, 2, 3, 3, 4], [3, 4, 4, 5, 5, 6]]
-
-
-def test_a_branch_moves_across_pages_and_leaves_the_rest_alone():
-    pages = jnp.arange(48.0).reshape(1, 3, 16, 1)
-    cache = Cache(Pool(pages, pages), jnp.array([[2, 0], [1, NO_PAGE]]), jnp.array([14, 15]))
-    moved = cache.with_branch(jnp.array([[0, 2, 4, 5], [0, 2, 0, 0]]), jnp.array([3, 2]), most=4)
-    expected = np.arange(48)
-    expected[[47, 0]] = [0, 2]  # the second row's move has no page to go to
-    np.testing.assert_array_equal(moved.pool.keys.ravel(), expected)

@@ -96,7 +96,7 @@ def race(params: Params, draft_lens: list[int], acceptance: float) -> Table:
 def _step_ms(params: Params, plan: Plan, _: int) -> float:
     lengths: Any = np.full(1, PREFIX_LEN, np.int32)
     cache = written(params.empty_cache(1, CAPACITY))
-    state = DecodeState.idle(params, cache.pool, 1, cache.tables.shape[1], plan.draft_len)
+    state = DecodeState.idle(params, cache.pool, 1, cache.tables.shape[2], plan.draft_len)
     rows = Rows.start(lengths, Settings.create(1), Guidance.off(1))
     draft = state.draft.replace(tokens=0 * state.draft.tokens)  # the first step is a full one too
     state = jax.block_until_ready(

@@ -17,7 +17,7 @@ SMALLEST_CACHE = 512
 def next_token_logprobs(params: Params, tokens: np.ndarray) -> np.ndarray:
     """`[tokens, vocab]`: after each token, the distribution of the next."""
     size, parts = chunk_len(params), []
-    cache = params.empty_cache(1, max(shapes.bucket(len(tokens) + size), SMALLEST_CACHE))
+    cache = params.empty_cache(1, max(shapes.bucket(len(tokens) + size), SMALLEST_CACHE), size)
     for chunk in np.pad(tokens, (0, -len(tokens) % size)).astype(np.int32).reshape(-1, 1, size):
         cache, logprobs = _read_chunk(params, cache, chunk)
         parts.append(logprobs)

@@ -104,7 +104,7 @@ class Block(struct.PyTreeNode):
 
 class DecodeState(struct.PyTreeNode):
     pool: Pool
-    tables: Int[AnyArray, "batch table_len"]
+    tables: Int[AnyArray, "batch groups table_len"]
     text: Int[AnyArray, "batch positions"]
     """The prompt, then the reply."""
     rows: Rows
@@ -126,7 +126,7 @@ class DecodeState(struct.PyTreeNode):
         drafts, block = (batch, widest - 1), (batch, widest)
         return cls(
             pool,
-            zeros((batch, table_len), "i4") + NO_PAGE,
+            zeros((batch, len(params.cache_spec.groups), table_len), "i4") + NO_PAGE,
             zeros((batch, table_len * PAGE_SIZE), "i4"),
             Rows.start(zeros(batch, "i4"), Settings.create(batch), Guidance.off(batch)),
             Draft(zeros(drafts, "i4") + NO_TOKEN, *(zeros(drafts, t) for t in ("i4", "f4", bool))),

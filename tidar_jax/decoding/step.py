@@ -60,15 +60,9 @@ def step(
     past_prefill = (rows.reply_len > 0) | (draft.tokens != NO_TOKEN).any(1)
     rows = rows.replace(steps=rows.steps + (rows.active & past_prefill))
     state, rows, count = emit(params, state, work.rows, rows, named, accepted + 1)
-    rows, last, pool = (
-        rows.replace(length=rows.length + count),
-        path[row, accepted],
-        output.cache.pool,
-    )
-    if shape.width > 2:  # with fewer, every tree is a chain
-        pool = output.cache.with_branch(path, count, shape.tokens - 1).pool
+    rows, last = rows.replace(length=rows.length + count), path[row, accepted]
     state = state.replace(
-        pool=pool,
+        pool=output.cache.commit_path(path, count, shape.tokens - 1),
         rows=state.rows.put(work.rows, rows),
         draft_states=put(state.draft_states, work.rows, _kept(layout, output, work, last, masks)),
     )

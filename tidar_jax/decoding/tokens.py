@@ -11,7 +11,7 @@ from jaxtyping import Array, Int
 from tidar_jax.decoding import diffusion as diffusing
 from tidar_jax.decoding import drafting, step
 from tidar_jax.decoding.guidance import Guidance
-from tidar_jax.decoding.prefill import prefill
+from tidar_jax.decoding.prefill import chunk_len, prefill
 from tidar_jax.decoding.settings import LayoutName, Plan, Settings
 from tidar_jax.decoding.state import NO_TOKEN, DecodeState, Rows
 from tidar_jax.decoding.work import Shape, Work
@@ -131,8 +131,10 @@ def started(
 ) -> DecodeState:
     """Prefills the prompts. Each row gets all the pages that it can need, and has no drafts yet."""
     (token_ids, lengths), size = prompts, plan.draft_len
-    cache = params.empty_cache(len(lengths), token_ids.shape[1] + output_len + size)
-    state = DecodeState.idle(params, cache.pool, len(lengths), cache.tables.shape[1], size)
+    cache = params.empty_cache(
+        len(lengths), token_ids.shape[1] + output_len + size, max(chunk_len(params), size)
+    )
+    state = DecodeState.idle(params, cache.pool, len(lengths), cache.tables.shape[2], size)
     text = jnp.pad(token_ids, ((0, 0), (0, state.text.shape[1] - token_ids.shape[1])))
     longer = jnp.maximum(lengths[guidance.conditional], lengths[guidance.unconditional])
     limit = jnp.minimum(output_len, params.config.context_len - longer)

@@ -68,8 +68,10 @@ def with_table_updates(state: DecodeState, work: Work) -> DecodeState:
     if work.table_updates is None:
         return state
     rows = jnp.hstack([work.rows, work.chunks[:, 0]])
-    first, entries = work.table_updates[:, :1], work.table_updates[:, 1:]
-    at = (rows[:, None], first + jnp.arange(entries.shape[1]))
+    groups = jnp.arange(state.tables.shape[1])
+    first, entries = work.table_updates[:, 0], work.table_updates[:, 1:]
+    entries = entries.reshape(len(rows), len(groups), -1)
+    at = (rows[:, None, None], groups[:, None], first[:, None, None] + jnp.arange(entries.shape[2]))
     return state.replace(tables=state.tables.at[at].set(entries, mode="drop"))
 
 

@@ -14,7 +14,7 @@ This is the reference implementation of `paged_tpu`, `paged_gpu` and `cpu/attent
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -45,7 +45,8 @@ class Prefixes(NamedTuple):
 
     keys: Array
     values: Array
-    layer: Array
+    layer: Any
+    """The index along the first axis of `keys` and `values`."""
     tables: Array
     """`[segments, table_len]`: each segment's pages, in order."""
     lengths: Array

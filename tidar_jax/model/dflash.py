@@ -14,12 +14,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from tidar_jax.kernels.matmul import project
-from tidar_jax.model import cache as caches
 from tidar_jax.model import rope
-from tidar_jax.model.cache import Pool
+from tidar_jax.model.cache import Cache
 from tidar_jax.model.config import DFlashConfig
+from tidar_jax.model.layout import Layout
 from tidar_jax.model.weights import Weights, rms_norm
 
+STORE = "drafter"
+"""The name of the cache store for its keys and values."""
 OWN = "own_"
 """Begins the names of its layers and final norm, which must not pass for the backbone's."""
 
@@ -46,13 +48,10 @@ def context(
     return result
 
 
-def write(pool: Any, at: caches.Address, context: list[tuple[Array, Array]], dtype: Any) -> Pool:
+def write(cache: Cache, layout: Layout, context: list[tuple[Array, Array]], dtype: Any) -> Cache:
     for layer, (keys, values) in enumerate(context):
-        pool = Pool(
-            caches.write(pool.keys, layer, at, keys.astype(dtype)),
-            caches.write(pool.values, layer, at, values.astype(dtype)),
-        )
-    return pool
+        cache = cache.write(STORE, layer, layout, keys.astype(dtype), values.astype(dtype))
+    return cache
 
 
 def as_transformer(weights: Weights) -> Weights:

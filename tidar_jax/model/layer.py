@@ -15,6 +15,7 @@ import flax.linen as nn
 import pydantic
 
 from tidar_jax.errors import UsageError
+from tidar_jax.model.cache.spec import PageSpec
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.parts.attention import Attention
 from tidar_jax.model.parts.experts import Experts
@@ -71,6 +72,12 @@ def layer_specs(specs: list[LayerSpec]) -> tuple[LayerSpec, ...]:
 def specs_of(config: BackboneConfig) -> tuple[LayerSpec, ...]:
     """A spec for each of the model's layers."""
     return config.layer_specs or (LayerSpec(),) * config.layers
+
+
+def attention_pages(config: BackboneConfig, dtype: Any) -> PageSpec:
+    """The cache store for a network's keys and values."""
+    kinds = tuple(spec.mixer.cache_group(config) for spec in specs_of(config))
+    return PageSpec(kinds, config.kv_heads * config.head_dim, dtype)
 
 
 def weight_specs(config: BackboneConfig, index: int) -> dict[str, WeightSpec]:

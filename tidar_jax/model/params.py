@@ -12,14 +12,14 @@ from jaxtyping import Array, Int
 
 from tidar_jax.kernels import native
 from tidar_jax.kernels.matmul import Matrix
-from tidar_jax.kernels.paged import PAGE_SIZE
 from tidar_jax.model import dflash, sharding
 from tidar_jax.model import layout as layouts
-from tidar_jax.model.attention import POOL_AXES
-from tidar_jax.model.cache import Cache, Pool, StoredStates, pages_for, storage_dtype
+from tidar_jax.model.cache import Cache, Pool, StoredStates
 from tidar_jax.model.cache.groups import FullAttention
-from tidar_jax.model.cache.spec import ATTENTION, CacheSpec, PageSpec
+from tidar_jax.model.cache.pages import PAGE_AXES
+from tidar_jax.model.cache.spec import ATTENTION, STATES, CacheSpec, PageSpec
 from tidar_jax.model.config import BackboneConfig, DFlashConfig, DrafterConfig
+from tidar_jax.model.layer import attention_pages
 from tidar_jax.model.quantization import MASK_LAYERS, block_formats
 from tidar_jax.model.transformer import Logits, Output, States, Transformer, read_out
 from tidar_jax.model.weights import Weights
@@ -110,37 +110,39 @@ class Params(struct.PyTreeNode):
 
     @property
     def cache_spec(self) -> CacheSpec:
-        config = self.config
-        layers, width = (FullAttention(),) * config.layers, config.kv_heads * config.head_dim
-        return CacheSpec({ATTENTION: PageSpec(layers, width, self.module.cache_dtype)})
+        config, module = self.config, self.module
+        stores = {ATTENTION: attention_pages(config, module.cache_dtype)}
+        if module.keeps_states:  # teaching reads every position of a text, so no page may be freed
+            full = (FullAttention(),)
+            stores[ATTENTION] = dataclasses.replace(stores[ATTENTION], layers=full * config.layers)
+            stores[STATES] = PageSpec(full * 2, config.width, module.dtype, arrays=1)
+        if self.drafting.dflash:
+            stores[dflash.STORE] = attention_pages(self.drafting.dflash.network, module.cache_dtype)
+        return CacheSpec(stores)
 
     def pool_shapes(self, pages: int) -> Pool:
-        config, module = self.config, self.module
-        shape = (config.layers, pages, PAGE_SIZE, config.kv_heads * config.head_dim)
-        half = jax.ShapeDtypeStruct(
-            shape, storage_dtype(module.cache_dtype), sharding=self.sharding_of(*POOL_AXES)
-        )
-        states = jax.ShapeDtypeStruct(
-            (2, pages, PAGE_SIZE, config.width),
-            storage_dtype(module.dtype),
-            sharding=self.sharding_of(),
-        )
-        drafter = self.for_masks_alone.pool_shapes(pages) if self.drafting.dflash else None
-        return Pool(half, half, states if module.keeps_states else None, drafter)
+        """The shapes of a pool with this many pages for each group."""
+        spec = self.cache_spec
+        return spec.shapes(spec.store_pages(pages), self.sharding_of(*PAGE_AXES))
 
     def empty_pool(self, pages: int) -> Pool:
-        """On the CPU kernels, a page takes memory only once it has been written."""
-        shapes, tree = jax.tree.flatten(self.pool_shapes(pages))
+        return self._allocate(self.pool_shapes(pages))
+
+    def empty_cache(self, batch: int, capacity: int, step_len: int | None = None) -> Cache:
+        """A cache for `capacity` tokens in each row. If no pass writes more than `step_len` tokens
+        of a row, sliding windows need fewer pages."""
+        tables, pages = self.cache_spec.fixed_tables(batch, capacity, step_len or capacity)
+        pool = self._allocate(self.cache_spec.shapes(pages, self.sharding_of(*PAGE_AXES)))
+        return Cache(pool, jnp.asarray(tables), jnp.zeros(batch, jnp.int32))
+
+    def _allocate(self, pool: Pool) -> Pool:
+        """With the CPU kernels, a page takes memory only once it has been written."""
+        shapes, tree = jax.tree.flatten(pool)
         if self.module.cpu_kernels:
             return jax.tree.unflatten(tree, native.kernel("allocate", shapes)())
         return jax.tree.unflatten(
             tree, [jnp.zeros(s.shape, s.dtype, device=s.sharding) for s in shapes]
         )
-
-    def empty_cache(self, batch: int, capacity: int) -> Cache:
-        """Each row has pages of its own, for `capacity` tokens."""
-        tables = jnp.arange(batch * pages_for(capacity)).reshape(batch, -1)
-        return Cache(self.empty_pool(tables.size), tables, jnp.zeros(batch, jnp.int32))
 
     def sharding_of(self, *logical_axes: str | None) -> NamedSharding | None:
         if self.mesh is None:

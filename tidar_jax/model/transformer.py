@@ -9,12 +9,12 @@ from flax import struct
 from jaxtyping import Array, Float, Int
 
 from tidar_jax.kernels.matmul import Matrix, cpu_norm, project
-from tidar_jax.kernels.paged import PAGE_SIZE, PrefixAttention
-from tidar_jax.model import cache as caches
+from tidar_jax.kernels.paged import PrefixAttention
 from tidar_jax.model import dflash
-from tidar_jax.model.attention import Attention, OverPages, OverStored, WithinPass
 from tidar_jax.model.backbone import Backbone, Carry, tap
-from tidar_jax.model.cache import Cache, Pool, StoredStates
+from tidar_jax.model.cache import Cache, StoredStates
+from tidar_jax.model.cache.readers import OverPages, OverStored, Reader, WithinPass
+from tidar_jax.model.cache.spec import STATES
 from tidar_jax.model.config import BackboneConfig, DrafterConfig
 from tidar_jax.model.drafter import Drafter
 from tidar_jax.model.layer import specs_of
@@ -95,19 +95,18 @@ class Transformer(nn.Module):
         routing = jax.tree.map(lambda *each: jnp.concatenate(each), *routings) if routings else None
         if not isinstance(cache, Cache):
             return Output(hidden, entry_states, None, routing)
-        assert pool is not None
-        at = OverPages(cache, clean, self.dtype).addresses()
+        written = cache.replace(pool=pool)
         if self.keeps_states and real_len:
-            for index, states in enumerate([entry_states, hidden[:, :real_len]]):
-                pool = pool.replace(states=caches.write(pool.states, index, at, states))
+            for index, states in enumerate([entry_states, hidden]):
+                written = written.write(STATES, index, layout, states)
         if reads:
             # As transformers reports them, the last layer's output has had the final norm.
             normed = hidden / self.config.logit_scale
             outputs = tap(outputs, reads.target_layers, self.config.layers - 1, normed)
             rotation = _positions(reads.network, layout, cache)[0].rotation
             context = dflash.context(self.variables["params"]["drafter"], reads, outputs, rotation)
-            pool = pool.replace(drafter=dflash.write(pool.drafter, at, context, self.cache_dtype))
-        return Output(hidden, entry_states, cache.replace(pool=pool), routing)
+            written = dflash.write(written, layout, context, self.cache_dtype)
+        return Output(hidden, entry_states, written, routing)
 
     def states(self, tokens: Int[Array, "batch tokens"], layout: Layout) -> tuple[Array, ...]:
         config, entry_layer = self.config, self.drafting.entry_layer
@@ -139,19 +138,17 @@ class Transformer(nn.Module):
         scale = scale if config.logit_scale == 1 else scale * config.logit_scale
         return (cpu_norm if self.cpu_kernels else rms_norm)(x, config.norm_eps, scale)
 
-    def _attention(self, layout: Layout, cache: Cache | StoredStates | None) -> Attention:
+    def _attention(self, layout: Layout, cache: Cache | StoredStates | None) -> Reader:
         if isinstance(cache, Cache):
-            tables = cache.replace(pool=Pool(None, None))
-            return OverPages(tables, layout, self.cache_dtype, self.attention_kernel)
+            return OverPages(cache.page_tables, layout, self.cache_dtype, self.attention_kernel)
         if cache:
             return OverStored(cache, layout, self.drafting.entry_layer)
         return WithinPass(layout, self.drafting.entry_layer)
 
     def _no_pages(self, batch: int) -> Cache:
-        """The attention kernel knows only the KV cache, so a pass without one gets an empty one."""
-        shape = (self.config.layers, 1, PAGE_SIZE, self.config.kv_heads * self.config.head_dim)
-        tables, lengths = jnp.full((batch, 1), caches.NO_PAGE), jnp.zeros(batch, jnp.int32)
-        return Cache(Pool(jnp.zeros(shape), jnp.zeros(shape)), tables, lengths)
+        """The attention kernel always takes a cache, so a pass without one gets an empty one."""
+        config = self.config
+        return Cache.without_pages(batch, config.layers, config.kv_heads * config.head_dim)
 
     def embed(self, tokens: Int[Array, "*batch"]) -> States:
         rows = look_up(self.backbone.embedding, tokens)

@@ -12,8 +12,9 @@ from tidar_jax.decoding.emitting import Emitted
 from tidar_jax.decoding.settings import Plan
 from tidar_jax.decoding.state import DecodeState, Draft, put
 from tidar_jax.decoding.work import Shape, Work, with_table_updates
-from tidar_jax.model.attention import POOL_AXES
-from tidar_jax.model.cache import Pool
+from tidar_jax.model.cache import Pool, TextStates
+from tidar_jax.model.cache.pages import PAGE_AXES
+from tidar_jax.model.cache.spec import ATTENTION, STATES
 from tidar_jax.model.params import Params
 
 
@@ -83,18 +84,16 @@ def empty_pool(params: Params, pages: int) -> Pool:
 
 
 @functools.partial(jax.jit, static_argnames="first_layer")
-def read_pages(pool: Pool, pages: Any, first_layer: int) -> Pool:
-    pool = jax.tree.map(lambda array: array[:, pages], pool)
-    return pool.replace(keys=pool.keys[first_layer:], values=pool.values[first_layer:])
+def read_pages(pool: Pool, entries: Any, first_layer: int) -> TextStates:
+    keys, values = pool[ATTENTION].read(entries)
+    return TextStates(keys[first_layer:], values[first_layer:], *pool[STATES].read(entries))
 
 
 def _keep_sharding(params: Params, state: DecodeState) -> DecodeState:
     """On a mesh, a state with another sharding would make the next program compile again."""
     if params.mesh is None:
         return state
-    rest = jax.lax.with_sharding_constraint(
-        state.replace(pool=Pool(None, None)), params.sharding_of()
-    )
+    rest = jax.lax.with_sharding_constraint(state.replace(pool={}), params.sharding_of())
     return rest.replace(
-        pool=jax.lax.with_sharding_constraint(state.pool, params.sharding_of(*POOL_AXES))
+        pool=jax.lax.with_sharding_constraint(state.pool, params.sharding_of(*PAGE_AXES))
     )

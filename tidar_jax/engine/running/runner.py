@@ -22,8 +22,7 @@ from tidar_jax.engine.running.calls import CallBuilder, DraftsByRequest
 from tidar_jax.engine.running.compiler import Call, Compiler
 from tidar_jax.engine.running.shapes import Sizes
 from tidar_jax.engine.scheduling.step import Step
-from tidar_jax.kernels.paged import PAGE_SIZE
-from tidar_jax.model.cache import Pool
+from tidar_jax.model.cache import TextStates
 from tidar_jax.model.config import MAX_DRAFT_LEN
 from tidar_jax.model.params import Params
 
@@ -76,18 +75,17 @@ class Runner:
         kept = jax.tree.map(np.array, kept)
         return [jax.tree.map(lambda x, row=row: x[[row]], kept) for row in rows]
 
-    def read_cache(self, row: Row) -> Pool:
+    def read_cache(self, row: Row) -> TextStates:
         """Waits for a row's cache, as `[layers, tokens, width]`, from the drafter's entry layer."""
-        pages = row.memory.tables[0].entries
-        padded = np.array(pages + [0] * (-len(pages) % PAGES_A_READ), np.int32)
+        entries = np.array([table.entries for table in row.memory.tables], np.int32)
+        entries = np.pad(entries, ((0, 0), (0, -entries.shape[1] % PAGES_A_READ)))
         parts = [
             programs.read_pages(self.state.pool, some, self.params.drafting.entry_layer)
-            for some in padded.reshape(-1, PAGES_A_READ)
+            for some in np.hsplit(entries, entries.shape[1] // PAGES_A_READ)
         ]
-        pool = jax.tree.map(lambda *some: np.concatenate(some, axis=1), *parts)
-        pool = jax.tree.map(lambda x: x.reshape(len(x), len(padded) * PAGE_SIZE, -1), pool)
-        keys, values = (x.view(self.params.module.cache_dtype) for x in (pool.keys, pool.values))
-        return Pool(keys, values, pool.states.view(self.params.module.dtype))
+        keys, values, states = (np.concatenate(x, axis=1) for x in zip(*parts, strict=True))
+        cache_dtype, dtype = self.params.module.cache_dtype, self.params.module.dtype
+        return TextStates(keys.view(cache_dtype), values.view(cache_dtype), states.view(dtype))
 
     # Steps.
 
@@ -154,7 +152,7 @@ class Runner:
     def _idle_state(self, rows: int) -> DecodeState:
         """A state on the host, with no pool."""
         table_len = self.sizes.table_len
-        state = DecodeState.idle(self.params, Pool(None, None), rows, table_len, MAX_DRAFT_LEN)
+        state = DecodeState.idle(self.params, {}, rows, table_len, MAX_DRAFT_LEN)
         return state.replace(penalties=Penalties.create(rows))
 
 

@@ -47,7 +47,7 @@ class RowMemory:
 
     def fill(self, tables: np.ndarray) -> None:
         """Writes the row's whole tables into an array with a line for each group."""
-        for line, table in zip(tables.reshape(len(self.tables), -1), self.tables, strict=True):
+        for line, table in zip(tables, self.tables, strict=True):
             line[: len(table.entries)] = table.entries
 
     def digest(self, tokens: Sequence[int], length: int) -> None:

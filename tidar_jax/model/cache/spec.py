@@ -1,4 +1,4 @@
-"""What a model's cache consists of, and how much of it a text needs. No arrays are made here.
+"""What a model's cache consists of, and how much of it a text needs.
 
 The pool is a dictionary of stores. A store is a set of arrays with one page size, and the groups
 of a store take their pages from one free list. A pool's size is given in pages for each group,
@@ -6,14 +6,21 @@ so a pool of `n` pages has the memory for `n * PAGE_SIZE` tokens in every layer.
 """
 
 import bisect
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+import numpy as np
+
 from tidar_jax.kernels.paged import PAGE_SIZE
 from tidar_jax.model.cache.groups import Grouping, GroupKind, group_layers, pages_for
+from tidar_jax.model.cache.pages import PageStore, storage_dtype
 
 ATTENTION = "attention"
 """The name of the store for the keys and values of the network that is being run."""
+STATES = "states"
+"""The name of the store for the hidden states that a drafter is taught from."""
 MAX_TEXT_PAGES = 2**26
 """A bound for the search of the longest text, which windows alone do not limit."""
 
@@ -32,6 +39,13 @@ class PageSpec:
     def grouping(self) -> Grouping:
         return group_layers(self.layers)
 
+    def shapes(self, pages: int, first_group: int, sharding: Any) -> PageStore:
+        """`first_group` is the index of this store's first table among a row's tables."""
+        depth, _, places = self.grouping
+        shape = (depth, pages, PAGE_SIZE, self.width)
+        array = jax.ShapeDtypeStruct(shape, storage_dtype(self.dtype), sharding=sharding)
+        return PageStore((array,) * self.arrays, tuple((first_group + g, i) for g, i in places))
+
 
 @dataclass(frozen=True)
 class CacheSpec:
@@ -45,6 +59,30 @@ class CacheSpec:
     def store_pages(self, pages: int) -> dict[str, int]:
         """The number of pages in each store, for a pool of `pages` pages for each group."""
         return {name: pages * len(spec.grouping.groups) for name, spec in self.stores.items()}
+
+    def shapes(self, store_pages: Mapping[str, int], sharding: Any) -> dict[str, PageStore]:
+        """The pool, with shapes in place of its arrays."""
+        names = [name for name, _ in self.groups]
+        return {
+            name: spec.shapes(store_pages[name], names.index(name), sharding)
+            for name, spec in self.stores.items()
+        }
+
+    def fixed_tables(
+        self, rows: int, capacity: int, step_len: int
+    ) -> tuple[np.ndarray, dict[str, int]]:
+        """Page tables for decoding without a scheduler, and the pages that each store then needs.
+
+        Each row gets separate pages for `capacity` tokens. A window's table cycles through a ring
+        of pages, which is long enough for passes of up to `step_len` tokens.
+        """
+        entry, tables, used = np.arange(pages_for(capacity)), [], dict.fromkeys(self.stores, 0)
+        for name, kind in self.groups:
+            # The extra page is for a window that begins in the middle of a page.
+            ring = min(kind.pages_held(len(entry), step_len) + 1, len(entry))
+            tables.append(used[name] + ring * np.arange(rows)[:, None] + entry % ring)
+            used[name] += rows * ring
+        return np.stack(tables, axis=1, dtype=np.int32), used
 
     def pages_needed(self, tokens: int, rows: int, step_len: int) -> int:
         """The size of the smallest pool that holds `rows` rows with `tokens` tokens in total."""

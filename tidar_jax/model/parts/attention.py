@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 
+from tidar_jax.model.cache.groups import FullAttention, GroupKind, SlidingWindow
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.parts.kernel_call import call_kernel, linear_weights
 from tidar_jax.model.parts.part import (
@@ -33,6 +34,11 @@ class Attention(Mixer):
 
     def rope_in(self, config: BackboneConfig) -> Rope | None:
         return (self.rope or config.rope) if self.rotary else None
+
+    def cache_group(self, config: BackboneConfig) -> GroupKind:
+        if self.window and self.window < config.context_len:
+            return SlidingWindow(self.window)
+        return FullAttention()
 
     def without_positions(self) -> Mixer:
         return type(self)()
@@ -74,8 +80,8 @@ class Attention(Mixer):
 
     def run_kernel(self, x: Hidden, pool: Any, inputs: LayerInputs) -> tuple[Hidden, Any]:
         """The kernel writes the real tokens' keys and values into the pool's pages in place."""
-        layout, positions, cache = inputs.layout, inputs.positions, inputs.attention.cache
-        tables, length = (jnp.asarray(a, jnp.int32) for a in (cache.tables, cache.length))
+        layout, positions = inputs.layout, inputs.positions
+        keys, values, layer, tables, length, _ = inputs.attention.prefixes(pool, inputs.index)
         if not len(layout.attention_mask) == len(tables) == len(length):
             raise ValueError(f"{len(tables)} page tables do not fit {len(layout.position)} rows")
         weights = [inputs.weights.get("query_norm"), inputs.weights.get("key_norm")]
@@ -84,11 +90,11 @@ class Attention(Mixer):
         position = layout.position.astype(jnp.int32)
         x, keys, values = call_kernel(
             *("attention", "attention", x, inputs, weights),
-            updated=(pool.keys, pool.values),
+            updated=(keys, values),
             arrays=(positions.rotation, layout.attention_mask, position, tables, length),
-            layer=inputs.index,
+            layer=layer,
             heads=inputs.config.heads,
             head_dim=inputs.config.head_dim,
             window=positions.window or 0,
         )
-        return x, pool.replace(keys=keys, values=values)
+        return x, inputs.attention.with_pages(pool, keys, values)

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from tidar_jax.kernels.matmul import project
+from tidar_jax.model.cache.groups import GroupKind
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.layout import Layout
 from tidar_jax.model.positions import Positions
@@ -73,7 +74,7 @@ class LayerInputs(NamedTuple):
     layout: Layout
     positions: Positions
     attention: Any
-    """Attends to the earlier tokens, wherever this pass finds them: see `model/attention.py`."""
+    """Attends to the earlier tokens, wherever this pass finds them: see `cache/readers.py`."""
     index: Any
     """The layer's number. It is traced when the layers run as a scan."""
 
@@ -148,6 +149,10 @@ class Mixer(Part):
     def rope_in(self, config: BackboneConfig) -> Rope | None:
         """The rotary embedding that it uses in this model, if any."""
         return None
+
+    def cache_group(self, config: BackboneConfig) -> GroupKind:
+        """The kind of state that it keeps for a row between passes."""
+        raise NotImplementedError
 
     def without_positions(self) -> "Mixer":
         """Layers that are equal in this can run as one scan, which gets their positions as data."""

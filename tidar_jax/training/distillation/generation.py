@@ -21,14 +21,14 @@ from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.prepare import make_request
 from tidar_jax.engine.request import Request
 from tidar_jax.errors import UsageError
-from tidar_jax.model.cache import Pool
+from tidar_jax.model.cache import TextStates
 from tidar_jax.progress import progress
 from tidar_jax.training.config.schema import TrainConfig
 from tidar_jax.training.distillation.prompts import SAMPLING, PartialPrompt, Prompt, partial_prompt
 
 log = logging.getLogger(__name__)
 USUAL_EMPTY_SHARE = 0.1
-TakeStates = Callable[[np.ndarray, Pool], None]
+TakeStates = Callable[[np.ndarray, TextStates], None]
 """Receives a new example's tokens, and the KV cache that was filled while generating it."""
 
 
@@ -122,7 +122,7 @@ def generate(
     a row is free, and its number seeds all of its random choices."""
     engine, waiting = Engine(model), iter(prompts)
     unfinished: dict[Request, tuple[int, Prompt]] = {}
-    caches: dict[int, Pool] = {}
+    caches: dict[int, TextStates] = {}
 
     def submit(number: int, prompt: Prompt) -> None:
         if isinstance(prompt, PartialPrompt):

@@ -24,7 +24,7 @@ from tidar_jax.engine.decode import as_finished
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.request import Request
-from tidar_jax.model.cache import Pool
+from tidar_jax.model.cache import TextStates
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.layer import Attention, LayerSpec
 from tidar_jax.model.transformer import Transformer
@@ -79,7 +79,7 @@ class StateStore:
             self.folder / hashlib.sha256(self._made_by.encode() + tokens.tobytes()).hexdigest()[:32]
         )
 
-    def take(self, tokens: np.ndarray, cache: Pool) -> None:
+    def take(self, tokens: np.ndarray, cache: TextStates) -> None:
         """Stores the states that generating an example left in the cache, within the budget."""
         if not self.has(tokens) and (size := self.size_of(tokens)) <= self._free_bytes:
             self._write(tokens, _as_vectors(cache, len(tokens)))
@@ -155,7 +155,7 @@ def _identity(config: BackboneConfig) -> str:
 
 def states_of(model: Model, texts: list[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Prefills each text, and yields it with its states, in the order in which they finish."""
-    caches: dict[int, Pool] = {}
+    caches: dict[int, TextStates] = {}
     options = DecodeOptions(mode="ar", max_new_tokens=1)
     requests = [
         Request(tokens[:-1], options, 0, receive_cache=functools.partial(caches.__setitem__, at))
@@ -165,7 +165,7 @@ def states_of(model: Model, texts: list[np.ndarray]) -> Iterator[tuple[np.ndarra
         yield texts[at], _as_vectors(caches.pop(at), len(texts[at]))
 
 
-def _as_vectors(cache: Pool, size: int) -> np.ndarray:
+def _as_vectors(cache: TextStates, size: int) -> np.ndarray:
     """The last token's states are zeros, because no mask reads them."""
     halves = (half for layer in zip(cache.keys, cache.values, strict=True) for half in layer)
     parts = [part[: size - 1].astype(jnp.bfloat16) for part in (*cache.states, *halves)]

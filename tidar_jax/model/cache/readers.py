@@ -1,7 +1,7 @@
-"""What a layer's tokens attend to: their own pass, a drafter's stored states, or the KV cache.
+"""How attention reaches earlier tokens: within the pass, in stored states, or in the cache.
 
-Each is called with a layer's queries, keys and values, and returns the mixed values and the pool.
-A sliding window is counted in positions, so it is right inside a tree of drafts too.
+A reader is called with a layer's queries, keys and values, and returns attention's result and the
+updated pool. A sliding window is counted in positions, so it is also right in a tree of drafts.
 """
 
 import functools
@@ -17,12 +17,12 @@ from jaxtyping import Array, Float
 from tidar_jax.kernels import paged
 from tidar_jax.kernels.attention import attend
 from tidar_jax.kernels.spans import attend_spans
-from tidar_jax.model import cache as caches
-from tidar_jax.model.cache import Cache, Pool, StoredStates
+from tidar_jax.model.cache.pages import PAGE_AXES, PageTables
+from tidar_jax.model.cache.spec import ATTENTION
+from tidar_jax.model.cache.state import Pool, StoredStates
 from tidar_jax.model.layout import Layout
 
 Heads = Float[Array, "batch tokens _ head_dim"]
-POOL_AXES = (None, None, None, "heads")
 STORED_AXES = ("batch", None, None, None, "heads", None)
 
 
@@ -31,19 +31,19 @@ class WithinPass(struct.PyTreeNode):
     first_layer: int = struct.field(pytree_node=False)
 
     def __call__(
-        self, queries: Heads, keys: Heads, values: Heads, kept: Any, layer: Any, window: Any
+        self, queries: Heads, keys: Heads, values: Heads, stored: Any, layer: Any, window: Any
     ) -> tuple[Heads, StoredStates | None]:
         """Given `StoredStates` in place of a pool, it fills them from `first_layer` on."""
         queries, keys, values = _sharded_alike(queries, keys, values)
-        if kept:
-            both = kept.keys_values.at[:, layer - self.first_layer].set(
+        if stored:
+            both = stored.keys_values.at[:, layer - self.first_layer].set(
                 jnp.stack([keys, values], 1)
             )
-            kept = StoredStates(nn.with_logical_constraint(both, STORED_AXES))
+            stored = StoredStates(nn.with_logical_constraint(both, STORED_AXES))
         if spans := self.layout.spans:
             spans = spans if window is None else spans.within(window)
-            return attend_spans(queries, keys, values, spans), kept
-        return attend(queries, keys, values, self.layout.windowed_mask(window)), kept
+            return attend_spans(queries, keys, values, spans), stored
+        return attend(queries, keys, values, self.layout.windowed_mask(window)), stored
 
 
 class OverStored(struct.PyTreeNode):
@@ -66,28 +66,34 @@ class OverStored(struct.PyTreeNode):
 
 
 class OverPages(struct.PyTreeNode):
-    cache: Cache
-    """Its tables and lengths. The pool goes from layer to layer."""
+    tables: PageTables
     layout: Layout
     dtype: Any = struct.field(pytree_node=False)
-    """Of the cached numbers."""
+    """The type of the cached numbers."""
     kernel: paged.PrefixAttention | None = struct.field(pytree_node=False, default=None)
+
+    def prefixes(self, pool: Pool, layer: Any) -> paged.Prefixes:
+        """Where a layer finds each segment's earlier keys and values."""
+        (keys, values), (group, index) = pool[ATTENTION].arrays, pool[ATTENTION].place(layer)
+        entries, lengths = (jnp.asarray(array, jnp.int32) for array in self.tables)
+        return paged.Prefixes(keys, values, index, entries[:, group], lengths)
+
+    def with_pages(self, pool: Pool, keys: Array, values: Array) -> Pool:
+        """The pool with the arrays of `prefixes` replaced, after a kernel has written to them."""
+        return pool | {ATTENTION: pool[ATTENTION].replace(arrays=(keys, values))}
 
     def __call__(
         self, queries: Heads, keys: Heads, values: Heads, pool: Any, layer: Any, window: Any
     ) -> tuple[Heads, Pool]:
         """It writes first, so a segment's prefix may hold what another segment of the pass adds."""
         layout, (keys, values) = self.layout, (half.astype(self.dtype) for half in (keys, values))
-        if clean := layout.listed_real_len:
-            pool_keys, pool_values = (
-                caches.write(pages, layer, self.addresses(), jax.lax.collapse(new[:, :clean], 2))
-                for pages, new in ((pool.keys, keys), (pool.values, values))
+        if layout.listed_real_len:
+            new = (jax.lax.collapse(half, 2) for half in (keys, values))
+            arrays = pool[ATTENTION].write(self.tables, layer, layout, *new).arrays
+            pool = self.with_pages(
+                pool, *(nn.with_logical_constraint(a, PAGE_AXES) for a in arrays)
             )
-            pool = pool.replace(
-                keys=nn.with_logical_constraint(pool_keys, POOL_AXES),
-                values=nn.with_logical_constraint(pool_values, POOL_AXES),
-            )
-        tables, lengths = jnp.asarray(self.cache.tables), jnp.asarray(self.cache.length)
+        prefixes = self.prefixes(pool, layer)
         earliest = None if window is None else layout.earliest(window)
         queries, keys, values = (
             layout.by_segment(x.astype(queries.dtype)) for x in (queries, keys, values)
@@ -97,32 +103,27 @@ class OverPages(struct.PyTreeNode):
             keys,
             values,
             layout.windowed_mask(window),
-            paged.Prefixes(pool.keys, pool.values, jnp.int32(layer), tables, lengths, earliest),
+            prefixes._replace(layer=jnp.int32(prefixes.layer), earliest=earliest),
             layout.tokens_in_use(),
             self._prefix_attention(),
         )
         return layout.as_listed(mixed), pool
-
-    def addresses(self) -> caches.Address:
-        """Of the clean tokens."""
-        segment, index = (x[:, : self.layout.listed_real_len] for x in self.layout.sources())
-        return self.cache.address(segment, index, segment >= 0)
 
     def _prefix_attention(self) -> paged.PrefixAttention:
         if self.kernel is None:
             return functools.partial(paged.plain_prefix_attention, stored_as=self.dtype)
         if jax.sharding.get_abstract_mesh().empty:
             return self.kernel
-        # XLA cannot partition a Pallas kernel, so each device runs it on its own heads.
-        heads, pages = (nn.logical_to_mesh_axes(axes) for axes in ((None, "heads"), POOL_AXES))
+        # XLA cannot partition a Pallas kernel, so each device runs it on its local heads.
+        heads, pages = (nn.logical_to_mesh_axes(axes) for axes in ((None, "heads"), PAGE_AXES))
         prefixes = paged.Prefixes._make([pages, pages, *[PartitionSpec()] * 4])
         inputs = (heads, prefixes, PartitionSpec())
         return jax.shard_map(self.kernel, in_specs=inputs, out_specs=heads, check_vma=False)
 
 
-Attention = WithinPass | OverStored | OverPages
+Reader = WithinPass | OverStored | OverPages
 
 
 def _sharded_alike(*parts: Array) -> Any:
-    """cuDNN wants that."""
+    """cuDNN requires queries, keys and values to have the same sharding."""
     return [nn.with_logical_constraint(part, ("batch", None, "heads", None)) for part in parts]
