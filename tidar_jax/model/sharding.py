@@ -1,6 +1,7 @@
 """The mesh, and the one table that maps the model's logical axes onto it."""
 
 import contextlib
+import functools
 import logging
 import math
 from collections.abc import Callable, Iterator
@@ -14,6 +15,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from pydantic import Field
 
 from tidar_jax.errors import Section, UsageError
+from tidar_jax.model.config import BackboneConfig
+from tidar_jax.model.layer import weight_specs
 from tidar_jax.model.transformer import Transformer
 
 log = logging.getLogger(__name__)
@@ -72,6 +75,8 @@ def arrange(devices: list[Any], expert: int, fsdp: int, tensor: int) -> np.ndarr
 @contextlib.contextmanager
 def on_mesh(mesh: Mesh, module: Transformer) -> Iterator[None]:
     """Maps logical axes to mesh axes. A size that does not divide is replicated, with a notice."""
+    if mesh.shape["expert"] > 1 and "expert" not in _layer_axis_sizes(module.config):
+        log.warning("The model has no experts, so mesh.expert splits none of its weights")
     for _, axis, what, size in _table(module):
         if size % mesh.shape[axis]:
             notice = "mesh.%s %d does not divide the %s (%d), so that dimension is replicated"
@@ -83,20 +88,40 @@ def on_mesh(mesh: Mesh, module: Transformer) -> Iterator[None]:
 def rules(mesh: Mesh, module: Transformer, batch: int = 0) -> list[tuple[str, Any]]:
     """Returns pairs of a logical axis and its mesh axes. A `batch` that does not divide over the
     devices, as is usual in decoding, is not split: every device then works on all the rows."""
-    split = [(name, axis) for name, axis, _, size in _table(module) if not size % mesh.shape[axis]]
-    rows: list[tuple[str, Any]] = [("batch", BATCH_AXES), ("replica", REPLICA_AXES)]
+    split: list[tuple[str, Any]] = [(name, axis) for name, axis, _, size in _table(module) if not size % mesh.shape[axis]]
+    expert_width = _layer_axis_sizes(module.config).get("expert_mlp", 0)
+    if not expert_width % (mesh.shape["tensor"] * mesh.shape["fsdp"]):
+        # The first rule wins, so FSDP splits an expert by its inner width and not by `embed`.
+        # Each device can then run its part, and a decode step gathers no weights.
+        split.insert(0, ("expert_mlp", ("tensor", "fsdp")))
+    rows = [("batch", BATCH_AXES), ("replica", REPLICA_AXES)]
     return split if batch % (mesh.size // mesh.shape["tensor"]) else [*rows, *split]
 
 
 def _table(module: Transformer) -> list[tuple[str, str, str, int]]:
-    config = module.config
+    """For each logical axis: its mesh axis, its description in a notice, and its size."""
+    config, sizes = module.config, _layer_axis_sizes(module.config)
     return [
         ("embed", "fsdp", "width", config.width),
         ("heads", "tensor", "KV heads", config.kv_heads),
         ("mlp", "tensor", "MLP width", config.mlp_width),
+        ("expert", "expert", "experts", sizes.get("expert", 0)),
+        ("expert_mlp", "tensor", "experts' width", sizes.get("expert_mlp", 0)),
+        ("shared_mlp", "tensor", "shared expert's width", sizes.get("shared_mlp", 0)),
         ("vocab", "tensor", "vocabulary", config.vocab_size),
         ("draft_head", "tensor", "drafter's head width", module.drafting.head_width),
     ]
+
+
+@functools.cache
+def _layer_axis_sizes(config: BackboneConfig) -> dict[str | None, int]:
+    """The size of each logical axis in the layers. Of several sizes, it is the common divisor."""
+    sizes: dict[str | None, int] = {}
+    for index in range(config.layers):
+        for spec in weight_specs(config, index).values():
+            for axis, size in zip(spec.axes, spec.shape, strict=True):
+                sizes[axis] = math.gcd(size, sizes.get(axis, 0))
+    return sizes
 
 
 def put(weight: np.ndarray, like: Any) -> jax.Array:

@@ -44,7 +44,7 @@ def shapes_on(mesh: Mesh, module: Transformer) -> tuple[Weights, Weights]:
         }
     trained = {"drafter": shapes.pop("drafter")}
     return trained, jax.tree.map(
-        lambda x: x.update(dtype=module.dtype) if x.ndim == 2 else x, shapes
+        lambda x: x.update(dtype=module.dtype) if x.ndim >= 2 else x, shapes
     )
 
 

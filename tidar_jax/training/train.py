@@ -14,7 +14,7 @@ from tidar_jax.data import revisions
 from tidar_jax.data.cache import READING
 from tidar_jax.data.readers import local_files, warn_of_skipped_files
 from tidar_jax.engine.loading import runtime
-from tidar_jax.engine.planning.costs import weights_read
+from tidar_jax.engine.planning.costs import stored_weights
 from tidar_jax.errors import UsageError
 from tidar_jax.model import sharding
 from tidar_jax.stopping import Stopped, caught_signals
@@ -137,7 +137,7 @@ def check_inputs(config: TrainConfig) -> None:
     require_extras(config)
     if not config.model.pretrained:
         backbone = build_module(config, config.model.new_backbone()).config
-        needed = BYTES_PER_WEIGHT * weights_read(backbone)
+        needed = BYTES_PER_WEIGHT * stored_weights(backbone)
         runtime.check_fits(needed, "training this model", "make it smaller")
     check_data(config)
 

@@ -14,6 +14,7 @@ from tidar_jax.data.sources import Mixture
 from tidar_jax.decoding.settings import LayoutName
 from tidar_jax.errors import Section
 from tidar_jax.model.config import BackboneConfig
+from tidar_jax.model.layer import Experts, LayerSpec
 from tidar_jax.model.quantization import Quantization
 from tidar_jax.model.sharding import MeshSection
 from tidar_jax.training.config.drafter import DrafterSection
@@ -22,9 +23,12 @@ from tidar_jax.training.config.stages import (
     DEFAULT_LOSS,
     HUGE,
     Dimension,
+    Loss,
     Stage,
     StageData,
 )
+
+EXPERT_KEYS = ("experts", "experts_per_token", "shared_expert_width")
 
 
 class ModelSection(Section):
@@ -45,7 +49,13 @@ class ModelSection(Section):
     kv_heads: Size = 2
     """Key and value heads. They must divide `heads`."""
     mlp_width: Dimension = 512
-    """The inner width of the gated MLP."""
+    """The inner width of the gated MLP, or of each expert."""
+    experts: int = Field(default=0, ge=0, le=1024)
+    """The experts in each layer; 0 gives a dense model."""
+    experts_per_token: Size = 2
+    """How many of the experts the router chooses for each token."""
+    shared_expert_width: int = Field(default=0, ge=0, le=HUGE)
+    """The inner width of an expert that every token also uses; 0 means none."""
     context_len: Dimension = 1024
     """The longest prompt with its reply."""
     tied_embeddings: bool = True
@@ -59,11 +69,27 @@ class ModelSection(Section):
                     raise ValueError(f"{key} cannot be set for a pretrained model")
         if self.width % (2 * self.heads) or self.heads % self.kv_heads:
             raise ValueError("width must divide by 2 x heads, and heads by kv_heads")
+        if not self.experts:
+            for key in ("experts_per_token", "shared_expert_width"):
+                if getattr(self, key) != type(self).model_fields[key].default:
+                    raise ValueError(f"{key} needs experts to be set")
+        elif self.experts_per_token > self.experts:
+            raise ValueError(f"experts_per_token cannot be more than the {self.experts} experts")
         return self
 
     def new_backbone(self, end_tokens: tuple[int, ...] = (0,)) -> BackboneConfig:
         """The architecture of a model that is trained from scratch."""
-        shape = self.model_dump(exclude={"pretrained", "tokenizer"})
+        shape = self.model_dump(exclude={"pretrained", "tokenizer", *EXPERT_KEYS})
+        if self.experts:
+            # If one expert's weight were normalised, it would be 1 and the router could not learn.
+            experts = Experts(
+                self.experts,
+                self.experts_per_token,
+                self.mlp_width,
+                normalize=self.experts_per_token > 1,
+                shared_width=self.shared_expert_width,
+            )
+            shape["layer_specs"] = (LayerSpec(feed_forward=experts),) * self.layers
         return BackboneConfig(**shape, head_dim=self.width // self.heads, end_tokens=end_tokens)
 
 
@@ -298,5 +324,7 @@ class TrainConfig(Section):
         for name, stage in self.stages.items():
             if stage.loss.ar:
                 raise ValueError(f"stages.{name}.loss.ar trains nothing: the backbone is frozen")
+            if stage.loss.balance not in (0, Loss().balance):
+                raise ValueError(f"stages.{name}.loss.balance has no effect: routers are frozen")
             if stage.reveal or stage.data != StageData():
                 raise ValueError(f"stages.{name}.reveal and stages.{name}.data need recipe: joint")

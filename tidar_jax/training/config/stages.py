@@ -61,6 +61,9 @@ class Loss(Section):
     """T² · KL(P‖Q), both at temperature T."""
     top_k: Weight = 0
     """The negative log of Q's mass on P's k likeliest tokens."""
+    balance: Weight = 0.001
+    """The routers' load-balancing loss. It applies only to a mixture of experts in the joint
+    recipe. The default is that of Mixtral, Qwen3-MoE and Granite in transformers."""
 
     greedy_temperature: Weight = 0
     """Above 0, both greedy terms take P at this temperature in place of its argmax."""
@@ -105,7 +108,8 @@ class Stage(Section):
     final_rate_fraction: float = Field(0.1, ge=0, le=1)
     """Where the schedule ends, as a share of the peak."""
     weight_decay: Weight = 0.01
-    """Decoupled weight decay. It applies to matrices, and not to embeddings, norms or biases."""
+    """Decoupled weight decay. It applies to matrices, including routers and experts, and not to
+    embeddings, norms or biases."""
     clip_norm: Positive = 1
     """The largest norm of a step's gradient."""
 

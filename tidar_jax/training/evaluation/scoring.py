@@ -131,7 +131,7 @@ def _batches(items: Sequence[Any], filler: Any, settings: EvalSection, title: st
 @jax.jit(static_argnames="chunk")
 def _ar_loss(params: Params, batch: Batch, chunk: int) -> tuple[Array, Array]:
     counts = is_scored_ahead(batch, 1)
-    targets = Targets(counts.astype(jnp.float32), None)
+    targets = Targets(counts.astype(jnp.float32), None, routing_weight=jnp.zeros(counts.shape))
     return joint_loss(params, batch, targets, Loss(ar=1), chunk)[0], counts.sum()
 
 

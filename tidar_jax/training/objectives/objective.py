@@ -13,6 +13,7 @@ from tidar_jax.model.cache import StoredStates
 from tidar_jax.model.params import Params
 from tidar_jax.model.transformer import read_out
 from tidar_jax.training.config.stages import Loss
+from tidar_jax.training.objectives.balancing import balancing_metrics
 from tidar_jax.training.objectives.chunks import Scored, in_chunks
 from tidar_jax.training.objectives.losses import Metrics, cross_entropy, mask_losses
 from tidar_jax.training.objectives.targets import Batch, Blocks, Targets, at
@@ -29,7 +30,8 @@ def joint_loss(params: Params, batch: Batch, targets: Targets, loss: Loss, chunk
         layout = layouts.add_blocks(layout, blocks.origin, blocks.target.shape[2], blocks.stride)
         layout = layout.replace(masked=~blocks.revealed.reshape(rows, -1))
         inputs = jnp.hstack([tokens, at(tokens, blocks.target).reshape(rows, -1)])
-    clean, masks = jnp.split(params.forward(inputs, layout).hidden, [seq_len], axis=1)
+    output = params.forward(inputs, layout)
+    clean, masks = jnp.split(output.hidden, [seq_len], axis=1)
 
     total, metrics = jnp.zeros(()), Metrics()
     if blocks:
@@ -44,6 +46,9 @@ def joint_loss(params: Params, batch: Batch, targets: Targets, loss: Loss, chunk
         facts = (jnp.roll(tokens, -1, axis=1), targets.next_weight)
         ar, more = in_chunks(score, params.readout, clean, facts, _places(chunk, rows))
         total, metrics = total + ar, metrics | more
+    if output.routing:
+        metrics |= balancing_metrics(output.routing, targets.routing_weight)
+        total += loss.balance * metrics["balance"]
     return total, metrics
 
 

@@ -37,11 +37,14 @@ class Targets(struct.PyTreeNode):
     next_weight: Float[Array, "batch tokens"]
     """The weight of each real token's prediction of the next."""
     blocks: Blocks | None
+    routing_weight: Float[Array, "batch tokens"]
+    """The weight of each real token in the balancing loss: the same for all but padding."""
 
 
 def choose_targets(batch: Batch, drafting: DrafterConfig, stage: Stage, key: Array) -> Targets:
     blocks = place_blocks(batch, drafting, stage, key) if stage.loss.mask_terms else None
-    return Targets(_normalised(is_scored_ahead(batch, 1)), blocks)
+    next_weight = _normalised(is_scored_ahead(batch, 1))
+    return Targets(next_weight, blocks, _normalised(batch["document"] > 0))
 
 
 def place_blocks(batch: Batch, drafting: DrafterConfig, stage: Stage, key: Array) -> Blocks:

@@ -16,7 +16,8 @@ from tidar_jax.checkpoints.stored import RUN_CONFIG, drafter_fields
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.errors import UsageError, validated
 from tidar_jax.model.config import DrafterConfig
-from tidar_jax.training.config.schema import TrainConfig
+from tidar_jax.training.config.schema import EXPERT_KEYS, TrainConfig
+from tidar_jax.training.config.stages import Loss
 from tidar_jax.training.run_folder.resuming import training_settings
 
 FORMAT_VERSION, ORIGIN = 1, "origin.json"
@@ -80,8 +81,17 @@ def setting_of(run_dir: Path) -> dict[str, Any]:
     except (UsageError, OSError):
         return {}
     values = training_settings(config, config.total_steps) | {"seed": None}
+    for key in _unused_expert_keys(config):  # so that runs from before these keys still compare
+        del values[key]
     setting = digest_of([values, config.drafter.copy_match])
     return {"seed": config.seed, "setting": setting}
+
+
+def _unused_expert_keys(config: TrainConfig) -> list[str]:
+    """The keys for mixtures of experts that this config leaves at their defaults."""
+    model_keys = () if config.model.experts else EXPERT_KEYS
+    stages = [p.name for p in config.timeline() if p.stage.loss.balance == Loss().balance]
+    return [f"model.{key}" for key in model_keys] + [f"stages.{s}.loss.balance" for s in stages]
 
 
 def digest_of(value: Any) -> str:
