@@ -11,10 +11,10 @@ from tests.support import REFERENCES, causal_logits
 from tidar_jax.checkpoints.export import export
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.checkpoints.stored import StoredDrafter
+from tidar_jax.drafters.joint import JointMasks
 from tidar_jax.engine.loading import runtime
 from tidar_jax.engine.loading.model import place
 from tidar_jax.files import read_json, write_json
-from tidar_jax.model.config import DrafterConfig
 from tidar_jax.model.host_weights import mean_mask
 
 FOLDER = REFERENCES / "families"
@@ -62,6 +62,6 @@ def logits_error(params, name):
 def with_masks(name):
     """Its masks are untrained, and its copies are sometimes right."""
     stored = read_model(FOLDER / name)
-    config = DrafterConfig(4, shift=0, copy_match=1, joint=True)
+    config = JointMasks(4, lookup_match=1)
     drafter = StoredDrafter(config, {"masks": mean_mask(stored.backbone)})
     return place(dataclasses.replace(stored, drafter=drafter), runtime.compute_dtype("float32"))

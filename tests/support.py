@@ -20,7 +20,7 @@ from tidar_jax.data.encoding import encode
 from tidar_jax.data.packing import pack
 from tidar_jax.data.sources import Source, read_documents
 from tidar_jax.decoding.guidance import Guidance
-from tidar_jax.decoding.sources.masks import Masks
+from tidar_jax.decoding.sources.block import BlockSource
 from tidar_jax.decoding.sources.prompt_lookup import PromptLookup
 from tidar_jax.decoding.sources.source import Recent
 from tidar_jax.decoding.state import Rows
@@ -124,8 +124,11 @@ def recent_text(texts):
 
 def sources_with(params, rows, recent, block):
     """A model's sources of drafts, with these final states for its masks."""
-    least_match = params.drafting.copy_match
-    return [Masks(params, rows, block), *[PromptLookup(recent, least_match)] * bool(least_match)]
+    min_match = params.drafting.lookup_match
+    return [
+        BlockSource(params, rows, block, bool(params.drafting.head_width)),
+        *[PromptLookup(recent, min_match)] * bool(min_match),
+    ]
 
 
 def prefilled(params, prompts, settings, plan, output_len):

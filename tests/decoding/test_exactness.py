@@ -11,7 +11,7 @@ import tidar_jax
 from tests.support import advance, causal_logits, padded, prefilled, story_prompts
 from tidar_jax import Settings, decode, decode_tokens
 from tidar_jax.decoding.settings import Plan
-from tidar_jax.model.quantization import MASK_LAYERS
+from tidar_jax.drafters.adapters import MASK_LAYERS
 
 ROWS, NEW_TOKENS = 32, 60
 DRAFT_LENS = [3, pytest.param(8, marks=pytest.mark.thorough)]

@@ -13,7 +13,7 @@ from tidar_jax.decoding.sources.prompt_lookup import (
     lookup_chain,
     matches,
 )
-from tidar_jax.model.config import DrafterConfig
+from tidar_jax.drafters.adapters import Adapters
 
 
 def slow_continuation(text):
@@ -48,9 +48,9 @@ def test_lookup_alone_repeats_what_followed_the_best_match():
 
 
 def test_a_long_enough_match_replaces_the_masks_drafts():
-    drafting = DrafterConfig(draft_len=5, shift=1)
+    drafting = Adapters(draft_len=5)
     masks_only = random_params(drafting)
-    with_lookup = random_params(dataclasses.replace(drafting, copy_match=3))
+    with_lookup = random_params(dataclasses.replace(drafting, lookup_match=3))
     texts = [[1, 2, 3, 1, 2, 3], [9, 2, 3, 1, 2, 3]]
     block = np.ones((2, 4, 32), np.float32)
 

@@ -6,8 +6,8 @@ from scipy import special
 
 from tests.support import random_params, recent_text, sources_with
 from tidar_jax.decoding.tree import BEAM, grow
+from tidar_jax.drafters.adapters import Adapters
 from tidar_jax.model import layout as layouts
-from tidar_jax.model.config import DrafterConfig
 
 DEPTHS = 3
 
@@ -37,7 +37,7 @@ def test_a_draft_attends_to_its_ancestors():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_drafts_are_the_likeliest_of_a_plain_beam_search(seed):
-    params = random_params(DrafterConfig(DEPTHS + 1, shift=1, head_width=16, shortlist_size=30))
+    params = random_params(Adapters(DEPTHS + 1, head_width=16, shortlist_size=30))
     block = 2 * np.random.default_rng(seed).normal(size=(DEPTHS, 32)).astype("f4")
     tips, probabilities = {(): 1.0}, {}
     for mask in jnp.asarray(block):
@@ -58,14 +58,14 @@ def test_the_drafts_are_the_likeliest_of_a_plain_beam_search(seed):
 
 
 def test_a_long_prompt_lookup_match_runs_deeper_than_the_masks():
-    params = random_params(DrafterConfig(DEPTHS + 1, shift=1, copy_match=3))
+    params = random_params(Adapters(DEPTHS + 1, lookup_match=3))
     quoted = list(range(10, 30))
     paths = grown(params, [*quoted, 1, *quoted[:6]], 7, np.zeros((DEPTHS, 32), "f4"))
     assert paths == [tuple(quoted[6:end]) for end in range(7, 13)]
 
 
 def test_growing_a_tree_never_sorts_the_vocabulary():
-    params = random_params(DrafterConfig(DEPTHS + 1, shift=1, shortlist_size=37, copy_match=3))
+    params = random_params(Adapters(DEPTHS + 1, shortlist_size=37, lookup_match=3))
     traced = jax.jit(lambda block: tree_of(params, *recent_text([[3, 7]]), block, 5))
     program = traced.lower(jnp.zeros((1, DEPTHS, 32))).compile().as_text()
     assert ",37]" in program

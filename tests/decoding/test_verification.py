@@ -11,16 +11,15 @@ from scipy import special, stats
 from tests.support import TINY, causal_logits, distribution, random_params
 from tidar_jax import Settings, decode_tokens
 from tidar_jax.decoding import verification
-from tidar_jax.model.config import PROMPT_LOOKUP_ONLY, DrafterConfig
+from tidar_jax.drafters.adapters import Adapters
+from tidar_jax.drafters.lookup import PROMPT_LOOKUP_ONLY
 
 VOCABULARY, ROWS = 6, 4000
 PROMPT, NEGATIVE = [1, 2, 3, 1, 4, 1], [5, 0]
 REPLIES = list(itertools.product(range(VOCABULARY), repeat=3))
 FILTERS = [(1.0, 0, 1.0), (1.5, 4, 0.9)]
 # Its drafts come from a head over a shortlist, or from prompt lookup, which differ in q.
-DRAFTER = DrafterConfig(
-    3, shift=1, entry_layer=1, adapter_rank=2, head_width=8, shortlist_size=5, copy_match=2
-)
+DRAFTER = Adapters(3, entry_layer=1, adapter_rank=2, head_width=8, shortlist_size=5, lookup_match=2)
 
 
 @pytest.fixture(scope="module")

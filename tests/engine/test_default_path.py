@@ -12,14 +12,15 @@ from tests.families import FOLDER
 from tests.support import REFERENCES, random_params
 from tidar_jax import decode, stream
 from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
+from tidar_jax.drafters.adapters import Adapters
 from tidar_jax.engine.loading.model import place
-from tidar_jax.model.config import MAX_DRAFT_LEN, DrafterConfig
+from tidar_jax.model.config import MAX_DRAFT_LEN
 
 pytestmark = pytest.mark.default_path
 
 
 def with_adapters(**more):
-    params = random_params(DrafterConfig(4, shift=1, entry_layer=1, adapter_rank=8, **more))
+    params = random_params(Adapters(4, entry_layer=1, adapter_rank=8, **more))
     weights = jax.device_get(params.weights)
     drafter = StoredDrafter(params.drafting, weights["drafter"])
     return place(StoredModel(params.config, weights["backbone"], None, drafter), jnp.float32)

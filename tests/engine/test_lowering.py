@@ -25,6 +25,7 @@ from tidar_jax.decoding.penalties import Penalties
 from tidar_jax.decoding.settings import AR, Plan
 from tidar_jax.decoding.state import DecodeState
 from tidar_jax.decoding.work import Constrained, Work
+from tidar_jax.drafters.adapters import Adapters
 from tidar_jax.engine.grammars.constraint import mask_words
 from tidar_jax.engine.options import EngineOptions
 from tidar_jax.engine.running import programs as engine_programs
@@ -33,7 +34,7 @@ from tidar_jax.engine.scheduling.memory import PAGES_A_STEP
 from tidar_jax.kernels import attention, paged_kernels, spans
 from tidar_jax.kernels.checking import Check
 from tidar_jax.model import sharding, stacking
-from tidar_jax.model.config import MAX_DRAFT_LEN, BackboneConfig, DrafterConfig
+from tidar_jax.model.config import MAX_DRAFT_LEN, BackboneConfig
 from tidar_jax.model.layer import Attention, LayerSpec
 from tidar_jax.model.params import Params, weight_shapes
 from tidar_jax.model.transformer import Transformer
@@ -64,7 +65,14 @@ def decode_programs(layers, kernel):
         (LayerSpec(Attention(1024)), LayerSpec(Attention(rotary=False))) * (layers // 2),
     )
     config = dataclasses.replace(LLAMA_8B, layers=layers, layer_specs=specs)
-    drafting = DrafterConfig(8, 1, 7, layers - 4, 16, 512, copy_match=3)
+    drafting = Adapters(
+        8,
+        mask_embeddings=7,
+        entry_layer=layers - 4,
+        adapter_rank=16,
+        head_width=512,
+        lookup_match=3,
+    )
     module = Transformer(config, drafting, jnp.bfloat16, attention_kernel=kernel)
     with sharding.on_mesh(mesh, module):
         weights = sharding.sharded_shapes(weight_shapes(module), mesh)

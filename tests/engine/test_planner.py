@@ -21,11 +21,11 @@ TREE = Plan(12, "tree")
 GOOD, POOR = 0.8 * 0.75 ** np.arange(11), 0.1 * 0.5 ** np.arange(11)
 
 
-def like_a_real_one(model, acceptance=0.6 / UNSEEN, entry_layer=22, copy_match=0):
+def like_a_real_one(model, acceptance=0.6 / UNSEEN, entry_layer=22, lookup_match=0):
     """Only its shape is used."""
     config = dataclasses.replace(model.params.config, layers=30)
     changes = {"entry_layer": entry_layer, "acceptance": acceptance, "draft_len": 4}
-    drafting = dataclasses.replace(model.params.drafting, **changes, copy_match=copy_match)
+    drafting = dataclasses.replace(model.params.drafting, **changes, lookup_match=lookup_match)
     module = model.params.module.clone(config=config, drafting=drafting, cpu_kernels=True)
     return dataclasses.replace(model, params=model.params.replace(module=module))
 
@@ -125,7 +125,9 @@ def test_estimated_probabilities(drafter_model):
     drafting = like_a_real_one(drafter_model, acceptance=0.5 / UNSEEN).params.drafting
     assert estimated(drafting, Plan(3)) == pytest.approx([0.5, 0.25])
     assert estimated(drafting, Plan(5, "tree")) == pytest.approx([0.5, 0.25, 0.14, 0.125])
-    assert estimated(dataclasses.replace(drafting, copy_match=3), Plan(2)) == pytest.approx([0.625])
+    assert estimated(dataclasses.replace(drafting, lookup_match=3), Plan(2)) == pytest.approx(
+        [0.625]
+    )
 
 
 def test_the_layout_follows_the_device_and_the_drafter(drafter_model, monkeypatch):

@@ -128,7 +128,7 @@ def test_drafters_are_found_by_name(drafter_run, joint_run, tmp_path, monkeypatc
     assert (
         read_model(joint_run, "owner/ours").drafter.config == read_model(drafter_run).drafter.config
     )
-    assert read_model(TARGET, "owner/theirs").drafter.config.dflash
+    assert read_model(TARGET, "owner/theirs").drafter.config.kind == "dflash"
     with pytest.raises(UsageError, match="'owner/none' is not a folder"):
         read_model(TARGET, "owner/none")
     card = huggingface_hub.ModelCard.load(drafter_run / "upload" / "README.md")

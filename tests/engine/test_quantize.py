@@ -22,8 +22,9 @@ from tidar_jax import decode
 from tidar_jax.checkpoints.export import export
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.checkpoints.stored import StoredModel
+from tidar_jax.drafters.lookup import PROMPT_LOOKUP_ONLY
 from tidar_jax.engine.loading.model import place
-from tidar_jax.model.config import PROMPT_LOOKUP_ONLY, BackboneConfig
+from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.host_weights import Deferred
 from tidar_jax.model.quantization import quantized
 

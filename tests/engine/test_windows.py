@@ -10,15 +10,15 @@ import pytest
 
 import tidar_jax
 from tests.support import TINY, causal_logits, random_params
+from tidar_jax.drafters.joint import JointMasks
 from tidar_jax.engine.loading import runtime
 from tidar_jax.kernels import native
 from tidar_jax.kernels.paged import PAGE_SIZE
 from tidar_jax.model import layout as layouts
-from tidar_jax.model.config import DrafterConfig
 from tidar_jax.model.layer import Attention, LayerSpec
 from tidar_jax.model.placing import for_decoding
 
-DRAFTING = DrafterConfig(4, shift=0, copy_match=1, joint=True)
+DRAFTING = JointMasks(4, lookup_match=1)
 TREE = {"layout": "tree", "draft_len": 8}
 
 

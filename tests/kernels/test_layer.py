@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from tests.support import TINY, random_params, rounded_to_8_bits
-from tidar_jax.decoding.sources.masks import run_block
+from tidar_jax.drafters.adapters import Adapters
+from tidar_jax.drafters.masks import run_block
 from tidar_jax.kernels import native
 from tidar_jax.kernels.matmul import project
 from tidar_jax.kernels.quantized import BLOCK_FORMATS
 from tidar_jax.model import layout as layouts
-from tidar_jax.model.config import DrafterConfig
 from tidar_jax.model.layer import Experts, LayerSpec
 from tidar_jax.model.params import Params
 from tidar_jax.model.parts import part
@@ -20,7 +20,7 @@ from tidar_jax.model.placing import for_decoding
 from tidar_jax.model.quantization import quantized
 
 pytestmark = pytest.mark.usefixtures("each_kernel_build")
-DRAFTING = DrafterConfig(draft_len=3, shift=1, entry_layer=1, adapter_rank=5)
+DRAFTING = Adapters(draft_len=3, entry_layer=1, adapter_rank=5)
 
 
 def mixture(*sizes, **settings):
@@ -132,7 +132,7 @@ def test_masks_alone_on_rounded_layers_are_close_to_their_plain_twin():
     plain, fast = twins(mlp_width=64, biases=("query", "down"))
     origin = jnp.asarray(np.random.default_rng(0).normal(size=(2, 32)), "f4")
     cache = filled(plain, [9, 37])
-    block = jax.jit(lambda params: run_block(params, cache, origin, jnp.zeros(2, int), 2)[0])
+    block = jax.jit(lambda params: run_block(DRAFTING.block_model(params), cache, origin, 2)[0])
     assert 1e-4 < np.abs(block(fast) - block(plain)).mean() < 0.02
 
 

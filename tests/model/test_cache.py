@@ -9,12 +9,12 @@ import pytest
 
 from tests.support import TINY, causal_logits, random_params
 from tidar_jax.decoding.prefill import chunk_len, prefill
+from tidar_jax.drafters.lookup import PROMPT_LOOKUP_ONLY
 from tidar_jax.model import layout as layouts
 from tidar_jax.model import stacking
 from tidar_jax.model.cache import NO_PAGE, Cache
 from tidar_jax.model.cache.groups import FullAttention, SlidingWindow, group_layers
 from tidar_jax.model.cache.pages import PageStore
-from tidar_jax.model.config import PROMPT_LOOKUP_ONLY
 from tidar_jax.model.layer import Attention, LayerSpec
 
 KINDS = {"F": FullAttention(), "W": SlidingWindow(512)}

@@ -12,8 +12,8 @@ import pytest
 import tidar_jax
 from tests.support import TINY, causal_logits, random_params
 from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
+from tidar_jax.drafters.adapters import Adapters
 from tidar_jax.engine.loading.model import place
-from tidar_jax.model.config import DrafterConfig
 from tidar_jax.model.layer import LayerSpec
 from tidar_jax.model.parts.part import FeedForward, WeightSpec
 
@@ -40,7 +40,7 @@ class SquaredRelu(FeedForward):
 
 SPEC = LayerSpec(feed_forward=SquaredRelu(64))
 CONFIG = dataclasses.replace(TINY, layer_specs=(LayerSpec(), SPEC))
-DRAFTING = DrafterConfig(draft_len=3, shift=1, entry_layer=1, adapter_rank=4)
+DRAFTING = Adapters(draft_len=3, entry_layer=1, adapter_rank=4)
 
 
 @pytest.fixture(scope="module")

@@ -9,11 +9,11 @@ from tests.chats import TEMPLATES, TOOLS, turn
 from tests.engine.test_lowering import LLAMA_8B
 from tidar_jax.data.documents import Document
 from tidar_jax.data.encoding import encode, tokenizer_facts
+from tidar_jax.drafters.lookup import PROMPT_LOOKUP_ONLY
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.prepare import make_request
 from tidar_jax.errors import UsageError
-from tidar_jax.model.config import PROMPT_LOOKUP_ONLY
 from tidar_jax.model.params import Params
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.text import tools

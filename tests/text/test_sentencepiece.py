@@ -8,11 +8,11 @@ from tests.chats import TEMPLATES
 from tests.support import GGUF
 from tidar_jax import TokenLogprob
 from tidar_jax.checkpoints.gguf import gguf_model
+from tidar_jax.drafters.lookup import PROMPT_LOOKUP_ONLY
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.prepare import make_request
 from tidar_jax.engine.reply import Reply
-from tidar_jax.model.config import PROMPT_LOOKUP_ONLY
 from tidar_jax.model.params import Params
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.serving.openai_logprobs import LogprobsWriter

@@ -12,10 +12,10 @@ from tests.training.test_devices import finish, start
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.cli.main import main
 from tidar_jax.data.encoding import for_chat
+from tidar_jax.drafters.adapters import Adapters
 from tidar_jax.engine.running.runner import Runner
 from tidar_jax.errors import UsageError
 from tidar_jax.files import read_log, write_json, write_log
-from tidar_jax.model.config import DrafterConfig
 from tidar_jax.model.layer import Attention, LayerSpec
 from tidar_jax.training.config.loading import read_config
 from tidar_jax.training.config.schema import AnswersSection, DataSection
@@ -145,7 +145,7 @@ def test_states_that_a_release_stored_are_found():
 
 
 def test_states_stay_within_the_budget_and_are_reused(tmp_path, monkeypatch):
-    params = random_params(DrafterConfig(3, 1, entry_layer=1))
+    params = random_params(Adapters(3, entry_layer=1))
     answers = [Example(np.arange(start, start + 10, dtype=np.int32), 3) for start in range(3)]
     all_kept = state_rows(params, answers, 16, tmp_path / "all", 10**6)
     one_kept = state_rows(params, answers, 16, tmp_path / "one", 3000)

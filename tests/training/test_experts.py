@@ -16,10 +16,10 @@ import pytest
 import tidar_jax
 from tests.support import ROOT, TINY, losses, random_params, story_prompts
 from tidar_jax.cli.main import main
+from tidar_jax.drafters.joint import JointMasks
 from tidar_jax.errors import UsageError
 from tidar_jax.files import read_json, read_log
 from tidar_jax.model import layout as layouts
-from tidar_jax.model.config import DrafterConfig
 from tidar_jax.model.layer import Experts, LayerSpec
 from tidar_jax.model.params import Params
 from tidar_jax.model.parts.part import Routing
@@ -74,7 +74,7 @@ def test_layers_that_collapse_onto_different_experts_do_not_count_as_balanced():
 @pytest.mark.thorough
 def test_padding_and_mask_tokens_do_not_count_in_the_balancing_loss():
     specs = (LayerSpec(feed_forward=Experts(4, 2, 16)),) * TINY.layers
-    drafting = DrafterConfig(3, shift=0, joint=True)
+    drafting = JointMasks(3)
     params = random_params(drafting, dataclasses.replace(TINY, layer_specs=specs))
     tokens = jnp.asarray(np.random.default_rng(0).integers(50, size=(2, 12)))
     document = jnp.array([[1] * 7 + [0] * 5] * 2)

@@ -9,9 +9,10 @@ from scipy.special import log_softmax
 from tests.support import TINY, advance, causal_logits, prefilled, random_params, state_rows
 from tidar_jax import Settings
 from tidar_jax.decoding.settings import Plan
-from tidar_jax.decoding.sources.masks import draft_scores
+from tidar_jax.decoding.sources.block import draft_scores
+from tidar_jax.drafters.adapters import Adapters
+from tidar_jax.drafters.joint import JointMasks
 from tidar_jax.model import layout as layouts
-from tidar_jax.model.config import DrafterConfig
 from tidar_jax.training.config.stages import Loss, Stage
 from tidar_jax.training.distillation.generation import Example
 from tidar_jax.training.objectives import objective
@@ -19,9 +20,9 @@ from tidar_jax.training.objectives.targets import choose_targets
 
 K, PROMPT_LEN, KEY = 4, 7, jax.random.key(0)
 TEXT = np.random.default_rng(1).integers(0, TINY.vocab_size, 20).astype(np.int32)
-JOINT = DrafterConfig(K, shift=0, joint=True)
-LATE = DrafterConfig(
-    K, 1, mask_embeddings=3, entry_layer=1, adapter_rank=4, head_width=16, shortlist_size=30
+JOINT = JointMasks(K)
+LATE = Adapters(
+    K, mask_embeddings=3, entry_layer=1, adapter_rank=4, head_width=16, shortlist_size=30
 )
 EVERYWHERE = Stage(steps=1, blocks=100, loss=Loss(diffusion=1))
 
@@ -64,7 +65,7 @@ def decoding_view(monkeypatch, params):
         return state, draft_scores(params, state.draft_states[:, : K - 1], state.rows.guidance)[0]
 
     monkeypatch.setattr("tidar_jax.decoding.sampling.sample", follow_the_text)
-    monkeypatch.setattr("tidar_jax.decoding.sources.masks.sample", follow_the_text)
+    monkeypatch.setattr("tidar_jax.decoding.sources.block.sample", follow_the_text)
     state, logits = take_step(
         prefilled(params, [TEXT[:PROMPT_LEN]], Settings.create(1, temperature=1), Plan(K), 80)
     )
@@ -87,7 +88,7 @@ def packed_after_another_document(offset):
 def test_decoding_masks_equal_training_masks(monkeypatch, drafting):
     params, offset = random_params(drafting), 5
     batch = packed_after_another_document(offset)
-    trained = training_view(monkeypatch, objective.joint_loss, params, batch)
+    trained = training_view(monkeypatch, objective.batch_loss, params, batch)
     teacher = np.asarray(causal_logits(params, TEXT))[:, params.draft_vocabulary]
     for origin, logits in decoding_view(monkeypatch, params).items():
         drafts = {name: value[offset + origin, -(K - 1) :] for name, value in trained.items()}
@@ -101,7 +102,7 @@ def test_decoding_masks_equal_training_masks(monkeypatch, drafting):
 def test_decoding_masks_equal_masks_trained_on_stored_states(monkeypatch, tmp_path):
     params = random_params(LATE)
     rows = state_rows(params, [Example(TEXT, PROMPT_LEN)], 24, tmp_path / "states", 10**6)
-    trained = training_view(monkeypatch, objective.drafter_loss, params, rows[0])
+    trained = training_view(monkeypatch, objective.batch_loss, params, rows[0])
     teacher = np.asarray(causal_logits(params, TEXT))[:, params.draft_vocabulary]
     for origin, logits in decoding_view(monkeypatch, params).items():
         # The states are stored in bfloat16. The logits of a wrong position differ by about 1.
@@ -118,7 +119,7 @@ def test_decoding_masks_equal_masks_trained_on_stored_states(monkeypatch, tmp_pa
 def test_a_revealed_slot_shows_its_own_token_and_has_no_loss(monkeypatch):
     params, stage = random_params(JOINT), EVERYWHERE.model_copy(update={"reveal": 0.5})
     trained = training_view(
-        monkeypatch, objective.joint_loss, params, packed_after_another_document(0), stage
+        monkeypatch, objective.batch_loss, params, packed_after_another_document(0), stage
     )
     revealed = trained["revealed"][:-K]
     assert set(revealed.sum(-1)) == set(range(K))  # never the whole block
@@ -152,7 +153,7 @@ def test_the_ar_loss_is_that_of_each_document_alone_and_unscored_tokens_are_stil
     row["scored"][5:12] = False  # a user's turn
     stage, batch = Stage(steps=1, loss=Loss(ar=2, diffusion=1)), as_batch(row)
     total, metrics = jax.jit(
-        lambda: objective.joint_loss(
+        lambda: objective.batch_loss(
             params, batch, choose_targets(batch, JOINT, stage, KEY), stage.loss, 8
         )
     )()

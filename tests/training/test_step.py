@@ -11,7 +11,7 @@ import optax
 import pytest
 
 from tests.support import TINY, random_params
-from tidar_jax.model.config import DrafterConfig
+from tidar_jax.drafters.joint import JointMasks
 from tidar_jax.training.config.loading import read_config
 from tidar_jax.training.config.schema import OptimizerSection
 from tidar_jax.training.config.stages import MASK_TERMS, Loss, Stage
@@ -20,7 +20,7 @@ from tidar_jax.training.objectives.targets import choose_targets
 from tidar_jax.training.optimizer import TrainState, direction, learning_rate, update
 from tidar_jax.training.step import train_step
 
-PARAMS = random_params(DrafterConfig(3, shift=0, joint=True, head_width=16))
+PARAMS = random_params(JointMasks(3, head_width=16))
 EVERY_TERM = Loss(ar=0.7, **dict.fromkeys(MASK_TERMS, 0.3), slot_decay=0.8)
 ADAM = direction(OptimizerSection())
 ROWS, SEQ_LEN = 4, 21
@@ -139,7 +139,7 @@ def test_other_schedules(schedule, rates):
 
 
 def test_flops_count_real_tokens_and_their_unmasked_scores():
-    module = PARAMS.module.clone(drafting=DrafterConfig(2, shift=0, joint=True))
+    module = PARAMS.module.clone(drafting=JointMasks(2))
     document = jnp.array([[1, 1, 1, 1, 0, 0]])
     batch = {"tokens": document, "document": document, "scored": document > 0}
     stage = Stage(steps=1, loss=Loss(ar=1, diffusion=1))

@@ -1,6 +1,5 @@
 """The speed-up that a model of some size could reach here, if its drafts were good. Synthetic."""
 
-import dataclasses
 import functools
 import time
 from typing import Any
@@ -18,8 +17,11 @@ from tidar_jax.decoding.guidance import Guidance
 from tidar_jax.decoding.settings import Plan, Settings
 from tidar_jax.decoding.state import DecodeState, Rows
 from tidar_jax.decoding.tokens import draft_all, verify_all
+from tidar_jax.drafters.adapters import Adapters
+from tidar_jax.drafters.joint import JointMasks
 from tidar_jax.engine.loading.model import Model, place
-from tidar_jax.model.config import BackboneConfig, DrafterConfig
+from tidar_jax.model.config import BackboneConfig
+from tidar_jax.model.drafter import Drafter
 from tidar_jax.model.params import Params, weight_shapes
 from tidar_jax.model.transformer import Transformer
 
@@ -52,7 +54,7 @@ def measure(
 
 def random_model(config: BackboneConfig, dtype: Any, quantize: str | None) -> Model:
     # The entry layer is where its stacks divide.
-    drafting = DrafterConfig(1, 0, entry_layer=3 * config.layers // 4, joint=True)
+    drafting = JointMasks(1, entry_layer=3 * config.layers // 4)
     shapes = nn.unbox(weight_shapes(Transformer(config, drafting)))
     noise = np.random.default_rng(0).normal(0, 0.02, 1_000_003).astype(jnp.bfloat16)
     noise = np.resize(noise, max(shape.size for shape in jax.tree.leaves(shapes)))
@@ -63,9 +65,9 @@ def random_model(config: BackboneConfig, dtype: Any, quantize: str | None) -> Mo
 
 def race(params: Params, draft_lens: list[int], acceptance: float) -> Table:
     """The paper's recipe and layout, and a drafter whose masks join for the last quarter."""
-    joint = DrafterConfig(draft_len=1, shift=0, joint=True)
-    late = dataclasses.replace(joint, shift=1, joint=False, entry_layer=params.drafting.entry_layer)
-    variants = [(joint, Plan(1))] + [(joint, Plan(size)) for size in draft_lens]
+    joint = JointMasks(draft_len=1)
+    late = Adapters(draft_len=1, entry_layer=params.drafting.entry_layer)
+    variants: list[tuple[Drafter, Plan]] = [(joint, Plan(size)) for size in (1, *draft_lens)]
     variants += [(late, Plan(size, "linear")) for size in draft_lens]
     runners: dict[Any, Any] = {"read": lambda _: read_ms(params)}
     for drafting, plan in variants:

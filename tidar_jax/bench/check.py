@@ -17,6 +17,8 @@ from tidar_jax import device
 from tidar_jax.bench import ceiling
 from tidar_jax.bench.scoring import next_token_logprobs
 from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
+from tidar_jax.drafters.adapters import Adapters
+from tidar_jax.drafters.lookup import PROMPT_LOOKUP_ONLY
 from tidar_jax.engine.decode import decode
 from tidar_jax.engine.loading import runtime
 from tidar_jax.engine.loading.model import Model, place
@@ -24,14 +26,14 @@ from tidar_jax.engine.loading.paths import attention_shape
 from tidar_jax.errors import first_line
 from tidar_jax.kernels import attention, matmul_check, native, paged_kernels, spans
 from tidar_jax.kernels.checking import Check, compare
-from tidar_jax.model.config import BackboneConfig, DrafterConfig
+from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.params import weight_shapes
 from tidar_jax.model.placing import for_decoding
 from tidar_jax.model.quantization import quantized
 from tidar_jax.model.transformer import Transformer
 
 SMALL = BackboneConfig(256, 256, 2, 4, 2, 64, 512, context_len=256)
-DRAFTING = DrafterConfig(4, shift=1, mask_embeddings=3, entry_layer=1, adapter_rank=4, copy_match=2)
+DRAFTING = Adapters(4, mask_embeddings=3, entry_layer=1, adapter_rank=4, lookup_match=2)
 PACKAGES = ("tidar-jax", "jax", "jaxlib", "flax", "numpy")
 
 
@@ -107,7 +109,7 @@ def _both_cpu_paths(quantize: str | None) -> tuple[np.ndarray, np.ndarray]:
     stored, text = _small_model(), np.arange(40)
     weights = {"backbone": quantized(stored.backbone, SMALL, quantize), "drafter": {}}
     modules = (
-        Transformer(SMALL, DrafterConfig(1, 1, 0), cpu_kernels=enabled) for enabled in (True, False)
+        Transformer(SMALL, PROMPT_LOOKUP_ONLY, cpu_kernels=enabled) for enabled in (True, False)
     )
     fast, plain = (next_token_logprobs(for_decoding(module, weights), text) for module in modules)
     return fast, plain

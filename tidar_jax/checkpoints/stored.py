@@ -16,7 +16,8 @@ import safetensors
 
 from tidar_jax.checkpoints.published import Published
 from tidar_jax.errors import UsageError
-from tidar_jax.model.config import BackboneConfig, DrafterConfig
+from tidar_jax.model.config import BackboneConfig
+from tidar_jax.model.drafter import Drafter
 from tidar_jax.model.host_weights import Deferred, fetch, is_weight
 from tidar_jax.model.layer import LayerSpec
 from tidar_jax.model.weights import Weights
@@ -26,14 +27,13 @@ from tidar_jax.text.tokenizer import Tokenizer
 RUN_CONFIG = "config.yaml"
 RUN_VERSION: Final = 1
 """The format version of a run's config. Its checkpoints have their own, in `runs/run.py`."""
-OPTIONAL_FIELDS = ("joint", "reveals_anchor", "unadapted", "dflash")
 DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
 """By their names in both safetensors and GGUF files."""
 
 
 @dataclass(frozen=True)
 class StoredDrafter:
-    config: DrafterConfig
+    config: Drafter
     weights: Weights
     shortlist: np.ndarray | None = None
     """The token ids that it may propose, if not all."""
@@ -88,25 +88,6 @@ def config_from_json(fields: dict[str, Any]) -> BackboneConfig:
         raise UsageError(f"the model has the setting {key}; upgrade tidar-jax")
     specs = [LayerSpec.from_json(spec) for spec in fields.get("layer_specs", ())]
     return pydantic.TypeAdapter(BackboneConfig).validate_python(fields | {"layer_specs": specs})
-
-
-def drafter_fields(config: DrafterConfig) -> dict[str, Any]:
-    """For a file's description. What version 1 began without is left out where it can be."""
-    usual = dataclasses.asdict(DrafterConfig(1, config.shift, joint=not config.shift))
-    fields = dataclasses.asdict(config)
-    return {
-        key: fields[key]
-        for key in fields
-        if key not in OPTIONAL_FIELDS or fields[key] != usual[key]
-    }
-
-
-def drafter_config(fields: dict[str, Any]) -> DrafterConfig:
-    """The inverse. Where `joint` is left out, the shift tells the recipe."""
-    for key in fields.keys() - {own.name for own in dataclasses.fields(DrafterConfig)}:
-        raise UsageError(f"the drafter has the setting {key}; upgrade tidar-jax")
-    fields = {"joint": not fields["shift"]} | fields
-    return pydantic.TypeAdapter(DrafterConfig).validate_python(fields)
 
 
 def _digest(weights: list[Any]) -> str:

@@ -1,4 +1,4 @@
-"""Makes the drafts that some rows' next step will verify, from the sources that the model has."""
+"""Makes the drafts for some rows' next step, from the model's drafter and from prompt lookup."""
 
 import jax
 import jax.numpy as jnp
@@ -6,32 +6,26 @@ from jaxtyping import Array
 
 from tidar_jax.decoding import chain, tree
 from tidar_jax.decoding.settings import Plan
-from tidar_jax.decoding.sources import dflash, masks, prompt_lookup
-from tidar_jax.decoding.sources.source import Drafting, Prepare, Recent
+from tidar_jax.decoding.sources.prompt_lookup import PromptLookup
+from tidar_jax.decoding.sources.source import DraftRequest, Recent, Source
 from tidar_jax.decoding.state import NO_ROW, DecodeState, Draft, Indices, Rows, put
-from tidar_jax.model.config import DrafterConfig
 from tidar_jax.model.params import Params
 
 LOOKUP_WINDOW = 8192
-"""Drafts are copied from this many of the latest tokens."""
-
-
-def sources_of(config: DrafterConfig) -> list[Prepare]:
-    """Where two have a draft, the later one goes first."""
-    trained: Prepare = dflash.prepare if config.dflash else masks.prepare
-    return [trained] * bool(config.mask_embeddings) + [prompt_lookup.prepare] * bool(
-        config.copy_match
-    )
+"""Prompt lookup searches this many of the latest tokens."""
 
 
 def draft(
     params: Params, state: DecodeState, chosen: Indices, plan: Plan
 ) -> tuple[DecodeState, Draft]:
-    rows, size, sources = state.rows.take(chosen), plan.draft_len - 1, []
+    rows, size, drafter = state.rows.take(chosen), plan.draft_len - 1, params.drafting
     recent = _recent(state, chosen, rows, size)
-    for prepare in sources_of(params.drafting):
-        state, source = prepare(params, state, Drafting(chosen, rows, recent, plan))
+    sources: list[Source] = []  # where two sources offer a draft, the later one wins
+    if drafter.is_learned:
+        state, source = drafter.propose(params, state, DraftRequest(chosen, rows, recent, plan))
         sources.append(source)
+    if drafter.lookup_match:
+        sources.append(PromptLookup(recent, drafter.lookup_match))
 
     if plan.layout == "tree" and not all(source.certain for source in sources):
         drafted = tree.grow(sources, recent, size)
@@ -42,11 +36,11 @@ def draft(
     return state.replace(draft=put(state.draft, chosen, drafted)), drafted
 
 
-def _recent(state: DecodeState, chosen: Indices, rows: Rows, room: int) -> Recent:
-    # A guided request's two rows must agree, so both copy from the conditional one.
+def _recent(state: DecodeState, chosen: Indices, rows: Rows, drafts: int) -> Recent:
+    # A guided request's two rows must agree, so both search the conditional row's text.
     row, length = (x[rows.guidance.conditional] for x in (chosen, rows.length + 1))
     size = min(LOOKUP_WINDOW, state.text.shape[1])
-    start = jnp.clip(length + room - size, 0, state.text.shape[1] - size)
+    start = jnp.clip(length + drafts - size, 0, state.text.shape[1] - size)
 
     def window(row: Array, start: Array) -> Array:
         return jax.lax.dynamic_slice(state.text, (row, start), (1, size))[0]

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int, UInt32
 
 from tidar_jax.model.arrays import AnyArray
-from tidar_jax.model.config import DrafterConfig
+from tidar_jax.model.drafter import Drafter
 
 NO_LIMIT, DEFAULT_ENTROPY_BOUND = 2**30, 0.1
 PerRow = ArrayLike | list
@@ -31,15 +31,15 @@ class Plan(NamedTuple):
     def diffusion(self) -> bool:
         return self.layout == "diffusion"
 
-    def masks(self, drafting: DrafterConfig) -> int:
+    def masks(self, drafting: Drafter) -> int:
         """The masks in one block of a TiDAR step. A tree uses no more than the trained number."""
         trained = max(drafting.draft_len, 2) if self.layout == "tree" else self.draft_len
         return drafting.block_len(min(self.draft_len, trained)) if self.draft_len > 1 else 0
 
-    def masks_in_pass(self, drafting: DrafterConfig) -> int:
+    def masks_in_pass(self, drafting: Drafter) -> int:
         """The masks per real token in the verifying pass. Layouts other than the quadratic one, and
         drafters with separate layers, run their masks in another pass."""
-        in_pass = self.layout == "quadratic" and not drafting.dflash
+        in_pass = self.layout == "quadratic" and drafting.masks_share_pass
         return 1 if self.diffusion else self.masks(drafting) * in_pass
 
 

@@ -182,7 +182,7 @@ def _prefill_outgrown(params: Params, state: DecodeState) -> DecodeState:
 
 
 def check_diffusion(params: Params) -> None:
-    if not params.drafting.revealed_blocks:
+    if not params.drafting.supports_diffusion:
         raise UsageError(
             "mode: diffusion needs a model that has seen partly masked blocks; "
             "train it with the joint recipe and stages.NAME.reveal above 0"

@@ -52,7 +52,7 @@ def sample_targets(
     )
 
     logits = params.logits(output.hidden[:size, None], count)
-    if masks and params.drafting.joint:
+    if masks and params.drafting.trains_backbone:
         first_masks = listed.entry.at[row, layout.real_len + index * masks].get(mode="clip")
         previous = jnp.maximum(output.tokens[row, index], 0)
         logits = _mixed(

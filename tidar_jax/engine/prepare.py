@@ -91,7 +91,7 @@ def check_options(model: Model, options: DecodeOptions) -> np.ndarray | None:
         raise UsageError(f"logit_bias: token ids must be from 0 to {vocab_size - 1}")
     if options.mode == "diffusion":
         check_diffusion(model.params)
-    if options.ar_mix < 1 and not model.params.drafting.joint:
+    if options.ar_mix < 1 and not model.params.drafting.trains_backbone:
         raise UsageError(
             "ar_mix needs a model of the joint recipe, whose masks also predict the anchor"
         )

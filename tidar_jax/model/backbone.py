@@ -105,4 +105,5 @@ def tap(tapped: Any, tapped_layers: tuple[int, ...], layer: Any, x: Hidden) -> A
     """Stores `x` in `tapped` if `layer`, which may be traced, is one of the `tapped_layers`."""
     if tapped is None or (isinstance(layer, int) and layer not in tapped_layers):
         return tapped
-    return jnp.where((jnp.array(tapped_layers) == layer)[:, None, None, None], x, tapped)
+    real_tokens = x[:, : tapped.shape[2]]
+    return jnp.where((jnp.array(tapped_layers) == layer)[:, None, None, None], real_tokens, tapped)

@@ -1,4 +1,4 @@
-"""What a model is: the backbone's architecture and, if it can draft, the drafter's."""
+"""The architecture of a backbone: an ordinary autoregressive model."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -71,56 +71,3 @@ class BackboneConfig:
         """With LongRoPE: a text that grows past this is read again, with other rotations."""
         scaling = self.rope_scaling
         return scaling.original_context_len if isinstance(scaling, LongRope) else None
-
-
-@dataclass(frozen=True)
-class DFlashConfig:
-    """A drafter with layers of its own, which attend to the backbone's hidden states."""
-
-    network: BackboneConfig
-    target_layers: tuple[int, ...]
-    """The backbone's layers whose outputs it reads."""
-
-
-@dataclass(frozen=True)
-class DrafterConfig:
-    """How masks enter the backbone, and how their final states become drafts."""
-
-    draft_len: int
-    """The K that it was trained for, the anchor included; 1 if it is untrained."""
-    shift: int
-    """The mask at position p predicts token p + shift."""
-    mask_embeddings: int = 1
-    """One for each slot of a block; later slots reuse the last. With none, it only copies."""
-    entry_layer: int = 0
-    adapter_rank: int = 0
-    head_width: int = 0
-    shortlist_size: int = 0
-    """Drafts come from this many frequent tokens, or from all if 0."""
-    copy_match: int = 0
-    """A draft is copied where this many of the last tokens occur earlier; 0 is never."""
-    revealed_blocks: bool = False
-    """Whether it has trained on partly revealed blocks."""
-    acceptance: float = field(default=0.5, compare=False)
-    """How often its first draft stands. It only helps to choose a plan."""
-    joint: bool = False
-    """The backbone was trained together with its masks, and was not frozen."""
-    reveals_anchor: bool = False
-    """A block that runs once its anchor is known has that token in place of its first mask.
-    The adapters are for such blocks alone."""
-    unadapted: tuple[str, ...] = ()
-    """The groups of projections that have no adapters."""
-    dflash: DFlashConfig | None = None
-
-    @property
-    def shallow(self) -> bool:
-        """Whether a pass of masks alone costs much less than one of the backbone."""
-        return bool(self.entry_layer or self.dflash)
-
-    def block_len(self, draft_len: int) -> int:
-        """Masks in a block. Without a shift, the first predicts the anchor and drafts nothing."""
-        return draft_len - self.shift if self.mask_embeddings else 0
-
-
-PROMPT_LOOKUP_ONLY = DrafterConfig(draft_len=1, shift=1, mask_embeddings=0, copy_match=1)
-"""What a model with no trained drafter has: prompt lookup."""

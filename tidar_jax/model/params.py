@@ -12,15 +12,16 @@ from jaxtyping import Array, Int
 
 from tidar_jax.kernels import native
 from tidar_jax.kernels.matmul import Matrix
-from tidar_jax.model import dflash, sharding
 from tidar_jax.model import layout as layouts
+from tidar_jax.model import sharding
 from tidar_jax.model.cache import Cache, Pool, StoredStates
 from tidar_jax.model.cache.groups import FullAttention
 from tidar_jax.model.cache.pages import PAGE_AXES
 from tidar_jax.model.cache.spec import ATTENTION, STATES, CacheSpec, PageSpec
-from tidar_jax.model.config import BackboneConfig, DFlashConfig, DrafterConfig
+from tidar_jax.model.config import BackboneConfig
+from tidar_jax.model.drafter import DeclaredWeights, Drafter
 from tidar_jax.model.layer import attention_pages
-from tidar_jax.model.quantization import MASK_LAYERS, block_formats
+from tidar_jax.model.quantization import block_formats
 from tidar_jax.model.transformer import Logits, Output, States, Transformer, read_out
 from tidar_jax.model.weights import Weights
 
@@ -37,7 +38,7 @@ class Params(struct.PyTreeNode):
         return self.module.config
 
     @property
-    def drafting(self) -> DrafterConfig:
+    def drafting(self) -> Drafter:
         return self.module.drafting
 
     @property
@@ -66,18 +67,6 @@ class Params(struct.PyTreeNode):
             return self.weights["shortlist"]["token_ids"]
         return jnp.arange(self.config.vocab_size)
 
-    @property
-    def for_masks_alone(self) -> "Params":
-        """The same model, at its cheapest for a pass with no clean token."""
-        if own := self.drafting.dflash:
-            module = _network_of(self.module, own)
-            return self.replace(module=module, weights=dflash.as_transformer(self.weights))
-        if MASK_LAYERS not in self.weights:
-            return self
-        module = self.module.clone(drafting=dataclasses.replace(self.drafting, adapter_rank=0))
-        backbone = self.weights["backbone"] | self.weights[MASK_LAYERS]
-        return self.replace(module=module, weights=self.weights | {"backbone": backbone})
-
     def forward(
         self,
         tokens: Int[Array, "batch tokens"],
@@ -86,10 +75,10 @@ class Params(struct.PyTreeNode):
         entry_states: Array | None = None,
     ) -> Output:
         if self.mesh is None:
-            return self._apply("__call__", tokens, layout, cache, entry_states)
+            return self._forward(tokens, layout, cache, entry_states)
         rules = sharding.rules(self.mesh, self.module, 1 if layout.listed else len(tokens))
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh), nn.logical_axis_rules(rules):
-            return self._apply("__call__", tokens, layout, cache, entry_states)
+            return self._forward(tokens, layout, cache, entry_states)
 
     def states(
         self, tokens: Int[Array, "batch tokens"], layout: layouts.Layout
@@ -116,9 +105,7 @@ class Params(struct.PyTreeNode):
             full = (FullAttention(),)
             stores[ATTENTION] = dataclasses.replace(stores[ATTENTION], layers=full * config.layers)
             stores[STATES] = PageSpec(full * 2, config.width, module.dtype, arrays=1)
-        if self.drafting.dflash:
-            stores[dflash.STORE] = attention_pages(self.drafting.dflash.network, module.cache_dtype)
-        return CacheSpec(stores)
+        return CacheSpec(stores | self.drafting.cache_stores(module.cache_dtype))
 
     def pool_shapes(self, pages: int) -> Pool:
         """The shapes of a pool with this many pages for each group."""
@@ -150,25 +137,25 @@ class Params(struct.PyTreeNode):
         axes = nn.logical_to_mesh_axes(logical_axes, sharding.rules(self.mesh, self.module))
         return NamedSharding(self.mesh, axes or PartitionSpec())
 
+    def _forward(self, tokens: Array, layout: layouts.Layout, *inputs: Any) -> Output:
+        output = self._apply("__call__", tokens, layout, *inputs)
+        if output.cache is None or output.tapped is None:
+            return output
+        cache = self.drafting.write_cache(self, output.tapped, layout, output.cache)
+        return output.replace(cache=cache)
+
     def _apply(self, method: str, *args: Any) -> Any:
         return self.module.apply({"params": self.weights}, *args, method=method)
 
 
 def init_weights(module: Transformer, key: Array) -> Weights:
     """Fresh backbone and drafter weights, each boxed with its logical axes."""
-    masks = min(module.drafting.mask_embeddings, 1)
-    layout = layouts.quadratic(jnp.zeros(1, jnp.int32), draft_len=1, block_len=masks)
-    return dict(module.init(key, jnp.zeros((1, 1 + masks), jnp.int32), layout)["params"])
+    layout = layouts.causal(jnp.zeros(1, jnp.int32), 1)
+    weights = dict(module.init(key, jnp.zeros((1, 1), jnp.int32), layout)["params"])
+    drafter = DeclaredWeights({"drafter": module.drafting.weight_specs(module.config)})
+    return weights | dict(drafter.init(key).get("params", {}))
 
 
 def weight_shapes(module: Transformer) -> Weights:
     """The same as shapes, which takes no memory and compiles nothing."""
-    shapes = jax.eval_shape(lambda: init_weights(module, jax.random.key(0)))
-    if own := module.drafting.dflash:
-        shapes["drafter"] |= dflash.own_shapes(weight_shapes(_network_of(module, own)), own)
-    return shapes
-
-
-def _network_of(module: Transformer, own: DFlashConfig) -> Transformer:
-    drafting = dataclasses.replace(module.drafting, dflash=None)
-    return module.clone(config=own.network, drafting=drafting, keeps_states=False)
+    return jax.eval_shape(lambda: init_weights(module, jax.random.key(0)))

@@ -18,16 +18,14 @@ from tidar_jax.model import sharding, stacking
 from tidar_jax.model.host_weights import HostWeight, fetch
 from tidar_jax.model.layer import specs_of
 from tidar_jax.model.params import Params, weight_shapes
-from tidar_jax.model.quantization import with_quantized_drafter
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.model.weights import Weights
 
 
 def for_decoding(module: Transformer, weights: Weights, mesh: Mesh | None = None) -> Params:
+    weights = module.drafting.decoding_weights(weights, module.config, module.cpu_kernels)
     shardings = {}
-    if module.cpu_kernels:
-        weights = with_quantized_drafter(weights, module.config, module.drafting)
-    elif mesh is not None:
+    if mesh is not None and not module.cpu_kernels:
         with sharding.on_mesh(mesh, module):
             shapes = flatten_dict(sharding.sharded_shapes(weight_shapes(module), mesh))
         shardings = {path: shape.sharding for path, shape in shapes.items()}

@@ -1,22 +1,19 @@
-"""Chooses the weights to quantise and their formats, for a backbone and for a drafter."""
+"""Chooses the block format to which each of a backbone's weights is quantised."""
 
-import functools
 import warnings
 from typing import Any, Literal, get_args
 
-import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from tidar_jax.errors import UsageError
 from tidar_jax.kernels.quantized import BLOCK_FORMATS
 from tidar_jax.kernels.quantizer import quantize
-from tidar_jax.model.config import BackboneConfig, DrafterConfig
+from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.host_weights import Deferred, floats, format_of
-from tidar_jax.model.layer import adapted_weights, weight_specs
+from tidar_jax.model.layer import weight_specs
 from tidar_jax.model.weights import Weights
 
 Quantization = Literal["int8", "int4"]
-MASK_LAYERS = "mask_layers"
 SMALLER_BLOCKS = {"Q4_K": "Q5_0", "Q6_K": "Q8_0"}
 """The fallback formats for a width that is not a multiple of 256."""
 
@@ -80,64 +77,3 @@ def quantize_weight(weight: Any, format: str) -> Any:
     if not fits or (current and current.bits <= block.bits):
         return weight
     return Deferred(weight.shape, format, lambda: quantize(floats(weight), format))
-
-
-def with_quantized_drafter(
-    weights: Weights, config: BackboneConfig, drafting: DrafterConfig
-) -> Weights:
-    """Quantises a drafter's weights to 8 bits, for the CPU kernels.
-
-    Drafting time goes to reading the weights, and quantising them can change a draft but never the
-    output. A pass of masks alone reads a copy of its layers with the adapters merged in, unless
-    those layers are already quantised. This applies only to masks that join late, because a joint
-    model's masks may affect the output.
-    """
-    if not drafting.entry_layer or drafting.joint:
-        return weights
-    backbone, drafter = weights["backbone"], weights["drafter"]
-    changed = {"drafter": _quantize_named(drafter, "head_in", "head_out")}
-    if "shortlist" in weights:
-        changed["shortlist"] = _quantize_named(weights["shortlist"], "readout")
-    layers = {i: adapted_weights(config, i) for i in range(drafting.entry_layer, config.layers)}
-    # An adapter that belongs to no single matrix, such as the experts' bypass, cannot be merged.
-    can_merge = all(
-        set(members) <= set(backbone[f"layer_{index}"])
-        for index, groups in layers.items()
-        for members in groups.values()
-    )
-    if can_merge and not block_formats(backbone):
-        changed[MASK_LAYERS] = {
-            f"layer_{i}": _merged(backbone[f"layer_{i}"], drafter.get(f"adapters_{i}"), groups)
-            for i, groups in layers.items()
-        }
-    return weights | changed
-
-
-def _merged(layer: Weights, adapters: Weights | None, groups: dict[str, Any]) -> Weights:
-    def read(group: str, name: str) -> np.ndarray:
-        matrix = floats(layer[name]).astype(np.float32)
-        if adapters:
-            matrix += np.matmul(adapters[name], adapters[group], dtype=np.float32)
-        return matrix
-
-    return layer | {
-        name: quantize_weight(
-            Deferred(layer[name].shape, "float32", functools.partial(read, group, name)), "Q8_0"
-        )
-        for group, names in groups.items()
-        for name in names
-    }
-
-
-def quantize_separate_drafter(drafter: Weights) -> Weights:
-    """Quantises a drafter that has separate layers, for use with a quantised backbone."""
-    flat = flatten_dict(drafter)
-    return unflatten_dict(
-        {path: w if path == ("masks",) else quantize_weight(w, "Q8_0") for path, w in flat.items()}
-    )
-
-
-def _quantize_named(weights: Weights, *names: str) -> Weights:
-    return weights | {
-        name: quantize_weight(weights[name], "Q8_0") for name in names if name in weights
-    }

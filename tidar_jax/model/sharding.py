@@ -16,6 +16,7 @@ from pydantic import Field
 
 from tidar_jax.errors import Section, UsageError
 from tidar_jax.model.config import BackboneConfig
+from tidar_jax.model.drafter import axis_size
 from tidar_jax.model.layer import weight_specs
 from tidar_jax.model.transformer import Transformer
 
@@ -88,7 +89,9 @@ def on_mesh(mesh: Mesh, module: Transformer) -> Iterator[None]:
 def rules(mesh: Mesh, module: Transformer, batch: int = 0) -> list[tuple[str, Any]]:
     """Returns pairs of a logical axis and its mesh axes. A `batch` that does not divide over the
     devices, as is usual in decoding, is not split: every device then works on all the rows."""
-    split: list[tuple[str, Any]] = [(name, axis) for name, axis, _, size in _table(module) if not size % mesh.shape[axis]]
+    split: list[tuple[str, Any]] = [
+        (name, axis) for name, axis, _, size in _table(module) if not size % mesh.shape[axis]
+    ]
     expert_width = _layer_axis_sizes(module.config).get("expert_mlp", 0)
     if not expert_width % (mesh.shape["tensor"] * mesh.shape["fsdp"]):
         # The first rule wins, so FSDP splits an expert by its inner width and not by `embed`.
@@ -101,6 +104,7 @@ def rules(mesh: Mesh, module: Transformer, batch: int = 0) -> list[tuple[str, An
 def _table(module: Transformer) -> list[tuple[str, str, str, int]]:
     """For each logical axis: its mesh axis, its description in a notice, and its size."""
     config, sizes = module.config, _layer_axis_sizes(module.config)
+    drafter = module.drafting.weight_specs(config)
     return [
         ("embed", "fsdp", "width", config.width),
         ("heads", "tensor", "KV heads", config.kv_heads),
@@ -109,7 +113,7 @@ def _table(module: Transformer) -> list[tuple[str, str, str, int]]:
         ("expert_mlp", "tensor", "experts' width", sizes.get("expert_mlp", 0)),
         ("shared_mlp", "tensor", "shared expert's width", sizes.get("shared_mlp", 0)),
         ("vocab", "tensor", "vocabulary", config.vocab_size),
-        ("draft_head", "tensor", "drafter's head width", module.drafting.head_width),
+        ("draft_head", "tensor", "drafter's head width", axis_size(drafter, "draft_head")),
     ]
 
 

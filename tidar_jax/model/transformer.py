@@ -10,18 +10,17 @@ from jaxtyping import Array, Float, Int
 
 from tidar_jax.kernels.matmul import Matrix, cpu_norm, project
 from tidar_jax.kernels.paged import PrefixAttention
-from tidar_jax.model import dflash
 from tidar_jax.model.backbone import Backbone, Carry, tap
 from tidar_jax.model.cache import Cache, StoredStates
 from tidar_jax.model.cache.readers import OverPages, OverStored, Reader, WithinPass
 from tidar_jax.model.cache.spec import STATES
-from tidar_jax.model.config import BackboneConfig, DrafterConfig
+from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.drafter import Drafter
 from tidar_jax.model.layer import specs_of
 from tidar_jax.model.layout import Layout
 from tidar_jax.model.parts.part import Hidden, Routing
 from tidar_jax.model.positions import LayerPositions
-from tidar_jax.model.weights import look_up, rms_norm
+from tidar_jax.model.weights import Weights, look_up, rms_norm
 
 States = Float[Array, "*batch width"]
 Logits = Float[Array, "*batch vocab"]
@@ -36,11 +35,13 @@ class Output(struct.PyTreeNode):
     """With the pass written, but not committed."""
     routing: Routing | None = None
     """For a mixture of experts that ran in JAX: where each router sent the real tokens."""
+    tapped: Any = None
+    """`[layers, batch, real tokens, width]`: the outputs of the drafter's `tapped_layers`."""
 
 
 class Transformer(nn.Module):
     config: BackboneConfig
-    drafting: DrafterConfig
+    drafting: Drafter
     dtype: Any = jnp.float32
     """The type of the activations. Weights are cast to it where they are used."""
     cpu_kernels: bool = False
@@ -60,7 +61,10 @@ class Transformer(nn.Module):
 
     def setup(self) -> None:
         self.backbone = Backbone(self.config, self.cpu_kernels, self.remat)
-        self.drafter = Drafter(self.config, self.drafting)
+
+    @property
+    def drafter_weights(self) -> Weights:
+        return self.variables["params"].get("drafter", {})
 
     def __call__(
         self,
@@ -74,8 +78,9 @@ class Transformer(nn.Module):
         embedded, clean = self.embed(layout.as_listed(tokens)), layout.real_part()
         seen = cache or (self._no_pages(len(tokens)) if self.cpu_kernels else None)
         x, pool = embedded[:, :real_len], seen.pool if isinstance(seen, Cache) else None
-        reads = self.drafting.dflash if isinstance(cache, Cache) else None
-        carry = Carry(x, pool, reads and jnp.zeros((len(reads.target_layers), *x.shape), x.dtype))
+        tapped_layers = self.drafting.tapped_layers if real_len else ()
+        tapped = jnp.zeros((len(tapped_layers), *x.shape), x.dtype) if tapped_layers else None
+        carry = Carry(x, pool, tapped)
 
         routings: list[Routing] = []
         if real_len:
@@ -84,29 +89,26 @@ class Transformer(nn.Module):
         if layout.drafting_len:
             masked, slot, origin = layout.drafting_side()
             origin_state = jnp.take_along_axis(entry_states, origin[..., None], 1, mode="clip")
-            masks = self.drafter.enter(origin_state, slot)
+            masks = self.drafting.mask_states(self.drafter_weights, self.config, origin_state, slot)
             drafting_side = jnp.where(masked[..., None], masks, embedded[:, real_len:])
             carry = carry._replace(x=jnp.hstack([carry.x, drafting_side]))
         last_layers = range(entry_layer, self.config.layers)
-        (x, pool, outputs), later_routings = self._run(last_layers, carry, layout, seen)
+        (x, pool, tapped), later_routings = self._run(last_layers, carry, layout, seen)
         routings += later_routings
 
         hidden = self._final_states(x)
         routing = jax.tree.map(lambda *each: jnp.concatenate(each), *routings) if routings else None
+        if tapped_layers:
+            # As in transformers, the last layer's output is taken after the final norm.
+            normed = hidden / self.config.logit_scale
+            tapped = tap(tapped, tapped_layers, self.config.layers - 1, normed)
         if not isinstance(cache, Cache):
-            return Output(hidden, entry_states, None, routing)
+            return Output(hidden, entry_states, None, routing, tapped)
         written = cache.replace(pool=pool)
         if self.keeps_states and real_len:
             for index, states in enumerate([entry_states, hidden]):
                 written = written.write(STATES, index, layout, states)
-        if reads:
-            # As transformers reports them, the last layer's output has had the final norm.
-            normed = hidden / self.config.logit_scale
-            outputs = tap(outputs, reads.target_layers, self.config.layers - 1, normed)
-            rotation = _positions(reads.network, layout, cache)[0].rotation
-            context = dflash.context(self.variables["params"]["drafter"], reads, outputs, rotation)
-            written = dflash.write(written, layout, context, self.cache_dtype)
-        return Output(hidden, entry_states, written, routing)
+        return Output(hidden, entry_states, written, routing, tapped)
 
     def states(self, tokens: Int[Array, "batch tokens"], layout: Layout) -> tuple[Array, ...]:
         config, entry_layer = self.config, self.drafting.entry_layer
@@ -120,16 +122,15 @@ class Transformer(nn.Module):
     def _run(
         self, layers: range, carry: Carry, layout: Layout, cache: Any
     ) -> tuple[Carry, list[Routing]]:
-        masks_alone = self.is_initializing() or not layout.real_len
-        adapted = layout.drafting_len and (masks_alone or not self.drafting.reveals_anchor)
+        adapters = self.drafting.layer_adapters(self.drafter_weights, layout)
         return self.backbone.run_layers(
             layers,
             carry,
-            _positions(self.config, layout, cache),
+            layer_positions(self.config, layout, cache),
             self._attention(layout, cache),
-            self.drafter.layer_adapters if adapted else lambda _: None,
-            self.drafting.adapter_rank,
-            self.drafting.dflash.target_layers if self.drafting.dflash else (),
+            adapters.by_layer.get if layout.drafting_len else lambda _: None,
+            adapters.rank,
+            self.drafting.tapped_layers,
         )
 
     def _final_states(self, x: Hidden) -> Hidden:
@@ -156,10 +157,11 @@ class Transformer(nn.Module):
 
     def draft_states(self, hidden: States, previous: Int[Array, "*batch"]) -> States:
         """A mask's final state, once it knows the token just before its target."""
-        return self.drafter.correct(hidden, self.embed(previous))
+        embedded = self.embed(previous)
+        return self.drafting.draft_states(self.drafter_weights, self.config, hidden, embedded)
 
 
-def _positions(config: BackboneConfig, layout: Layout, cache: Any) -> LayerPositions:
+def layer_positions(config: BackboneConfig, layout: Layout, cache: Any) -> LayerPositions:
     text_len = None
     if config.short_text_len:
         known = cache and cache.text_len

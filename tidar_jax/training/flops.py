@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from tidar_jax import device
 from tidar_jax.kernels.matmul import project
 from tidar_jax.model import layout as layouts
-from tidar_jax.model.layer import active_weights, adapted_weights
+from tidar_jax.model.layer import active_weights
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.training.objectives.targets import Blocks, at
 
@@ -40,7 +40,7 @@ def needed_flops(
     A multiply-add is 2 FLOPs forward, 2 for the gradient of its input, and 2 for its weight's.
     """
     config, drafting = module.config, module.drafting
-    frozen = not drafting.joint
+    frozen = not drafting.trains_backbone
     layer = statistics.fmean(active_weights(config, index) for index in range(config.layers))
     scores = 2.0 * config.heads * config.head_dim  # for each pair of tokens that attend
     seen = layouts.packed(document).position + 1.0
@@ -53,16 +53,13 @@ def needed_flops(
         total += 2 * jnp.where(document > 0, config.layers * (layer + scores * seen), 0).sum()
     if blocks:
         slots = blocks.target.shape[2]
-        adapters = drafting.adapter_rank * sum(
-            next(iter(specs.values())).shape[1] + sum(spec.shape[0] for spec in specs.values())
-            for specs in adapted_weights(config, config.layers - 1).values()
-        )
+        cost = drafting.cost(config, {})
         backbone = layer + scores * (at(seen, blocks.origin) + slots)
-        layers = config.layers - drafting.entry_layer
+        layers = cost.layer_share * config.layers
         readout = float((drafting.shortlist_size or config.vocab_size) * config.width)
-        mask = layers * ((4 if frozen else 6) * backbone + 6 * adapters)
+        mask = layers * (4 if frozen else 6) * backbone + 6.0 * cost.adapter_weights
         # A frozen readout has no gradient, but must also give the teacher's logits.
-        mask += 6 * (readout + 3 * config.width * drafting.head_width)
+        mask += 6 * (readout + cost.head_weights)
         total += slots * jnp.where(blocks.weight.any(-1), mask, 0).sum()
     return total
 

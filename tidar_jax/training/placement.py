@@ -34,7 +34,7 @@ def mesh_for(config: TrainConfig) -> Mesh:
 def shapes_on(mesh: Mesh, module: Transformer) -> tuple[Weights, Weights]:
     """The weights that train, in float32, and the frozen ones, in the compute dtype."""
     shapes = sharding.sharded_shapes(weight_shapes(module), mesh)
-    if module.drafting.joint:
+    if module.drafting.trains_backbone:
         return shapes, {}
     if size := module.drafting.shortlist_size:
         whole = sharding.replicated(mesh)

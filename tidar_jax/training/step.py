@@ -19,7 +19,7 @@ from tidar_jax.training.config.schema import TrainConfig
 from tidar_jax.training.config.stages import Stage
 from tidar_jax.training.flops import needed_flops
 from tidar_jax.training.objectives.losses import Metrics
-from tidar_jax.training.objectives.objective import OBJECTIVES
+from tidar_jax.training.objectives.objective import batch_loss
 from tidar_jax.training.objectives.targets import Batch, choose_targets
 from tidar_jax.training.optimizer import TrainState
 
@@ -73,7 +73,7 @@ def train_step(
 
     def loss(weights: Weights, part: Any) -> Any:
         params = Params(module, frozen | weights)
-        return OBJECTIVES[config.recipe](params, part[0], part[1], stage.loss, config.loss_chunk)
+        return batch_loss(params, part[0], part[1], stage.loss, config.loss_chunk)
 
     with_gradients = functools.partial(jax.value_and_grad(loss, has_aux=True), state.weights)
     (value, metrics), gradients = _accumulate(

@@ -1,4 +1,4 @@
-"""Reads a DFlash checkpoint as the drafter of a model."""
+"""Reads a published DFlash checkpoint as the drafter of a model."""
 
 import dataclasses
 from pathlib import Path
@@ -12,19 +12,19 @@ from tidar_jax.checkpoints import tensors
 from tidar_jax.checkpoints.families import LLAMA_NAMES
 from tidar_jax.checkpoints.huggingface import hf_config, hf_model
 from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
+from tidar_jax.drafters.dflash import PREFIX, DFlash
 from tidar_jax.errors import UsageError, validated
-from tidar_jax.model.config import MAX_DRAFT_LEN, BackboneConfig, DFlashConfig, DrafterConfig
-from tidar_jax.model.dflash import OWN
+from tidar_jax.model.config import MAX_DRAFT_LEN, BackboneConfig
 from tidar_jax.model.host_weights import embedding_of
 
 ARCHITECTURE = "DFlashDraftModel"
 NAMES = {**LLAMA_NAMES, "layer": "layers.{}", "final_norm": "norm"}
-COPY_MATCH = 12
-"""In a chain, only so long a copy is likelier than this drafter's own guess."""
+LOOKUP_MATCH = 12
+"""In a chain, prompt lookup is more likely than this drafter only after a match this long."""
 
 
 class Settings(BaseModel, extra="forbid", allow_inf_nan=False):
-    """The keys of `dflash_config`, which may also stand beside it."""
+    """The keys of `dflash_config`, which may also be at the top level of the config."""
 
     mask_token_id: NonNegativeInt
     num_target_layers: PositiveInt
@@ -36,62 +36,61 @@ class Settings(BaseModel, extra="forbid", allow_inf_nan=False):
     final_logit_softcapping: Literal[0] | None = None
 
 
-def read_config(folder: Path) -> tuple[DFlashConfig, Settings]:
+def read_config(folder: Path) -> tuple[DFlash, Settings]:
     raw = files.read_json(folder / "config.json")
     if (architectures := raw.pop("architectures", None)) != [ARCHITECTURE]:
         raise UsageError(
             f"{folder} has the architectures {architectures}; a drafter has {ARCHITECTURE}"
         )
-    beside = {key: raw.pop(key) for key in Settings.model_fields if key in raw}
+    top_level = {key: raw.pop(key) for key in Settings.model_fields if key in raw}
     inside = raw.pop("dflash_config", None) or {}
-    own = validated(
-        Settings, beside | inside if isinstance(inside, dict) else inside, "dflash_config: "
+    options = validated(
+        Settings, top_level | inside if isinstance(inside, dict) else inside, "dflash_config: "
     )
     where = "the drafter's config.json"
     settings = hf_config.settings_of(raw | {"model_type": "qwen3"}, where)
     network = hf_config.backbone_of(settings, where)
     if network.layer_specs:
         raise UsageError(f"{where} has sliding_attention in layer_types, which is not implemented")
-    changes: dict[str, Any] = {"embedding_scale": own.input_embedding_scale, "end_tokens": ()}
+    changes: dict[str, Any] = {"embedding_scale": options.input_embedding_scale, "end_tokens": ()}
     network = dataclasses.replace(network, tied_embeddings=True, **changes)
-    targets = own.target_layer_ids or _spread(network.layers, own.num_target_layers)
-    return DFlashConfig(network, tuple(targets)), own
+    targets = options.target_layer_ids or _spread(network.layers, options.num_target_layers)
+    drafter = DFlash(
+        draft_len=min(options.block_size, MAX_DRAFT_LEN),
+        lookup_match=LOOKUP_MATCH,
+        acceptance=1.0,
+        network=network,
+        target_layers=tuple(targets),
+    )
+    return drafter, options
 
 
 def read(folder: Path, model: StoredModel) -> StoredDrafter:
-    config, own = read_config(folder)
-    _check_fit(config, own, model.config)
+    config, options = read_config(folder)
+    _check_fit(config, options, model.config)
     width, entries = config.network.width, tensors.table(config.network, NAMES)
-    del entries[f"{NAMES['embedding']}.weight"]  # it borrows the model's, and its output matrix
+    del entries[f"{NAMES['embedding']}.weight"]  # it uses the model's embedding and readout
     entries["fc.weight"] = tensors.Entry({"join": (width, len(config.target_layers) * width)})
     entries["hidden_norm.weight"] = tensors.Entry({"join_norm": (width,)})
     found = tensors.to_weights(hf_model.read_tensors(folder), entries, folder)
-    found["final_norm"] = np.asarray(found["final_norm"], np.float32) * own.output_multiplier
-    weights = {name if name.startswith("join") else OWN + name: found[name] for name in found}
-    drafting = DrafterConfig(
-        draft_len=min(own.block_size, MAX_DRAFT_LEN),
-        shift=0,
-        copy_match=COPY_MATCH,
-        acceptance=1.0,
-        reveals_anchor=True,
-        dflash=config,
-    )
+    found["final_norm"] = np.asarray(found["final_norm"], np.float32) * options.output_multiplier
+    weights = {name if name.startswith("join") else PREFIX + name: found[name] for name in found}
     return StoredDrafter(
-        drafting, weights | {"masks": embedding_of(model.backbone, own.mask_token_id)}
+        config, weights | {"masks": embedding_of(model.backbone, options.mask_token_id)}
     )
 
 
 def _spread(layers: int, target_layers: int) -> list[int]:
-    """The makers' default: one for each of its layers, from the second to the third last."""
+    """The authors' default: one per drafter layer, from the second layer to the third last."""
     if layers == 1:
         return [target_layers // 2]
     return [round(1 + index * (target_layers - 4) / (layers - 1)) for index in range(layers)]
 
 
-def _check_fit(config: DFlashConfig, own: Settings, model: BackboneConfig) -> None:
+def _check_fit(config: DFlash, options: Settings, model: BackboneConfig) -> None:
     sizes = {
         "hidden_size": (config.network.width, model.width),
-        "num_target_layers": (own.num_target_layers, model.layers),
+        "num_target_layers": (options.num_target_layers, model.layers),
         "vocab_size": (config.network.vocab_size, model.vocab_size),
     }
     for key, (wanted, found) in sizes.items():
@@ -102,5 +101,5 @@ def _check_fit(config: DFlashConfig, own: Settings, model: BackboneConfig) -> No
             )
     if not {*config.target_layers} <= {*range(model.layers)}:
         raise UsageError(f"the model has no layers for target_layer_ids {config.target_layers}")
-    if own.mask_token_id >= model.vocab_size:
-        raise UsageError(f"the model has no token for mask_token_id {own.mask_token_id}")
+    if options.mask_token_id >= model.vocab_size:
+        raise UsageError(f"the model has no token for mask_token_id {options.mask_token_id}")

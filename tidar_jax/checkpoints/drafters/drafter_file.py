@@ -12,10 +12,9 @@ from flax import traverse_util
 from tidar_jax import files
 from tidar_jax.checkpoints.stored import (
     StoredDrafter,
-    drafter_config,
-    drafter_fields,
     open_safetensors,
 )
+from tidar_jax.drafters import descriptions
 from tidar_jax.errors import UsageError
 
 FORMAT_VERSION = 1
@@ -47,7 +46,7 @@ def write(path: Path, contents: DrafterFile, dtype: Any = jnp.bfloat16) -> None:
         tensors["shortlist"] = drafter.shortlist
     description = {
         "format_version": FORMAT_VERSION,
-        "config": drafter_fields(drafter.config),
+        "config": descriptions.describe(drafter.config),
         "backbone": contents.backbone,
         "fingerprint": contents.fingerprint,
         "vocabulary": contents.vocabulary,
@@ -71,7 +70,9 @@ def read(path: Path) -> DrafterFile:
         raise UsageError(f"{path} is damaged: it has weights that are not finite")
     shortlist = tensors.pop("shortlist", None)
     weights = traverse_util.unflatten_dict(tensors, "/")
-    drafter = StoredDrafter(drafter_config(description["config"]), weights, shortlist)
+    drafter = StoredDrafter(
+        descriptions.from_description(description["config"]), weights, shortlist
+    )
     return DrafterFile(
         drafter, description["backbone"], description["fingerprint"], description.get("vocabulary")
     )

@@ -7,15 +7,13 @@ import logging
 import warnings
 from pathlib import Path
 
-import flax.linen as nn
 import jax
 
 from tidar_jax.checkpoints.drafters import drafter_file
 from tidar_jax.checkpoints.drafters.drafter_file import DrafterFile
 from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
 from tidar_jax.errors import UsageError
-from tidar_jax.model.params import weight_shapes
-from tidar_jax.model.transformer import Transformer
+from tidar_jax.model.host_weights import is_weight
 
 log = logging.getLogger(__name__)
 SHIPPED_FOLDER = Path(__file__).parents[2] / "drafters"
@@ -60,12 +58,15 @@ def attach(model: StoredModel, file: DrafterFile) -> StoredModel:
 def mismatch(model: StoredModel, file: DrafterFile) -> str | None:
     """Why the drafter cannot run on this model, as a clause for a message, or None if it can."""
     drafter, config = file.drafter, model.config
-    if drafter.config.entry_layer >= config.layers:
+    if not drafter.config.fits_depth(config):
         return "which has more layers"
     if drafter.shortlist is not None and drafter.shortlist.max() >= config.vocab_size:
         return "which has a larger vocabulary"
-    wanted = nn.unbox(weight_shapes(Transformer(config, drafter.config))["drafter"])
-    ours, theirs = (jax.tree.map(lambda w: w.shape, tree) for tree in (wanted, drafter.weights))
+    wanted = drafter.config.weight_specs(config)
+    ours, theirs = (
+        jax.tree.map(lambda w: w.shape, tree, is_leaf=is_weight)
+        for tree in (wanted, drafter.weights)
+    )
     if ours != theirs:
         return "which has other shapes"
     vocabularies = {file.vocabulary, _vocabulary_digest(model)} - {None}

@@ -27,10 +27,7 @@ print(tidar_jax.decode(model, "Once upon a time")[0].text)
 | | |
 |---|---|
 | Trained for | {config.draft_len} tokens a step |
-| Its masks join at | layer {config.entry_layer} |
-| Rank of its adapters | {config.adapter_rank} |
-| Width of its previous-token head | {config.head_width} |
-| First drafts accepted, as its run last measured | {config.acceptance:.0%} |
+{rows}| First drafts accepted, as its run last measured | {config.acceptance:.0%} |
 """
 
 
@@ -43,6 +40,8 @@ def write_folder(folder: Path, contents: DrafterFile) -> None:
         backbone = re.sub(r"[^\w.-]", "_", Path(backbone).name)
     folder.mkdir(exist_ok=True)
     drafter_file.write(folder / drafter_file.FILE_NAME, contents._replace(backbone=backbone))
-    values = {"metadata": files.as_yaml(metadata), "config": contents.drafter.config}
+    config = contents.drafter.config
+    rows = "".join(f"| {name} | {value} |\n" for name, value in config.summary().items())
+    values = {"metadata": files.as_yaml(metadata), "config": config, "rows": rows}
     with files.replacing(folder / "README.md") as partial:
         partial.write_text(CARD.format(backbone=backbone, **values), "utf-8")

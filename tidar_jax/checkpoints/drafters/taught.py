@@ -53,7 +53,7 @@ def is_damaged(folder: Path) -> bool:
 
 def with_found_drafter(model: StoredModel) -> StoredModel:
     """Gives the model its default drafter, in the order that docs/teaching.md lists."""
-    if model.drafter_was_named or (model.drafter and model.drafter.config.joint):
+    if model.drafter_was_named or (model.drafter and model.drafter.config.trains_backbone):
         return model
     found = _first_usable(model, *_candidates(model))
     return (

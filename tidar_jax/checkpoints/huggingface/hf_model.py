@@ -10,7 +10,7 @@ import numpy as np
 
 from tidar_jax import files
 from tidar_jax.checkpoints import published, sampling_defaults, tensors
-from tidar_jax.checkpoints.drafters import own_masks
+from tidar_jax.checkpoints.drafters import nemotron
 from tidar_jax.checkpoints.drafters.drafter_file import IN_EXPORT
 from tidar_jax.checkpoints.families import names_of
 from tidar_jax.checkpoints.huggingface import hf_config, lora
@@ -31,7 +31,7 @@ TOKENIZER_FILES = (
     "additional_chat_templates/*.jinja",
 )
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
-MODEL_FILES = (*TOKENIZER_FILES, *WEIGHT_FILES, IN_EXPORT, *own_masks.FILES)
+MODEL_FILES = (*TOKENIZER_FILES, *WEIGHT_FILES, IN_EXPORT, *nemotron.FILES)
 OF_IMAGES = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 EXPERT_STACK = re.compile(r"(\.experts\.(gate_up|down)_proj)$")
 """transformers 5 names these without the `.weight` that every other matrix has."""
@@ -61,7 +61,7 @@ def read(folder: Path, adapter: Path | None = None) -> StoredModel:
     layouts = (names, {**names, **settings.family.stacked_names})
     entries = tensors.closest((tensors.table(config, layout) for layout in layouts), found)
     backbone = tensors.to_weights(found, entries, folder, settings.family.norm_offset)
-    drafter = own_masks.read(folder, settings, backbone)
+    drafter = nemotron.read(folder, settings, backbone)
     own = published.from_folder(folder)
     # As in transformers, a folder with no file for them may have its settings in config.json.
     sampling = sampling_defaults.from_generation(own[published.GENERATION] or own[published.CONFIG])

@@ -19,9 +19,8 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from tidar_jax import buckets, files
+from tidar_jax.checkpoints import published, sampling_defaults
 from tidar_jax.checkpoints.drafters import drafter_file
-from tidar_jax.checkpoints import published
-from tidar_jax.checkpoints import sampling_defaults
 from tidar_jax.checkpoints.stored import (
     RUN_CONFIG,
     RUN_VERSION,
@@ -29,9 +28,8 @@ from tidar_jax.checkpoints.stored import (
     StoredModel,
     config_from_json,
     config_to_json,
-    drafter_config,
-    drafter_fields,
 )
+from tidar_jax.drafters import descriptions
 from tidar_jax.errors import UsageError, first_line
 from tidar_jax.model import stacking
 from tidar_jax.model.params import weight_shapes
@@ -90,7 +88,7 @@ class Writer:
         description = {
             "format_version": CHECKPOINT_VERSION,
             "backbone": config_to_json(module.config),
-            "drafter": drafter_fields(module.drafting),
+            "drafter": descriptions.describe(module.drafting),
             "checksums": {name: int(checksum) for name, checksum in checksums.items()},
             "training": training,
         }
@@ -220,17 +218,17 @@ def read_module(run_dir: Path) -> Transformer:
     if (newest := newest_description(folder)) is None:
         raise UsageError(f"the run in {run_dir} has no checkpoint yet")
     backbone = config_from_json(newest[1]["backbone"])
-    return Transformer(backbone, drafter_config(newest[1]["drafter"]))
+    return Transformer(backbone, descriptions.from_description(newest[1]["drafter"]))
 
 
 def read(run_dir: Path, name: str | None = None) -> StoredModel:
     """A joint run's checkpoint of this step or stage, or else its newest whole one."""
     module = read_module(run_dir)
-    if not module.drafting.joint:
+    if not module.drafting.trains_backbone:
         raise UsageError(f"the run in {run_dir} has no drafter.safetensors; resume it")
     checkpoint = _weights_on_host(run_dir, nn.unbox(weight_shapes(module)), name)
     weights = checkpoint.items["weights"]
-    drafting = drafter_config(checkpoint.description["drafter"])
+    drafting = descriptions.from_description(checkpoint.description["drafter"])
     drafter = StoredDrafter(drafting, weights["drafter"]) if drafting.draft_len > 1 else None
     tokenizer, of_source = read_tokenizer(run_dir), published.from_run(run_dir)
     sampling = sampling_defaults.from_generation(of_source.get(published.GENERATION, {}))
@@ -243,7 +241,7 @@ def read_drafter(run_dir: Path, name: str) -> drafter_file.DrafterFile:
     """A drafter run's file, as it was at the checkpoint of this step or stage."""
     newest = drafter_file.read(run_dir)
     checkpoint = _weights_on_host(run_dir, {"drafter": newest.drafter.weights}, name)
-    drafting = drafter_config(checkpoint.description["drafter"])
+    drafting = descriptions.from_description(checkpoint.description["drafter"])
     weights = checkpoint.items["weights"]["drafter"]
     return newest._replace(drafter=StoredDrafter(drafting, weights, newest.drafter.shortlist))
 

@@ -1,1 +1,1 @@
-"""The sources of drafts on the device, one to a file. `source.py` says what each provides."""
+"""Sources of drafts that run on the device. `source.py` defines their interface."""

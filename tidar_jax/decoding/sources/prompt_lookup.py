@@ -9,9 +9,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from tidar_jax.decoding.sources.source import Drafting, Drawn, Recent
-from tidar_jax.decoding.state import DecodeState
-from tidar_jax.model.params import Params
+from tidar_jax.decoding.sources.source import Drawn, Recent
 
 PROBABILITY_BY_MATCH = (0.0, 0.1, 0.37, 0.55, 0.6, 0.6, 0.67, 0.67, 0.73, 0.73, 0.73, 0.79, 0.94)
 """The weight of a looked-up draft against a trained drafter's, by the number of matching tokens.
@@ -19,12 +17,6 @@ These are the most likely mixture weights on 128 held-out replies of SmolLM2-135
 LONGEST_MATCH = len(PROBABILITY_BY_MATCH) - 1
 Text = Int[Array, "batch positions"]
 Matched = Int[Array, "batch tips positions"]
-
-
-def prepare(
-    params: Params, state: DecodeState, drafting: Drafting
-) -> tuple[DecodeState, "PromptLookup"]:
-    return state, PromptLookup(drafting.recent, params.drafting.copy_match)
 
 
 @dataclass

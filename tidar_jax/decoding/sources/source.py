@@ -1,68 +1,73 @@
-"""What a source of drafts provides. Chains, trees and the verifier know no source by name."""
+"""The interface of a source of drafts. Chains, trees and the verifier know no source by name."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+import jax.numpy as jnp
 from jaxtyping import Array
 
 from tidar_jax.decoding.settings import Plan
-from tidar_jax.decoding.state import DecodeState, Rows
-from tidar_jax.model.params import Params
+from tidar_jax.decoding.state import Rows
 
 
 class Recent(NamedTuple):
-    """The end of each row's text, up to its anchor, with room after it for the drafts."""
+    """The end of each row's text up to its anchor, followed by space for the drafts."""
 
     text: Array
     length: Array
 
+    @property
+    def last_token(self) -> Array:
+        """The anchor or, once a chain has begun, its latest draft."""
+        return self.text[jnp.arange(len(self.text)), self.length - 1]
 
-class Drafting(NamedTuple):
-    """The rows that want drafts."""
+
+class DraftRequest(NamedTuple):
+    """The rows that need drafts."""
 
     chosen: Any
+    """Their indices in the decode state."""
     rows: Rows
     recent: Recent
     plan: Plan
 
 
 class Drawn(NamedTuple):
-    """Drafts for a chain, each `[batch, drafts]`."""
+    """Drafts for a chain. Each field is `[batch, drafts]`."""
 
     tokens: Any
     probability: Any
-    """That each is accepted, if those before it are."""
+    """The probability that each draft is accepted, given that the earlier ones are."""
     offered: Any
-    """False where the source leaves a draft to the others."""
+    """False where this source has no draft, and leaves the position to the other sources."""
     states: Any = None
-    """What each was sampled from, for rejection. A source that is certain has none."""
+    """The state that each draft was sampled from, which rejection sampling needs."""
 
 
 @runtime_checkable
 class Source(Protocol):
+    """A chain calls `chain` or `draw`. A tree's beam search calls the other four methods."""
+
     certain: bool
-    """Its drafts are not sampled from a distribution."""
+    """True if its drafts are deterministic, and are not sampled from a distribution."""
     depths: int
-    """It can guess this far past the anchor, or as far as asked if 0."""
+    """How many positions past the anchor it can draft, or 0 if there is no limit."""
 
     def chain(self, size: int) -> Drawn | None:
-        """A whole chain by itself, or None if each draft needs the one before it."""
+        """Returns a whole chain at once, or None if each draft depends on the one before it."""
 
     def draw(self, recent: Recent, depth: Array) -> Drawn:
-        """A chain's next draft. `recent` ends with the drafts so far."""
+        """Returns a chain's next draft. `recent` ends with the drafts so far."""
 
     def tips(self, beam: int) -> Any:
-        """What it remembers of each tip of a tree, at the anchor."""
+        """Returns its initial state for each tip of the beam. All the tips start at the anchor."""
 
     def children(self, tips: Any, previous: Array, depth: Array) -> tuple[Array, Array]:
-        """`[batch, beam, children]`: its guesses after each tip's token, and their chances."""
+        """Returns candidates to follow each tip's token, and their probabilities. Both arrays are
+        `[batch, beam, children]`."""
 
     def follow(self, tips: Any, kept: Array, tokens: Array) -> Any:
-        """The new tips: the `kept` ones of the old, each with one more token."""
+        """Returns the state of the `kept` tips after each has been extended by its token."""
 
     def run_on(self, tips: Any, size: int) -> tuple[Array, Array] | None:
-        """`[batch, beam, size]`: a chain from each of the last tips, with its chances, if any."""
-
-
-Prepare = Callable[[Params, DecodeState, Drafting], tuple[DecodeState, Source]]
-"""Each source's `prepare`, which runs any pass that it needs."""
+        """Returns a chain that continues each final tip, and its probabilities, or else None. Both
+        arrays are `[batch, beam, size]`."""

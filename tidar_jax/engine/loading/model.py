@@ -10,19 +10,14 @@ from jax.sharding import Mesh
 from tidar_jax.checkpoints.drafters.taught import with_found_drafter
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
+from tidar_jax.drafters.lookup import PROMPT_LOOKUP_ONLY
 from tidar_jax.engine.loading import runtime
 from tidar_jax.engine.loading.paths import choose_path
 from tidar_jax.errors import validated
-from tidar_jax.model.config import PROMPT_LOOKUP_ONLY
 from tidar_jax.model.host_weights import shortlist_weights
 from tidar_jax.model.params import Params
 from tidar_jax.model.placing import for_decoding
-from tidar_jax.model.quantization import (
-    block_formats,
-    check_quantization,
-    quantize_separate_drafter,
-    quantized,
-)
+from tidar_jax.model.quantization import block_formats, check_quantization, quantized
 from tidar_jax.model.sharding import MeshSection, make_mesh
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.text.tokenizer import Tokenizer
@@ -95,8 +90,6 @@ def place(
     )
     drafter = stored.drafter or StoredDrafter(PROMPT_LOOKUP_ONLY, {})
     weights = {"backbone": backbone, "drafter": drafter.weights}
-    if drafter.config.dflash and block_formats(backbone):
-        weights["drafter"] = quantize_separate_drafter(drafter.weights)
     if drafter.shortlist is not None:
         weights["shortlist"] = shortlist_weights(stored.backbone, drafter.shortlist)
 

@@ -11,7 +11,8 @@ from jax.sharding import Mesh
 from tidar_jax import device
 from tidar_jax.kernels import matmul_check, native, paged_kernels
 from tidar_jax.kernels.paged import PrefixAttention
-from tidar_jax.model.config import BackboneConfig, DrafterConfig
+from tidar_jax.model.config import BackboneConfig
+from tidar_jax.model.drafter import Drafter
 from tidar_jax.model.layer import why_no_kernel
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ def choose_path(
     dtype: Any,
     mesh: Mesh | None,
     config: BackboneConfig,
-    drafting: DrafterConfig,
+    drafting: Drafter,
     block_formats: Sequence[str],
 ) -> Path:
     """`block_formats` are the formats of the backbone's quantised weights."""
@@ -52,8 +53,7 @@ def choose_path(
         return Path(f"XLA on the CPU ({problem})")
     if not (instructions := native.instruction_set()):
         return Path("XLA on the CPU (the kernels are not available, or TIDAR_KERNELS is off)")
-    # On the kernels, a drafter that runs apart from the backbone has weights in 8 bits.
-    formats = {*block_formats, "Q8_0"} if drafting.shallow else block_formats
+    formats = {*block_formats, *drafting.block_formats}
     if not all(check.passed_or_warn() for check in matmul_check.checks(instructions, formats)):
         return Path("XLA on the CPU (the kernels failed their check)")
     return Path(f"CPU kernels ({instructions})", cpu_kernels=True)

@@ -7,7 +7,7 @@ import numpy as np
 
 from tidar_jax.decoding.burst import expected_gains
 from tidar_jax.decoding.settings import Plan
-from tidar_jax.model.config import DrafterConfig
+from tidar_jax.model.drafter import Drafter
 
 SOURCES = 4
 MASKS, LOOKUP, FORCED, GUESSED = range(SOURCES)
@@ -37,15 +37,15 @@ PRIOR_DRAFTS = 3.0
 """The calibration starts at 1, with the weight of this many accepted drafts."""
 
 
-def estimated(drafting: DrafterConfig, plan: Plan, sampled: bool = False) -> np.ndarray:
+def estimated(drafting: Drafter, plan: Plan, sampled: bool = False) -> np.ndarray:
     """The probability that each of a step's drafts is accepted, the likeliest first.
 
     It assumes that a draft whose parent is accepted does as well at any depth.
     """
     size, factor = plan.draft_len - 1, SAMPLED if sampled else 1
-    if not drafting.mask_embeddings:
+    if not drafting.is_learned:
         return factor * LOOKUP_FIRST * LOOKUP_NEXT ** np.arange(size)
-    recovered = LOOKUP_RECOVERS * bool(drafting.copy_match)
+    recovered = LOOKUP_RECOVERS * bool(drafting.lookup_match)
     best = factor * (1 - (1 - UNSEEN * drafting.acceptance) * (1 - recovered))
     others = min(best, 1 - best)  # a drafter whose first guess is poor has no good second guess
     children = [best, *(others * rate for rate in SIBLINGS if plan.layout == "tree")]

@@ -19,7 +19,6 @@ from tidar_jax.kernels import native
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.layer import active_weights
 from tidar_jax.model.params import Params
-from tidar_jax.model.quantization import MASK_LAYERS
 
 
 class Rates(NamedTuple):
@@ -80,18 +79,18 @@ class Costs:
         """By token count: the weights that a pass reads, over those that one token reads. In a
         mixture of experts it grows, since more tokens choose more experts."""
         self._head = config.vocab_size * config.width / weights
-        self.late = 1 - drafting.entry_layer / config.layers
+        self._draft_cost = drafting.cost(config, params.weights)
+        self.late = self._draft_cost.layer_share
         """The fraction of layers that masks go through, or a separate drafter's relative size."""
-        if drafting.dflash:
-            self.late = _layer_weights(drafting.dflash.network) / _layer_weights(config)
         numbers = 2 * config.layers * config.head_dim
         cached = numbers * config.kv_heads * np.dtype(params.module.cache_dtype).itemsize
         self._cached_ms = cached / rates.cache_bytes
         self._attended_ms = 2 * numbers * config.heads / rates.attention_flops
         self._sampled_ms = config.vocab_size / rates.sampled_scores
-        head = (drafting.shortlist_size or config.vocab_size) + 3 * drafting.head_width
-        self._drafting, self._draft_head = drafting, head * config.width / weights
-        self._cheaper = QUANTIZED_SHARE if MASK_LAYERS in params.weights else 1
+        head = (drafting.shortlist_size or config.vocab_size) * config.width
+        head += self._draft_cost.head_weights
+        self._drafting, self._draft_head = drafting, head / weights
+        self._cheaper = QUANTIZED_SHARE if self._draft_cost.quantized else 1
 
         apart = abs(np.log2(KNOTS) - np.log2(KNOTS)[:, None])
         self._prior = np.eye(DRAFTING.stop) * PRIOR**2
@@ -151,7 +150,7 @@ class Costs:
                 ms += self.late * (1 - self._head) * self._cheaper * self._pass_ms(rows * masks)
             depths = masks - 1 + drafting.shift
             width = min(BEAM, plan.draft_len - 1) if plan.layout == "tree" else 1
-            if plan.layout != "tree" and not (drafting.head_width or drafting.copy_match):
+            if plan.layout != "tree" and not (self._draft_cost.sequential or drafting.lookup_match):
                 depths, width = 1, depths  # all drafts are drawn at once
             ms += depths * (
                 self._cheaper * self._draft_head * self._pass_ms(rows * width) + DEPTH_MS

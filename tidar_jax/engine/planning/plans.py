@@ -53,8 +53,8 @@ class Plans:
         layout = options.layout or self._best_layout(options)
         if layout == "tree" and decides_text and not options.layout:
             layout = "linear"
-        if layout == "quadratic" and self.drafting.dflash:
-            layout = "linear"  # its masks cannot share the backbone's pass
+        if layout == "quadratic" and not self.drafting.masks_share_pass:
+            layout = "linear"
         size, fixed = options.draft_len, bool(options.draft_len) or decides_text
         if not size and (fixed or (layout == "quadratic" and self.can_draft)):
             size = max(self._candidates(layout), key=self._speed).draft_len
@@ -68,12 +68,10 @@ class Plans:
             return "linear"
         if options.ar_mix < 1:
             return "quadratic"
-        if self.drafting.shallow:
-            return "tree"  # its second pass is cheap, and it takes whatever size and shape pays
-        if self.drafting.reveals_anchor:
-            return "linear"  # within the pass that verifies, its blocks would not know the anchor
+        if self.drafting.preferred_layout:
+            return self.drafting.preferred_layout
         if options.draft_len:
-            return "quadratic"  # a K is_explicit for the paper's model is the paper's K
+            return "quadratic"  # a K given for the paper's model is the paper's K
 
         plans = (plan for layout in get_args(LayoutName) for plan in self._candidates(layout))
         return cast(LayoutName, max(plans, key=self._speed).layout)

@@ -1,6 +1,6 @@
 """The config's `drafter` section."""
 
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError, field_validator
 from pydantic import NonNegativeInt as Count
@@ -9,6 +9,7 @@ from pydantic import PositiveInt as Size
 from tidar_jax.decoding.sources.prompt_lookup import LONGEST_MATCH
 from tidar_jax.errors import Section
 from tidar_jax.model.config import MAX_DRAFT_LEN, BackboneConfig
+from tidar_jax.model.drafter import DrafterSettings
 from tidar_jax.model.layer import active_weights
 
 AUTO_LAYER_WEIGHTS = 1e7
@@ -17,26 +18,18 @@ that a CPU can generate, more gain nothing."""
 AUTO_HEAD_WIDTH = 1024
 
 
-class FittedDrafter(NamedTuple):
-    """A `DrafterSection`'s shape on one backbone, with a number in place of each `auto`."""
-
-    draft_len: int
-    layers: int
-    adapter_rank: int
-    head_width: int
-    shortlist_size: int
-    copy_match: int
-
-
 class DrafterSection(Section):
     """The drafter's shape. These defaults are for the joint recipe. The shipped config `drafter`
     has those for the drafter recipe."""
 
+    kind: str | None = None
+    """The kind of drafter to train. By default it is `joint` in the joint recipe, and `adapters` in
+    the drafter recipe."""
     draft_len: int = Field(default=4, ge=2, le=MAX_DRAFT_LEN)
     """The K to train for, the anchor included."""
     layers: Size | Literal["auto"] | None = None
     """Masks run through this many of the last layers; `null` is all. `auto` is those with about 10M
-    weights: at least one, and at most a quarter."""
+    active weights: at least one, and at most a quarter."""
     adapter_rank: int = Field(default=0, ge=0, le=4096)
     """The rank of the adapters, which act only on mask tokens; 0 means no adapters."""
     head_width: Annotated[int, Field(ge=0, le=1 << 16)] | Literal["auto"] = 0
@@ -59,14 +52,14 @@ class DrafterSection(Section):
         except ValidationError as error:
             raise ValueError(f"{error.errors()[0]['msg']}, or be auto") from None
 
-    def fitted_to(self, backbone: BackboneConfig) -> FittedDrafter:
+    def fitted_to(self, backbone: BackboneConfig) -> DrafterSettings:
         layers, head_width = self.layers or backbone.layers, self.head_width
         if layers == "auto":
             layer_weights = active_weights(backbone, backbone.layers - 1)
             layers = max(min(round(AUTO_LAYER_WEIGHTS / layer_weights), backbone.layers // 4), 1)
         if head_width == "auto":
             head_width = min(2 * backbone.width, AUTO_HEAD_WIDTH)
-        return FittedDrafter(
+        return DrafterSettings(
             self.draft_len,
             layers,
             self.adapter_rank,

@@ -23,6 +23,7 @@ from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.planning.plans import Plans
 from tidar_jax.engine.running.shapes import bucket
+from tidar_jax.model import layout as layouts
 from tidar_jax.model import sharding
 from tidar_jax.model.params import Params
 from tidar_jax.progress import progress
@@ -32,7 +33,7 @@ from tidar_jax.training.config.stages import Loss
 from tidar_jax.training.evaluation.acceptance import Verified, acceptance_scores
 from tidar_jax.training.evaluation.held_out import HeldOut
 from tidar_jax.training.evaluation.results import FORMAT_VERSION
-from tidar_jax.training.objectives.objective import joint_loss
+from tidar_jax.training.objectives.objective import LossTerms
 from tidar_jax.training.objectives.targets import Batch, Targets, is_scored_ahead
 
 LOOKUP_DRAFT_LEN = 4
@@ -67,7 +68,7 @@ def evaluate(
 def served_plan(params: Params, layout: LayoutName | None, draft_len: int | None) -> Plan:
     """The layout that the engine chooses for a request with these options. The engine would also
     vary K with its timings, so here K is the trained one unless it is given."""
-    can_draft = bool(params.drafting.mask_embeddings)
+    can_draft = params.drafting.is_learned
     plans = Plans(Model(params, None, can_draft, compute_path="", fingerprint=""))
     chosen = plans.policy_for(DecodeOptions(layout=layout, draft_len=draft_len)).plan
     usual_len = params.drafting.draft_len if can_draft else LOOKUP_DRAFT_LEN
@@ -132,7 +133,8 @@ def _batches(items: Sequence[Any], filler: Any, settings: EvalSection, title: st
 def _ar_loss(params: Params, batch: Batch, chunk: int) -> tuple[Array, Array]:
     counts = is_scored_ahead(batch, 1)
     targets = Targets(counts.astype(jnp.float32), None, routing_weight=jnp.zeros(counts.shape))
-    return joint_loss(params, batch, targets, Loss(ar=1), chunk)[0], counts.sum()
+    final = params.forward(batch["tokens"], layouts.packed(batch["document"])).hidden
+    return LossTerms(params, batch, targets, Loss(ar=1), chunk).next_tokens(final)[0], counts.sum()
 
 
 @jax.jit(static_argnames=("output_len", "plan"))

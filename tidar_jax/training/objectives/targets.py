@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from tidar_jax.model.config import DrafterConfig
+from tidar_jax.model.drafter import Drafter
 from tidar_jax.training.config.stages import Stage
 
 Batch = dict[str, Array]
@@ -41,13 +41,13 @@ class Targets(struct.PyTreeNode):
     """The weight of each real token in the balancing loss: the same for all but padding."""
 
 
-def choose_targets(batch: Batch, drafting: DrafterConfig, stage: Stage, key: Array) -> Targets:
+def choose_targets(batch: Batch, drafting: Drafter, stage: Stage, key: Array) -> Targets:
     blocks = place_blocks(batch, drafting, stage, key) if stage.loss.mask_terms else None
     next_weight = _normalised(is_scored_ahead(batch, 1))
     return Targets(next_weight, blocks, _normalised(batch["document"] > 0))
 
 
-def place_blocks(batch: Batch, drafting: DrafterConfig, stage: Stage, key: Array) -> Blocks:
+def place_blocks(batch: Batch, drafting: Drafter, stage: Stage, key: Array) -> Blocks:
     rows, seq_len = batch["tokens"].shape
     place_key, reveal_key = jax.random.split(key)
     slots = range(drafting.block_len(drafting.draft_len))

@@ -19,8 +19,8 @@ from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
 from tidar_jax.engine.loading.model import Model, place
 from tidar_jax.errors import UsageError
 from tidar_jax.model import sharding
-from tidar_jax.model.config import DrafterConfig
-from tidar_jax.model.host_weights import mean_mask, shortlist_weights
+from tidar_jax.model.drafter import Drafter
+from tidar_jax.model.host_weights import shortlist_weights
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.model.weights import Weights
 from tidar_jax.training.config.schema import TrainConfig
@@ -44,7 +44,7 @@ from tidar_jax.training.run_folder.folder import (
 )
 
 log = logging.getLogger(__name__)
-SHAPE = ("mask_embeddings", "entry_layer", "adapter_rank", "head_width", "shift", "dflash")
+MAY_DIFFER_FROM_START = ("draft_len", "shortlist_size", "lookup_match", "acceptance")
 
 
 def prepare(config: TrainConfig, run: RunFolder) -> Recipe:
@@ -80,11 +80,8 @@ def prepare(config: TrainConfig, run: RunFolder) -> Recipe:
     run.upload()
     digest = hashlib.sha256(b"".join(example.tokens.tobytes() for example in examples)).hexdigest()
 
-    given = {"backbone": stored.backbone}
-    if start:
-        given["drafter"] = start.weights
-    elif not drafting.entry_layer:
-        given["drafter"] = {"masks": mean_mask(stored.backbone, drafting.mask_embeddings)}
+    initial = start.weights if start else drafting.initial_weights(stored.backbone)
+    given = {"backbone": stored.backbone, "drafter": initial}
     shortlist = _frequent_tokens(examples, stored.config.vocab_size, drafting, start)
     if shortlist is not None:
         given["shortlist"] = shortlist_weights(stored.backbone, shortlist)
@@ -93,7 +90,7 @@ def prepare(config: TrainConfig, run: RunFolder) -> Recipe:
     backbone = str(folder.resolve()) if folder.exists() else source
     described = matching.file_for(stored, StoredDrafter(drafting, {}), backbone)
 
-    def write_drafter(drafting: DrafterConfig, weights: Weights) -> None:
+    def write_drafter(drafting: Drafter, weights: Weights) -> None:
         drafter = StoredDrafter(drafting, hosts.fetch(weights["drafter"]), shortlist)
         if hosts.is_primary():
             contents = described._replace(drafter=drafter)
@@ -115,7 +112,7 @@ def decoding_mesh(stored: StoredModel, config: TrainConfig) -> Mesh | None:
     """If training shards the backbone, generation shards it by heads over this host's devices."""
     devices = jax.local_devices()
     parts = math.gcd(len(devices), stored.config.kv_heads)
-    if parts == 1 or config.mesh.fsdp * config.mesh.tensor == 1 or config.answers.store_states:
+    if parts == 1 or config.mesh == sharding.MeshSection() or config.answers.store_states:
         return None
     return sharding.make_mesh(1, parts, devices[:parts])
 
@@ -138,19 +135,22 @@ def state_store(
     return StateStore(home / STATES, module, weights, int(budget))
 
 
-def _starting_drafter(config: TrainConfig, drafting: DrafterConfig) -> StoredDrafter | None:
+def _starting_drafter(config: TrainConfig, drafting: Drafter) -> StoredDrafter | None:
     if not config.drafter.start:
         return None
     start = read_model(str(config.model.pretrained), config.drafter.start).drafter
     assert start is not None
-    for name in SHAPE:
-        if (own := getattr(start.config, name)) != (wanted := getattr(drafting, name)):
-            raise UsageError(f"drafter.start has the {name} {own}, and this config gives {wanted}")
+    found, wanted = ({"kind": one.kind} | one.to_json() for one in (start.config, drafting))
+    for name in wanted:
+        if name not in MAY_DIFFER_FROM_START and found[name] != wanted[name]:
+            raise UsageError(
+                f"drafter.start has the {name} {found[name]}, and this config gives {wanted[name]}"
+            )
     return start
 
 
 def _frequent_tokens(
-    examples: list[Example], vocab_size: int, drafting: DrafterConfig, start: StoredDrafter | None
+    examples: list[Example], vocab_size: int, drafting: Drafter, start: StoredDrafter | None
 ) -> np.ndarray | None:
     """Chooses the shortlist. Ties go to tokens in the starting drafter's shortlist, and then to the
     lower id, which in a BPE vocabulary is the more frequent token."""

@@ -14,7 +14,6 @@ from tidar_jax.data import prepared, sources
 from tidar_jax.data.documents import Document
 from tidar_jax.data.encoding import for_chat, turn_end
 from tidar_jax.errors import UsageError
-from tidar_jax.model.host_weights import mean_mask
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.model.weights import Weights
 from tidar_jax.text.conversation import plain_turn
@@ -65,7 +64,7 @@ def starting_model(
     if config.model.pretrained:
         stored = read_model(config.model.pretrained)
         tokenizer = _required(stored.tokenizer, config.model.pretrained)
-        module, drafter = _with_own_drafter(build_module(config, stored.config), stored)
+        module, drafter = _with_stored_drafter(build_module(config, stored.config), stored)
         given = {"backbone": stored.backbone, "drafter": drafter}
     else:
         tokenizer = saved_tokenizer() or _new_tokenizer(config, config.timeline()[0].data)
@@ -120,13 +119,15 @@ def _required(tokenizer: Tokenizer | None, model: str) -> Tokenizer:
     return tokenizer
 
 
-def _with_own_drafter(module: Transformer, stored: StoredModel) -> tuple[Transformer, Weights]:
-    """The model's own drafter goes on, if it has the config's shape."""
-    if own := stored.drafter:
-        if dataclasses.replace(own.config, draft_len=1, revealed_blocks=False) == module.drafting:
-            return module.clone(drafting=own.config), own.weights
-        if own.config.reveals_anchor and not module.drafting.entry_layer:
-            log.info("Of the model's drafter, the mask embedding goes on")
-            return module, {"masks": own.weights["masks"]}
+def _with_stored_drafter(module: Transformer, stored: StoredModel) -> tuple[Transformer, Weights]:
+    """Training continues from the model's drafter if that has the config's shape."""
+    drafting = module.drafting
+    if previous := stored.drafter:
+        if previous.config.trained_for(1, revealed_blocks=False) == drafting:
+            return module.clone(drafting=previous.config), previous.weights
+        has_mask_token = previous.config.blocks_start_with_anchor and "masks" in previous.weights
+        if has_mask_token and not drafting.entry_layer:
+            log.info("Of the model's drafter, only the mask embedding is kept")
+            return module, {"masks": previous.weights["masks"]}
         log.warning("The model's drafter has another shape than this config's; a new one starts")
-    return module, {} if module.drafting.entry_layer else {"masks": mean_mask(stored.backbone)}
+    return module, drafting.initial_weights(stored.backbone)

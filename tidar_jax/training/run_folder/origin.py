@@ -12,10 +12,11 @@ import jax
 import numpy as np
 
 from tidar_jax import buckets, files
-from tidar_jax.checkpoints.stored import RUN_CONFIG, drafter_fields
+from tidar_jax.checkpoints.stored import RUN_CONFIG
+from tidar_jax.drafters import descriptions
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.errors import UsageError, validated
-from tidar_jax.model.config import DrafterConfig
+from tidar_jax.model.drafter import Drafter
 from tidar_jax.training.config.schema import EXPERT_KEYS, TrainConfig
 from tidar_jax.training.config.stages import Loss
 from tidar_jax.training.run_folder.resuming import training_settings
@@ -26,12 +27,12 @@ LIBRARIES = ("tidar-jax", "jax", "flax", "optax", "tokenizers")
 
 
 def describe(
-    model: str | None, fingerprint: str | None, drafting: DrafterConfig, data: dict[str, str]
+    model: str | None, fingerprint: str | None, drafting: Drafter, data: dict[str, str]
 ) -> dict[str, Any]:
     """`data` has a digest for each source. A new model has no source and no fingerprint."""
     return {
         "model": {"source": model, "fingerprint": fingerprint},
-        "drafter": drafter_fields(drafting),
+        "drafter": descriptions.describe(drafting),
         "data": data,
         "code": code(),
     }

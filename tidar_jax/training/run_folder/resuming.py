@@ -8,7 +8,7 @@ from typing import Any
 from flax import traverse_util
 
 from tidar_jax.errors import UsageError
-from tidar_jax.model.config import DrafterConfig
+from tidar_jax.model.drafter import Drafter
 from tidar_jax.training.config.schema import TrainConfig
 
 log = logging.getLogger(__name__)
@@ -47,14 +47,14 @@ class Progress:
     skipped_in_a_row: int = 0
     data: dict[str, str] = field(default_factory=dict)
     """The digest of each source that it has trained on."""
-    acceptance: float = DrafterConfig.acceptance
+    acceptance: float = Drafter.acceptance
     """The first draft's acceptance rate in the last evaluation, or else a mean from training."""
     reading: int = FIRST_READING
     """The version of the readers that made its rows."""
     revisions: dict[str, str] = field(default_factory=dict)
     """The revision of each hub and TFDS data set that the run reads."""
 
-    def with_acceptance(self, drafting: DrafterConfig) -> DrafterConfig:
+    def with_acceptance(self, drafting: Drafter) -> Drafter:
         return replace(drafting, acceptance=round(self.acceptance, 3))
 
 
@@ -68,6 +68,8 @@ def data_changed(step: int, name: str, before: str, now: str) -> str:
 def training_settings(config: TrainConfig, step: int) -> dict[str, Any]:
     """The config's values that determine the weights at `step`, by dotted key."""
     values = config.model_dump(mode="json")
+    if not config.drafter.kind:  # so that runs from before this key have the same digest
+        del values["drafter"]["kind"]
     begun = [phase.name for phase in config.timeline() if phase.begin < step]
     values["stages"] = {name: values["stages"][name] for name in begun}
     for stage in values["stages"].values():

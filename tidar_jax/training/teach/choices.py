@@ -9,7 +9,7 @@ from tidar_jax import device
 from tidar_jax.checkpoints.stored import StoredModel
 from tidar_jax.engine.planning.costs import weights_read
 from tidar_jax.errors import UsageError
-from tidar_jax.model.config import BackboneConfig, DrafterConfig
+from tidar_jax.model.drafter import Drafter
 from tidar_jax.model.quantization import block_formats
 from tidar_jax.training.config.loading import read_config
 from tidar_jax.training.config.schema import TrainConfig
@@ -24,7 +24,7 @@ LATER_RATE_SHARE = 0.35
 """An already trained drafter continues at this fraction of a new drafter's learning rate."""
 
 
-def teaching_config(source: str, model: StoredModel, start: DrafterConfig | None) -> TrainConfig:
+def teaching_config(source: str, model: StoredModel, start: Drafter | None) -> TrainConfig:
     """Adapts the shipped config for this device. The data and the step count are set later."""
     backbone, cpu, devices = model.config, device.current().is_host, jax.device_count()
     seq_len = min(512 if cpu else 1024, backbone.context_len)
@@ -37,10 +37,12 @@ def teaching_config(source: str, model: StoredModel, start: DrafterConfig | None
     shipped = read_config(path)
     drafter = shipped.drafter.fitted_to(backbone)._asdict()
     drafter["layers"] = min(drafter["layers"], max(backbone.layers // 4, 1))
+    if start and (settings := start.training_settings(backbone)):
+        drafter = settings._asdict() | {"kind": start.kind}
     rate = shipped.stages["draft"].learning_rate
     changes: dict[str, Any] = {
         "model.pretrained": source,
-        "drafter": _section_of(start, backbone) if start else drafter,
+        "drafter": drafter,
         "data": {"train": None, "held_out": 0, "seq_len": seq_len},
         "answers": {
             "count": HUGE,
@@ -61,16 +63,3 @@ def teaching_config(source: str, model: StoredModel, start: DrafterConfig | None
         "keep_checkpoints": 1,
     }
     return read_config(path, changes)
-
-
-def can_train_on(drafting: DrafterConfig) -> bool:
-    """Whether the drafter recipe makes drafters of this kind."""
-    return not (drafting.joint or drafting.dflash)
-
-
-def _section_of(drafting: DrafterConfig, backbone: BackboneConfig) -> dict[str, int]:
-    kept = ("adapter_rank", "head_width", "shortlist_size", "copy_match")
-    return {name: getattr(drafting, name) for name in kept} | {
-        "draft_len": drafting.mask_embeddings + 1,
-        "layers": backbone.layers - drafting.entry_layer,
-    }

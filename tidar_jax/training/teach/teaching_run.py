@@ -76,7 +76,8 @@ def _run(
     source = str(path.resolve()) if (path := Path(source).expanduser()).exists() else source
     run, backbone = folder / RUN, dataclasses.replace(model, drafter=None)
     start, baselines = drafter_in_training(folder), _baselines(model, folder)
-    in_use = baselines[0] if baselines[0] and choices.can_train_on(baselines[0].config) else None
+    can_continue = baselines[0] and baselines[0].config.training_settings(model.config)
+    in_use = baselines[0] if can_continue else None
     if start:
         log.info("Continuing from the last teaching run")
     elif start := in_use:
@@ -126,7 +127,7 @@ def _run(
         stored=stored,
         is_continued=is_continued,
         speed_test=evaluation.speed_test(model_in_use, held_out, times.ends),
-        is_default=not (model.drafter and model.drafter.config.joint),
+        is_default=not (model.drafter and model.drafter.config.trains_backbone),
         run=run,
     )
 
@@ -138,7 +139,7 @@ def _baselines(model: StoredModel, folder: Path) -> list[StoredDrafter | None]:
     drafter and to the same weights without one. It never replaces a joint model's masks.
     """
     backbone = dataclasses.replace(model, drafter=None)
-    if not model.drafter or model.drafter.config.joint:
+    if not model.drafter or model.drafter.config.trains_backbone:
         holders = [backbone]
     else:
         holders = [model] if (folder / FILE_NAME).exists() else [model, backbone]

@@ -1,4 +1,4 @@
-"""The drafting side of a checkpoint that was trained with a mask token: Nemotron-Labs-Diffusion."""
+"""Reads the mask token and the drafting LoRA of a Nemotron-Labs-Diffusion checkpoint."""
 
 from pathlib import Path
 
@@ -8,8 +8,9 @@ from tidar_jax.checkpoints.families import names_of
 from tidar_jax.checkpoints.huggingface import lora
 from tidar_jax.checkpoints.huggingface.hf_config import Settings
 from tidar_jax.checkpoints.stored import StoredDrafter
+from tidar_jax.drafters.joint import JointMasks
 from tidar_jax.errors import UsageError
-from tidar_jax.model.config import MAX_DRAFT_LEN, DrafterConfig
+from tidar_jax.model.config import MAX_DRAFT_LEN
 from tidar_jax.model.host_weights import embedding_of
 from tidar_jax.model.layer import Attention, Mlp
 from tidar_jax.model.weights import Weights
@@ -27,16 +28,14 @@ def read(folder: Path, settings: Settings, backbone: Weights) -> StoredDrafter |
     adapters = (
         _adapters(folder / DRAFT_LORA, settings, backbone) if (folder / DRAFT_LORA).exists() else {}
     )
-    config = DrafterConfig(
+    config = JointMasks(
         draft_len=min(max(settings.block_size or MAX_DRAFT_LEN, 2), MAX_DRAFT_LEN),
-        shift=0,
         adapter_rank=len(adapters["adapters_0"][ADAPTED_GROUP]) if adapters else 0,
         unadapted=tuple(
             group for group in (*Attention.groups, *Mlp.groups) if group != ADAPTED_GROUP
         ),
         revealed_blocks=True,
         acceptance=1.0,
-        joint=True,
         reveals_anchor=True,
     )
     return StoredDrafter(
@@ -45,7 +44,7 @@ def read(folder: Path, settings: Settings, backbone: Weights) -> StoredDrafter |
 
 
 def _adapters(folder: Path, settings: Settings, backbone: Weights) -> Weights:
-    """A LoRA that only the drafting pass has is what we call adapters."""
+    """Its LoRA applies to the drafting pass only, so it becomes the drafter's adapters."""
     config, found, names = (
         lora.read_config(folder),
         lora.read_tensors(folder),
@@ -57,8 +56,6 @@ def _adapters(folder: Path, settings: Settings, backbone: Weights) -> Weights:
         shape = backbone[f"layer_{layer}"][ADAPTED].shape
         into, out_of = lora.take_factors(found, module, shape, config)
         adapters[f"adapters_{layer}"] = {ADAPTED_GROUP: into, ADAPTED: out_of}
-    if found or len({np.shape(own[ADAPTED]) for own in adapters.values()}) > 1:
-        raise UsageError(
-            f"{folder} is implemented only as a plain LoRA of one rank on every o_proj"
-        )
+    if found or len({np.shape(layer[ADAPTED]) for layer in adapters.values()}) > 1:
+        raise UsageError(f"{folder} is supported only as a plain LoRA of one rank on every o_proj")
     return adapters

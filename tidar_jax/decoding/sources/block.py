@@ -1,0 +1,79 @@
+"""Drafts from a block of hidden states, one for each depth, such as the final states of masks."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from tidar_jax.decoding.guidance import Guidance, Scores, guide
+from tidar_jax.decoding.sampling import gumbel, sample
+from tidar_jax.decoding.sources.source import Drawn, Recent
+from tidar_jax.decoding.state import Rows
+from tidar_jax.model.params import Params
+from tidar_jax.model.transformer import read_out
+
+
+def draft_scores(
+    params: Params, states: Float[Array, "batch drafts width"], guidance: Guidance
+) -> Scores:
+    return guide(read_out(states, params.draft_readout), guidance)
+
+
+@dataclass
+class BlockSource:
+    """A `Source` that passes each state through `Drafter.draft_states` and the output matrix."""
+
+    params: Params
+    rows: Rows
+    block: Array
+    """`[batch, depths, width]`. The first state predicts the token after the anchor."""
+    sequential: bool = True
+    """Whether the drafter's `draft_states` reads the previous token."""
+    certain: bool = False
+
+    def __post_init__(self) -> None:
+        self.depths = self.block.shape[1]
+
+    def chain(self, size: int) -> Drawn | None:
+        if self.sequential:
+            return None
+        indices = self.rows.next_indices(size)
+        return self._sampled(self.block, jnp.zeros_like(indices), indices)
+
+    def draw(self, recent: Recent, depth: Array) -> Drawn:
+        index = self.rows.next_indices(1) + depth
+        return self._sampled(self.block[:, depth, None], recent.last_token[:, None], index)
+
+    def tips(self, beam: int) -> None:
+        return None
+
+    def children(self, tips: Any, previous: Array, depth: Array) -> tuple[Array, Array]:
+        """Returns the best tokens under the same Gumbel noise that AR will sample with."""
+        params, rows, beam = self.params, self.rows, previous.shape[1]
+        states = params.draft_states(jnp.repeat(self.block[:, depth, None], beam, axis=1), previous)
+        scores, settings = draft_scores(params, states, rows.guidance), rows.settings
+
+        def perturbed() -> Array:
+            noise = gumbel(settings.seed, rows.next_indices(1) + depth, params.draft_vocabulary)
+            return scores + settings.temperature[:, None, None] * noise
+
+        scores = jax.lax.cond((settings.temperature > 0).any(), perturbed, lambda: scores)
+        top, best = jax.lax.top_k(scores, min(beam, scores.shape[-1]))
+        highest = top.max(-1, keepdims=True)  # after a slice of `top`, XLA would sort all scores
+        total = jnp.exp(scores - highest).sum(-1, keepdims=True)
+        return params.draft_vocabulary[best], jnp.exp(top - highest) / total
+
+    def follow(self, tips: Any, kept: Array, tokens: Array) -> None:
+        return None
+
+    def run_on(self, tips: Any, size: int) -> None:
+        return None
+
+    def _sampled(self, block: Array, previous: Array, indices: Array) -> Drawn:
+        states = self.params.draft_states(block, previous)
+        scores = draft_scores(self.params, states, self.rows.guidance)
+        tokens = sample(scores, self.params.draft_vocabulary, indices, self.rows.settings)
+        probability = jnp.exp(scores.max(-1) - jax.nn.logsumexp(scores, -1))
+        return Drawn(tokens, probability, jnp.ones(tokens.shape, bool), states)

@@ -1,0 +1,11 @@
+"""The built-in kinds of drafter, and the trained drafters that ship with the package.
+
+`model/drafter.py` defines the interface that each kind implements.
+
+    joint.py        TiDAR's masks, trained together with the backbone
+    adapters.py     masks with low-rank adapters, on a frozen backbone
+    dflash.py       a small separate transformer that reads the backbone's hidden states
+    lookup.py       no weights: prompt lookup alone
+
+`masks.py` has what the first two share, and `descriptions.py` stores any kind's settings.
+"""
