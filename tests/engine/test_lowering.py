@@ -179,7 +179,7 @@ def lowered_for(platform):
 
 
 def compiled_for_the_cpu():
-    """With the plain twin. The pool holds bits there, as it does for any 16-bit model on a CPU."""
+    """With the reference implementation. The pool holds bits, as for any 16-bit model on a CPU."""
     for function, arguments in decode_programs(32, None):
         compiled = function.lower(*arguments).compile()
         lines = [

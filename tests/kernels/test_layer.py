@@ -50,7 +50,7 @@ def forward(params, *arguments):
 
 
 @functools.cache
-def twins(**changes):
+def plain_and_fast(**changes):
     plain = random_params(DRAFTING, dataclasses.replace(TINY, **changes))
     return plain, for_decoding(plain.module.clone(cpu_kernels=True), jax.device_get(plain.weights))
 
@@ -75,16 +75,16 @@ def keys_of(cache, layer):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_step_equals_its_plain_twin(variant):
-    plain, fast = twins(**VARIANTS[variant])
+    plain, fast = plain_and_fast(**VARIANTS[variant])
     cache = filled(plain, [0, 37, 61])
     tokens, layout = jnp.arange(27).reshape(3, 9), layouts.quadratic(cache.length, 3, 2)
     ours, theirs = (forward(p, tokens, layout, cache).replace(routing=None) for p in (fast, plain))
-    for own, twin in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
-        np.testing.assert_allclose(own, twin, rtol=1e-4, atol=1e-4)
+    for found, expected in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_a_list_of_tokens_equals_its_padded_layout_on_both_paths():
-    plain, fast = twins(**VARIANTS["llama"])
+    plain, fast = plain_and_fast(**VARIANTS["llama"])
     cache, tokens = filled(plain, [0, 37, 61]), jnp.arange(27).reshape(3, 9)
     real = jnp.array([[1, 1, 0, 1, 1, 1, 1, 0, 0], [0] * 9, [1, 1, 1] + [0] * 6], bool)
     layout = layouts.quadratic(cache.length, 3, 2)
@@ -103,14 +103,14 @@ def test_a_list_of_tokens_equals_its_padded_layout_on_both_paths():
 
 
 def test_packed_documents_with_no_cache_equal_their_plain_twin():
-    plain, fast = twins()
+    plain, fast = plain_and_fast()
     tokens, layout = jnp.arange(40)[None], layouts.packed(jnp.arange(40)[None] // 17)
     ours, theirs = (forward(params, tokens, layout).hidden for params in (fast, plain))
     np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
 def test_a_write_past_the_end_is_dropped():
-    _, fast = twins()
+    _, fast = plain_and_fast()
     cache = filled(fast, [78, 0])
     after = forward(fast, jnp.ones((2, 5), int), layouts.causal(cache.length, 5), cache).cache
     changed = np.any(keys_of(after, 0) != keys_of(cache, 0), axis=2)
@@ -119,7 +119,7 @@ def test_a_write_past_the_end_is_dropped():
 
 @pytest.mark.parametrize("variant", ["llama", "shared expert"])
 def test_a_token_gets_the_same_bits_in_ar_and_among_drafts_and_masks(variant):
-    _, fast = twins(**VARIANTS[variant])
+    _, fast = plain_and_fast(**VARIANTS[variant])
     cache, tokens = filled(fast, [30]), jnp.arange(9)[None]
     together = forward(fast, tokens, layouts.quadratic(cache.length, 3, 2), cache).cache
     for index in range(3):
@@ -129,7 +129,7 @@ def test_a_token_gets_the_same_bits_in_ar_and_among_drafts_and_masks(variant):
 
 
 def test_masks_alone_on_rounded_layers_are_close_to_their_plain_twin():
-    plain, fast = twins(mlp_width=64, biases=("query", "down"))
+    plain, fast = plain_and_fast(mlp_width=64, biases=("query", "down"))
     origin = jnp.asarray(np.random.default_rng(0).normal(size=(2, 32)), "f4")
     cache = filled(plain, [9, 37])
     block = jax.jit(lambda params: run_block(DRAFTING.block_model(params), cache, origin, 2)[0])
@@ -137,7 +137,7 @@ def test_masks_alone_on_rounded_layers_are_close_to_their_plain_twin():
 
 
 @pytest.fixture(scope="module")
-def quantised_twins():
+def quantised_plain_and_fast():
     """The plain one rounds its tokens as the kernel does. It returns a step's results too."""
     config = dataclasses.replace(TINY, width=256, mlp_width=96, heads=16, kv_heads=8, head_dim=16)
     params = random_params(DRAFTING, config)
@@ -158,8 +158,8 @@ def quantised_twins():
         return fast, step, jax.jit(lambda params: params.forward(*step))(plain)
 
 
-def test_a_quantised_step_with_a_float16_cache_equals_its_plain_twin(quantised_twins):
-    fast, step, expected = quantised_twins
+def test_a_quantised_step_with_a_float16_cache_equals_its_plain_twin(quantised_plain_and_fast):
+    fast, step, expected = quantised_plain_and_fast
     ours = jax.jit(lambda params: params.forward(*step))(fast)
     (_, values), (_, expected_values) = (x.cache.pool["attention"].arrays for x in (ours, expected))
     assert values.itemsize == 2

@@ -61,17 +61,17 @@ def test_the_layout_is_the_one_that_a_request_with_no_options_gets(kind, joint_m
 
 
 def test_in_a_tree_acceptance_is_by_depth_and_follows_the_accepted_branch():
-    # anchor ─┬─ 5 ── 7      The first step takes the lower branch, whose drafts were copied. The
+    # anchor ─┬─ 5 ── 7      The first step takes the lower branch, whose drafts were looked up. The
     #         └─ 6 ── 7      second takes neither, and has no fourth draft.
-    copied = np.array([[0, 1, 0, 1], [0, 1, 0, 0]], bool)
+    from_lookup = np.array([[0, 1, 0, 1], [0, 1, 0, 0]], bool)
     drafts = np.array([[5, 6, 7, 7], [5, 6, 7, NO_TOKEN]])
     steps = Verified(
         counts=np.array([3, 1]),
         added=np.array([[6, 7, 9, 0], [8, 7, 0, 0]]),
         drafts=drafts,
         parents=np.array([[0, 0, 1, 2]] * 2),
-        from_masks=~copied & (drafts != NO_TOKEN),
-        copied=copied,
+        from_masks=~from_lookup & (drafts != NO_TOKEN),
+        from_lookup=from_lookup,
     )
     assert acceptance_scores(steps) == {
         "acceptance": [0.5, 0.5, 0, 0],

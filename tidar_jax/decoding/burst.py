@@ -59,7 +59,7 @@ class History(NamedTuple):
     count: Any
     """The real tokens that the step verified."""
     probability: Any
-    copied: Any
+    from_lookup: Any
 
 
 Carry = tuple[DecodeState, Array, History]
@@ -85,16 +85,16 @@ def burst(
         state, taken, history = carry
         if size > 1:  # a loop of zero or one turns, because a condition would copy the pool
             state = jax.lax.fori_loop(0, burst_plan.drafting, with_drafts, state)
-        probability, copied = (
-            x[work.rows[0], : size - 1] for x in (state.draft.probability, state.draft.copied)
+        probability, from_lookup = (
+            x[work.rows[0], : size - 1] for x in (state.draft.probability, state.draft.from_lookup)
         )
         counts = work.counts
         if size > 1:
-            gains = expected_gains(probability, burst_plan.calibration[copied.astype(int)])
+            gains = expected_gains(probability, burst_plan.calibration[from_lookup.astype(int)])
             further = jnp.roll(gains, 1 - counts[0])  # what wraps around has an infinite price
             counts += best_draft_count(further, burst_plan.prices, burst_plan.tries_more_drafts)
         state, emitted = step.step(params, state, work._replace(counts=counts), shape)
-        latest = History(emitted, counts[0], probability, copied)
+        latest = History(emitted, counts[0], probability, from_lookup)
         history = jax.tree.map(lambda old, new: old.at[taken].set(new), history, latest)
         return state, taken + 1, history
 

@@ -89,7 +89,7 @@ class Draft(struct.PyTreeNode):
     """The index in the step of each draft's parent. The anchor is 0, and a chain has 0, 1, 2 ..."""
     probability: Float[AnyArray, "batch drafts"]
     """The drafter's estimate of the probability that each draft is accepted."""
-    copied: Bool[AnyArray, "batch drafts"]
+    from_lookup: Bool[AnyArray, "batch drafts"]
     """Whether each draft came from prompt lookup."""
 
 

@@ -33,7 +33,7 @@ class Steps(NamedTuple):
     counts: Array
     """`[steps, batch]`: the number of tokens that each step added."""
     from_masks: Array
-    copied: Array
+    from_lookup: Array
     """`[steps, batch, drafts]`: whether each draft came from masks or from prompt lookup."""
     drafts: Array
     parents: Array
@@ -107,14 +107,14 @@ def run_to_end(
     def take_step(carry: tuple[Array, DecodeState, Steps]) -> tuple[Array, DecodeState, Steps]:
         taken, state, steps = carry
         state, count = verify_all(params, state, plan)
-        offered, copied = state.draft.tokens != NO_TOKEN, state.draft.copied
+        offered, from_lookup = state.draft.tokens != NO_TOKEN, state.draft.from_lookup
         record = Steps(
-            count, offered & ~copied, offered & copied, state.draft.tokens, state.draft.parents
+            count, offered & ~from_lookup, offered & from_lookup, state.draft.tokens, state.draft.parents
         )
         steps = jax.tree.map(lambda old, new: old.at[taken].set(new, mode="drop"), steps, record)
         return taken + 1, draft_all(params, _prefill_outgrown(params, state), plan), steps
 
-    none = jnp.zeros((output_len, *state.draft.copied.shape), bool)
+    none = jnp.zeros((output_len, *state.draft.from_lookup.shape), bool)
     zeros = none.astype(jnp.int32)
     steps = Steps(jnp.zeros(none.shape[:2], jnp.int32), none, none, zeros, zeros)
     start = (jnp.int32(0), state, steps)

@@ -29,7 +29,7 @@ class Guesses(NamedTuple):
     """The probability that the guess and all of its ancestors are accepted."""
     parents: Any
     """An index into all the guesses, by depth and then by place in the beam, or ANCHOR."""
-    copied: Any
+    from_lookup: Any
 
 
 def grow(sources: Sequence[Source], recent: Recent, size: int) -> Draft:
@@ -98,7 +98,7 @@ def _likeliest(guesses: Guesses, size: int) -> Draft:
     missing = max(size - guesses.probability.shape[1], 0)
     guesses = jax.tree.map(lambda x: jnp.pad(x, ((0, 0), (0, missing))), guesses)
     probability, kept = jax.lax.top_k(guesses.probability, size)  # in a tie, a parent comes first
-    tokens, _, parents, copied = (jnp.take_along_axis(x, kept, 1) for x in guesses)
+    tokens, _, parents, from_lookup = (jnp.take_along_axis(x, kept, 1) for x in guesses)
     is_parent = (parents[:, :, None] == kept[:, None, :]) & jnp.tri(size, k=-1, dtype=bool)
     parents = (is_parent * jnp.arange(1, size + 1)).max(-1)
-    return Draft(jnp.where(probability > 0, tokens, NO_TOKEN), parents, probability, copied)
+    return Draft(jnp.where(probability > 0, tokens, NO_TOKEN), parents, probability, from_lookup)

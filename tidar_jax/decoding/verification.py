@@ -124,7 +124,7 @@ def _with_rejection(
         proposed = read_out(states[:, None], params.draft_readout, count)
 
         def by_rejection(inputs: tuple[TokenScores, Array, Array]) -> Tokens:
-            block, drafts, copied = inputs
+            block, drafts, from_lookup = inputs
             p, q = (
                 jax.nn.softmax(sampling.filtered(scores, block.settings))
                 for scores in (scores_of(params, output, logits, block), guided(proposed, block))
@@ -133,7 +133,7 @@ def _with_rejection(
                 q = jnp.zeros_like(p).at[..., params.draft_vocabulary].set(q)
             vocabulary, seed, at = jnp.arange(p.shape[-1]), block.settings.seed, block.output_index
             is_draft = vocabulary == drafts[:, None, None]
-            q = jnp.where(copied[:, None, None], is_draft, q)  # prompt lookup has q = 1
+            q = jnp.where(from_lookup[:, None, None], is_draft, q)  # prompt lookup has q = 1
 
             probability = sampling.uniform(seed, at + ACCEPTANCE_NOISE, vocabulary[:1])[..., 0]
             accepted = probability * (q * is_draft).sum(-1) < (p * is_draft).sum(-1)
@@ -142,7 +142,7 @@ def _with_rejection(
                 accepted, drafts[:, None], sampling.argmax(jnp.log(residual(p, q)) + noise)
             )
 
-        inputs = (all_tokens, drafts, output.draft.copied.at[row, index].get(mode="clip"))
+        inputs = (all_tokens, drafts, output.draft.from_lookup.at[row, index].get(mode="clip"))
         return jnp.where(
             used[:, None], in_blocks(params, by_rejection, inputs, count, targets), targets
         )

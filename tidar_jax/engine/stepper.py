@@ -274,7 +274,7 @@ class Stepper:
         """Waits for the drafts. Their tokens are fetched only for a request with a grammar."""
         by_row, drafts = {request.rows[0].index: request for request in step.decoding}, {}
         for call, draft in results:
-            probability, source = self.runner.fetch((draft.probability, draft.copied))
+            probability, source = self.runner.fetch((draft.probability, draft.from_lookup))
             for line, index in enumerate(call.rows):
                 if request := by_row.get(index):
                     tree = (draft.tokens, draft.parents)

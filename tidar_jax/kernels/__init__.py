@@ -1,1 +1,1 @@
-"""Device-specific fast paths, each behind the signature of its plain JAX twin."""
+"""Device-specific fast paths, each with a reference implementation in plain JAX."""

@@ -73,7 +73,7 @@ class Transformer(nn.Module):
         cache: Cache | StoredStates | None = None,
         entry_states: Float[Array, "batch clean width"] | None = None,
     ) -> Output:
-        """`entry_states` stands in for the clean tokens, where an earlier pass computed them."""
+        """`entry_states` replaces the real tokens, where an earlier pass computed them."""
         real_len, entry_layer = layout.listed_real_len, self.drafting.entry_layer
         embedded, clean = self.embed(layout.as_listed(tokens)), layout.real_part()
         seen = cache or (self._no_pages(len(tokens)) if self.cpu_kernels else None)

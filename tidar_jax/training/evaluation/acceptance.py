@@ -16,7 +16,7 @@ class Verified(NamedTuple):
     parents: np.ndarray
     """The token of the step that each draft follows: 0 is the anchor, and i is draft i - 1."""
     from_masks: np.ndarray
-    copied: np.ndarray
+    from_lookup: np.ndarray
 
 
 def acceptance_scores(steps: Verified) -> dict[str, Any]:
@@ -27,7 +27,7 @@ def acceptance_scores(steps: Verified) -> dict[str, Any]:
         every_depth = range(1, depths.shape[1] + 1)
         return [float((chosen & (depths == depth)).any(1).mean()) for depth in every_depth]
 
-    sources = {"masks": steps.from_masks, "copying": steps.copied}
+    sources = {"masks": steps.from_masks, "copying": steps.from_lookup}
     scores: dict[str, Any] = {
         "acceptance": by_depth(accepted),
         "by_source": {

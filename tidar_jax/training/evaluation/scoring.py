@@ -116,7 +116,7 @@ def _after_the_prefill(record: Steps, reply: np.ndarray) -> Verified:
     kept, size = np.flatnonzero(record.counts)[1:], record.drafts.shape[1]
     starts = np.cumsum(record.counts) - record.counts
     added = np.pad(reply, (0, size))[starts[kept, None] + np.arange(size)]
-    per_draft = (record.drafts, record.parents, record.from_masks, record.copied)
+    per_draft = (record.drafts, record.parents, record.from_masks, record.from_lookup)
     counts, *fields = (np.asarray(field)[kept] for field in (record.counts, *per_draft))
     return Verified(counts, added, *fields)
 
