@@ -109,7 +109,11 @@ def run_to_end(
         state, count = verify_all(params, state, plan)
         offered, from_lookup = state.draft.tokens != NO_TOKEN, state.draft.from_lookup
         record = Steps(
-            count, offered & ~from_lookup, offered & from_lookup, state.draft.tokens, state.draft.parents
+            count,
+            offered & ~from_lookup,
+            offered & from_lookup,
+            state.draft.tokens,
+            state.draft.parents,
         )
         steps = jax.tree.map(lambda old, new: old.at[taken].set(new, mode="drop"), steps, record)
         return taken + 1, draft_all(params, _prefill_outgrown(params, state), plan), steps

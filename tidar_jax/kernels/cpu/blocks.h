@@ -1,5 +1,5 @@
-// GGUF's block formats: the twins of those in quantized.py, which describes them. A lane holds one
-// output, and each of its words four neighbouring inputs, a byte each: a quad.
+// GGUF's block formats. quantized.py describes them, and is their reference implementation. Each
+// SIMD lane computes one output. A quad is four neighbouring inputs, which share a 32-bit word.
 #pragma once
 
 #include "dot.h"

@@ -80,8 +80,8 @@ inline Run Step(Shorts pairs, int which) {
   for (int k = 0; k < kLanesOf<Wide>; ++k) places[k] = 0x01000100 + 0x02020202 * (k % 4 * 2 + which);
   return (Run)TIDAR_X86(shuffle_epi8, pairs, places);
 #else
-  const Bits own = which ? (Bits)pairs >> 16 : (Bits)pairs & 0xffff;
-  return (Run)(own | own << 16);
+  const Bits half = which ? (Bits)pairs >> 16 : (Bits)pairs & 0xffff;
+  return (Run)(half | half << 16);
 #endif
 }
 inline Signed Times(Run run, Run step) { return PairDot(run, step); }

@@ -89,7 +89,7 @@ auto BindFeedForward() {
       .Attrs();
 }
 
-// Writes nothing, so the system lends a page of its results only when that is first written.
+// Writes nothing, so the operating system allocates each page of its results at the first write.
 ffi::Error Allocate(ffi::RemainingRets) { return ffi::Error::Success(); }
 
 }  // namespace

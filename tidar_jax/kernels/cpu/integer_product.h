@@ -59,13 +59,13 @@ inline void AddBlock(Wide (&sums)[Rows], Block b, const QuantizedBlock<F::kSize>
 #pragma GCC unroll 1
   for (size_t section = 0; section < F::kSections; ++section) {
     const int8_t* bytes = x->codes + 4 * F::Place(section, 0);
-    const Run* own_steps = steps + F::Place(section, 0) / kStepQuads;
+    const Run* section_steps = steps + F::Place(section, 0) / kStepQuads;
 #pragma GCC unroll 16
     for (int quad = 0; quad < kSectionQuads; quad += kQuads) {
       for (int line = 0; line < kLines; ++line) __builtin_prefetch(ahead + 64 * line);
       ahead += stride * kQuads >> 8;
       Forget(bytes), Forget(b.words);
-      const Run step = own_steps[F::Place(0, quad) / kStepQuads];
+      const Run step = section_steps[F::Place(0, quad) / kStepQuads];
 #pragma GCC unroll 2
       for (int plane = 0; plane < kPlanes; ++plane) {
         AddRun<kQuads, sizeof *x>(exact, bytes + 4 * F::Place(0, quad), step << 4 * plane, [&](int next) {
@@ -127,8 +127,8 @@ __attribute__((flatten)) void MultiplyIntegerTile(const Input& in, const Product
   for (int lane = 0; lane < kPanelWidth; lane += kLanes) {
 #pragma GCC unroll 1
     for (int r = 0; r < Rows; ++r) {
-      const float* own = reinterpret_cast<const float*>(&sums[lane / kLanesOf<Wide>][r]);
-      p.Write(row + r, panel * kPanelWidth + lane, own + lane % kLanesOf<Wide>);
+      const float* row_sums = reinterpret_cast<const float*>(&sums[lane / kLanesOf<Wide>][r]);
+      p.Write(row + r, panel * kPanelWidth + lane, row_sums + lane % kLanesOf<Wide>);
     }
   }
 }

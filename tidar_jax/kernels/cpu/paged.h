@@ -1,8 +1,9 @@
-// Attention over a pool of pages: the twin of kernels/paged.py. It costs by each row's length.
+// Attention over a pool of pages. Its reference implementation is kernels/paged.py. Its cost follows
+// each row's length, and not the size of the pool.
 //
-// A token sees its row's prefix, and then some of its segment's tokens, as far back as its window.
-// Sums run over those in order, and a hidden one adds exactly 0. So a token gets the same bits
-// whatever else is in the step, and wherever in a tree of drafts it stands.
+// A token attends to its row's prefix and to some of its segment's tokens, within its window. Sums
+// run over those in order, and a masked one adds exactly 0. So a token gets the same bits whatever
+// else is in the step, and wherever it is in a tree of drafts.
 #pragma once
 
 #include <algorithm>
@@ -18,7 +19,7 @@ namespace tidar {
 
 constexpr int kPageSize = 16, kTileQueries = 3;
 
-// One row's tokens in a pass. They are neighbours in the pass's list.
+// One row's tokens in a pass. They are consecutive in the pass.
 struct Segment {
   const int32_t* pages;
   int64_t length;    // of the prefix, which those pages hold
@@ -29,8 +30,8 @@ struct Segment {
 
 template <typename Cached>
 struct Keys {
-  const Cached* pool;  // [pages, kPageSize, kv_heads, dim]
-  const Cached* own;   // [tokens, kv_heads, dim]
+  const Cached* pool;     // [pages, kPageSize, kv_heads, dim]
+  const Cached* in_pass;  // [tokens, kv_heads, dim]
 };
 
 template <typename Cached>
@@ -120,7 +121,7 @@ void AddRun(const float* weights, int64_t padded, const Cached* values, int64_t 
 template <typename Vector, typename Cached>
 void AttendTile(const Attention<Cached>& a, const Tile& tile) {
   const Segment& segment = *tile.segment;
-  auto earliest = [&](int64_t token) {  // the first position that a token sees
+  auto earliest = [&](int64_t token) {  // the first position that a token attends to
     return a.window ? std::max<int64_t>(segment.position[a.index[token]] - a.window + 1, 0) : 0;
   };
   int64_t skipped = segment.length;  // the pages that lie before every token's window
@@ -136,7 +137,9 @@ void AttendTile(const Attention<Cached>& a, const Tile& tile) {
   };
   auto at = [&](const Keys<Cached>& from, int64_t i) {
     const int64_t head = tile.first_head * dim;
-    if (i >= length) return from.own + (segment.first + std::min(i, count - 1) - length) * stride + head;
+    if (i >= length) return {
+      return from.in_pass + (segment.first + std::min(i, count - 1) - length) * stride + head;
+    }
     return from.pool + (int64_t{pages[i / kPageSize]} * kPageSize + i % kPageSize) * stride + head;
   };
   // While one head works on a run of positions, it fetches its share of those a page later.

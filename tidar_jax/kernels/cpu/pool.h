@@ -57,10 +57,10 @@ class Pool {
   };
 
   // A claimed task holds its job open, so `task_` and `end` are read only after the claim.
-  void Drain(size_t own) {
+  void Drain(size_t thread) {
     int64_t finished = 0;
     for (size_t i = 0; i < shares_.size(); ++i) {
-      Share& share = shares_[(own + i) % shares_.size()];
+      Share& share = shares_[(thread + i) % shares_.size()];
       for (int64_t left; (left = share.left.fetch_sub(1)) > 0; ++finished) {
         (*task_)(share.end - left);
       }
@@ -68,10 +68,12 @@ class Pool {
     unfinished_ -= finished;
   }
 
-  void Work(size_t own) {
-    for (uint64_t seen = 0;; Drain(own)) {
-      const auto bedtime = std::chrono::steady_clock::now() + kSpin;
-      while (jobs_ == seen && std::chrono::steady_clock::now() < bedtime) std::this_thread::yield();
+  void Work(size_t thread) {
+    for (uint64_t seen = 0;; Drain(thread)) {
+      const auto stop_spinning = std::chrono::steady_clock::now() + kSpin;
+      while (jobs_ == seen && std::chrono::steady_clock::now() < stop_spinning) {
+        std::this_thread::yield();
+      }
       if (jobs_ == seen) {
         std::unique_lock<std::mutex> lock(sleep_);
         ++sleepers_;
