@@ -115,7 +115,7 @@ def test_every_key_that_transformers_declares_or_reads_is_settled(name, tmp_path
     model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=2, do_sample=False)
     assert {"kv_sharing_modes", "rms_norm_eps"} <= keys
 
-    settled = {*hf_config.Settings.model_fields, *hf_keys.NOT_IMPLEMENTED, *hf_keys.WITHOUT_EFFECT}
+    settled = {*hf_config.Settings.model_fields, *hf_keys.NOT_IMPLEMENTED, *hf_keys.IGNORED_KEYS}
     of_sampling = transformers.GenerationConfig().to_dict()
     left = keys - settled - NOT_ARITHMETIC - of_sampling.keys()
     assert not {key for key in left if not key.startswith("_")}

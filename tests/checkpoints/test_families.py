@@ -165,7 +165,7 @@ def test_llama_cpps_converter_writes_the_same_model(name, tmp_path):
 
 
 def test_what_gguf_has_no_key_for_is_not_exported(tmp_path):
-    with pytest.raises(UsageError, match="no place for its query_scale"):
+    with pytest.raises(UsageError, match="cannot store its query_scale"):
         export(FOLDER / "gemma3_text", tmp_path / "model.gguf")
     assert not list(tmp_path.iterdir())
 

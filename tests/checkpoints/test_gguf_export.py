@@ -130,7 +130,7 @@ def test_llama_cpp_runs_an_export(case, tmp_path):
 def test_llama_cpp_does_differ_on_what_is_refused(case, tmp_path, monkeypatch):
     monkeypatch.setattr(llama_cpp_limits, "difference", lambda *_: None)
     if case in ("unnormalised router", "dense layers"):  # the file has no key for either
-        monkeypatch.setattr(gguf_export, "first_that_fits", lambda *_: "qwen3_moe")
+        monkeypatch.setattr(gguf_export, "choose_export_family", lambda *_: "qwen3_moe")
     source = REFUSED[case][0](tmp_path / "source")
     assert error_of_llama_cpp(source, export(source, tmp_path / "model.gguf")) > 0.15
 

@@ -65,7 +65,7 @@ def test_what_cannot_be_merged_is_refused_by_name(key, value, tmp_path):
         ({"use_dora": False}, "lora_magnitude_vector"),
         ({"r": 3}, "do not fit rank 3"),
         ({"base_model_name_or_path": "qwen3"}, "do not fit"),
-        ({"base_model_name_or_path": "families/phi3"}, "its base has no place"),
+        ({"base_model_name_or_path": "families/phi3"}, "not a matrix of its base"),
     ],
 )
 def test_tensors_that_do_not_fit_are_refused(changes, cause, tmp_path):

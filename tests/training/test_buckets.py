@@ -228,7 +228,7 @@ def test_a_file_is_uploaded_while_the_job_runs(store, monkeypatch):
 
 def test_only_unfinished_saves_are_cleared_from_a_bucket(store):
     store.pipe({"bucket/lab/10/weights/part": b"half", "bucket/lab/2024/notes.txt": b"mine"})
-    with pytest.raises(UsageError, match="2024 is no checkpoint"):
+    with pytest.raises(UsageError, match="2024 is not a checkpoint"):
         checkpoints.clear_after(epath.Path("gs://bucket/lab"), 0)
     assert store.cat_file("bucket/lab/2024/notes.txt") == b"mine"
     store.rm("bucket/lab/2024", recursive=True)

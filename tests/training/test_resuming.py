@@ -106,7 +106,7 @@ def test_running_out_of_memory_is_not_mistaken_for_damage(smoke_run, tmp_path, m
 
     run = cut_back(smoke_run, tmp_path / "run", 20)
     monkeypatch.setattr("orbax.checkpoint.StandardCheckpointHandler.restore", restore)
-    with pytest.raises(UsageError, match=r"checkpoint 20 .* may be whole.*Out of memory"):
+    with pytest.raises(UsageError, match=r"checkpoint 20 .* may be intact.*Out of memory"):
         train(read_config("smoke"), run)
     assert saved_steps(run) == [10, 20]
 

@@ -36,7 +36,8 @@ def _mlp(settings: Any, layer: int) -> FeedForward:
 
 
 def _experts(settings: Any, layer: int) -> FeedForward:
-    """Mixtral rescales its top-k probabilities, which equals Granite's softmax after top-k."""
+    """Builds a Mixtral or Granite expert block. Mixtral renormalises its top-k probabilities, which
+    equals Granite's softmax after top-k."""
     sizes = (settings.num_local_experts, settings.num_experts_per_tok, settings.intermediate_size)
     return Experts(*sizes, shared_width=settings.shared_intermediate_size)
 
@@ -52,35 +53,35 @@ def _qwen3_experts(settings: Any, layer: int) -> FeedForward:
 @dataclass(frozen=True)
 class Family:
     architecture: str
-    """Its class, in `architectures`."""
+    """The model's class name, as listed under `architectures` in `config.json`."""
     gguf: tuple[str, ...] = ()
-    """The architectures that its GGUF files name. An export has the first."""
+    """The architecture names that its GGUF files may have. An export uses the first."""
     reads: tuple[str, ...] = ()
-    """Those of `hf_keys.OPTIONAL` that its code honours."""
+    """The keys of `hf_keys.OPTIONAL` that apply to this family."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
-    """transformers', for keys that `config.json` leaves out."""
+    """The defaults in transformers for keys that `config.json` leaves out."""
     always: Mapping[str, Any] = field(default_factory=dict)
-    """Fields of `BackboneConfig` that no key sets."""
+    """Fixed values for fields of `BackboneConfig` that no config key sets."""
     mixer: Callable[[Any, int], Mixer] = _attention
     feed_forward: Callable[[Any, int], FeedForward] = _mlp
-    """These two give a layer's parts, from the `hf_config.Settings` and the layer's number."""
+    """`mixer` and `feed_forward` build a layer's parts from `hf_config.Settings` and its index."""
     slides: Callable[[Any, int], bool] = lambda settings, layer: True
     """Whether a layer has the sliding window, if `layer_types` does not say."""
     names: TensorNames = field(default_factory=dict)
-    """The names in published checkpoints, and in an export."""
+    """The tensor names in published checkpoints and in exports."""
     stacked_names: TensorNames = field(default_factory=dict)
-    """What differs in a file that transformers 5 saved with `save_original_format=False`."""
+    """The tensor names that differ when transformers 5 saves with `save_original_format=False`."""
     gguf_names: TensorNames = field(default_factory=dict)
     gguf_interleaves: bool = False
-    """llama.cpp rotates neighbouring outputs together, and not the two halves of a head."""
+    """Whether llama.cpp's RoPE pairs adjacent dimensions, instead of the two halves of a head."""
     scales_embedding: bool = False
-    """By the root of the width."""
+    """Whether embeddings are multiplied by the square root of the width."""
     norm_offset: float = 0.0
-    """What its code adds to a norm's weights. We, and GGUF files, hold the sum."""
+    """The constant that transformers adds to norm weights. We and GGUF files store the sum."""
     rope_types: tuple[str, ...] = ("linear", "llama3", "yarn", "longrope")
-    """The scalings that transformers takes for it, and so an export may have."""
+    """The RoPE scaling types that transformers accepts for this family, and so exports may use."""
     in_transformers: bool = True
-    """If not, an export is of another family that computes the same."""
+    """Whether transformers implements it. If not, it is exported as an equivalent family."""
 
 
 QWEN_WINDOW = ("sliding_window", "use_sliding_window", "layer_types")
@@ -103,7 +104,7 @@ EIGHT_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
 
 
 def _stacks(router: str, gate_and_up: str, down: str) -> TensorNames:
-    """The names of a layer whose experts are stored as two stacks."""
+    """Returns the tensor names for a layer whose experts are stored as two stacked tensors."""
     fused = dict.fromkeys(("expert_gate", "expert_up"), gate_and_up)
     return {"router": router, **fused, "expert_down": down}
 
@@ -285,7 +286,7 @@ MULTIMODAL = {
     "gemma3": ("Gemma3ForConditionalGeneration", "gemma3_text"),
     "mistral3": ("Mistral3ForConditionalGeneration", "mistral"),
 }
-"""Checkpoints that hold a text model: their class, and that model's family unless they name one."""
+"""For each multimodal `model_type`: its class name, and its text model's default family."""
 
 
 def names_of(family: Family) -> TensorNames:

@@ -1,4 +1,4 @@
-"""What a model's makers set in its files beside the architecture. Runs and exports keep it."""
+"""A model's original `config.json` and `generation_config.json`, which runs and exports keep."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""The sampling settings that a model's makers advise, under the names of our decode options."""
+"""Converts a model's recommended sampling settings to and from our decode options."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +13,7 @@ GGUF_KEYS = {
 
 
 def from_generation(config: Mapping[str, Any]) -> dict[str, Any]:
-    """From the contents of `generation_config.json`."""
+    """Returns the decode options for the contents of a `generation_config.json`."""
     given = {name: config[name] for name in GGUF_KEYS if config.get(name) is not None}
     if config.get("do_sample") is False:
         return given | {"temperature": 0}

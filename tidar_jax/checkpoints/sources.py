@@ -1,4 +1,4 @@
-"""Finds out what kind of thing a model's name points at, and reads it."""
+"""Detects whether a source is a hub name, a folder, a GGUF file, a LoRA or a run, and reads it."""
 
 import contextlib
 import dataclasses
@@ -21,35 +21,37 @@ Kind = Literal["name", "folder", "gguf", "lora", "drafter run", "joint run"]
 
 
 def read_model(source: str | Path, drafter: str | Path | None = None) -> StoredModel:
-    """Reads anything that `load` takes. `drafter` replaces the model's own."""
+    """Reads anything that `load` takes. `drafter` replaces any drafter stored with the model."""
     source, checkpoint = split_checkpoint(source)
-    folder, kind = _located(source := _at_hand(source), hub.MODEL)
-    own = None
+    folder, kind = _locate(source := _fetch_if_in_bucket(source), hub.MODEL)
+    drafter_path = None
     if kind == "drafter run":
-        model, own = read_model(_backbone_of(folder)), folder
+        model, drafter_path = read_model(_backbone_of(folder)), folder
     elif kind == "joint run":
         from tidar_jax.checkpoints.runs import run  # Orbax takes seconds to import
 
         model = run.read(folder, checkpoint)
     elif kind == "gguf":
         path = gguf_path(source)
-        model, own = gguf_model.read(path), drafter_file.beside_gguf(path)
+        model, drafter_path = gguf_model.read(path), drafter_file.beside_gguf(path)
     elif kind == "lora" or (kind_of(source) == "folder" and _has_unmerged_lora(folder)):
         model = _read_lora(folder)
     else:
-        model, own = hf_model.read(folder), folder / drafter_file.IN_EXPORT
+        model, drafter_path = hf_model.read(folder), folder / drafter_file.IN_EXPORT
     model = model.with_all_end_tokens()
     if drafter is not None:
         return dataclasses.replace(_with_drafter(model, drafter), drafter_was_named=True)
     model = dataclasses.replace(model, drafter_was_named=kind == "drafter run")
-    if own and own.exists():
-        return matching.attach(model, _read_drafter(own, checkpoint))
+    if drafter_path and drafter_path.exists():
+        return matching.attach(model, _read_drafter(drafter_path, checkpoint))
     return model
 
 
 def read_architecture(source: str) -> BackboneConfig:
-    """What `read_model` would find, without reading a weight. Only a GGUF file downloads whole."""
-    folder, kind = _located(local := _at_hand(split_checkpoint(source)[0]), hub.ARCHITECTURE)
+    """Returns the model's config without reading weights. Only a GGUF file is downloaded whole."""
+    folder, kind = _locate(
+        local := _fetch_if_in_bucket(split_checkpoint(source)[0]), hub.ARCHITECTURE
+    )
     if kind == "drafter run":
         return read_architecture(_backbone_of(folder))
     if kind == "joint run":
@@ -61,8 +63,8 @@ def read_architecture(source: str) -> BackboneConfig:
     return hf_config.read_config(_base_of(folder, hub.ARCHITECTURE) if kind == "lora" else folder)
 
 
-def _at_hand(source: str | Path) -> str | Path:
-    """What is in a bucket is downloaded, a GGUF file with any drafter beside it."""
+def _fetch_if_in_bucket(source: str | Path) -> str | Path:
+    """Downloads a bucket source, with a GGUF file's drafter. Other sources are returned as is."""
     if not buckets.is_url(source):
         return source
     if (copy := buckets.fetched(source)).is_file():
@@ -70,8 +72,8 @@ def _at_hand(source: str | Path) -> str | Path:
     return copy
 
 
-def _located(
-    source: str | Path, kinds: Mapping[str, hub.Wanted], revision: str | None = None
+def _locate(
+    source: str | Path, kinds: Mapping[str, hub.DownloadSpec], revision: str | None = None
 ) -> tuple[Path, Kind]:
     is_name = kind_of(source) == "name"
     folder = hub.download(str(source), kinds, revision) if is_name else Path(source).expanduser()
@@ -86,7 +88,7 @@ def _backbone_of(drafter: Path) -> str:
 
 
 def _read_lora(folder: Path) -> StoredModel:
-    """With the adapter's tokenizer, if it has one, and the base's drafter."""
+    """Merges a LoRA into its base. It uses the LoRA's tokenizer, if any, and the base's drafter."""
     base_folder = _base_of(folder, hub.MODEL)
     model, base = hf_model.read(base_folder, folder), read_model(base_folder)
     config = dataclasses.replace(model.config, end_tokens=base.config.end_tokens)
@@ -96,7 +98,7 @@ def _read_lora(folder: Path) -> StoredModel:
 
 
 def _has_unmerged_lora(folder: Path) -> bool:
-    """A folder with both weights and a LoRA may hold the LoRA's base, or the finished merge."""
+    """Whether the folder holds a LoRA together with its base's weights, and not merged weights."""
     if not all((folder / name).exists() for name in lora.FILES):
         return False
     config = files.read_json(folder / lora.CONFIG)
@@ -114,13 +116,13 @@ def _has_unmerged_lora(folder: Path) -> bool:
     )
 
 
-def _base_of(adapter: Path, kinds: Mapping[str, hub.Wanted]) -> Path:
-    """As PEFT finds it: a folder, from the working directory, or else a name."""
+def _base_of(adapter: Path, kinds: Mapping[str, hub.DownloadSpec]) -> Path:
+    """Finds a LoRA's base as PEFT does: a path from the working directory, or else a hub name."""
     config = lora.read_config(adapter)
     if not (name := config.base_model_name_or_path):
         raise UsageError(f"{adapter / lora.CONFIG} has no base_model_name_or_path")
     try:
-        folder, kind = _located(name, kinds, config.revision)
+        folder, kind = _locate(name, kinds, config.revision)
     except UsageError as error:
         raise UsageError(f"the LoRA's base_model_name_or_path: {error}") from None
     if kind != "folder":
@@ -178,8 +180,8 @@ def kind_of(source: str | Path) -> Kind:
         return "drafter run"
     if (folder / RUN_CONFIG).exists():
         return "joint run"
-    if len(inside := sorted(folder.glob("*.gguf"))) == 1:
+    if len(gguf_files := sorted(folder.glob("*.gguf"))) == 1:
         return "gguf"
-    if inside:
-        raise UsageError(f"{source} is a folder of GGUF files; name one, such as {inside[0]}")
+    if gguf_files:
+        raise UsageError(f"{source} is a folder of GGUF files; name one, such as {gguf_files[0]}")
     raise UsageError(f"{source} has no config.json (a model) and no config.yaml (a run)")

@@ -26,9 +26,9 @@ from tidar_jax.text.tokenizer import Tokenizer
 
 RUN_CONFIG = "config.yaml"
 RUN_VERSION: Final = 1
-"""The format version of a run's config. Its checkpoints have their own, in `runs/run.py`."""
+"""The format version of a run's config. Checkpoints are versioned in `runs/run.py`."""
 DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
-"""By their names in both safetensors and GGUF files."""
+"""The supported float types, by their names in both safetensors and GGUF files."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class StoredModel:
     base: "StoredModel | None" = None
     """The model that a LoRA was merged into."""
     drafter_was_named: bool = False
-    """By the caller, or by a source that is a drafter's run. No other may then take its place."""
+    """Whether the user chose the drafter, directly or by loading its run. It is never replaced."""
     published: Published = field(default_factory=dict)
 
     def with_all_end_tokens(self) -> "StoredModel":
@@ -68,11 +68,11 @@ class StoredModel:
         return dataclasses.replace(self, config=dataclasses.replace(self.config, end_tokens=ends))
 
     def fingerprint(self) -> str:
-        """Tells backbones apart by a sample of each weight's values, whatever its float type."""
+        """Hashes a sample of each weight's values. The result does not depend on the float type."""
         return _digest(jax.tree.leaves(self.backbone, is_weight))
 
     def norms_fingerprint(self) -> str:
-        """Of the shapes, and of the vectors' values, which quantising leaves as they are."""
+        """Hashes the matrices' shapes and the vectors' values, which quantisation preserves."""
         weights = jax.tree.leaves(self.backbone, is_weight)
         return _digest([w if len(w.shape) == 1 else np.array(w.shape) for w in weights])
 
@@ -83,7 +83,8 @@ def config_to_json(config: BackboneConfig) -> dict[str, Any]:
 
 
 def config_from_json(fields: dict[str, Any]) -> BackboneConfig:
-    """An unknown field comes from a later release. Ignoring it would change the model."""
+    """Parses a stored config. An unknown field comes from a later release and is refused, since
+    ignoring it would change the model."""
     for key in fields.keys() - {known.name for known in dataclasses.fields(BackboneConfig)}:
         raise UsageError(f"the model has the setting {key}; upgrade tidar-jax")
     specs = [LayerSpec.from_json(spec) for spec in fields.get("layer_specs", ())]
@@ -110,12 +111,12 @@ def _sample(weight: Any) -> bytes:
 
 
 def mapped(path: Path, dtype: Any, offset: int, shape: tuple[int, ...]) -> np.ndarray:
-    """A part of a file, which is in memory only until the array is dropped."""
+    """Memory-maps part of a file. It stays in memory only while the array is alive."""
     return np.asarray(np.memmap(path, dtype, "r", offset, shape))
 
 
 def open_safetensors(path: Path) -> tuple[dict[str, Deferred], dict[str, Any]]:
-    """A file's tensors, not read yet, and its metadata."""
+    """Returns a file's tensors, to be read lazily, and its metadata."""
     try:
         with safetensors.safe_open(path, framework="numpy") as checked:
             metadata = checked.metadata() or {}

@@ -23,7 +23,7 @@ from tidar_jax.model.weights import Weights
 
 Shapes = dict[str, tuple[int, ...]]
 EXPERT = "{}"
-"""In a tensor's name, this is the place for an expert's number."""
+"""The placeholder for an expert's index in a tensor name."""
 
 
 class Entry(NamedTuple):
@@ -43,30 +43,35 @@ Table = dict[str, Entry]
 
 
 def table(config: BackboneConfig, names: TensorNames, gguf: bool = False) -> Table:
-    """The tensors of a file that holds this model. A name in `names` replaces the part's own."""
+    """Lists the tensors of a file for this model. `names` overrides the parts' default names."""
     entries: Table = {}
     for index in range(config.layers):
-        for ours, spec in weight_specs(config, index).items():
-            weight = ours.removesuffix("_bias")
+        for weight_name, spec in weight_specs(config, index).items():
+            weight = weight_name.removesuffix("_bias")
             module = names.get(weight, spec.gguf_name if gguf else spec.hf_name)
-            suffix = "weight" if weight == ours else "bias"
-            theirs = f"{names['layer'].format(index)}.{module}.{suffix}"
-            entries.setdefault(theirs, Entry({})).parts[f"layer_{index}/{ours}"] = spec.shape
+            suffix = "weight" if weight == weight_name else "bias"
+            tensor_name = f"{names['layer'].format(index)}.{module}.{suffix}"
+            entries.setdefault(tensor_name, Entry({})).parts[f"layer_{index}/{weight_name}"] = (
+                spec.shape
+            )
     vocabulary = (config.vocab_size, config.width)
     rest: Shapes = {"embedding": vocabulary, "final_norm": (config.width,)}
     rest |= {} if config.tied_embeddings else {"readout": vocabulary}
-    return entries | {f"{names[ours]}.weight": Entry({ours: rest[ours]}) for ours in rest}
+    return entries | {
+        f"{names[weight_name]}.weight": Entry({weight_name: rest[weight_name]})
+        for weight_name in rest
+    }
 
 
 def closest(tables: Iterable[Table], found: Collection[str]) -> Table:
-    """Of several ways to store one model, the first that explains the most of a file's tensors."""
+    """Returns the first of the tables that match the most tensor names in `found`."""
     return max(tables, key=lambda entries: sum(name.format(0) in found for name in entries))
 
 
 def to_weights(
     tensors: Mapping[str, Deferred], entries: Table, where: Any, norm_offset: float = 0
 ) -> Weights:
-    """Checks that the file has exactly these tensors. Their values are read later, on demand."""
+    """Maps a file's tensors to lazily read weights. Raises if any is missing or unexpected."""
     unused, weights = dict(tensors), {}
 
     def take(name: str, shape: tuple[int, ...], entry: Entry) -> Deferred:
@@ -88,11 +93,11 @@ def to_weights(
         else:
             tensor = take(name, entry.shape, entry)
         start = 0
-        for ours, shape in entry.parts.items():
-            weights[ours] = tensor if len(entry.parts) == 1 else _rows_of(tensor, start, shape)
+        for path, shape in entry.parts.items():
+            weights[path] = tensor if len(entry.parts) == 1 else _rows_of(tensor, start, shape)
             start += shape[_row_axis(shape)]
-            if norm_offset and ours.endswith("norm"):
-                weights[ours] = np.asarray(tensor, np.float32) + np.float32(norm_offset)
+            if norm_offset and path.endswith("norm"):
+                weights[path] = np.asarray(tensor, np.float32) + np.float32(norm_offset)
     for name in unused:
         raise UsageError(f"{where} has {name}, which is not implemented")
     return traverse_util.unflatten_dict(weights, "/")
@@ -100,12 +105,12 @@ def to_weights(
 
 def to_tensors(weights: Weights, entries: Table, norm_offset: float = 0) -> Weights:
     """The inverse of `to_weights`. A stack that must be split into experts is read at once."""
-    ours, tensors = traverse_util.flatten_dict(weights, sep="/"), {}
-    for name in ours if norm_offset else ():
+    flat, tensors = traverse_util.flatten_dict(weights, sep="/"), {}
+    for name in flat if norm_offset else ():
         if name.endswith("norm"):
-            ours[name] = floats(ours[name]) - np.float32(norm_offset)
+            flat[name] = floats(flat[name]) - np.float32(norm_offset)
     for name, entry in entries.items():
-        tensor = _fused([ours[path] for path in entry.parts], entry.shape)
+        tensor = _fused([flat[path] for path in entry.parts], entry.shape)
         if EXPERT in name:
             stack = fetch(tensor)
             tensors |= {name.format(at): stack[at] for at in range(entry.shape[0])}
@@ -115,7 +120,7 @@ def to_tensors(weights: Weights, entries: Table, norm_offset: float = 0) -> Weig
 
 
 def _row_axis(shape: tuple[int, ...]) -> int:
-    """The axis of the outputs, along which weights are fused. A stack's first is the experts."""
+    """Returns the output axis, along which weights are fused. A stack's axis 0 is the experts."""
     return max(len(shape) - 2, 0)
 
 
@@ -148,7 +153,7 @@ def _fused(parts: list[Any], shape: tuple[int, ...]) -> Any:
 
 
 def _joined(parts: list[Any], shape: tuple[int, ...], join: Any) -> Deferred:
-    """One array has one format, so it takes the format of the part that has the most bits."""
+    """Lazily joins weights into one array, in the format of the part that has the most bits."""
 
     def bits(format: str) -> int:
         return getattr(BLOCK_FORMATS.get(format), "bits", 0) or 8 * np.dtype(format).itemsize

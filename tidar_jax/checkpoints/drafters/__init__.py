@@ -1,1 +1,1 @@
-"""Drafter files, and which drafter goes with which model."""
+"""Reads and writes drafter files, and matches drafters to models."""

@@ -20,7 +20,7 @@ from tidar_jax.model.host_weights import embedding_of
 ARCHITECTURE = "DFlashDraftModel"
 NAMES = {**LLAMA_NAMES, "layer": "layers.{}", "final_norm": "norm"}
 LOOKUP_MATCH = 12
-"""In a chain, prompt lookup is more likely than this drafter only after a match this long."""
+"""The shortest match at which prompt lookup is preferred to this drafter in a chain."""
 
 
 class Settings(BaseModel, extra="forbid", allow_inf_nan=False):
@@ -43,9 +43,9 @@ def read_config(folder: Path) -> tuple[DFlash, Settings]:
             f"{folder} has the architectures {architectures}; a drafter has {ARCHITECTURE}"
         )
     top_level = {key: raw.pop(key) for key in Settings.model_fields if key in raw}
-    inside = raw.pop("dflash_config", None) or {}
+    nested = raw.pop("dflash_config", None) or {}
     options = validated(
-        Settings, top_level | inside if isinstance(inside, dict) else inside, "dflash_config: "
+        Settings, top_level | nested if isinstance(nested, dict) else nested, "dflash_config: "
     )
     where = "the drafter's config.json"
     settings = hf_config.settings_of(raw | {"model_type": "qwen3"}, where)
@@ -54,7 +54,9 @@ def read_config(folder: Path) -> tuple[DFlash, Settings]:
         raise UsageError(f"{where} has sliding_attention in layer_types, which is not implemented")
     changes: dict[str, Any] = {"embedding_scale": options.input_embedding_scale, "end_tokens": ()}
     network = dataclasses.replace(network, tied_embeddings=True, **changes)
-    targets = options.target_layer_ids or _spread(network.layers, options.num_target_layers)
+    targets = options.target_layer_ids or _default_target_layers(
+        network.layers, options.num_target_layers
+    )
     drafter = DFlash(
         draft_len=min(options.block_size, MAX_DRAFT_LEN),
         lookup_match=LOOKUP_MATCH,
@@ -80,8 +82,9 @@ def read(folder: Path, model: StoredModel) -> StoredDrafter:
     )
 
 
-def _spread(layers: int, target_layers: int) -> list[int]:
-    """The authors' default: one per drafter layer, from the second layer to the third last."""
+def _default_target_layers(layers: int, target_layers: int) -> list[int]:
+    """Returns DFlash's default target layers: one per drafter layer, evenly spaced from the second
+    layer to the third last."""
     if layers == 1:
         return [target_layers // 2]
     return [round(1 + index * (target_layers - 4) / (layers - 1)) for index in range(layers)]

@@ -24,7 +24,7 @@ IN_EXPORT = f"tidar/{FILE_NAME}"
 
 
 def beside_gguf(path: Path) -> Path:
-    """A GGUF export's drafter is a separate file, since llama.cpp refuses unknown tensors."""
+    """Returns a GGUF export's drafter path: a separate file, as llama.cpp refuses extra tensors."""
     return path.with_suffix(f".{FILE_NAME}")
 
 
@@ -38,7 +38,8 @@ class DrafterFile(NamedTuple):
 
 
 def write(path: Path, contents: DrafterFile, dtype: Any = jnp.bfloat16) -> None:
-    """Casts the weights to `dtype`, if given. That can change a draft, but never the output."""
+    """Writes the file, with weights cast to `dtype` if given. The cast can change a draft, but
+    never the output."""
     drafter = contents.drafter
     flat = traverse_util.flatten_dict(drafter.weights, sep="/")
     tensors = {name: np.ascontiguousarray(weight, dtype) for name, weight in flat.items()}
@@ -56,7 +57,7 @@ def write(path: Path, contents: DrafterFile, dtype: Any = jnp.bfloat16) -> None:
 
 
 def read(path: Path) -> DrafterFile:
-    """`path` is the file, or a run folder that holds one."""
+    """Reads a drafter from its file, or from a run folder that holds one."""
     path = path / FILE_NAME if path.is_dir() else path
     if not path.exists():
         raise UsageError(f"there is no drafter at {path}")

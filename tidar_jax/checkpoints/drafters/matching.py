@@ -63,11 +63,11 @@ def mismatch(model: StoredModel, file: DrafterFile) -> str | None:
     if drafter.shortlist is not None and drafter.shortlist.max() >= config.vocab_size:
         return "which has a larger vocabulary"
     wanted = drafter.config.weight_specs(config)
-    ours, theirs = (
+    expected_shapes, stored_shapes = (
         jax.tree.map(lambda w: w.shape, tree, is_leaf=is_weight)
         for tree in (wanted, drafter.weights)
     )
-    if ours != theirs:
+    if expected_shapes != stored_shapes:
         return "which has other shapes"
     vocabularies = {file.vocabulary, _vocabulary_digest(model)} - {None}
     return "which has another tokenizer" if len(vocabularies) > 1 else None

@@ -32,7 +32,8 @@ print(tidar_jax.decode(model, "Once upon a time")[0].text)
 
 
 def write_folder(folder: Path, contents: DrafterFile) -> None:
-    """A local backbone's path is reduced to its last part, so that the upload reveals no path."""
+    """Writes the drafter and its model card. A local backbone's path is reduced to its last part,
+    so that the upload reveals no path."""
     metadata: dict[str, object] = {"library_name": "tidar-jax", "tags": ["speculative-decoding"]}
     if name := NAME.fullmatch(backbone := contents.backbone):
         metadata["base_model"] = name["repository"]

@@ -24,7 +24,7 @@ def read(folder: Path, settings: Settings, backbone: Weights) -> StoredDrafter |
     if "mask_token_id" not in settings.family.reads:
         return None
     if settings.mask_token_id not in range(settings.vocab_size):
-        raise UsageError(f"config.json has no token as its mask_token_id: {settings.mask_token_id}")
+        raise UsageError(f"config.json has an invalid mask_token_id: {settings.mask_token_id}")
     adapters = (
         _adapters(folder / DRAFT_LORA, settings, backbone) if (folder / DRAFT_LORA).exists() else {}
     )
@@ -44,7 +44,7 @@ def read(folder: Path, settings: Settings, backbone: Weights) -> StoredDrafter |
 
 
 def _adapters(folder: Path, settings: Settings, backbone: Weights) -> Weights:
-    """Its LoRA applies to the drafting pass only, so it becomes the drafter's adapters."""
+    """Converts the checkpoint's LoRA, which applies only when drafting, to drafter adapters."""
     config, found, names = (
         lora.read_config(folder),
         lora.read_tensors(folder),
@@ -54,8 +54,8 @@ def _adapters(folder: Path, settings: Settings, backbone: Weights) -> Weights:
     for layer in range(settings.num_hidden_layers):
         module = f"{names['layer'].format(layer)}.self_attn.o_proj"
         shape = backbone[f"layer_{layer}"][ADAPTED].shape
-        into, out_of = lora.take_factors(found, module, shape, config)
-        adapters[f"adapters_{layer}"] = {ADAPTED_GROUP: into, ADAPTED: out_of}
+        lora_a, lora_b = lora.take_factors(found, module, shape, config)
+        adapters[f"adapters_{layer}"] = {ADAPTED_GROUP: lora_a, ADAPTED: lora_b}
     if found or len({np.shape(layer[ADAPTED]) for layer in adapters.values()}) > 1:
         raise UsageError(f"{folder} is supported only as a plain LoRA of one rank on every o_proj")
     return adapters

@@ -84,18 +84,21 @@ def _candidates(model: StoredModel) -> list[Path]:
         return []
     if model.drafter:
         return [folder for folder in folders if folder == folder_for(model)]
-    exact = [folder_for(one) for one in (model, model.base) if one]
-    stored = [one for one in exact if one in folders]
+    exact = [folder_for(candidate) for candidate in (model, model.base) if candidate]
+    stored = [candidate for candidate in exact if candidate in folders]
     # What looks like a copy may be a merged fine-tune, so its drafter never replaces another.
     if matching.shipped_for(model):
         return stored
     return stored + [
-        one for one in folders if one not in exact and _is_copy(one, model.base or model)
+        candidate
+        for candidate in folders
+        if candidate not in exact and _is_copy(candidate, model.base or model)
     ]
 
 
 def _is_copy(folder: Path, model: StoredModel) -> bool:
-    """Untrained models also have equal norms, so a sample of other weights must be similar too."""
+    """Whether the folder's backbone is a copy of this model, perhaps quantised. Untrained models
+    also have equal norms, so a sample of other weights must be similar too."""
     try:
         record = files.read_json(folder / RECORD)
         files.check_version(record.get("format_version"), FORMAT_VERSION, folder)

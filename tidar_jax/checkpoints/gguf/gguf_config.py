@@ -1,4 +1,4 @@
-"""Translates a GGUF file's metadata, by way of the `config.json` that says the same."""
+"""Converts between GGUF metadata and `BackboneConfig`. Reading goes via `config.json` keys."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveIn
 from tidar_jax.checkpoints.families import FAMILIES
 from tidar_jax.checkpoints.gguf import gguf_rope
 from tidar_jax.checkpoints.huggingface import hf_config, hf_export, hf_keys
-from tidar_jax.checkpoints.huggingface.hf_config import FULL, MOST_LAYERS, SLIDING, Raw
+from tidar_jax.checkpoints.huggingface.hf_config import FULL, MAX_LAYERS, SLIDING, Raw
 from tidar_jax.errors import UsageError, validated
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.layer import specs_of
@@ -29,7 +29,7 @@ IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "nextn_predict_layers": (0,),
     "prism.hadamard.version": (),
 }
-OF_SOME_FAMILIES = {
+FAMILY_SPECIFIC_KEYS = {
     "attention_multiplier": "attention.scale",
     "embedding_multiplier": "embedding_scale",
     "residual_multiplier": "residual_scale",
@@ -39,18 +39,19 @@ OF_SOME_FAMILIES = {
     "moe_intermediate_size": "expert_feed_forward_length",
     "shared_intermediate_size": "expert_shared_feed_forward_length",
 }
-"""The file's key for each of these keys of `config.json`. In the file, 0 means that it is unset."""
+"""Maps family-specific `config.json` keys to GGUF keys. In GGUF, 0 means unset."""
 WINDOW, PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
 ROTATED, SLIDING_THETA = "rope.dimension_count", "rope.freq_base_swa"
 GEMMA_27B_LAYERS = 62
-"""No key has that model's query scale, so llama.cpp knows it by its depth."""
+"""GGUF has no key for Gemma 27B's query scale, so llama.cpp detects that model by its depth."""
 
 
 class _Sizes(BaseModel, allow_inf_nan=False):
-    """By their names in `config.json`, the keys that follow the architecture's."""
+    """The model's sizes. Field names are `config.json` keys, and aliases are GGUF keys without the
+    architecture prefix."""
 
     hidden_size: PositiveInt = Field(alias="embedding_length")
-    num_hidden_layers: PositiveInt = Field(alias="block_count", le=MOST_LAYERS)
+    num_hidden_layers: PositiveInt = Field(alias="block_count", le=MAX_LAYERS)
     num_attention_heads: PositiveInt = Field(alias="attention.head_count")
     num_key_value_heads: PositiveInt | None = Field(default=None, alias="attention.head_count_kv")
     head_dim: PositiveInt | None = Field(default=None, alias="attention.key_length")
@@ -63,12 +64,18 @@ class _Sizes(BaseModel, allow_inf_nan=False):
 
 
 def read(metadata: Mapping[str, Any], rope: gguf_rope.Tensors, where: Any) -> BackboneConfig:
-    """All but what the other tensors and the tokenizer tell."""
+    """Builds the config from the metadata. The caller fills in the vocabulary size, tied
+    embeddings, biases and end tokens from the tensors and the tokenizer."""
     architecture = metadata.get("general.architecture")
-    own = {key.removeprefix(f"{architecture}."): _shortest(metadata[key]) for key in metadata}
-    name, sizes = _family_of(architecture, own, where), validated(_Sizes, own, f"{where}: ")
-    reads, share = FAMILIES[name].reads, sizes.hidden_size // sizes.num_attention_heads
-    head_dim = sizes.head_dim or share
+    settings = {
+        key.removeprefix(f"{architecture}."): _shortest_decimal(metadata[key]) for key in metadata
+    }
+    name, sizes = (
+        _family_of(architecture, settings, where),
+        validated(_Sizes, settings, f"{where}: "),
+    )
+    reads, width_per_head = FAMILIES[name].reads, sizes.hidden_size // sizes.num_attention_heads
+    head_dim = sizes.head_dim or width_per_head
 
     head_widths = (
         "attention.value_length",
@@ -82,31 +89,35 @@ def read(metadata: Mapping[str, Any], rope: gguf_rope.Tensors, where: Any) -> Ba
         {} if "sliding_window" in reads and "use_sliding_window" not in reads else {WINDOW: (0,)}
     )
     for key in ("attention_multiplier", "num_local_experts"):
-        allowed |= {} if key in reads else {OF_SOME_FAMILIES[key]: (0,)}
+        allowed |= {} if key in reads else {FAMILY_SPECIFIC_KEYS[key]: (0,)}
     if architecture == "granite":  # there, false switches the rotary embedding off
         allowed["rope.scaling.finetuned"] = (True,)
     for key, values in allowed.items():
-        if key in own and own[key] not in values:
+        if key in settings and settings[key] not in values:
             full_key = key if key in metadata else f"{architecture}.{key}"
-            raise UsageError(f"{where} sets {full_key} = {own[key]}, which is not implemented")
+            raise UsageError(f"{where} sets {full_key} = {settings[key]}, which is not implemented")
 
     raw = sizes.model_dump() | {"model_type": name, "vocab_size": 1, "head_dim": head_dim}
     raw["sliding_window"] = sizes.sliding_window or None
-    raw["rope_scaling"] = gguf_rope.read(own, rope, where)
+    raw["rope_scaling"] = gguf_rope.read(settings, rope, where)
     raw["original_max_position_embeddings"] = None  # or a default would replace the file's
     raw["partial_rotary_factor"] = (sizes.rotated or head_dim) / head_dim
     if "query_pre_attn_scalar" in reads:
         raw["query_pre_attn_scalar"] = (
-            share if sizes.num_hidden_layers == GEMMA_27B_LAYERS else head_dim
+            width_per_head if sizes.num_hidden_layers == GEMMA_27B_LAYERS else head_dim
         )
     if "attention_multiplier" in reads:
         raw["attention_multiplier"] = max(head_dim, 1) ** -0.5
     if "num_local_experts" in reads:
         raw |= {"num_local_experts": 0, "num_experts_per_tok": 0, "norm_topk_prob": True}
-    raw |= {key: own[at] for key, at in OF_SOME_FAMILIES.items() if key in reads and own.get(at)}
-    if SLIDING_THETA in own:
-        raw["rope_local_base_freq"] = own[SLIDING_THETA]
-    if isinstance(pattern := own.get(PATTERN), list):
+    raw |= {
+        key: settings[gguf_key]
+        for key, gguf_key in FAMILY_SPECIFIC_KEYS.items()
+        if key in reads and settings.get(gguf_key)
+    }
+    if SLIDING_THETA in settings:
+        raw["rope_local_base_freq"] = settings[SLIDING_THETA]
+    if isinstance(pattern := settings.get(PATTERN), list):
         raw["layer_types"] = [SLIDING if slides else FULL for slides in pattern]
     elif pattern:
         raw["sliding_window_pattern"] = pattern
@@ -116,7 +127,7 @@ def read(metadata: Mapping[str, Any], rope: gguf_rope.Tensors, where: Any) -> Ba
 
 
 def metadata_of(config: BackboneConfig, architecture: str) -> tuple[Raw, dict[str, np.ndarray]]:
-    """The inverse of `read`."""
+    """Returns the metadata and the RoPE tensors for a config. It is the inverse of `read`."""
     mixers: list[Any] = [spec.mixer for spec in specs_of(config)]
     windows = [mixer.window for mixer in mixers]
     values = (
@@ -124,32 +135,40 @@ def metadata_of(config: BackboneConfig, architecture: str) -> tuple[Raw, dict[st
         *(config.mlp_width, config.context_len, config.rope_theta, config.norm_eps),
         *(next(filter(None, windows), None), config.rotary_width),
     )
-    own, rope = gguf_rope.written(config)
-    own |= zip((str(field.alias) for field in _Sizes.model_fields.values()), values, strict=True)
-    own |= {"attention.value_length": config.head_dim, "vocab_size": config.vocab_size}
-    own[PATTERN] = [bool(window) for window in windows] if any(windows) else None
-    own[SLIDING_THETA] = next((mixer.rope.theta for mixer in mixers if mixer.rope), None)
+    settings, rope = gguf_rope.to_metadata(config)
+    settings |= zip(
+        (str(field.alias) for field in _Sizes.model_fields.values()), values, strict=True
+    )
+    settings |= {"attention.value_length": config.head_dim, "vocab_size": config.vocab_size}
+    settings[PATTERN] = [bool(window) for window in windows] if any(windows) else None
+    settings[SLIDING_THETA] = next((mixer.rope.theta for mixer in mixers if mixer.rope), None)
     families = [family for family in FAMILIES.values() if architecture in family.gguf]
     reads = {key for family in families for key in family.reads}
     optional = hf_export.multipliers(config) | hf_export.expert_keys(config)
-    own |= {at: optional.get(key) or None for key, at in OF_SOME_FAMILIES.items() if key in reads}
-    return {f"{architecture}.{key}": own[key] for key in own if own[key] is not None}, rope
+    settings |= {
+        gguf_key: optional.get(key) or None
+        for key, gguf_key in FAMILY_SPECIFIC_KEYS.items()
+        if key in reads
+    }
+    return {
+        f"{architecture}.{key}": settings[key] for key in settings if settings[key] is not None
+    }, rope
 
 
-def _family_of(architecture: Any, own: Raw, where: Any) -> str:
-    """Several may share an architecture. It is the first that has what the file asks for."""
+def _family_of(architecture: Any, settings: Raw, where: Any) -> str:
+    """Returns the first family of this architecture that supports the features the file uses."""
     if not (names := [name for name in FAMILIES if architecture in FAMILIES[name].gguf]):
         known = dict.fromkeys(name for family in FAMILIES.values() for name in family.gguf)
-        raise hf_keys.unknown_model(f"{where}: the architecture {architecture!r}", own, known)
+        raise hf_keys.unknown_model(f"{where}: the architecture {architecture!r}", settings, known)
     traits = {"sliding_window": WINDOW, "llama_4_scaling_beta": "attention.temperature_scale"}
-    if own.get("expert_count"):
+    if settings.get("expert_count"):
         traits |= {
-            k: OF_SOME_FAMILIES[k] for k in ("num_local_experts", "shared_intermediate_size")
+            k: FAMILY_SPECIFIC_KEYS[k] for k in ("num_local_experts", "shared_intermediate_size")
         }
-    needed = {trait for trait, key in traits.items() if own.get(key)}
+    needed = {trait for trait, key in traits.items() if settings.get(key)}
     return next((name for name in names if needed <= {*FAMILIES[name].reads}), names[0])
 
 
-def _shortest(value: Any) -> Any:
-    """The file has a number as a float32. Its shortest digits are what the model's config had."""
+def _shortest_decimal(value: Any) -> Any:
+    """Returns the shortest decimal equal to a float32, which recovers the original config value."""
     return float(str(np.float32(value))) if isinstance(value, float) else value

@@ -9,8 +9,8 @@ import gguf
 import numpy as np
 
 from tidar_jax.checkpoints import sampling_defaults, tensors
+from tidar_jax.checkpoints.export_family import choose_export_family
 from tidar_jax.checkpoints.families import FAMILIES, Family, gguf_names_of
-from tidar_jax.checkpoints.fitting import first_that_fits
 from tidar_jax.checkpoints.gguf import gguf_config, llama_cpp_limits
 from tidar_jax.checkpoints.gguf.gguf_model import VERSION_KEY, row_order
 from tidar_jax.checkpoints.huggingface.hf_config import EXPORT_VERSION
@@ -32,7 +32,7 @@ FILE_TYPES = {"Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 
 
 def write(model: StoredModel, path: Path) -> None:
-    """Each matrix keeps the format that it has."""
+    """Writes the GGUF file. Each matrix keeps its current dtype or quantisation format."""
     config, family = model.config, _family_for(model.config)
     writer = gguf.GGUFWriter(path, family.gguf[0])
     metadata, rope = gguf_config.metadata_of(config, family.gguf[0])
@@ -47,8 +47,8 @@ def write(model: StoredModel, path: Path) -> None:
         for name, weight in named.items()
         if len(weight.shape) > 1 and not name.endswith(ROUTER)
     }
-    usual = statistics.mode(matrices.values())
-    label = (TYPE_NAMES | FILE_TYPES).get(usual, usual)
+    commonest = statistics.mode(matrices.values())
+    label = (TYPE_NAMES | FILE_TYPES).get(commonest, commonest)
     metadata["general.file_type"] = int(
         gguf.LlamaFileType["ALL_F32" if label == "F32" else f"MOSTLY_{label}"]
     )
@@ -78,7 +78,7 @@ def write(model: StoredModel, path: Path) -> None:
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         [file] = writer.fout or []
-        # Not by the writer, since NumPy would hide the cause of a full disk.
+        # Write directly: the writer uses NumPy, whose error would not say that the disk is full.
         for data in progress(pool.map(as_bytes, named), "Writing", len(named)):
             writer.write_padding(file, file.tell())
             file.write(data.data)
@@ -89,7 +89,7 @@ def write(model: StoredModel, path: Path) -> None:
 
 
 def _family_for(model: BackboneConfig) -> Family:
-    """One whose file reads back as this model, and that llama.cpp runs as we do."""
+    """Returns a family whose file reads back as this model, and that llama.cpp runs as we do."""
     config = model
     if isinstance(config.rope_scaling, Llama3Scaling) or config.rope_divisors:  # a tensor has them
         config = dataclasses.replace(config, rope_scaling=None, rope_divisors=())
@@ -100,10 +100,10 @@ def _family_for(model: BackboneConfig) -> Family:
             raise UsageError(problem)
         metadata, rope = gguf_config.metadata_of(config, architecture)
         found = gguf_config.read(metadata | {"general.architecture": architecture}, rope, "it")
-        told_apart = ("vocab_size", "tied_embeddings", "biases", "end_tokens")
-        return dataclasses.replace(found, **{key: getattr(config, key) for key in told_apart})
+        not_in_metadata = ("vocab_size", "tied_embeddings", "biases", "end_tokens")
+        return dataclasses.replace(found, **{key: getattr(config, key) for key in not_in_metadata})
 
     known = [name for name, family in FAMILIES.items() if family.gguf]
     if config.biases == FAMILIES["qwen2"].always["biases"] and not config.family:
         config = dataclasses.replace(config, family="qwen2")
-    return FAMILIES[first_that_fits(config, known, read_back, "a GGUF file")]
+    return FAMILIES[choose_export_family(config, known, read_back, "a GGUF file")]

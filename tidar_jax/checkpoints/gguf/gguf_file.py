@@ -22,7 +22,7 @@ from tidar_jax.kernels.quantized import BLOCK_FORMATS, Quantized
 MAGIC, VERSIONS = b"GGUF", (2, 3)
 STRING, ARRAY = gguf.GGUFValueType.STRING, gguf.GGUFValueType.ARRAY
 NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
-"""By value type, `struct`'s letter."""
+"""The `struct` format character for each numeric GGUF value type."""
 PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 
 
@@ -40,12 +40,12 @@ class Tensor(NamedTuple):
         return mapped(self.path, np.uint8, self.offset, self.byte_shape)
 
     def rows(self, start: int, count: int) -> "Tensor":
-        """A part along the first axis."""
+        """Returns a slice of the tensor along its first axis."""
         row_bytes = math.prod(self.byte_shape) // self.shape[0]
         return self._replace(offset=self.offset + start * row_bytes, shape=(count, *self.shape[1:]))
 
     def read(self) -> np.ndarray | Quantized:
-        """As it is if we have its format, and else as float32."""
+        """Reads the tensor in its stored format if that is supported, and otherwise as float32."""
         data = self.raw()
         if self.type.name in DTYPES:
             return data.view(DTYPES[self.type.name])
@@ -65,7 +65,7 @@ def is_gguf(path: Path) -> bool:
 
 
 def read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """`path` may be any part of a split file."""
+    """Returns a file's metadata and tensors. `path` may be any part of a split file."""
     metadata, tensors = _read_part(path)
     if (count := metadata.get("split.count", 1)) in (0, 1):
         return metadata, tensors
@@ -75,7 +75,7 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     for part in map(path.with_name, parts):
         if not part.is_file():
             raise UsageError(f"{part} is missing, and it is a part of this model")
-        metadata, more = _read_part(part)  # the first part, which comes last, has the model's
+        metadata, more = _read_part(part)  # part 1 is read last, and has the model's metadata
         tensors |= more
     return metadata, tensors
 
@@ -90,7 +90,7 @@ def _read_part(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         except UsageError:
             raise
         except (struct.error, ValueError, KeyError, TypeError, OverflowError, RecursionError):
-            raise UsageError(f"{path} is damaged or cut short: its header does not read") from None
+            raise UsageError(f"{path} is damaged or cut short: its header is unreadable") from None
 
 
 class _Header:
@@ -109,9 +109,11 @@ class _Header:
         if alignment < 1 or len(places) < tensor_count:
             raise ValueError
         start = self.at + -self.at % alignment
-        tensors = {name: own._replace(offset=start + own.offset) for name, own in places.items()}
+        tensors = {
+            name: tensor._replace(offset=start + tensor.offset) for name, tensor in places.items()
+        }
         for tensor in sorted(tensors.values(), key=lambda tensor: tensor.offset):
-            if tensor.offset != start:  # each follows the last, so a damaged type or place shows
+            if tensor.offset != start:  # tensors are contiguous unless the header is damaged
                 raise ValueError
             if (end := start + math.prod(tensor.byte_shape)) > len(self.data):
                 raise UsageError(f"{self.path} is cut short: its tensors go past its end")
@@ -152,7 +154,7 @@ class _Header:
         return values
 
     def count(self, items: int) -> range:
-        """Each item takes eight bytes or more, so a damaged count is refused at once."""
+        """Returns `range(items)`, after checking that so many items of 8 bytes or more can fit."""
         if 8 * items > len(self.data) - self.at:
             raise ValueError
         return range(items)

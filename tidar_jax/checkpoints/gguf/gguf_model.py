@@ -34,7 +34,8 @@ EXPERT_LAYOUTS: tuple[TensorNames, ...] = (
     dict.fromkeys(("expert_gate", "expert_up"), "ffn_gate_up_exps"),
     {f"expert_{name}": f"ffn_{name}.{tensors.EXPERT}" for name in ("gate", "up", "down")},
 )
-"""Three stacks; the gate and up stacks fused; and a tensor for each expert, as in early files."""
+"""The ways to store experts: three stacked tensors; the same with gate and up fused; or separate
+tensors for each expert, as in early files."""
 FUSED = {"attn_qkv": ("query", "key", "value"), "ffn_up": ("gate", "up")}
 """Tensors that may hold several projections, one after another. A fused MLP has no ffn_gate."""
 
@@ -57,8 +58,8 @@ def read(path: Path) -> StoredModel:
             stacklevel=1,
         )
     tokenizer, sampling = gguf_tokenizer.read(metadata, path), sampling_defaults.from_gguf(metadata)
-    own = {GENERATION: sampling_defaults.as_generation(sampling)} if sampling else {}
-    return StoredModel(config, weights, tokenizer, sampling_defaults=sampling, published=own)
+    published = {GENERATION: sampling_defaults.as_generation(sampling)} if sampling else {}
+    return StoredModel(config, weights, tokenizer, sampling_defaults=sampling, published=published)
 
 
 def read_config(path: Path) -> BackboneConfig:
@@ -66,7 +67,7 @@ def read_config(path: Path) -> BackboneConfig:
 
 
 def row_order(family: Family, name: str, config: BackboneConfig, rows: int) -> np.ndarray | None:
-    """For each row of the file's tensor, which of ours it is, if they differ."""
+    """Returns our row index for each row of the file's tensor, or None if the order is the same."""
     if not family.gguf_interleaves or name.split(".")[-2] not in ROTATED:
         return None
     return np.arange(rows).reshape(-1, 2, config.head_dim // 2).swapaxes(1, 2).ravel()
@@ -93,7 +94,7 @@ def _config(path: Path, metadata: Mapping[str, Any], found: dict[str, Tensor]) -
 
 
 def _unfused(found: dict[str, Tensor], config: BackboneConfig, path: Path) -> dict[str, Tensor]:
-    """With a tensor for each projection. Any layer's weights or biases may be fused or apart."""
+    """Splits fused tensors into one per projection. Any layer's weights or biases may be fused."""
     result, layers = dict(found), [weight_specs(config, at) for at in range(config.layers)]
     for layer, fused, kind in itertools.product(range(config.layers), FUSED, ("weight", "bias")):
         name = f"blk.{layer}.{fused}.{kind}"

@@ -31,16 +31,17 @@ class _Scaling(BaseModel, allow_inf_nan=False):
     yarn_log_multiplier: NonNegativeFloat = 0.0
 
 
-def read(own: Raw, tensors: Tensors, where: Any) -> Raw:
-    """As the `rope_scaling` of a `config.json`. `own` has the keys after the architecture's."""
-    keys = {key.removeprefix(PREFIX): own[key] for key in own if key.startswith(PREFIX)}
-    older = {
-        "factor": own.get("rope.scale_linear", 0),
-        "original_context_length": own["context_length"],
+def read(settings: Raw, tensors: Tensors, where: Any) -> Raw:
+    """Returns the scaling as a `config.json`'s `rope_scaling`. `settings` is the metadata without
+    the architecture prefix."""
+    keys = {key.removeprefix(PREFIX): settings[key] for key in settings if key.startswith(PREFIX)}
+    fallbacks = {
+        "factor": settings.get("rope.scale_linear", 0),
+        "original_context_length": settings["context_length"],
     }
-    given = validated(_Scaling, older | keys, f"{where}: {PREFIX}")
+    given = validated(_Scaling, fallbacks | keys, f"{where}: {PREFIX}")
     scaling: Raw = {"original_max_position_embeddings": given.original_context_length}
-    scaling["llama_4_scaling_beta"] = own.get("attention.temperature_scale")
+    scaling["llama_4_scaling_beta"] = settings.get("attention.temperature_scale")
     factor = given.factor or 1.0
     if LONG in tensors or given.type == "longrope":
         lists = {"short_factor": SHORT, "long_factor": LONG}
@@ -48,9 +49,11 @@ def read(own: Raw, tensors: Tensors, where: Any) -> Raw:
         return scaling | {"rope_type": "longrope", "attention_factor": given.attn_factor}
     if given.type == "yarn":
         # As in llama.cpp, yarn_attn_factor is not read: converters write two settings to that key.
-        usual = yarn_magnitude(factor) / yarn_magnitude(factor, given.yarn_log_multiplier)
+        default_magnitude = yarn_magnitude(factor) / yarn_magnitude(
+            factor, given.yarn_log_multiplier
+        )
         scaling |= {key: keys.get(f"yarn_{key}") for key in YARN_KEYS}
-        scaling["attention_factor"] = usual * given.attn_factor
+        scaling["attention_factor"] = default_magnitude * given.attn_factor
     elif given.attn_factor != 1:
         raise UsageError(
             f"{where} sets attn_factor = {given.attn_factor}, which is not implemented"
@@ -60,42 +63,43 @@ def read(own: Raw, tensors: Tensors, where: Any) -> Raw:
     return scaling | {"rope_type": given.type, "factor": factor}
 
 
-def written(config: BackboneConfig) -> tuple[Raw, dict[str, np.ndarray]]:
-    """The inverse of `read`."""
+def to_metadata(config: BackboneConfig) -> tuple[Raw, dict[str, np.ndarray]]:
+    """Returns the metadata and tensors for a config's scaling. It is the inverse of `read`."""
     scaling, keys, tensors = config.rope_scaling, Raw(), {}
     if growth := config.query_growth:
         keys["original_context_length"] = growth.period
     if isinstance(scaling, Llama3Scaling) or config.rope_divisors:
         tensors[DIVISORS] = divisors_of(config)
     elif scaling:
-        fields = hf_rope.written(scaling)
+        fields = hf_rope.to_config(scaling)
         keys |= {"type": scaling.kind, "factor": fields.get("factor")}
         keys |= {f"yarn_{key}": fields.get(key) for key in YARN_KEYS}
     if isinstance(scaling, Yarn | LongRope):
-        usual = yarn_magnitude(scaling.factor) if isinstance(scaling, Yarn) else 1
-        keys["attn_factor"] = scaling.magnitude / usual
+        default_magnitude = yarn_magnitude(scaling.factor) if isinstance(scaling, Yarn) else 1
+        keys["attn_factor"] = scaling.magnitude / default_magnitude
         keys["original_context_length"] = scaling.original_context_len
     if isinstance(scaling, LongRope):
         tensors[SHORT] = np.array(scaling.short_divisors, np.float32)
         tensors[LONG] = np.array(scaling.long_divisors, np.float32)
-    own = {PREFIX + key: value for key, value in keys.items()}
-    return own | {"attention.temperature_scale": growth and growth.rate}, tensors
+    settings = {PREFIX + key: value for key, value in keys.items()}
+    return settings | {"attention.temperature_scale": growth and growth.rate}, tensors
 
 
 def divisors_of(config: BackboneConfig) -> np.ndarray:
-    """GGUF keeps Llama 3's rope scaling as a tensor: what each frequency is divided by."""
+    """Returns the divisor of each frequency, which is how GGUF stores Llama 3's rope scaling."""
     divisors = config.rope.divisors(config.rotary_width) * (config.rope_divisors or 1)
     return divisors.astype(np.float32)
 
 
 def with_divisors(config: BackboneConfig, divisors: np.ndarray, where: Any) -> BackboneConfig:
-    """As Llama 3's own settings if they give this tensor, since only those can be exported."""
+    """Adds the divisors to the config. If Llama 3's scaling reproduces them, that is used instead,
+    since `config.json` cannot hold raw divisors."""
     if divisors.shape != (config.rotary_width // 2,) or not (divisors > 0).all():
         raise UsageError(f"{where} is damaged: {DIVISORS} is not a factor for each rotated pair")
     if config.rope_scaling:
         raise UsageError(f"{where} has {DIVISORS} beside rope scaling, which is not implemented")
     scaling = Llama3Scaling(float(divisors.max()), 1.0, 4.0, 8192)
-    usual = dataclasses.replace(config, rope_scaling=scaling)
-    if np.allclose(divisors_of(usual), divisors, rtol=1e-5):
-        return usual
+    as_llama3 = dataclasses.replace(config, rope_scaling=scaling)
+    if np.allclose(divisors_of(as_llama3), divisors, rtol=1e-5):
+        return as_llama3
     return dataclasses.replace(config, rope_divisors=tuple(divisors.tolist()))

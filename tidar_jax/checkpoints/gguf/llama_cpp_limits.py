@@ -15,7 +15,7 @@ WITH_ROPE_DIVISORS = LIKE_LLAMA
 WITH_LONGROPE = (*LIKE_LLAMA, "phi3")
 WITH_YARN_BETAS = ("mistral3",)
 WITH_ALL_BIASES = LIKE_LLAMA
-"""The others have biases for queries, keys and values alone."""
+"""Other architectures support biases only for queries, keys and values."""
 WITH_ONLY_EXPERTS = ("granitemoe", "qwen3moe")
 WITH_HEADS_THAT_FILL_THE_WIDTH = ("qwen2", "phi3")
 

@@ -16,8 +16,8 @@ from tidar_jax.model.layer import Attention, Experts, LayerSpec, layer_specs
 from tidar_jax.model.rope import LongRope, Rope, Yarn
 
 EXPORT_VERSION = 1
-MOST_LAYERS = 1024
-MOST_EXPERTS = 65_536
+MAX_LAYERS = 1024
+MAX_EXPERTS = 65_536
 Raw = dict[str, Any]
 
 LAYER_TYPES = FULL, SLIDING = "full_attention", "sliding_attention"
@@ -30,7 +30,7 @@ class Settings(BaseModel, allow_inf_nan=False):
     vocab_size: PositiveInt
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
-    num_hidden_layers: PositiveInt = Field(le=MOST_LAYERS)
+    num_hidden_layers: PositiveInt = Field(le=MAX_LAYERS)
     num_attention_heads: PositiveInt
     num_key_value_heads: PositiveInt | None = None
     head_dim: PositiveInt | None = None
@@ -67,7 +67,7 @@ class Settings(BaseModel, allow_inf_nan=False):
     logits_scaling: PositiveFloat = 1.0
     num_experts: NonNegativeInt | None = None
     """Another name for `num_local_experts`."""
-    num_local_experts: NonNegativeInt = Field(default=0, le=MOST_EXPERTS)
+    num_local_experts: NonNegativeInt = Field(default=0, le=MAX_EXPERTS)
     num_experts_per_tok: NonNegativeInt = 0
     moe_intermediate_size: PositiveInt = 1
     shared_intermediate_size: NonNegativeInt = 0
@@ -78,7 +78,7 @@ class Settings(BaseModel, allow_inf_nan=False):
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, raw: Raw) -> Raw:
-        """Only for keys that have no use for null."""
+        """Drops null values for keys whose default is not None, so that the default applies."""
         fields = cls.model_fields
         return {
             k: v
@@ -89,7 +89,7 @@ class Settings(BaseModel, allow_inf_nan=False):
     @model_validator(mode="after")
     def _check(self) -> "Settings":
         for key in ("layer_types", "no_rope_layers"):
-            if len(each := getattr(self, key) or ()) < self.num_hidden_layers and each:
+            if len(entries := getattr(self, key) or ()) < self.num_hidden_layers and entries:
                 raise ValueError(f"{key} has fewer entries than there are layers")
         new = self.rope_parameters or {}
         if not all(isinstance(new.get(key) or {}, dict) for key in LAYER_TYPES):
@@ -103,8 +103,8 @@ class Settings(BaseModel, allow_inf_nan=False):
         return FAMILIES[self.model_type]
 
     def rope_for(self, layer_type: str) -> Raw:
-        """Old files have `rope_theta` beside `rope_scaling`. New ones hold both in
-        `rope_parameters`, which may have an entry for each type of layer."""
+        """Returns the rope settings for a layer type. Old files have `rope_theta` beside
+        `rope_scaling`. New ones hold both in `rope_parameters`, perhaps for each layer type."""
         new, theta = self.rope_parameters or {}, self.rope_theta or 10_000.0
         if layer_type == SLIDING and self.rope_local_base_freq:
             return {"rope_theta": self.rope_local_base_freq} | (new.get(SLIDING) or {})
@@ -114,7 +114,12 @@ class Settings(BaseModel, allow_inf_nan=False):
         else:
             given = self.rope_scaling or new
         layers = ({"rope_theta": theta}, given, original)
-        return {key: value for own in layers for key, value in own.items() if value is not None}
+        return {
+            key: value
+            for settings in layers
+            for key, value in settings.items()
+            if value is not None
+        }
 
     def rotates(self, layer: int) -> bool:
         if "no_rope_layers" not in self.family.reads:
@@ -127,13 +132,13 @@ class Settings(BaseModel, allow_inf_nan=False):
         reads = self.family.reads
         switched_on = self.use_sliding_window or "use_sliding_window" not in reads
         size = self.sliding_window or None if switched_on else None
-        usual = size if size and self.family.slides(self, layer) else None
+        default_window = size if size and self.family.slides(self, layer) else None
         if not self.layer_types:
-            return usual
+            return default_window
         window = size if (slides := self.layer_types[layer] == SLIDING) else None
-        if (slides and not size) or (window != usual and "layer_types" not in reads):
+        if (slides and not size) or (window != default_window and "layer_types" not in reads):
             raise UsageError(
-                f"layer_types has {self.layer_types[layer]}, unlike its sliding window"
+                f"layer_types has {self.layer_types[layer]}, but the window settings disagree"
             )
         return window
 
@@ -186,15 +191,15 @@ def _backbone(given: Settings) -> BackboneConfig:
     head_dim = given.head_dim or given.hidden_size // given.num_attention_heads
     rotated = int(head_dim * (given.partial_rotary_factor or 1) + 1e-9)
     if rotated < 2 or rotated % 2:
-        raise UsageError(f"head_dim and partial_rotary_factor leave {rotated} numbers to rotate")
+        raise UsageError(f"head_dim and partial_rotary_factor give {rotated} rotary dimensions")
     rope, sliding_rope = (
         hf_rope.read(given.rope_for(t), context_len, rotated) for t in LAYER_TYPES
     )
     _check_theta_is_kept(given, rope.theta)
     if sliding_rope != rope and isinstance(sliding_rope.scaling, LongRope):
         raise UsageError("rope_parameters has longrope for sliding layers alone")
-    own_rope: Rope | None = None if sliding_rope == rope else sliding_rope
-    specs = [_layer(given, index, own_rope) for index in range(given.num_hidden_layers)]
+    sliding_override: Rope | None = None if sliding_rope == rope else sliding_rope
+    specs = [_layer(given, index, sliding_override) for index in range(given.num_hidden_layers)]
     if isinstance(yarn := rope.scaling, Yarn):  # users add it to a config, and leave the length
         context_len = max(context_len, int(yarn.factor * yarn.original_context_len))
 
@@ -256,8 +261,11 @@ def _layer(given: Settings, index: int, sliding_rope: Rope | None) -> LayerSpec:
 
 
 def _check_theta_is_kept(given: Settings, theta: float) -> None:
-    """Model cards say to add `rope_scaling` for a longer context. In a file that has
-    `rope_parameters`, transformers then forgets the model's `rope_theta`, which ruins its text."""
+    """Raises if `rope_scaling` would discard the trained `rope_theta`.
+
+    Model cards say to add `rope_scaling` for a longer context. In a file that has
+    `rope_parameters`, transformers then uses the default `rope_theta`, which ruins the output.
+    """
     trained = (given.rope_parameters or {}).get("rope_theta") or theta
     is_default = given.rope_theta == given.family.defaults.get("rope_theta")
     if trained != theta and is_default and "rope_theta" not in (given.rope_scaling or {}):
@@ -268,7 +276,7 @@ def _check_theta_is_kept(given: Settings, theta: float) -> None:
 
 
 def _text_model(raw: Raw) -> Raw:
-    """A multimodal checkpoint's other keys are about its images."""
+    """Returns the text model's config from a multimodal config, and any other config unchanged."""
     if str(raw.get("model_type")) not in MULTIMODAL:
         return raw
     architecture, family = MULTIMODAL[raw["model_type"]]

@@ -10,8 +10,8 @@ import safetensors.numpy
 
 from tidar_jax import files
 from tidar_jax.checkpoints import sampling_defaults, tensors
+from tidar_jax.checkpoints.export_family import choose_export_family
 from tidar_jax.checkpoints.families import FAMILIES, names_of
-from tidar_jax.checkpoints.fitting import first_that_fits
 from tidar_jax.checkpoints.huggingface import hf_config, hf_rope
 from tidar_jax.checkpoints.huggingface.hf_config import EXPORT_VERSION, FULL, SLIDING, Raw
 from tidar_jax.checkpoints.published import CONFIG, GENERATION
@@ -22,7 +22,7 @@ from tidar_jax.model.host_weights import floats
 from tidar_jax.model.layer import Experts, specs_of
 from tidar_jax.model.rope import LongRope, Rope
 
-OF_OTHER_FILES = ("auto_map", "quantization_config", "torch_dtype", "_name_or_path")
+SOURCE_ONLY_KEYS = ("auto_map", "quantization_config", "torch_dtype", "_name_or_path")
 
 
 def write(model: StoredModel, folder: Path) -> None:
@@ -39,7 +39,7 @@ def write(model: StoredModel, folder: Path) -> None:
         return hf_config.backbone_of(settings, "config.json")
 
     known = [name for name, family in FAMILIES.items() if family.in_transformers]
-    name = first_that_fits(config, known, read_back, "config.json")
+    name = choose_export_family(config, known, read_back, "config.json")
     family = FAMILIES[name]
     named = tensors.to_tensors(
         model.backbone, tensors.table(config, names_of(family)), family.norm_offset
@@ -47,9 +47,9 @@ def write(model: StoredModel, folder: Path) -> None:
     arrays = {name: np.ascontiguousarray(floats(weight)) for name, weight in named.items()}
     dtype = arrays[f"{names_of(family)['embedding']}.weight"].dtype.name
     source, generation = (model.published.get(file, {}) for file in (CONFIG, GENERATION))
-    ids = _token_ids(config) | _start_and_padding(model, source)
-    ours = config_json(config, name) | {"dtype": dtype} | ids
-    files.write_json(folder / CONFIG, _unread(source, name) | ours)
+    ids = _token_ids(config) | _bos_and_pad_ids(model, source)
+    generated = config_json(config, name) | {"dtype": dtype} | ids
+    files.write_json(folder / CONFIG, _passthrough_keys(source, name) | generated)
     if not (source and generation):
         generation = ids | sampling_defaults.as_generation(model.sampling_defaults)
     files.write_json(folder / GENERATION, generation | {"eos_token_id": ids["eos_token_id"]})
@@ -61,7 +61,7 @@ def write(model: StoredModel, folder: Path) -> None:
 
 
 def config_json(config: BackboneConfig, name: str) -> Raw:
-    """As a model of this family, in the keys that both old and new transformers read."""
+    """Returns `config.json` for the family `name`, in keys that old and new transformers read."""
     family = FAMILIES[name]
     specs: list[Any] = [spec.mixer for spec in specs_of(config)]
     gelu = config.activation == "gelu"
@@ -101,7 +101,7 @@ def config_json(config: BackboneConfig, name: str) -> Raw:
 
 
 def multipliers(config: BackboneConfig) -> Raw:
-    """Granite's keys. Twelve digits undo the error of converting them to our fields and back."""
+    """Returns Granite's multiplier keys. Rounding to 12 digits removes the round-trip error."""
     values = {
         "attention_multiplier": config.query_scale / math.sqrt(config.head_dim),
         "embedding_multiplier": config.embedding_scale,
@@ -112,7 +112,7 @@ def multipliers(config: BackboneConfig) -> Raw:
 
 
 def expert_keys(config: BackboneConfig) -> Raw:
-    """The keys of all families, from the first layer that has experts. Empty if none has."""
+    """Returns all families' expert keys, from the first layer with experts. Empty if none has."""
     blocks = [spec.feed_forward for spec in specs_of(config)]
     if not (experts := next((block for block in blocks if isinstance(block, Experts)), None)):
         return {}
@@ -127,31 +127,32 @@ def expert_keys(config: BackboneConfig) -> Raw:
     }
 
 
-def _rope(config: BackboneConfig, of_sliding: Rope | None) -> Raw:
+def _rope(config: BackboneConfig, sliding_rope: Rope | None) -> Raw:
     raw: Raw = {"rope_theta": config.rope_theta}
-    scaling = hf_rope.written(config.rope_scaling)
+    scaling = hf_rope.to_config(config.rope_scaling)
     if growth := config.query_growth:
         scaling["llama_4_scaling_beta"] = growth.rate
         scaling.setdefault("original_max_position_embeddings", growth.period)
-    if isinstance(config.rope_scaling, LongRope):  # Phi-3 reads it here, and a type by its old key
+    if isinstance(config.rope_scaling, LongRope):  # Phi-3 needs this at the top, and `type`
         raw["original_max_position_embeddings"] = config.rope_scaling.original_context_len
         scaling["type"] = "longrope"
-    if of_sliding and of_sliding.scaling:  # the old keys have no place for it
-        own = hf_rope.written(of_sliding.scaling) | {"rope_theta": of_sliding.theta}
-        return {"rope_parameters": {FULL: scaling | raw, SLIDING: own}}
+    if sliding_rope and sliding_rope.scaling:  # the old keys cannot express this
+        sliding = hf_rope.to_config(sliding_rope.scaling) | {"rope_theta": sliding_rope.theta}
+        return {"rope_parameters": {FULL: scaling | raw, SLIDING: sliding}}
     return raw | ({"rope_scaling": scaling} if config.rope_scaling or growth else {})
 
 
-def _unread(source: Raw, family: str) -> Raw:
-    """The source's keys that say nothing of the arithmetic, or of files that we do not write."""
+def _passthrough_keys(source: Raw, family: str) -> Raw:
+    """Returns the source config's keys that an export copies unchanged: those that neither affect
+    the forward pass nor describe the source's files."""
     if source.get("model_type") != family:
         return {}
-    read = {*hf_config.Settings.model_fields, *hf_rope.READ_ELSEWHERE, *OF_OTHER_FILES}
+    read = {*hf_config.Settings.model_fields, *hf_rope.READ_ELSEWHERE, *SOURCE_ONLY_KEYS}
     return {key: value for key, value in source.items() if key not in read}
 
 
-def _start_and_padding(model: StoredModel, source: Raw) -> Raw:
-    """The ids in the source's config or, if it had none, the tokenizer's."""
+def _bos_and_pad_ids(model: StoredModel, source: Raw) -> Raw:
+    """Returns the BOS and padding ids from the source's config or, without one, the tokenizer."""
     given, tokenizer = source | (source.get("text_config") or {}), model.tokenizer
     if tokenizer and not source:
         named = tokenizer.special_tokens.items()
@@ -160,6 +161,6 @@ def _start_and_padding(model: StoredModel, source: Raw) -> Raw:
 
 
 def _token_ids(config: BackboneConfig) -> Raw:
-    """transformers would fill in missing ones with the ids of the family's first model."""
+    """Sets every special token id, since transformers fills missing ones with family defaults."""
     ends = list(config.end_tokens) or None
     return {"bos_token_id": None, "eos_token_id": ends, "pad_token_id": None}

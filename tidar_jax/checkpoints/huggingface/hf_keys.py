@@ -1,8 +1,8 @@
 """Which keys of a `config.json` are refused. `hf_config.Settings` has those that we implement.
 
 Every key that transformers computes with, in any of our families, is in one of the two places;
-tests/checkpoints/test_config_keys.py holds that against its code. It ignores any other key, and so
-do we.
+tests/checkpoints/test_config_keys.py checks this against the source of transformers. Any other key
+is ignored, as it is there.
 """
 
 import re
@@ -40,7 +40,7 @@ NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "dlm_paradigm": ("bidirectional", "block_diff", "autoregressive"),
 }
 """Keys that would change the forward pass, each with the values that do not."""
-WITHOUT_EFFECT = {
+IGNORED_KEYS = {
     *("architectures", "auto_map", "dtype", "torch_dtype", "use_cache", "tokenizer_class"),
     *("bos_token_id", "pad_token_id", "sep_token_id", "unk_token_id", "name_or_path"),
     *("attention_dropout", "embd_pdrop", "resid_pdrop", "initializer_range", "pretraining_tp"),
@@ -51,16 +51,19 @@ WITHOUT_EFFECT = {
     *("output_router_logits", "router_aux_loss_coef", "router_jitter_noise"),
     "unsloth_fixed",
 }
-"""Known to leave the logits alone. A family that is not in transformers may have no others."""
+"""Keys that do not affect the logits. For a family that is not in transformers, any other unknown
+key is refused."""
 ACTIVATIONS = {"silu": ("silu", "swish"), "gelu": ("gelu_pytorch_tanh", "gelu_new")}
-OF_HYBRIDS = re.compile(r"mamba_|ssm[._]|linear_(conv|key|value|num)_|(short)?conv[._]|hybrid_")
+HYBRID_KEY_PATTERN = re.compile(
+    r"mamba_|ssm[._]|linear_(conv|key|value|num)_|(short)?conv[._]|hybrid_"
+)
 """Matches a key, in `config.json` or a GGUF file, of a recurrent or convolutional layer."""
 
 
 def unknown_model(what: str, keys: Iterable[str], known: Iterable[str]) -> UsageError:
-    """The error for a model of no family that we know. It says so if the model is a hybrid."""
+    """Returns the error for an unsupported model family. It says so if the model is a hybrid."""
     reason = ""
-    if any(map(OF_HYBRIDS.match, keys)):
+    if any(map(HYBRID_KEY_PATTERN.match, keys)):
         reason = ", since hybrid models, with recurrent or convolutional layers, are not supported"
     return UsageError(f"{what} is not implemented{reason}; these are: {', '.join(known)}")
 
@@ -78,7 +81,7 @@ def check(raw: Mapping[str, Any], name: str, implemented: Collection[str], where
             )
     if family.in_transformers:
         return
-    known = {*implemented, *allowed, *WITHOUT_EFFECT}
+    known = {*implemented, *allowed, *IGNORED_KEYS}
     for key, value in raw.items():
         is_record = key.startswith("_") or key.endswith("_version")
         if value is not None and key not in known and not is_record:

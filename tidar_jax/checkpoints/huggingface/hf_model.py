@@ -32,27 +32,29 @@ TOKENIZER_FILES = (
 )
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 MODEL_FILES = (*TOKENIZER_FILES, *WEIGHT_FILES, IN_EXPORT, *nemotron.FILES)
-OF_IMAGES = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+VISION_TENSOR_PATTERN = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 EXPERT_STACK = re.compile(r"(\.experts\.(gate_up|down)_proj)$")
 """transformers 5 names these without the `.weight` that every other matrix has."""
 TEXT_MODEL = {r"^language_model\.": "", r"^model\.language_model\.": "model."}
-"""The start of a text model's names inside a multimodal one, in old files and in new."""
+"""Rewrites the prefix of text-model tensors in old and new multimodal checkpoints."""
 
 
 def read(folder: Path, adapter: Path | None = None) -> StoredModel:
-    """`adapter` is a LoRA's folder, to merge."""
+    """Reads the model in `folder`, and merges the LoRA in the folder `adapter`, if given."""
     settings = hf_config.read_settings(folder)
     config, names = hf_config.backbone_of(settings, "config.json"), names_of(settings.family)
-    found = _of_text_model(read_tensors(folder), folder)
+    found = _text_model_tensors(read_tensors(folder), folder)
     embedding, readout = (f"{names[ours]}.weight" for ours in ("embedding", "readout"))
     if config.tied_embeddings and (either := found.get(embedding, found.get(readout))):
         found = {embedding: either, readout: either} | found
     if adapter:
-        found = lora.merged(found, _of_text_model(lora.read_tensors(adapter), adapter), adapter)
+        found = lora.merged(
+            found, _text_model_tensors(lora.read_tensors(adapter), adapter), adapter
+        )
         if embedding in found:  # a fine-tune may have added tokens
             config = dataclasses.replace(config, vocab_size=found[embedding].shape[0])
     if config.tied_embeddings and readout in found:
-        # As in transformers: a second matrix that differs is the truth, whatever the config says.
+        # As in transformers: an output matrix that differs is used, even if the config ties it.
         if found[embedding] is found[readout] or np.array_equal(found[embedding], found[readout]):
             del found[readout]
         else:
@@ -62,10 +64,14 @@ def read(folder: Path, adapter: Path | None = None) -> StoredModel:
     entries = tensors.closest((tensors.table(config, layout) for layout in layouts), found)
     backbone = tensors.to_weights(found, entries, folder, settings.family.norm_offset)
     drafter = nemotron.read(folder, settings, backbone)
-    own = published.from_folder(folder)
+    configs = published.from_folder(folder)
     # As in transformers, a folder with no file for them may have its settings in config.json.
-    sampling = sampling_defaults.from_generation(own[published.GENERATION] or own[published.CONFIG])
-    return StoredModel(config, backbone, read_tokenizer(folder), drafter, sampling, published=own)
+    sampling = sampling_defaults.from_generation(
+        configs[published.GENERATION] or configs[published.CONFIG]
+    )
+    return StoredModel(
+        config, backbone, read_tokenizer(folder), drafter, sampling, published=configs
+    )
 
 
 def shards(folder: Path) -> list[Path]:
@@ -87,13 +93,13 @@ def read_tensors(folder: Path) -> dict[str, Deferred]:
     }
 
 
-def _of_text_model(found: Mapping[str, Deferred], where: Path) -> dict[str, Deferred]:
+def _text_model_tensors(found: Mapping[str, Deferred], where: Path) -> dict[str, Deferred]:
     def renamed(name: str) -> str:
         for pattern, start in TEXT_MODEL.items():
             name = re.sub(pattern, start, name)
         return name
 
-    kept = {renamed(name): found[name] for name in found if not OF_IMAGES.match(name)}
+    kept = {renamed(name): found[name] for name in found if not VISION_TENSOR_PATTERN.match(name)}
     if left_out := len(found) - len(kept):
         log.info("Only the text model is loaded: %d tensors of %s are for images", left_out, where)
     return kept

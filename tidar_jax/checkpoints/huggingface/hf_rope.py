@@ -17,8 +17,9 @@ from tidar_jax.model.rope import (
 )
 
 READ_ELSEWHERE = ("partial_rotary_factor", "llama_4_scaling_beta")
-OF_OTHER_MODELS = ("mrope_section", "short_mscale", "long_mscale", "alpha")
-"""These change how other models' code scales. Any other key is ignored, as in transformers."""
+UNSUPPORTED_KEYS = ("mrope_section", "short_mscale", "long_mscale", "alpha")
+"""Keys that change the scaling in other model families, and are refused. Any other unknown key is
+ignored, as in transformers."""
 
 
 class Parameters(BaseModel, allow_inf_nan=False):
@@ -37,7 +38,7 @@ class Parameters(BaseModel, allow_inf_nan=False):
     short_factor: tuple[PositiveFloat, ...] | None = None
     long_factor: tuple[PositiveFloat, ...] | None = None
 
-    def needed(self, *keys: str) -> list[Any]:
+    def require(self, *keys: str) -> list[Any]:
         for key in keys:
             if getattr(self, key) is None:
                 raise UsageError(f"rope_type {self.rope_type} needs {key}")
@@ -45,44 +46,48 @@ class Parameters(BaseModel, allow_inf_nan=False):
 
 
 def read(given: dict[str, Any], context_len: int, rotary_width: int) -> Rope:
-    """`given` is `rope_scaling` or `rope_parameters`, with its `rope_theta`."""
+    """Parses `rope_scaling` or `rope_parameters`. `given` must include `rope_theta`."""
     given = {key: value for key, value in given.items() if value is not None}
     kind = given.get("rope_type", given.get("type", "default"))
-    for key in OF_OTHER_MODELS:
+    for key in UNSUPPORTED_KEYS:
         if key in given and kind not in ("default", "llama3"):
             raise UsageError(f"the rope setting {key} = {given[key]} is not implemented")
     defaults = {"rope_type": kind, "original_max_position_embeddings": context_len}
-    own = validated(Parameters, defaults | given, "rope: ")
-    return Rope(own.rope_theta, _scaling(own, context_len, rotary_width // 2))
+    params = validated(Parameters, defaults | given, "rope: ")
+    return Rope(params.rope_theta, _scaling(params, context_len, rotary_width // 2))
 
 
-def _scaling(own: Parameters, context_len: int, pairs: int) -> RopeScaling | None:
-    kind, original = own.rope_type, own.original_max_position_embeddings
-    factor = own.factor or context_len / original
+def _scaling(params: Parameters, context_len: int, pairs: int) -> RopeScaling | None:
+    kind, original = params.rope_type, params.original_max_position_embeddings
+    factor = params.factor or context_len / original
     if kind == "default":
         return None
     if kind == "linear":
-        return LinearScaling(*own.needed("factor"))
+        return LinearScaling(*params.require("factor"))
     if kind == "llama3":
-        factor, low, high = own.needed("factor", "low_freq_factor", "high_freq_factor")
+        factor, low, high = params.require("factor", "low_freq_factor", "high_freq_factor")
         return Llama3Scaling(factor, low, high, original)
-    if kind in ("longrope", "su") or (kind == "yarn" and own.long_factor):  # as Phi-3 once named it
-        short, long = own.needed("short_factor", "long_factor")
+    if kind in ("longrope", "su") or (
+        kind == "yarn" and params.long_factor
+    ):  # as Phi-3 once named it
+        short, long = params.require("short_factor", "long_factor")
         if not len(short) == len(long) == pairs:
             raise UsageError(f"short_factor and long_factor must each have {pairs} numbers")
-        usual = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original, 2)))
-        return LongRope(short, long, original, own.attention_factor or usual)
+        default = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original, 2)))
+        return LongRope(short, long, original, params.attention_factor or default)
     if kind == "yarn":
-        usual = yarn_magnitude(factor)
-        if own.mscale and own.mscale_all_dim:
-            usual = yarn_magnitude(factor, own.mscale) / yarn_magnitude(factor, own.mscale_all_dim)
-        betas = (own.beta_fast or 32.0, own.beta_slow or 1.0)
-        return Yarn(factor, original, own.attention_factor or usual, *betas, own.truncate)
+        default = yarn_magnitude(factor)
+        if params.mscale and params.mscale_all_dim:
+            default = yarn_magnitude(factor, params.mscale) / yarn_magnitude(
+                factor, params.mscale_all_dim
+            )
+        betas = (params.beta_fast or 32.0, params.beta_slow or 1.0)
+        return Yarn(factor, original, params.attention_factor or default, *betas, params.truncate)
     raise UsageError(f"rope_type = {kind} is not implemented")
 
 
-def written(scaling: RopeScaling | None) -> dict[str, Any]:
-    """The inverse of `_scaling`."""
+def to_config(scaling: RopeScaling | None) -> dict[str, Any]:
+    """Returns the `config.json` keys for a scaling. It is the inverse of `_scaling`."""
     keys = {
         "kind": "rope_type",
         "original_context_len": "original_max_position_embeddings",

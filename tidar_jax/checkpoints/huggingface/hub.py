@@ -1,4 +1,4 @@
-"""Downloads from Hugging Face. What is in its cache loads whatever the hub says."""
+"""Downloads from Hugging Face, and falls back to the local cache if the hub request fails."""
 
 import contextlib
 import functools
@@ -17,11 +17,11 @@ from tidar_jax.checkpoints.huggingface.hub_names import cache_folder, require_hu
 from tidar_jax.errors import UsageError, first_line
 
 log = logging.getLogger(__name__)
-NOT_FOR_US = (401, 403, 404)
+NO_ACCESS_STATUSES = (401, 403, 404)
 
 
-class Wanted(NamedTuple):
-    """What to take from one kind of repository."""
+class DownloadSpec(NamedTuple):
+    """The files to download from one kind of repository."""
 
     patterns: tuple[str, ...]
     settings: str | None = None
@@ -31,36 +31,40 @@ class Wanted(NamedTuple):
 
 
 CONFIG = "config.json"
-A_LORA = Wanted(
+LORA_DOWNLOAD = DownloadSpec(
     (*hf_model.TOKENIZER_FILES, *lora.FILES),
     lora.CONFIG,
     lora.read_config,
     lambda folder: [folder / lora.WEIGHTS],
 )
-A_DRAFTER = Wanted((drafter_file.FILE_NAME,))
-A_MODEL = Wanted(hf_model.MODEL_FILES, CONFIG, hf_config.read_config, hf_model.shards)
+DRAFTER_DOWNLOAD = DownloadSpec((drafter_file.FILE_NAME,))
+MODEL_DOWNLOAD = DownloadSpec(hf_model.MODEL_FILES, CONFIG, hf_config.read_config, hf_model.shards)
 MODEL = {
-    "model.safetensors": A_MODEL,
-    "model.safetensors.index.json": A_MODEL,
-    lora.CONFIG: A_LORA,  # some trainers put the base's config beside it
-    CONFIG: A_MODEL,
-    drafter_file.FILE_NAME: A_DRAFTER,
+    "model.safetensors": MODEL_DOWNLOAD,
+    "model.safetensors.index.json": MODEL_DOWNLOAD,
+    lora.CONFIG: LORA_DOWNLOAD,  # some trainers put the base's config beside it
+    CONFIG: MODEL_DOWNLOAD,
+    drafter_file.FILE_NAME: DRAFTER_DOWNLOAD,
 }
-"""Each kind, by the file that marks it."""
+"""The kinds of repository that hold a model, keyed by the file that identifies each."""
 DRAFTER = {
-    drafter_file.FILE_NAME: A_DRAFTER,
-    drafter_file.IN_EXPORT: Wanted((drafter_file.IN_EXPORT,)),
-    CONFIG: Wanted((CONFIG, *hf_model.WEIGHT_FILES), CONFIG, dflash.read_config, hf_model.shards),
+    drafter_file.FILE_NAME: DRAFTER_DOWNLOAD,
+    drafter_file.IN_EXPORT: DownloadSpec((drafter_file.IN_EXPORT,)),
+    CONFIG: DownloadSpec(
+        (CONFIG, *hf_model.WEIGHT_FILES), CONFIG, dflash.read_config, hf_model.shards
+    ),
 }
 ARCHITECTURE = {
-    marker: Wanted(hf_model.CONFIG_FILES) if own is A_MODEL else own
-    for marker, own in MODEL.items()
+    marker: DownloadSpec(hf_model.CONFIG_FILES) if spec is MODEL_DOWNLOAD else spec
+    for marker, spec in MODEL.items()
 }
-TOKENIZER = {CONFIG: Wanted(hf_model.TOKENIZER_FILES)}
+TOKENIZER = {CONFIG: DownloadSpec(hf_model.TOKENIZER_FILES)}
 
 
-def download(name: str, kinds: Mapping[str, Wanted] = MODEL, revision: str | None = None) -> Path:
-    """The repository's folder in the hub's cache."""
+def download(
+    name: str, kinds: Mapping[str, DownloadSpec] = MODEL, revision: str | None = None
+) -> Path:
+    """Downloads a repository, and returns its folder in the hub's cache."""
     require_hub_name(name)
 
     def online() -> Path:
@@ -69,22 +73,23 @@ def download(name: str, kinds: Mapping[str, Wanted] = MODEL, revision: str | Non
             check(Path(hub.hf_hub_download(name, settings, revision=revision)).parent)
         return Path(hub.snapshot_download(name, allow_patterns=list(patterns), revision=revision))
 
-    return _online_or_cached(name, online, functools.partial(_if_whole, kinds), revision)
+    return _online_or_cached(name, online, functools.partial(_folder_if_complete, kinds), revision)
 
 
 def cached_model(name: str, revision: str | None) -> Path | None:
-    """The model's folder if all of it is in the cache. The hub is not asked."""
-    return _cached(name, functools.partial(_if_whole, {CONFIG: A_MODEL}), revision)
+    """Returns the model's folder if it is fully cached. It makes no network request."""
+    return _cached(name, functools.partial(_folder_if_complete, {CONFIG: MODEL_DOWNLOAD}), revision)
 
 
-def _if_whole(kinds: Mapping[str, Wanted], folder: Path) -> Path | None:
+def _folder_if_complete(kinds: Mapping[str, DownloadSpec], folder: Path) -> Path | None:
     for marker in (marker for marker in kinds if (folder / marker).exists()):
         return folder if all(path.exists() for path in kinds[marker].weights(folder)) else None
     return None
 
 
 def _first_present(name: str, markers: list[str], revision: str | None) -> str:
-    """A download would retry for half a minute, and then blame the network for anything."""
+    """Returns the first of `markers` that the repository has. It requests only metadata, since a
+    download would retry for half a minute and then report any failure as a network error."""
     for marker in markers:
         if isinstance(hub.try_to_load_from_cache(name, marker, revision=revision), str):
             return marker
@@ -92,13 +97,13 @@ def _first_present(name: str, markers: list[str], revision: str | None) -> str:
             hub.get_hf_file_metadata(hub.hf_hub_url(name, marker, revision=revision))
             return marker
         except hub.errors.HfHubHTTPError as error:
-            if error.response.status_code not in NOT_FOR_US or marker == markers[-1]:
+            if error.response.status_code not in NO_ACCESS_STATUSES or marker == markers[-1]:
                 raise
     raise ValueError("no kind of repository is wanted")
 
 
 def download_gguf(name: str, quantization: str) -> Path:
-    """The file of `owner/repo:Q4_K_M` or, if it is split, the first of its parts."""
+    """Downloads `owner/repo:Q4_K_M`. Returns the file or, if it is split, its first part."""
 
     def online() -> Path:
         parts = _gguf_parts(name, hub.list_repo_files(name), quantization)
@@ -113,8 +118,8 @@ def download_gguf(name: str, quantization: str) -> Path:
 
 
 def _gguf_parts(name: str, paths: Iterable[str], quantization: str) -> list[str]:
-    """Of several files that end in this name, such as Q4_K_M and UD-Q4_K_M, the plainest. A whole
-    file goes before a split one."""
+    """Returns the parts of the file for this quantisation. If several names match, such as Q4_K_M
+    and UD-Q4_K_M, the shortest wins. A single file is preferred to a split one."""
     models: dict[str, list[str]] = {}
     for path in sorted(paths, key=lambda path: (len(path), path)):
         named = re.fullmatch(r"(.*?)(-\d{5}-of-\d{5})?\.gguf", path, re.IGNORECASE)
@@ -125,8 +130,10 @@ def _gguf_parts(name: str, paths: Iterable[str], quantization: str) -> list[str]
     ending = re.compile(rf"(^|[-._/]){re.escape(quantization)}$", re.IGNORECASE)
     if matching := list(filter(ending.search, models)):
         return models[min(matching, key=len)]
-    has = ", ".join(sorted({re.split("[-./]", stem)[-1].upper() for stem in models})) or "none"
-    raise UsageError(f"{name} has no GGUF file for {quantization!r}; it has {has}")
+    available = (
+        ", ".join(sorted({re.split("[-./]", stem)[-1].upper() for stem in models})) or "none"
+    )
+    raise UsageError(f"{name} has no GGUF file for {quantization!r}; it has {available}")
 
 
 def _online_or_cached(
@@ -144,7 +151,7 @@ def _online_or_cached(
             return found
         if cause := files.disk_full_cause(error):
             raise UsageError(f"cannot write {name} to Hugging Face's cache: {cause}") from None
-        raise UsageError(f"{name!r} is not a folder, and {_why_not(error)}") from None
+        raise UsageError(f"{name!r} is not a folder, and {_failure_reason(error)}") from None
 
 
 def _cached(name: str, find: Callable[[Path], Path | None], revision: str | None) -> Path | None:
@@ -156,7 +163,7 @@ def _cached(name: str, find: Callable[[Path], Path | None], revision: str | None
 
 
 def _snapshots(name: str, revision: str | None) -> Iterator[Path]:
-    """That revision's, or else all of them, the newest first."""
+    """Yields the cached snapshot of `revision` or, if it is None, all snapshots, newest first."""
     folder = cache_folder(name)
     if revision and (branch := folder / "refs" / revision).is_file():
         revision = branch.read_text()
@@ -164,12 +171,16 @@ def _snapshots(name: str, revision: str | None) -> Iterator[Path]:
     yield from sorted(found, key=lambda path: -path.stat().st_mtime)
 
 
-def _why_not(error: Exception) -> str:
+def _failure_reason(error: Exception) -> str:
     if isinstance(error, hub.errors.HFValidationError):
         return "not a Hugging Face name"
-    if isinstance(error, hub.errors.HfHubHTTPError) and error.response.status_code in NOT_FOR_US:
+    if (
+        isinstance(error, hub.errors.HfHubHTTPError)
+        and error.response.status_code in NO_ACCESS_STATUSES
+    ):
         return (
-            f"Hugging Face has no such model for us (HTTP {error.response.status_code}); "
+            f"Hugging Face has no such model, or denies access "
+            f"(HTTP {error.response.status_code}); "
             "check the name, end that of a GGUF repository as in :Q4_K_M or, for a private or "
             "gated model, run `hf auth login`"
         )

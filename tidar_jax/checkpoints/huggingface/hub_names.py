@@ -13,7 +13,7 @@ from tidar_jax.errors import UsageError, suggestion
 
 NAME = re.compile(r"(?P<repository>\w[\w.-]*/[\w.-]+)(?P<quantization>:[\w.-]*)?", re.ASCII)
 FILE_SUFFIXES = (".gguf", ".safetensors", ".json", ".yaml")
-USUAL_FOLDERS = ("runs", "models", "checkpoints")
+COMMON_LOCAL_FOLDERS = ("runs", "models", "checkpoints")
 """A name that begins with one of these is a path, even in a directory without that folder."""
 
 
@@ -33,7 +33,7 @@ def require_hub_name(source: str | Path, what: str = "model", repo_type: str = "
     if not name or isinstance(source, Path) or path.suffix.lower() in FILE_SUFFIXES:
         raise UsageError(f"{missing}; a Hugging Face name has the form owner/repo")
     repository, owner = name["repository"], path.parts[0]
-    is_folder = owner in USUAL_FOLDERS or Path(owner).is_dir()
+    is_folder = owner in COMMON_LOCAL_FOLDERS or Path(owner).is_dir()
     if is_folder and not any(cache_folder(repository, repo_type).glob("snapshots/*")):
         option = "" if repo_type == "model" else f" --repo-type {repo_type}"
         raise UsageError(

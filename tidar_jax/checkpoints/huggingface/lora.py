@@ -16,11 +16,11 @@ from tidar_jax.errors import UsageError, validated
 from tidar_jax.model.host_weights import Deferred
 
 FILES = CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-TOLD_BY_TENSORS = (
+IMPLIED_BY_TENSORS = (
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("modules_to_save", "bias", "lora_bias", "ensure_weight_tying"),
 )
-WITHOUT_EFFECT = (
+IGNORED_KEYS = (
     *("auto_mapping", "peft_version", "inference_mode", "lora_dropout", "runtime_config"),
     *("eva_config", "megatron_core", "qalora_group_size"),
     "fan_in_fan_out",  # PEFT switches it off for the layers that these families have
@@ -28,10 +28,10 @@ WITHOUT_EFFECT = (
 ALLOWED: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
     "task_type": ("CAUSAL_LM",),
-    # Other starts, such as PiSSA's and LoftQ's, also change the base's weights.
+    # Other initialisations, such as PiSSA's and LoftQ's, also change the base's weights.
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
 }
-"""Any other option that is switched on is refused."""
+"""The supported values of these options. Any unknown option that is switched on is refused."""
 
 
 class Config(BaseModel, allow_inf_nan=False):
@@ -53,7 +53,7 @@ class Config(BaseModel, allow_inf_nan=False):
 
 
 def is_lora(folder: Path) -> bool:
-    """A folder with weights of its own is a model, even if it has kept the adapter's files."""
+    """Whether the folder is a LoRA. One with model weights is a model, even with adapter files."""
     return (folder / CONFIG).exists() and not any(folder.glob("model*.safetensors"))
 
 
@@ -65,7 +65,7 @@ def read_config(folder: Path) -> Config:
             "and that is not implemented; merge it with PEFT's merge_and_unload and load the result"
         )
     for key, value in raw.items():
-        known = key in (*Config.model_fields, *TOLD_BY_TENSORS, *WITHOUT_EFFECT)
+        known = key in (*Config.model_fields, *IMPLIED_BY_TENSORS, *IGNORED_KEYS)
         if value and not known and value not in ALLOWED.get(key, ()):
             raise UsageError(f"{CONFIG} sets {key} = {value}, which is not implemented")
     return validated(Config, raw, f"{CONFIG}: ")
@@ -81,28 +81,31 @@ def read_tensors(folder: Path) -> dict[str, Deferred]:
 def merged(
     base: Mapping[str, Deferred], adapter: Mapping[str, Deferred], folder: Path
 ) -> dict[str, Deferred]:
-    """A tied matrix is in `base` under both of its names. A merged one is float32."""
-    config, left, result = read_config(folder), dict(adapter), dict(base)
+    """Returns the base's tensors with the LoRA merged in. Merged tensors are float32.
+
+    `base` must list a tied matrix under both of its names.
+    """
+    config, unused, result = read_config(folder), dict(adapter), dict(base)
     for name in adapter:
-        if (own := name.replace(".base_layer.", ".")) in base:  # saved whole
-            result[own] = left.pop(name)
-    for module in sorted({name.partition(".lora_")[0] for name in left}):
+        if (base_name := name.replace(".base_layer.", ".")) in base:  # a full tensor, not factors
+            result[base_name] = unused.pop(name)
+    for module in sorted({name.partition(".lora_")[0] for name in unused}):
         if (weight := result.get(f"{module}.weight")) is None or len(weight.shape) != 2:
-            raise UsageError(f"{folder} has {module}, which its base has no place for")
-        if config.use_dora and f"{module}.lora_embedding_A" in left:
+            raise UsageError(f"{folder} has {module}, which is not a matrix of its base model")
+        if config.use_dora and f"{module}.lora_embedding_A" in unused:
             raise UsageError(f"use_dora is not implemented for an embedding, such as {module}")
-        into, out_of = take_factors(left, module, weight.shape, config)
-        lengths = _take(left, f"{module}.lora_magnitude_vector") if config.use_dora else None
-        rows = functools.partial(_merged_rows, weight, into, out_of, lengths)
+        lora_a, lora_b = take_factors(unused, module, weight.shape, config)
+        magnitudes = _take(unused, f"{module}.lora_magnitude_vector") if config.use_dora else None
+        rows = functools.partial(_merged_rows, weight, lora_a, lora_b, magnitudes)
         sample = functools.partial(rows, slice(None, None, weight.shape[0] // 4 | 1))
         result[f"{module}.weight"] = Deferred(weight.shape, "float32", rows, sample)
-        if f"{module}.lora_B.bias" in left:
+        if f"{module}.lora_B.bias" in unused:
             if f"{module}.bias" not in base:
                 raise UsageError(f"lora_bias needs a bias to merge into, and {module} has none")
             bias = np.asarray(result[f"{module}.bias"], np.float32)
-            bias = bias + config.scale(module) * _take(left, f"{module}.lora_B.bias")
+            bias = bias + config.scale(module) * _take(unused, f"{module}.lora_B.bias")
             result[f"{module}.bias"] = Deferred(bias.shape, "float32", bias.copy)
-    for name in left:
+    for name in unused:
         raise UsageError(f"{folder} has {name}, which is not implemented")
     return result
 
@@ -110,28 +113,32 @@ def merged(
 def take_factors(
     tensors: dict[str, Deferred], module: str, shape: tuple[int, ...], config: Config
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Removes a module's two factors from `tensors`. Its change is the second times the first."""
+    """Pops a module's factors from `tensors`, and returns A and scaled B. The update is B @ A."""
     if f"{module}.lora_embedding_A" in tensors:
-        out_of, into = (_take(tensors, f"{module}.lora_embedding_{side}").T for side in "AB")
+        lora_b, lora_a = (_take(tensors, f"{module}.lora_embedding_{side}").T for side in "AB")
     else:
-        into, out_of = (_take(tensors, f"{module}.lora_{side}.weight") for side in "AB")
+        lora_a, lora_b = (_take(tensors, f"{module}.lora_{side}.weight") for side in "AB")
     rank = config.rank(module)
-    if (into.shape, out_of.shape) != ((rank, shape[1]), (shape[0], rank)):
+    if (lora_a.shape, lora_b.shape) != ((rank, shape[1]), (shape[0], rank)):
         raise UsageError(
-            f"the LoRA's factors for {module} have the shapes {out_of.shape} and {into.shape}, "
+            f"the LoRA's factors for {module} have the shapes {lora_b.shape} and {lora_a.shape}, "
             f"which do not fit rank {rank} and its base's {shape}"
         )
-    return into, out_of * np.float32(config.scale(module))
+    return lora_a, lora_b * np.float32(config.scale(module))
 
 
 def _merged_rows(
-    weight: Deferred, into: np.ndarray, out_of: np.ndarray, lengths: Any, rows: slice = slice(None)
+    weight: Deferred,
+    lora_a: np.ndarray,
+    lora_b: np.ndarray,
+    magnitudes: Any,
+    rows: slice = slice(None),
 ) -> np.ndarray:
-    """DoRA has learned each row's length."""
-    matrix = np.asarray(weight.read()[rows], np.float32) + out_of[rows] @ into  # type: ignore[call-overload]
-    if lengths is None:
+    """Returns rows of the merged matrix. For DoRA, each is rescaled to its learned magnitude."""
+    matrix = np.asarray(weight.read()[rows], np.float32) + lora_b[rows] @ lora_a  # type: ignore[call-overload]
+    if magnitudes is None:
         return matrix
-    return matrix * (lengths[rows] / np.linalg.norm(matrix, axis=1))[:, None]
+    return matrix * (magnitudes[rows] / np.linalg.norm(matrix, axis=1))[:, None]
 
 
 def _take(tensors: dict[str, Deferred], name: str) -> np.ndarray:
@@ -140,10 +147,11 @@ def _take(tensors: dict[str, Deferred], name: str) -> np.ndarray:
     return np.array(tensors.pop(name), np.float32)
 
 
-def _by_pattern(patterns: Mapping[re.Pattern, Any] | None, module: str, otherwise: Any) -> Any:
-    """The first whose key matches the module's name from its start, or from after a dot."""
+def _by_pattern(patterns: Mapping[re.Pattern, Any] | None, module: str, default: Any) -> Any:
+    """Returns the value of the first pattern that matches the module's name, either whole or from
+    after a dot."""
     for key, value in (patterns or {}).items():
         starts = [0, *(dot.end() for dot in re.finditer(r"\.", module))]
         if any(key.fullmatch(module, start) for start in starts):
             return value
-    return otherwise
+    return default

@@ -11,7 +11,7 @@ from tidar_jax.checkpoints.stored import RUN_CONFIG
 
 
 def split_checkpoint(source: str | Path) -> tuple[str | Path, str | None]:
-    """The run and the checkpoint's name. Any other source comes back as it is, with None."""
+    """Splits a source into the run and the checkpoint's name, which is None if it names none."""
     if found := re.fullmatch(r"(?:(.+)/)?checkpoints/([^/]+)/?", str(source)):
         run = found[1] or "."
         if is_run(buckets.working_copy(run).expanduser()):
@@ -20,6 +20,7 @@ def split_checkpoint(source: str | Path) -> tuple[str | Path, str | None]:
 
 
 def is_run(folder: Path) -> bool:
-    """Other trainers write a `config.yaml` too."""
+    """Whether the folder is a tidar-jax run. Other trainers also write a `config.yaml`, so its
+    first key is checked."""
     config = buckets.latest(folder / RUN_CONFIG)
     return config.is_file() and files.read_text(config).startswith("format_version:")

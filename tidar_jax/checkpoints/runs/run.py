@@ -38,14 +38,15 @@ from tidar_jax.text.tokenizer import read_tokenizer
 
 log = logging.getLogger(__name__)
 CHECKPOINT_VERSION = 2
-"""Version 2 describes a layer by its parts. Version 1, which is read too, had only attention's
-settings, and a release of that time would ignore the parts and run another model."""
-NOT_DAMAGE = re.compile(
+"""Version 2 describes a layer by its parts. Version 1, which is still read, has only attention
+settings. The version differs because older releases would ignore the parts and run the wrong
+model."""
+ENVIRONMENT_ERRORS = re.compile(
     "RESOURCE_EXHAUSTED|MemoryError|PERMISSION_DENIED|PermissionError|UNAUTHENTICATED|"
     "UNAVAILABLE|DEADLINE_EXCEEDED"
 )
-"""Failures of the machine or the network, as XLA, TensorStore and Python name them."""
-IN_A_CHECKPOINT = re.compile(r"(weights|optimizer|description)(\.orbax.*)?|_CHECKPOINT_METADATA")
+"""XLA, TensorStore and Python errors that blame the machine or network, not the checkpoint."""
+CHECKPOINT_ENTRY_PATTERN = re.compile(r"(weights|optimizer|description)(\.orbax.*)?|_CHECKPOINT_METADATA")
 Items = dict[str, Any]
 """The trees of a checkpoint, by name: "weights" and "optimizer"."""
 
@@ -62,11 +63,11 @@ class Writer:
     def __init__(
         self, folder: epath.Path, keep: int, keep_every: int | None, stage_ends: Sequence[int]
     ) -> None:
-        """The newest `keep` stay, with the multiples of `keep_every` and each stage's last."""
+        """Keeps the newest `keep` checkpoints, multiples of `keep_every` and each stage's last."""
         policies = ocp.checkpoint_managers
         kept = [policies.LatestN(keep), policies.CustomSteps(stage_ends)]
         kept += [policies.EveryNSteps(keep_every)] if keep_every else []
-        # Not cleanup_tmp_directories: in a bucket it deletes every folder that is no checkpoint.
+        # Not cleanup_tmp_directories: in a bucket it deletes every folder but the checkpoints.
         options = ocp.CheckpointManagerOptions(
             preservation_policy=policies.AnyPreservationPolicy(kept)
         )
@@ -81,8 +82,8 @@ class Writer:
         training: dict[str, Any],
         stacks: list[range],
     ) -> None:
-        """A checkpoint holds each layer apart, whatever `stacks` the items have."""
-        finite, checksums = jax.device_get(_inspect(items))
+        """Starts a save. Stacked layers are unstacked first, so each layer is stored separately."""
+        finite, checksums = jax.device_get(_finite_and_checksums(items))
         if not finite:
             raise UsageError(f"the weights are not finite at step {step}, and were not saved")
         description = {
@@ -103,7 +104,7 @@ class Writer:
             self._manager.wait_until_finished()
 
     def check(self) -> None:
-        """Raises what the last save met in the background, if it has ended."""
+        """Raises any error from the last background save, if that save has finished."""
         if not self._manager.is_saving_in_progress():
             self.wait()
 
@@ -117,18 +118,18 @@ def folder_of(run_dir: Path, checkpoint_dir: str | None) -> epath.Path:
 
 
 def saved_folder_of(run_dir: Path) -> epath.Path:
-    """Where the run's own config puts its checkpoints."""
+    """Returns the checkpoint folder according to the run's saved `config.yaml`."""
     config = files.read_yaml(run_dir / RUN_CONFIG)
     files.check_version(config.get("format_version", RUN_VERSION), RUN_VERSION, run_dir)
     return folder_of(run_dir, config.get("checkpoint_dir"))
 
 
 def steps(folder: epath.Path) -> list[int]:
-    """Those whose save has ended, newest first."""
+    """Returns the steps of the completely saved checkpoints, newest first."""
     try:
         saved = ocp.step.standard_name_format().find_all(folder) if folder.exists() else ()
         return sorted((checkpoint.step for checkpoint in saved), reverse=True)
-    except Exception as error:  # each kind of storage has its own
+    except Exception as error:  # each storage back end raises different errors
         raise UsageError(f"cannot list the checkpoints in {folder}: {first_line(error)}") from None
 
 
@@ -137,7 +138,7 @@ def newest_description(folder: epath.Path) -> tuple[int, dict[str, Any]] | None:
         try:
             description = _description(folder, step)
         except (OSError, ValueError):
-            continue  # `restore` says so
+            continue  # `restore` reports the damage
         if description.get("format_version") != 1:
             files.check_version(description.get("format_version"), CHECKPOINT_VERSION, folder)
         return step, description
@@ -145,7 +146,7 @@ def newest_description(folder: epath.Path) -> tuple[int, dict[str, Any]] | None:
 
 
 def times_of(folder: epath.Path, step: int) -> tuple[float, float]:
-    """When a checkpoint was saved, and when its files were written: later, if they are copies."""
+    """Returns when a checkpoint was saved and when its files were written, later for a copy."""
     written = float((folder / str(step) / "description" / "metadata").stat().mtime)
     saved = ocp.step.standard_name_format().find_step(folder, step).commit_timestamp_nsecs
     return saved / 1e9 if saved else written, written
@@ -157,12 +158,12 @@ def restore(
     failed: Callable[[bool], bool] = bool,
     only: int | None = None,
 ) -> Checkpoint | None:
-    """The newest checkpoint that is whole, with the types and shardings of `like`.
+    """Restores the newest intact checkpoint, or step `only`, with `like`'s types and shardings.
 
-    Hosts that restore together say through `failed` whether any of them could not.
+    With several hosts, `failed` takes this host's failure flag and returns whether any host failed.
     """
     for step in (candidates := steps(folder) if only is None else [only]):
-        problem, out_of_reach = None, False
+        problem, is_environment_error = None, False
         try:
             description = _description(folder, step)
             items = {
@@ -173,16 +174,16 @@ def restore(
             }
         except Exception as error:  # Orbax raises a bare Exception for a file that it cannot read
             problem = first_line(error)
-            out_of_reach = bool(NOT_DAMAGE.search("".join(traceback.format_exception(error))))
-        if failed(out_of_reach):
+            is_environment_error = bool(ENVIRONMENT_ERRORS.search("".join(traceback.format_exception(error))))
+        if failed(is_environment_error):
             cause = problem or "see the other hosts' logs"
             raise UsageError(
-                f"checkpoint {step} in {folder} may be whole, but did not load: {cause}"
+                f"checkpoint {step} in {folder} may be intact, but did not load: {cause}"
             )
         if failed(problem is not None):
             problem = problem or "another host cannot read it"
         elif any(_checksum(items[name]) != description["checksums"][name] for name in items):
-            problem = "its numbers are not those that were saved"
+            problem = "its checksum does not match"
         else:
             return Checkpoint(step, description, items)
         log.warning("WARNING: checkpoint %d in %s is damaged: %s", step, folder, problem)
@@ -193,24 +194,26 @@ def restore(
 
 
 def clear_after(folder: epath.Path, step: int) -> None:
-    """Lets later steps be saved again: unfinished saves go, and damaged ones are renamed."""
+    """Deletes unfinished saves and renames checkpoints after `step`, which are damaged, so that
+    those steps can be saved again."""
     finished = set(map(str, steps(folder)))
     for path in list(folder.iterdir()) if folder.exists() else ():
         if path.name in finished:
             if int(path.name) > step:
                 path.rename(folder / f"damaged-{path.name}-at-{int(time.time())}s")
         elif re.fullmatch(r"\d+(\.orbax-checkpoint-tmp.*)?", path.name):
-            if path.name.isdigit() and not _is_begun_save(path):
+            if path.name.isdigit() and not _is_unfinished_save(path):
                 raise UsageError(
-                    f"{path} is no checkpoint; give checkpoint_dir a folder of its own"
+                    f"{path} is not a checkpoint; give checkpoint_dir a folder of its own"
                 )
             path.rmtree()
 
 
-def _is_begun_save(path: epath.Path) -> bool:
-    """In a bucket, Orbax takes any numbered folder without its commit file for one."""
-    names = [own.name for own in path.iterdir()] if path.is_dir() else [path.name]
-    return not names or any(map(IN_A_CHECKPOINT.fullmatch, names))
+def _is_unfinished_save(path: epath.Path) -> bool:
+    """Whether a folder is an unfinished save. In a bucket, Orbax assumes this of any numbered
+    folder without a commit file, so the contents are checked."""
+    names = [entry.name for entry in path.iterdir()] if path.is_dir() else [path.name]
+    return not names or any(map(CHECKPOINT_ENTRY_PATTERN.fullmatch, names))
 
 
 def read_module(run_dir: Path) -> Transformer:
@@ -222,7 +225,7 @@ def read_module(run_dir: Path) -> Transformer:
 
 
 def read(run_dir: Path, name: str | None = None) -> StoredModel:
-    """A joint run's checkpoint of this step or stage, or else its newest whole one."""
+    """Reads a joint run's checkpoint for this step or stage, or else the newest intact one."""
     module = read_module(run_dir)
     if not module.drafting.trains_backbone:
         raise UsageError(f"the run in {run_dir} has no drafter.safetensors; resume it")
@@ -230,15 +233,15 @@ def read(run_dir: Path, name: str | None = None) -> StoredModel:
     weights = checkpoint.items["weights"]
     drafting = descriptions.from_description(checkpoint.description["drafter"])
     drafter = StoredDrafter(drafting, weights["drafter"]) if drafting.draft_len > 1 else None
-    tokenizer, of_source = read_tokenizer(run_dir), published.from_run(run_dir)
-    sampling = sampling_defaults.from_generation(of_source.get(published.GENERATION, {}))
+    tokenizer, source_configs = read_tokenizer(run_dir), published.from_run(run_dir)
+    sampling = sampling_defaults.from_generation(source_configs.get(published.GENERATION, {}))
     return StoredModel(
-        module.config, weights["backbone"], tokenizer, drafter, sampling, published=of_source
+        module.config, weights["backbone"], tokenizer, drafter, sampling, published=source_configs
     )
 
 
 def read_drafter(run_dir: Path, name: str) -> drafter_file.DrafterFile:
-    """A drafter run's file, as it was at the checkpoint of this step or stage."""
+    """Reads a drafter run's drafter from the checkpoint for this step or stage."""
     newest = drafter_file.read(run_dir)
     checkpoint = _weights_on_host(run_dir, {"drafter": newest.drafter.weights}, name)
     drafting = descriptions.from_description(checkpoint.description["drafter"])
@@ -272,7 +275,7 @@ def _description(folder: epath.Path, step: int) -> dict[str, Any]:
 
 
 @jax.jit
-def _inspect(items: Items) -> tuple[jax.Array, dict[str, jax.Array]]:
+def _finite_and_checksums(items: Items) -> tuple[jax.Array, dict[str, jax.Array]]:
     finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(items)]).all()
     return finite, {name: _sum_of_bits(jnp, tree) for name, tree in items.items()}
 
@@ -280,10 +283,11 @@ def _inspect(items: Items) -> tuple[jax.Array, dict[str, jax.Array]]:
 def _checksum(tree: Any) -> int:
     if isinstance(jax.tree.leaves(tree)[0], np.ndarray):
         return int(_sum_of_bits(np, tree))
-    return int(_inspect({"tree": tree})[1]["tree"])
+    return int(_finite_and_checksums({"tree": tree})[1]["tree"])
 
 
 def _sum_of_bits(xp: Any, tree: Any) -> Any:
-    """Orbax has no checksum of its own. A wrapping sum is the same in any order, so on any mesh."""
+    """Computes a checksum, since Orbax has none. A wrapping sum does not depend on the order of its
+    terms, so it is the same on any mesh."""
     sums = [leaf.view(np.uint32).sum(dtype=np.uint32) for leaf in jax.tree.leaves(tree)]
     return xp.stack(sums).sum(dtype=np.uint32)
