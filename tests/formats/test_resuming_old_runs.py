@@ -203,5 +203,5 @@ def test_a_config_that_yaml_1_1_read_differently_is_refused_with_advice(use, wit
     text = json.dumps(files.read_json(Path("chat_run.yaml")))
     Path("chat_run.yaml").write_text(text.replace('"width": 8', '"width": 020'))
     assert resume("chat_run") == 2
-    assert "its own config.yaml" in capsys.readouterr().err
+    assert "its saved config.yaml" in capsys.readouterr().err
     assert main(["train", "--config", "chat_run/config.yaml", "--run-dir", "chat_run"]) == 0

@@ -23,7 +23,7 @@ from tidar_jax.training.step import compile_step, memory_needed
 
 log = logging.getLogger(__name__)
 BYTES_PER_TOKEN_ID = 7
-"""In `answers.jsonl`."""
+"""The approximate size of one token id in `answers.jsonl`."""
 
 
 def dry_run(config: TrainConfig, after: int = 0) -> list[dict[str, Any]]:
@@ -39,7 +39,7 @@ def dry_run(config: TrainConfig, after: int = 0) -> list[dict[str, Any]]:
         state = state_shapes(trained, mesh, config.optimizer)
         parameters = _size(trained) + _size(frozen.get("backbone"))
         if config.reads_states and not config.evaluates:
-            frozen = placement.read_by_masks(frozen, untrained)
+            frozen = placement.drop_layers_before_entry(frozen, untrained)
         state, frozen, _ = placement.stacked(state, frozen, untrained)
         for phase in (phase for phase in config.timeline() if phase.begin >= after):
             module, stage = module_at(config, untrained, phase.end), phase.stage
@@ -82,7 +82,7 @@ def _size(weights: Any) -> int:
 
 
 def _flops_of_a_full_row(module: Transformer, phase: Phase, config: TrainConfig) -> float:
-    """Assumes one document that fills the row. Shorter documents need less attention."""
+    """Counts the FLOPs of a row that one document fills. Shorter documents need less attention."""
 
     def count() -> jax.Array:
         ones = jnp.ones((1, phase.data.seq_len), jnp.int32)

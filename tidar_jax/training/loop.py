@@ -72,7 +72,7 @@ class Trainer:
         profile = Profile(self.records.folder / "profile", config.profile_steps, stage.steps - done)
         quiet = not hosts.is_primary()
         bar = progress_bar(None, f"Stage {phase.name}", stage.steps, initial=done, disable=quiet)
-        unread: list[Metrics] = []
+        pending: list[Metrics] = []
         save_due, began = False, time.monotonic()
         with contextlib.closing(self._batches(phase, done)) as data, profile, bar:
             for index in range(done, stage.steps):
@@ -90,8 +90,8 @@ class Trainer:
                 bar.update()
 
                 # The host reads a step's results a step late, so that the device never idles.
-                if unread:
-                    self._account(unread.pop(), meter)
+                if pending:
+                    self._record_step(pending.pop(), meter)
                 if last := index + 1 == stage.steps:
                     self.config = config.model_copy(
                         update={"stages": config.stages | {phase.name: stage}}
@@ -100,10 +100,10 @@ class Trainer:
                 log_due = last or eval_due or _due(step, config.log_every)
                 save_due |= _due(step, config.checkpoint_every)
                 if not (log_due or save_due or self.stop_agreed):
-                    unread.append(metrics)
+                    pending.append(metrics)
                     continue
 
-                values = self._account(metrics, meter)
+                values = self._record_step(metrics, meter)
                 if log_due:
                     self.checkpoints.check()
                     row = {"step": step, "stage": phase.name, **values, "learning_rate": rate}
@@ -120,16 +120,18 @@ class Trainer:
                     break
 
     def _batches(self, phase: Phase, done: int) -> Any:
-        """A stage continues where earlier stages with the same data left off."""
+        """Returns a stage's batches, continuing where earlier stages with the same data stopped."""
         first, size = 0, phase.stage.batch_size
         for earlier in self.config.timeline():
             if earlier.end <= phase.begin and earlier.data == phase.data:
                 first += earlier.stage.steps * earlier.stage.batch_size
         starts = range(first, first + phase.stage.steps * size, size)[done:]
         parts = [(part.rows, part.weight) for part in self.recipe.data[phase.name]]
-        return batches(stream(parts, self.config.seed), starts, placement.own_rows(self.mesh, size))
+        return batches(
+            stream(parts, self.config.seed), starts, placement.local_rows(self.mesh, size)
+        )
 
-    def _account(self, metrics: Metrics, meter: Meter) -> dict[str, Any]:
+    def _record_step(self, metrics: Metrics, meter: Meter) -> dict[str, Any]:
         """Waits for a step and counts it. Returns those of its metrics that are logged."""
         values = {name: value.tolist() for name, value in jax.device_get(metrics).items()}
         progress, tokens = self.progress, values.pop("tokens")

@@ -29,7 +29,8 @@ class TrainState(NamedTuple):
 
 @functools.cache
 def direction(section: OptimizerSection) -> optax.GradientTransformation:
-    """Each of these has one moment per weight, which is sharded and stacked like that weight."""
+    """Returns the optimizer's gradient transformation, without learning rate or weight decay. Its
+    moments have the weights' shapes, and are sharded and stacked like them."""
     if section.name == "sgd":
         return optax.trace(section.beta1)
     beta2 = {"lion": 0.99}.get(section.name, 0.95) if section.beta2 is None else section.beta2
@@ -70,14 +71,14 @@ def update(
 
 
 def state_shapes(weights: Weights, mesh: Mesh, section: OptimizerSection) -> TrainState:
-    """The moments are sharded as the weights are."""
+    """Returns the shapes of the training state. The moments are sharded like the weights."""
     count = jax.ShapeDtypeStruct((), jnp.int32, sharding=sharding.replicated(mesh))
     empty: Any = jax.eval_shape(direction(section).init, {})
     return TrainState(weights, empty._make(weights if part == {} else count for part in empty))
 
 
 def fresh_state(weights: Weights, like: TrainState) -> TrainState:
-    """Every optimizer here starts from zeros."""
+    """Returns a state with these weights and a zero optimizer state, as all optimizers start."""
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), like.optimizer)
     shardings = jax.tree.map(lambda leaf: leaf.sharding, like.optimizer)
     zeros = jax.jit(lambda: optax.tree.zeros_like(shapes), out_shardings=shardings)()

@@ -32,15 +32,15 @@ def mesh_for(config: TrainConfig) -> Mesh:
 
 
 def shapes_on(mesh: Mesh, module: Transformer) -> tuple[Weights, Weights]:
-    """The weights that train, in float32, and the frozen ones, in the compute dtype."""
+    """Returns shapes for the trainable weights (float32) and the frozen ones (compute dtype)."""
     shapes = sharding.sharded_shapes(weight_shapes(module), mesh)
     if module.drafting.trains_backbone:
         return shapes, {}
     if size := module.drafting.shortlist_size:
-        whole = sharding.replicated(mesh)
+        replicated = sharding.replicated(mesh)
         shapes["shortlist"] = {
-            "token_ids": jax.ShapeDtypeStruct((size,), np.int32, sharding=whole),
-            "readout": jax.ShapeDtypeStruct((size, module.config.width), "f4", sharding=whole),
+            "token_ids": jax.ShapeDtypeStruct((size,), np.int32, sharding=replicated),
+            "readout": jax.ShapeDtypeStruct((size, module.config.width), "f4", sharding=replicated),
         }
     trained = {"drafter": shapes.pop("drafter")}
     return trained, jax.tree.map(
@@ -49,21 +49,23 @@ def shapes_on(mesh: Mesh, module: Transformer) -> tuple[Weights, Weights]:
 
 
 def stacked(state: Any, frozen: Weights, module: Transformer) -> tuple[Any, Weights, list[range]]:
-    """A training state and the frozen weights, as arrays or shapes, with their layers stacked where
-    the device scans them. Also returns the stacks. The arrays that were given are freed."""
-    backbone, is_split = (
+    """Stacks the layers of a training state and of the frozen weights, if the device scans them.
+
+    It takes arrays or shapes, and frees the input arrays. It also returns the stacked layer ranges.
+    """
+    backbone, uses_fsdp = (
         (frozen | state.weights)["backbone"],
         jax.sharding.get_abstract_mesh().shape.get("fsdp", 1) > 1,
     )
-    stacks = stacking.stacks_of(module.config, backbone, module.drafting.entry_layer, is_split)
+    stacks = stacking.stacks_of(module.config, backbone, module.drafting.entry_layer, uses_fsdp)
     arrays = isinstance(jax.tree.leaves(state)[0], jax.Array)
     join: Any = stacking.join if arrays else stacking.stacked_shape
     state, frozen = stacking.stack((state, frozen), stacks, join)
     return state, frozen, stacks
 
 
-def read_by_masks(frozen: Weights, module: Transformer) -> Weights:
-    """Without the layers before the masks join, which a step on stored states never runs."""
+def drop_layers_before_entry(frozen: Weights, module: Transformer) -> Weights:
+    """Drops the layers before the entry layer, which a step on stored states never runs."""
     early = {f"layer_{index}" for index in range(module.drafting.entry_layer)}
     return {
         part: {name: weight for name, weight in weights.items() if name not in early}
@@ -72,7 +74,7 @@ def read_by_masks(frozen: Weights, module: Transformer) -> Weights:
 
 
 def create(shapes: Weights, given: Weights, module: Transformer, seed: int) -> Weights:
-    """Weights of these shapes: those given, and fresh ones for the rest."""
+    """Creates weights of these shapes, from `given` where present and otherwise initialised."""
     wanted, on_host = traverse_util.flatten_dict(shapes), traverse_util.flatten_dict(given)
     fresh = {path: shape.sharding for path, shape in wanted.items() if path not in on_host}
 
@@ -98,16 +100,17 @@ def batch_shapes(
     }
 
 
-def own_rows(mesh: Mesh, size: int) -> list[int]:
+def local_rows(mesh: Mesh, size: int) -> list[int]:
     """The rows of a batch that this host's devices hold."""
     shards = sharding.batch_sharding(mesh).addressable_devices_indices_map((size,))
     return sorted({row for index in shards.values() if index for row in range(size)[index[0]]})
 
 
-def place_batch(own: Row, stop: bool, shapes: dict[str, Any]) -> dict[str, jax.Array]:
-    """`stop` rides with the rows, so that the step tells every host of a signal to any one."""
-    own = own | {"stop": np.full(len(own["tokens"]), stop)}
+def place_batch(local: Row, stop: bool, shapes: dict[str, Any]) -> dict[str, jax.Array]:
+    """Builds the global batch from this host's rows. The `stop` flag is part of the batch, so that
+    the step tells all hosts when any of them has received a signal."""
+    local = local | {"stop": np.full(len(local["tokens"]), stop)}
     return {
-        name: jax.make_array_from_process_local_data(like.sharding, own[name], like.shape)
+        name: jax.make_array_from_process_local_data(like.sharding, local[name], like.shape)
         for name, like in shapes.items()
     }

@@ -32,31 +32,33 @@ def _preview_joint(config: TrainConfig) -> Iterator[str]:
     tokenizer, end = for_chat(start.tokenizer), list(start.module.config.end_tokens[:1])
     for data in dict.fromkeys(phase.data for phase in config.timeline()):
         for source in data.train or ():
-            cut = prepared.RowLimits(data.seq_len, held_out=data.held_out)
+            limits = prepared.RowLimits(data.seq_len, held_out=data.held_out)
             stats = ReadStats()
-            rows = pack(prepared.encoded(source, tokenizer, end, cut, stats), data.seq_len)
+            rows = pack(prepared.encoded(source, tokenizer, end, limits, stats), data.seq_len)
             for number, row in enumerate(itertools.islice(rows, ROWS), 1):
                 texts = list(showing.documents_in(row, tokenizer))
                 for at, text in enumerate(texts[:DOCUMENTS_PER_ROW], 1):
                     yield f"# {source.source}: row {number}, document {at} of {len(texts)}\n{text}"
             yield (
-                f"# Up to there: {describe_left_out(stats.left_out)}, and {stats.cut_short} "
+                f"# Read so far: {describe_left_out(stats.left_out)}, and {stats.cut_short} "
                 "cut short"
             )
 
 
 def _preview_drafter(config: TrainConfig) -> Iterator[str]:
     model = read_model(str(config.model.pretrained))
-    few = config.model_copy(update={"answers": config.answers.model_copy(update={"count": ROWS})})
+    preview_config = config.model_copy(
+        update={"answers": config.answers.model_copy(update={"count": ROWS})}
+    )
     if config.answers.given:
-        answers, unwritten = read_examples(model, few), ""
-    elif prompts := read_prompt_file(model, few):
+        answers, placeholder = read_examples(model, preview_config), ""
+    elif prompts := read_prompt_file(model, preview_config):
         answers = [Example.of(prompt, []) for prompt in prompts]
-        unwritten = f"{showing.OPEN}the answer that the model will write{showing.CLOSE}"
+        placeholder = f"{showing.OPEN}the answer that the model will write{showing.CLOSE}"
     else:
         yield "There is no data.train, so the model will write its own prompts, and answer them."
         return
     rows = ExampleRows(answers, config.data.seq_len)
     for index in range(len(rows)):
         [text] = showing.documents_in(rows[index], model.tokenizer)
-        yield f"# Row {index + 1}\n{text}{unwritten}"
+        yield f"# Row {index + 1}\n{text}{placeholder}"

@@ -32,7 +32,7 @@ def compile_step(
     frozen: Weights,
     batch: dict[str, Any],
 ) -> jax.stages.Compiled:
-    """Takes arrays or just their shapes and shardings. The step updates its state in place."""
+    """Compiles the step from arrays, or from shapes with shardings. Its state is donated."""
     shardings = jax.tree.map(lambda leaf: leaf.sharding, state)
     step = functools.partial(train_step, config, stage, module, shardings=shardings.weights)
     # Frozen weights that only evaluation reads are on the device too, so their memory counts.

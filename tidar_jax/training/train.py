@@ -33,7 +33,7 @@ from tidar_jax.training.run_folder.resuming import Progress, data_changed, train
 log = logging.getLogger(__name__)
 RECIPES = {"joint": joint.prepare, "drafter": drafter.prepare}
 BYTES_PER_WEIGHT = 16
-"""In float32: the weight, its gradient and Adam's two moments."""
+"""The float32 bytes of a weight, its gradient and Adam's two moments."""
 
 
 def train(
@@ -66,11 +66,11 @@ def train(
         ):
             raise UsageError("the hosts have different configs or data")
         drafting = module_at(config, recipe.module, config.total_steps).drafting
-        made_by = origin.describe(config.model.pretrained, recipe.fingerprint, drafting, digests)
-        read_as = {"reading": READING, "revisions": revisions.in_use()}
+        provenance = origin.describe(config.model.pretrained, recipe.fingerprint, drafting, digests)
+        data_versions = {"reading": READING, "revisions": revisions.in_use()}
         if prepare_only:
             if hosts.is_primary() and not checkpoints.steps(run.checkpoints):
-                run.record_origin(made_by | read_as)
+                run.record_origin(provenance | data_versions)
             return
 
         kind, sizes = (
@@ -89,9 +89,9 @@ def train(
         like = state_shapes(trained, mesh, config.optimizer)
         state, progress = _starting_point(recipe, run, like)
         if hosts.is_primary():  # only now, since a resume on other data is refused
-            run.record_origin(made_by | read_as)
+            run.record_origin(provenance | data_versions)
         if config.reads_states and not recipe.held_out:
-            frozen = placement.read_by_masks(frozen, recipe.module)
+            frozen = placement.drop_layers_before_entry(frozen, recipe.module)
         frozen = placement.create(frozen, recipe.given, recipe.module, config.seed)
         recipe.given.clear()  # the host's copy of the weights
         state, frozen, stacks = placement.stacked(state, frozen, recipe.module)
@@ -101,7 +101,7 @@ def train(
         keep = (config.keep_checkpoints, config.keep_every, stage_ends)
         writer = checkpoints.Writer(run.checkpoints, *keep)
         stack.callback(writer.close)
-        records = Records(run_dir, progress.step, config, made_by)
+        records = Records(run_dir, progress.step, config, provenance)
         stack.callback(records.close)
         trainer = Trainer(
             config,

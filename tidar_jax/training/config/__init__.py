@@ -1,1 +1,1 @@
-"""A training config: its keys, and how a file and flags become one."""
+"""The training config: its schema, and loading it from YAML files and flags."""

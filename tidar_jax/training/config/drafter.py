@@ -13,8 +13,8 @@ from tidar_jax.model.drafter import DrafterSettings
 from tidar_jax.model.layer import active_weights
 
 AUTO_LAYER_WEIGHTS = 1e7
-"""The layers that masks go through have about this many weights. With the little distillation data
-that a CPU can generate, more gain nothing."""
+"""With `layers: auto`, masks run through layers with about this many weights in total. More layers
+do not help with the little distillation data that a CPU can generate."""
 AUTO_HEAD_WIDTH = 1024
 
 
@@ -46,7 +46,7 @@ class DrafterSection(Section):
     @field_validator("layers", "head_width", mode="wrap")
     @classmethod
     def _with_one_message(cls, value: Any, validate: Any) -> Any:
-        """pydantic would report each alternative of the type as a separate mistake."""
+        """Reports one error for a bad value. pydantic would report one per member of the union."""
         try:
             return validate(value)
         except ValidationError as error:

@@ -19,7 +19,7 @@ Values = dict[str, Any]
 def read_config(
     source: str | Path, overrides: Mapping[str, Any] | None = None, with_old_defaults: bool = False
 ) -> TrainConfig:
-    """`source` is a path, or the name of a shipped config."""
+    """Reads and validates a config. `source` is a path, or the name of a shipped config."""
     values = override(read_values(source, with_old_defaults), overrides or {})
     if "sweep" in values:
         raise UsageError(f"{source} is a sweep; run it with tidar sweep")
@@ -38,7 +38,7 @@ def config_of(values: Values, where: str, with_old_defaults: bool) -> TrainConfi
 
 
 def override(values: Values, changes: Mapping[str, Any]) -> Values:
-    """Keys may be dotted. Mappings merge, and any other value replaces what was there."""
+    """Applies overrides, whose keys may be dotted. Mappings merge, and other values replace."""
     for key, value in changes.items():
         values = _merge(values, traverse_util.unflatten_dict({str(key): value}, "."))
     return values

@@ -21,7 +21,7 @@ from tidar_jax.training.config.drafter import DrafterSection
 from tidar_jax.training.config.shipped import with_drafter_defaults
 from tidar_jax.training.config.stages import (
     DEFAULT_LOSS,
-    HUGE,
+    MAX_DIMENSION,
     Dimension,
     Loss,
     Stage,
@@ -38,8 +38,8 @@ class ModelSection(Section):
     """Anything that `load` takes. The other keys here are for a new model."""
     tokenizer: str | None = None
     """A model whose tokenizer to use. Without one, a BPE tokenizer is trained on the data."""
-    vocab_size: int = Field(default=2048, ge=260, le=HUGE)
-    """At least 260, for the bytes and the end token."""
+    vocab_size: int = Field(default=2048, ge=260, le=MAX_DIMENSION)
+    """The vocabulary size. It is at least 260, to hold the bytes and the end token."""
     width: Dimension = 192
     """The width of the hidden state."""
     layers: int = Field(default=4, ge=1, le=1024)
@@ -54,7 +54,7 @@ class ModelSection(Section):
     """The experts in each layer; 0 gives a dense model."""
     experts_per_token: Size = 2
     """How many of the experts the router chooses for each token."""
-    shared_expert_width: int = Field(default=0, ge=0, le=HUGE)
+    shared_expert_width: int = Field(default=0, ge=0, le=MAX_DIMENSION)
     """The inner width of an expert that every token also uses; 0 means none."""
     context_len: Dimension = 1024
     """The longest prompt with its reply."""
@@ -97,7 +97,7 @@ class DataSection(Section):
     """The training and evaluation data."""
 
     train: Mixture | None = None
-    """Documents for the joint recipe; prompts for the drafter recipe, which can do without."""
+    """Documents for the joint recipe; prompts for the drafter recipe, where it is optional."""
     seq_len: int = Field(default=256, ge=8)
     """Tokens in a row. A drafter's row holds one prompt and its answer."""
     max_tokens: Size | None = None
@@ -140,7 +140,7 @@ class AnswersSection(Section):
     max_new_tokens: int = Field(default=128, ge=4)
     """The longest answer."""
     temperature: Weight = 0
-    """0 is greedy."""
+    """The sampling temperature for the answers; 0 is greedy."""
     sampled_share: float = Field(default=1, ge=0, le=1)
     """The share of the answers that `temperature` applies to. The others are greedy."""
     quantize: Quantization | None = None
@@ -154,7 +154,7 @@ class AnswersSection(Section):
 
 
 class OptimizerSection(Section):
-    """How a gradient becomes an update. A stage has the learning rate and the weight decay."""
+    """The optimizer. The learning rate and the weight decay are set for each stage."""
 
     name: Literal["adamw", "nadamw", "lion", "sgd"] = "adamw"
     """`adamw`, `nadamw`, `lion`, or `sgd` with momentum. The last two keep one moment, not two."""
@@ -174,7 +174,7 @@ class OptimizerSection(Section):
 
 
 class Phase(NamedTuple):
-    """A stage in its place in the run, with what it inherits filled in."""
+    """A stage with its starting step and its inherited settings resolved."""
 
     name: str
     stage: Stage
@@ -189,7 +189,7 @@ class Phase(NamedTuple):
 
 
 class TrainConfig(Section):
-    """The run as a whole."""
+    """The top-level settings of a training run."""
 
     format_version: Literal[1] = RUN_VERSION
     """The version of this file's format."""

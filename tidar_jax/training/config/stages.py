@@ -13,8 +13,8 @@ from tidar_jax.errors import Section
 from tidar_jax.model.config import MAX_DRAFT_LEN
 from tidar_jax.training.config.shipped import DRAFTER_STAGE
 
-HUGE = 1 << 22
-Dimension = Annotated[int, Field(ge=1, le=HUGE)]
+MAX_DIMENSION = 1 << 22
+Dimension = Annotated[int, Field(ge=1, le=MAX_DIMENSION)]
 MASK_TERMS = (
     "diffusion",
     "kl_forward",
@@ -34,11 +34,11 @@ class StageData(Section):
     """Overrides the run's `data` for one stage. Joint recipe only."""
 
     train: Mixture | None = None
-    """In place of `data.train`."""
+    """Overrides `data.train`."""
     seq_len: int | None = Field(default=None, ge=8)
-    """In place of `data.seq_len`."""
+    """Overrides `data.seq_len`."""
     max_tokens: Size | None = None
-    """In place of `data.max_tokens`."""
+    """Overrides `data.max_tokens`."""
 
 
 class Loss(Section):
@@ -94,11 +94,11 @@ class Stage(Section):
     microbatches: Size = 1
     """A step accumulates its gradient over this many parts of the batch."""
     draft_len: int | None = Field(default=None, ge=2, le=MAX_DRAFT_LEN)
-    """In place of `drafter.draft_len`. The model keeps the K of its last stage."""
+    """Overrides `drafter.draft_len`. The model keeps the K of its last stage."""
     reveal: float = Field(default=0, ge=0, le=1)
     """The share of blocks that show a random part of their tokens, for diffusion mode."""
     blocks: Size | None = None
-    """Blocks in a row, at random starts. By default, the paper's block every K tokens."""
+    """Mask blocks per row, at random starts. By default one every K tokens, as in the paper."""
     learning_rate: Positive = 3e-4
     """The peak learning rate."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
@@ -106,12 +106,12 @@ class Stage(Section):
     warmup_steps: Count = 0
     """The learning rate rises linearly over this many steps."""
     final_rate_fraction: float = Field(0.1, ge=0, le=1)
-    """Where the schedule ends, as a share of the peak."""
+    """The final learning rate, as a fraction of the peak."""
     weight_decay: Weight = 0.01
     """Decoupled weight decay. It applies to matrices, including routers and experts, and not to
     embeddings, norms or biases."""
     clip_norm: Positive = 1
-    """The largest norm of a step's gradient."""
+    """A step's gradient is clipped to this global norm."""
 
     @model_validator(mode="after")
     def _check(self) -> "Stage":

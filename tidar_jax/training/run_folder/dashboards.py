@@ -50,15 +50,15 @@ class WeightsAndBiases:
     def __init__(self, config: TrainConfig, run_dir: Path) -> None:
         import wandb
 
-        made_by = origin.read(run_dir)
+        provenance = origin.read(run_dir)
         try:
             self._run = wandb.init(
                 project=config.wandb,
                 name=buckets.remote_path(run_dir).name,
-                id=made_by["id"],
+                id=provenance["id"],
                 resume="allow",
                 dir=run_dir,
-                config=config.model_dump(mode="json") | {"origin": made_by},
+                config=config.model_dump(mode="json") | {"origin": provenance},
             )
         except wandb.errors.Error as error:
             raise UsageError(f"Weights & Biases: {error}") from None

@@ -27,7 +27,7 @@ from tidar_jax.training.run_folder.resuming import Progress, refuse_changes
 CONFIG, METRICS, EVALUATION = RUN_CONFIG, "metrics.jsonl", "eval.json"
 ANSWERS, STATES, UPLOAD = "answers.jsonl", "states", "upload"
 OUTDATED_ANSWERS = "answers.outdated.jsonl"
-SIGNS_OF_A_START = ("tokenizer.json", ANSWERS, METRICS)
+STARTED_RUN_FILES = ("tokenizer.json", ANSWERS, METRICS)
 """A run that has one of these files has started. Each is written after `origin.json`."""
 RUN_FILES = (
     *(CONFIG, METRICS, EVALUATION, ANSWERS, STATES, UPLOAD),
@@ -102,7 +102,7 @@ class RunFolder:
         hosts.barrier()
         if hosts.is_primary():
             self._claim()
-            is_new = not any((self.path / name).exists() for name in SIGNS_OF_A_START)
+            is_new = not any((self.path / name).exists() for name in STARTED_RUN_FILES)
             self.save_config(self.config)
             versions = {"reading": READING, "config_defaults": old_defaults.VERSION}
             self.record_origin((versions if is_new else {}) | {"revisions": revisions.in_use()})
@@ -134,8 +134,10 @@ class RunFolder:
         self._refuse_foreign_files()
         self._lock.acquire()
         self._check()
-        if elsewhere := self.config.checkpoint_dir:  # two runs may set the same one
-            self._locks.append(Lock(buckets.working_copy(elsewhere, "locks") / "checkpoints.lock"))
+        if checkpoint_dir := self.config.checkpoint_dir:  # two runs may set the same one
+            self._locks.append(
+                Lock(buckets.working_copy(checkpoint_dir, "locks") / "checkpoints.lock")
+            )
             self._locks[-1].acquire()
         self._is_claimed = True
 
@@ -144,8 +146,11 @@ class RunFolder:
             lock.confirm()
 
     def _bring_copy_up_to_date(self) -> None:
-        """If the last job to write the bucket worked in this copy, the copy may hold files that a
-        kill or a fault kept it from uploading. Otherwise the bucket is the newer."""
+        """Syncs the local working copy with the bucket.
+
+        If the last job to write the bucket used this copy, it may have died before uploading some
+        files, so the copy is pushed first. Otherwise the bucket is newer.
+        """
         in_use_by = self.path / "in-use-by.lock"
         with hosts.together():
             self._lock.acquire()
@@ -189,7 +194,7 @@ class RunFolder:
 def has_old_defaults(run_dir: Path) -> bool:
     """Whether the run started under earlier defaults. A run in a bucket needs no local copy."""
     with buckets.storage_errors(run_dir):
-        if not any((buckets.remote_path(run_dir) / name).exists() for name in SIGNS_OF_A_START):
+        if not any((buckets.remote_path(run_dir) / name).exists() for name in STARTED_RUN_FILES):
             return False
-    made_by = files.read_json(buckets.latest(run_dir / origin.ORIGIN), optional=True)
-    return "config_defaults" not in made_by
+    provenance = files.read_json(buckets.latest(run_dir / origin.ORIGIN), optional=True)
+    return "config_defaults" not in provenance

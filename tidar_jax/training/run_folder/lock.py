@@ -81,12 +81,17 @@ class Lock:
         context = tensorstore.Context({"gcs_request_retries": {"max_retries": 3}})
         self._store = tensorstore.KvStore.open(spec, context=context).result()
         # We hold the file lock, so whoever last took the lease from this working copy has ended.
-        note = self._path.with_suffix(".holder.lock")
-        earlier, ours = note.read_text() if note.exists() else None, uuid.uuid4().hex
+        holder_file = self._path.with_suffix(".holder.lock")
+        previous_id, new_id = (
+            holder_file.read_text() if holder_file.exists() else None,
+            uuid.uuid4().hex,
+        )
         watched, since = None, 0.0
         while True:
             lease, generation = self._read()
-            is_held = lease and not lease["released"] and lease["holder"] not in (earlier, ours)
+            is_held = (
+                lease and not lease["released"] and lease["holder"] not in (previous_id, new_id)
+            )
             if generation != watched:
                 if is_held and watched is None:
                     log.info("Waiting to see whether the job on %s still runs", lease["host"])
@@ -96,8 +101,8 @@ class Lock:
             if is_held and time.monotonic() - since < SECONDS_UNTIL_DEAD:
                 time.sleep(SECONDS_BETWEEN_RENEWALS / 5)
                 continue
-            holder = earlier if earlier and lease.get("holder") == earlier else ours
-            note.write_text(holder)
+            holder = previous_id if previous_id and lease.get("holder") == previous_id else new_id
+            holder_file.write_text(holder)
             if self._write(self._lease(holder), generation):
                 break
         self.holder, self._released = holder, threading.Event()
@@ -123,7 +128,7 @@ class Lock:
         return json.loads(found.value or "{}"), found.stamp.generation
 
     def _write(self, lease: bytes | None, generation: bytes) -> bool:
-        """False if the object has changed since it had this generation."""
+        """Writes the lease. Returns False if the object has changed since this generation."""
         written = self._store.write(self._path.name, lease, if_equal=generation)
         return bool(written.result(SECONDS_FOR_A_REQUEST).generation)
 

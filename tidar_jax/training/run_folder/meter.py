@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 
 STEPS_BEFORE_PROFILE = 2
-STEPS_BETWEEN_PEAKS = 100  # a shared machine's speed drifts
+STEPS_BETWEEN_PEAK_MEASUREMENTS = 100  # a shared machine's speed drifts
 
 
 class Meter:
@@ -19,7 +19,7 @@ class Meter:
 
     def restart(self) -> None:
         self.steps_on_this_peak += self.steps
-        if self.steps_on_this_peak >= STEPS_BETWEEN_PEAKS:
+        if self.steps_on_this_peak >= STEPS_BETWEEN_PEAK_MEASUREMENTS:
             self.peak_flops, self.steps_on_this_peak = self.find_peak_flops(), 0
         self.since = time.perf_counter()
         self.steps, self.tokens, self.flops, self.waited = 0, 0, 0.0, 0.0

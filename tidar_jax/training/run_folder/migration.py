@@ -47,8 +47,8 @@ def revisions_of(run: RunFolder) -> revisions.Revisions:
     if progress := run.saved_progress():
         known, reading = progress.revisions, progress.reading
     elif (run.answers_home / ANSWERS).exists():
-        made_by = origin.read(run.answers_home)
-        known, reading = made_by.get("revisions", {}), made_by.get("reading", FIRST_READING)
+        provenance = origin.read(run.answers_home)
+        known, reading = provenance.get("revisions", {}), provenance.get("reading", FIRST_READING)
     else:
         return {}
     if reading >= READING:
@@ -65,10 +65,10 @@ def check_rows(
     run: RunFolder, progress: Progress, name: str, digest: str, mixture: Sequence[Source]
 ) -> None:
     """Warns or raises for a source whose digest differs from an earlier release's checkpoint."""
-    made_by = origin.read((run.trunk or run).path)
+    provenance = origin.read((run.trunk or run).path)
     problem = data_changed(progress.step, name, progress.data[name], digest)
-    if made_by.get("reading") == READING and name in made_by.get("data", {}):
-        if made_by["data"][name] != digest:  # the current readers have read it before
+    if provenance.get("reading") == READING and name in provenance.get("data", {}):
+        if provenance["data"][name] != digest:  # the current readers have read it before
             raise UsageError(problem)
     else:
         _refuse_changed_files(run, mixture, progress.reading, problem)
@@ -125,9 +125,9 @@ def _refuse_changed_files(
     run: RunFolder, mixture: Sequence[Source], reading: int, problem: str
 ) -> None:
     for source in mixture:
-        then = _last_read(run, source)
-        if newer := [path for path in _paths_of(source) if path.stat().st_mtime > then]:
-            stamp = time.strftime("%Y%m%d%H%M", time.localtime(then - 60))
+        last_read = _last_read(run, source)
+        if newer := [path for path in _paths_of(source) if path.stat().st_mtime > last_read]:
+            stamp = time.strftime("%Y%m%d%H%M", time.localtime(last_read - 60))
             raise UsageError(
                 f"{problem}. An earlier release began this run, and {newer[0]} is newer than "
                 f"that. If it was only copied, run: touch -t {stamp} {shlex.join(map(str, newer))}"
@@ -148,7 +148,7 @@ def _may_read_differently(source: Source, read: Reader) -> bool:
 
 
 def _paths_of(source: Source) -> list[Path]:
-    """Includes the folder itself, whose modification time shows that a file was removed."""
+    """Returns a source's files and its folder, whose modification time shows a removed file."""
     folder = Path(source.source).expanduser()
     return cache.files_of(source) + ([folder] if folder.is_dir() else [])
 

@@ -29,7 +29,8 @@ LIBRARIES = ("tidar-jax", "jax", "flax", "optax", "tokenizers")
 def describe(
     model: str | None, fingerprint: str | None, drafting: Drafter, data: dict[str, str]
 ) -> dict[str, Any]:
-    """`data` has a digest for each source. A new model has no source and no fingerprint."""
+    """Builds a provenance record. `data` has a digest for each source. A new model has no source
+    and no fingerprint."""
     return {
         "model": {"source": model, "fingerprint": fingerprint},
         "drafter": descriptions.describe(drafting),
@@ -41,17 +42,18 @@ def describe(
 def of_evaluation(
     model: Model, data: dict[str, str], source: str, drafter: str | None, quantize: str | None
 ) -> dict[str, Any]:
-    """The last three arguments are those of `load`. A run folder also gives a seed and setting."""
-    made_by = describe(source, model.fingerprint, model.params.drafting, data)
+    """Builds an evaluation's provenance record. The last three arguments are those of `load`. For a
+    run folder, the record includes its seed and setting."""
+    provenance = describe(source, model.fingerprint, model.params.drafting, data)
     weights = jax.tree.leaves(model.params.weights.get("drafter"))  # prompt lookup has none
     digest = hashlib.sha256(b"".join(np.asarray(weight).tobytes() for weight in weights))
     fingerprint = digest.hexdigest() if weights else None
-    made_by["drafter"] |= {"source": drafter, "fingerprint": fingerprint}
+    provenance["drafter"] |= {"source": drafter, "fingerprint": fingerprint}
     run_dir = buckets.working_copy(drafter or source).expanduser()
-    made_by |= setting_of(run_dir.parent if run_dir.is_file() else run_dir)
-    if "setting" in made_by and (drafter or quantize):
-        made_by["setting"] = digest_of([made_by["setting"], drafter and source, quantize])
-    return made_by
+    provenance |= setting_of(run_dir.parent if run_dir.is_file() else run_dir)
+    if "setting" in provenance and (drafter or quantize):
+        provenance["setting"] = digest_of([provenance["setting"], drafter and source, quantize])
+    return provenance
 
 
 @functools.cache

@@ -17,7 +17,7 @@ class Records:
     def __init__(
         self, folder: Path, step: int, config: TrainConfig, origin: dict[str, Any]
     ) -> None:
-        """Forgets the steps after `step`, since they are about to run again."""
+        """Removes logged metrics after `step`, since those steps are about to run again."""
         self.folder, self.origin, self.dashboards = folder, origin, list[dashboards.Dashboard]()
         if not hosts.is_primary():
             return
@@ -37,8 +37,8 @@ class Records:
     def keep_evaluation(self, result: dict[str, Any]) -> None:
         if hosts.is_primary():
             result = {name: _json_safe(value) for name, value in result.items()}
-            made_by = self.origin | setting_of(self.folder)
-            files.write_json(self.folder / EVALUATION, result | {"origin": made_by})
+            provenance = self.origin | setting_of(self.folder)
+            files.write_json(self.folder / EVALUATION, result | {"origin": provenance})
 
     def close(self) -> None:
         for dashboard in self.dashboards:
@@ -54,7 +54,7 @@ def _numbers(row: dict[str, Any]) -> Iterator[tuple[str, int | float]]:
 
 
 def _json_safe(value: Any) -> Any:
-    """JSON has no NaN."""
+    """Replaces NaN and infinity, which JSON cannot represent, with None."""
     if isinstance(value, list):
         return list(map(_json_safe, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -46,11 +46,11 @@ class Progress:
     skipped_steps: int = 0
     skipped_in_a_row: int = 0
     data: dict[str, str] = field(default_factory=dict)
-    """The digest of each source that it has trained on."""
+    """The digest of each source that the run has trained on."""
     acceptance: float = Drafter.acceptance
     """The first draft's acceptance rate in the last evaluation, or else a mean from training."""
     reading: int = FIRST_READING
-    """The version of the readers that made its rows."""
+    """The version of the data readers that produced the run's rows."""
     revisions: dict[str, str] = field(default_factory=dict)
     """The revision of each hub and TFDS data set that the run reads."""
 
@@ -102,8 +102,8 @@ def refuse_changes(saved: TrainConfig, config: TrainConfig, step: int, where: An
         shown = "; ".join(refused[:MAX_CHANGES_SHOWN] + more)
         raise UsageError(
             f"{where} holds a run with another config ({shown}); "
-            "go on with its own config.yaml as --config, give another --run-dir, "
-            "or train on in a new stage, as with --stages.more.steps 100"
+            "resume with its saved config.yaml as --config, give another --run-dir, "
+            "or continue in a new stage, as with --stages.more.steps 100"
         )
     if changes:
         log.warning("From step %d on, training changes: %s", step + 1, "; ".join(changes.values()))

@@ -14,7 +14,7 @@ from tidar_jax.model.quantization import block_formats
 from tidar_jax.training.config.loading import read_config
 from tidar_jax.training.config.schema import TrainConfig
 from tidar_jax.training.config.shipped import DRAFTER_STAGE, SHIPPED
-from tidar_jax.training.config.stages import HUGE
+from tidar_jax.training.config.stages import MAX_DIMENSION
 
 MAX_EPOCHS = 8
 """More passes over the distillation data would only overfit it."""
@@ -45,7 +45,7 @@ def teaching_config(source: str, model: StoredModel, start: Drafter | None) -> T
         "drafter": drafter,
         "data": {"train": None, "held_out": 0, "seq_len": seq_len},
         "answers": {
-            "count": HUGE,
+            "count": MAX_DIMENSION,
             "max_new_tokens": min(shipped.answers.max_new_tokens, seq_len // 2),
             "quantize": "int4" if quantize else None,
             "store_states": cpu and devices == 1,
@@ -53,7 +53,7 @@ def teaching_config(source: str, model: StoredModel, start: Drafter | None) -> T
         },
         "mesh.fsdp": math.gcd(devices, backbone.width),
         "stages.draft": {
-            "steps": HUGE,
+            "steps": MAX_DIMENSION,
             "batch_size": DRAFTER_STAGE["batch_size"] * devices,
             "warmup_steps": DRAFTER_STAGE["warmup_steps"],
             "learning_rate": rate * LATER_RATE_SHARE if start else rate,
