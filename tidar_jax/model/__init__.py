@@ -1,1 +1,1 @@
-"""One transformer, driven by layouts. It knows nothing of modes and does no I/O."""
+"""The transformer. Layouts drive it, so it has no code for decoding modes, and it does no I/O."""

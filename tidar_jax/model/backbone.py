@@ -17,7 +17,7 @@ from tidar_jax.model.weights import Weights, declare, small_normal
 
 
 class Carry(NamedTuple):
-    """What one layer hands to the next."""
+    """The state that is passed from one layer to the next."""
 
     x: Any
     """The hidden states."""

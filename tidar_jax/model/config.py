@@ -11,7 +11,7 @@ MAX_DRAFT_LEN = 32
 
 @dataclass(frozen=True)
 class QueryGrowth:
-    """Llama 4's: queries are scaled by `1 + rate * log(1 + position // period)`."""
+    """Llama 4's scaling of the queries by `1 + rate * log(1 + position // period)`."""
 
     rate: float
     period: int
@@ -38,16 +38,16 @@ class BackboneConfig:
     query_key_norm: bool = False
     end_tokens: tuple[int, ...] = ()
     rope_divisors: tuple[float, ...] = ()
-    """In place of `rope_scaling`, as a GGUF file has it: what each frequency is divided by."""
+    """The divisor of each RoPE frequency, as GGUF files store it. It replaces `rope_scaling`."""
     unrotated: int = 0
-    """This many of a head's last numbers get no rotary embedding."""
+    """The number of trailing dimensions of each head that get no rotary embedding."""
     activation: Literal["silu", "gelu"] = "silu"
-    """GELU is its tanh form."""
+    """The MLP's activation. GELU uses the tanh approximation."""
     output_norms: bool = False
-    """Attention's result and the MLP's are normalised before they are added."""
+    """Whether the attention and MLP outputs are normalised before the residual addition."""
     embedding_scale: float = 1.0
     query_scale: float = 1.0
-    """Beside the usual `head_dim ** -0.5`."""
+    """Multiplies the queries, in addition to the usual `head_dim ** -0.5`."""
     query_growth: QueryGrowth | None = None
     residual_scale: float = 1.0
     """Multiplies each part's output before it is added to the hidden states."""
@@ -68,6 +68,7 @@ class BackboneConfig:
 
     @property
     def short_text_len(self) -> int | None:
-        """With LongRoPE: a text that grows past this is read again, with other rotations."""
+        """The length beyond which LongRoPE switches to its long-context factors, so that the text
+        must be prefilled again. None without LongRoPE."""
         scaling = self.rope_scaling
         return scaling.original_context_len if isinstance(scaling, LongRope) else None

@@ -93,8 +93,8 @@ class Drafter:
     """The K that it was trained for, including the anchor. It is 1 before any training."""
     _: KW_ONLY
     entry_layer: int = 0
-    """It starts from the input of this backbone layer, or from the last layer's output if this is
-    the number of layers. A step leaves that state in `DecodeState.draft_states`."""
+    """The backbone layer whose input the drafter starts from. If it equals the number of layers,
+    that is the last layer's output. A step leaves this state in `DecodeState.draft_states`."""
     shortlist_size: int = 0
     """Drafts come from this many frequent tokens, or from the whole vocabulary if it is 0."""
     lookup_match: int = 0
@@ -177,7 +177,7 @@ class Drafter:
 
     @property
     def preferred_layout(self) -> Literal["tree", "linear"] | None:
-        """None leaves the choice to the planner's estimates."""
+        """The draft layout to use by default. None leaves the choice to the planner's estimates."""
         return "tree"
 
     @property
@@ -191,7 +191,7 @@ class Drafter:
         return False
 
     def cost(self, backbone: BackboneConfig, weights: Weights) -> DraftCost:
-        """`weights` are the result of `decoding_weights`, or empty in training."""
+        """Returns the drafting cost. `weights` are from `decoding_weights`, or {} in training."""
         return DraftCost(head_weights=count_weights(self.weight_specs(backbone)))
 
     # Training

@@ -52,7 +52,7 @@ class LayerSpec:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "LayerSpec":
-        """Version 1 of a run has only attention's settings, since every layer had an MLP."""
+        """Parses a stored spec. Version 1 has only attention settings, and implies an MLP."""
         if "mixer" not in stored:
             stored = {"mixer": {"kind": Attention.kind} | stored}
         return cls(**{key: _part_from_json(dict(fields)) for key, fields in stored.items()})
@@ -65,7 +65,8 @@ def _part_from_json(fields: dict[str, Any]) -> Any:
 
 
 def layer_specs(specs: list[LayerSpec]) -> tuple[LayerSpec, ...]:
-    """The value for `BackboneConfig.layer_specs`, in which equal models must have equal fields."""
+    """Returns the canonical `BackboneConfig.layer_specs`: empty if every layer is the default, so
+    that equal models compare equal."""
     return () if set(specs) <= {LayerSpec()} else tuple(specs)
 
 

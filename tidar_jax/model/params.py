@@ -31,7 +31,7 @@ class Params(struct.PyTreeNode):
     weights: Weights
     """`backbone`, `drafter` and, for a reduced draft vocabulary, `shortlist`."""
     mesh: Mesh | None = struct.field(pytree_node=False, default=None)
-    """For decoding on several devices. Training enters its mesh itself."""
+    """The mesh for decoding on several devices. Training sets its mesh separately."""
 
     @property
     def config(self) -> BackboneConfig:
@@ -83,18 +83,18 @@ class Params(struct.PyTreeNode):
     def states(
         self, tokens: Int[Array, "batch tokens"], layout: layouts.Layout
     ) -> tuple[Array, ...]:
-        """What a drafter's masks read of a text: entry states, final states, keys and values."""
+        """Returns the entry states, final states, and keys and values that a drafter trains on."""
         return self._apply("states", tokens, layout)
 
     def logits(self, hidden: States, count: Int[Array, ""] | None = None) -> Logits:
-        """A clean token's prediction of the next one: for all, or at least the first `count`."""
+        """Returns next-token logits for real tokens: for all, or for at least the first `count`."""
         return read_out(hidden, self.readout, count)
 
     def draft_states(self, hidden: States, previous: Int[Array, "*batch"]) -> States:
         return self._apply("draft_states", hidden, previous)
 
     def draft_logits(self, hidden: States, previous: Int[Array, "*batch"]) -> Logits:
-        """A mask's prediction, given the token just before its target."""
+        """Returns the masks' logits, each given the token just before its target."""
         return read_out(self.draft_states(hidden, previous), self.draft_readout)
 
     @property
@@ -123,7 +123,7 @@ class Params(struct.PyTreeNode):
         return Cache(pool, jnp.asarray(tables), jnp.zeros(batch, jnp.int32))
 
     def _allocate(self, pool: Pool) -> Pool:
-        """With the CPU kernels, a page takes memory only once it has been written."""
+        """Allocates a pool. With the CPU kernels, a page takes memory only once it is written."""
         shapes, tree = jax.tree.flatten(pool)
         if self.module.cpu_kernels:
             return jax.tree.unflatten(tree, native.kernel("allocate", shapes)())
@@ -157,5 +157,5 @@ def init_weights(module: Transformer, key: Array) -> Weights:
 
 
 def weight_shapes(module: Transformer) -> Weights:
-    """The same as shapes, which takes no memory and compiles nothing."""
+    """Returns the shapes of `init_weights`, without allocating or compiling anything."""
     return jax.eval_shape(lambda: init_weights(module, jax.random.key(0)))

@@ -34,7 +34,7 @@ def for_decoding(module: Transformer, weights: Weights, mesh: Mesh | None = None
         stacks = stacking.stacks_of(module.config, weights["backbone"], entry_layer)
         weights = stacking.stack(weights, stacks, lambda *layers: list(layers))
 
-    def typed(stored: HostWeight) -> Any:
+    def convert(stored: HostWeight) -> Any:
         """Copies a weight into its final type, so that its file is never read again."""
         weight = fetch(stored)
         if isinstance(weight, Quantized):
@@ -45,12 +45,12 @@ def for_decoding(module: Transformer, weights: Weights, mesh: Mesh | None = None
     def place(path: tuple[str, ...]) -> Any:
         stored, where = flat[path], shardings.get(path, mesh and sharding.replicated(mesh))
         if isinstance(stored, list):
-            weight = _stacked(pool.map(typed, stored), len(stored))
+            weight = _stacked(pool.map(convert, stored), len(stored))
             where = where and stacking.with_layers(where)
         elif module.cpu_kernels and _kernel_reads(module, path, stored):
             return pack(fetch(stored))
         else:
-            weight = typed(stored)
+            weight = convert(stored)
         if isinstance(weight, Quantized):
             where = where and _by_whole_blocks(where, weight)
         return jax.block_until_ready(jax.tree.map(lambda array: _put(array, where), weight))
@@ -60,8 +60,8 @@ def for_decoding(module: Transformer, weights: Weights, mesh: Mesh | None = None
     with ThreadPoolExecutor(native.thread_count()) as pool:
         # The host holds one stack at a time, and the threads convert its layers in parallel.
         placed = {path: place(path) for path in flat if isinstance(flat[path], list)}
-        alone = [path for path in flat if path not in placed]
-        placed |= zip(alone, pool.map(place, alone), strict=True)
+        unstacked = [path for path in flat if path not in placed]
+        placed |= zip(unstacked, pool.map(place, unstacked), strict=True)
     return Params(module, unflatten_dict(placed), mesh)
 
 

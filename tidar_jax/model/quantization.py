@@ -42,7 +42,9 @@ def quantized(backbone: Weights, config: BackboneConfig, to: str | None) -> Weig
         notice = f"matrices with {misfits[0]} inputs stay in full precision, since a block has 32"
         warnings.warn(notice, stacklevel=1)
     elif all(after[path] is before[path] for path in before):
-        warnings.warn(f"quantize={to!r} changes nothing: the model has as few bits", stacklevel=1)
+        warnings.warn(
+            f"quantize={to!r} changes nothing: the model has that many bits or fewer", stacklevel=1
+        )
     return unflatten_dict(after)
 
 

@@ -22,7 +22,7 @@ from tidar_jax.model.transformer import Transformer
 
 log = logging.getLogger(__name__)
 REPLICA_AXES = ("data", "expert")
-"""Along these, the weights outside the experts are replicated."""
+"""The mesh axes along which all weights except the experts' are replicated."""
 BATCH_AXES = (*REPLICA_AXES, "fsdp")
 
 
@@ -146,9 +146,11 @@ def sharded_shapes(boxed: Any, mesh: Mesh) -> Any:
 
 
 def by_vocabulary(readout: Any) -> tuple[Any, Callable[[Any], Any]]:
-    """Under FSDP, gathering the output head would cost more than gathering the tokens. So each
-    device computes the logits of its whole group's tokens, for its part of the vocabulary. Returns
-    the head split in that way, and a function that gathers arrays whose first axis is the batch."""
+    """Shards the output head by vocabulary, and returns it with a function that gathers batch rows.
+
+    Under FSDP, gathering the head would cost more than gathering the tokens. So each device
+    computes the logits of its whole group's tokens, for its part of the vocabulary.
+    """
     sizes = jax.sharding.get_abstract_mesh().shape
     if sizes.get("fsdp", 1) == 1 or readout.shape[0] % (sizes["fsdp"] * sizes["tensor"]):
         return readout, lambda rows: rows

@@ -29,14 +29,14 @@ def wanted() -> bool:
 
 
 def stacks_of(
-    config: BackboneConfig, backbone: Weights, entry_layer: int, is_split: bool = False
+    config: BackboneConfig, backbone: Weights, entry_layer: int, uses_fsdp: bool = False
 ) -> list[range]:
     """The runs of layers to stack: same parts and formats, and on one side of the entry layer.
 
     A CPU stacks nothing unless FSDP has sharded the weights, because outside a scan XLA would
     gather all layers at once.
     """
-    if not (wanted() or is_split):
+    if not (wanted() or uses_fsdp):
         return []
 
     def kind(index: int) -> Any:

@@ -28,11 +28,11 @@ Logits = Float[Array, "*batch vocab"]
 
 class Output(struct.PyTreeNode):
     hidden: Float[Array, "batch tokens width"]
-    """Final states. The caller turns only those that it needs into logits."""
-    entry_states: Float[Array, "batch clean width"]
-    """The clean tokens' states at the layer where masks join."""
+    """The final hidden states. The caller computes logits only for those that it needs."""
+    entry_states: Float[Array, "batch real width"]
+    """The real tokens' hidden states at the entry layer, where the masks are added."""
     cache: Cache | None
-    """With the pass written, but not committed."""
+    """The cache with this pass's tokens written, but not yet committed."""
     routing: Routing | None = None
     """For a mixture of experts that ran in JAX: where each router sent the real tokens."""
     tapped: Any = None
@@ -46,14 +46,14 @@ class Transformer(nn.Module):
     """The type of the activations. Weights are cast to it where they are used."""
     cpu_kernels: bool = False
     remat: bool = False
-    """The backward pass computes each layer's activations again, and so need not store them."""
+    """Whether the backward pass recomputes each layer's activations instead of storing them."""
     half_cache: bool = False
-    """The KV cache is float16, as for a quantised model on the CPU kernels."""
+    """Whether the KV cache is float16, as for a quantised model on the CPU kernels."""
     keeps_states: bool = False
-    """The pool also holds each token's entry state and final state. A drafter learns from those,
-    and so they need no second pass."""
+    """Whether the pool also holds each token's entry and final states, so that a drafter can train
+    on them without a second pass."""
     attention_kernel: PrefixAttention | None = None
-    """An accelerator's own attention over the pages, in place of the plain one."""
+    """An accelerator kernel for paged attention. None selects the plain JAX implementation."""
 
     @property
     def cache_dtype(self) -> Any:
@@ -71,20 +71,24 @@ class Transformer(nn.Module):
         tokens: Int[Array, "batch tokens"],
         layout: Layout,
         cache: Cache | StoredStates | None = None,
-        entry_states: Float[Array, "batch clean width"] | None = None,
+        entry_states: Float[Array, "batch real width"] | None = None,
     ) -> Output:
-        """`entry_states` replaces the real tokens, where an earlier pass computed them."""
+        """Runs one forward pass. If an earlier pass ran the real tokens, give their `entry_states`
+        in place of them."""
         real_len, entry_layer = layout.listed_real_len, self.drafting.entry_layer
-        embedded, clean = self.embed(layout.as_listed(tokens)), layout.real_part()
-        seen = cache or (self._no_pages(len(tokens)) if self.cpu_kernels else None)
-        x, pool = embedded[:, :real_len], seen.pool if isinstance(seen, Cache) else None
+        embedded, real_layout = self.embed(layout.as_listed(tokens)), layout.real_part()
+        active_cache = cache or (self._no_pages(len(tokens)) if self.cpu_kernels else None)
+        x, pool = (
+            embedded[:, :real_len],
+            active_cache.pool if isinstance(active_cache, Cache) else None,
+        )
         tapped_layers = self.drafting.tapped_layers if real_len else ()
         tapped = jnp.zeros((len(tapped_layers), *x.shape), x.dtype) if tapped_layers else None
         carry = Carry(x, pool, tapped)
 
         routings: list[Routing] = []
         if real_len:
-            carry, routings = self._run(range(entry_layer), carry, clean, seen)
+            carry, routings = self._run(range(entry_layer), carry, real_layout, active_cache)
         entry_states = carry.x if entry_states is None else entry_states
         if layout.drafting_len:
             masked, slot, origin = layout.drafting_side()
@@ -93,7 +97,7 @@ class Transformer(nn.Module):
             drafting_side = jnp.where(masked[..., None], masks, embedded[:, real_len:])
             carry = carry._replace(x=jnp.hstack([carry.x, drafting_side]))
         last_layers = range(entry_layer, self.config.layers)
-        (x, pool, tapped), later_routings = self._run(last_layers, carry, layout, seen)
+        (x, pool, tapped), later_routings = self._run(last_layers, carry, layout, active_cache)
         routings += later_routings
 
         hidden = self._final_states(x)
@@ -134,7 +138,7 @@ class Transformer(nn.Module):
         )
 
     def _final_states(self, x: Hidden) -> Hidden:
-        """What the output matrix turns into logits."""
+        """Applies the final norm and the logit scale, giving the input of the output matrix."""
         config, scale = self.config, self.backbone.final_norm
         scale = scale if config.logit_scale == 1 else scale * config.logit_scale
         return (cpu_norm if self.cpu_kernels else rms_norm)(x, config.norm_eps, scale)
@@ -156,7 +160,7 @@ class Transformer(nn.Module):
         return (rows * self.config.embedding_scale).astype(self.dtype)
 
     def draft_states(self, hidden: States, previous: Int[Array, "*batch"]) -> States:
-        """A mask's final state, once it knows the token just before its target."""
+        """Returns a mask's final state, conditioned on the token just before its target."""
         embedded = self.embed(previous)
         return self.drafting.draft_states(self.drafter_weights, self.config, hidden, embedded)
 
@@ -173,5 +177,5 @@ def layer_positions(config: BackboneConfig, layout: Layout, cache: Any) -> Layer
 
 
 def read_out(states: States, readout: Matrix, count: Int[Array, ""] | None = None) -> Logits:
-    """With a `count`, the logits of later states may be left unwritten."""
+    """Projects states to logits. Logits past the first `count` may be left unwritten."""
     return project(states, [readout], jnp.float32, count)[0]

@@ -30,7 +30,7 @@ PAGE_AXES = (None, None, None, "heads")
 
 
 class PageTables(NamedTuple):
-    """Where the rows of a pass have their tokens."""
+    """The page tables and committed lengths of the rows in a pass."""
 
     entries: Any
     """`[batch, groups, table_len]`, for the groups of all stores."""
@@ -105,6 +105,7 @@ class PageStore(struct.PyTreeNode):
 
 
 def storage_dtype(dtype: Any) -> Any:
-    """XLA on a CPU would widen a whole array of 16-bit floats to touch one page of it."""
+    """Returns the dtype in which to store pages. On a CPU, 16-bit floats are stored as uint16,
+    since XLA would widen the whole array to access one page."""
     narrow = not device.current().has_16_bit_floats and jnp.dtype(dtype).itemsize == 2
     return jnp.uint16 if narrow else dtype

@@ -33,7 +33,8 @@ class WithinPass(struct.PyTreeNode):
     def __call__(
         self, queries: Heads, keys: Heads, values: Heads, stored: Any, layer: Any, window: Any
     ) -> tuple[Heads, StoredStates | None]:
-        """Given `StoredStates` in place of a pool, it fills them from `first_layer` on."""
+        """Attends within the pass. If `stored` is given, it records the keys and values there, from
+        `first_layer` on."""
         queries, keys, values = _sharded_alike(queries, keys, values)
         if stored:
             both = stored.keys_values.at[:, layer - self.first_layer].set(
@@ -85,7 +86,8 @@ class OverPages(struct.PyTreeNode):
     def __call__(
         self, queries: Heads, keys: Heads, values: Heads, pool: Any, layer: Any, window: Any
     ) -> tuple[Heads, Pool]:
-        """It writes first, so a segment's prefix may hold what another segment of the pass adds."""
+        """Writes the new keys and values, and then attends. A segment's prefix may therefore
+        include tokens from another segment of the same pass."""
         layout, (keys, values) = self.layout, (half.astype(self.dtype) for half in (keys, values))
         if layout.listed_real_len:
             new = (jax.lax.collapse(half, 2) for half in (keys, values))
@@ -125,5 +127,5 @@ Reader = WithinPass | OverStored | OverPages
 
 
 def _sharded_alike(*parts: Array) -> Any:
-    """cuDNN requires queries, keys and values to have the same sharding."""
+    """Gives queries, keys and values the same sharding, as cuDNN requires."""
     return [nn.with_logical_constraint(part, ("batch", None, "heads", None)) for part in parts]

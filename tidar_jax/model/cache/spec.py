@@ -22,7 +22,7 @@ ATTENTION = "attention"
 STATES = "states"
 """The name of the store for the hidden states that a drafter is taught from."""
 MAX_TEXT_PAGES = 2**26
-"""A bound for the search of the longest text, which windows alone do not limit."""
+"""The upper bound in the search for the longest text, which sliding windows do not limit."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class PageSpec:
         return group_layers(self.layers)
 
     def shapes(self, pages: int, first_group: int, sharding: Any) -> PageStore:
-        """`first_group` is the index of this store's first table among a row's tables."""
+        """Returns the store's shapes. `first_group` is the index of its first table in a row."""
         depth, _, places = self.grouping
         shape = (depth, pages, PAGE_SIZE, self.width)
         array = jax.ShapeDtypeStruct(shape, storage_dtype(self.dtype), sharding=sharding)

@@ -73,4 +73,4 @@ class TextStates(NamedTuple):
     keys: Any
     values: Any
     states: Any
-    """Its two layers are each token's entry state and its final state."""
+    """Two layers: each token's hidden state at the entry layer, and its final hidden state."""
