@@ -21,7 +21,7 @@ import pytest
 import tidar_jax
 from tests.support import ROOT, SMOLLM2, downloaded, require, story_prompts
 from tidar_jax.engine.planning import costs
-from tidar_jax.engine.running.shapes import Sizes
+from tidar_jax.engine.running.shapes import EngineSizes
 from tidar_jax.files import write_log
 from tidar_jax.kernels import native
 from tidar_jax.training.config.loading import read_config
@@ -102,7 +102,7 @@ def switched_off(request, monkeypatch, real_costs):
         for owner, name, real in real_costs:
             monkeypatch.setattr(owner, name, real)
     elif not marks & {"bursts", "slow"}:
-        monkeypatch.setattr(Sizes, "runs_bursts", False)
+        monkeypatch.setattr(EngineSizes, "runs_bursts", False)
 
 
 def trained_once(config, folder):

@@ -64,12 +64,12 @@ def require(present, reason):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
-def random_params(drafting, config=TINY):
+def random_params(drafter, config=TINY):
     """Randomises every weight, including those that start at zero, so that each one matters."""
-    module, rng = Transformer(config, drafting), np.random.default_rng(0)
+    module, rng = Transformer(config, drafter), np.random.default_rng(0)
     shapes = nn.unbox(jax.eval_shape(lambda: init_weights(module, jax.random.key(0))))
     weights = jax.tree.map(lambda s: rng.normal(s.ndim == 1, 0.2, s.shape).astype("f4"), shapes)
-    if size := drafting.shortlist_size:
+    if size := drafter.shortlist_size:
         shortlist = rng.permutation(config.vocab_size)[:size]
         weights["shortlist"] = shortlist_weights(weights["backbone"], shortlist)
     return Params(module, jax.tree.map(jnp.asarray, weights))
@@ -124,9 +124,9 @@ def recent_text(texts):
 
 def sources_with(params, rows, recent, block):
     """A model's sources of drafts, with these final states for its masks."""
-    min_match = params.drafting.lookup_match
+    min_match = params.drafter.lookup_match
     return [
-        BlockSource(params, rows, block, bool(params.drafting.head_width)),
+        BlockSource(params, rows, block, bool(params.drafter.head_width)),
         *[PromptLookup(recent, min_match)] * bool(min_match),
     ]
 
@@ -147,7 +147,7 @@ def advance(params, state, plan):
 
 def state_rows(params, answers, seq_len, folder, budget_bytes, weights="some"):
     model = tidar_jax.Model(params, None, False, "", "")
-    model = keeping_states(model, params.drafting.entry_layer)
+    model = keeping_states(model, params.drafter.entry_layer)
     store = StateStore(folder, params.module, weights, budget_bytes)
     return StateRows(answers, seq_len, store, lambda: model)
 

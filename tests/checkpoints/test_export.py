@@ -47,7 +47,7 @@ def test_an_export_drafts_with_the_taught_drafter_on_another_machine(
 
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "elsewhere"))
     after = tidar_jax.load(written, dtype="float32")
-    assert after.can_draft and after.params.drafting == drafter.config
+    assert after.can_draft and after.params.drafter == drafter.config
     options = {"draft_len": 4, "layout": "linear", "max_new_tokens": 24}
     [then], [now] = (tidar_jax.decode(one, "One day", **options) for one in (before, after))
     assert (now.token_ids, now.steps) == (then.token_ids, then.steps) and now.steps < 20

@@ -245,7 +245,10 @@ def test_published_configs_have_their_traits(tmp_path):
         1,
         106,
     )
-    assert isinstance(phi.rope_scaling, LongRope) and (phi.rotary_width, phi.short_text_len) == (
+    assert isinstance(phi.rope_scaling, LongRope) and (
+        phi.rotary_width,
+        phi.longrope_switch_len,
+    ) == (
         96,
         4096,
     )

@@ -110,7 +110,7 @@ def test_the_linear_layout_makes_the_quadratic_ones_drafts(model):
         for plan in (Plan(3), Plan(3, "linear"))
     )
     np.testing.assert_array_equal(linear[1], quadratic[1])
-    passes = 1 if model.params.drafting.entry_layer else 2
+    passes = 1 if model.params.drafter.entry_layer else 2
     np.testing.assert_array_equal(linear[0].rows.steps, passes * quadratic[0].rows.steps)
 
 

@@ -48,9 +48,9 @@ def test_lookup_alone_repeats_what_followed_the_best_match():
 
 
 def test_a_long_enough_match_replaces_the_masks_drafts():
-    drafting = Adapters(draft_len=5)
-    masks_only = random_params(drafting)
-    with_lookup = random_params(dataclasses.replace(drafting, lookup_match=3))
+    drafter = Adapters(draft_len=5)
+    masks_only = random_params(drafter)
+    with_lookup = random_params(dataclasses.replace(drafter, lookup_match=3))
     texts = [[1, 2, 3, 1, 2, 3], [9, 2, 3, 1, 2, 3]]
     block = np.ones((2, 4, 32), np.float32)
 

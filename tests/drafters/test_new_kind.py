@@ -85,7 +85,7 @@ def test_a_new_kind_trains_is_saved_and_drafts_exactly(
 
     model, prompts = tidar_jax.load(run, dtype="float32"), story_prompts(joint_model, 4)
     layers = model.params.config.layers
-    assert model.params.drafting == Heads(3, entry_layer=layers, slots=2, hidden_width=64)
+    assert model.params.drafter == Heads(3, entry_layer=layers, slots=2, hidden_width=64)
     expected = tidar_jax.decode(joint_model, prompts, mode="ar", max_new_tokens=24)
     replies = tidar_jax.decode(model, prompts, draft_len=4, max_new_tokens=24)
     assert [reply.token_ids for reply in replies] == [reply.token_ids for reply in expected]

@@ -11,7 +11,7 @@ from tidar_jax.decoding.burst import best_draft_count
 from tidar_jax.engine import stepper
 from tidar_jax.engine.planning import planner
 from tidar_jax.engine.planning.acceptance import Acceptance
-from tidar_jax.engine.running.shapes import Sizes
+from tidar_jax.engine.running.shapes import EngineSizes
 
 pytestmark = pytest.mark.bursts
 OPTIONS = {"mode": "tidar", "temperature": 0.8, "seed": 0, "ignore_eos": True}
@@ -48,7 +48,7 @@ def test_a_streamed_burst_verifies_the_drafts_that_single_steps_would(model, mon
     monkeypatch.setattr(Acceptance, "learn", lambda *_: None)
     monkeypatch.setattr(planner, "EARLY_PROBES", ())
     in_bursts = chunks_by_call(model, max_new_tokens=48)
-    monkeypatch.setattr(Sizes, "runs_bursts", False)
+    monkeypatch.setattr(EngineSizes, "runs_bursts", False)
     one_by_one = chunks_by_call(model, max_new_tokens=48)
     assert max(map(len, in_bursts)) == stepper.SHORT_BURST_STEPS
     assert max(map(len, one_by_one)) == 1

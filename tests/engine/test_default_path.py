@@ -22,7 +22,7 @@ pytestmark = pytest.mark.default_path
 def with_adapters(**more):
     params = random_params(Adapters(4, entry_layer=1, adapter_rank=8, **more))
     weights = jax.device_get(params.weights)
-    drafter = StoredDrafter(params.drafting, weights["drafter"])
+    drafter = StoredDrafter(params.drafter, weights["drafter"])
     return place(StoredModel(params.config, weights["backbone"], None, drafter), jnp.float32)
 
 

@@ -15,7 +15,7 @@ from tests.support import story_prompts, traces
 from tidar_jax import Engine, decode, stream
 from tidar_jax.engine.loading import runtime
 from tidar_jax.engine.running import programs
-from tidar_jax.engine.running.shapes import Sizes
+from tidar_jax.engine.running.shapes import EngineSizes
 from tidar_jax.engine.shared import shared_engine
 from tidar_jax.kernels.paged import PAGE_SIZE
 
@@ -244,7 +244,7 @@ def test_bursts_give_the_text_of_single_steps_and_leave_pages_to_share(
     model, prompt = drafter_model.with_config(end_tokens=()), story_prompts(drafter_model, 3)[2]
     options = options | {"temperature": 0.8, "seed": 0, "max_new_tokens": 400}
     with monkeypatch.context() as patch:
-        patch.setattr(Sizes, "runs_bursts", False)
+        patch.setattr(EngineSizes, "runs_bursts", False)
         *_, last = stream(model, prompt, **options, reuse_cache=False)
     engine, chunks = shared_engine(model).engine, []
     engine.interactive, _ = False, engine.add(prompt, **options)
@@ -278,8 +278,8 @@ def test_the_pool_is_updated_in_place(endless, monkeypatch):
     for name in ("verify", "draft", "burst"):
         monkeypatch.setattr(programs, name, functools.partial(measured, getattr(programs, name)))
     before = engine.runner.state.pool["attention"].arrays[0].unsafe_buffer_pointer()
-    for runs_bursts in (False, Sizes.runs_bursts):
-        monkeypatch.setattr(Sizes, "runs_bursts", runs_bursts)
+    for runs_bursts in (False, EngineSizes.runs_bursts):
+        monkeypatch.setattr(EngineSizes, "runs_bursts", runs_bursts)
         engine.interactive = False
         engine.add([1, 2, 3], max_new_tokens=3, **MODES["tree"])
         drain(engine)

@@ -29,8 +29,8 @@ from tidar_jax.drafters.adapters import Adapters
 from tidar_jax.engine.grammars.constraint import mask_words
 from tidar_jax.engine.options import EngineOptions
 from tidar_jax.engine.running import programs as engine_programs
-from tidar_jax.engine.running.shapes import Sizes
-from tidar_jax.engine.scheduling.memory import PAGES_A_STEP
+from tidar_jax.engine.running.shapes import EngineSizes
+from tidar_jax.engine.scheduling.memory import PAGES_PER_STEP
 from tidar_jax.kernels import attention, paged_kernels, spans
 from tidar_jax.kernels.checking import Check
 from tidar_jax.model import sharding, stacking
@@ -65,7 +65,7 @@ def decode_programs(layers, kernel):
         (LayerSpec(Attention(1024)), LayerSpec(Attention(rotary=False))) * (layers // 2),
     )
     config = dataclasses.replace(LLAMA_8B, layers=layers, layer_specs=specs)
-    drafting = Adapters(
+    drafter = Adapters(
         8,
         mask_embeddings=7,
         entry_layer=layers - 4,
@@ -73,13 +73,13 @@ def decode_programs(layers, kernel):
         head_width=512,
         lookup_match=3,
     )
-    module = Transformer(config, drafting, jnp.bfloat16, attention_kernel=kernel)
+    module = Transformer(config, drafter, jnp.bfloat16, attention_kernel=kernel)
     with sharding.on_mesh(mesh, module):
         weights = sharding.sharded_shapes(weight_shapes(module), mesh)
     weights = jax.tree.map(lambda w: w.update(dtype=jnp.bfloat16) if w.ndim == 2 else w, weights)
-    stacks = stacking.stacks_of(config, weights["backbone"], drafting.entry_layer)
+    stacks = stacking.stacks_of(config, weights["backbone"], drafter.entry_layer)
     params = Params(module, stacking.stack(weights, stacks, stacking.stacked_shape), mesh)
-    sizes = Sizes(params, EngineOptions(max_rows=16))
+    sizes = EngineSizes(params, EngineOptions(max_rows=16))
     pool = params.pool_shapes(PAGES // 2)  # for a group of windowed layers and one of full layers
     state = DecodeState.idle(params, pool, 16, sizes.table_len, MAX_DRAFT_LEN)
     state = state.replace(penalties=Penalties.create(16))
@@ -101,7 +101,7 @@ def decode_programs(layers, kernel):
             ints(rows),
             ints(rows) > 0,
             ints(chunks, 3),
-            ints(rows + chunks, 1 + len(params.cache_spec.groups) * PAGES_A_STEP),
+            ints(rows + chunks, 1 + len(params.cache_spec.groups) * PAGES_PER_STEP),
         )
         if plan != AR:  # this one has all that a server's step has
             drafts, masks = ints(rows, shape.width - 1), ints(32, mask_words(config.vocab_size))

@@ -66,7 +66,7 @@ def test_a_prefix_that_full_attention_shortens_needs_the_window_of_the_shorter_p
     overwrite_idle_pages(memory)
     memory.groups[1].free(row.tables[1])
     overwrite_idle_pages(memory, memory.allocators[ATTENTION].available - 11)
-    assert memory.groups[1].longest_shared(row.prefixes) == 11
+    assert memory.groups[1].longest_shared(row.page_hashes) == 11
     assert shared_pages(memory, text) == 0
 
 

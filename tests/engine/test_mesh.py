@@ -23,7 +23,7 @@ OPTIONS = [
 
 
 def replies(model):
-    options = OPTIONS[model.params.drafting.shift] | {"reuse_cache": False}
+    options = OPTIONS[model.params.drafter.shift] | {"reuse_cache": False}
     batch = tidar_jax.decode(model, story_prompts(model, 3), max_new_tokens=20, seed=1, **options)
     return [[reply.token_ids, reply.steps] for reply in batch]
 

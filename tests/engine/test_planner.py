@@ -14,7 +14,7 @@ from tidar_jax.engine.planning.planner import Planner
 from tidar_jax.engine.planning.plans import Plans
 from tidar_jax.engine.planning.policy import Policy
 from tidar_jax.engine.request import Request, Row
-from tidar_jax.engine.running.shapes import Sizes
+from tidar_jax.engine.running.shapes import EngineSizes
 from tidar_jax.engine.scheduling.step import Step
 
 TREE = Plan(12, "tree")
@@ -25,8 +25,8 @@ def like_a_real_one(model, acceptance=0.6 / UNSEEN, entry_layer=22, lookup_match
     """Only its shape is used."""
     config = dataclasses.replace(model.params.config, layers=30)
     changes = {"entry_layer": entry_layer, "acceptance": acceptance, "draft_len": 4}
-    drafting = dataclasses.replace(model.params.drafting, **changes, lookup_match=lookup_match)
-    module = model.params.module.clone(config=config, drafting=drafting, cpu_kernels=True)
+    drafter = dataclasses.replace(model.params.drafter, **changes, lookup_match=lookup_match)
+    module = model.params.module.clone(config=config, drafter=drafter, cpu_kernels=True)
     return dataclasses.replace(model, params=model.params.replace(module=module))
 
 
@@ -34,12 +34,16 @@ def like_a_real_one(model, acceptance=0.6 / UNSEEN, entry_layer=22, lookup_match
 def planner(drafter_model, real_learning, monkeypatch):
     monkeypatch.setattr(Costs, "learn", real_learning)
     params = like_a_real_one(drafter_model).params
-    return Planner(Costs(params), Sizes(params, EngineOptions()))
+    return Planner(Costs(params), EngineSizes(params, EngineOptions()))
 
 
 def running_request(planner, row, length, temperature):
     request = Request(np.zeros(length, int), DecodeOptions(temperature=temperature), 0)
-    request.rows, request.policy, request.can_draft = [Row([0] * length, row)], Policy(TREE), True
+    request.rows, request.policy, request.has_draft_states = (
+        [Row([0] * length, row)],
+        Policy(TREE),
+        True,
+    )
     planner.admit(request)
     return request
 
@@ -61,9 +65,9 @@ def simulate(
         step = Step(48, dict.fromkeys(requests, 1))
         decision = planner.decide(step)
         calls = [(call.plan, call.size) for call in decision.calls]
-        drafting = sum(0.2 * pass_ms(3 * size) for _, size in calls)
+        drafter = sum(0.2 * pass_ms(3 * size) for _, size in calls)
         if calls:
-            planner.costs.learn(drafting * rng.lognormal(0, 0.05), [], calls)
+            planner.costs.learn(drafter * rng.lognormal(0, 0.05), [], calls)
         planner.add_drafts(step, decision, {})
         assert step.spare >= 0
         verifying = pass_ms(sum(step.decoding.values()))
@@ -73,7 +77,7 @@ def simulate(
             if step.has_drafts(request):
                 planner.acceptance[request].learn(true, true < 0, count - 1, accepted)
             tokens += (1 + true[: count - 1].sum()) * (index >= steps // 2)
-        ms += (drafting + verifying) * (index >= steps // 2)
+        ms += (drafter + verifying) * (index >= steps // 2)
         counts.append(list(step.decoding.values()))
     rows = len(requests)
     return np.mean(counts[steps // 2 :], axis=0), tokens / ms * pass_ms(rows) / rows
@@ -122,10 +126,10 @@ def test_each_source_of_drafts_is_calibrated_separately():
 
 
 def test_estimated_probabilities(drafter_model):
-    drafting = like_a_real_one(drafter_model, acceptance=0.5 / UNSEEN).params.drafting
-    assert estimated(drafting, Plan(3)) == pytest.approx([0.5, 0.25])
-    assert estimated(drafting, Plan(5, "tree")) == pytest.approx([0.5, 0.25, 0.14, 0.125])
-    assert estimated(dataclasses.replace(drafting, lookup_match=3), Plan(2)) == pytest.approx(
+    drafter = like_a_real_one(drafter_model, acceptance=0.5 / UNSEEN).params.drafter
+    assert estimated(drafter, Plan(3)) == pytest.approx([0.5, 0.25])
+    assert estimated(drafter, Plan(5, "tree")) == pytest.approx([0.5, 0.25, 0.14, 0.125])
+    assert estimated(dataclasses.replace(drafter, lookup_match=3), Plan(2)) == pytest.approx(
         [0.625]
     )
 

@@ -165,7 +165,7 @@ def test_nemotron_decodes_in_all_three_modes_and_exports_with_its_drafter(tmp_pa
         RECORDED["nemotron"],
     )
     assert json.loads((tmp_path / "config.json").read_text())["model_type"] == "ministral3"
-    assert model.params.drafting == read_model(NEMOTRON).drafter.config
+    assert model.params.drafter == read_model(NEMOTRON).drafter.config
 
     def reply(**options):
         return tidar_jax.decode(model, [recorded["prompt"]], max_new_tokens=24, **options)[

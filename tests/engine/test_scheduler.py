@@ -34,9 +34,9 @@ MODELS = {"full": (FULL,), "mixed": (WINDOW, WINDOW, FULL), "windowed": (WINDOW,
 """The kinds of their layers."""
 
 
-def scheduler_for(pages, max_rows, layers=(FULL,), idle_share=None, budget=BUDGET):
+def scheduler_for(pages, max_rows, layers=(FULL,), idle_divisor=None, budget=BUDGET):
     spec = CacheSpec({ATTENTION: PageSpec(layers, 1, "float32")})
-    return Scheduler(CacheMemory(spec, pages, budget, idle_share), max_rows, budget)
+    return Scheduler(CacheMemory(spec, pages, budget, idle_divisor), max_rows, budget)
 
 
 def entries(tokens):

@@ -68,7 +68,7 @@ def test_a_share_of_the_replies_is_sampled(drafter_config, stored, joint_model, 
 
 def test_a_drafter_keeps_its_acceptance(drafter_run, drafter_model):
     recent = [row["agreement"][0] for row in read_log(drafter_run / "metrics.jsonl")[-4:]]
-    assert drafter_model.params.drafting.acceptance == pytest.approx(sum(recent) / 4, abs=0.1)
+    assert drafter_model.params.drafter.acceptance == pytest.approx(sum(recent) / 4, abs=0.1)
 
 
 @pytest.mark.thorough
@@ -87,7 +87,7 @@ def test_a_further_stage_costs_only_the_drafters_work(drafter_run, tmp_path, mon
     train(read_config(run / "config.yaml", more), run)
     last = read_log(run / "metrics.jsonl")[-1]
     assert last["stage"] == "more" and last["eval_tokens_per_step"] > 1.5
-    assert tidar_jax.load(run).params.drafting.draft_len == 3
+    assert tidar_jax.load(run).params.drafter.draft_len == 3
     assert (run / "drafter.safetensors").read_bytes() != trained
 
 

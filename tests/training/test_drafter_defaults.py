@@ -33,9 +33,9 @@ def test_a_config_gets_what_teach_uses(name, backbone, layers, tmp_path, monkeyp
     monkeypatch.setattr(device, "current", lambda: device.CPU)
     config = bare_config(tmp_path) if name == "bare" else read_config(name)
     taught = teaching_config("any", StoredModel(backbone, {}, None), None)
-    drafting = build_module(config, backbone).drafting
-    assert drafting == build_module(taught, backbone).drafting
-    assert dataclasses.astuple(drafting)[3:8] == (backbone.layers - layers, 16, 1024, 4096, 2)
+    drafter = build_module(config, backbone).drafter
+    assert drafter == build_module(taught, backbone).drafter
+    assert dataclasses.astuple(drafter)[3:8] == (backbone.layers - layers, 16, 1024, 4096, 2)
     stage, taught_stage = (
         c.stages["draft"].model_dump(exclude={"steps"}) for c in (config, taught)
     )

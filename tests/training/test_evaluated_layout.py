@@ -34,7 +34,7 @@ def assert_as_decoded(result, model, prompts, **options):
 def test_nemotrons_pass_of_masks_is_a_step(tmp_path):
     prompts, model = [[7, 8, 9], [3, 4, 5, 6]], tidar_jax.load(NEMOTRON, dtype="float32")
     result = evaluated(NEMOTRON, prompts, tmp_path)
-    assert_as_decoded(result, model, prompts, draft_len=model.params.drafting.draft_len)
+    assert_as_decoded(result, model, prompts, draft_len=model.params.drafter.draft_len)
     assert result["layout"] == "linear"
     assert result["tokens_per_step"] == pytest.approx((1 + sum(result["acceptance"])) / 2)
 
@@ -56,7 +56,7 @@ def test_the_layout_is_the_one_that_a_request_with_no_options_gets(kind, joint_m
     drafter = REFERENCES / "dflash" if kind == "dflash" else None
     model = joint_model if kind == "joint" else tidar_jax.load(FOLDER / "smollm3", drafter=drafter)
     served = Plans(model).policy_for(DecodeOptions()).plan
-    draft_len = model.params.drafting.draft_len if model.can_draft else 4
+    draft_len = model.params.drafter.draft_len if model.can_draft else 4
     assert served_plan(model.params, None, None) == (draft_len, served.layout)
 
 

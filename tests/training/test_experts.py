@@ -74,8 +74,8 @@ def test_layers_that_collapse_onto_different_experts_do_not_count_as_balanced():
 @pytest.mark.thorough
 def test_padding_and_mask_tokens_do_not_count_in_the_balancing_loss():
     specs = (LayerSpec(feed_forward=Experts(4, 2, 16)),) * TINY.layers
-    drafting = JointMasks(3)
-    params = random_params(drafting, dataclasses.replace(TINY, layer_specs=specs))
+    drafter = JointMasks(3)
+    params = random_params(drafter, dataclasses.replace(TINY, layer_specs=specs))
     tokens = jnp.asarray(np.random.default_rng(0).integers(50, size=(2, 12)))
     document = jnp.array([[1] * 7 + [0] * 5] * 2)
     batch = {"tokens": tokens, "document": document, "scored": document > 0}
@@ -83,7 +83,7 @@ def test_padding_and_mask_tokens_do_not_count_in_the_balancing_loss():
 
     @jax.jit
     def run(params):
-        targets = choose_targets(batch, drafting, stage, jax.random.key(0))
+        targets = choose_targets(batch, drafter, stage, jax.random.key(0))
         alone = params.forward(tokens[:, :7], layouts.causal(jnp.zeros(2, int), 7))
         return joint_loss(params, batch, targets, stage.loss, 100), alone.routing
 

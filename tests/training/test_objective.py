@@ -44,7 +44,7 @@ def training_view(monkeypatch, loss_of, params, row, stage=EVERYWHERE):
 
     @jax.jit
     def run(params, batch):
-        targets = choose_targets(batch, params.drafting, stage, KEY)
+        targets = choose_targets(batch, params.drafter, stage, KEY)
         given = loss_of(params, batch, targets, stage.loss, 10**6)[1] | {"diffusion": None}
         order = jnp.argsort(targets.blocks.origin[0])
         return jax.tree.map(lambda x: x[0, order], given | {"revealed": targets.blocks.revealed})
@@ -84,9 +84,9 @@ def packed_after_another_document(offset):
     return {"tokens": tokens, "document": document, "scored": document > 0}
 
 
-@pytest.mark.parametrize("drafting", [JOINT, LATE], ids=["joint", "drafter"])
-def test_decoding_masks_equal_training_masks(monkeypatch, drafting):
-    params, offset = random_params(drafting), 5
+@pytest.mark.parametrize("drafter", [JOINT, LATE], ids=["joint", "drafter"])
+def test_decoding_masks_equal_training_masks(monkeypatch, drafter):
+    params, offset = random_params(drafter), 5
     batch = packed_after_another_document(offset)
     trained = training_view(monkeypatch, objective.batch_loss, params, batch)
     teacher = np.asarray(causal_logits(params, TEXT))[:, params.draft_vocabulary]

@@ -139,14 +139,14 @@ def test_other_schedules(schedule, rates):
 
 
 def test_flops_count_real_tokens_and_their_unmasked_scores():
-    module = PARAMS.module.clone(drafting=JointMasks(2))
+    module = PARAMS.module.clone(drafter=JointMasks(2))
     document = jnp.array([[1, 1, 1, 1, 0, 0]])
     batch = {"tokens": document, "document": document, "scored": document > 0}
     stage = Stage(steps=1, loss=Loss(ar=1, diffusion=1))
 
     @jax.jit
     def count():
-        blocks = choose_targets(batch, module.drafting, stage, jax.random.key(0)).blocks
+        blocks = choose_targets(batch, module.drafter, stage, jax.random.key(0)).blocks
         return needed_flops(module, document, blocks)
 
     weights = 2 * (2 * 32 * 32 + 2 * 16 * 32 + 3 * 48 * 32) + 50 * 32

@@ -54,25 +54,25 @@ def measure(
 
 def random_model(config: BackboneConfig, dtype: Any, quantize: str | None) -> Model:
     # The entry layer is where its stacks divide.
-    drafting = JointMasks(1, entry_layer=3 * config.layers // 4)
-    shapes = nn.unbox(weight_shapes(Transformer(config, drafting)))
+    drafter_config = JointMasks(1, entry_layer=3 * config.layers // 4)
+    shapes = nn.unbox(weight_shapes(Transformer(config, drafter_config)))
     noise = np.random.default_rng(0).normal(0, 0.02, 1_000_003).astype(jnp.bfloat16)
     noise = np.resize(noise, max(shape.size for shape in jax.tree.leaves(shapes)))
     weights = jax.tree.map(lambda shape: noise[: shape.size].reshape(shape.shape), shapes)
-    drafter = StoredDrafter(drafting, weights["drafter"])
+    drafter = StoredDrafter(drafter_config, weights["drafter"])
     return place(StoredModel(config, weights["backbone"], None, drafter), dtype, None, quantize)
 
 
 def race(params: Params, draft_lens: list[int], acceptance: float) -> Table:
     """The paper's recipe and layout, and a drafter whose masks join for the last quarter."""
     joint = JointMasks(draft_len=1)
-    late = Adapters(draft_len=1, entry_layer=params.drafting.entry_layer)
+    late = Adapters(draft_len=1, entry_layer=params.drafter.entry_layer)
     variants: list[tuple[Drafter, Plan]] = [(joint, Plan(size)) for size in (1, *draft_lens)]
     variants += [(late, Plan(size, "linear")) for size in draft_lens]
     runners: dict[Any, Any] = {"read": lambda _: read_ms(params)}
-    for drafting, plan in variants:
-        own = params.replace(module=params.module.clone(drafting=drafting))
-        runners[plan] = functools.partial(_step_ms, own, plan)
+    for drafter, plan in variants:
+        with_drafter = params.replace(module=params.module.clone(drafter=drafter))
+        runners[plan] = functools.partial(_step_ms, with_drafter, plan)
     times = take_turns(runners, range(ROUNDS))
 
     table = []

@@ -124,10 +124,14 @@ def _through_layers(
     for index in range(params.config.layers):
         if layer := params.weights["backbone"].get(f"layer_{index}"):
             if stack_size(layer):
-                x, _ = jax.lax.scan(lambda x, one, at=index: (function(at, one, x), None), x, layer)
+                x = _scanned(functools.partial(function, index), layer, x)
             else:
                 x = function(index, layer, x)
     return x
+
+
+def _scanned(function: Callable[[Any, Array], Array], layers: Any, x: Array) -> Array:
+    return jax.lax.scan(lambda x, layer: (function(layer, x), None), x, layers)[0]
 
 
 def _feed_forward(params: Params, index: int, weights: Any, x: Array) -> Array:

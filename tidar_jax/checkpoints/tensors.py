@@ -72,7 +72,7 @@ def to_weights(
     tensors: Mapping[str, Deferred], entries: Table, where: Any, norm_offset: float = 0
 ) -> Weights:
     """Maps a file's tensors to lazily read weights. Raises if any is missing or unexpected."""
-    unused, weights = dict(tensors), {}
+    unused, weights = dict(tensors), Weights()
 
     def take(name: str, shape: tuple[int, ...], entry: Entry) -> Deferred:
         if (tensor := unused.pop(name, None)) is None:
@@ -105,7 +105,8 @@ def to_weights(
 
 def to_tensors(weights: Weights, entries: Table, norm_offset: float = 0) -> Weights:
     """The inverse of `to_weights`. A stack that must be split into experts is read at once."""
-    flat, tensors = traverse_util.flatten_dict(weights, sep="/"), {}
+    flat = traverse_util.flatten_dict(weights, sep="/")
+    tensors: Weights = {}
     for name in flat if norm_offset else ():
         if name.endswith("norm"):
             flat[name] = floats(flat[name]) - np.float32(norm_offset)
@@ -139,7 +140,8 @@ def _stacked(experts: list[Deferred]) -> Deferred:
 
     def first_rows() -> np.ndarray:
         """A fingerprint needs only these, so it does not have to read the whole stack."""
-        rows: list[Any] = [(expert.raw or expert.read)()[:1].copy() for expert in experts]
+        readers: list[Any] = [expert.raw or expert.read for expert in experts]
+        rows = [read()[:1].copy() for read in readers]
         same_size = min(row.size for row in rows)  # they differ if the experts' formats do
         return np.stack([row[:, :same_size] for row in rows])
 

@@ -41,10 +41,10 @@ class BurstPlan(NamedTuple):
     """The planner's decision, which holds for every step of the burst."""
 
     steps: Any
-    drafting: Any
+    should_draft: Any
     """1 if the request drafts, else 0."""
     prices: Any
-    """Of verifying 0, 1, 2 ... more drafts than `Work.counts` holds. See `best_draft_count`."""
+    """`prices[n]` is the cost, in tokens, of verifying n more drafts than `Work.counts` holds."""
     calibration: Any
     """The factor on the drafter's probabilities, for drafts from masks and from prompt lookup."""
     tries_more_drafts: Any
@@ -74,8 +74,8 @@ def burst(
     def can_continue(carry: Carry) -> Array:
         state, taken, _ = carry
         fits = state.rows.length[work.rows] + size <= burst_plan.max_lengths
-        if short_len := params.config.short_text_len:
-            fits &= state.rows.room_while_short(short_len)[work.rows] > 0
+        if short_len := params.config.longrope_switch_len:
+            fits &= state.rows.room_before_switch(short_len)[work.rows] > 0
         return (taken < burst_plan.steps) & (fits & state.rows.active[work.rows]).all()
 
     def with_drafts(_: Any, state: DecodeState) -> DecodeState:
@@ -84,14 +84,15 @@ def burst(
     def one_step(carry: Carry) -> Carry:
         state, taken, history = carry
         if size > 1:  # a loop of zero or one turns, because a condition would copy the pool
-            state = jax.lax.fori_loop(0, burst_plan.drafting, with_drafts, state)
+            state = jax.lax.fori_loop(0, burst_plan.should_draft, with_drafts, state)
         probability, from_lookup = (
             x[work.rows[0], : size - 1] for x in (state.draft.probability, state.draft.from_lookup)
         )
         counts = work.counts
         if size > 1:
             gains = expected_gains(probability, burst_plan.calibration[from_lookup.astype(int)])
-            further = jnp.roll(gains, 1 - counts[0])  # what wraps around has an infinite price
+            # Shifts out the mandatory drafts. They wrap to the end, where the price is infinite.
+            further = jnp.roll(gains, 1 - counts[0])
             counts += best_draft_count(further, burst_plan.prices, burst_plan.tries_more_drafts)
         state, emitted = step.step(params, state, work._replace(counts=counts), shape)
         latest = History(emitted, counts[0], probability, from_lookup)

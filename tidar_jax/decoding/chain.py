@@ -19,23 +19,27 @@ def draw(sources: Sequence[Source], recent: Recent, size: int) -> tuple[Draft, A
     def extend(text: Array, depth: Array) -> tuple[Array, Any]:
         so_far = Recent(text, recent.length + depth)
         drawn = first.draw(so_far, depth)
-        certain = jnp.full(drawn.tokens.shape, first.certain)
+        is_deterministic = jnp.full(drawn.tokens.shape, first.is_deterministic)
         for source in others:
             proposal = source.draw(so_far, depth)
             tokens, probability = (
                 jnp.where(proposal.offered, proposal[i], drawn[i]) for i in range(2)
             )
             drawn = Drawn(tokens, probability, drawn.offered | proposal.offered, drawn.states)
-            certain = jnp.where(proposal.offered, source.certain, certain)
+            is_deterministic = jnp.where(
+                proposal.offered, source.is_deterministic, is_deterministic
+            )
         text = text.at[row, so_far.length].set(drawn.tokens[:, 0], mode="drop")
-        return text, (drawn, certain)
+        return text, (drawn, is_deterministic)
 
     if not others and (drawn := first.chain(size)):
-        certain = jnp.full(drawn.tokens.shape, first.certain)
+        is_deterministic = jnp.full(drawn.tokens.shape, first.is_deterministic)
     else:
         _, by_depth = jax.lax.scan(extend, recent.text, jnp.arange(size))
-        drawn, certain = jax.tree.map(lambda x: x[:, :, 0].swapaxes(0, 1), by_depth)
+        drawn, is_deterministic = jax.tree.map(lambda x: x[:, :, 0].swapaxes(0, 1), by_depth)
     assert drawn
     tokens = jnp.where(drawn.offered, drawn.tokens, NO_TOKEN)
     parents = jnp.broadcast_to(jnp.arange(size), tokens.shape)
-    return Draft(tokens, parents, jnp.cumprod(drawn.probability, axis=1), certain), drawn.states
+    return Draft(
+        tokens, parents, jnp.cumprod(drawn.probability, axis=1), is_deterministic
+    ), drawn.states

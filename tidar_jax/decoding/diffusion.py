@@ -41,14 +41,14 @@ def step(
     tokens, real = jnp.hstack([text, jnp.maximum(block.tokens, 0)]), real & rows.active[:, None]
     layout, output = working.run(params, state, work, shape, cache, layout, tokens, real)
     of_text, hidden = jnp.split(layout.by_segment(output.hidden)[: len(masked)], [shape.width], 1)
-    if params.drafting.blocks_start_with_anchor:
+    if params.drafter.blocks_start_with_anchor:
         hidden = hidden.at[:, 0].set(of_text[jnp.arange(len(masked)), unread - 1])
     logits = guide(params.logits(hidden), rows.guidance)
 
     entropy = jax.scipy.special.entr(jax.nn.softmax(logits)).sum(-1)
     bound = jnp.where(block.passes + 1 < settings.max_passes, settings.entropy_bound, jnp.inf)
     unmasked = entropy_bounded(entropy, masked, bound)
-    if params.drafting.blocks_start_with_anchor:
+    if params.drafter.blocks_start_with_anchor:
         unmasked = jnp.where(
             masked[:, :1] & (bound < jnp.inf)[:, None], jnp.arange(size) == 0, unmasked
         )
@@ -71,9 +71,9 @@ def step(
         block=put(state.block, work.rows, block),
     )
     no_drafts = (tokens[:, :0], tokens[:, :0], 0 * count)
-    of_prompts = score_prompts(params, state, work, shape, layout, output.hidden[0])
+    prompt_logprobs = score_prompts(params, state, work, shape, layout, output.hidden[0])
     progress = (length, rows.steps, rows.active)
-    return state, Emitted(count, tokens, logprobs, *progress, *no_drafts, of_prompts)
+    return state, Emitted(count, tokens, logprobs, *progress, *no_drafts, prompt_logprobs)
 
 
 def entropy_bounded(

@@ -18,7 +18,7 @@ LOOKUP_WINDOW = 8192
 def draft(
     params: Params, state: DecodeState, chosen: Indices, plan: Plan
 ) -> tuple[DecodeState, Draft]:
-    rows, size, drafter = state.rows.take(chosen), plan.draft_len - 1, params.drafting
+    rows, size, drafter = state.rows.take(chosen), plan.draft_len - 1, params.drafter
     recent = _recent(state, chosen, rows, size)
     sources: list[Source] = []  # where two sources offer a draft, the later one wins
     if drafter.is_learned:
@@ -27,7 +27,7 @@ def draft(
     if drafter.lookup_match:
         sources.append(PromptLookup(recent, drafter.lookup_match))
 
-    if plan.layout == "tree" and not all(source.certain for source in sources):
+    if plan.layout == "tree" and not all(source.is_deterministic for source in sources):
         drafted = tree.grow(sources, recent, size)
     else:
         drafted, states = chain.draw(sources, recent, size)

@@ -42,8 +42,8 @@ def emit(
     is_end &= ~rows.settings.ignore_eos[:, None]
     # A cumulative sum here would abort XLA (jax 0.10.2) for a model with no end tokens.
     after_end = index > jnp.where(is_end, index, len(index)).min(1, keepdims=True)
-    if short_len := params.config.short_text_len:
-        count = jnp.minimum(count, rows.room_while_short(short_len))
+    if short_len := params.config.longrope_switch_len:
+        count = jnp.minimum(count, rows.room_before_switch(short_len))
     kept = index < jnp.minimum(count, limit - rows.reply_len)[:, None]
     kept &= rows.active[:, None] & ~after_end
 

@@ -16,11 +16,11 @@ from tidar_jax.decoding.guidance import Guidance, Scores, guide
 from tidar_jax.decoding.penalties import History, penalised
 from tidar_jax.decoding.settings import Settings
 from tidar_jax.decoding.state import NO_TOKEN, DecodeState, Draft, Rows
-from tidar_jax.decoding.work import NO_MASK, Work
+from tidar_jax.decoding.work import NO_GRAMMAR_MASK, Work
 from tidar_jax.model.layout import Layout
 from tidar_jax.model.params import Params
 
-SCORES_PER_BLOCK = 1 << 16
+SCORES_PER_CHUNK = 1 << 16
 
 
 class PassOutput(NamedTuple):
@@ -42,17 +42,18 @@ class Rules(NamedTuple):
     history: History
     is_penalised: Any
     mask: Any
-    """An index into the step's grammar masks, or NO_MASK."""
+    """An index into the step's grammar masks, or NO_GRAMMAR_MASK."""
 
     @property
-    def apply(self) -> Any:
-        return self.is_penalised | (self.mask != NO_MASK)
+    def is_active(self) -> Any:
+        return self.is_penalised | (self.mask != NO_GRAMMAR_MASK)
 
 
-class TokenScores(NamedTuple):
+class SamplingInputs(NamedTuple):
     """What sampling needs for each real token of the pass, with the tokens as the batch axis."""
 
     entry: Array
+    """The token's index in the pass's token list."""
     output_index: Array
     settings: Settings
     guidance: Guidance
@@ -75,15 +76,19 @@ def rules_of(output: PassOutput, row: Array, index: Array) -> Rules:
         (rows.length[conditional] + 1) * used,
         drafts,
     )
-    first = work.constrained.first_mask[row] if work.constrained else jnp.full_like(row, NO_MASK)
-    return Rules(history, used, jnp.where(first == NO_MASK, NO_MASK, first + index))
+    first = (
+        work.constrained.first_grammar_mask[row]
+        if work.constrained
+        else jnp.full_like(row, NO_GRAMMAR_MASK)
+    )
+    return Rules(history, used, jnp.where(first == NO_GRAMMAR_MASK, NO_GRAMMAR_MASK, first + index))
 
 
-def guided(logits: Scores, tokens: TokenScores) -> Array:
+def guided(logits: Scores, tokens: SamplingInputs) -> Array:
     return guide(logits[tokens.entry], tokens.guidance, among=logits)
 
 
-def scores_of(params: Params, output: PassOutput, logits: Scores, tokens: TokenScores) -> Array:
+def scores_of(params: Params, output: PassOutput, logits: Scores, tokens: SamplingInputs) -> Array:
     scores, rules, state = guided(logits, tokens), tokens.rules, output.state
     if rules is None:
         return scores
@@ -97,24 +102,26 @@ def scores_of(params: Params, output: PassOutput, logits: Scores, tokens: TokenS
         changed = jax.lax.cond(rules.is_penalised.any(), with_penalties, lambda: scores)
         if output.work.constrained is None:
             return changed
-        words = output.work.constrained.masks[rules.mask]
+        words = output.work.constrained.grammar_masks[rules.mask]
         bits = words[:, :, None] >> jnp.arange(32, dtype=words.dtype) & 1
         allowed = bits.reshape(len(words), 1, -1)[..., : scores.shape[-1]] > 0
-        return jnp.where(allowed | (rules.mask == NO_MASK)[:, None, None], changed, -jnp.inf)
+        return jnp.where(
+            allowed | (rules.mask == NO_GRAMMAR_MASK)[:, None, None], changed, -jnp.inf
+        )
 
-    return jax.lax.cond(rules.apply.any(), with_rules, lambda: scores)
+    return jax.lax.cond(rules.is_active.any(), with_rules, lambda: scores)
 
 
-def in_blocks(params: Params, function: Any, inputs: Any, count: Array, results: Any) -> Any:
+def map_in_chunks(params: Params, function: Any, inputs: Any, count: Array, results: Any) -> Any:
     """Applies `function` to at least the first `count` tokens. A CPU takes a few tokens at a time,
     so that their scores stay in its cache and the padding is skipped."""
     total = len(jax.tree.leaves(inputs)[0])
-    size = max(SCORES_PER_BLOCK // params.config.vocab_size, 1)
+    size = max(SCORES_PER_CHUNK // params.config.vocab_size, 1)
     if size >= total or not device.current().branches_cheaply:
         return function(inputs)
 
-    def one_block(block: Array, results: Any) -> Any:
-        start = block * size  # both slices move back if they would pass the end
+    def one_chunk(chunk: Array, results: Any) -> Any:
+        start = chunk * size  # both slices move back if they would pass the end
         computed = function(
             jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size), inputs)
         )
@@ -122,4 +129,4 @@ def in_blocks(params: Params, function: Any, inputs: Any, count: Array, results:
             lambda x, y: jax.lax.dynamic_update_slice_in_dim(x, y, start, 0), results, computed
         )
 
-    return jax.lax.fori_loop(0, -(-count // size), one_block, results)
+    return jax.lax.fori_loop(0, -(-count // size), one_chunk, results)

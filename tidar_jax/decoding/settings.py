@@ -31,16 +31,16 @@ class Plan(NamedTuple):
     def diffusion(self) -> bool:
         return self.layout == "diffusion"
 
-    def masks(self, drafting: Drafter) -> int:
+    def masks(self, drafter: Drafter) -> int:
         """The masks in one block of a TiDAR step. A tree uses no more than the trained number."""
-        trained = max(drafting.draft_len, 2) if self.layout == "tree" else self.draft_len
-        return drafting.block_len(min(self.draft_len, trained)) if self.draft_len > 1 else 0
+        trained = max(drafter.draft_len, 2) if self.layout == "tree" else self.draft_len
+        return drafter.block_len(min(self.draft_len, trained)) if self.draft_len > 1 else 0
 
-    def masks_in_pass(self, drafting: Drafter) -> int:
+    def masks_in_pass(self, drafter: Drafter) -> int:
         """The masks per real token in the verifying pass. Layouts other than the quadratic one, and
         drafters with separate layers, run their masks in another pass."""
-        in_pass = self.layout == "quadratic" and drafting.masks_share_pass
-        return 1 if self.diffusion else self.masks(drafting) * in_pass
+        in_pass = self.layout == "quadratic" and drafter.masks_share_pass
+        return 1 if self.diffusion else self.masks(drafter) * in_pass
 
 
 AR = Plan(1)

@@ -39,7 +39,7 @@ class Rows(struct.PyTreeNode):
     steps: Int[AnyArray, " batch"]
     active: Bool[AnyArray, " batch"]
     settings: Settings
-    """`max_new_tokens` is the reply's limit, whether a request or the context set it."""
+    """Its `max_new_tokens` is already capped by the context length."""
     guidance: Guidance
 
     @classmethod
@@ -66,7 +66,7 @@ class Rows(struct.PyTreeNode):
         names = ("length", "reply_len", "steps", "active")
         return self.replace(**{n: put(getattr(self, n), chosen, getattr(rows, n)) for n in names})
 
-    def room_while_short(self, short_len: int) -> Int[Array, " batch"]:
+    def room_before_switch(self, short_len: int) -> Int[Array, " batch"]:
         """With LongRoPE, the tokens that a reply may gain before it must be prefilled again."""
         room = short_len + 1 - self.prompt_len - self.reply_len
         room = jnp.where(self.prefill_len > short_len, NO_LIMIT, room)

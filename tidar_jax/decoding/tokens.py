@@ -61,7 +61,7 @@ def decode_tokens(
     K unless given, and 1 is AR; with `diffusion` it is the block length. A `guidance_scale`, one
     value or one per row, doubles the batch. A row with no `negative_prompt` uses its last token.
     """
-    draft_len = params.drafting.draft_len if draft_len is None else draft_len
+    draft_len = params.drafter.draft_len if draft_len is None else draft_len
     for name, value in (("output_len", output_len), ("draft_len", draft_len)):
         if value < 1:
             raise UsageError(f"{name} must be at least 1, not {value}")
@@ -155,7 +155,7 @@ def started(
 
 def verify_all(params: Params, state: DecodeState, plan: Plan) -> tuple[DecodeState, Array]:
     """The engine's step, with every row in it. Also returns how many tokens each gained."""
-    batch, size, masks = len(state.text), plan.draft_len, plan.masks_in_pass(params.drafting)
+    batch, size, masks = len(state.text), plan.draft_len, plan.masks_in_pass(params.drafter)
     work = Work(
         jnp.arange(batch), jnp.full(batch, size), jnp.ones(batch, bool), jnp.zeros((0, 3), int)
     )
@@ -172,7 +172,7 @@ def draft_all(params: Params, state: DecodeState, plan: Plan) -> DecodeState:
 
 def _prefill_outgrown(params: Params, state: DecodeState) -> DecodeState:
     """With LongRoPE, a text that has just become long is prefilled again."""
-    if not (short_len := params.config.short_text_len):
+    if not (short_len := params.config.longrope_switch_len):
         return state
     rows, text_len = state.rows, state.rows.prompt_len + state.rows.reply_len
     outgrown = rows.active & (rows.prefill_len <= short_len) & (text_len > short_len)
@@ -186,7 +186,7 @@ def _prefill_outgrown(params: Params, state: DecodeState) -> DecodeState:
 
 
 def check_diffusion(params: Params) -> None:
-    if not params.drafting.supports_diffusion:
+    if not params.drafter.supports_diffusion:
         raise UsageError(
             "mode: diffusion needs a model that has seen partly masked blocks; "
             "train it with the joint recipe and stages.NAME.reveal above 0"

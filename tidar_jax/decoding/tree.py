@@ -40,13 +40,13 @@ def grow(sources: Sequence[Source], recent: Recent, size: int) -> Draft:
 
     def deepen(carry: tuple[Guesses, list], depth: Array) -> tuple[tuple[Guesses, list], Guesses]:
         tips, memories = carry
-        tokens, probability, certain = _children(sources, memories, tips.tokens, depth)
+        tokens, probability, is_deterministic = _children(sources, memories, tips.tokens, depth)
         probability, best = jax.lax.top_k(
             (tips.probability[..., None] * probability).reshape(batch, -1), beam
         )
         tip, child = jnp.divmod(best, tokens.shape[2])
         parents = jnp.where(depth > 0, (depth - 1) * beam + tip, ANCHOR)
-        tips = Guesses(tokens[row, tip, child], probability, parents, certain[child])
+        tips = Guesses(tokens[row, tip, child], probability, parents, is_deterministic[child])
         pairs = zip(sources, memories, strict=True)
         return (tips, [source.follow(memory, tip, tips.tokens) for source, memory in pairs]), tips
 
@@ -63,7 +63,9 @@ def grow(sources: Sequence[Source], recent: Recent, size: int) -> Draft:
         guesses = jax.tree.map(
             lambda first, rest: jnp.hstack([first, rest.swapaxes(1, 2).reshape(batch, -1)]),
             guesses,
-            Guesses(deeper[0], probability, parents, (probability > 0) & sources[-1].certain),
+            Guesses(
+                deeper[0], probability, parents, (probability > 0) & sources[-1].is_deterministic
+            ),
         )
     return _likeliest(guesses, size)
 
@@ -71,13 +73,13 @@ def grow(sources: Sequence[Source], recent: Recent, size: int) -> Draft:
 def _children(
     sources: Sequence[Source], memories: list, previous: Array, depth: Array
 ) -> tuple[Array, Array, Array]:
-    """Every source's guesses after each tip, their probabilities, and which of them are certain.
+    """Every source's guesses after each tip, their probabilities, and which are deterministic.
 
     A later source's probability is deducted from the earlier sources' guesses. If both make the
     same guess, the two are merged into the later one.
     """
     tokens, probability = sources[0].children(memories[0], previous, depth)
-    certain = [sources[0].certain] * tokens.shape[2]
+    is_deterministic = [sources[0].is_deterministic] * tokens.shape[2]
     for source, memory in zip(sources[1:], memories[1:], strict=True):
         source_tokens, source_probability = source.children(memory, previous, depth)
         probability = probability * (1 - source_probability.sum(-1, keepdims=True))
@@ -89,8 +91,8 @@ def _children(
             jnp.dstack([tokens, source_tokens]),
             jnp.dstack([probability * ~same.any(2), source_probability]),
         )
-        certain += [source.certain] * source_tokens.shape[2]
-    return tokens, probability, jnp.array(certain)
+        is_deterministic += [source.is_deterministic] * source_tokens.shape[2]
+    return tokens, probability, jnp.array(is_deterministic)
 
 
 def _likeliest(guesses: Guesses, size: int) -> Draft:

@@ -14,15 +14,15 @@ from tidar_jax.decoding.guidance import Guidance, Scores
 from tidar_jax.decoding.logprobs import Logprobs, logprobs_of
 from tidar_jax.decoding.scores import (
     PassOutput,
-    TokenScores,
+    SamplingInputs,
     guided,
-    in_blocks,
+    map_in_chunks,
     rules_of,
     scores_of,
 )
 from tidar_jax.decoding.state import NO_TOKEN, Draft
 from tidar_jax.model.params import Params
-from tidar_jax.model.transformer import read_out
+from tidar_jax.model.transformer import to_logits
 
 Tokens = Int[Array, "batch tokens"]
 # Added to an output index, these give noise that is independent of the draft's.
@@ -33,13 +33,13 @@ def sample_targets(
     params: Params, output: PassOutput, masks: int, extras: bool
 ) -> tuple[Tokens, Logprobs]:
     """For each row's anchor and drafts: the token after it, and that token's log-probabilities."""
-    layout, rows, listed = output.layout, output.rows, output.layout.listed
-    assert listed
-    size, entry = listed.real_len, listed.entry[: len(rows.length), : layout.real_len]
+    layout, rows, token_list = output.layout, output.rows, output.layout.token_list
+    assert token_list
+    size, entry = token_list.real_len, token_list.entry[: len(rows.length), : layout.real_len]
     count = (entry >= 0).sum()
-    row = jnp.clip(listed.segment[:size], 0, len(rows.length) - 1)
-    index, pair = listed.index[:size], rows.guidance
-    all_tokens = TokenScores(
+    row = jnp.clip(token_list.segment[:size], 0, len(rows.length) - 1)
+    index, pair = token_list.index[:size], rows.guidance
+    all_tokens = SamplingInputs(
         jnp.arange(size),
         (layout.position[row, index] + (rows.reply_len - rows.length)[row])[:, None],
         jax.tree.map(lambda x: x[row], rows.settings),
@@ -52,60 +52,68 @@ def sample_targets(
     )
 
     logits = params.logits(output.hidden[:size, None], count)
-    if masks and params.drafting.trains_backbone:
-        first_masks = listed.entry.at[row, layout.real_len + index * masks].get(mode="clip")
+    if masks and params.drafter.trains_backbone:
+        first_masks = token_list.entry.at[row, layout.real_len + index * masks].get(mode="clip")
         previous = jnp.maximum(output.tokens[row, index], 0)
         logits = _mixed(
             params, logits, output.hidden[first_masks], previous, all_tokens.settings.ar_mix
         )
 
-    def sampled(block: TokenScores) -> Tokens:
-        scores = scores_of(params, output, logits, block)
+    def sampled(chunk: SamplingInputs) -> Tokens:
+        scores = scores_of(params, output, logits, chunk)
         vocabulary = jnp.arange(scores.shape[-1])
-        return sampling.sample(scores, vocabulary, block.output_index, block.settings)
+        return sampling.sample(scores, vocabulary, chunk.output_index, chunk.settings)
 
     zeros = jnp.zeros((size, 1), jnp.int32)
-    changed = ((rows.settings.temperature > 0) | (pair.conditional != pair.unconditional)).any()
+    needs_full_sampling = (
+        (rows.settings.temperature > 0) | (pair.conditional != pair.unconditional)
+    ).any()
     targets = jax.lax.cond(
-        changed | all_tokens.rules.apply.any() if all_tokens.rules else changed,
-        lambda: in_blocks(params, sampled, all_tokens, count, zeros),
-        lambda: in_blocks(params, sampling.argmax, logits, count, zeros),  # avoids a copy
+        needs_full_sampling | all_tokens.rules.is_active.any()
+        if all_tokens.rules
+        else needs_full_sampling,
+        lambda: map_in_chunks(params, sampled, all_tokens, count, zeros),
+        lambda: map_in_chunks(params, sampling.argmax, logits, count, zeros),  # avoids a copy
     )
     if extras and output.draft.tokens.shape[1]:
         targets = _with_rejection(params, output, all_tokens, (row, index, count), logits, targets)
 
-    def scored(both: tuple[TokenScores, Array]) -> Logprobs:
-        block, targets = both
-        return logprobs_of(guided(logits, block), targets, block.settings.logprobs)
+    def scored(both: tuple[SamplingInputs, Array]) -> Logprobs:
+        chunk, targets = both
+        return logprobs_of(guided(logits, chunk), targets, chunk.settings.logprobs)
 
     no_logprobs = jax.tree.map(jnp.asarray, Logprobs.zeros((size, 1), logits.shape[-1]))
     logprobs = jax.lax.cond(
         rows.settings.logprobs.any(),
-        lambda: in_blocks(params, scored, (all_tokens, targets), count, no_logprobs),
+        lambda: map_in_chunks(params, scored, (all_tokens, targets), count, no_logprobs),
         lambda: no_logprobs,
     )
     return jax.tree.map(lambda x: x[entry, 0], (targets, logprobs))
 
 
 def accepted_path(
-    draft: Draft, targets: Tokens, follows: Bool[Array, "batch tokens tokens"]
+    draft: Draft, targets: Tokens, ancestor_mask: Bool[Array, "batch tokens tokens"]
 ) -> tuple[Tokens, Int[Array, " batch"]]:
     """The indices of the anchor and the accepted drafts, in order, and the number of those drafts.
 
-    `follows[row, i]` marks token i and its ancestors. All of them must equal their targets.
+    `ancestor_mask[row, i]` marks token i and its ancestors. All must equal their targets.
     """
-    rows, index, depth = jnp.arange(len(targets)), jnp.arange(targets.shape[1]), follows.sum(-1) - 1
+    rows, index, depth = (
+        jnp.arange(len(targets)),
+        jnp.arange(targets.shape[1]),
+        ancestor_mask.sum(-1) - 1,
+    )
     matches = draft.tokens == targets[rows[:, None], draft.parents]
-    reach = depth * (matches[:, None, :] | ~follows[:, :, 1:]).all(-1)
-    on_path = follows[rows, reach.argmax(-1)]
+    accepted_depth = depth * (matches[:, None, :] | ~ancestor_mask[:, :, 1:]).all(-1)
+    on_path = ancestor_mask[rows, accepted_depth.argmax(-1)]
     path = (index * (on_path[:, None, :] & (depth[:, None, :] == index[:, None]))).sum(-1)
-    return path, reach.max(-1)
+    return path, accepted_depth.max(-1)
 
 
 def _with_rejection(
     params: Params,
     output: PassOutput,
-    all_tokens: TokenScores,
+    all_tokens: SamplingInputs,
     where: tuple[Array, Array, Array],
     logits: Scores,
     targets: Tokens,
@@ -121,17 +129,17 @@ def _with_rejection(
 
     def verified() -> Tokens:
         states = output.state.draft_states.at[output.work.rows[row], index].get(mode="clip")
-        proposed = read_out(states[:, None], params.draft_readout, count)
+        proposed = to_logits(states[:, None], params.draft_readout, count)
 
-        def by_rejection(inputs: tuple[TokenScores, Array, Array]) -> Tokens:
-            block, drafts, from_lookup = inputs
+        def by_rejection(inputs: tuple[SamplingInputs, Array, Array]) -> Tokens:
+            chunk, drafts, from_lookup = inputs
             p, q = (
-                jax.nn.softmax(sampling.filtered(scores, block.settings))
-                for scores in (scores_of(params, output, logits, block), guided(proposed, block))
+                jax.nn.softmax(sampling.filtered(scores, chunk.settings))
+                for scores in (scores_of(params, output, logits, chunk), guided(proposed, chunk))
             )
-            if params.drafting.shortlist_size:
+            if params.drafter.shortlist_size:
                 q = jnp.zeros_like(p).at[..., params.draft_vocabulary].set(q)
-            vocabulary, seed, at = jnp.arange(p.shape[-1]), block.settings.seed, block.output_index
+            vocabulary, seed, at = jnp.arange(p.shape[-1]), chunk.settings.seed, chunk.output_index
             is_draft = vocabulary == drafts[:, None, None]
             q = jnp.where(from_lookup[:, None, None], is_draft, q)  # prompt lookup has q = 1
 
@@ -144,7 +152,7 @@ def _with_rejection(
 
         inputs = (all_tokens, drafts, output.draft.from_lookup.at[row, index].get(mode="clip"))
         return jnp.where(
-            used[:, None], in_blocks(params, by_rejection, inputs, count, targets), targets
+            used[:, None], map_in_chunks(params, by_rejection, inputs, count, targets), targets
         )
 
     return jax.lax.cond((used & (all_tokens.entry < count)).any(), verified, lambda: targets)

@@ -20,42 +20,43 @@ from tidar_jax.model.cache import Cache
 from tidar_jax.model.layout import Layout
 from tidar_jax.model.params import Params
 
-NO_MASK = -1
+NO_GRAMMAR_MASK = -1
 
 
 class Shape(NamedTuple):
-    """All that is static in a step, beside the lengths of its work's arrays."""
+    """A step's static arguments, apart from the shapes of the arrays in `Work`."""
 
     tokens: int
-    """Room in the list for clean tokens."""
+    """The number of entries for real tokens in the token list."""
     width: int
-    """The most of them in one segment."""
+    """The most real tokens in one segment."""
     masks: int = 0
-    """Room in the list for masks."""
+    """The number of entries for mask tokens in the token list."""
     plan: Plan = Plan(1)
-    """Of the rows whose masks are in this pass."""
+    """The plan of the rows whose masks are in this pass."""
     extras: bool = True
-    """Whether it has what few requests use, and takes long to compile: rejection, penalties,
-    grammars and the scoring of prompts."""
+    """Whether the program has the features that few requests use and that compile slowly:
+    rejection sampling, penalties, grammars and prompt log-probabilities."""
 
 
 class Constrained(NamedTuple):
     """For the rows that have a grammar, the host has chosen the drafts and made each one's mask."""
 
-    first_mask: Any
-    """For each row: its anchor's line of `masks`, with the drafts' after it. Else NO_MASK."""
+    first_grammar_mask: Any
+    """For each row, the index of its anchor's grammar mask, or NO_GRAMMAR_MASK. The masks of its
+    drafts follow that one."""
     drafts: Any
     parents: Any
-    masks: Any
+    grammar_masks: Any
     """`[tokens, words]`: a bit for each token id that may come next."""
 
 
 class Work(NamedTuple):
-    """What the host sends for a step. Both lists are padded with NO_ROW."""
+    """What the host sends for a step. `rows` and `chunks[:, 0]` are padded with NO_ROW."""
 
     rows: Any
     counts: Any
-    """For each row: the most clean tokens that it may have."""
+    """For each row: the most real tokens that it may verify."""
     with_masks: Any
     chunks: Any
     """`[segments, 3]`: a prompt's row, its first position to read, and a count."""
@@ -76,7 +77,7 @@ def with_table_updates(state: DecodeState, work: Work) -> DecodeState:
 
 
 def cache_for(state: DecodeState, work: Work, rows: Rows) -> Cache:
-    """With a line for each segment: the rows that decode, and then the prompts'."""
+    """Returns a cache with one batch entry per segment: decoding rows, then prompt segments."""
     every_row, starts = jnp.hstack([work.rows, work.chunks[:, 0]]), work.chunks[:, 1]
     return state.cache_of(every_row, jnp.hstack([rows.length, starts]))
 
@@ -93,12 +94,13 @@ def run(
     cache: Cache,
     layout: Layout,
     tokens: Int[Array, "rows tokens"],
-    real: Bool[Array, "rows tokens"],
+    valid: Bool[Array, "rows tokens"],
 ) -> tuple[Layout, Any]:
-    """The forward pass. `layout` has every segment; `tokens` and `real` lack only the prompts'."""
+    """Runs the forward pass. `layout` covers all segments. `tokens` and `valid`, which is false for
+    padding, cover the decoding rows, and the prompt segments are appended here."""
     row, start, count = work.chunks.T
     size = tokens.shape[1]
     tokens = jnp.vstack([tokens, text_at(state, row, start, size)])
-    real = jnp.vstack([real, (jnp.arange(size) < count[:, None]) & (row != NO_ROW)[:, None]])
-    layout = layouts.without_padding(layout, real, shape.tokens, shape.masks)
-    return layout, params.forward(jnp.where(real, tokens, 0), layout, cache)
+    valid = jnp.vstack([valid, (jnp.arange(size) < count[:, None]) & (row != NO_ROW)[:, None]])
+    layout = layouts.without_padding(layout, valid, shape.tokens, shape.masks)
+    return layout, params.forward(jnp.where(valid, tokens, 0), layout, cache)

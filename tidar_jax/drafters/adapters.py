@@ -65,7 +65,7 @@ class Adapters(MaskDrafter):
     def block_model(self, params: Params) -> Params:
         if MASK_LAYERS not in params.weights:
             return params
-        module = params.module.clone(drafting=dataclasses.replace(self, adapter_rank=0))
+        module = params.module.clone(drafter=dataclasses.replace(self, adapter_rank=0))
         backbone = params.weights["backbone"] | params.weights[MASK_LAYERS]
         return params.replace(module=module, weights=params.weights | {"backbone": backbone})
 

@@ -125,7 +125,7 @@ class DFlash(Drafter):
         network["embedding"] = params.weights["backbone"]["embedding"]
         masks = JointMasks(self.draft_len)
         return params.replace(
-            module=params.module.clone(config=self.network, drafting=masks, keeps_states=False),
+            module=params.module.clone(config=self.network, drafter=masks, keeps_states=False),
             weights={"backbone": network, "drafter": {"masks": drafter["masks"]}},
         )
 

@@ -59,19 +59,19 @@ class MaskDrafter(Drafter):
         return specs | self._adapter_specs(backbone)
 
     def _adapter_specs(self, backbone: BackboneConfig) -> WeightSpecs:
-        """A group of projections has one factor into the low rank, and one out for each member."""
-        rank, layers = self.adapter_rank, {}
+        """A group of projections has one LoRA A matrix, and a B matrix for each member."""
+        rank, layers = self.adapter_rank, WeightSpecs()
         for index in range(self.entry_layer, backbone.layers) if rank else ():
             layers[f"adapters_{index}"] = factors = {}
             for group, members in adapted_weights(backbone, index).items():
                 if group in self.unadapted:
                     continue
                 first = next(iter(members.values()))
-                shape, axes = (rank, first.shape[1]), (None, first.axes[1])
-                factors[group] = WeightSpec(shape, axes, init=fan_in_normal)
+                shape = (rank, first.shape[1])
+                factors[group] = WeightSpec(shape, (None, first.axes[1]), init=fan_in_normal)
                 for name, spec in members.items():
-                    shape, axes = (spec.shape[0], rank), (spec.axes[0], None)
-                    factors[name] = WeightSpec(shape, axes, init=zeros)
+                    shape = (spec.shape[0], rank)
+                    factors[name] = WeightSpec(shape, (spec.axes[0], None), init=zeros)
         return layers
 
     def initial_weights(self, backbone_weights: Weights) -> Weights:

@@ -14,7 +14,7 @@ from tidar_jax.errors import validated
 
 
 def decode(model: Model, prompts: Any, **options: Any) -> list[Completion]:
-    """Returns one completion a prompt, in order. A seed gives the same text in AR and TiDAR mode.
+    """Returns one completion per prompt, in order. A seed gives the same text under AR and TiDAR.
 
     Args:
         model: From `load`.

@@ -28,7 +28,7 @@ from tidar_jax.engine.reply import Chunk, Reply
 from tidar_jax.engine.request import Request
 from tidar_jax.engine.running.new_plans import NewPlans
 from tidar_jax.engine.running.runner import Runner
-from tidar_jax.engine.running.shapes import Sizes
+from tidar_jax.engine.running.shapes import EngineSizes
 from tidar_jax.engine.scheduling.memory import CacheMemory
 from tidar_jax.engine.scheduling.scheduler import PoolTooSmallError, Scheduler
 from tidar_jax.engine.stepper import Outcome, Stepper
@@ -38,13 +38,14 @@ from tidar_jax.model.cache import pages_for
 from tidar_jax.model.config import MAX_DRAFT_LEN
 
 log = logging.getLogger(__name__)
-IDLE_SHARE_ON_HOST = 4
+IDLE_DIVISOR_ON_HOST = 4
 """On a CPU a page takes memory once it is written, so finished texts keep only 1/4 of the pool."""
 DRAFT_PAGES = 2 * pages_for(MAX_DRAFT_LEN)
 """Pages beyond `cache_tokens`, for drafts. With them, a reply that fills the pool ends at the same
 token under every plan."""
 TRIAL_TOKENS = 2
-"""A reply's first token needs no drafts, so it takes two tokens to show that its steps work."""
+"""After a failed step, each suspect must generate this many tokens before another request is
+admitted. It is two because a reply's first token uses no drafts."""
 
 
 class Engine:
@@ -69,11 +70,13 @@ class Engine:
         given = {"max_rows": max_rows, "cache_tokens": cache_tokens, "token_budget": token_budget}
         self.model, self.options = model, validated(EngineOptions, given)
         params = model.params
-        self.sizes, self.plans = Sizes(params, self.options), Plans(model)
+        self.sizes, self.plans = EngineSizes(params, self.options), Plans(model)
         pages = pages_for(self.options.cache_tokens or 0)
         pages = pages + DRAFT_PAGES if pages else self.sizes.default_pages(params)
         rows, budget = self.sizes.max_rows, self.sizes.budget
-        self.scheduler = Scheduler(self._memory(pages), rows, budget, params.config.short_text_len)
+        self.scheduler = Scheduler(
+            self._memory(pages), rows, budget, params.config.longrope_switch_len
+        )
         self.planner = Planner(Costs(params), self.sizes)
         self.runner = Runner(params, self.sizes, pages)
         self._grammars, self._new_plans = GrammarThreads(), NewPlans(self.runner)
@@ -146,6 +149,9 @@ class Engine:
 
     def abort(self, request: Request) -> None:
         """Finishes a request now, and frees its memory. It may have finished already."""
+        self._finish(request)
+
+    def _finish(self, request: Request) -> None:
         self._requests.pop(request, None)
         self._grammars.forget(request)
         self._new_plans.forget(request)
@@ -194,7 +200,7 @@ class Engine:
         except Exception as error:  # it has touched nothing that other requests use
             return self._fail(request, error)
         if chunk.completion:
-            self.abort(request)
+            self._finish(request)
         elif request.constraint and outcome.tokens:
             self._grammars.start_mask(request, self._requests)
         return chunk
@@ -224,14 +230,15 @@ class Engine:
 
     def _fail(self, request: Request, error: Exception) -> Chunk:
         chunk = request.reply.fail(error)
-        self.abort(request)
+        self._finish(request)
         return chunk
 
     # Starting and restarting.
 
     def _enqueue(self, request: Request) -> None:
         """Queues a request with its reply so far, and nothing on the device."""
-        # If the drafts decide the text, only the same steps from the start give the same text.
+        # With rejection sampling or `ar_mix` the text depends on the drafts, so only a restart
+        # from the prompt reproduces it.
         restarts = request.options.drafts_decide_text and not request.grammar
         request.start_from([] if restarts else request.reply.token_ids)
         self.scheduler.add(request)
@@ -267,5 +274,5 @@ class Engine:
 
     def _memory(self, pages: int) -> CacheMemory:
         grows_on_use = device.current().is_host and not self.options.cache_tokens
-        idle_share = IDLE_SHARE_ON_HOST if grows_on_use else None
-        return CacheMemory(self.model.params.cache_spec, pages, self.sizes.budget, idle_share)
+        idle_divisor = IDLE_DIVISOR_ON_HOST if grows_on_use else None
+        return CacheMemory(self.model.params.cache_spec, pages, self.sizes.budget, idle_divisor)

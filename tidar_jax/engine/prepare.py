@@ -23,7 +23,7 @@ from tidar_jax.text.tokenizer import Tokenizer
 Prompt = str | Sequence[int] | Messages
 
 # No token is longer than this, so a text that is far too long is refused before it is tokenized.
-MAX_CHARACTERS_A_TOKEN = 256
+MAX_CHARACTERS_PER_TOKEN = 256
 PROMPT_END = 32
 """How many of a prompt's last tokens are inspected to see how it ends."""
 
@@ -72,8 +72,12 @@ def make_request(model: Model, prompt: Any, options: DecodeOptions, seed: int) -
     in_text = not is_chat or options.continue_final_message
     # To a grammar, a token's leading space is part of the reply, even at its start.
     continues = bool(options.answer_option or (in_text and tokenizer.decode_continuation(end)))
-    separates = options.constrained or options.separate_reasoning or options.reasoning_effort
-    if separates or (options.stop and is_chat):  # a stop string does not end a chat's reasoning
+    needs_reply_parsing = (
+        options.constrained or options.separate_reasoning or options.reasoning_effort
+    )
+    if needs_reply_parsing or (
+        options.stop and is_chat
+    ):  # a stop string does not end a chat's reasoning
         prompt_end = tokenizer.decode(end, special_tokens=True)
         if options.continue_final_message and is_chat:
             prompt_end = last_thinking_marker(str(prompt[-1].get("content"))) or prompt_end
@@ -91,7 +95,7 @@ def check_options(model: Model, options: DecodeOptions) -> np.ndarray | None:
         raise UsageError(f"logit_bias: token ids must be from 0 to {vocab_size - 1}")
     if options.mode == "diffusion":
         check_diffusion(model.params)
-    if options.ar_mix < 1 and not model.params.drafting.trains_backbone:
+    if options.ar_mix < 1 and not model.params.drafter.trains_backbone:
         raise UsageError(
             "ar_mix needs a model of the joint recipe, whose masks also predict the anchor"
         )
@@ -151,7 +155,7 @@ def _tokenize(
     rendered = None if isinstance(prompt, str) else _chat_prompt(tokenizer, prompt, options)
     text = rendered.text if rendered else prompt
     # Each spelled-out control token takes several tokens, and is slow to encode.
-    if len(text) > MAX_CHARACTERS_A_TOKEN * most or (
+    if len(text) > MAX_CHARACTERS_PER_TOKEN * most or (
         rendered and len(rendered.literal_starts) > most
     ):
         raise PromptTooLongError(

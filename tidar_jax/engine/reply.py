@@ -69,7 +69,7 @@ class Reply:
             options.stop,
             continues=request.continues,
             min_tokens=options.min_tokens,
-            id_source=request.prompt.tobytes(),  # so that one seed gives one completion
+            call_id_seed=request.prompt.tobytes(),  # so that one seed gives one completion
         )
         self.text, self.steps, self._prompt_len = "", 0, len(request.prompt)
         self.token_ids: list[int] = []
@@ -111,13 +111,16 @@ class Reply:
             except UsageError as error:
                 return self.fail(error)
 
-        top, of_prompt = self.options.logprobs, None if self.token_ids else self.prompt_logprobs
+        top, prompt_logprobs = (
+            self.options.logprobs,
+            None if self.token_ids else self.prompt_logprobs,
+        )
         scored = None if top is None else _token_logprobs(logprobs, len(token_ids), top)
         self.text, self.steps = self.text + parts.text, steps
         self.token_ids += token_ids
         self.logprobs += scored or []
         completion = self._completion(ending, cached_tokens) if ending else None
-        more = (parts.reasoning, parts.tool_calls, of_prompt)
+        more = (parts.reasoning, parts.tool_calls, prompt_logprobs)
         return Chunk(parts.text, token_ids, scored, drafts or [], completion, *more)
 
     def fail(self, error: Exception) -> Chunk:

@@ -48,7 +48,7 @@ class Row:
     """Whether it exceeded LongRoPE's original context when it was admitted."""
 
     @property
-    def unread(self) -> int:
+    def tokens_to_prefill(self) -> int:
         """The tokens left to prefill. The last token is not one: the next decode step reads it."""
         return len(self.tokens) - 1 - self.cached
 
@@ -96,7 +96,7 @@ class Request:
     in_flight: int = field(default=0, init=False)
     """The most tokens that the launched steps can still add to the reply."""
     prefilled: bool = field(default=False, init=False)
-    can_draft: bool = field(default=False, init=False)
+    has_draft_states: bool = field(default=False, init=False)
     """Whether its last step left the hidden states that the drafter starts from."""
     last_step: int = field(default=0, init=False)
     """The number of the last step in which it decoded."""
@@ -135,4 +135,9 @@ class Request:
         """Makes new rows, which hold the prompts and this much of the reply."""
         self.rows = [Row(prompt.tolist() + reply) for prompt in self.prompts]
         self.reply_len, self.steps = len(reply), self.steps if reply else 0
-        self.in_flight, self.prefilled, self.can_draft, self.saved_state = 0, False, False, None
+        self.in_flight, self.prefilled, self.has_draft_states, self.saved_state = (
+            0,
+            False,
+            False,
+            None,
+        )

@@ -19,7 +19,7 @@ from tidar_jax.engine.grammars.grammar_threads import GrammarThreads
 from tidar_jax.engine.planning.costs import Load
 from tidar_jax.engine.planning.planner import Decision, DraftCall, Planner
 from tidar_jax.engine.request import Request, Status
-from tidar_jax.engine.running.calls import TOKENS_A_BURST
+from tidar_jax.engine.running.calls import TOKENS_PER_BURST
 from tidar_jax.engine.running.runner import Runner
 from tidar_jax.engine.scheduling.scheduler import Scheduler
 from tidar_jax.engine.scheduling.step import Step
@@ -41,7 +41,7 @@ class Outcome(NamedTuple):
     drafts: list[int]
     """The accepted drafts, followed by the likeliest rejected ones that continued them."""
     logprobs: Any
-    """Of the tokens, if the request asked for them."""
+    """The log-probabilities of `tokens`, if the request asked for them."""
 
 
 class Launched(NamedTuple):
@@ -58,7 +58,7 @@ class Launched(NamedTuple):
     """None if its time is not typical, as when it compiled a program."""
     read_after_next: bool
     overlaps: bool
-    """Whether it is in flight together with another step, so that the host may miss its end."""
+    """Whether another step is in flight too. It may then end unobserved, and cannot be timed."""
 
 
 class Stepper:
@@ -150,23 +150,31 @@ class Stepper:
         emitted, load = runner.verify(step, grammar_drafts), planner.launched(step)
         self.scheduler.launched(step)
         is_typical = self._programs_launched() == programs and not (step.admitted or step.preempted)
-        timing = (timed_drafting, start_time if is_typical else None)
-        order = (read_after_next, read_after_next or bool(self.in_flight))
         self.in_flight.append(
-            Launched(step, results, grammar_drafts, emitted, load, *timing, *order)
+            Launched(
+                step,
+                results,
+                grammar_drafts,
+                emitted,
+                load,
+                timed_drafting,
+                start_time=start_time if is_typical else None,
+                read_after_next=read_after_next,
+                overlaps=read_after_next or bool(self.in_flight),
+            )
         )
 
     def _read(self) -> Iterator[Outcome]:
         """Waits for the oldest step in flight, and records its results."""
         self._wait_and_time(launched := self.in_flight.popleft())
         self._record_prompt_logprobs(launched)
-        step, emitted, line = launched.step, self.runner.fetch_as_lists(launched.emitted), 0
+        step, emitted, batch_index = launched.step, self.runner.fetch_as_lists(launched.emitted), 0
         drafts = self._fetch_drafts(step, launched.drafts)
         drafts |= {request: allowed.drafted for request, allowed in launched.grammar_drafts.items()}
         for request in step.decoding:
             if request.status is Status.RUNNING:  # it may have ended or been aborted meanwhile
-                yield self._record(step, request, emitted, line, drafts.get(request))
-            line += len(request.rows)
+                yield self._record(step, request, emitted, batch_index, drafts.get(request))
+            batch_index += len(request.rows)
 
     def _wait_and_time(self, launched: Launched) -> None:
         """A step's time is known only if the host saw both its end and the previous step's."""
@@ -205,8 +213,8 @@ class Stepper:
         if self.in_flight or not request.reply_len:
             return None
         if request in step.drafting:
-            return request.policy.plan if request.can_draft else None
-        # AR's program is a little quicker, but a short probe is not worth compiling it for.
+            return request.policy.plan if request.has_draft_states else None
+        # AR's burst program is a little quicker, but is not compiled just for a short timing probe.
         may_use_ar = self.may_compile_bursts or self._has_burst_program(request, AR)
         return AR if may_use_ar and not decision.tries_ar else request.policy.plan
 
@@ -218,10 +226,10 @@ class Stepper:
         self, step: Step, decision: Decision, plan: Plan, steps: int, start_time: float
     ) -> Iterator[Outcome]:
         [request], planner, programs = step.decoding, self.planner, self._programs_launched()
-        self.scheduler.reserve_ahead(request, TOKENS_A_BURST)
+        self.scheduler.reserve_ahead(request, TOKENS_PER_BURST)
         burst_plan = BurstPlan(
             steps=min(steps, decision.max_steps),
-            drafting=request in step.drafting,
+            should_draft=request in step.drafting,
             prices=planner.price_drafts(step, decision, {})[1],
             calibration=planner.acceptance[request].calibration,
             tries_more_drafts=decision.tries_more_drafts,
@@ -242,23 +250,33 @@ class Stepper:
     # Results.
 
     def _record(
-        self, step: Step, request: Request, emitted: Emitted, line: int, drafted: Drafted | None
+        self,
+        step: Step,
+        request: Request,
+        emitted: Emitted,
+        batch_index: int,
+        drafted: Drafted | None,
     ) -> Outcome:
-        """Tells the scheduler and the planner what a step did for the request at this line."""
-        tokens, verified = emitted.tokens[line][: emitted.count[line]], step.decoding[request] - 1
-        self.scheduler.record(
-            step, request, tokens, emitted.length[line : line + len(request.rows)]
+        """Tells the scheduler and the planner what a step did for one request."""
+        tokens, verified = (
+            emitted.tokens[batch_index][: emitted.count[batch_index]],
+            step.decoding[request] - 1,
         )
-        request.steps = emitted.steps[line]
-        accepted, rejected = _accepted_branch(emitted.parents[line][:verified], emitted.last[line])
+        self.scheduler.record(
+            step, request, tokens, emitted.length[batch_index : batch_index + len(request.rows)]
+        )
+        request.steps = emitted.steps[batch_index]
+        accepted, rejected = _accepted_branch(
+            emitted.parents[batch_index][:verified], emitted.last[batch_index]
+        )
         if drafted and request in step.drafting and request.policy.flexible:
             record = self.planner.acceptance[request]
             record.learn(drafted.probability, drafted.source, verified, accepted)
-        branch = (emitted.drafts[line][index] for index in accepted + rejected)
+        branch = (emitted.drafts[batch_index][index] for index in accepted + rejected)
         drafts, logprobs = [token for token in branch if token != NO_TOKEN], None
         if request.options.logprobs is not None:
-            logprobs = self.runner.fetch(emitted.logprobs, line)
-        return Outcome(request, tokens, not emitted.active[line], drafts, logprobs)
+            logprobs = self.runner.fetch(emitted.logprobs, batch_index)
+        return Outcome(request, tokens, not emitted.active[batch_index], drafts, logprobs)
 
     def _record_prompt_logprobs(self, launched: Launched) -> None:
         end = 0
@@ -275,11 +293,13 @@ class Stepper:
         by_row, drafts = {request.rows[0].index: request for request in step.decoding}, {}
         for call, draft in results:
             probability, source = self.runner.fetch((draft.probability, draft.from_lookup))
-            for line, index in enumerate(call.rows):
+            for batch_index, index in enumerate(call.rows):
                 if request := by_row.get(index):
-                    tree = (draft.tokens, draft.parents)
-                    tree = self.runner.fetch(tree, line) if request.constraint else (None, None)
-                    drafts[request] = Drafted(*tree, probability[line], source[line])
+                    tree: Any = (draft.tokens, draft.parents)
+                    tree = (
+                        self.runner.fetch(tree, batch_index) if request.constraint else (None, None)
+                    )
+                    drafts[request] = Drafted(*tree, probability[batch_index], source[batch_index])
         return drafts
 
     def _programs_launched(self) -> int:

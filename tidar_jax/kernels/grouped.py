@@ -58,7 +58,7 @@ def apply_experts(
 
     def product(x: Array, chosen: Array, weights: Array, *stacks: Any) -> Array:
         rows, chosen, weights = (a.reshape(-1, a.shape[-1]) for a in (x, chosen, weights))
-        tile_rows = _tile_rows(*chosen.shape, experts)
+        tile_rows = _tile_rows(len(chosen), chosen.shape[1], experts)
         output = _mixture(activation, tile_rows, rows, chosen, weights, _Projections(*stacks))
         return output.reshape(x.shape)
 

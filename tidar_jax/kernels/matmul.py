@@ -36,7 +36,7 @@ def project(
         shapes = [jax.ShapeDtypeStruct((*x.shape[:-1], m.shape[0]), jnp.float32) for m in packed]
         arrays, formats = kernel_arguments(packed)
         wanted = np.int32(x.size // x.shape[-1]) if count is None else count.astype(jnp.int32)
-        return list(native.kernel("project", shapes)(x, wanted, *arrays, formats=formats))
+        return list(native.kernel("tidar_project", shapes)(x, wanted, *arrays, formats=formats))
     if x.size == x.shape[-1] and x.dtype == jnp.bfloat16 and not device.current().has_16_bit_floats:
         # XLA is ten times slower on one bfloat16 row than on two, which would penalise AR.
         return [y[0] for y in project(jnp.stack([x, jnp.zeros_like(x)]), matrices, dtype)]
@@ -80,4 +80,4 @@ def cpu_norm(
 ) -> Float[Array, "*batch width"]:
     """RMS norm on the CPU kernel. A token's result does not depend on the rest of the batch."""
     result = jax.ShapeDtypeStruct(x.shape, jnp.float32)
-    return native.kernel("norm", result)(x, scale, eps=np.float32(eps))
+    return native.kernel("tidar_norm", result)(x, scale, eps=np.float32(eps))

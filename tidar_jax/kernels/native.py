@@ -36,7 +36,7 @@ def instruction_set() -> str | None:
 
 
 def kernel(name: str, result_shapes: Any, **options: Any) -> Callable[..., Any]:
-    """Returns the kernel `name` as a function of JAX arrays."""
+    """Returns a C++ kernel as a JAX function. `name` is its symbol in `cpu/handlers.cc`."""
     target = _register(name, instruction_set())
     return jax.ffi.ffi_call(target, result_shapes, vmap_method="sequential", **options)
 
@@ -54,8 +54,8 @@ def _library(instructions: str) -> ctypes.CDLL:
 def _register(name: str, instructions: str) -> str:
     library = _library(instructions)
     library.tidar_start(thread_count())
-    target = f"tidar_{name}_{instructions}"
-    handler = jax.ffi.pycapsule(getattr(library, f"tidar_{name}"))
+    target = f"{name}_{instructions}"
+    handler = jax.ffi.pycapsule(getattr(library, name))
     jax.ffi.register_ffi_target(target, handler, platform="cpu")
     return target
 

@@ -9,7 +9,7 @@ With a sliding window, a query attends to the prefix only from its `earliest` po
 pages before every query's window may have been freed. Their table entries are still pages of the
 pool, but their contents, like those past a row's length, may be anything.
 
-This is the reference implementation of `paged_tpu`, `paged_gpu` and `cpu/attention.h`.
+This is the reference implementation of `paged_tpu`, `paged_gpu` and `cpu/paged.h`.
 """
 
 import functools

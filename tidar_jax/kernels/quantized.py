@@ -6,11 +6,12 @@ A block holds neighbouring inputs of one output: float16 scales, and integer cod
     Q8_0     32        d, 32 signed codes                            d * code
     Q4_0     32        d, 16 of nibbles                              d * (code - 8)
     Q5_0     32        d, 4 of fifth bits, 16 of nibbles             d * (code - 16)
-    Q4_K     256       d, m, 12 of steps and minimums, 128 nibbles   d * step * code - m * minimum
+    Q4_K     256       d, m, 12 of s and min, 128 of nibbles         d * s * code - m * min
     Q5_K     256       the same, with 32 of fifth bits               the same
-    Q6_K     256       128 of nibbles, 64 of top bits, 16 steps, d   d * step * (code - 32)
+    Q6_K     256       128 of nibbles, 64 of top bits, 16 of s, d    d * s * (code - 32)
 
-Q4_K and Q5_K have a 6-bit step and minimum for each 32 weights, and Q6_K a signed step for each 16.
+`s` and `min` are the scale and the minimum of a sub-block. In Q4_K and Q5_K they have 6 bits each,
+for 32 weights. In Q6_K, `s` is a signed byte for 16 weights.
 `Quantized.dequantize` is the reference implementation of `cpu/blocks.h`, and runs on accelerators.
 """
 
@@ -110,7 +111,7 @@ def _q5_0(data: Array, d: Array) -> Array:
 
 
 def _with_minimum(data: Array, d: Array, m: Array) -> Array:
-    # The first four steps and minimums have a byte each, whose top bits belong to the last four.
+    # The first four scales and minimums have a byte each, whose top bits belong to the last four.
     first, nibbles = data[:, :8].reshape(-1, 2, 4), _fields(data[:, 8:12], 4, 4).reshape(-1, 2, 4)
     both = jnp.concatenate([first & 63, nibbles | first >> 6 << 4], axis=2)
     codes = _fields(data[:, -128:], 4, 32)

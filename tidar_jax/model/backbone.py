@@ -60,7 +60,7 @@ class Backbone(nn.Module):
         layers: range,
         carry: Carry,
         positions: LayerPositions,
-        attention: Any,
+        kv_reader: Any,
         adapters_of: Callable[[int], Weights | None],
         adapter_rank: int,
         tapped_layers: tuple[int, ...] = (),
@@ -70,24 +70,25 @@ class Backbone(nn.Module):
         Also returns the routing of the real tokens in the layers that have a router. Each entry of
         that list has a leading axis of layers.
         """
-        config, layout = self.config, attention.layout
+        config, layout = self.config, kv_reader.layout
 
         def one_layer(first: int, carry: Carry, layer: tuple[Any, ...]) -> tuple[Carry, Any]:
             index, weights, adapters = layer
             index = first if index is None else index
             inputs = LayerInputs(
                 *(config, weights, adapters or {}, adapter_rank),
-                *(layout, positions[index], attention, index),
+                *(layout, positions[index], kv_reader, index),
             )
             spec = specs_of(config)[first]
             x, pool, routing = run_layer(spec, carry.x, carry.pool, inputs, self.cpu_kernels)
-            of_real_tokens = jax.tree.map(lambda a: a[:, : layout.listed_real_len], routing)
+            of_real_tokens = jax.tree.map(lambda a: a[:, : layout.flat_real_len], routing)
             return Carry(x, pool, tap(carry.tapped, tapped_layers, index, x)), of_real_tokens
 
         first, routings = layers.start, []
         while first < layers.stop:
             weights, adapters = self.layer[first](), adapters_of(first)
-            body, stacked = functools.partial(one_layer, first), stacking.stack_size(weights)
+            body: Any = functools.partial(one_layer, first)
+            stacked = stacking.stack_size(weights)
             if self.remat:
                 body = jax.checkpoint(body, prevent_cse=not stacked)
             if stacked:

@@ -67,7 +67,7 @@ class BackboneConfig:
         return self.head_dim - self.unrotated
 
     @property
-    def short_text_len(self) -> int | None:
+    def longrope_switch_len(self) -> int | None:
         """The length beyond which LongRoPE switches to its long-context factors, so that the text
         must be prefilled again. None without LongRoPE."""
         scaling = self.rope_scaling

@@ -60,7 +60,7 @@ class Layout(struct.PyTreeNode):
 
     spans: Spans | None = None
     """For training rows: `attention_mask` as index ranges, so that it is never materialised."""
-    listed: TokenList | None = None
+    token_list: TokenList | None = None
     """If set, the layers run on this flat list, and hidden states have the shape `[1, entries,
     width]` instead of `[batch, tokens, width]`."""
 
@@ -73,9 +73,9 @@ class Layout(struct.PyTreeNode):
         return self.position.shape[1] - self.drafting_len
 
     @property
-    def listed_real_len(self) -> int:
+    def flat_real_len(self) -> int:
         """The index at which the masks begin along the token axis of the hidden states."""
-        return self.listed.real_len if self.listed else self.real_len
+        return self.token_list.real_len if self.token_list else self.real_len
 
     def earliest(self, window: Any) -> Int[Array, "batch tokens"]:
         """The first position in each token's sliding window."""
@@ -98,10 +98,13 @@ class Layout(struct.PyTreeNode):
 
     def real_part(self) -> "Layout":
         """The layout of the real tokens alone, for the layers that the masks skip."""
-        size, listed = self.real_len, self.listed
-        if listed:
-            segment, index = listed.segment[: listed.real_len], listed.index[: listed.real_len]
-            listed = TokenList(segment, index, listed.entry[:, :size], listed.real_len)
+        size, token_list = self.real_len, self.token_list
+        if token_list:
+            segment, index = (
+                token_list.segment[: token_list.real_len],
+                token_list.index[: token_list.real_len],
+            )
+            token_list = TokenList(segment, index, token_list.entry[:, :size], token_list.real_len)
         return Layout(
             self.position[:, :size],
             self.attention_mask[:, :size, :size],
@@ -111,38 +114,38 @@ class Layout(struct.PyTreeNode):
             self.slot[:, :0],
             self.origin[:, :0],
             self.spans and self.spans.head(size),
-            listed,
+            token_list,
         )
 
-    def sources(self) -> tuple[Array, Array]:
+    def segment_and_index(self) -> tuple[Array, Array]:
         """For each hidden state: its token's segment (-1 if unused) and index in that segment."""
-        if self.listed:
-            return self.listed.segment[None], self.listed.index[None]
+        if self.token_list:
+            return self.token_list.segment[None], self.token_list.index[None]
         segment, index = jnp.indices(self.position.shape)
         return segment, index
 
-    def as_listed(self, values: Array) -> Array:
+    def flatten(self, values: Array) -> Array:
         """Reorders per-token values from `[batch, tokens]` into the order of the hidden states."""
-        return values[self.sources()] if self.listed else values
+        return values[self.segment_and_index()] if self.token_list else values
 
     def by_segment(self, values: Array) -> Array:
-        """The inverse of `as_listed`. Padding receives an arbitrary token's value."""
-        return values[0, jnp.maximum(self.listed.entry, 0)] if self.listed else values
+        """The inverse of `flatten`. Padding receives an arbitrary token's value."""
+        return values[0, jnp.maximum(self.token_list.entry, 0)] if self.token_list else values
 
     def tokens_in_use(self) -> Int[Array, " batch"]:
         """The length of each segment without its trailing padding."""
         batch, size = self.position.shape
-        if not self.listed:
+        if not self.token_list:
             return jnp.full(batch, size)
-        return ((self.listed.entry >= 0) * jnp.arange(1, size + 1)).max(1)
+        return ((self.token_list.entry >= 0) * jnp.arange(1, size + 1)).max(1)
 
     def drafting_side(self) -> tuple[Array, Array, Array]:
         """`masked`, `slot` and `origin`, in the order and indices of the hidden states."""
-        if not self.listed:
+        if not self.token_list:
             return self.masked, self.slot, self.origin
-        segment, index = (x[:, self.listed.real_len :] for x in self.sources())
+        segment, index = (x[:, self.token_list.real_len :] for x in self.segment_and_index())
         at = (segment, index - self.real_len)
-        return self.masked[at], self.slot[at], self.listed.entry[segment, self.origin[at]]
+        return self.masked[at], self.slot[at], self.token_list.entry[segment, self.origin[at]]
 
 
 def causal(
@@ -265,17 +268,17 @@ def blocks_alone(origins: Int[Array, "batch blocks"], block_len: int) -> Layout:
 
 
 def without_padding(
-    layout: Layout, real: Bool[Array, "batch tokens"], real_entries: int, mask_entries: int
+    layout: Layout, valid: Bool[Array, "batch tokens"], real_entries: int, mask_entries: int
 ) -> Layout:
-    """Adds a `TokenList` of the tokens for which `real` is true.
+    """Adds a `TokenList` of the tokens for which `valid` is true.
 
     They must fit in `real_entries` and `mask_entries`, and must not attend to any token that is
     left out.
     """
     size, parts = layout.real_len, []
     sides = (
-        (real[:, :size], real_entries, 0, 0),
-        (real[:, size:], mask_entries, size, real_entries),
+        (valid[:, :size], real_entries, 0, 0),
+        (valid[:, size:], mask_entries, size, real_entries),
     )
     for flags, entries, first_index, first_entry in sides:
         if flags.size:
@@ -283,7 +286,7 @@ def without_padding(
             entry = jnp.where(flags, first_entry + jnp.cumsum(flags).reshape(flags.shape) - 1, -1)
             parts.append((jnp.where(found, segment, -1), first_index + index, entry))
     segment, index, entry = (jnp.hstack(both) for both in zip(*parts, strict=True))
-    return layout.replace(listed=TokenList(segment, index, entry, real_entries))
+    return layout.replace(token_list=TokenList(segment, index, entry, real_entries))
 
 
 def _blocks(origins: Int[Array, "batch blocks"], block_len: int) -> tuple[Array, Array, Array]:

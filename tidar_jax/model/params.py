@@ -22,7 +22,7 @@ from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.drafter import DeclaredWeights, Drafter
 from tidar_jax.model.layer import attention_pages
 from tidar_jax.model.quantization import block_formats
-from tidar_jax.model.transformer import Logits, Output, States, Transformer, read_out
+from tidar_jax.model.transformer import Logits, Output, States, Transformer, to_logits
 from tidar_jax.model.weights import Weights
 
 
@@ -39,7 +39,7 @@ class Params(struct.PyTreeNode):
 
     @property
     def drafting(self) -> Drafter:
-        return self.module.drafting
+        return self.module.drafter
 
     @property
     def backbone_bytes(self) -> int:
@@ -56,14 +56,12 @@ class Params(struct.PyTreeNode):
     @property
     def draft_readout(self) -> Matrix:
         """The rows of `readout` for the tokens that the drafter may propose."""
-        return (
-            self.weights["shortlist"]["readout"] if self.drafting.shortlist_size else self.readout
-        )
+        return self.weights["shortlist"]["readout"] if self.drafter.shortlist_size else self.readout
 
     @property
     def draft_vocabulary(self) -> Int[Array, " vocab"]:
         """The token id of each of the drafter's logits."""
-        if self.drafting.shortlist_size:
+        if self.drafter.shortlist_size:
             return self.weights["shortlist"]["token_ids"]
         return jnp.arange(self.config.vocab_size)
 
@@ -76,7 +74,7 @@ class Params(struct.PyTreeNode):
     ) -> Output:
         if self.mesh is None:
             return self._forward(tokens, layout, cache, entry_states)
-        rules = sharding.rules(self.mesh, self.module, 1 if layout.listed else len(tokens))
+        rules = sharding.rules(self.mesh, self.module, 1 if layout.token_list else len(tokens))
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh), nn.logical_axis_rules(rules):
             return self._forward(tokens, layout, cache, entry_states)
 
@@ -88,14 +86,14 @@ class Params(struct.PyTreeNode):
 
     def logits(self, hidden: States, count: Int[Array, ""] | None = None) -> Logits:
         """Returns next-token logits for real tokens: for all, or for at least the first `count`."""
-        return read_out(hidden, self.readout, count)
+        return to_logits(hidden, self.readout, count)
 
     def draft_states(self, hidden: States, previous: Int[Array, "*batch"]) -> States:
         return self._apply("draft_states", hidden, previous)
 
     def draft_logits(self, hidden: States, previous: Int[Array, "*batch"]) -> Logits:
         """Returns the masks' logits, each given the token just before its target."""
-        return read_out(self.draft_states(hidden, previous), self.draft_readout)
+        return to_logits(self.draft_states(hidden, previous), self.draft_readout)
 
     @property
     def cache_spec(self) -> CacheSpec:
@@ -105,7 +103,7 @@ class Params(struct.PyTreeNode):
             full = (FullAttention(),)
             stores[ATTENTION] = dataclasses.replace(stores[ATTENTION], layers=full * config.layers)
             stores[STATES] = PageSpec(full * 2, config.width, module.dtype, arrays=1)
-        return CacheSpec(stores | self.drafting.cache_stores(module.cache_dtype))
+        return CacheSpec(stores | self.drafter.cache_stores(module.cache_dtype))
 
     def pool_shapes(self, pages: int) -> Pool:
         """The shapes of a pool with this many pages for each group."""
@@ -126,7 +124,7 @@ class Params(struct.PyTreeNode):
         """Allocates a pool. With the CPU kernels, a page takes memory only once it is written."""
         shapes, tree = jax.tree.flatten(pool)
         if self.module.cpu_kernels:
-            return jax.tree.unflatten(tree, native.kernel("allocate", shapes)())
+            return jax.tree.unflatten(tree, native.kernel("tidar_allocate", shapes)())
         return jax.tree.unflatten(
             tree, [jnp.zeros(s.shape, s.dtype, device=s.sharding) for s in shapes]
         )
@@ -141,7 +139,7 @@ class Params(struct.PyTreeNode):
         output = self._apply("__call__", tokens, layout, *inputs)
         if output.cache is None or output.tapped is None:
             return output
-        cache = self.drafting.write_cache(self, output.tapped, layout, output.cache)
+        cache = self.drafter.write_cache(self, output.tapped, layout, output.cache)
         return output.replace(cache=cache)
 
     def _apply(self, method: str, *args: Any) -> Any:
@@ -152,7 +150,7 @@ def init_weights(module: Transformer, key: Array) -> Weights:
     """Fresh backbone and drafter weights, each boxed with its logical axes."""
     layout = layouts.causal(jnp.zeros(1, jnp.int32), 1)
     weights = dict(module.init(key, jnp.zeros((1, 1), jnp.int32), layout)["params"])
-    drafter = DeclaredWeights({"drafter": module.drafting.weight_specs(module.config)})
+    drafter = DeclaredWeights({"drafter": module.drafter.weight_specs(module.config)})
     return weights | dict(drafter.init(key).get("params", {}))
 
 

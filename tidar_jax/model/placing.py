@@ -23,14 +23,14 @@ from tidar_jax.model.weights import Weights
 
 
 def for_decoding(module: Transformer, weights: Weights, mesh: Mesh | None = None) -> Params:
-    weights = module.drafting.decoding_weights(weights, module.config, module.cpu_kernels)
+    weights = module.drafter.decoding_weights(weights, module.config, module.cpu_kernels)
     shardings = {}
     if mesh is not None and not module.cpu_kernels:
         with sharding.on_mesh(mesh, module):
             shapes = flatten_dict(sharding.sharded_shapes(weight_shapes(module), mesh))
         shardings = {path: shape.sharding for path, shape in shapes.items()}
     if not module.cpu_kernels:
-        entry_layer = module.drafting.entry_layer
+        entry_layer = module.drafter.entry_layer
         stacks = stacking.stacks_of(module.config, weights["backbone"], entry_layer)
         weights = stacking.stack(weights, stacks, lambda *layers: list(layers))
 

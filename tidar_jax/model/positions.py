@@ -59,8 +59,8 @@ def _rotation(
 ) -> rope.Rotation:
     if kind is None:  # a rotation by zero
         return rope.rotation(rope.Rope(1.0), np.zeros(config.rotary_width // 2), position, None)
-    speeds = kind.speeds(config.rotary_width) / (config.rope_divisors or 1)
-    return rope.rotation(kind, speeds, position, text_len)
+    frequencies = kind.frequencies(config.rotary_width) / (config.rope_divisors or 1)
+    return rope.rotation(kind, frequencies, position, text_len)
 
 
 def _query_scale(config: BackboneConfig, position: Array) -> Array | None:

@@ -26,8 +26,8 @@ class Llama3Scaling:
     original_context_len: int
     kind: Literal["llama3"] = "llama3"
 
-    def divisors(self, speeds: np.ndarray, theta: float) -> np.ndarray:
-        turns = self.original_context_len * speeds / (2 * np.pi)
+    def divisors(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
+        turns = self.original_context_len * frequencies / (2 * np.pi)
         kept = np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [0, 1])
         return 1 / (kept + (1 - kept) / self.factor)
 
@@ -37,8 +37,8 @@ class LinearScaling:
     factor: float
     kind: Literal["linear"] = "linear"
 
-    def divisors(self, speeds: np.ndarray, theta: float) -> np.ndarray:
-        return np.full_like(speeds, self.factor)
+    def divisors(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
+        return np.full_like(frequencies, self.factor)
 
 
 @dataclass(frozen=True)
@@ -53,8 +53,8 @@ class Yarn:
     truncate: bool = True
     kind: Literal["yarn"] = "yarn"
 
-    def divisors(self, speeds: np.ndarray, theta: float) -> np.ndarray:
-        turns, pairs = np.array([self.beta_fast, self.beta_slow]), len(speeds)
+    def divisors(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
+        turns, pairs = np.array([self.beta_fast, self.beta_slow]), len(frequencies)
         fast, slow = pairs * np.log(self.original_context_len / (2 * np.pi * turns)) / np.log(theta)
         if self.truncate:
             fast, slow = math.floor(fast), math.ceil(slow)
@@ -77,7 +77,7 @@ class LongRope:
     magnitude: float
     kind: Literal["longrope"] = "longrope"
 
-    def divisors(self, speeds: np.ndarray, theta: float) -> np.ndarray:
+    def divisors(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
         return np.array(self.short_divisors)
 
 
@@ -89,27 +89,31 @@ class Rope:
     theta: float
     scaling: RopeScaling | None = None
 
-    def speeds(self, width: int) -> np.ndarray:
+    def frequencies(self, width: int) -> np.ndarray:
         """Each pair's frequency, in radians per position, before any scaling."""
         return self.theta ** -(np.arange(0, width, 2) / width)
 
     def divisors(self, width: int) -> np.ndarray:
-        speeds = self.speeds(width)
-        return self.scaling.divisors(speeds, self.theta) if self.scaling else np.ones_like(speeds)
+        frequencies = self.frequencies(width)
+        return (
+            self.scaling.divisors(frequencies, self.theta)
+            if self.scaling
+            else np.ones_like(frequencies)
+        )
 
 
 def rotation(
     rope: Rope,
-    speeds: np.ndarray,
+    frequencies: np.ndarray,
     position: Int[Array, "batch tokens"],
     text_len: Int[Array, "batch tokens"] | None,
 ) -> Rotation:
     """The cosines and sines of each token's angles. Only LongRoPE needs its text's length."""
-    scaling, scaled = rope.scaling, jnp.float32(speeds / rope.divisors(2 * len(speeds)))
+    scaling, scaled = rope.scaling, jnp.float32(frequencies / rope.divisors(2 * len(frequencies)))
     if isinstance(scaling, LongRope):
         assert text_len is not None
         is_long = text_len[..., None, None] > scaling.original_context_len
-        scaled = jnp.where(is_long, jnp.float32(speeds / scaling.long_divisors), scaled)
+        scaled = jnp.where(is_long, jnp.float32(frequencies / scaling.long_divisors), scaled)
     angles = position[..., None, None].astype(jnp.float32) * scaled
     return jnp.stack([jnp.cos(angles), jnp.sin(angles)]) * getattr(scaling, "magnitude", 1)
 

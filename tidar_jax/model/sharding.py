@@ -104,7 +104,7 @@ def rules(mesh: Mesh, module: Transformer, batch: int = 0) -> list[tuple[str, An
 def _table(module: Transformer) -> list[tuple[str, str, str, int]]:
     """For each logical axis: its mesh axis, its description in a notice, and its size."""
     config, sizes = module.config, _layer_axis_sizes(module.config)
-    drafter = module.drafting.weight_specs(config)
+    drafter = module.drafter.weight_specs(config)
     return [
         ("embed", "fsdp", "width", config.width),
         ("heads", "tensor", "KV heads", config.kv_heads),

@@ -41,7 +41,7 @@ class Output(struct.PyTreeNode):
 
 class Transformer(nn.Module):
     config: BackboneConfig
-    drafting: Drafter
+    drafter: Drafter
     dtype: Any = jnp.float32
     """The type of the activations. Weights are cast to it where they are used."""
     cpu_kernels: bool = False
@@ -75,14 +75,14 @@ class Transformer(nn.Module):
     ) -> Output:
         """Runs one forward pass. If an earlier pass ran the real tokens, give their `entry_states`
         in place of them."""
-        real_len, entry_layer = layout.listed_real_len, self.drafting.entry_layer
-        embedded, real_layout = self.embed(layout.as_listed(tokens)), layout.real_part()
+        real_len, entry_layer = layout.flat_real_len, self.drafter.entry_layer
+        embedded, real_layout = self.embed(layout.flatten(tokens)), layout.real_part()
         active_cache = cache or (self._no_pages(len(tokens)) if self.cpu_kernels else None)
         x, pool = (
             embedded[:, :real_len],
             active_cache.pool if isinstance(active_cache, Cache) else None,
         )
-        tapped_layers = self.drafting.tapped_layers if real_len else ()
+        tapped_layers = self.drafter.tapped_layers if real_len else ()
         tapped = jnp.zeros((len(tapped_layers), *x.shape), x.dtype) if tapped_layers else None
         carry = Carry(x, pool, tapped)
 
@@ -93,7 +93,7 @@ class Transformer(nn.Module):
         if layout.drafting_len:
             masked, slot, origin = layout.drafting_side()
             origin_state = jnp.take_along_axis(entry_states, origin[..., None], 1, mode="clip")
-            masks = self.drafting.mask_states(self.drafter_weights, self.config, origin_state, slot)
+            masks = self.drafter.mask_states(self.drafter_weights, self.config, origin_state, slot)
             drafting_side = jnp.where(masked[..., None], masks, embedded[:, real_len:])
             carry = carry._replace(x=jnp.hstack([carry.x, drafting_side]))
         last_layers = range(entry_layer, self.config.layers)
@@ -115,7 +115,7 @@ class Transformer(nn.Module):
         return Output(hidden, entry_states, written, routing, tapped)
 
     def states(self, tokens: Int[Array, "batch tokens"], layout: Layout) -> tuple[Array, ...]:
-        config, entry_layer = self.config, self.drafting.entry_layer
+        config, entry_layer = self.config, self.drafter.entry_layer
         entry, _ = self._run(range(entry_layer), Carry(self.embed(tokens), None), layout, None)
         batch, size = tokens.shape
         shape = (batch, config.layers - entry_layer, 2, size, config.kv_heads, config.head_dim)
@@ -126,15 +126,15 @@ class Transformer(nn.Module):
     def _run(
         self, layers: range, carry: Carry, layout: Layout, cache: Any
     ) -> tuple[Carry, list[Routing]]:
-        adapters = self.drafting.layer_adapters(self.drafter_weights, layout)
+        adapters = self.drafter.layer_adapters(self.drafter_weights, layout)
         return self.backbone.run_layers(
             layers,
             carry,
             layer_positions(self.config, layout, cache),
-            self._attention(layout, cache),
+            self._kv_reader(layout, cache),
             adapters.by_layer.get if layout.drafting_len else lambda _: None,
             adapters.rank,
-            self.drafting.tapped_layers,
+            self.drafter.tapped_layers,
         )
 
     def _final_states(self, x: Hidden) -> Hidden:
@@ -143,12 +143,12 @@ class Transformer(nn.Module):
         scale = scale if config.logit_scale == 1 else scale * config.logit_scale
         return (cpu_norm if self.cpu_kernels else rms_norm)(x, config.norm_eps, scale)
 
-    def _attention(self, layout: Layout, cache: Cache | StoredStates | None) -> Reader:
+    def _kv_reader(self, layout: Layout, cache: Cache | StoredStates | None) -> Reader:
         if isinstance(cache, Cache):
             return OverPages(cache.page_tables, layout, self.cache_dtype, self.attention_kernel)
         if cache:
-            return OverStored(cache, layout, self.drafting.entry_layer)
-        return WithinPass(layout, self.drafting.entry_layer)
+            return OverStored(cache, layout, self.drafter.entry_layer)
+        return WithinPass(layout, self.drafter.entry_layer)
 
     def _no_pages(self, batch: int) -> Cache:
         """The attention kernel always takes a cache, so a pass without one gets an empty one."""
@@ -162,20 +162,20 @@ class Transformer(nn.Module):
     def draft_states(self, hidden: States, previous: Int[Array, "*batch"]) -> States:
         """Returns a mask's final state, conditioned on the token just before its target."""
         embedded = self.embed(previous)
-        return self.drafting.draft_states(self.drafter_weights, self.config, hidden, embedded)
+        return self.drafter.draft_states(self.drafter_weights, self.config, hidden, embedded)
 
 
 def layer_positions(config: BackboneConfig, layout: Layout, cache: Any) -> LayerPositions:
     text_len = None
-    if config.short_text_len:
+    if config.longrope_switch_len:
         known = cache and cache.text_len
         each = layout.text_len() if known is None else known[:, None] + 0 * layout.position
-        text_len = layout.as_listed(each)
+        text_len = layout.flatten(each)
     mixers = [spec.mixer for spec in specs_of(config)]
     ropes, windows = [m.rope_in(config) for m in mixers], [m.window for m in mixers]
-    return LayerPositions(config, ropes, windows, layout.as_listed(layout.position), text_len)
+    return LayerPositions(config, ropes, windows, layout.flatten(layout.position), text_len)
 
 
-def read_out(states: States, readout: Matrix, count: Int[Array, ""] | None = None) -> Logits:
+def to_logits(states: States, readout: Matrix, count: Int[Array, ""] | None = None) -> Logits:
     """Projects states to logits. Logits past the first `count` may be left unwritten."""
     return project(states, [readout], jnp.float32, count)[0]

@@ -11,7 +11,7 @@ from tidar_jax import device
 from tidar_jax.engine.engine import Engine
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import EngineOptions
-from tidar_jax.engine.running.shapes import Sizes
+from tidar_jax.engine.running.shapes import EngineSizes
 from tidar_jax.errors import UsageError
 from tidar_jax.kernels.paged import PAGE_SIZE
 from tidar_jax.model.config import MAX_DRAFT_LEN
@@ -44,7 +44,9 @@ def make_engine(model: Model, max_context: int | None, sizes: EngineOptions) -> 
     rows = sizes.max_rows or device.current().served_rows
     model, tokens = model.with_config(context_len=max_context or context), sizes.cache_tokens
     if not tokens:  # by default, fit the longest request with guidance, which takes two rows
-        step = Sizes(model.params, EngineOptions(max_rows=rows, token_budget=sizes.token_budget))
+        step = EngineSizes(
+            model.params, EngineOptions(max_rows=rows, token_budget=sizes.token_budget)
+        )
         pages = step.default_pages(model.params)
         longest = model.params.cache_spec.longest_text(pages, 2, step.budget)
         if not max_context and (affordable := max(longest // 2, MIN_CONTEXT)) < context:

@@ -92,8 +92,8 @@ class Parts:
 class ReplyParser:
     """A state machine. Each state is a method that consumes held text and may return the next."""
 
-    def __init__(self, form: ReplyForm, id_source: bytes) -> None:
-        self.form, self._id_source = form, id_source
+    def __init__(self, form: ReplyForm, call_id_seed: bytes) -> None:
+        self.form, self._id_source = form, call_id_seed
         self.reasoning: str | None = None
         self.calls: list[dict[str, Any]] = []
         self._state: Callable[[], Any] = self._before_thinking if form.thinking else self._first

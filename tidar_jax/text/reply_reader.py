@@ -26,14 +26,14 @@ class ReplyReader:
         *,
         continues: bool,
         min_tokens: int,
-        id_source: bytes,
+        call_id_seed: bytes,
     ) -> None:
         def is_hidden(text: str) -> bool:
             token = tokenizer.backend.token_to_id(text)
             return token is not None and not tokenizer.decode([token])
 
         self._form = form = form or ReplyForm()
-        self._parser = ReplyParser(form, id_source)
+        self._parser = ReplyParser(form, call_id_seed)
         markers = [*form.thinking[:2]] if form.thinking else []
         self._hidden = list(filter(is_hidden, markers)) if form.keeps_reasoning_in_text else []
         markers = list(ALL_MARKERS) if form.has_grammar else markers

@@ -87,7 +87,7 @@ def _flops_of_a_full_row(module: Transformer, phase: Phase, config: TrainConfig)
     def count() -> jax.Array:
         ones = jnp.ones((1, phase.data.seq_len), jnp.int32)
         batch = {"tokens": ones, "document": ones, "scored": ones > 0}
-        targets = choose_targets(batch, module.drafting, phase.stage, jax.random.key(0))
+        targets = choose_targets(batch, module.drafter, phase.stage, jax.random.key(0))
         return needed_flops(module, ones, targets.blocks, config.reads_states)
 
     return float(jax.jit(count)())

@@ -39,8 +39,8 @@ def needed_flops(
 
     A multiply-add is 2 FLOPs forward, 2 for the gradient of its input, and 2 for its weight's.
     """
-    config, drafting = module.config, module.drafting
-    frozen = not drafting.trains_backbone
+    config, drafter = module.config, module.drafter
+    frozen = not drafter.trains_backbone
     layer = statistics.fmean(active_weights(config, index) for index in range(config.layers))
     scores = 2.0 * config.heads * config.head_dim  # for each pair of tokens that attend
     seen = layouts.packed(document).position + 1.0
@@ -53,10 +53,10 @@ def needed_flops(
         total += 2 * jnp.where(document > 0, config.layers * (layer + scores * seen), 0).sum()
     if blocks:
         slots = blocks.target.shape[2]
-        cost = drafting.cost(config, {})
+        cost = drafter.cost(config, {})
         backbone = layer + scores * (at(seen, blocks.origin) + slots)
         layers = cost.layer_share * config.layers
-        readout = float((drafting.shortlist_size or config.vocab_size) * config.width)
+        readout = float((drafter.shortlist_size or config.vocab_size) * config.width)
         mask = layers * (4 if frozen else 6) * backbone + 6.0 * cost.adapter_weights
         # A frozen readout has no gradient, but must also give the teacher's logits.
         mask += 6 * (readout + cost.head_weights)

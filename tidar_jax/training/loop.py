@@ -140,7 +140,7 @@ class Trainer:
         self.stop_agreed |= values.pop("stop")
         if values.pop("finite"):
             progress.skipped_in_a_row = 0
-            drafts = values.get("agreement", [])[1 - self.recipe.module.drafting.shift :]
+            drafts = values.get("agreement", [])[1 - self.recipe.module.drafter.shift :]
             if drafts and not self.recipe.held_out:
                 progress.acceptance += (drafts[0] - progress.acceptance) / STEPS_IN_RUNNING_MEAN
             return values
@@ -158,14 +158,14 @@ class Trainer:
         assert self.recipe.held_out is not None
         params, config = Params(module, self.frozen | self.state.weights), self.config
         result = scoring.evaluate(
-            params, self.recipe.held_out, config.eval, module.drafting.draft_len, config.loss_chunk
+            params, self.recipe.held_out, config.eval, module.drafter.draft_len, config.loss_chunk
         )
         self.progress.acceptance = result.get("first_draft_acceptance", self.progress.acceptance)
         self.records.keep_evaluation({"step": self.progress.step} | result)
         return {f"eval_{name}": result[name] for name in scoring.SCORES if name in result}
 
     def _save(self, module: Transformer) -> None:
-        module = module.clone(drafting=self.progress.with_acceptance(module.drafting))
+        module = module.clone(drafter=self.progress.with_acceptance(module.drafter))
         progress = dataclasses.asdict(self.progress)
         training = {"config": self.config.model_dump(mode="json"), "progress": progress}
         self.upload()  # so that a bucket never has a checkpoint without its metrics
@@ -173,7 +173,7 @@ class Trainer:
             self.progress.step, module, self.state._asdict(), training, self.stacks
         )
         drafter = stacking.unstack(self.state.weights["drafter"], self.stacks, stacking.split)
-        self.recipe.on_checkpoint(module.drafting, {"drafter": drafter})
+        self.recipe.on_checkpoint(module.drafter, {"drafter": drafter})
         self.upload()
 
 

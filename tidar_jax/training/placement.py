@@ -34,9 +34,9 @@ def mesh_for(config: TrainConfig) -> Mesh:
 def shapes_on(mesh: Mesh, module: Transformer) -> tuple[Weights, Weights]:
     """Returns shapes for the trainable weights (float32) and the frozen ones (compute dtype)."""
     shapes = sharding.sharded_shapes(weight_shapes(module), mesh)
-    if module.drafting.trains_backbone:
+    if module.drafter.trains_backbone:
         return shapes, {}
-    if size := module.drafting.shortlist_size:
+    if size := module.drafter.shortlist_size:
         replicated = sharding.replicated(mesh)
         shapes["shortlist"] = {
             "token_ids": jax.ShapeDtypeStruct((size,), np.int32, sharding=replicated),
@@ -57,7 +57,7 @@ def stacked(state: Any, frozen: Weights, module: Transformer) -> tuple[Any, Weig
         (frozen | state.weights)["backbone"],
         jax.sharding.get_abstract_mesh().shape.get("fsdp", 1) > 1,
     )
-    stacks = stacking.stacks_of(module.config, backbone, module.drafting.entry_layer, uses_fsdp)
+    stacks = stacking.stacks_of(module.config, backbone, module.drafter.entry_layer, uses_fsdp)
     arrays = isinstance(jax.tree.leaves(state)[0], jax.Array)
     join: Any = stacking.join if arrays else stacking.stacked_shape
     state, frozen = stacking.stack((state, frozen), stacks, join)
@@ -66,7 +66,7 @@ def stacked(state: Any, frozen: Weights, module: Transformer) -> tuple[Any, Weig
 
 def drop_layers_before_entry(frozen: Weights, module: Transformer) -> Weights:
     """Drops the layers before the entry layer, which a step on stored states never runs."""
-    early = {f"layer_{index}" for index in range(module.drafting.entry_layer)}
+    early = {f"layer_{index}" for index in range(module.drafter.entry_layer)}
     return {
         part: {name: weight for name, weight in weights.items() if name not in early}
         for part, weights in frozen.items()

@@ -69,7 +69,7 @@ def train_step(
     `shardings` gives the sharding of each weight, when the step runs on a mesh.
     """
     key = jax.random.fold_in(jax.random.key(config.seed), step)
-    targets = choose_targets(batch, module.drafting, stage, key)
+    targets = choose_targets(batch, module.drafter, stage, key)
 
     def loss(weights: Weights, part: Any) -> Any:
         params = Params(module, frozen | weights)

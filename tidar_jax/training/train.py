@@ -65,8 +65,8 @@ def train(
             json.dumps([training_settings(config, config.total_steps), digests])
         ):
             raise UsageError("the hosts have different configs or data")
-        drafting = module_at(config, recipe.module, config.total_steps).drafting
-        provenance = origin.describe(config.model.pretrained, recipe.fingerprint, drafting, digests)
+        drafter = module_at(config, recipe.module, config.total_steps).drafter
+        provenance = origin.describe(config.model.pretrained, recipe.fingerprint, drafter, digests)
         data_versions = {"reading": READING, "revisions": revisions.in_use()}
         if prepare_only:
             if hosts.is_primary() and not checkpoints.steps(run.checkpoints):
@@ -171,8 +171,8 @@ def _starting_point(
 
     log.info("Resuming after step %d of %d", progress.step, config.total_steps)
     state = TrainState(**saved.items)
-    drafting = module_at(config, recipe.module, progress.step).drafting
-    recipe.on_checkpoint(progress.with_acceptance(drafting), state.weights)
+    drafter = module_at(config, recipe.module, progress.step).drafter
+    recipe.on_checkpoint(progress.with_acceptance(drafter), state.weights)
     return state, progress
 
 

@@ -89,7 +89,7 @@ class Writer:
         description = {
             "format_version": CHECKPOINT_VERSION,
             "backbone": config_to_json(module.config),
-            "drafter": descriptions.describe(module.drafting),
+            "drafter": descriptions.describe(module.drafter),
             "checksums": {name: int(checksum) for name, checksum in checksums.items()},
             "training": training,
         }
@@ -227,12 +227,12 @@ def read_module(run_dir: Path) -> Transformer:
 def read(run_dir: Path, name: str | None = None) -> StoredModel:
     """Reads a joint run's checkpoint for this step or stage, or else the newest intact one."""
     module = read_module(run_dir)
-    if not module.drafting.trains_backbone:
+    if not module.drafter.trains_backbone:
         raise UsageError(f"the run in {run_dir} has no drafter.safetensors; resume it")
     checkpoint = _weights_on_host(run_dir, nn.unbox(weight_shapes(module)), name)
     weights = checkpoint.items["weights"]
-    drafting = descriptions.from_description(checkpoint.description["drafter"])
-    drafter = StoredDrafter(drafting, weights["drafter"]) if drafting.draft_len > 1 else None
+    drafter_config = descriptions.from_description(checkpoint.description["drafter"])
+    drafter = StoredDrafter(drafter_config, weights["drafter"]) if drafter_config.draft_len > 1 else None
     tokenizer, source_configs = read_tokenizer(run_dir), published.from_run(run_dir)
     sampling = sampling_defaults.from_generation(source_configs.get(published.GENERATION, {}))
     return StoredModel(
@@ -244,9 +244,9 @@ def read_drafter(run_dir: Path, name: str) -> drafter_file.DrafterFile:
     """Reads a drafter run's drafter from the checkpoint for this step or stage."""
     newest = drafter_file.read(run_dir)
     checkpoint = _weights_on_host(run_dir, {"drafter": newest.drafter.weights}, name)
-    drafting = descriptions.from_description(checkpoint.description["drafter"])
+    drafter = descriptions.from_description(checkpoint.description["drafter"])
     weights = checkpoint.items["weights"]["drafter"]
-    return newest._replace(drafter=StoredDrafter(drafting, weights, newest.drafter.shortlist))
+    return newest._replace(drafter=StoredDrafter(drafter, weights, newest.drafter.shortlist))
 
 
 def _weights_on_host(run_dir: Path, shapes: Any, name: str | None) -> Checkpoint:

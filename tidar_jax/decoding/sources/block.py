@@ -12,13 +12,13 @@ from tidar_jax.decoding.sampling import gumbel, sample
 from tidar_jax.decoding.sources.source import Drawn, Recent
 from tidar_jax.decoding.state import Rows
 from tidar_jax.model.params import Params
-from tidar_jax.model.transformer import read_out
+from tidar_jax.model.transformer import to_logits
 
 
 def draft_scores(
     params: Params, states: Float[Array, "batch drafts width"], guidance: Guidance
 ) -> Scores:
-    return guide(read_out(states, params.draft_readout), guidance)
+    return guide(to_logits(states, params.draft_readout), guidance)
 
 
 @dataclass
@@ -31,7 +31,7 @@ class BlockSource:
     """`[batch, depths, width]`. The first state predicts the token after the anchor."""
     sequential: bool = True
     """Whether the drafter's `draft_states` reads the previous token."""
-    certain: bool = False
+    is_deterministic: bool = False
 
     def __post_init__(self) -> None:
         self.depths = self.block.shape[1]

@@ -25,7 +25,7 @@ class PromptLookup:
 
     recent: Recent
     min_match: int
-    certain: bool = True
+    is_deterministic: bool = True
     depths: int = 0
 
     def chain(self, size: int) -> Drawn:

@@ -47,7 +47,7 @@ class Drawn(NamedTuple):
 class Source(Protocol):
     """A chain calls `chain` or `draw`. A tree's beam search calls the other four methods."""
 
-    certain: bool
+    is_deterministic: bool
     """True if its drafts are deterministic, and are not sampled from a distribution."""
     depths: int
     """How many positions past the anchor it can draft, or 0 if there is no limit."""

@@ -18,11 +18,11 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 MAX_FORCED_BYTES = 8192
 SLOW_MASK, SLOWEST_MASK = 0.01, 1.0
 """In CPU seconds, like the times below. Steps do not wait for a slow mask."""
-MASK_ALLOWANCE, MASK_ALLOWANCE_A_TOKEN, MAX_OVERTIME = 0.02, 4e-7, 0.1
+MASK_ALLOWANCE, MASK_ALLOWANCE_PER_TOKEN, MAX_OVERTIME = 0.02, 4e-7, 0.1
 """llguidance's limits count items, and not the time that an ambiguous grammar spends on each. So a
 reply's masks get an average time allowance, which grows with the vocabulary. In total they may
 exceed it by `MAX_OVERTIME`."""
-OVERTIME_A_MASK = 0.04
+OVERTIME_PER_MASK = 0.04
 """The most overtime that one mask counts for, so that a pause of the machine ends no reply."""
 NO_FORCING = '%llguidance {"no_forcing": true}\nstart: @reply_without_forcing'
 """A grammar that wraps the real one. Its option applies to both."""
@@ -92,8 +92,8 @@ class BoundedMatcher:
         return self._matcher.compute_ff_bytes() if self._within_limit() else b""
 
     def _count_time(self, seconds: float) -> None:
-        allowance = max(MASK_ALLOWANCE, MASK_ALLOWANCE_A_TOKEN * self._tokenizer.vocab_size)
-        self._overtime = max(self._overtime + min(seconds - allowance, OVERTIME_A_MASK), 0)
+        allowance = max(MASK_ALLOWANCE, MASK_ALLOWANCE_PER_TOKEN * self._tokenizer.vocab_size)
+        self._overtime = max(self._overtime + min(seconds - allowance, OVERTIME_PER_MASK), 0)
         self.slow = seconds > SLOW_MASK
         if self._overtime > MAX_OVERTIME or seconds > SLOWEST_MASK:
             self._error = f"its masks take more than {allowance:.2g} s a token"

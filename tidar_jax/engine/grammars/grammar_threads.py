@@ -42,6 +42,7 @@ class GrammarThreads:
 
     def start_mask(self, request: Request, requests: Iterable[Request]) -> None:
         """Starts on the mask for its next token. A slow one yields to `requests` that are quick."""
+        assert request.constraint
         low_priority = request.slow_grammar and not all(other.slow_grammar for other in requests)
         request.awaits_mask = True
         self._masks[request] = (_LOW_PRIORITY_THREADS if low_priority else _THREADS).submit(
@@ -59,6 +60,7 @@ class GrammarThreads:
             futures.wait(self._masks.values(), IDLE_WAIT_SECONDS, futures.FIRST_COMPLETED)
         failed: dict[Request, Any] = {}
         for request, mask in list(self._masks.items()):
+            assert request.constraint
             request.awaits_mask = not mask.done()
             request.slow_grammar = request.awaits_mask or request.constraint.slow
             if not request.awaits_mask:
@@ -69,6 +71,7 @@ class GrammarThreads:
 
     def drafts(self, request: Request, drafted: Drafted | None) -> GrammarDrafts:
         """The drafter's drafts that the grammar allows, and those that the grammar suggests."""
+        assert request.constraint
         size = request.policy.plan.draft_len - 1
         if paused := self._steps_without_drafts.get(request):
             self._steps_without_drafts[request] -= 1

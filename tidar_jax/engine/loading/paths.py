@@ -28,7 +28,7 @@ def choose_path(
     dtype: Any,
     mesh: Mesh | None,
     config: BackboneConfig,
-    drafting: Drafter,
+    drafter: Drafter,
     block_formats: Sequence[str],
 ) -> Path:
     """`block_formats` are the formats of the backbone's quantised weights."""
@@ -53,7 +53,7 @@ def choose_path(
         return Path(f"XLA on the CPU ({problem})")
     if not (instructions := native.instruction_set()):
         return Path("XLA on the CPU (the kernels are not available, or TIDAR_KERNELS is off)")
-    formats = {*block_formats, *drafting.block_formats}
+    formats = {*block_formats, *drafter.block_formats}
     if not all(check.passed_or_warn() for check in matmul_check.checks(instructions, formats)):
         return Path("XLA on the CPU (the kernels failed their check)")
     return Path(f"CPU kernels ({instructions})", cpu_kernels=True)

@@ -37,23 +37,23 @@ PRIOR_DRAFTS = 3.0
 """The calibration starts at 1, with the weight of this many accepted drafts."""
 
 
-def estimated(drafting: Drafter, plan: Plan, sampled: bool = False) -> np.ndarray:
+def estimated(drafter: Drafter, plan: Plan, sampled: bool = False) -> np.ndarray:
     """The probability that each of a step's drafts is accepted, the likeliest first.
 
     It assumes that a draft whose parent is accepted does as well at any depth.
     """
     size, factor = plan.draft_len - 1, SAMPLED if sampled else 1
-    if not drafting.is_learned:
+    if not drafter.is_learned:
         return factor * LOOKUP_FIRST * LOOKUP_NEXT ** np.arange(size)
-    recovered = LOOKUP_RECOVERS * bool(drafting.lookup_match)
-    best = factor * (1 - (1 - UNSEEN * drafting.acceptance) * (1 - recovered))
+    recovered = LOOKUP_RECOVERS * bool(drafter.lookup_match)
+    best = factor * (1 - (1 - UNSEEN * drafter.acceptance) * (1 - recovered))
     others = min(best, 1 - best)  # a drafter whose first guess is poor has no good second guess
     children = [best, *(others * rate for rate in SIBLINGS if plan.layout == "tree")]
     probabilities, frontier = [], [(-1.0, 0)]
     for _ in range(size + 1):
-        probability, depth = heapq.heappop(frontier) if frontier else (0.0, drafting.draft_len)
+        probability, depth = heapq.heappop(frontier) if frontier else (0.0, drafter.draft_len)
         probabilities.append(-probability)
-        for child in children if depth < drafting.draft_len - 1 else ():
+        for child in children if depth < drafter.draft_len - 1 else ():
             heapq.heappush(frontier, (probability * child, depth + 1))
     return np.array(probabilities[1:])
 

@@ -46,10 +46,14 @@ KNOTS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, 1024]
 """Correction factors are kept at these token counts for products, and row counts for drafting."""
 OVERALL, ATTENTION, SAMPLING = 0, 1, 2
 PRODUCTS, DRAFTING = slice(3, 3 + len(KNOTS)), slice(3 + len(KNOTS), 3 + 2 * len(KNOTS))
-NOISE, DRIFT, PRIOR, MEMORY = 0.06, 0.02, 0.3, 2000
-"""The standard deviations of one timing, of the overall factor's drift per step, and of a
-component's prior. Then the number of timings after which an unobserved factor is mostly forgotten.
-"""
+NOISE = 0.06
+"""The standard deviation of one timing's logarithm."""
+DRIFT = 0.02
+"""The standard deviation of the overall factor's change per step."""
+PRIOR = 0.3
+"""The standard deviation of a component's factor before any timing."""
+MEMORY = 2000
+"""The number of timings after which a factor that is no longer observed is mostly forgotten."""
 
 
 class Load(NamedTuple):
@@ -58,7 +62,9 @@ class Load(NamedTuple):
     tokens: Any
     """The tokens in the pass. A mask counts as the fraction of the layers that it goes through."""
     scored: Any = 0
+    """The tokens whose logits are computed."""
     sampled: Any = 0
+    """The tokens that are sampled at a temperature above 0."""
     cached: Any = 0
     """The cached tokens whose keys and values the pass reads."""
     attended: Any = 0
@@ -67,10 +73,13 @@ class Load(NamedTuple):
 
 class Costs:
     def __init__(self, params: Params) -> None:
-        config, drafting = params.config, params.drafting
+        config, drafter = params.config, params.drafter
         rates = CPU if device.current().is_host else ACCELERATOR
         kernels = str(params.module.cpu_kernels and native.instruction_set())
-        self._free, weights = FREE_TOKENS.get(kernels, rates.free_tokens), weights_read(config)
+        self._free_tokens, weights = (
+            FREE_TOKENS.get(kernels, rates.free_tokens),
+            weights_read(config),
+        )
         self._read_ms = (
             params.backbone_bytes / rates.weight_bytes * weights / stored_weights(config)
         )
@@ -78,19 +87,19 @@ class Costs:
         self._read_growth = by_tokens / by_tokens[0]
         """By token count: the weights that a pass reads, over those that one token reads. In a
         mixture of experts it grows, since more tokens choose more experts."""
-        self._head = config.vocab_size * config.width / weights
-        self._draft_cost = drafting.cost(config, params.weights)
-        self.late = self._draft_cost.layer_share
+        self._head_fraction = config.vocab_size * config.width / weights
+        self._draft_cost = drafter.cost(config, params.weights)
+        self.mask_layer_share = self._draft_cost.layer_share
         """The fraction of layers that masks go through, or a separate drafter's relative size."""
         numbers = 2 * config.layers * config.head_dim
         cached = numbers * config.kv_heads * np.dtype(params.module.cache_dtype).itemsize
         self._cached_ms = cached / rates.cache_bytes
         self._attended_ms = 2 * numbers * config.heads / rates.attention_flops
         self._sampled_ms = config.vocab_size / rates.sampled_scores
-        head = (drafting.shortlist_size or config.vocab_size) * config.width
+        head = (drafter.shortlist_size or config.vocab_size) * config.width
         head += self._draft_cost.head_weights
-        self._drafting, self._draft_head = drafting, head / weights
-        self._cheaper = QUANTIZED_SHARE if self._draft_cost.quantized else 1
+        self._drafter, self._draft_head_fraction = drafter, head / weights
+        self._draft_read_factor = QUANTIZED_SHARE if self._draft_cost.quantized else 1
 
         apart = abs(np.log2(KNOTS) - np.log2(KNOTS)[:, None])
         self._prior = np.eye(DRAFTING.stop) * PRIOR**2
@@ -120,7 +129,7 @@ class Costs:
         shares[OVERALL] = 1
 
         self._mean[1:] *= 1 - 1 / MEMORY
-        self._covariance += 2 / MEMORY * (self._prior - self._covariance) * _PARTS
+        self._covariance += 2 / MEMORY * (self._prior - self._covariance) * _DECAY_WEIGHTS
         self._covariance[OVERALL, OVERALL] += DRIFT**2
         spread = self._covariance @ shares
         variance = shares @ spread + NOISE**2
@@ -130,12 +139,12 @@ class Costs:
 
     def _pass_ms(self, tokens: Any, reading: Any = 1) -> Any:
         """A smooth maximum of the time to read the weights and the time of the arithmetic."""
-        return self._read_ms * (reading**4 + (tokens / self._free) ** 4) ** 0.25
+        return self._read_ms * (reading**4 + (tokens / self._free_tokens) ** 4) ** 0.25
 
     def _verify_parts(self, load: Load) -> tuple[Any, Any, Any]:
         layers = self._pass_ms(load.tokens, np.interp(load.tokens, KNOTS, self._read_growth))
         head = self._pass_ms(load.scored) * (load.scored > 0)
-        products = CALL_MS + layers + self._head * (head - layers)
+        products = CALL_MS + layers + self._head_fraction * (head - layers)
         attention = load.cached * self._cached_ms + load.attended * self._attended_ms
         return (
             products * np.exp(np.interp(load.tokens, KNOTS, self._mean[PRODUCTS])),
@@ -144,22 +153,28 @@ class Costs:
         )
 
     def _draft_part(self, plan: Plan, rows: int) -> float:
-        drafting, ms = self._drafting, CALL_MS
-        if masks := plan.masks(drafting):
+        drafter, ms = self._drafter, CALL_MS
+        if masks := plan.masks(drafter):
             if plan.layout != "quadratic":
-                ms += self.late * (1 - self._head) * self._cheaper * self._pass_ms(rows * masks)
-            depths = masks - 1 + drafting.shift
+                ms += (
+                    self.mask_layer_share
+                    * (1 - self._head_fraction)
+                    * self._draft_read_factor
+                    * self._pass_ms(rows * masks)
+                )
+            depths = masks - 1 + drafter.shift
             width = min(BEAM, plan.draft_len - 1) if plan.layout == "tree" else 1
-            if plan.layout != "tree" and not (self._draft_cost.sequential or drafting.lookup_match):
+            if plan.layout != "tree" and not (self._draft_cost.sequential or drafter.lookup_match):
                 depths, width = 1, depths  # all drafts are drawn at once
             ms += depths * (
-                self._cheaper * self._draft_head * self._pass_ms(rows * width) + DEPTH_MS
+                self._draft_read_factor * self._draft_head_fraction * self._pass_ms(rows * width)
+                + DEPTH_MS
             )
         return ms * math.exp(np.interp(rows, KNOTS, self._mean[DRAFTING]))
 
 
-_PARTS = np.ones((DRAFTING.stop, DRAFTING.stop))
-_PARTS[OVERALL], _PARTS[:, OVERALL], _PARTS[OVERALL, OVERALL] = 0.5, 0.5, 0
+_DECAY_WEIGHTS = np.ones((DRAFTING.stop, DRAFTING.stop))
+_DECAY_WEIGHTS[OVERALL], _DECAY_WEIGHTS[:, OVERALL], _DECAY_WEIGHTS[OVERALL, OVERALL] = 0.5, 0.5, 0
 
 
 def _share_between_knots(shares: np.ndarray, at: Any, amount: Any) -> None:

@@ -22,14 +22,15 @@ from tidar_jax.engine.planning import acceptance
 from tidar_jax.engine.planning.acceptance import Acceptance
 from tidar_jax.engine.planning.costs import Costs, Load
 from tidar_jax.engine.request import Request
-from tidar_jax.engine.running.shapes import Sizes
+from tidar_jax.engine.running.shapes import EngineSizes
 from tidar_jax.engine.scheduling.step import Step
 
 MIN_SPEED_UP, CLEAR_SPEED_UP = 1.05, 1.25
-"""Drafting must promise the first over AR. Below the second, the choice is reviewed soon."""
-STEPS_A_DECISION = 8
+"""Requests draft only if the predicted speed-up over AR exceeds MIN_SPEED_UP. Below CLEAR_SPEED_UP,
+the choice is made again after a few steps."""
+STEPS_PER_DECISION = 8
 """The choice of the requests that draft is made again after this many steps."""
-EARLY_PROBES, DECISIONS_A_PROBE, STEPS_A_PROBE = (3, 9, 27), 100, 3
+EARLY_PROBES, DECISIONS_PER_PROBE, STEPS_PER_PROBE = (3, 9, 27), 100, 3
 """The cost of a step is learned only by running it. So at these decisions, counted for each batch
 size, the planner tries AR. At the next decision it tries more drafts than seem to pay."""
 
@@ -71,11 +72,11 @@ class Choice(NamedTuple):
     requests: set[Request]
     tokens_per_ms: float
     speed_up: float
-    """Compared with a step in which only those draft that must."""
+    """The speed-up over a step that has only mandatory drafting."""
 
 
 class Planner:
-    def __init__(self, costs: Costs, sizes: Sizes) -> None:
+    def __init__(self, costs: Costs, sizes: EngineSizes) -> None:
         self.costs, self.sizes = costs, sizes
         self.acceptance: dict[Request, Acceptance] = {}
         self._latest_of_kind: dict[tuple[Plan, bool, bool], Acceptance] = {}
@@ -90,7 +91,7 @@ class Planner:
         if request not in self.acceptance:
             plan, sampled = request.policy.plan, request.options.temperature > 0
             if (kind := (plan, sampled, bool(request.constraint))) not in self._latest_of_kind:
-                estimate = acceptance.estimated(self.sizes.drafting, plan, sampled)
+                estimate = acceptance.estimated(self.sizes.drafter, plan, sampled)
                 self._latest_of_kind[kind] = Acceptance(estimate)
             record = self._latest_of_kind[kind].for_new_request()
             self.acceptance[request] = self._latest_of_kind[kind] = record
@@ -107,7 +108,7 @@ class Planner:
         tries_ar, tries_more = _is_probe(number), _is_probe(number - 1)
 
         batch = (set(step.decoding), set(step.drafting), step.spare, tries_more)
-        if batch != self._chosen_for or self._steps_since_choice >= STEPS_A_DECISION:
+        if batch != self._chosen_for or self._steps_since_choice >= STEPS_PER_DECISION:
             self._choice = self._choose_requests(step, flexible, tries_more)
             self._chosen_for, self._steps_since_choice = batch, 0
         chosen, tokens_per_ms, speed_up = self._choice
@@ -115,12 +116,12 @@ class Planner:
             step.drafting |= chosen
 
         # Drafting is reviewed soon if it barely pays, or if the acceptance is still a guess.
-        is_new = any(request.steps < STEPS_A_DECISION for request in chosen)
+        is_new = any(request.steps < STEPS_PER_DECISION for request in chosen)
         max_steps = MAX_BURST_STEPS
         if tries_ar or tries_more:
-            max_steps = STEPS_A_PROBE
+            max_steps = STEPS_PER_PROBE
         elif speed_up > 1 and (speed_up < CLEAR_SPEED_UP or is_new):
-            max_steps = STEPS_A_DECISION
+            max_steps = STEPS_PER_DECISION
         return Decision(self._draft_calls(step), tokens_per_ms, max_steps, tries_ar, tries_more)
 
     def price_drafts(
@@ -158,7 +159,8 @@ class Planner:
         return self._load(step, self._totals(step))
 
     def _choose_requests(self, step: Step, flexible: list[Request], at_least_one: bool) -> Choice:
-        """Those that must draft and, of the others, none, all, or the few that accept the most."""
+        """Tries the requests that must draft plus the n others with the best acceptance, for
+        several n, and returns the fastest set."""
         optional = [request for request in flexible if request not in step.drafting]
         optional.sort(key=lambda request: -self.acceptance[request].usual[:2].sum())
         counts = {0, len(optional), *(n for n in self.sizes.draft_rows if n < len(optional))}
@@ -193,7 +195,9 @@ class Planner:
         work = work.reshape(-1, 4)[owners]
         # A request's drafts are verified in order, so none may rank above one that precedes it.
         ranks = np.concatenate([[], *map(np.minimum.accumulate, further)])
-        order = np.argsort(-ranks / (work[:, 0] + self.costs.late * work[:, 1]), kind="stable")
+        order = np.argsort(
+            -ranks / (work[:, 0] + self.costs.mask_layer_share * work[:, 1]), kind="stable"
+        )
         added = np.vstack([np.zeros(4), work[order]]).cumsum(0)
         fit = max(int(np.searchsorted(added[:, 0] + added[:, 1], step.spare, "right")) - 1, 0)
         *totals, cached = self._totals(step)
@@ -207,7 +211,12 @@ class Planner:
         masks, sampled tokens, and pairs of tokens in attention."""
         rows, length = len(request.rows), sum(len(row.tokens) for row in request.rows)
         masks, sampled = step.masks_of(request), request.options.temperature > 0
-        return rows, rows * masks, rows * sampled, length * (1 + self.costs.late * masks)
+        return (
+            rows,
+            rows * masks,
+            rows * sampled,
+            length * (1 + self.costs.mask_layer_share * masks),
+        )
 
     def _totals(self, step: Step) -> tuple[Any, ...]:
         """The same four sums for all decoding requests, and the cached tokens that they read."""
@@ -227,7 +236,7 @@ class Planner:
             scored, masks = tokens, np.maximum(np.minimum(tokens * each, self.sizes.budget), masks)
         cached += sum(chunk.start for chunk in step.chunks)
         attended = attended + sum(chunk.start * chunk.size for chunk in step.chunks)
-        return Load(tokens + self.costs.late * masks, scored, sampled, cached, attended)
+        return Load(tokens + self.costs.mask_layer_share * masks, scored, sampled, cached, attended)
 
     def _draft_calls(self, step: Step) -> list[DraftCall]:
         return self._calls([r for r in step.decoding if step.has_drafts(r) and not _is_forced(r)])
@@ -250,4 +259,4 @@ def _is_forced(request: Request) -> bool:
 
 
 def _is_probe(number: int) -> bool:
-    return number in EARLY_PROBES or (number > 0 and not number % DECISIONS_A_PROBE)
+    return number in EARLY_PROBES or (number > 0 and not number % DECISIONS_PER_PROBE)

@@ -26,23 +26,24 @@ UNTRAINED = (
     "run: tidar teach MODEL"
 )
 FEW_ROWS = 2
-"""With `mode="tidar"`, a request always drafts while at most this many rows are running."""
+"""While at most this many rows are running, a request always drafts if it has `mode="tidar"`, or if
+it drafts by prompt lookup alone, which costs almost nothing."""
 
 
 class Plans:
     def __init__(self, model: Model) -> None:
-        self.drafting, self.can_draft = model.params.drafting, model.can_draft
+        self.drafter, self.has_trained_drafter = model.params.drafter, model.can_draft
         self._estimates, self._speeds = Costs(model.params), dict[Plan, float]()
 
     def policy_for(self, options: DecodeOptions) -> Policy:
         if options.mode == "diffusion":
-            block_len = options.block_len or options.draft_len or self.drafting.draft_len
+            block_len = options.block_len or options.draft_len or self.drafter.draft_len
             return Policy(Plan(block_len, "diffusion"), 1, math.inf, fixed=True)
         is_explicit = bool(options.draft_len or options.layout)
         decides_text = options.drafts_decide_text
         if options.mode == "ar" or options.draft_len == 1:
             return Policy()
-        if not self.can_draft:
+        if not self.has_trained_drafter:
             if options.mode or is_explicit:
                 warnings.warn(UNTRAINED, stacklevel=1)  # one location, so Python shows it once
             elif decides_text:
@@ -53,23 +54,25 @@ class Plans:
         layout = options.layout or self._best_layout(options)
         if layout == "tree" and decides_text and not options.layout:
             layout = "linear"
-        if layout == "quadratic" and not self.drafting.masks_share_pass:
+        if layout == "quadratic" and not self.drafter.masks_share_pass:
             layout = "linear"
         size, fixed = options.draft_len, bool(options.draft_len) or decides_text
-        if not size and (fixed or (layout == "quadratic" and self.can_draft)):
+        if not size and (fixed or (layout == "quadratic" and self.has_trained_drafter)):
             size = max(self._candidates(layout), key=self._speed).draft_len
         plan = Plan(size or self._candidates(layout)[-1].draft_len, layout)
-        must_draft_up_to = FEW_ROWS if options.mode == "tidar" or not self.can_draft else 0
-        masks = plan.masks_in_pass(self.drafting)
+        must_draft_up_to = (
+            FEW_ROWS if options.mode == "tidar" or not self.has_trained_drafter else 0
+        )
+        masks = plan.masks_in_pass(self.drafter)
         return Policy(plan, masks, math.inf if is_explicit or fixed else must_draft_up_to, fixed)
 
     def _best_layout(self, options: DecodeOptions) -> LayoutName:
-        if not self.can_draft:
+        if not self.has_trained_drafter:
             return "linear"
         if options.ar_mix < 1:
             return "quadratic"
-        if self.drafting.preferred_layout:
-            return self.drafting.preferred_layout
+        if self.drafter.preferred_layout:
+            return self.drafter.preferred_layout
         if options.draft_len:
             return "quadratic"  # a K given for the paper's model is the paper's K
 
@@ -79,17 +82,17 @@ class Plans:
     def _candidates(self, layout: LayoutName) -> list[Plan]:
         """A chain from masks is limited to the trained K. Trees and prompt lookup are not."""
         largest = device.current().max_planned_tokens
-        if self.can_draft and layout != "tree":
-            largest = max(self.drafting.draft_len, 2)
+        if self.has_trained_drafter and layout != "tree":
+            largest = max(self.drafter.draft_len, 2)
         return [Plan(size, layout) for size in range(2, largest + 1)]
 
     def _speed(self, plan: Plan) -> float:
         """The estimated tokens per millisecond for one row."""
         if plan not in self._speeds:
             costs, size = self._estimates, plan.draft_len
-            tokens = size * (1 + costs.late * plan.masks_in_pass(self.drafting))
+            tokens = size * (1 + costs.mask_layer_share * plan.masks_in_pass(self.drafter))
             ms = costs.verify_ms(Load(tokens, size)) + costs.draft_ms(plan, 1)
-            self._speeds[plan] = float(1 + np.sum(acceptance.estimated(self.drafting, plan))) / ms
+            self._speeds[plan] = float(1 + np.sum(acceptance.estimated(self.drafter, plan))) / ms
         return self._speeds[plan]
 
 

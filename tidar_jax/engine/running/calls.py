@@ -9,32 +9,32 @@ import numpy as np
 from tidar_jax.decoding.burst import BurstPlan
 from tidar_jax.decoding.settings import AR, Plan
 from tidar_jax.decoding.state import NO_ROW, NO_TOKEN
-from tidar_jax.decoding.work import NO_MASK, Constrained, Shape, Work
+from tidar_jax.decoding.work import NO_GRAMMAR_MASK, Constrained, Shape, Work
 from tidar_jax.engine.grammars.constraint import mask_words
 from tidar_jax.engine.grammars.grammar_drafts import GrammarDrafts
 from tidar_jax.engine.planning.acceptance import SOURCES
 from tidar_jax.engine.request import Request, Row
 from tidar_jax.engine.running import programs
 from tidar_jax.engine.running.compiler import Call, Program
-from tidar_jax.engine.running.shapes import Sizes, StepShape
-from tidar_jax.engine.scheduling.memory import PAGES_A_STEP
-from tidar_jax.engine.scheduling.scheduler import PROMPTS_SHARE
+from tidar_jax.engine.running.shapes import EngineSizes, PaddedSizes
+from tidar_jax.engine.scheduling.memory import PAGES_PER_STEP
+from tidar_jax.engine.scheduling.scheduler import PROMPT_BUDGET_DIVISOR
 from tidar_jax.engine.scheduling.step import Step
 from tidar_jax.kernels.paged import PAGE_SIZE
 from tidar_jax.model.params import Params
 
-TOKENS_A_BURST = 6 * PAGE_SIZE
+TOKENS_PER_BURST = 6 * PAGE_SIZE
 """The memory that a request reserves ahead for a burst. A burst that fills it stops early."""
-PAGES_A_BURST = PAGES_A_STEP + TOKENS_A_BURST // PAGE_SIZE
+PAGES_PER_BURST = PAGES_PER_STEP + TOKENS_PER_BURST // PAGE_SIZE
 
 DraftsByRequest = Mapping[Request, GrammarDrafts]
-Lines = Sequence[Sequence[int]]
+IntTable = Sequence[Sequence[int]]
 
 
 class CallBuilder:
-    def __init__(self, params: Params, sizes: Sizes) -> None:
+    def __init__(self, params: Params, sizes: EngineSizes) -> None:
         self.params, self.sizes, self._groups = params, sizes, len(params.cache_spec.groups)
-        self._no_constraints: dict[StepShape, Constrained] = {}
+        self._no_constraints: dict[PaddedSizes, Constrained] = {}
         """For steps with no grammar. They stay on the device, so that nothing need be sent."""
 
     def draft(self, plan: Plan, rows: list[int], size: int) -> Call:
@@ -49,29 +49,31 @@ class CallBuilder:
                 updates.append(row.memory.table_update(row.cached))
         plan = next((r.policy.plan for r in step.decoding if step.masks_of(r)), AR)
         tokens = sum(count for _, count, _ in rows) + step.prompt_tokens
-        shapes = self.sizes.step(tokens, max(step.decoding.values(), default=1), plan)
+        padded_sizes = self.sizes.step(tokens, max(step.decoding.values(), default=1), plan)
 
-        segments, segment_updates, width = [], [], shapes.shape.width
+        segments, segment_updates, width = [], [], padded_sizes.shape.width
         for _, row, start, size in step.chunks:
             for at in range(start, start + size, width):
                 segments.append((row.index, at, min(width, start + size - at)))
                 segment_updates.append(row.memory.table_update(at))
-        constrained = self._constraints(shapes, step, grammar_drafts) if grammar_drafts else None
-        return self._verify(shapes, rows, updates, segments, segment_updates, constrained)
+        constrained = (
+            self._constraints(padded_sizes, step, grammar_drafts) if grammar_drafts else None
+        )
+        return self._verify(padded_sizes, rows, updates, segments, segment_updates, constrained)
 
     def burst(
         self, rows: list[Row], count: int, with_masks: bool, plan: Plan, burst_plan: BurstPlan
     ) -> Call:
         """Each step verifies at least `count` real tokens in each row."""
-        updates = np.array([r.memory.table_update(r.cached, PAGES_A_BURST) for r in rows], "i4")
+        updates = np.array([r.memory.table_update(r.cached, PAGES_PER_BURST) for r in rows], "i4")
         reserved = [row.memory.reserved for row in rows]
-        max_lengths = np.minimum(reserved, (updates[:, 0] + PAGES_A_BURST) * PAGE_SIZE)
+        max_lengths = np.minimum(reserved, (updates[:, 0] + PAGES_PER_BURST) * PAGE_SIZE)
         indices = [row.index for row in rows]
         burst_plan = burst_plan._replace(max_lengths=max_lengths)
         return self._burst(indices, count, with_masks, updates, plan, burst_plan)
 
     def burst_program(self, plan: Plan, rows: int) -> Program:
-        tokens, masks = rows * plan.draft_len, plan.masks_in_pass(self.params.drafting)
+        tokens, masks = rows * plan.draft_len, plan.masks_in_pass(self.params.drafter)
         shape = Shape(
             tokens, plan.draft_len, tokens * masks, self._mask_plan(plan), self.sizes.extras
         )
@@ -81,50 +83,52 @@ class CallBuilder:
         """A call that changes nothing, for each program that requests with this plan can need."""
         sizes = self.sizes
         steps = {sizes.step(tokens) for tokens in sizes.buckets}
-        guided = 2 * plan.draft_len + sizes.budget // PROMPTS_SHARE  # this may exceed the budget
+        guided = (
+            2 * plan.draft_len + sizes.budget // PROMPT_BUDGET_DIVISOR
+        )  # this may exceed the budget
         for tokens in (*sizes.buckets, guided):
             steps.add(
                 sizes.step(max(tokens, plan.draft_len), plan.draft_len, self._mask_plan(plan))
             )
-        calls = [self._verify(shapes, [], [], [], [], None) for shapes in sorted(steps)]
+        calls = [self._verify(padded_sizes, [], [], [], [], None) for padded_sizes in sorted(steps)]
         if plan.diffusion:
             return calls
         if plan.draft_len > 1:
             calls += [self.draft(plan, [], size) for size in sizes.draft_rows]
         if sizes.runs_bursts:
             no_steps = BurstPlan(0, False, np.zeros(1), np.ones(SOURCES), False, [0])
-            updates = _padded([], 1, 1 + self._groups * PAGES_A_BURST)
+            updates = _padded([], 1, 1 + self._groups * PAGES_PER_BURST)
             calls.append(self._burst([NO_ROW], 1, False, updates, plan, no_steps))
         return calls
 
     def _mask_plan(self, plan: Plan) -> Plan:
         """The pass that verifies is the same as AR's, unless the plan puts masks in it."""
-        return plan if plan.masks_in_pass(self.params.drafting) else AR
+        return plan if plan.masks_in_pass(self.params.drafter) else AR
 
     def _verify(
         self,
-        shapes: StepShape,
-        rows: Lines,
-        updates: Lines,
-        segments: Lines,
-        segment_updates: Lines,
+        padded_sizes: PaddedSizes,
+        rows: IntTable,
+        updates: IntTable,
+        segments: IntTable,
+        segment_updates: IntTable,
         constrained: Constrained | None,
     ) -> Call:
-        if shapes.shape.extras and not constrained:
-            if shapes not in self._no_constraints:
-                self._no_constraints[shapes] = self._constraints(shapes, Step(0), {})
-            constrained = self._no_constraints[shapes]
-        indices, counts, with_masks = _padded(rows, shapes.rows, 3).T
-        columns = 1 + self._groups * PAGES_A_STEP
+        if padded_sizes.shape.extras and not constrained:
+            if padded_sizes not in self._no_constraints:
+                self._no_constraints[padded_sizes] = self._constraints(padded_sizes, Step(0), {})
+            constrained = self._no_constraints[padded_sizes]
+        indices, counts, with_masks = _padded(rows, padded_sizes.rows, 3).T
+        columns = 1 + self._groups * PAGES_PER_STEP
         table_updates = np.vstack(
             [
-                _padded(updates, shapes.rows, columns),
-                _padded(segment_updates, shapes.chunks, columns),
+                _padded(updates, padded_sizes.rows, columns),
+                _padded(segment_updates, padded_sizes.prompt_segments, columns),
             ]
         )
-        chunks = _padded(segments, shapes.chunks, 3)
+        chunks = _padded(segments, padded_sizes.prompt_segments, 3)
         work = Work(indices, counts, with_masks > 0, chunks, table_updates, constrained)
-        return Call(Program(programs.verify, (shapes.shape,), shapes), (work,))
+        return Call(Program(programs.verify, (padded_sizes.shape,), padded_sizes), (work,))
 
     def _burst(
         self,
@@ -144,31 +148,37 @@ class CallBuilder:
         return Call(self.burst_program(plan, rows), (work, burst_plan))
 
     def _constraints(
-        self, shapes: StepShape, step: Step, grammar_drafts: DraftsByRequest
+        self, padded_sizes: PaddedSizes, step: Step, grammar_drafts: DraftsByRequest
     ) -> Constrained:
         """The drafts and the token masks of the requests that have a grammar."""
         size, words = (
-            (shapes.rows, shapes.shape.width - 1),
+            (padded_sizes.rows, padded_sizes.shape.width - 1),
             mask_words(self.params.config.vocab_size),
         )
-        first_mask, tokens = np.full(shapes.rows, NO_MASK, "i4"), np.full(size, NO_TOKEN, "i4")
-        parents, masks = np.zeros(size, "i4"), np.zeros((shapes.shape.tokens, words), "u4")
-        line = used = 0
+        first_grammar_mask, tokens = (
+            np.full(padded_sizes.rows, NO_GRAMMAR_MASK, "i4"),
+            np.full(size, NO_TOKEN, "i4"),
+        )
+        parents, masks = np.zeros(size, "i4"), np.zeros((padded_sizes.shape.tokens, words), "u4")
+        batch_index = used = 0
         for request in step.decoding:
-            rows, line = slice(line, line + len(request.rows)), line + len(request.rows)
+            rows, batch_index = (
+                slice(batch_index, batch_index + len(request.rows)),
+                batch_index + len(request.rows),
+            )
             if drafts := grammar_drafts.get(request):
                 count = len(drafts.masks)
-                first_mask[rows], masks[used : used + count] = used, drafts.masks
+                first_grammar_mask[rows], masks[used : used + count] = used, drafts.masks
                 tokens[rows, : count - 1] = drafts.drafted.tokens[: count - 1]
                 parents[rows, : count - 1] = drafts.drafted.parents[: count - 1]
                 used += count
-        constrained = Constrained(first_mask, tokens, parents, masks)
+        constrained = Constrained(first_grammar_mask, tokens, parents, masks)
         return jax.device_put(constrained, self.params.sharding_of())
 
 
-def _padded(lines: Any, count: int, columns: int) -> np.ndarray:
-    """A table of `count` lines. Those that are only padding begin with NO_ROW."""
+def _padded(table_rows: Any, count: int, columns: int) -> np.ndarray:
+    """Pads a table to `[count, columns]`. Its padding rows have NO_ROW in column 0."""
     table = np.zeros((count, columns), np.int32)
     table[:, 0] = NO_ROW
-    table[: len(lines)] = lines or 0
+    table[: len(table_rows)] = table_rows or 0
     return table

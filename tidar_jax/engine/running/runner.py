@@ -20,17 +20,17 @@ from tidar_jax.engine.request import Request, Row
 from tidar_jax.engine.running import programs
 from tidar_jax.engine.running.calls import CallBuilder, DraftsByRequest
 from tidar_jax.engine.running.compiler import Call, Compiler
-from tidar_jax.engine.running.shapes import Sizes
+from tidar_jax.engine.running.shapes import EngineSizes
 from tidar_jax.engine.scheduling.step import Step
 from tidar_jax.model.cache import TextStates
 from tidar_jax.model.config import MAX_DRAFT_LEN
 from tidar_jax.model.params import Params
 
-PAGES_A_READ = 4
+PAGES_PER_READ = 4
 
 
 class Runner:
-    def __init__(self, params: Params, sizes: Sizes, pages: int) -> None:
+    def __init__(self, params: Params, sizes: EngineSizes, pages: int) -> None:
         self.params, self.sizes, self.calls = params, sizes, CallBuilder(params, sizes)
         self.compiler, self._pages = Compiler(params), pages
         self._idle_row = self._idle_state(1)
@@ -78,10 +78,10 @@ class Runner:
     def read_cache(self, row: Row) -> TextStates:
         """Waits for a row's cache, as `[layers, tokens, width]`, from the drafter's entry layer."""
         entries = np.array([table.entries for table in row.memory.tables], np.int32)
-        entries = np.pad(entries, ((0, 0), (0, -entries.shape[1] % PAGES_A_READ)))
+        entries = np.pad(entries, ((0, 0), (0, -entries.shape[1] % PAGES_PER_READ)))
         parts = [
-            programs.read_pages(self.state.pool, some, self.params.drafting.entry_layer)
-            for some in np.hsplit(entries, entries.shape[1] // PAGES_A_READ)
+            programs.read_pages(self.state.pool, some, self.params.drafter.entry_layer)
+            for some in np.hsplit(entries, entries.shape[1] // PAGES_PER_READ)
         ]
         keys, values, states = (np.concatenate(x, axis=1) for x in zip(*parts, strict=True))
         cache_dtype, dtype = self.params.module.cache_dtype, self.params.module.dtype

@@ -22,17 +22,17 @@ SEGMENT_WIDTH = 16
 """The most tokens in a segment, unless a plan has more. A longer prompt chunk takes several."""
 
 
-class StepShape(NamedTuple):
+class PaddedSizes(NamedTuple):
     shape: Shape
     rows: int
     """The most rows that decode."""
-    chunks: int
-    """The most segments of prompts."""
+    prompt_segments: int
+    """The most segments that hold prompt tokens."""
 
 
-class Sizes:
+class EngineSizes:
     def __init__(self, params: Params, options: EngineOptions) -> None:
-        defaults, self.drafting = device.current(), params.drafting
+        defaults, self.drafter = device.current(), params.drafter
         self.skips_padding = params.module.cpu_kernels
         self.max_rows = options.max_rows or defaults.max_rows
         self.rows = max(self.max_rows, 2)
@@ -52,17 +52,17 @@ class Sizes:
         """A burst's shape holds all of a plan's drafts, so it pays only where padding is free."""
         return self.skips_padding
 
-    def step(self, tokens: int, widest: int = 1, plan: Plan = AR) -> StepShape:
-        """The shape for this many real tokens, at most `widest` in a row, with `plan`'s masks."""
+    def step(self, tokens: int, widest: int = 1, plan: Plan = AR) -> PaddedSizes:
+        """Pads a step of `tokens` real tokens, at most `widest` per row, with `plan`'s masks."""
         needed = max(tokens, plan.draft_len)
         size = next((size for size in self.buckets if size >= needed), bucket(needed))
         wide = max(widest, plan.draft_len) > SEGMENT_WIDTH
         width = min(size, MAX_DRAFT_LEN if wide else SEGMENT_WIDTH)
-        masks = plan.masks_in_pass(self.drafting)
+        masks = plan.masks_in_pass(self.drafter)
         masks = min(size * masks, max(self.budget, 2 * plan.draft_len * masks))
         rows = min(self.rows, size // plan.draft_len if plan.diffusion else size)
-        chunks = min(size, size // width + MAX_PROMPTS)
-        return StepShape(Shape(size, width, masks, plan, self.extras), rows, chunks)
+        prompt_segments = min(size, size // width + MAX_PROMPTS)
+        return PaddedSizes(Shape(size, width, masks, plan, self.extras), rows, prompt_segments)
 
     def padded(self, tokens: Any) -> Any:
         """The tokens that a step of this many real tokens spends time on."""

@@ -13,7 +13,7 @@ from tidar_jax.engine.scheduling.allocator import PageAllocator
 from tidar_jax.kernels.paged import PAGE_SIZE
 from tidar_jax.model.cache.groups import GroupKind, pages_for
 
-Prefixes = Sequence[bytes]
+PageHashes = Sequence[bytes]
 """A digest of a row's text up to the end of each of its full pages."""
 UNREAD_PAGE = 0
 """Fills a table before the row's window. It must be a page of the store, and is never used."""
@@ -38,10 +38,10 @@ class Table:
 class Group(Protocol):
     allocator: PageAllocator
 
-    def longest_shared(self, prefixes: Prefixes) -> int:
+    def longest_shared(self, page_hashes: PageHashes) -> int:
         """The number of pages of the longest of these prefixes that a row could continue from."""
 
-    def share(self, prefixes: Prefixes) -> Table:
+    def share(self, page_hashes: PageHashes) -> Table:
         """Returns the table of a row that continues from the last of these prefixes."""
 
     def missing(self, table: Table, length: int) -> int:
@@ -50,7 +50,7 @@ class Group(Protocol):
     def reserve(self, table: Table, length: int) -> int:
         """Prepares for the row to grow to `length`. Returns how far it may be written now."""
 
-    def commit(self, table: Table, length: int, prefixes: Prefixes) -> None:
+    def commit(self, table: Table, length: int, page_hashes: PageHashes) -> None:
         """Records that the row's first `length` tokens are final, and publishes its prefixes."""
 
     def free(self, table: Table) -> None:
@@ -63,19 +63,19 @@ class PagedGroup:
     def __init__(self, kind: GroupKind, allocator: PageAllocator, step_len: int) -> None:
         self.kind, self.allocator, self.step_len = kind, allocator, step_len
 
-    def longest_shared(self, prefixes: Prefixes) -> int:
+    def longest_shared(self, page_hashes: PageHashes) -> int:
         longest = run_start = 0
-        for end, prefix in enumerate(prefixes, 1):
-            if not self.allocator.is_published((self, prefix)):
+        for end, page_hash in enumerate(page_hashes, 1):
+            if not self.allocator.is_published((self, page_hash)):
                 run_start = end
             elif run_start <= self.kind.first_page(end * PAGE_SIZE):
                 longest = end
         return longest
 
-    def share(self, prefixes: Prefixes) -> Table:
-        first = self.kind.first_page(len(prefixes) * PAGE_SIZE)
-        pages = [self.allocator.share((self, prefix)) for prefix in prefixes[first:]]
-        return Table([UNREAD_PAGE] * first + pages, first, len(prefixes))
+    def share(self, page_hashes: PageHashes) -> Table:
+        first = self.kind.first_page(len(page_hashes) * PAGE_SIZE)
+        pages = [self.allocator.share((self, page_hash)) for page_hash in page_hashes[first:]]
+        return Table([UNREAD_PAGE] * first + pages, first, len(page_hashes))
 
     def missing(self, table: Table, length: int) -> int:
         wanted = self.kind.pages_held(pages_for(length) - table.first, self.step_len)
@@ -85,10 +85,10 @@ class PagedGroup:
         table.entries += [self.allocator.take() for _ in range(self.missing(table, length))]
         return len(table.entries) * PAGE_SIZE
 
-    def commit(self, table: Table, length: int, prefixes: Prefixes) -> None:
+    def commit(self, table: Table, length: int, page_hashes: PageHashes) -> None:
         """Only pages that are full of committed tokens are published, so none holds a draft."""
-        while table.published < min(length // PAGE_SIZE, len(prefixes)):
-            key = (self, prefixes[table.published])
+        while table.published < min(length // PAGE_SIZE, len(page_hashes)):
+            key = (self, page_hashes[table.published])
             self.allocator.publish(table.entries[table.published], key)
             table.published += 1
         if (first := self.kind.first_page(length)) > table.first:

@@ -19,7 +19,7 @@ from tidar_jax.model.cache import NO_PAGE
 from tidar_jax.model.cache.groups import MIN_STEP_PAGES
 from tidar_jax.model.cache.spec import CacheSpec
 
-PAGES_A_STEP = MIN_STEP_PAGES - 1
+PAGES_PER_STEP = MIN_STEP_PAGES - 1
 """The entries of a row's tables that are sent with a step, from the row's committed length on."""
 
 
@@ -33,44 +33,44 @@ class RowMemory:
     """A step may write the positions before this one."""
     namespace: bytes | None = None
     """Rows share pages only within one namespace. A row without one shares nothing."""
-    prefixes: list[bytes] = field(default_factory=list)
+    page_hashes: list[bytes] = field(default_factory=list)
     """The SHA-256 digest of the namespace and the text, up to the end of each full page. Unlike a
     link to the page before, a digest still identifies a page after a window has freed that one."""
 
-    def table_update(self, position: int, count: int = PAGES_A_STEP) -> list[int]:
-        """A line of `Work.table_updates`: `count` entries of each table, from `position` on."""
-        line = [first := position // PAGE_SIZE]
+    def table_update(self, position: int, count: int = PAGES_PER_STEP) -> list[int]:
+        """A row of `Work.table_updates`: `count` entries of each table, from `position` on."""
+        table_row = [first := position // PAGE_SIZE]
         for table in self.tables:
             entries = table.entries[first : first + count]
-            line += entries + [NO_PAGE] * (count - len(entries))
-        return line
+            table_row += entries + [NO_PAGE] * (count - len(entries))
+        return table_row
 
     def fill(self, tables: np.ndarray) -> None:
-        """Writes the row's whole tables into an array with a line for each group."""
-        for line, table in zip(tables, self.tables, strict=True):
-            line[: len(table.entries)] = table.entries
+        """Writes the row's whole tables into a `[groups, entries]` array."""
+        for table_row, table in zip(tables, self.tables, strict=True):
+            table_row[: len(table.entries)] = table.entries
 
     def digest(self, tokens: Sequence[int], length: int) -> None:
-        """Extends `prefixes` over the full pages among the first `length` tokens."""
+        """Extends `page_hashes` over the full pages among the first `length` tokens."""
         if self.namespace is None:
             return
-        for start in range(len(self.prefixes) * PAGE_SIZE, length - PAGE_SIZE + 1, PAGE_SIZE):
-            before = self.prefixes[-1] if self.prefixes else self.namespace
+        for start in range(len(self.page_hashes) * PAGE_SIZE, length - PAGE_SIZE + 1, PAGE_SIZE):
+            before = self.page_hashes[-1] if self.page_hashes else self.namespace
             page = array("q", tokens[start : start + PAGE_SIZE]).tobytes()
-            self.prefixes.append(hashlib.sha256(before + page).digest())
+            self.page_hashes.append(hashlib.sha256(before + page).digest())
 
 
 class CacheMemory:
     def __init__(
-        self, spec: CacheSpec, pages: int, step_len: int, idle_share: int | None = None
+        self, spec: CacheSpec, pages: int, step_len: int, idle_divisor: int | None = None
     ) -> None:
         """`pages` is the pool's size for each group, and `step_len` the token budget of a step.
 
-        With an `idle_share` of n, pages that no row holds fill about 1/n of the pool at most.
+        With an `idle_divisor` of n, pages that no row holds fill about 1/n of the pool at most.
         """
         self.spec, self.pages, self.step_len = spec, pages, step_len
         self.allocators = {
-            name: PageAllocator(count, count // idle_share if idle_share else None)
+            name: PageAllocator(count, count // idle_divisor if idle_divisor else None)
             for name, count in spec.store_pages(pages).items()
         }
         self.groups: list[Group] = [
@@ -95,13 +95,13 @@ class CacheMemory:
         """Gives an empty row the longest prefix of `tokens` that every group still has, and returns
         its length. The namespace is made of strings and numbers, and is known by its `repr`."""
         if (seed := hashlib.sha256(repr(namespace).encode()).digest()) != row.namespace:
-            row.namespace, row.prefixes = seed, []
+            row.namespace, row.page_hashes = seed, []
         row.digest(tokens, len(tokens))
-        prefixes = row.prefixes[: len(tokens) // PAGE_SIZE]
+        page_hashes = row.page_hashes[: len(tokens) // PAGE_SIZE]
         # A window that has a long prefix may lack a shorter one, so all groups are asked again.
-        while (count := min(g.longest_shared(prefixes) for g in self.groups)) < len(prefixes):
-            del prefixes[count:]
-        row.tables = [group.share(prefixes) for group in self.groups]
+        while (count := min(g.longest_shared(page_hashes) for g in self.groups)) < len(page_hashes):
+            del page_hashes[count:]
+        row.tables = [group.share(page_hashes) for group in self.groups]
         return count * PAGE_SIZE
 
     def fits(self, lengths: Iterable[tuple[RowMemory, int]], growing_rows: int = 0) -> bool:
@@ -132,7 +132,7 @@ class CacheMemory:
         window. Every step that reads the row at a shorter length must have been launched."""
         row.digest(tokens, length)
         for group, table in self._tables(row):
-            group.commit(table, length, row.prefixes)
+            group.commit(table, length, row.page_hashes)
 
     def free(self, row: RowMemory) -> None:
         for group, table in self._tables(row):

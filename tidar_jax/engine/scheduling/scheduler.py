@@ -20,7 +20,7 @@ from tidar_jax.kernels.paged import PAGE_SIZE
 
 MAX_PROMPTS = 8
 """The most prompts that one step prefills parts of."""
-PROMPTS_SHARE = 4
+PROMPT_BUDGET_DIVISOR = 4
 """While prompts are being prefilled, decoding leaves them 1/4 of the token budget."""
 
 
@@ -30,11 +30,15 @@ class PoolTooSmallError(Exception):
 
 class Scheduler:
     def __init__(
-        self, memory: CacheMemory, max_rows: int, budget: int, short_text_len: int | None = None
+        self,
+        memory: CacheMemory,
+        max_rows: int,
+        budget: int,
+        longrope_switch_len: int | None = None,
     ) -> None:
-        """`budget` is the most tokens in a step. `short_text_len` is LongRoPE's short context."""
+        """`budget` is the most tokens in a step."""
         self.memory, self.max_rows, self.budget = memory, max_rows, budget
-        self.short_text_len = short_text_len or math.inf
+        self.longrope_switch_len = longrope_switch_len or math.inf
         self.waiting = WaitingQueue()
         self.running: dict[Request, None] = {}
         """In the order of admission."""
@@ -75,7 +79,7 @@ class Scheduler:
         if not (self._grow(step, may_preempt) and self._admit_waiting(step, may_preempt)):
             return None
         prefilling = [request for request in self.running if not request.prefilled]
-        for_prompts = self.budget // PROMPTS_SHARE if prefilling else 0
+        for_prompts = self.budget // PROMPT_BUDGET_DIVISOR if prefilling else 0
         if not (prefilling and self.prompts_first):
             ready = [request for request in self.running if request.prefilled]
             self._add_decoding(step, sorted(ready, key=lambda r: r.last_step), for_prompts)
@@ -97,7 +101,7 @@ class Scheduler:
         for request, count in step.decoding.items():
             request.last_step, request.in_flight = number, request.in_flight + count
             has_states = request in step.drafting or not request.policy.masks
-            request.can_draft = has_states and not request.policy.plan.diffusion
+            request.has_draft_states = has_states and not request.policy.plan.diffusion
         for _, row, start, size in step.chunks:  # the device runs steps in order
             self.memory.commit(row.memory, row.tokens, start + size)
 
@@ -145,7 +149,7 @@ class Scheduler:
         """LongRoPE switches to its long-context factors for the whole text once that exceeds the
         original context, so the text must be prefilled again. Launched steps count too."""
         return any(
-            not row.is_long and len(row.tokens) + request.in_flight > self.short_text_len
+            not row.is_long and len(row.tokens) + request.in_flight > self.longrope_switch_len
             for row in request.rows
         )
 
@@ -229,7 +233,7 @@ class Scheduler:
         if self.running and self.rows_in_use + len(request.rows) > self.max_rows:
             return False
         for row in request.rows:
-            row.is_long = len(row.tokens) > self.short_text_len
+            row.is_long = len(row.tokens) > self.longrope_switch_len
             if request.shares_cache:
                 namespace = (request.caller, row.is_long)  # LongRoPE gives a long text other keys
                 row.cached = self.memory.share(row.memory, row.tokens[:-1], namespace)
@@ -248,13 +252,14 @@ class Scheduler:
             self.counts["reused"] += sum(row.cached for row in request.rows)
         self.waiting.discard(request)
         self.running[request], request.status = None, Status.RUNNING
-        request.prefilled = not any(row.unread for row in request.rows)
+        request.prefilled = not any(row.tokens_to_prefill for row in request.rows)
         return True
 
     # The step's tokens.
 
     def _add_decoding(self, step: Step, requests: list[Request], for_prompts: int) -> None:
-        """Gives each request the fewest tokens that it can take. One always fits an empty step."""
+        """Schedules each request's anchor and mandatory drafts. The first request is scheduled
+        even if it exceeds the budget."""
         left, rows_in_use = step.spare - for_prompts, self.rows_in_use
         masks_by_plan = {request.policy.plan: request.policy.masks for request in step.decoding}
         for request in requests:
@@ -267,7 +272,7 @@ class Scheduler:
             if clashes or request.awaits_mask or not self._has_reserved_step(request):
                 continue
             drafts, count = rows_in_use <= must_draft_up_to, 1
-            if plan.diffusion or (drafts and request.can_draft):
+            if plan.diffusion or (drafts and request.has_draft_states):
                 count = plan.draft_len if fixed else 2
             tokens = len(request.rows) * count * (1 + masks * drafts)
             if tokens <= left or not step.has_work:
@@ -283,22 +288,22 @@ class Scheduler:
     def _add_prompt_chunks(self, step: Step, requests: list[Request], budget: int) -> None:
         """The oldest prompt gets half of the budget. The rest goes to the shortest prompts first,
         so that they need not wait for a long one."""
-        unread = {
-            row: min(row.unread, row.memory.reserved - row.cached)
+        tokens_to_prefill = {
+            row: min(row.tokens_to_prefill, row.memory.reserved - row.cached)
             for request in requests
             for row in request.rows
-            if row.unread
+            if row.tokens_to_prefill
         }
-        oldest = next(iter(unread))
-        sizes = {oldest: min(unread[oldest], math.ceil(budget / 2))}
-        for row in sorted(unread, key=lambda row: row.unread):
+        oldest = next(iter(tokens_to_prefill))
+        sizes = {oldest: min(tokens_to_prefill[oldest], math.ceil(budget / 2))}
+        for row in sorted(tokens_to_prefill, key=lambda row: row.tokens_to_prefill):
             left = budget - sum(sizes.values())
             if left and (row in sizes or len(sizes) < MAX_PROMPTS):
-                sizes[row] = min(unread[row], sizes.get(row, 0) + left)
+                sizes[row] = min(tokens_to_prefill[row], sizes.get(row, 0) + left)
         for request in requests:
             for row in request.rows:
                 if size := sizes.get(row):
                     step.chunks.append(PromptChunk(request, row, row.cached, size))
                     self.counts["prefilled"] += size
                     row.cached += size
-            request.prefilled = not any(row.unread for row in request.rows)
+            request.prefilled = not any(row.tokens_to_prefill for row in request.rows)

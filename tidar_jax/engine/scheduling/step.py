@@ -44,7 +44,7 @@ class Step:
 
     def has_drafts(self, request: Request) -> bool:
         """A request that has only just begun to draft may have no drafts until its next step."""
-        return request in self.drafting and request.can_draft
+        return request in self.drafting and request.has_draft_states
 
     def masks_of(self, request: Request) -> int:
         """The mask tokens that follow each of the request's real tokens in this step."""

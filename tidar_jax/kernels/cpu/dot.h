@@ -1,6 +1,6 @@
 // Integer dot products, in each processor's instructions. All give the same exact sums.
 //
-// A `Run` adds up products of unsigned codes and signed bytes, four to a lane at a time.
+// An `Accumulator` adds up products of unsigned codes and signed bytes, four to a lane at a time.
 #pragma once
 
 #ifdef __ARM_FEATURE_DOTPROD
@@ -11,7 +11,7 @@
 
 namespace tidar {
 
-using Shorts = int16_t __attribute__((vector_size(sizeof(Wide))));
+using VecI16 = int16_t __attribute__((vector_size(sizeof(VecF32))));
 #if defined(__AVX512F__)
 #define TIDAR_X86(name, a, b) _mm512_##name((__m512i)(a), (__m512i)(b))
 #elif defined(__AVX2__)
@@ -19,14 +19,14 @@ using Shorts = int16_t __attribute__((vector_size(sizeof(Wide))));
 #endif
 
 // Four bytes in every lane.
-inline Bits Spread(const void* bytes) { return Bits{} + Load<uint32_t>(bytes); }
+inline VecU32 Broadcast(const void* bytes) { return VecU32{} + Load<uint32_t>(bytes); }
 
 // The first or the second 16-bit integer of each lane.
-inline Signed Pick(Shorts pairs, int which) { return (Signed)((Bits)pairs << 16 * !which) >> 16; }
+inline VecI32 Pick(VecI16 pairs, int which) { return (VecI32)((VecU32)pairs << 16 * !which) >> 16; }
 
-inline Signed PairDot(Shorts a, Shorts b) {
+inline VecI32 PairDot(VecI16 a, VecI16 b) {
 #ifdef TIDAR_X86
-  return (Signed)TIDAR_X86(madd_epi16, a, b);
+  return (VecI32)TIDAR_X86(madd_epi16, a, b);
 #else
   return Pick(a, 0) * Pick(b, 0) + Pick(a, 1) * Pick(b, 1);
 #endif
@@ -34,63 +34,64 @@ inline Signed PairDot(Shorts a, Shorts b) {
 
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(__ARM_FEATURE_DOTPROD)
 
-using Run = Signed;
+using Accumulator = VecI32;
 #ifdef TIDAR_X86
 constexpr int kWidestCode = 8;
 #else
 constexpr int kWidestCode = 7;  // Arm takes both sides as signed
 #endif
-constexpr int LongestRun(int) { return 8; }
+constexpr int MaxAccumulations(int) { return 8; }
 
-inline Run AddProducts(Run run, Bits codes, Bits x) {
+inline Accumulator AddProducts(Accumulator partial, VecU32 codes, VecU32 x) {
 #if defined(__AVX512VNNI__)
-  return (Run)_mm512_dpbusd_epi32((__m512i)run, (__m512i)codes, (__m512i)x);
+  return (Accumulator)_mm512_dpbusd_epi32((__m512i)partial, (__m512i)codes, (__m512i)x);
 #elif defined(__AVXVNNI__)
-  return (Run)_mm256_dpbusd_avx_epi32((__m256i)run, (__m256i)codes, (__m256i)x);
+  return (Accumulator)_mm256_dpbusd_avx_epi32((__m256i)partial, (__m256i)codes, (__m256i)x);
 #else
-  auto halves = Load<int32x4x2_t>(&run);
+  auto halves = Load<int32x4x2_t>(&partial);
   const auto a = Load<int8x16x2_t>(&codes), b = Load<int8x16x2_t>(&x);
   for (int i = 0; i < 2; ++i) halves.val[i] = vdotq_s32(halves.val[i], a.val[i], b.val[i]);
-  return Load<Run>(&halves);
+  return Load<Accumulator>(&halves);
 #endif
 }
 
-// A multiplier for runs, from the first or the second integer of each lane.
-inline Run Step(Shorts pairs, int which) { return Pick(pairs, which); }
-inline Signed Times(Run run, Run step) { return run * step; }
+// A multiplier for accumulators, from the first or the second integer of each lane.
+inline Accumulator SubScale(VecI16 pairs, int which) { return Pick(pairs, which); }
+inline VecI32 Times(Accumulator partial, Accumulator sub_scale) { return partial * sub_scale; }
 
 #else
 
-using Run = Shorts;
+using Accumulator = VecI16;
 constexpr int kWidestCode = 7;
-// The additions that cannot overflow 16 bits.
-constexpr int LongestRun(int code_bits) { return 128 >> code_bits; }
+// The most accumulations that are safe in int16.
+constexpr int MaxAccumulations(int code_bits) { return 128 >> code_bits; }
 
-inline Run AddProducts(Run run, Bits codes, Bits x) {
+inline Accumulator AddProducts(Accumulator partial, VecU32 codes, VecU32 x) {
 #ifdef TIDAR_X86
-  return run + (Run)TIDAR_X86(maddubs_epi16, codes, x);
+  return partial + (Accumulator)TIDAR_X86(maddubs_epi16, codes, x);
 #else
-  return run + ((Run)codes & 255) * ((Run)(x << 8) >> 8) + ((Run)codes >> 8) * ((Run)x >> 8);
+  return partial + ((Accumulator)codes & 255) * ((Accumulator)(x << 8) >> 8) +
+         ((Accumulator)codes >> 8) * ((Accumulator)x >> 8);
 #endif
 }
 
-inline Run Step(Shorts pairs, int which) {
+inline Accumulator SubScale(VecI16 pairs, int which) {
 #ifdef TIDAR_X86
-  Bits places;  // of the bytes to take, within each 16
-  for (int k = 0; k < kLanesOf<Wide>; ++k) places[k] = 0x01000100 + 0x02020202 * (k % 4 * 2 + which);
-  return (Run)TIDAR_X86(shuffle_epi8, pairs, places);
+  VecU32 places;  // of the bytes to take, within each 16
+  for (int k = 0; k < kLanesOf<VecF32>; ++k) places[k] = 0x01000100 + 0x02020202 * (k % 4 * 2 + which);
+  return (Accumulator)TIDAR_X86(shuffle_epi8, pairs, places);
 #else
-  const Bits half = which ? (Bits)pairs >> 16 : (Bits)pairs & 0xffff;
-  return (Run)(half | half << 16);
+  const VecU32 half = which ? (VecU32)pairs >> 16 : (VecU32)pairs & 0xffff;
+  return (Accumulator)(half | half << 16);
 #endif
 }
-inline Signed Times(Run run, Run step) { return PairDot(run, step); }
+inline VecI32 Times(Accumulator partial, Accumulator sub_scale) { return PairDot(partial, sub_scale); }
 
 #endif
 
 // Stops the compiler from regrouping integer sums, which would push them out of the registers.
 template <typename Vector>
-inline void Settle(Vector vector) {
+inline void KeepInRegister(Vector vector) {
 #ifdef TIDAR_X86
   asm volatile("" : : "v"(vector));
 #endif
@@ -98,7 +99,7 @@ inline void Settle(Vector vector) {
 
 // Stops it from reading through a pointer early, for the same reason.
 template <typename Scalar>
-inline void Forget(Scalar& value) {
+inline void OptimizationBarrier(Scalar& value) {
   asm volatile("" : "+r"(value));
 }
 

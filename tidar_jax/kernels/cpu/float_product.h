@@ -9,25 +9,25 @@
 
 namespace tidar {
 
-// A vector of sums holds half a panel's outputs or, with AVX-512, half of each of two panels'.
+// One accumulator holds 8 outputs of a panel. With AVX-512, it holds 8 from each of two panels.
 #ifdef __AVX512F__
 constexpr int kVectorPanels = 2, kMaxRows = 12;
 #else
-constexpr int kVectorPanels = 1, kMaxRows = 6;  // 12 sums, 2 weights, 1 input and 1 bit mask
+constexpr int kVectorPanels = 1, kMaxRows = 6;  // registers: 12 sums, 2 weights, an input, a mask
 #endif
-using Sums = Wide;
+using Sums = VecF32;
 
 // 32 bytes from each of a vector's panels.
-inline Bits LoadAcross(const char* line, int64_t panel_bytes) {
+inline VecU32 LoadAcross(const char* line, int64_t panel_bytes) {
 #ifdef __AVX512F__
   const __m512i first = _mm512_castsi256_si512(Load<__m256i>(line));
-  return (Bits)_mm512_inserti64x4(first, Load<__m256i>(line + panel_bytes), 1);
+  return (VecU32)_mm512_inserti64x4(first, Load<__m256i>(line + panel_bytes), 1);
 #else
-  return Load<Bits>(line);
+  return Load<VecU32>(line);
 #endif
 }
 
-// While a tile reads line i of a panel, it asks for the byte `ahead + i * stride` past its start.
+// While a tile reads line i of a panel, it prefetches `panel start + ahead + i * stride`.
 struct Prefetch {
   int64_t ahead, stride;
 };
@@ -45,31 +45,31 @@ inline Sums Widen(const char* line, int64_t panel_bytes, int half) {
     }
     return LoadFloats<Sums>(parts[0]);
   } else if constexpr (F == kBfloat16) {  // a bfloat16 is the upper half of a float32
-    const Bits bits = LoadAcross(line, panel_bytes);
+    const VecU32 bits = LoadAcross(line, panel_bytes);
     return (Sums)(half ? bits & 0xffff0000u : bits << 16);
   } else {
-    return (Sums)LoadAcross(line + half * sizeof(Floats), panel_bytes);
+    return (Sums)LoadAcross(line + half * sizeof(F32x8), panel_bytes);
   }
 }
 
 template <Format F, int Rows>
 __attribute__((noinline)) void MultiplyTile(const Input& in, const Product& p, int64_t row,
                                             int64_t first_panel, Prefetch prefetch) {
-  // Few rows take both panels at once, to have enough sums in flight. Three would spill one.
-  constexpr int kPanels = Rows <= 2 ? 2 : kVectorPanels, kPairs = kPanels / kVectorPanels;
+  // One or two rows take both panels at once, to hide FMA latency. Three would spill a register.
+  constexpr int kPanels = Rows <= 2 ? 2 : kVectorPanels, kVectorGroups = kPanels / kVectorPanels;
   const int64_t inputs = in.width, panel_bytes = inputs * LineBytes(F);
   const float* x = in.x + row * inputs;
 
   for (int64_t panel = first_panel; panel < first_panel + kTaskPanels; panel += kPanels) {
     const char* weights = static_cast<const char*>(p.matrix.data) + panel * panel_bytes;
-    Sums sums[Rows][2 * kPairs] = {};
+    Sums sums[Rows][2 * kVectorGroups] = {};
     for (int64_t i = 0; i < inputs; ++i) {
 #pragma GCC unroll 2
       for (int j = 0; j < kPanels; ++j) {
         __builtin_prefetch(weights + j * panel_bytes + prefetch.ahead + i * prefetch.stride);
       }
 #pragma GCC unroll 2
-      for (int j = 0; j < kPairs; ++j) {
+      for (int j = 0; j < kVectorGroups; ++j) {
         const char* line = weights + j * panel_bytes + i * LineBytes(F);
         const Sums low = Widen<F>(line, panel_bytes, 0), high = Widen<F>(line, panel_bytes, 1);
 #pragma GCC unroll 12
@@ -81,11 +81,11 @@ __attribute__((noinline)) void MultiplyTile(const Input& in, const Product& p, i
       }
     }
     // Stored one by one: taking the address of `sums` would push it out of the registers.
-    float tile[Rows][2 * kPairs][kVectorPanels * kLanes];
+    float tile[Rows][2 * kVectorGroups][kVectorPanels * kLanes];
 #pragma GCC unroll 12
     for (int r = 0; r < Rows; ++r) {
 #pragma GCC unroll 4
-      for (int j = 0; j < 2 * kPairs; ++j) Store(tile[r][j], sums[r][j]);
+      for (int j = 0; j < 2 * kVectorGroups; ++j) Store(tile[r][j], sums[r][j]);
     }
     for (int r = 0; r < Rows; ++r) {
       for (int half = 0; half < 2 * kPanels; ++half) {
@@ -101,14 +101,14 @@ constexpr auto Tiles(std::integer_sequence<int, Height...>) {
   return std::array{&MultiplyTile<F, Height + 1>...};
 }
 
-// All rows against one pair of panels, in tiles of even height: seven rows run as 3 + 4.
+// All rows against one pair of panels, in tiles of nearly equal height: seven rows run as 3 + 4.
 template <Format F>
 void MultiplyFloats(const Input& in, const Product& p, int64_t first_panel) {
   static constexpr auto kByHeight = Tiles<F>(std::make_integer_sequence<int, kMaxRows>());
   const int64_t tiles = (in.rows + kMaxRows - 1) / kMaxRows;
   const int64_t panel_bytes = in.width * LineBytes(F);
   for (int64_t tile = 0; tile < tiles; ++tile) {
-    // Each tile fetches its part of the next pair, so that memory works during all of them.
+    // The tiles share the prefetching of the next pair, so that loads overlap the arithmetic.
     const Prefetch prefetch = {kTaskPanels * panel_bytes + panel_bytes * tile / tiles,
                                (LineBytes(F) + tiles - 1) / tiles};
     const int64_t begin = in.rows * tile / tiles, end = in.rows * (tile + 1) / tiles;

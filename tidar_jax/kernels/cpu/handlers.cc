@@ -13,7 +13,7 @@
 namespace tidar {
 namespace {
 
-Pool* pool = nullptr;
+ThreadPool* pool = nullptr;
 
 // Only the first `count` rows of each result are written.
 ffi::Error Project(FloatBuffer x, IntBuffer count, ffi::RemainingArgs matrices,
@@ -39,8 +39,8 @@ ffi::Error Norm(FloatBuffer x, FloatBuffer scale, ffi::Result<FloatBuffer> y, fl
   return ffi::Error::Success();
 }
 
-// In the kernels of a layer's parts, each result shares its memory with the argument of the same
-// place, and is updated in place. model/parts/kernel_call.py gives the order of the arguments.
+// In the kernels of a layer's parts, result i aliases argument i, and is updated
+// in place. model/parts/kernel_call.py gives the order of the arguments.
 
 ffi::Error AttentionBlock(FloatBuffer, ffi::AnyBuffer, ffi::AnyBuffer, IntBuffer segment, IntBuffer index,
                           FloatBuffer rotation, ffi::Buffer<ffi::PRED> attention_mask,
@@ -132,7 +132,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tidar_mlp, FeedForwardBlock<RunMlp>, BindFeedForwa
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tidar_experts, FeedForwardBlock<RunExperts>, BindFeedForward());
 
 extern "C" void tidar_start(int threads) {
-  if (!pool) pool = new Pool(threads);
+  if (!pool) pool = new ThreadPool(threads);
 }
 
 // Bit i says whether this processor runs the i-th of native.py's INSTRUCTION_SETS.

@@ -13,87 +13,90 @@ namespace tidar {
 #if defined(__AVX512F__)
 constexpr int kIntegerRows = 8;
 #elif defined(__AVX2__) || defined(__ARM_FEATURE_DOTPROD)
-constexpr int kIntegerRows = 6;  // a run and a sum for each, and four registers to unpack in
+constexpr int kIntegerRows = 6;  // registers: two for each row, and four for unpacking
 #else
 constexpr int kIntegerRows = 2;
 #endif
 constexpr int kPrefetchBytes = 4096;
 
-inline Wide ToFloats(Signed v) { return __builtin_convertvector(v, Wide); }
+inline VecF32 ToFloats(VecI32 v) { return __builtin_convertvector(v, VecF32); }
 
 // Signed bytes 0 and 2 of each word, or 1 and 3.
-inline Shorts BytePairs(Bits word, int odd) { return (Shorts)(odd ? word : word << 8) >> 8; }
+inline VecI16 BytePairs(VecU32 word, int odd) { return (VecI16)(odd ? word : word << 8) >> 8; }
 
-// Adds `step` times the dot products over some quads, for each token.
+// Adds `sub_scale` times the dot products over some quads, for each token.
 template <int Quads, int RowBytes, int Rows, typename Unpack>
-inline void AddRun(Signed (&exact)[Rows], const int8_t* x, Run step, Unpack codes_of) {
-  Run runs[Rows] = {};
+inline void AddQuads(VecI32 (&int_sums)[Rows], const int8_t* x, Accumulator sub_scale, Unpack codes_of) {
+  Accumulator partial[Rows] = {};
 #pragma GCC unroll 8
   for (int quad = 0; quad < Quads; ++quad) {
-    const Bits codes = codes_of(quad);
+    const VecU32 codes = codes_of(quad);
 #pragma GCC unroll 8
     for (int r = 0; r < Rows; ++r) {
-      runs[r] = AddProducts(runs[r], codes, Spread(x + r * RowBytes + 4 * quad));
-      Settle(runs[r]);
+      partial[r] = AddProducts(partial[r], codes, Broadcast(x + r * RowBytes + 4 * quad));
+      KeepInRegister(partial[r]);
     }
   }
 #pragma GCC unroll 8
-  for (int r = 0; r < Rows; ++r) exact[r] += Times(runs[r], step), Settle(exact[r]);
+  for (int r = 0; r < Rows; ++r) int_sums[r] += Times(partial[r], sub_scale), KeepInRegister(int_sums[r]);
 }
 
 template <typename F, int Rows>
-inline void AddBlock(Wide (&sums)[Rows], Block b, const QuantizedBlock<F::kSize>* x,
+inline void AddBlock(VecF32 (&sums)[Rows], Block b, const QuantizedBlock<F::kSize>* x,
                      const char*& ahead, int64_t stride) {
   // Codes that are too wide for this processor go as two planes of nibbles.
   constexpr int kPlanes = F::kBits > kWidestCode ? 2 : 1;
-  constexpr int kSectionQuads = F::kSize / 4 / F::kSections, kStepQuads = F::kSize / 4 / F::kSteps;
-  constexpr int kQuads = std::min(LongestRun(F::kBits / kPlanes), kStepQuads);
-  constexpr int kLines = F::kBits * kQuads * kLanesOf<Wide> / (8 * kPanelWidth) + 1;
-  Run steps[F::kSteps] = {Step(Shorts{} + 1, 0)};
-  if constexpr (F::kSteps > 1) {
+  constexpr int kSectionQuads = F::kSize / 4 / F::kSections, kSubBlockQuads = F::kSize / 4 / F::kSubBlocks;
+  constexpr int kQuads = std::min(MaxAccumulations(F::kBits / kPlanes), kSubBlockQuads);
+  constexpr int kLines = F::kBits * kQuads * kLanesOf<VecF32> / (8 * kPanelWidth) + 1;
+  Accumulator sub_scales[F::kSubBlocks] = {SubScale(VecI16{} + 1, 0)};
+  if constexpr (F::kSubBlocks > 1) {
 #pragma GCC unroll 16
-    for (int i = 0; i < F::kSteps; ++i) steps[i] = Step(BytePairs(F::Steps(b, i / 4), i % 2), i / 2 % 2);
+    for (int i = 0; i < F::kSubBlocks; ++i) {
+      sub_scales[i] = SubScale(BytePairs(F::SubScales(b, i / 4), i % 2), i / 2 % 2);
+    }
   }
 
-  Signed exact[Rows] = {};
+  VecI32 int_sums[Rows] = {};
 #pragma GCC unroll 1
   for (size_t section = 0; section < F::kSections; ++section) {
-    const int8_t* bytes = x->codes + 4 * F::Place(section, 0);
-    const Run* section_steps = steps + F::Place(section, 0) / kStepQuads;
+    const int8_t* bytes = x->codes + 4 * F::QuadIndex(section, 0);
+    const Accumulator* section_scales = sub_scales + F::QuadIndex(section, 0) / kSubBlockQuads;
 #pragma GCC unroll 16
     for (int quad = 0; quad < kSectionQuads; quad += kQuads) {
       for (int line = 0; line < kLines; ++line) __builtin_prefetch(ahead + 64 * line);
       ahead += stride * kQuads >> 8;
-      Forget(bytes), Forget(b.words);
-      const Run step = section_steps[F::Place(0, quad) / kStepQuads];
+      OptimizationBarrier(bytes), OptimizationBarrier(b.words);
+      const Accumulator sub_scale = section_scales[F::QuadIndex(0, quad) / kSubBlockQuads];
 #pragma GCC unroll 2
       for (int plane = 0; plane < kPlanes; ++plane) {
-        AddRun<kQuads, sizeof *x>(exact, bytes + 4 * F::Place(0, quad), step << 4 * plane, [&](int next) {
-          const Bits codes = F::Codes(b, section, quad + next);
+        AddQuads<kQuads, sizeof *x>(int_sums, bytes + 4 * F::QuadIndex(0, quad), sub_scale << 4 * plane,
+                        [&](int next) {
+          const VecU32 codes = F::Codes(b, section, quad + next);
           return kPlanes == 1 ? codes : codes >> 4 * plane & 15 * kEachByte;
         });
       }
     }
   }
 
-  if constexpr (F::kSteps == 1) {
+  if constexpr (F::kSubBlocks == 1) {
 #pragma GCC unroll 8
     for (int r = 0; r < Rows; ++r) {
-      sums[r] += ToFloats(exact[r] - x[r].total * (1 << (F::kBits - 1))) * (b.Scale(0) * x[r].scale);
+      sums[r] += ToFloats(int_sums[r] - x[r].total * (1 << (F::kBits - 1))) * (b.Scale(0) * x[r].scale);
     }
   } else {
-    Shorts minimums[F::kSteps / 2];
+    VecI16 minimums[F::kSubBlocks / 2];
 #pragma GCC unroll 8
-    for (int i = 0; i < F::kSteps / 2; ++i) minimums[i] = BytePairs(F::Minimums(b, i / 2), i % 2);
+    for (int i = 0; i < F::kSubBlocks / 2; ++i) minimums[i] = BytePairs(F::Minimums(b, i / 2), i % 2);
 #pragma GCC unroll 8
     for (int r = 0; r < Rows; ++r) {
-      Signed lowered = {};
+      VecI32 min_correction = {};
 #pragma GCC unroll 8
-      for (int i = 0; i < F::kSteps / 2; ++i) {
-        lowered += PairDot(minimums[i], (Shorts)Spread(x[r].sums[F::kSteps == 8] + 2 * i));
+      for (int i = 0; i < F::kSubBlocks / 2; ++i) {
+        min_correction += PairDot(minimums[i], (VecI16)Broadcast(x[r].sums[F::kSubBlocks == 8] + 2 * i));
       }
-      sums[r] += ToFloats(exact[r]) * (b.Scale(0) * x[r].scale);
-      sums[r] -= ToFloats(lowered) * (F::MinimumScale(b) * x[r].scale);
+      sums[r] += ToFloats(int_sums[r]) * (b.Scale(0) * x[r].scale);
+      sums[r] -= ToFloats(min_correction) * (F::MinimumScale(b) * x[r].scale);
     }
   }
 }
@@ -101,18 +104,19 @@ inline void AddBlock(Wide (&sums)[Rows], Block b, const QuantizedBlock<F::kSize>
 template <typename F>
 constexpr int64_t kBlockBytes = F::kWords * kPanelWidth * sizeof(uint32_t);
 
-// A tile prefetches from `ahead` bytes past its panel's start, and one `tiles`-th as fast as it reads.
+// A tile prefetches from `ahead` bytes past its panel's start, one byte for every `tiles` that it
+// reads. `stride` is that rate in bytes per quad, as a fixed-point number with 8 fractional bits.
 template <typename F, int Rows>
 __attribute__((flatten)) void MultiplyIntegerTile(const Input& in, const Product& p, int64_t row,
                                                   int64_t panel, int64_t ahead, int64_t tiles) {
-  constexpr int kParts = kPanelWidth / kLanesOf<Wide>;
+  constexpr int kParts = kPanelWidth / kLanesOf<VecF32>;
   const int64_t blocks = in.width / F::kSize;
   const int64_t stride = (kBlockBytes<F> << 8) / (F::kSize / 4 * kParts * tiles);
   const char* words = static_cast<const char*>(p.matrix.data) + panel * blocks * kBlockBytes<F>;
   const Half* scales = p.matrix.scales + panel * blocks * F::kScales * kPanelWidth;
   const auto* x = static_cast<const QuantizedBlock<F::kSize>*>(in.quantized[F::kSize > 32]) + row;
 
-  Wide sums[kParts][Rows] = {};
+  VecF32 sums[kParts][Rows] = {};
   for (int64_t block = 0; block < blocks; ++block, x += in.rows) {
     const char* next = words + ahead + block * (kBlockBytes<F> / tiles);
     const Block b = {reinterpret_cast<const uint32_t*>(words + block * kBlockBytes<F>),
@@ -120,15 +124,15 @@ __attribute__((flatten)) void MultiplyIntegerTile(const Input& in, const Product
     __builtin_prefetch(b.scales + 16 * kPanelWidth);
 #pragma GCC unroll 1
     for (int part = 0; part < kParts; ++part) {
-      const int lane = part * kLanesOf<Wide>;
+      const int lane = part * kLanesOf<VecF32>;
       AddBlock<F>(sums[part], {b.words + lane, b.scales + lane}, x, next, stride);
     }
   }
   for (int lane = 0; lane < kPanelWidth; lane += kLanes) {
 #pragma GCC unroll 1
     for (int r = 0; r < Rows; ++r) {
-      const float* row_sums = reinterpret_cast<const float*>(&sums[lane / kLanesOf<Wide>][r]);
-      p.Write(row + r, panel * kPanelWidth + lane, row_sums + lane % kLanesOf<Wide>);
+      const float* row_sums = reinterpret_cast<const float*>(&sums[lane / kLanesOf<VecF32>][r]);
+      p.Write(row + r, panel * kPanelWidth + lane, row_sums + lane % kLanesOf<VecF32>);
     }
   }
 }
@@ -138,7 +142,7 @@ constexpr auto IntegerTiles(std::integer_sequence<int, Height...>) {
   return std::array{&MultiplyIntegerTile<F, Height + 1>...};
 }
 
-// All rows against a pair of panels, in tiles of even height.
+// All rows against a pair of panels, in tiles of nearly equal height.
 template <typename F>
 void MultiplyIntegers(const Input& in, const Product& p, int64_t first_panel) {
   static constexpr auto kByHeight = IntegerTiles<F>(std::make_integer_sequence<int, kIntegerRows>());
@@ -146,7 +150,7 @@ void MultiplyIntegers(const Input& in, const Product& p, int64_t first_panel) {
   const int64_t panel_bytes = in.width / F::kSize * kBlockBytes<F>;
   for (int64_t panel = first_panel; panel < first_panel + kTaskPanels; ++panel) {
     for (int64_t tile = 0; tile < tiles; ++tile) {
-      // Several tiles each fetch their part of the next panel, so that memory works during all.
+      // The tiles share the prefetching of the next panel, so that loads overlap the arithmetic.
       const int64_t ahead = tiles == 1 ? kPrefetchBytes : panel_bytes + panel_bytes * tile / tiles;
       const int64_t begin = in.rows * tile / tiles, end = in.rows * (tile + 1) / tiles;
       kByHeight[end - begin - 1](in, p, begin, panel, ahead, tiles);

@@ -9,13 +9,13 @@
 
 #include "float_product.h"
 #include "integer_product.h"
-#include "pool.h"
+#include "thread_pool.h"
 
 namespace tidar {
 
 // Several products run as one job: query, key and value of one input, or several experts, each with
 // an input of its own.
-inline void Multiply(Pool& pool, std::vector<Input> inputs, const std::vector<Product>& products) {
+inline void Multiply(ThreadPool& pool, std::vector<Input> inputs, const std::vector<Product>& products) {
   static constexpr std::array kByFormat = {
       MultiplyFloats<kFloat32>, MultiplyFloats<kBfloat16>, MultiplyFloats<kFloat16>,
       MultiplyIntegers<Q8_0>,   MultiplyIntegers<Q4_0>,    MultiplyIntegers<Q5_0>,

@@ -12,7 +12,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "pool.h"
+#include "thread_pool.h"
 #include "simd.h"
 
 namespace tidar {
@@ -52,14 +52,14 @@ struct Tile {
 
 // The query's products with eight keys.
 template <typename Vector>
-inline Floats Scores(const float* query, const float* const (&keys)[kLanes], int64_t dim) {
+inline F32x8 Scores(const float* query, const float* const (&keys)[kLanes], int64_t dim) {
   Vector sums[kLanes] = {};
   for (int64_t d = 0; d < dim; d += kLanesOf<Vector>) {
     const Vector part = Load<Vector>(query + d);
 #pragma GCC unroll 8
     for (int k = 0; k < kLanes; ++k) sums[k] += part * Load<Vector>(keys[k] + d);
   }
-  Floats folded[kLanes];
+  F32x8 folded[kLanes];
 #pragma GCC unroll 8
   for (int k = 0; k < kLanes; ++k) folded[k] = Folded(sums[k]);
   return SumEach(folded);
@@ -67,12 +67,12 @@ inline Floats Scores(const float* query, const float* const (&keys)[kLanes], int
 
 // Turns scores into unnormalised softmax weights, in place. `bias` is 0 or minus infinity.
 inline void Exponentiate(float* scores, const float* bias, int64_t padded_count) {
-  auto at = [&](int64_t i) { return Load<Wide>(scores + i) + Load<Wide>(bias + i); };
-  Wide tops = at(0);
-  for (int64_t i = 0; i < padded_count; i += kLanesOf<Wide>) tops = Max(tops, at(i));
+  auto at = [&](int64_t i) { return Load<VecF32>(scores + i) + Load<VecF32>(bias + i); };
+  VecF32 tops = at(0);
+  for (int64_t i = 0; i < padded_count; i += kLanesOf<VecF32>) tops = Max(tops, at(i));
   float top = -INFINITY;
-  for (int k = 0; k < kLanesOf<Wide>; ++k) top = std::max(top, +tops[k]);
-  for (int64_t i = 0; i < padded_count; i += kLanesOf<Wide>) Store(scores + i, Exp(at(i) - top));
+  for (int k = 0; k < kLanesOf<VecF32>; ++k) top = std::max(top, +tops[k]);
+  for (int64_t i = 0; i < padded_count; i += kLanesOf<VecF32>) Store(scores + i, Exp(at(i) - top));
 }
 
 // Adds a run of positions' weighted values to some vectors of a few queries' sums.
@@ -130,10 +130,10 @@ void AttendTile(const Attention<Cached>& a, const Tile& tile) {
   const int32_t* pages = segment.pages + skipped / kPageSize;
   const int64_t length = segment.length - skipped, count = length + segment.tokens;
   const int64_t padded = ((count + 15) / 16 | 1) * 16, dim = a.dim, stride = a.kv_heads * dim;
-  const int64_t each = tile.tokens * a.group, queries = tile.heads * each;
+  const int64_t per_head = tile.tokens * a.group, queries = tile.heads * per_head;
   auto place = [&](int64_t q) {  // queries go by KV head, then by token
-    const int64_t token = tile.first_token + q % each / a.group;
-    return ((token * a.kv_heads + tile.first_head + q / each) * a.group + q % a.group) * dim;
+    const int64_t token = tile.first_token + q % per_head / a.group;
+    return ((token * a.kv_heads + tile.first_head + q / per_head) * a.group + q % a.group) * dim;
   };
   auto at = [&](const Keys<Cached>& from, int64_t i) {
     const int64_t head = tile.first_head * dim;
@@ -177,7 +177,7 @@ void AttendTile(const Attention<Cached>& a, const Tile& tile) {
           }
         }
       }
-      for (int64_t q = head * each; q < (head + 1) * each; ++q) {
+      for (int64_t q = head * per_head; q < (head + 1) * per_head; ++q) {
         Store(scores + q * padded + i, Scores<Vector>(vectors + q * dim, keys, dim) * scale);
       }
     }
@@ -193,7 +193,7 @@ void AttendTile(const Attention<Cached>& a, const Tile& tile) {
       const int32_t other = a.index[segment.first + i];
       bias[length + i] = attention_mask[other] && segment.position[other] >= start ? 0 : -INFINITY;
     }
-    for (int64_t first = t * a.group; first < queries; first += each) {
+    for (int64_t first = t * a.group; first < queries; first += per_head) {
       for (int64_t q = first; q < first + a.group; ++q) Exponentiate(scores + q * padded, bias, padded);
     }
   }
@@ -206,8 +206,8 @@ void AttendTile(const Attention<Cached>& a, const Tile& tile) {
     const Cached* values = at(a.values, i);
     for (int64_t head = 0; head < tile.heads; ++head) {
       fetch_next(a.values, i, head, kPageSize);
-      for (int64_t q = head * each; q < (head + 1) * each; q += kTileQueries) {
-        kByQueries[std::min<int64_t>(kTileQueries, (head + 1) * each - q) - 1](
+      for (int64_t q = head * per_head; q < (head + 1) * per_head; q += kTileQueries) {
+        kByQueries[std::min<int64_t>(kTileQueries, (head + 1) * per_head - q) - 1](
             scores + q * padded + i, padded, values + head * dim, stride, run, vectors + q * dim,
             totals + q, dim);
       }
@@ -220,7 +220,7 @@ void AttendTile(const Attention<Cached>& a, const Tile& tile) {
 }
 
 template <typename Cached>
-void Attend(Pool& pool, const Attention<Cached>& a, const std::vector<Segment>& segments) {
+void Attend(ThreadPool& pool, const Attention<Cached>& a, const std::vector<Segment>& segments) {
   // Threads share the work by heads where there are enough, and else by tokens too.
   const int64_t heads = std::clamp<int64_t>(a.kv_heads / (2 * pool.threads()), 1, 8);
   const int64_t tokens = heads > 1 ? 24 : 4;
@@ -236,7 +236,7 @@ void Attend(Pool& pool, const Attention<Cached>& a, const std::vector<Segment>& 
       }
     }
   }
-  const auto attend = a.dim % kLanesOf<Wide> ? AttendTile<Floats, Cached> : AttendTile<Wide, Cached>;
+  const auto attend = a.dim % kLanesOf<VecF32> ? AttendTile<F32x8, Cached> : AttendTile<VecF32, Cached>;
   pool.ForEach(tiles.size(), multiply_adds, [&](int64_t task) { attend(a, tiles[task]); });
 }
 

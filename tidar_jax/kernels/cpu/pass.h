@@ -8,7 +8,7 @@
 
 namespace tidar {
 
-// As model/layout.py and model/cache.py describe them.
+// As model/layout.py and model/cache describe them.
 struct Layout {
   const int32_t* segment;  // [entries]; below 0 for padding
   const int32_t* index;    // [entries]: within its segment

@@ -19,8 +19,8 @@ struct Weight {
 
   const float* floats() const { return static_cast<const float*>(data); }
 
-  // One matrix of a stack of `count`.
-  Weight OfStack(int64_t index, int64_t count) const {
+  // One expert's matrix, of the `count` that this weight holds.
+  Weight ForExpert(int64_t index, int64_t count) const {
     return {static_cast<const char*>(data) + bytes / count * index, format,
             scales + scale_count / count * index};
   }
@@ -39,7 +39,7 @@ struct Product {
   bool add = false;  // to what y holds
   size_t input = 0;  // which of a job's inputs it reads
 
-  // Eight sums, less those of a last panel's padding.
+  // Stores eight outputs, and skips any columns beyond `outputs`.
   void Write(int64_t row, int64_t column, const float* sums) const {
     float* to = y + row * outputs + column;
     if (column + kLanes <= outputs) {

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "pool.h"
+#include "thread_pool.h"
 #include "product.h"
 
 namespace tidar {
@@ -15,10 +15,10 @@ struct QuantizedBlock {
   int8_t codes[Size];
   float scale;
   int32_t total;  // of the codes
-  // Of each 16 codes, and of each 32. Every four sums are in the order 0, 2, 1, 3.
+  // Sums over 16 codes, and over 32 (llama.cpp's `bsums`). Every four are in the order 0, 2, 1, 3.
   int16_t sums[2][Size / 16];
 
-  static constexpr int Place(int i) { return (i & ~3) | (i & 1) << 1 | (i & 2) >> 1; }
+  static constexpr int SumIndex(int i) { return (i & ~3) | (i & 1) << 1 | (i & 2) >> 1; }
 
   void Set(const float* x) {
     int32_t largest = 0;  // the bits of positive floats are ordered as the floats are
@@ -35,16 +35,17 @@ struct QuantizedBlock {
       for (int i = 0; i < Size / 32; ++i) {
         int32_t low = 0, high = 0;
         for (int k = 0; k < 16; ++k) low += wide[32 * i + k], high += wide[32 * i + 16 + k];
-        sums[0][Place(2 * i)] = low, sums[0][Place(2 * i + 1)] = high, sums[1][Place(i)] = low + high;
+        sums[0][SumIndex(2 * i)] = low, sums[0][SumIndex(2 * i + 1)] = high;
+        sums[1][SumIndex(i)] = low + high;
       }
     }
   }
 };
 
-// Gives each input its [blocks, rows] of this size. They last until this thread's next call. All
-// the inputs have one width.
+// Quantises each input to int8 blocks of `Size`, stored as [blocks, rows] and valid until this
+// thread's next call. All the inputs have one width.
 template <int Size>
-void QuantizeInputs(Pool& pool, std::vector<Input>& inputs) {
+void QuantizeInputs(ThreadPool& pool, std::vector<Input>& inputs) {
   thread_local std::vector<QuantizedBlock<Size>> buffer;
   const int64_t width = inputs[0].width, blocks = width / Size, parts = pool.threads();
   int64_t rows = 0;

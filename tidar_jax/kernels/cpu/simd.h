@@ -11,19 +11,20 @@
 namespace tidar {
 
 constexpr int kLanes = 8;
-using Floats = float __attribute__((vector_size(32)));
-using Words = uint32_t __attribute__((vector_size(32)));
+// F32x8 and U32x8 always have eight lanes. The Vec types are as wide as the processor allows.
+using F32x8 = float __attribute__((vector_size(32)));
+using U32x8 = uint32_t __attribute__((vector_size(32)));
 #ifdef __AVX512F__
-using Wide = float __attribute__((vector_size(64)));
+using VecF32 = float __attribute__((vector_size(64)));
 #else
-using Wide = Floats;
+using VecF32 = F32x8;
 #endif
-using Bits = uint32_t __attribute__((vector_size(sizeof(Wide))));
-using Signed = int32_t __attribute__((vector_size(sizeof(Wide))));
+using VecU32 = uint32_t __attribute__((vector_size(sizeof(VecF32))));
+using VecI32 = int32_t __attribute__((vector_size(sizeof(VecF32))));
 template <typename Vector>
 constexpr int kLanesOf = sizeof(Vector) / sizeof(float);
 
-template <typename Vector = Floats>
+template <typename Vector = F32x8>
 inline Vector Load(const void* from) {
   Vector vector;
   std::memcpy(&vector, from, sizeof vector);
@@ -58,51 +59,51 @@ inline Vector LoadFloats(const Half* from) {
     return _mm256_cvtph_ps(Load<__m128i>(from));
 #else
     using Halves = Half __attribute__((vector_size(16)));
-    const Words bits = __builtin_convertvector(Load<Halves>(from), Words);
-    const Words size = bits & 0x7fff;
-    // By way of no subnormal float32, which XLA's threads flush to zero.
-    const Floats subnormal = (Floats)(size | 126 << 23) - 0.5f;
-    const Words widened = size < 0x400 ? (Words)subnormal : (size << 13) + (112 << 23);
-    return (Floats)(widened | (bits & 0x8000) << 16);
+    const U32x8 bits = __builtin_convertvector(Load<Halves>(from), U32x8);
+    const U32x8 size = bits & 0x7fff;
+    // Avoids float32 subnormals, which XLA's threads flush to zero.
+    const F32x8 subnormal = (F32x8)(size | 126 << 23) - 0.5f;
+    const U32x8 widened = size < 0x400 ? (U32x8)subnormal : (size << 13) + (112 << 23);
+    return (F32x8)(widened | (bits & 0x8000) << 16);
 #endif
   }
 }
 
 // Rounds to the nearest float16, ties to even. What is too large becomes the largest.
-inline void StoreFloats(Half* to, Floats v) {
-  const Floats size = (Floats)((Words)v & 0x7fffffff), largest = Floats{} + 65504.0f;
-  const Floats kept = size < largest ? size : largest;
-  const Words bits = (Words)kept;
-  const Words normal = (bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
-  const Words subnormal = (Words)(kept + 0.5f) & 0xffff;  // floats near 0.5 are 2^-24 apart
-  const Words halves = (kept < 0x1p-14f ? subnormal : normal) | ((Words)v >> 16 & 0x8000);
+inline void StoreFloats(Half* to, F32x8 v) {
+  const F32x8 size = (F32x8)((U32x8)v & 0x7fffffff), largest = F32x8{} + 65504.0f;
+  const F32x8 kept = size < largest ? size : largest;
+  const U32x8 bits = (U32x8)kept;
+  const U32x8 normal = (bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+  const U32x8 subnormal = (U32x8)(kept + 0.5f) & 0xffff;  // floats near 0.5 are 2^-24 apart
+  const U32x8 halves = (kept < 0x1p-14f ? subnormal : normal) | ((U32x8)v >> 16 & 0x8000);
   for (int k = 0; k < kLanes; ++k) to[k] = halves[k];
 }
-inline void StoreFloats(float* to, Floats v) { Store(to, v); }
+inline void StoreFloats(float* to, F32x8 v) { Store(to, v); }
 
-// Eight lanes with the same sum.
-inline Floats Folded(Floats v) { return v; }
+// Reduces a vector to eight lanes, and preserves its total.
+inline F32x8 Folded(F32x8 v) { return v; }
 #ifdef __AVX512F__
-inline Floats Folded(Wide v) {
-  return Floats{v[0], v[1], v[2], v[3], v[4], v[5], v[6], v[7]} +
-         Floats{v[8], v[9], v[10], v[11], v[12], v[13], v[14], v[15]};
+inline F32x8 Folded(VecF32 v) {
+  return F32x8{v[0], v[1], v[2], v[3], v[4], v[5], v[6], v[7]} +
+         F32x8{v[8], v[9], v[10], v[11], v[12], v[13], v[14], v[15]};
 }
 #endif
 
 #ifdef __clang__
 #define TIDAR_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
-#define TIDAR_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, Words{__VA_ARGS__})
+#define TIDAR_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, U32x8{__VA_ARGS__})
 #endif
 
 // Lane i of the result is the sum of the lanes of v[i].
-inline Floats SumEach(const Floats (&v)[kLanes]) {
-  auto pairs = [](Floats a, Floats b) {
+inline F32x8 SumEach(const F32x8 (&v)[kLanes]) {
+  auto pairs = [](F32x8 a, F32x8 b) {
     return TIDAR_SHUFFLE(a, b, 0, 2, 8, 10, 4, 6, 12, 14) +
            TIDAR_SHUFFLE(a, b, 1, 3, 9, 11, 5, 7, 13, 15);
   };
-  Floats low = pairs(pairs(v[0], v[1]), pairs(v[2], v[3]));
-  Floats high = pairs(pairs(v[4], v[5]), pairs(v[6], v[7]));
+  F32x8 low = pairs(pairs(v[0], v[1]), pairs(v[2], v[3]));
+  F32x8 high = pairs(pairs(v[4], v[5]), pairs(v[6], v[7]));
   return TIDAR_SHUFFLE(low, high, 0, 1, 2, 3, 8, 9, 10, 11) +
          TIDAR_SHUFFLE(low, high, 4, 5, 6, 7, 12, 13, 14, 15);
 }
@@ -111,13 +112,13 @@ constexpr float kRound = 12582912.0f;  // 1.5 * 2^23: adding it leaves an intege
 
 // e^x for x <= 0, as 2^n * e^r with |r| <= ln(2)/2. It is 0 below -60, to keep denormals out of
 // later sums.
-inline Wide Exp(Wide x) {
-  const Wide floored = Max(Wide{} - 60.0f, x);
-  const Wide rounded = floored * 1.44269504f + kRound, n = rounded - kRound;
-  const Wide r = floored - n * 0.693359375f + n * 2.12194440e-4f;  // ln(2) in two parts
-  Wide series = Wide{} + 1.0f;
+inline VecF32 Exp(VecF32 x) {
+  const VecF32 floored = Max(VecF32{} - 60.0f, x);
+  const VecF32 rounded = floored * 1.44269504f + kRound, n = rounded - kRound;
+  const VecF32 r = floored - n * 0.693359375f + n * 2.12194440e-4f;  // ln(2) in two parts
+  VecF32 series = VecF32{} + 1.0f;
   for (int term = 7; term > 0; --term) series = series * (r * (1.0f / term)) + 1.0f;
-  return x < -60.0f ? Wide{} : (Wide)((Bits)series + ((Bits)rounded << 23));
+  return x < -60.0f ? VecF32{} : (VecF32)((VecU32)series + ((VecU32)rounded << 23));
 }
 
 }  // namespace tidar

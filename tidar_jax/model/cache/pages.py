@@ -60,8 +60,8 @@ class PageStore(struct.PyTreeNode):
 
     def write(self, tables: PageTables, layer: Any, layout: Layout, *new: Array) -> "PageStore":
         """Writes a layer's vectors for the real tokens of a pass, which come first in `new`."""
-        real_len, (group, index) = layout.listed_real_len, self.place(layer)
-        segment, token = (x[:, :real_len] for x in layout.sources())
+        real_len, (group, index) = layout.flat_real_len, self.place(layer)
+        segment, token = (x[:, :real_len] for x in layout.segment_and_index())
         page, offset = tables.address(group, segment, token, segment >= 0)
         arrays = (
             array.at[index, page, offset].set(vectors[:, :real_len].view(array.dtype), mode="drop")

@@ -73,14 +73,14 @@ class OverPages(struct.PyTreeNode):
     """The type of the cached numbers."""
     kernel: paged.PrefixAttention | None = struct.field(pytree_node=False, default=None)
 
-    def prefixes(self, pool: Pool, layer: Any) -> paged.Prefixes:
+    def paged_keys_values(self, pool: Pool, layer: Any) -> paged.Prefixes:
         """Where a layer finds each segment's earlier keys and values."""
         (keys, values), (group, index) = pool[ATTENTION].arrays, pool[ATTENTION].place(layer)
         entries, lengths = (jnp.asarray(array, jnp.int32) for array in self.tables)
         return paged.Prefixes(keys, values, index, entries[:, group], lengths)
 
     def with_pages(self, pool: Pool, keys: Array, values: Array) -> Pool:
-        """The pool with the arrays of `prefixes` replaced, after a kernel has written to them."""
+        """Returns the pool with these keys and values, after a kernel has written to them."""
         return pool | {ATTENTION: pool[ATTENTION].replace(arrays=(keys, values))}
 
     def __call__(
@@ -89,27 +89,27 @@ class OverPages(struct.PyTreeNode):
         """Writes the new keys and values, and then attends. A segment's prefix may therefore
         include tokens from another segment of the same pass."""
         layout, (keys, values) = self.layout, (half.astype(self.dtype) for half in (keys, values))
-        if layout.listed_real_len:
+        if layout.flat_real_len:
             new = (jax.lax.collapse(half, 2) for half in (keys, values))
             arrays = pool[ATTENTION].write(self.tables, layer, layout, *new).arrays
             pool = self.with_pages(
                 pool, *(nn.with_logical_constraint(a, PAGE_AXES) for a in arrays)
             )
-        prefixes = self.prefixes(pool, layer)
+        paged_keys_values = self.paged_keys_values(pool, layer)
         earliest = None if window is None else layout.earliest(window)
         queries, keys, values = (
             layout.by_segment(x.astype(queries.dtype)) for x in (queries, keys, values)
         )
-        mixed = paged.paged_attention(
+        attended = paged.paged_attention(
             queries,
             keys,
             values,
             layout.windowed_mask(window),
-            prefixes._replace(layer=jnp.int32(prefixes.layer), earliest=earliest),
+            paged_keys_values._replace(layer=jnp.int32(paged_keys_values.layer), earliest=earliest),
             layout.tokens_in_use(),
             self._prefix_attention(),
         )
-        return layout.as_listed(mixed), pool
+        return layout.flatten(attended), pool
 
     def _prefix_attention(self) -> paged.PrefixAttention:
         if self.kernel is None:
@@ -118,8 +118,8 @@ class OverPages(struct.PyTreeNode):
             return self.kernel
         # XLA cannot partition a Pallas kernel, so each device runs it on its local heads.
         heads, pages = (nn.logical_to_mesh_axes(axes) for axes in ((None, "heads"), PAGE_AXES))
-        prefixes = paged.Prefixes._make([pages, pages, *[PartitionSpec()] * 4])
-        inputs = (heads, prefixes, PartitionSpec())
+        paged_keys_values = paged.Prefixes._make([pages, pages, *[PartitionSpec()] * 4])
+        inputs = (heads, paged_keys_values, PartitionSpec())
         return jax.shard_map(self.kernel, in_specs=inputs, out_specs=heads, check_vma=False)
 
 

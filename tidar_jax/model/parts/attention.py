@@ -69,8 +69,10 @@ class Attention(Mixer):
         queries, keys = rotate(queries, positions.rotation), rotate(keys, positions.rotation)
         if positions.query_scale is not None:
             queries = (queries * positions.query_scale[..., None, None]).astype(x.dtype)
-        mixed, pool = inputs.attention(queries, keys, values, pool, inputs.index, positions.window)
-        [output] = inputs.linear(mixed.reshape(*x.shape[:2], -1), *OUT)
+        attended, pool = inputs.kv_reader(
+            queries, keys, values, pool, inputs.index, positions.window
+        )
+        [output] = inputs.linear(attended.reshape(*x.shape[:2], -1), *OUT)
         return output, pool
 
     def why_no_kernel(self, config: BackboneConfig) -> str | None:
@@ -81,7 +83,9 @@ class Attention(Mixer):
     def run_kernel(self, x: Hidden, pool: Any, inputs: LayerInputs) -> tuple[Hidden, Any]:
         """The kernel writes the real tokens' keys and values into the pool's pages in place."""
         layout, positions = inputs.layout, inputs.positions
-        keys, values, layer, tables, length, _ = inputs.attention.prefixes(pool, inputs.index)
+        keys, values, layer, tables, length, _ = inputs.kv_reader.paged_keys_values(
+            pool, inputs.index
+        )
         if not len(layout.attention_mask) == len(tables) == len(length):
             raise ValueError(f"{len(tables)} page tables do not fit {len(layout.position)} rows")
         weights = [inputs.weights.get("query_norm"), inputs.weights.get("key_norm")]
@@ -89,7 +93,11 @@ class Attention(Mixer):
         weights += linear_weights(inputs, *IN) + linear_weights(inputs, *OUT)
         position = layout.position.astype(jnp.int32)
         x, keys, values = call_kernel(
-            *("attention", "attention", x, inputs, weights),
+            "tidar_attention",
+            x,
+            inputs,
+            weights,
+            norm_prefix="attention",
             updated=(keys, values),
             arrays=(positions.rotation, layout.attention_mask, position, tables, length),
             layer=layer,
@@ -97,4 +105,4 @@ class Attention(Mixer):
             head_dim=inputs.config.head_dim,
             window=positions.window or 0,
         )
-        return x, inputs.attention.with_pages(pool, keys, values)
+        return x, inputs.kv_reader.with_pages(pool, keys, values)

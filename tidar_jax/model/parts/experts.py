@@ -3,6 +3,9 @@
 An expert runs only on the tokens that chose it, and has no capacity limit, so no token is dropped.
 A tie in the router goes to the expert with the lower number. A token's output therefore does not
 depend on the other tokens of the pass, which is what keeps drafting exact.
+
+`run` uses the grouped product in `kernels/grouped.py`. `run_kernel` calls `tidar_experts`, whose
+code is in `kernels/cpu/parts/experts.h`.
 """
 
 from dataclasses import dataclass
@@ -24,13 +27,13 @@ from tidar_jax.model.parts.part import (
     WeightSpec,
 )
 
-STACKS = ("expert_gate", "expert_up", "expert_down")
+EXPERT_WEIGHTS = ("expert_gate", "expert_up", "expert_down")
 SHARED_IN, SHARED_OUT = (
     ("shared_in", ("shared_gate", "shared_up")),
     ("shared_out", ("shared_down",)),
 )
-BYPASS = ("bypass_in", ("bypass",))
-"""A drafter's adapter. One low-rank map beside the whole block is cheaper than one per expert."""
+PARALLEL_ADAPTER = ("bypass_in", ("bypass",))
+"""A drafter has one LoRA that runs in parallel with all the experts, and not one per expert."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ class Experts(FeedForward):
         return specs
 
     def adapted(self, config: BackboneConfig) -> dict[str, dict[str, WeightSpec]]:
-        group, [name] = BYPASS
+        group, [name] = PARALLEL_ADAPTER
         return {group: {name: WeightSpec((config.width, config.width), ("embed", "embed"))}}
 
     def run(self, x: Hidden, inputs: LayerInputs) -> tuple[Hidden, Routing]:
@@ -78,25 +81,29 @@ class Experts(FeedForward):
         else:
             weights = jnp.take_along_axis(probabilities, chosen, axis=-1)
 
-        is_padding = inputs.layout.sources()[0][..., None] < 0
-        stacks = (inputs.weights[name] for name in STACKS)
+        is_padding = inputs.layout.segment_and_index()[0][..., None] < 0
+        gates, ups, downs = (inputs.weights[name] for name in EXPERT_WEIGHTS)
         routed = jnp.where(is_padding, self.count, chosen)
-        output = apply_experts(x, routed, weights, *stacks, activation)
+        output = apply_experts(x, routed, weights, gates, ups, downs, activation)
         if self.shared_width:
             gate, up = inputs.linear(x, *SHARED_IN)
             output += inputs.linear(activation(gate) * up, *SHARED_OUT)[0]
-        group, names = BYPASS
+        group, names = PARALLEL_ADAPTER
         if group in inputs.adapters:
             [low_rank] = project(x, [inputs.adapters[group]])
             output += inputs.corrections(low_rank, names)[0]
         return output, Routing(probabilities, chosen)
 
     def run_kernel(self, x: Hidden, inputs: LayerInputs) -> Hidden:
-        weights = [inputs.weights[name] for name in ("router", *STACKS)]
-        for group in (SHARED_IN, SHARED_OUT, BYPASS):
+        weights = [inputs.weights[name] for name in ("router", *EXPERT_WEIGHTS)]
+        for group in (SHARED_IN, SHARED_OUT, PARALLEL_ADAPTER):
             weights += linear_weights(inputs, *group)
         [x] = call_kernel(
-            *("experts", "mlp", x, inputs, weights),
+            "tidar_experts",
+            x,
+            inputs,
+            weights,
+            norm_prefix="mlp",
             count=self.count,
             per_token=self.per_token,
             expert_width=self.width,

@@ -31,22 +31,26 @@ def linear_weights(inputs: LayerInputs, group: str, names: tuple[str, ...]) -> l
 
 def call_kernel(
     kernel: str,
-    block: str,
     x: Hidden,
     inputs: LayerInputs,
     weights: Sequence[Any],
+    norm_prefix: str,
     updated: Sequence[Array] = (),
     arrays: Sequence[Array] = (),
     **sizes: int,
 ) -> list[Array]:
     """Returns the new states, and then the `updated` arrays, which the kernel changes in place.
 
-    `block` begins the names of the norms. Padding tokens cost no work and keep their states.
+    `kernel` is a symbol of `kernels/cpu/handlers.cc`. The norms are the weights `PREFIX_norm` and
+    `PREFIX_output_norm`. Padding tokens cost no work and keep their states.
     """
-    segment, index = (array.astype(jnp.int32) for array in inputs.layout.sources())
+    segment, index = (array.astype(jnp.int32) for array in inputs.layout.segment_and_index())
     if segment.shape != x.shape[:2]:
         raise ValueError(f"states of shape {x.shape} do not fit a layout of {segment.shape}")
-    norms = [inputs.weights[f"{block}_norm"], inputs.weights.get(f"{block}_output_norm")]
+    norms = [
+        inputs.weights[f"{norm_prefix}_norm"],
+        inputs.weights.get(f"{norm_prefix}_output_norm"),
+    ]
     buffers, formats = kernel_arguments([*norms, *weights])
     in_place = [x, *updated]
     call = native.kernel(

@@ -36,8 +36,11 @@ class Mlp(FeedForward):
 
     def run_kernel(self, x: Hidden, inputs: LayerInputs) -> Hidden:
         [x] = call_kernel(
-            *("mlp", "mlp", x, inputs),
+            "tidar_mlp",
+            x,
+            inputs,
             linear_weights(inputs, *IN) + linear_weights(inputs, *OUT),
+            norm_prefix="mlp",
             mlp_width=inputs.config.mlp_width,
             activation=KERNEL_ACTIVATIONS.index(inputs.config.activation),
         )

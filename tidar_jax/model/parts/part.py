@@ -73,7 +73,7 @@ class LayerInputs(NamedTuple):
     adapter_rank: int
     layout: Layout
     positions: Positions
-    attention: Any
+    kv_reader: Any
     """Attends to the earlier tokens, wherever this pass finds them: see `cache/readers.py`."""
     index: Any
     """The layer's number. It is traced when the layers run as a scan."""
@@ -99,7 +99,7 @@ class LayerInputs(NamedTuple):
 
     def corrections(self, low_rank: Array, names: tuple[str, ...]) -> list[Array]:
         """The adapters' outputs. They are zero for real tokens, so drafting never changes those."""
-        real_len = self.layout.listed_real_len
+        real_len = self.layout.flat_real_len
         outputs = project(low_rank[:, real_len:], [self.adapters[name] for name in names])
         return [jnp.pad(output, ((0, 0), (real_len, 0), (0, 0))) for output in outputs]
 
@@ -118,7 +118,7 @@ class Part:
     kind: ClassVar[str]
     """Its key in `KINDS`."""
     groups: ClassVar[Mapping[str, tuple[str, ...]]] = {}
-    """Projections that read the same input. Their adapters share the factor into the low rank."""
+    """Projections that read the same input. Their adapters share one LoRA A matrix."""
 
     def __init_subclass__(cls) -> None:
         if "kind" in vars(cls):
@@ -155,7 +155,8 @@ class Mixer(Part):
         raise NotImplementedError
 
     def without_positions(self) -> "Mixer":
-        """Layers that are equal in this can run as one scan, which gets their positions as data."""
+        """This part without its rope and window. Layers with equal results can share one scan,
+        which gets those settings as data."""
         return self
 
     def run(self, x: Hidden, pool: Any, inputs: LayerInputs) -> tuple[Hidden, Any]:

@@ -43,7 +43,7 @@ VERSION_1_SETTINGS = {
 
 def empty_row(module: Transformer, seq_len: int) -> Row:
     config = module.config
-    layers = config.layers - module.drafting.entry_layer
+    layers = config.layers - module.drafter.entry_layer
     shapes = {
         "entry": (seq_len, config.width),
         "final": (seq_len, config.width),
@@ -61,8 +61,8 @@ def bytes_per_token(module: Transformer) -> int:
 def keeping_states(model: Model, entry_layer: int) -> Model:
     """Returns the same model with a cache that also stores each token's entry and final states."""
     module = model.params.module
-    drafting = dataclasses.replace(module.drafting, entry_layer=entry_layer)
-    params = model.params.replace(module=module.clone(drafting=drafting, keeps_states=True))
+    drafter = dataclasses.replace(module.drafter, entry_layer=entry_layer)
+    params = model.params.replace(module=module.clone(drafter=drafter, keeps_states=True))
     return dataclasses.replace(model, params=params)
 
 
@@ -70,7 +70,7 @@ class StateStore:
     def __init__(self, folder: Path, module: Transformer, weights: str, budget_bytes: int) -> None:
         """`weights` identifies the backbone and its quantisation."""
         self.folder, self.module, self.budget_bytes = folder, module, budget_bytes
-        backbone, entry_layer = _identity(module.config), module.drafting.entry_layer
+        backbone, entry_layer = _identity(module.config), module.drafter.entry_layer
         self._made_by = f"({FORMAT_VERSION}, {weights!r}, {backbone}, {entry_layer})"
         self._free_bytes = budget_bytes - sum(file.stat().st_size for file in folder.glob("*"))
 

@@ -68,10 +68,10 @@ def evaluate(
 def served_plan(params: Params, layout: LayoutName | None, draft_len: int | None) -> Plan:
     """The layout that the engine chooses for a request with these options. The engine would also
     vary K with its timings, so here K is the trained one unless it is given."""
-    can_draft = params.drafting.is_learned
+    can_draft = params.drafter.is_learned
     plans = Plans(Model(params, None, can_draft, compute_path="", fingerprint=""))
     chosen = plans.policy_for(DecodeOptions(layout=layout, draft_len=draft_len)).plan
-    usual_len = params.drafting.draft_len if can_draft else LOOKUP_DRAFT_LEN
+    usual_len = params.drafter.draft_len if can_draft else LOOKUP_DRAFT_LEN
     return Plan(draft_len or usual_len, chosen.layout)
 
 

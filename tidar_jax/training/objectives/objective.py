@@ -13,7 +13,7 @@ from tidar_jax.model import sharding
 from tidar_jax.model.cache import StoredStates
 from tidar_jax.model.params import Params
 from tidar_jax.model.parts.part import Routing
-from tidar_jax.model.transformer import read_out
+from tidar_jax.model.transformer import to_logits
 from tidar_jax.training.config.stages import Loss
 from tidar_jax.training.objectives.balancing import balancing_metrics
 from tidar_jax.training.objectives.chunks import Scored, in_chunks
@@ -25,7 +25,7 @@ FinalStates = Float[Array, "batch tokens width"]
 
 def batch_loss(params: Params, batch: Batch, targets: Targets, loss: Loss, chunk: int) -> Scored:
     """`chunk` is the number of tokens whose logits a device holds at once."""
-    return params.drafting.loss(params, LossTerms(params, batch, targets, loss, chunk))
+    return params.drafter.loss(params, LossTerms(params, batch, targets, loss, chunk))
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class LossTerms:
 
         def score(readout: Any, students: Array, facts: Any) -> Scored:
             teachers, target, weight, agreement_weight = facts
-            p, q = read_out(teachers, readout), read_out(students, readout)
+            p, q = to_logits(teachers, readout), to_logits(students, readout)
             metrics = mask_losses(p, q, target, weight, agreement_weight, self.loss)
             terms = [share * metrics[name] for name, share in self.loss.mask_terms.items()]
             return jnp.stack(terms).sum(), metrics
@@ -90,7 +90,7 @@ class LossTerms:
 
         def score(readout: Any, states: Array, facts: Any) -> Scored:
             next_token, weight = facts
-            value = (cross_entropy(read_out(states, readout), next_token) * weight).sum()
+            value = (cross_entropy(to_logits(states, readout), next_token) * weight).sum()
             return self.loss.ar * value, {"ar": value}
 
         facts = (jnp.roll(self.batch["tokens"], -1, axis=1), self.targets.next_weight)

@@ -41,19 +41,19 @@ class Targets(struct.PyTreeNode):
     """The weight of each real token in the balancing loss: the same for all but padding."""
 
 
-def choose_targets(batch: Batch, drafting: Drafter, stage: Stage, key: Array) -> Targets:
-    blocks = place_blocks(batch, drafting, stage, key) if stage.loss.mask_terms else None
+def choose_targets(batch: Batch, drafter: Drafter, stage: Stage, key: Array) -> Targets:
+    blocks = place_blocks(batch, drafter, stage, key) if stage.loss.mask_terms else None
     next_weight = _normalised(is_scored_ahead(batch, 1))
     return Targets(next_weight, blocks, _normalised(batch["document"] > 0))
 
 
-def place_blocks(batch: Batch, drafting: Drafter, stage: Stage, key: Array) -> Blocks:
+def place_blocks(batch: Batch, drafter: Drafter, stage: Stage, key: Array) -> Blocks:
     rows, seq_len = batch["tokens"].shape
     place_key, reveal_key = jax.random.split(key)
-    slots = range(drafting.block_len(drafting.draft_len))
-    distances = [1 + drafting.shift + slot for slot in slots]
+    slots = range(drafter.block_len(drafter.draft_len))
+    distances = [1 + drafter.shift + slot for slot in slots]
     if stage.blocks is None:
-        grid = jnp.arange(0, seq_len, drafting.draft_len)
+        grid = jnp.arange(0, seq_len, drafter.draft_len)
         origin = jnp.broadcast_to(grid, (rows, len(grid)))
     else:
         useful = is_scored_ahead(batch, distances[0])
@@ -68,7 +68,7 @@ def place_blocks(batch: Batch, drafting: Drafter, stage: Stage, key: Array) -> B
         revealed=revealed,
         weight=_normalised((scored & ~revealed) * stage.loss.slot_decay ** jnp.array(slots)),
         agreement_weight=_normalised(scored & ~revealed.any(-1, keepdims=True), axis=(0, 1)),
-        stride=None if stage.blocks else drafting.draft_len,
+        stride=None if stage.blocks else drafter.draft_len,
     )
 
 

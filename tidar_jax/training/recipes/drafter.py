@@ -52,7 +52,7 @@ def prepare(config: TrainConfig, run: RunFolder) -> Recipe:
     assert source is not None
     stored = dataclasses.replace(read_model(source), drafter=None)
     module = build_module(config, stored.config)
-    drafting, start = module.drafting, _starting_drafter(config, module.drafting)
+    drafter_config, start = module.drafter, _starting_drafter(config, module.drafter)
     examples = read_examples(stored, config) if config.answers.given else None
     prompts = None if examples else read_prompt_file(stored, config)
     kept = held_out.for_training(config, stored.tokenizer, stored.config)
@@ -80,18 +80,18 @@ def prepare(config: TrainConfig, run: RunFolder) -> Recipe:
     run.upload()
     digest = hashlib.sha256(b"".join(example.tokens.tobytes() for example in examples)).hexdigest()
 
-    initial = start.weights if start else drafting.initial_weights(stored.backbone)
+    initial = start.weights if start else drafter_config.initial_weights(stored.backbone)
     given = {"backbone": stored.backbone, "drafter": initial}
-    shortlist = _frequent_tokens(examples, stored.config.vocab_size, drafting, start)
+    shortlist = _frequent_tokens(examples, stored.config.vocab_size, drafter_config, start)
     if shortlist is not None:
         given["shortlist"] = shortlist_weights(stored.backbone, shortlist)
 
     folder = Path(source).expanduser()
     backbone = str(folder.resolve()) if folder.exists() else source
-    described = matching.file_for(stored, StoredDrafter(drafting, {}), backbone)
+    described = matching.file_for(stored, StoredDrafter(drafter_config, {}), backbone)
 
-    def write_drafter(drafting: Drafter, weights: Weights) -> None:
-        drafter = StoredDrafter(drafting, hosts.fetch(weights["drafter"]), shortlist)
+    def write_drafter(drafter_config: Drafter, weights: Weights) -> None:
+        drafter = StoredDrafter(drafter_config, hosts.fetch(weights["drafter"]), shortlist)
         if hosts.is_primary():
             contents = described._replace(drafter=drafter)
             drafter_file.write(run.path / drafter_file.FILE_NAME, contents)
@@ -122,7 +122,7 @@ def place_generator(stored: StoredModel, module: Transformer, config: TrainConfi
     model = place(stored, module.dtype, decoding_mesh(stored, config), config.answers.quantize)
     copy = f"A copy in {config.answers.quantize}" if config.answers.quantize else "The model"
     log.info("%s generates the data, on %s", copy, model.compute_path)
-    entry_layer = module.drafting.entry_layer
+    entry_layer = module.drafter.entry_layer
     return keeping_states(model, entry_layer) if config.answers.store_states else model
 
 
@@ -135,12 +135,12 @@ def state_store(
     return StateStore(home / STATES, module, weights, int(budget))
 
 
-def _starting_drafter(config: TrainConfig, drafting: Drafter) -> StoredDrafter | None:
+def _starting_drafter(config: TrainConfig, drafter: Drafter) -> StoredDrafter | None:
     if not config.drafter.start:
         return None
     start = read_model(str(config.model.pretrained), config.drafter.start).drafter
     assert start is not None
-    found, wanted = ({"kind": one.kind} | one.to_json() for one in (start.config, drafting))
+    found, wanted = ({"kind": one.kind} | one.to_json() for one in (start.config, drafter))
     for name in wanted:
         if name not in MAY_DIFFER_FROM_START and found[name] != wanted[name]:
             raise UsageError(
@@ -150,13 +150,13 @@ def _starting_drafter(config: TrainConfig, drafting: Drafter) -> StoredDrafter |
 
 
 def _frequent_tokens(
-    examples: list[Example], vocab_size: int, drafting: Drafter, start: StoredDrafter | None
+    examples: list[Example], vocab_size: int, drafter: Drafter, start: StoredDrafter | None
 ) -> np.ndarray | None:
     """Chooses the shortlist. Ties go to tokens in the starting drafter's shortlist, and then to the
     lower id, which in a BPE vocabulary is the more frequent token."""
-    if not drafting.shortlist_size:
+    if not drafter.shortlist_size:
         return None
     counts = np.bincount(np.concatenate([example.tokens for example in examples]), None, vocab_size)
     if start and start.shortlist is not None:
         counts = counts + 1.5 * np.isin(np.arange(vocab_size), start.shortlist)
-    return np.sort(np.argsort(-counts, kind="stable")[: drafting.shortlist_size]).astype(np.int32)
+    return np.sort(np.argsort(-counts, kind="stable")[: drafter.shortlist_size]).astype(np.int32)

@@ -121,13 +121,13 @@ def _required(tokenizer: Tokenizer | None, model: str) -> Tokenizer:
 
 def _with_stored_drafter(module: Transformer, stored: StoredModel) -> tuple[Transformer, Weights]:
     """Training continues from the model's drafter if that has the config's shape."""
-    drafting = module.drafting
+    drafter = module.drafter
     if previous := stored.drafter:
-        if previous.config.trained_for(1, revealed_blocks=False) == drafting:
-            return module.clone(drafting=previous.config), previous.weights
+        if previous.config.trained_for(1, revealed_blocks=False) == drafter:
+            return module.clone(drafter=previous.config), previous.weights
         has_mask_token = previous.config.blocks_start_with_anchor and "masks" in previous.weights
-        if has_mask_token and not drafting.entry_layer:
+        if has_mask_token and not drafter.entry_layer:
             log.info("Of the model's drafter, only the mask embedding is kept")
             return module, {"masks": previous.weights["masks"]}
         log.warning("The model's drafter has another shape than this config's; a new one starts")
-    return module, drafting.initial_weights(stored.backbone)
+    return module, drafter.initial_weights(stored.backbone)

@@ -42,7 +42,7 @@ class Recipe:
     held_out: HeldOut | None
     given: Weights
     """Host arrays: the frozen weights, and the initial values of trained weights that have one."""
-    on_checkpoint: Callable[[Drafter, Weights], None] = lambda drafting, weights: None
+    on_checkpoint: Callable[[Drafter, Weights], None] = lambda drafter, weights: None
     fingerprint: str | None = None
     """The pretrained backbone's fingerprint."""
 
@@ -54,15 +54,15 @@ def build_module(config: TrainConfig, backbone: BackboneConfig) -> Transformer:
     kind = kind_named(config.drafter.kind or DEFAULT_KINDS[config.recipe])
     if config.recipe != (recipe := "joint" if kind.trains_backbone else "drafter"):
         raise UsageError(f"drafter.kind {kind.kind} needs recipe: {recipe}")
-    drafting = kind.for_training(backbone, config.drafter.fitted_to(backbone))
-    return Transformer(backbone, drafting, compute_dtype(config.dtype), remat=config.remat)
+    drafter = kind.for_training(backbone, config.drafter.fitted_to(backbone))
+    return Transformer(backbone, drafter, compute_dtype(config.dtype), remat=config.remat)
 
 
 def module_at(config: TrainConfig, module: Transformer, step: int) -> Transformer:
     """The module as it is after this step, with the K that its drafter was last trained for."""
-    drafting = module.drafting
+    drafter = module.drafter
     for phase in config.timeline():
         if phase.begin < step and phase.stage.loss.mask_terms:
-            revealed = drafting.supports_diffusion or phase.stage.reveal > 0
-            drafting = drafting.trained_for(phase.draft_len, revealed)
-    return module.clone(drafting=drafting)
+            revealed = drafter.supports_diffusion or phase.stage.reveal > 0
+            drafter = drafter.trained_for(phase.draft_len, revealed)
+    return module.clone(drafter=drafter)

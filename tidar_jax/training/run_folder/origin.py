@@ -27,13 +27,13 @@ LIBRARIES = ("tidar-jax", "jax", "flax", "optax", "tokenizers")
 
 
 def describe(
-    model: str | None, fingerprint: str | None, drafting: Drafter, data: dict[str, str]
+    model: str | None, fingerprint: str | None, drafter: Drafter, data: dict[str, str]
 ) -> dict[str, Any]:
     """Builds a provenance record. `data` has a digest for each source. A new model has no source
     and no fingerprint."""
     return {
         "model": {"source": model, "fingerprint": fingerprint},
-        "drafter": descriptions.describe(drafting),
+        "drafter": descriptions.describe(drafter),
         "data": data,
         "code": code(),
     }
@@ -44,7 +44,7 @@ def of_evaluation(
 ) -> dict[str, Any]:
     """Builds an evaluation's provenance record. The last three arguments are those of `load`. For a
     run folder, the record includes its seed and setting."""
-    provenance = describe(source, model.fingerprint, model.params.drafting, data)
+    provenance = describe(source, model.fingerprint, model.params.drafter, data)
     weights = jax.tree.leaves(model.params.weights.get("drafter"))  # prompt lookup has none
     digest = hashlib.sha256(b"".join(np.asarray(weight).tobytes() for weight in weights))
     fingerprint = digest.hexdigest() if weights else None

@@ -54,8 +54,8 @@ class Progress:
     revisions: dict[str, str] = field(default_factory=dict)
     """The revision of each hub and TFDS data set that the run reads."""
 
-    def with_acceptance(self, drafting: Drafter) -> Drafter:
-        return replace(drafting, acceptance=round(self.acceptance, 3))
+    def with_acceptance(self, drafter: Drafter) -> Drafter:
+        return replace(drafter, acceptance=round(self.acceptance, 3))
 
 
 def data_changed(step: int, name: str, before: str, now: str) -> str:

@@ -27,7 +27,7 @@ void RunAttention(ResidualBlock& block, WeightReader& reader, const ffi::Diction
   const int64_t kv_heads = kv_width / head_dim, query_width = heads * head_dim;
   const int64_t wide = block.rows * query_width, narrow = block.rows * kv_width;
   const auto arrays = Scratch<Pass>({wide, narrow, narrow, narrow, narrow, wide});
-  float *q = arrays[0], *k = arrays[1], *v = arrays[2], *mixed = arrays[5];
+  float *q = arrays[0], *k = arrays[1], *v = arrays[2], *attended = arrays[5];
   Cached* new_keys = reinterpret_cast<Cached*>(arrays[3]);
   Cached* new_values = reinterpret_cast<Cached*>(arrays[4]);
 
@@ -57,10 +57,10 @@ void RunAttention(ResidualBlock& block, WeightReader& reader, const ffi::Diction
     }
   });
   Attend<Cached>(block.pool,
-                 {q, {keys, new_keys}, {values, new_values}, pass.index.data(), mixed,
+                 {q, {keys, new_keys}, {values, new_values}, pass.index.data(), attended,
                   pass.layout.width, kv_heads, heads / kv_heads, head_dim, Integer(settings, "window")},
                  pass.segments);
-  block.Project(out, mixed, query_width, {{block.output, block.width}});
+  block.Project(out, attended, query_width, {{block.output, block.width}});
 }
 
 }  // namespace tidar

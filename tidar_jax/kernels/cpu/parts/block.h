@@ -12,7 +12,7 @@
 namespace tidar {
 
 inline void RmsNorm(const float* x, const float* scale, int64_t size, float eps, float* y) {
-  Floats squares = {};
+  F32x8 squares = {};
   float total = 0;
   int64_t i = 0;
   for (; i + kLanes <= size; i += kLanes) squares += Load(x + i) * Load(x + i);
@@ -22,9 +22,9 @@ inline void RmsNorm(const float* x, const float* scale, int64_t size, float eps,
   for (i = 0; i < size; ++i) y[i] = x[i] * factor * scale[i];
 }
 
-// Float arrays of these sizes, which last until the next call from the same place and thread. Each
+// Thread-local float arrays of these sizes, valid until the next call with the same tag type. Each
 // starts a cache line, so that no two threads write to one line.
-template <typename Place, size_t Count>
+template <typename Tag, size_t Count>
 std::array<float*, Count> Scratch(const int64_t (&sizes)[Count]) {
   struct alignas(64) Line {
     float floats[16];
@@ -41,12 +41,12 @@ std::array<float*, Count> Scratch(const int64_t (&sizes)[Count]) {
 // Projections that read the same input, in the order of `linear_weights` in kernel_call.py.
 struct Linear {
   struct Projection {
-    Weight matrix, bias, out_of_rank;
+    Weight matrix, bias, lora_b;
   };
-  Weight into_rank;
+  Weight lora_a;
   std::vector<Projection> projections;
 
-  Linear(WeightReader& reader, int count) : into_rank(reader.Next()) {
+  Linear(WeightReader& reader, int count) : lora_a(reader.Next()) {
     for (int i = 0; i < count; ++i) projections.push_back({reader.Next(), reader.Next(), reader.Next()});
   }
 };
@@ -60,7 +60,8 @@ inline std::vector<int32_t> EntriesInUse(IntBuffer segment) {
   return entries;
 }
 
-// One part's turn in a layer. A part reads `normed`, writes `output` and calls `AddOutput`.
+// The norm and the residual connection around one part. The part reads `normed` and writes
+// `output`, and its handler then calls `AddOutput`.
 class ResidualBlock {
  public:
   struct Target {
@@ -69,7 +70,7 @@ class ResidualBlock {
   };
 
   // Row r of the part's arrays is the token `entries[r]` of `states`.
-  ResidualBlock(Pool& pool, FloatBuffer states, IntBuffer index, const std::vector<int32_t>& entries,
+  ResidualBlock(ThreadPool& pool, FloatBuffer states, IntBuffer index, const std::vector<int32_t>& entries,
                 WeightReader& reader, const ffi::Dictionary& settings)
       : pool(pool),
         rows(entries.size()),
@@ -88,12 +89,14 @@ class ResidualBlock {
     EachRow(width, [&](int64_t r) { RmsNorm(State(r), norm.floats(), width, eps, normed + r * width); });
   }
 
-  Pool& pool;
+  ThreadPool& pool;
   const int64_t rows, width;
   const float eps;
   float *normed, *output;  // [rows, width]
 
-  void EachRow(int64_t size, const Pool::Task& task) { pool.ForEach(rows, 16 * rows * size, task); }
+  void EachRow(int64_t cost_per_row, const ThreadPool::Task& task) {
+    pool.ForEach(rows, 16 * rows * cost_per_row, task);
+  }
 
   // Writes a group's projections of `x` or, with `add`, adds them. A projection without a matrix is
   // its adapter alone. Adapters correct the masks, and add 0 to a real token.
@@ -104,11 +107,11 @@ class ResidualBlock {
       const auto [y, outputs] = targets[i];
       const Linear::Projection& projection = linear.projections[i];
       if (projection.matrix.data) products.push_back({projection.matrix, y, outputs, add});
-      corrections.push_back({projection.out_of_rank, y, outputs, true});
+      corrections.push_back({projection.lora_b, y, outputs, true});
     }
-    if (linear.into_rank.data) products.push_back({linear.into_rank, low_rank_, rank_});
+    if (linear.lora_a.data) products.push_back({linear.lora_a, low_rank_, rank_});
     Multiply(pool, {{x, rows, inputs}}, products);
-    if (linear.into_rank.data) {
+    if (linear.lora_a.data) {
       for (int64_t r = 0; r < rows; ++r) {
         if (index_[entries_[r]] < real_len_) std::fill_n(low_rank_ + r * rank_, rank_, 0.0f);
       }

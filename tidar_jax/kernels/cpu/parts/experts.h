@@ -79,7 +79,7 @@ class Experts {
 
   // Runs the experts from `first` up to `end`.
   void AddBatch(int64_t first, int64_t end) {
-    Pool& pool = block_.pool;
+    ThreadPool& pool = block_.pool;
     const int64_t width = block_.width, hidden = hidden_width_, size = starts_[end] - starts_[first];
     const Pair* pairs = &pairs_[starts_[first]];
     const auto arrays = Scratch<Experts>({size * width, size * hidden, size * hidden});
@@ -93,9 +93,9 @@ class Experts {
       const size_t input = inputs.size();
       inputs.push_back({x + at * width, rows, width});
       activations.push_back({gate + at * hidden, rows, hidden});
-      into_hidden.push_back({gate_.OfStack(e, count_), gate + at * hidden, hidden, false, input});
-      into_hidden.push_back({up_.OfStack(e, count_), up + at * hidden, hidden, false, input});
-      out_of_hidden.push_back({down_.OfStack(e, count_), y + at * width, width, false, input});
+      into_hidden.push_back({gate_.ForExpert(e, count_), gate + at * hidden, hidden, false, input});
+      into_hidden.push_back({up_.ForExpert(e, count_), up + at * hidden, hidden, false, input});
+      out_of_hidden.push_back({down_.ForExpert(e, count_), y + at * width, width, false, input});
     }
 
     pool.ForEach(size, 8 * size * width, [&](int64_t p) {
@@ -106,10 +106,11 @@ class Experts {
       Gate(activation_, gate + p * hidden, up + p * hidden, hidden);
     });
     Multiply(pool, activations, out_of_hidden);
-    // Threads share the columns and not the pairs, since several pairs add to one token.
+    // The work is split by column. A split by pair would race, since several pairs add to one token.
     const int64_t lines = (width + 15) / 16, parts = pool.threads();
     pool.ForEach(parts, 8 * size * width, [&](int64_t part) {
-      const int64_t begin = lines * part / parts * 16, stop = std::min(lines * (part + 1) / parts * 16, width);
+      const int64_t begin = lines * part / parts * 16;
+      const int64_t stop = std::min(lines * (part + 1) / parts * 16, width);
       for (int64_t p = 0; p < size; ++p) {
         float* sum = block_.output + pairs[p].row * width;
         for (int64_t i = begin; i < stop; ++i) sum[i] += pairs[p].weight * y[p * width + i];
@@ -129,14 +130,16 @@ class Experts {
 inline void RunExperts(ResidualBlock& block, WeightReader& reader, const ffi::Dictionary& settings) {
   Experts experts(block, reader, settings);
   const GatedMlp shared(reader);
-  const Linear bypass(reader, 1);
+  const Linear parallel_adapter(reader, 1);
   if (const int64_t shared_width = Integer(settings, "shared_width")) {
     shared.Run(block, shared_width, Activation(Integer(settings, "activation")));
   } else {
     std::fill_n(block.output, block.rows * block.width, 0.0f);
   }
   experts.Add();
-  if (bypass.into_rank.data) block.Project(bypass, block.normed, block.width, {{block.output, block.width}});
+  if (parallel_adapter.lora_a.data) {
+    block.Project(parallel_adapter, block.normed, block.width, {{block.output, block.width}});
+  }
 }
 
 }  // namespace tidar

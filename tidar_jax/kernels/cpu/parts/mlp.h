@@ -10,15 +10,15 @@ enum Activation { kSilu, kGelu };  // in the order of KERNEL_ACTIVATIONS in kern
 // gate = activation(gate) * up. SiLU and the tanh form of GELU are both g * sigmoid(z).
 inline void Gate(Activation activation, float* gate, const float* up, int64_t size) {
   auto apply = [&](int64_t i, size_t bytes) {
-    Wide g = {}, u = {};
+    VecF32 g = {}, u = {};
     std::memcpy(&g, gate + i, bytes), std::memcpy(&u, up + i, bytes);
-    const Wide z = activation == kGelu ? 1.59576912f * (g + 0.044715f * g * g * g) : g;
-    const Wide e = Exp(z < 0.0f ? z : -z);
+    const VecF32 z = activation == kGelu ? 1.59576912f * (g + 0.044715f * g * g * g) : g;
+    const VecF32 e = Exp(z < 0.0f ? z : -z);
     g = (g < 0.0f ? g * e : g) / (1.0f + e) * u;
     std::memcpy(gate + i, &g, bytes);
   };
   int64_t i = 0;
-  for (; i + kLanesOf<Wide> <= size; i += kLanesOf<Wide>) apply(i, sizeof(Wide));
+  for (; i + kLanesOf<VecF32> <= size; i += kLanesOf<VecF32>) apply(i, sizeof(VecF32));
   if (i < size) apply(i, (size - i) * sizeof(float));
 }
 

@@ -13,21 +13,22 @@
 
 namespace tidar {
 
-class Pool {
+class ThreadPool {
  public:
   using Task = std::function<void(int64_t)>;
 
   // The workers run until the process ends, so a pool is never destroyed.
-  explicit Pool(int threads) : shares_(threads) {
+  explicit ThreadPool(int threads) : shares_(threads) {
     for (int i = 1; i < threads; ++i) std::thread([this, i] { Work(i); }).detach();
   }
 
   int64_t threads() const { return shares_.size(); }
 
   // Calls task(0) ... task(count - 1). The caller works too, and never waits for a worker to wake.
-  void ForEach(int64_t count, int64_t multiply_adds, const Task& task) {
+  // `cost` is a rough count of multiply-adds. A cheap job runs on the calling thread alone.
+  void ForEach(int64_t count, int64_t cost, const Task& task) {
     std::unique_lock<std::mutex> turn(one_job_, std::defer_lock);
-    if (multiply_adds < kWorthSharing || !turn.try_lock()) {
+    if (cost < kWorthSharing || !turn.try_lock()) {
       for (int64_t i = 0; i < count; ++i) task(i);
       return;
     }
@@ -56,7 +57,8 @@ class Pool {
     int64_t end = 0;
   };
 
-  // A claimed task holds its job open, so `task_` and `end` are read only after the claim.
+  // A job cannot end while a claimed task is unfinished, so `task_` and `end` are safe to read
+  // after the claim.
   void Drain(size_t thread) {
     int64_t finished = 0;
     for (size_t i = 0; i < shares_.size(); ++i) {
