@@ -147,7 +147,7 @@ def advance(params, state, plan):
 
 def state_rows(params, answers, seq_len, folder, budget_bytes, weights="some"):
     model = tidar_jax.Model(params, None, False, "", "")
-    model = keeping_states(model, params.drafter.entry_layer)
+    model = keeping_states(model)
     store = StateStore(folder, params.module, weights, budget_bytes)
     return StateRows(answers, seq_len, store, lambda: model)
 

@@ -271,6 +271,20 @@ def test_a_second_caller_starts_at_once_beside_64_long_replies(pages, rows, look
     assert all(runner.replies[request] == true_reply([[i]], 40) for i, request in enumerate(many))
 
 
+def test_nobody_is_preempted_for_a_request_that_would_still_not_fit():
+    scheduler = scheduler_for(100, 8)
+    runner = FakeRunner(scheduler, random.Random(0), False)
+    added(scheduler, [9] * 700, limit=100, client="a")
+    short = [added(scheduler, [index] * 20, limit=60, client="a") for index in range(7)]
+    for _ in range(40):
+        runner.step()
+    assert all(request.status is Status.RUNNING for request in short)
+    large = added(scheduler, [8] * 1000, limit=3, client="b")
+    while scheduler.waiting or scheduler.running:
+        runner.step()
+    assert not scheduler.counts["preempted"] and len(runner.replies[large]) == 3
+
+
 def test_callers_settle_on_equal_shares_and_then_preempt_no_more():
     scheduler = scheduler_for(200, 7)
     runner = FakeRunner(scheduler, random.Random(0), False)

@@ -63,10 +63,12 @@ def test_a_run_resumes_scanned_and_saves_its_layers_separately(smoke_run, scanni
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), ours, theirs)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_drafter_trains_scanned(drafter_config, joint_run, tmp_path, monkeypatch):
+    """Its data is generated on scanned layers too, with the states of a layer in their middle."""
+    monkeypatch.setenv("TIDAR_KERNELS", "off")
     values = drafter_config.model_dump(mode="json")
-    values["drafter"]["layers"], values["answers"]["count"], values["log_every"] = 2, 4, 1
+    values["drafter"]["layers"], values["answers"]["count"], values["log_every"] = 1, 4, 1
     values["stages"]["draft"] |= {"steps": 4, "warmup_steps": 1}
     for name, wanted in (("apart", False), ("scanned", True)):
         monkeypatch.setattr(stacking, "wanted", lambda wanted=wanted: wanted)

@@ -86,6 +86,8 @@ class Engine:
         self._requests: dict[Request, None] = {}
         """Those that have not finished, in the order of arrival."""
         self._is_warm = False
+        self._growing_for: Request | None = None
+        """While the pool grows, the request that is at fault if that fails."""
 
     @property
     def busy(self) -> bool:
@@ -187,8 +189,8 @@ class Engine:
     def _outcomes(self) -> Iterator[Outcome]:
         try:
             return self.stepper.step(self.interactive)
-        except PoolTooSmallError:  # this can only be a pool of the default size, which may grow
-            self._replace_pool(2 * self.scheduler.memory.pages)
+        except PoolTooSmallError as too_small:  # only a pool of the default size, which may grow
+            self._grow_pool(too_small.request)
             return iter(())
 
     # Replies.
@@ -252,7 +254,9 @@ class Engine:
         """
         traceback.clear_frames(error.__traceback__)  # they hold the old pool
         suspects, failed = list(reversed(self.scheduler.running)), []
-        suspects = suspects or [next(iter(self.scheduler.waiting or self._requests))]
+        if not suspects:
+            suspects = [self._growing_for or next(iter(self.scheduler.waiting or self._requests))]
+        self._growing_for = None
         if len(suspects) == 1:
             request = suspects.pop()
             failed.append((request, self._fail(request, error)))
@@ -265,6 +269,12 @@ class Engine:
             request.on_trial_until = trial_end if request in suspects else 0
             self._enqueue(request)
         return failed
+
+    def _grow_pool(self, request: Request) -> None:
+        """Doubles the pool for a request. Its programs then have to be compiled again."""
+        self._growing_for = request
+        self._replace_pool(2 * self.scheduler.memory.pages)
+        self._growing_for, self.stepper.may_compile_bursts = None, True
 
     def _replace_pool(self, pages: int) -> None:
         """Replaces the pool by an empty one of this size. No request may be running."""

@@ -293,13 +293,12 @@ class Stepper:
         by_row, drafts = {request.rows[0].index: request for request in step.decoding}, {}
         for call, draft in results:
             probability, source = self.runner.fetch((draft.probability, draft.from_lookup))
-            for batch_index, index in enumerate(call.rows):
-                if request := by_row.get(index):
-                    tree: Any = (draft.tokens, draft.parents)
-                    tree = (
-                        self.runner.fetch(tree, batch_index) if request.constraint else (None, None)
-                    )
-                    drafts[request] = Drafted(*tree, probability[batch_index], source[batch_index])
+            for at, row in enumerate(call.rows):
+                if request := by_row.get(row):
+                    tokens = parents = None
+                    if request.constraint:
+                        tokens, parents = self.runner.fetch((draft.tokens, draft.parents), at)
+                    drafts[request] = Drafted(tokens, parents, probability[at], source[at])
         return drafts
 
     def _programs_launched(self) -> int:

@@ -38,7 +38,7 @@ class Params(struct.PyTreeNode):
         return self.module.config
 
     @property
-    def drafting(self) -> Drafter:
+    def drafter(self) -> Drafter:
         return self.module.drafter
 
     @property

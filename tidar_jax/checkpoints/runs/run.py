@@ -46,7 +46,9 @@ ENVIRONMENT_ERRORS = re.compile(
     "UNAVAILABLE|DEADLINE_EXCEEDED"
 )
 """XLA, TensorStore and Python errors that blame the machine or network, not the checkpoint."""
-CHECKPOINT_ENTRY_PATTERN = re.compile(r"(weights|optimizer|description)(\.orbax.*)?|_CHECKPOINT_METADATA")
+CHECKPOINT_ENTRY_PATTERN = re.compile(
+    r"(weights|optimizer|description)(\.orbax.*)?|_CHECKPOINT_METADATA"
+)
 Items = dict[str, Any]
 """The trees of a checkpoint, by name: "weights" and "optimizer"."""
 
@@ -174,7 +176,9 @@ def restore(
             }
         except Exception as error:  # Orbax raises a bare Exception for a file that it cannot read
             problem = first_line(error)
-            is_environment_error = bool(ENVIRONMENT_ERRORS.search("".join(traceback.format_exception(error))))
+            is_environment_error = bool(
+                ENVIRONMENT_ERRORS.search("".join(traceback.format_exception(error)))
+            )
         if failed(is_environment_error):
             cause = problem or "see the other hosts' logs"
             raise UsageError(
@@ -232,7 +236,9 @@ def read(run_dir: Path, name: str | None = None) -> StoredModel:
     checkpoint = _weights_on_host(run_dir, nn.unbox(weight_shapes(module)), name)
     weights = checkpoint.items["weights"]
     drafter_config = descriptions.from_description(checkpoint.description["drafter"])
-    drafter = StoredDrafter(drafter_config, weights["drafter"]) if drafter_config.draft_len > 1 else None
+    drafter = (
+        StoredDrafter(drafter_config, weights["drafter"]) if drafter_config.draft_len > 1 else None
+    )
     tokenizer, source_configs = read_tokenizer(run_dir), published.from_run(run_dir)
     sampling = sampling_defaults.from_generation(source_configs.get(published.GENERATION, {}))
     return StoredModel(

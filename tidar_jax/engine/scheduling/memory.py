@@ -104,15 +104,28 @@ class CacheMemory:
         row.tables = [group.share(page_hashes) for group in self.groups]
         return count * PAGE_SIZE
 
-    def fits(self, lengths: Iterable[tuple[RowMemory, int]], growing_rows: int = 0) -> bool:
+    def fits(
+        self,
+        lengths: Iterable[tuple[RowMemory, int]],
+        growing_rows: int = 0,
+        freed: Iterable[RowMemory] = (),
+    ) -> bool:
         """Whether these rows can all reserve their lengths, and leave one more page in each group
-        for each of `growing_rows` other rows."""
+        for each of `growing_rows` other rows. The memory of the rows `freed` counts as free."""
         missing: Counter[PageAllocator] = Counter()
         for group in self.groups:
             missing[group.allocator] += growing_rows
         for row, length in lengths:
             for group, table in self._tables(row):
                 missing[group.allocator] += group.missing(table, length)
+        released = Counter(
+            (group.allocator, page)
+            for row in freed
+            for group, table in self._tables(row)
+            for page in table.held
+        )
+        for (allocator, page), holders in released.items():
+            missing[allocator] -= holders == allocator.holders[page]
         return all(count <= allocator.available for allocator, count in missing.items())
 
     def reserve(self, row: RowMemory, length: int) -> bool:

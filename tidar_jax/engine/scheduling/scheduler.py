@@ -27,6 +27,9 @@ PROMPT_BUDGET_DIVISOR = 4
 class PoolTooSmallError(Exception):
     """One request needs more memory than the whole pool has."""
 
+    def __init__(self, request: Request) -> None:
+        self.request = request
+
 
 class Scheduler:
     def __init__(
@@ -183,12 +186,12 @@ class Scheduler:
                 break
             if self._admit(request):
                 step.admitted.append(request)
-            elif not (victim := self._victim_for(request, rows_held)) or victim in step.admitted:
+            elif not (victims := self._victims_for(request, step)):
                 break
             elif may_preempt:
-                self._preempt(victim, step)
-            else:
-                return bool(step.admitted)  # those must start now, so the victim goes next time
+                self._preempt(victims[0], step)
+            else:  # the admitted requests must start now, so the next call preempts
+                return bool(step.admitted)
         return True
 
     def _rows_by_caller(self) -> Counter[Caller]:
@@ -206,12 +209,26 @@ class Scheduler:
         candidates.sort(key=lambda request: (rows_held[request.caller], request.arrival))
         return next((request for request in candidates if not self._awaits_prefix(request)), None)
 
-    def _victim_for(self, request: Request, rows_held: Counter[Caller]) -> Request | None:
-        """The newest request of the caller with the most rows, provided that this caller keeps
-        as many as the newcomer's caller gets. The two then never preempt each other in turn."""
-        victim = max(reversed(self.running), key=lambda running: rows_held[running.caller])
-        kept = rows_held[victim.caller] - len(victim.rows)
-        return victim if kept >= rows_held[request.caller] + len(request.rows) else None
+    def _victims_for(self, request: Request, step: Step) -> list[Request]:
+        """The requests that may be preempted for this one, in order. Empty if even that is too few.
+
+        Each is the newest request of the caller with the most rows, provided that this caller keeps
+        as many as the newcomer's caller gets. The two then never preempt each other in turn.
+        """
+        rows_held, victims = self._rows_by_caller(), list[Request]()
+        fair_share = rows_held[request.caller] + len(request.rows)
+        by_caller: dict[Caller, list[Request]] = {}
+        for running in self.running:
+            by_caller.setdefault(running.caller, []).append(running)
+        while True:
+            victim = by_caller[caller := max(by_caller, key=rows_held.__getitem__)].pop()
+            rows_held[caller] -= len(victim.rows)
+            if rows_held[caller] < fair_share or victim in step.admitted:
+                break
+            victims.append(victim)
+        would_fit = victims and self._has_room(request, without=victims)
+        self._free_memory(request)
+        return victims if would_fit else []
 
     def _awaits_prefix(self, request: Request) -> bool:
         """Whether a prompt that is being prefilled is about to cache more of this one's prefix."""
@@ -228,9 +245,12 @@ class Scheduler:
                 return True
         return False
 
-    def _admit(self, request: Request) -> bool:
-        """Gives a request its rows and memory, or returns False if they are not free."""
-        if self.running and self.rows_in_use + len(request.rows) > self.max_rows:
+    def _has_room(self, request: Request, without: Sequence[Request] = ()) -> bool:
+        """Whether the request would fit if the requests `without` were gone. It takes its shared
+        prefix to find out, so the caller must either admit it or free its memory."""
+        freed = [row.memory for other in without for row in other.rows]
+        other_rows = self.rows_in_use - len(freed)
+        if other_rows and other_rows + len(request.rows) > self.max_rows:
             return False
         for row in request.rows:
             row.is_long = len(row.tokens) > self.longrope_switch_len
@@ -239,10 +259,14 @@ class Scheduler:
                 row.cached = self.memory.share(row.memory, row.tokens[:-1], namespace)
         # The running rows keep some memory to grow into, or the newcomer would soon be preempted.
         lengths = [(row.memory, self._length_needed(request, row)) for row in request.rows]
-        if not self.memory.fits(lengths, growing_rows=self.rows_in_use):
+        return self.memory.fits(lengths, growing_rows=other_rows, freed=freed)
+
+    def _admit(self, request: Request) -> bool:
+        """Gives a request its rows and memory, or returns False if they are not free."""
+        if not self._has_room(request):
             self._free_memory(request)
             if not self.running:
-                raise PoolTooSmallError
+                raise PoolTooSmallError(request)
             return False
         self._reserve(request)
         for row in request.rows:

@@ -137,7 +137,7 @@ void AttendTile(const Attention<Cached>& a, const Tile& tile) {
   };
   auto at = [&](const Keys<Cached>& from, int64_t i) {
     const int64_t head = tile.first_head * dim;
-    if (i >= length) return {
+    if (i >= length) {
       return from.in_pass + (segment.first + std::min(i, count - 1) - length) * stride + head;
     }
     return from.pool + (int64_t{pages[i / kPageSize]} * kPageSize + i % kPageSize) * stride + head;

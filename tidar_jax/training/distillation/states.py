@@ -58,11 +58,9 @@ def bytes_per_token(module: Transformer) -> int:
     return sum(row[name].nbytes for name in ("entry", "final", "keys_values"))
 
 
-def keeping_states(model: Model, entry_layer: int) -> Model:
+def keeping_states(model: Model) -> Model:
     """Returns the same model with a cache that also stores each token's entry and final states."""
-    module = model.params.module
-    drafter = dataclasses.replace(module.drafter, entry_layer=entry_layer)
-    params = model.params.replace(module=module.clone(drafter=drafter, keeps_states=True))
+    params = model.params.replace(module=model.params.module.clone(keeps_states=True))
     return dataclasses.replace(model, params=params)
 
 

@@ -1,0 +1,1 @@
+"""The checkpoints that `tidar train` writes."""
