@@ -7,7 +7,7 @@ p + 1, as a real token does. Nothing here can change the model's output, only it
 import dataclasses
 import functools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -73,7 +73,7 @@ class Adapters(MaskDrafter):
         return super().cost(backbone, weights)._replace(quantized=MASK_LAYERS in weights)
 
     @classmethod
-    def for_training(cls, backbone: BackboneConfig, settings: DrafterSettings) -> Self:
+    def for_training(cls, backbone: BackboneConfig, settings: DrafterSettings) -> "Adapters":
         return cls(
             draft_len=1,
             # A frozen backbone cannot tell the slots apart unless each has its own embedding.

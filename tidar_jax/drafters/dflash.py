@@ -10,7 +10,7 @@ come from the backbone's hidden states, joined into one vector that all of its l
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -146,6 +146,6 @@ class DFlash(Drafter):
         return settings | {"reveals_anchor": True, "dflash": nested}
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> Self:
+    def from_json(cls, stored: dict[str, Any]) -> "DFlash":
         flat = {key: stored[key] for key in stored.keys() - {"reveals_anchor", "dflash"}}
         return super().from_json(flat | stored["dflash"])

@@ -5,7 +5,7 @@ The mask at position p predicts the token at p. Real tokens and masks train in o
 
 import dataclasses
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 import jax.numpy as jnp
 
@@ -51,7 +51,7 @@ class JointMasks(MaskDrafter):
         return self.reveals_anchor
 
     @classmethod
-    def for_training(cls, backbone: BackboneConfig, settings: DrafterSettings) -> Self:
+    def for_training(cls, backbone: BackboneConfig, settings: DrafterSettings) -> "JointMasks":
         return cls(
             draft_len=1,
             entry_layer=max(backbone.layers - settings.layers, 0),
@@ -75,5 +75,5 @@ class JointMasks(MaskDrafter):
             terms.drafts(real, masks), terms.next_tokens(real), terms.balance(output.routing)
         )
 
-    def trained_for(self, draft_len: int, revealed_blocks: bool) -> Self:
+    def trained_for(self, draft_len: int, revealed_blocks: bool) -> "JointMasks":
         return dataclasses.replace(self, draft_len=draft_len, revealed_blocks=revealed_blocks)

@@ -16,7 +16,7 @@ import dataclasses
 import math
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import flax.linen as nn
 import pydantic
@@ -197,7 +197,7 @@ class Drafter:
     # Training
 
     @classmethod
-    def for_training(cls, backbone: BackboneConfig, settings: DrafterSettings) -> Self:
+    def for_training(cls, backbone: BackboneConfig, settings: DrafterSettings) -> "Drafter":
         """An untrained drafter, as a training config describes it."""
         raise UsageError(f"a drafter of the kind {cls.kind} cannot be trained")
 
@@ -209,7 +209,7 @@ class Drafter:
         """Runs the training pass on one batch, and returns its loss and its metrics."""
         raise NotImplementedError
 
-    def trained_for(self, draft_len: int, revealed_blocks: bool) -> Self:
+    def trained_for(self, draft_len: int, revealed_blocks: bool) -> "Drafter":
         """The same drafter after training at this K, and perhaps on partly revealed blocks."""
         return dataclasses.replace(self, draft_len=draft_len)
 
@@ -220,7 +220,7 @@ class Drafter:
         return dataclasses.asdict(self)
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> Self:
+    def from_json(cls, stored: dict[str, Any]) -> "Drafter":
         for key in stored.keys() - {setting.name for setting in dataclasses.fields(cls)}:
             raise UsageError(f"the drafter has the setting {key}; upgrade tidar-jax")
         return pydantic.TypeAdapter(cls).validate_python(stored)
