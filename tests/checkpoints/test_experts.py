@@ -144,7 +144,8 @@ def test_quantised_experts_keep_their_size_and_give_the_logits_of_llama_cpp(kern
     params, theirs = load(Q4_K_M).params, load_file(Q4_K_M.with_suffix(".safetensors"))
     errors = np.abs(causal_logits(params, theirs["prompt"])[:, ::4] - theirs["logits"])
     assert errors.mean() < 0.03 and errors.max() < 0.25  # each rounds activations in its own way
-    assert params.backbone_bytes == sum(t.n_bytes for t in gguf.GGUFReader(Q4_K_M).tensors)
+    in_file = sum(tensor.n_bytes for tensor in gguf.GGUFReader(Q4_K_M).tensors)
+    assert in_file <= params.backbone_bytes < 1.1 * in_file  # the kernels pad the router
 
 
 def fuse_gate_and_up(_, tensors):

@@ -144,7 +144,7 @@ def test_diffusion(bench, smoke_run):
 
 def test_all_continues_after_a_suite_that_cannot_run(joint_run, tmp_path, monkeypatch, capsys):
     suites = {"peers": "", "slots": "--tokens 4 --prefix 8"}
-    monkeypatch.setattr(command, "EVERYTHING", suites)
+    monkeypatch.setattr(command, "ALL_SUITES", suites)
     prompts = "builtin:stories"
     assert main(f"bench all --model {joint_run} --prompts {prompts} --out {tmp_path}".split()) == 0
     assert sorted(path.name for path in tmp_path.iterdir()) == ["slots.json", "slots.png"]

@@ -51,7 +51,7 @@ def test_ctrl_c_interrupts_a_reply_and_the_conversation_continues(talk, model, m
 
     def interrupted(engine):
         chunks = step(engine)
-        if any(job.limit == 12 for job, _ in chunks) and not pressed:
+        if any(request.max_reply_len == 12 for request, _ in chunks) and not pressed:
             pressed.append(signal.raise_signal(signal.SIGINT))
         return chunks
 
@@ -77,12 +77,12 @@ def fail_the_first_reply(monkeypatch, error):
 
     def failing(engine):
         chunks = step(engine)
-        for at, (job, chunk) in enumerate(chunks):
-            if chunk.completion and job.limit == 12 and errors:
+        for at, (request, chunk) in enumerate(chunks):
+            if chunk.completion and request.max_reply_len == 12 and errors:
                 failed = dataclasses.replace(
                     chunk.completion, finish_reason="error", error=errors.pop()
                 )
-                chunks[at] = job, dataclasses.replace(chunk, completion=failed)
+                chunks[at] = request, dataclasses.replace(chunk, completion=failed)
         return chunks
 
     monkeypatch.setattr(Engine, "step", failing)

@@ -54,7 +54,7 @@ def test_forms_of_prompt(joint_model):
 
 def test_an_untrained_model_uses_prompt_lookup_and_says_once_how_to_teach_it(monkeypatch):
     model, said = tidar_jax.load(REFERENCES / "qwen2", dtype="float32"), []
-    monkeypatch.setattr(plans, "_say_once", functools.cache(said.append))
+    monkeypatch.setattr(plans, "_warn_once", functools.cache(said.append))
     [ar] = decode(model, [[1, 2, 3]], max_new_tokens=60, mode="ar")
     assert (ar.steps, ar.text, said, model.can_draft) == (59, "", [], False)
     for _ in range(2):

@@ -14,7 +14,7 @@ from tidar_jax.kernels.quantized import BLOCK_FORMATS
 from tidar_jax.kernels.quantizer import quantize
 from tidar_jax.model import layout as layouts
 from tidar_jax.model.host_weights import floats
-from tidar_jax.model.parts.experts import STACKS, Experts
+from tidar_jax.model.parts.experts import EXPERT_WEIGHTS, Experts
 from tidar_jax.model.parts.part import LayerInputs
 from tidar_jax.model.positions import Positions
 
@@ -29,7 +29,7 @@ def random_weights(quantized=False):
     specs = PART.weights(CONFIG)
     weights = {name: rng.normal(0, 0.1, spec.shape).astype("f4") for name, spec in specs.items()}
     if quantized:
-        weights |= {name: quantize(weights[name], FORMATS[name]) for name in STACKS}
+        weights |= {name: quantize(weights[name], FORMATS[name]) for name in EXPERT_WEIGHTS}
     return weights
 
 
@@ -61,7 +61,7 @@ def token_by_token(x, weights):
     for row, token in enumerate(x / np.sqrt((x * x).mean(1, keepdims=True) + CONFIG.norm_eps)):
         probabilities = special.softmax(matrices["router"] @ token)
         for expert in np.argsort(-probabilities, kind="stable")[: PART.per_token]:
-            gate, up = (project(name, expert, token) for name in STACKS[:2])
+            gate, up = (project(name, expert, token) for name in EXPERT_WEIGHTS[:2])
             output = project("expert_down", expert, gate * special.expit(gate) * up)
             result[row] += CONFIG.residual_scale * probabilities[expert] * output
     return result
@@ -79,6 +79,6 @@ def test_quantised_experts_equal_a_loop_and_give_a_token_the_same_bits_alone():
 def test_a_tie_goes_to_the_lower_number_and_other_experts_are_not_read():
     x, weights = tokens(5), random_weights()
     weights["router"][:] = 0
-    for name in STACKS:
+    for name in EXPERT_WEIGHTS:
         weights[name][PART.per_token :] = np.nan
     np.testing.assert_allclose(on_the_kernel(x, weights), token_by_token(x, weights), atol=1e-5)

@@ -49,7 +49,7 @@ def break_product(monkeypatch, format, tokens):
                 for y, index in zip(results, formats, strict=True)
             ]
 
-        return project if name == "project" else real(name, shapes, **options)
+        return project if name == "tidar_project" else real(name, shapes, **options)
 
     monkeypatch.setattr(native, "kernel", kernel)
 

@@ -56,7 +56,12 @@ def test_a_column_is_an_option_only_if_it_is_listed(model, capsys):
     Path("in.csv").write_text(WEATHER)
     for output, flags, lengths, notice in [
         ("data.csv", [], (5, 5), "temperature mode max_new_tokens"),
-        ("listed.csv", ["--option-columns", "Max_New_Tokens"], (2, 5), "temperature mode makes"),
+        (
+            "listed.csv",
+            ["--option-columns", "Max_New_Tokens"],
+            (2, 5),
+            "temperature mode to use",
+        ),
     ]:
         assert serve("in.csv", output, *flags) == 0
         log = capsys.readouterr().err

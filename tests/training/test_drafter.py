@@ -126,9 +126,9 @@ def test_data_from_other_prompts_or_other_weights_is_refused(
     drafter_run, drafter_config, stored, joint_model, tmp_path
 ):
     answers = shutil.copy(drafter_run / "answers.jsonl", tmp_path / "answers.jsonl")
-    with pytest.raises(UsageError, match="prompt 1 is not the one answered"):
+    with pytest.raises(UsageError, match="prompt 1 differs from the one in"):
         answers_of(stored, joint_model, [[7, 7]], drafter_config, answers)
-    with pytest.raises(UsageError, match=r"the weights of .* have changed"):
+    with pytest.raises(UsageError, match=r"the weights of .* changed after"):
         answers_of(read_model(REFERENCES / "qwen3"), joint_model, None, drafter_config, answers)
 
 
@@ -243,7 +243,7 @@ def test_given_examples_come_in_several_forms(drafter_config, stored, tmp_path, 
     assert [(a[:n].tolist(), a[n:].tolist()) for a, n in answers] == expected
     assert "Skipped 1 rows" in caplog.text and "Skipped 3 rows" in caplog.text
     write_log(path, [rows[0], {"prompt": "only"}])
-    with pytest.raises(UsageError, match="line 2: an answer is"):
+    with pytest.raises(UsageError, match="line 2: each row needs"):
         read_examples(stored, config)
 
 

@@ -1,6 +1,5 @@
 """The drafter recipe's defaults are those of `tidar teach`, however a config gets to them."""
 
-import dataclasses
 from unittest.mock import Mock
 
 import pytest
@@ -35,7 +34,7 @@ def test_a_config_gets_what_teach_uses(name, backbone, layers, tmp_path, monkeyp
     taught = teaching_config("any", StoredModel(backbone, {}, None), None)
     drafter = build_module(config, backbone).drafter
     assert drafter == build_module(taught, backbone).drafter
-    assert dataclasses.astuple(drafter)[3:8] == (backbone.layers - layers, 16, 1024, 4096, 2)
+    assert drafter.training_settings(backbone) == (4, layers, 16, 1024, 4096, 2)
     stage, taught_stage = (
         c.stages["draft"].model_dump(exclude={"steps"}) for c in (config, taught)
     )

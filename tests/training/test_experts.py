@@ -28,7 +28,7 @@ from tidar_jax.training.config.loading import read_config
 from tidar_jax.training.config.stages import Loss, Stage
 from tidar_jax.training.dry_run import dry_run
 from tidar_jax.training.objectives.balancing import balancing_metrics
-from tidar_jax.training.objectives.objective import joint_loss
+from tidar_jax.training.objectives.objective import batch_loss
 from tidar_jax.training.objectives.targets import choose_targets
 from tidar_jax.training.run_folder.origin import setting_of
 from tidar_jax.training.train import train
@@ -85,7 +85,7 @@ def test_padding_and_mask_tokens_do_not_count_in_the_balancing_loss():
     def run(params):
         targets = choose_targets(batch, drafter, stage, jax.random.key(0))
         alone = params.forward(tokens[:, :7], layouts.causal(jnp.zeros(2, int), 7))
-        return joint_loss(params, batch, targets, stage.loss, 100), alone.routing
+        return batch_loss(params, batch, targets, stage.loss, 100), alone.routing
 
     (total, metrics), routing = jax.device_get(run(params))
     by_layer = [

@@ -84,9 +84,14 @@ def packed_after_another_document(offset):
     return {"tokens": tokens, "document": document, "scored": document > 0}
 
 
-@pytest.mark.parametrize("drafter", [JOINT, LATE], ids=["joint", "drafter"])
-def test_decoding_masks_equal_training_masks(monkeypatch, drafter):
-    params, offset = random_params(drafter), 5
+@pytest.mark.parametrize(
+    ("drafter", "offset"),
+    [(JOINT, 5), (JointMasks(K, entry_layer=1, adapter_rank=4, head_width=16), 5), (LATE, 0)],
+    ids=["joint", "joint with late masks", "adapters"],
+)
+def test_decoding_masks_equal_training_masks(monkeypatch, drafter, offset):
+    """Only the joint recipe packs several documents into a row."""
+    params = random_params(drafter)
     batch = packed_after_another_document(offset)
     trained = training_view(monkeypatch, objective.batch_loss, params, batch)
     teacher = np.asarray(causal_logits(params, TEXT))[:, params.draft_vocabulary]

@@ -104,7 +104,7 @@ def test_a_stored_drafter_is_found_for_quantized_copies_and_loras_and_for_no_oth
 def test_a_deadline_shortens_the_stage_to_the_steps_that_fit(monkeypatch):
     stage = Stage(steps=1000, warmup_steps=30, loss=Loss(greedy=1))
     monkeypatch.setattr(time, "monotonic", lambda: 10.0)
-    paced = [loop._paced(stage, 20, 0.0, deadline) for deadline in (5.0, 30.0, 9999.0)]
+    paced = [loop._fitted_to_deadline(stage, 20, 0.0, deadline) for deadline in (5.0, 30.0, 9999.0)]
     assert [(new.steps, new.warmup_steps) for new in paced] == [(21, 20), (60, 30), (1000, 30)]
 
 
