@@ -57,6 +57,20 @@ def test_the_drafts_are_the_likeliest_of_a_plain_beam_search(seed):
     )
 
 
+def test_the_search_stops_at_drafts_that_are_too_unlikely():
+    params = random_params(Adapters(DEPTHS + 1, head_width=16, shortlist_size=30, lookup_match=2))
+    block = np.random.default_rng(0).normal(size=(1, DEPTHS, 32)).astype("f4")
+    block = jnp.asarray(block)
+    rows, recent = recent_text([[3, 7, 4, 3, 7]])
+    grow_from = jax.jit(lambda p: grow(sources_with(params, rows, recent, block), recent, 11, p))
+    whole = grow_from(0.0)
+    best = whole.probability[0, 0]
+    kept, cut = grow_from(0.99 * best), grow_from(1.01 * best)
+    assert (kept.parents[kept.probability > 0] > 0).any()
+    first_level = whole.tokens[(whole.parents == 0) & (whole.probability > 0)]
+    assert cut.tokens[cut.probability > 0].tolist() == first_level.tolist()
+
+
 def test_a_long_prompt_lookup_match_runs_deeper_than_the_masks():
     params = random_params(Adapters(DEPTHS + 1, lookup_match=3))
     quoted = list(range(10, 30))

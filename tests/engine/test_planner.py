@@ -97,6 +97,28 @@ def test_it_learns_how_many_tokens_are_free(planner, free):
     assert speed > 0.9 * (1 + GOOD[: free - 1].sum()) / 1.2
 
 
+@pytest.mark.parametrize(("confident_share", "least", "most"), [(0.3, 1.25, 9), (0, 0.97, 1)])
+def test_where_each_draft_is_costly_it_verifies_only_the_confident_ones(
+    planner, confident_share, least, most
+):
+    """As in a mixture of experts. The mean probability of a first draft is below its cost."""
+    rng, request, tokens, ms = np.random.default_rng(0), running_request(planner, 0, 100, 0), 0, 0
+    for index in range(1500):
+        true = (0.97 if rng.random() < confident_share else 0.1) ** np.arange(1, 12)
+        decision = planner.decide(step := Step(48, {request: 1}))
+        if calls := [(call.plan, call.size) for call in decision.calls]:
+            planner.costs.learn(0.5, [], calls)
+        planner.add_drafts(step, decision, {request: true} if calls else {})
+        drafts = step.decoding[request] - 1
+        planner.costs.learn(verifying := 10 + 4 * drafts, [planner.launched(step)], [])
+        if calls:
+            accepted = np.flatnonzero(rng.random() < true[:drafts]).tolist()
+            planner.acceptance[request].learn(true, true < 0, drafts, accepted)
+        if index >= 200:
+            tokens, ms = tokens + 1 + true[:drafts].sum(), ms + verifying + 0.5 * bool(calls)
+    assert least < 10 * tokens / ms < most
+
+
 def test_spare_tokens_go_to_the_row_whose_drafts_are_accepted(planner):
     (poor, good), _ = simulate(planner, [POOR, GOOD], free=8)
     assert poor < 1.5 and good > 5

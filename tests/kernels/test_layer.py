@@ -10,7 +10,7 @@ from tests.support import TINY, random_params, rounded_to_8_bits
 from tidar_jax.drafters.adapters import Adapters
 from tidar_jax.drafters.masks import run_block
 from tidar_jax.kernels import native
-from tidar_jax.kernels.matmul import project
+from tidar_jax.kernels.matmul import cpu_argmax, project
 from tidar_jax.kernels.quantized import BLOCK_FORMATS
 from tidar_jax.model import layout as layouts
 from tidar_jax.model.layer import Experts, LayerSpec
@@ -50,8 +50,8 @@ def forward(params, *arguments):
 
 
 @functools.cache
-def plain_and_fast(**changes):
-    plain = random_params(DRAFTING, dataclasses.replace(TINY, **changes))
+def plain_and_fast(drafter=DRAFTING, **changes):
+    plain = random_params(drafter, dataclasses.replace(TINY, **changes))
     return plain, for_decoding(plain.module.clone(cpu_kernels=True), jax.device_get(plain.weights))
 
 
@@ -74,13 +74,35 @@ def keys_of(cache, layer):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_a_step_equals_its_plain_twin(variant):
+def test_a_step_equals_its_reference_implementation(variant):
     plain, fast = plain_and_fast(**VARIANTS[variant])
     cache = filled(plain, [0, 37, 61])
     tokens, layout = jnp.arange(27).reshape(3, 9), layouts.quadratic(cache.length, 3, 2)
     ours, theirs = (forward(p, tokens, layout, cache).replace(routing=None) for p in (fast, plain))
     for found, expected in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_masks_that_skip_the_experts_do_not_depend_on_them():
+    skipping = dataclasses.replace(DRAFTING, skips_experts=True)
+    plain, fast = plain_and_fast(skipping, **VARIANTS["shared expert"])
+    cache = filled(plain, [0, 37, 61])
+    tokens, layout = jnp.arange(27).reshape(3, 9), layouts.quadratic(cache.length, 3, 2)
+    expected = forward(plain, tokens, layout, cache).hidden
+    np.testing.assert_allclose(forward(fast, tokens, layout, cache).hidden, expected, atol=1e-4)
+
+    weights = jax.tree.map(lambda x: x, plain.weights)
+    weights["backbone"]["layer_1"]["expert_down"] *= 5
+    changed = forward(plain.replace(weights=weights), tokens, layout, cache).hidden
+    np.testing.assert_array_equal(changed[:, 3:], expected[:, 3:])
+    assert np.abs(changed - expected)[:, :3].max() > 0.01
+
+
+@pytest.mark.parametrize("vocab_size", [5, 49_155])
+def test_the_argmax_is_numpys_with_ties_and_past_the_last_whole_vector(vocab_size):
+    scores = np.random.default_rng(0).integers(-9, 0, (4, 1, vocab_size)).astype("f4")
+    scores[1, 0, -1], scores[2] = 1, -np.inf
+    assert cpu_argmax(jnp.asarray(scores), jnp.int32(4)).tolist() == scores.argmax(-1).tolist()
 
 
 def test_a_list_of_tokens_equals_its_padded_layout_on_both_paths():

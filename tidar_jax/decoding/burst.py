@@ -79,7 +79,7 @@ def burst(
         return (taken < burst_plan.steps) & (fits & state.rows.active[work.rows]).all()
 
     def with_drafts(_: Any, state: DecodeState) -> DecodeState:
-        return drafting.draft(params, state, work.rows, plan)[0]
+        return drafting.draft(params, state, work.rows, plan, _min_probability(burst_plan))[0]
 
     def one_step(carry: Carry) -> Carry:
         state, taken, history = carry
@@ -102,6 +102,12 @@ def burst(
     start = (state, jnp.int32(0), _empty_history(rows, size, params.config.vocab_size))
     state, taken, history = jax.lax.while_loop(can_continue, one_step, start)
     return state, (taken, history)
+
+
+def _min_probability(burst_plan: BurstPlan) -> Array:
+    """A draft that is less likely than this would not pay as one of the step's next two."""
+    cheapest = jnp.diff(burst_plan.prices[:3]).min() / burst_plan.calibration.max()
+    return jnp.where(jnp.isfinite(cheapest) & (burst_plan.tries_more_drafts == 0), cheapest, 0)
 
 
 def _empty_history(rows: int, size: int, vocab_size: int) -> History:

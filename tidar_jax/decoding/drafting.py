@@ -1,5 +1,7 @@
 """Makes the drafts for some rows' next step, from the model's drafter and from prompt lookup."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -16,8 +18,9 @@ LOOKUP_WINDOW = 8192
 
 
 def draft(
-    params: Params, state: DecodeState, chosen: Indices, plan: Plan
+    params: Params, state: DecodeState, chosen: Indices, plan: Plan, min_probability: Any = 0
 ) -> tuple[DecodeState, Draft]:
+    """Drafts that are less likely than `min_probability` may be left without children."""
     rows, size, drafter = state.rows.take(chosen), plan.draft_len - 1, params.drafter
     recent = _recent(state, chosen, rows, size)
     sources: list[Source] = []  # where two sources offer a draft, the later one wins
@@ -28,7 +31,7 @@ def draft(
         sources.append(PromptLookup(recent, drafter.lookup_match))
 
     if plan.layout == "tree" and not all(source.is_deterministic for source in sources):
-        drafted = tree.grow(sources, recent, size)
+        drafted = tree.grow(sources, recent, size, min_probability)
     else:
         drafted, states = chain.draw(sources, recent, size)
         if states is not None:

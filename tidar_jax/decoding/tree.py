@@ -32,14 +32,33 @@ class Guesses(NamedTuple):
     from_lookup: Any
 
 
-def grow(sources: Sequence[Source], recent: Recent, size: int) -> Draft:
-    """The tree branches to the depth that every source can reach, and continues in chains."""
+class Search(NamedTuple):
+    """The state of the beam search."""
+
+    depth: Any
+    tips: Guesses
+    memories: list
+    """Each source's state for the tips."""
+    guesses: Guesses
+    """`[batch, depths, beam]`. A depth that was not reached has probability 0."""
+
+
+def grow(sources: Sequence[Source], recent: Recent, size: int, min_probability: Any = 0) -> Draft:
+    """The tree branches to the depth that every source can reach, and continues in chains.
+
+    The search stops early if no tip of any row has `min_probability`, since their children would be
+    too unlikely to verify.
+    """
     (text, length), batch = recent, len(recent.text)
     depths = min(source.depths for source in sources if source.depths)
     beam, row = min(BEAM, size), jnp.arange(batch)[:, None]
 
-    def deepen(carry: tuple[Guesses, list], depth: Array) -> tuple[tuple[Guesses, list], Guesses]:
-        tips, memories = carry
+    def is_worth_deepening(search: Search) -> Array:
+        is_likely = search.tips.probability.max() >= min_probability
+        return (search.depth < depths) & (is_likely | (search.depth == 0))
+
+    def deepen(search: Search) -> Search:
+        depth, tips, memories, guesses = search
         tokens, probability, is_deterministic = _children(sources, memories, tips.tokens, depth)
         probability, best = jax.lax.top_k(
             (tips.probability[..., None] * probability).reshape(batch, -1), beam
@@ -48,17 +67,22 @@ def grow(sources: Sequence[Source], recent: Recent, size: int) -> Draft:
         parents = jnp.where(depth > 0, (depth - 1) * beam + tip, ANCHOR)
         tips = Guesses(tokens[row, tip, child], probability, parents, is_deterministic[child])
         pairs = zip(sources, memories, strict=True)
-        return (tips, [source.follow(memory, tip, tips.tokens) for source, memory in pairs]), tips
+        memories = [source.follow(memory, tip, tips.tokens) for source, memory in pairs]
+        guesses = jax.tree.map(lambda old, new: old.at[:, depth].set(new), guesses, tips)
+        return Search(depth + 1, tips, memories, guesses)
 
     place = jnp.tile(jnp.arange(beam), (batch, 1))
     anchor = text[row, length[:, None] - 1 + 0 * place]
     start = Guesses(anchor, (place == 0).astype(jnp.float32), place, place < 0)
     memories = [source.tips(beam) for source in sources]
-    (tips, memories), guesses = jax.lax.scan(deepen, (start, memories), jnp.arange(depths))
-    guesses = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(batch, -1), guesses)
+    empty = jax.tree.map(lambda x: jnp.zeros((batch, depths, beam), x.dtype), start)
+    search = Search(jnp.int32(0), start, memories, empty)
+    depth, tips, memories, guesses = jax.lax.while_loop(is_worth_deepening, deepen, search)
+    guesses = jax.tree.map(lambda x: x.reshape(batch, -1), guesses)
 
     if deeper := sources[-1].run_on(memories[-1], size - depths):
-        probability = tips.probability[..., None] * jnp.cumprod(deeper[1], axis=2)
+        last_tips = tips.probability * (depth == depths)
+        probability = last_tips[..., None] * jnp.cumprod(deeper[1], axis=2)
         parents = place[..., None] + beam * jnp.arange(depths - 1, size - 1)
         guesses = jax.tree.map(
             lambda first, rest: jnp.hstack([first, rest.swapaxes(1, 2).reshape(batch, -1)]),

@@ -21,6 +21,7 @@ from tidar_jax.decoding.scores import (
     scores_of,
 )
 from tidar_jax.decoding.state import NO_TOKEN, Draft
+from tidar_jax.kernels.matmul import cpu_argmax
 from tidar_jax.model.params import Params
 from tidar_jax.model.transformer import to_logits
 
@@ -64,6 +65,11 @@ def sample_targets(
         vocabulary = jnp.arange(scores.shape[-1])
         return sampling.sample(scores, vocabulary, chunk.output_index, chunk.settings)
 
+    def greedy() -> Tokens:
+        if params.module.cpu_kernels:
+            return cpu_argmax(logits, count)
+        return map_in_chunks(params, sampling.argmax, logits, count, zeros)
+
     zeros = jnp.zeros((size, 1), jnp.int32)
     needs_full_sampling = (
         (rows.settings.temperature > 0) | (pair.conditional != pair.unconditional)
@@ -73,7 +79,7 @@ def sample_targets(
         if all_tokens.rules
         else needs_full_sampling,
         lambda: map_in_chunks(params, sampled, all_tokens, count, zeros),
-        lambda: map_in_chunks(params, sampling.argmax, logits, count, zeros),  # avoids a copy
+        greedy,
     )
     if extras and output.draft.tokens.shape[1]:
         targets = _with_rejection(params, output, all_tokens, (row, index, count), logits, targets)

@@ -15,9 +15,9 @@ import numpy as np
 from tidar_jax.drafters.masks import MaskDrafter
 from tidar_jax.model import layout as layouts
 from tidar_jax.model.config import BackboneConfig
-from tidar_jax.model.drafter import DraftCost, DrafterSettings
+from tidar_jax.model.drafter import DraftCost, DrafterSettings, LayerAdapters
 from tidar_jax.model.host_weights import Deferred, floats
-from tidar_jax.model.layer import adapted_weights
+from tidar_jax.model.layer import active_weights, adapted_weights, routed_weights
 from tidar_jax.model.params import Params
 from tidar_jax.model.quantization import block_formats, quantize_weight
 from tidar_jax.model.weights import Weights
@@ -35,6 +35,14 @@ MASK_LAYERS = "mask_layers"
 class Adapters(MaskDrafter):
     kind: ClassVar[str] = "adapters"
     block_formats: ClassVar[tuple[str, ...]] = (FORMAT,)
+
+    skips_experts: bool = False
+    """Whether the masks leave out the routed experts of a mixture of experts. Masks that go through
+    one layer draft as well without them, and then decode and train faster."""
+
+    def layer_adapters(self, weights: Weights, layout: layouts.Layout) -> LayerAdapters:
+        adapters = super().layer_adapters(weights, layout)
+        return adapters._replace(masks_skip_experts=self.skips_experts)
 
     def decoding_weights(
         self, weights: Weights, backbone: BackboneConfig, cpu_kernels: bool
@@ -70,7 +78,10 @@ class Adapters(MaskDrafter):
         return params.replace(module=module, weights=params.weights | {"backbone": backbone})
 
     def cost(self, backbone: BackboneConfig, weights: Weights) -> DraftCost:
-        return super().cost(backbone, weights)._replace(quantized=MASK_LAYERS in weights)
+        cost, last = super().cost(backbone, weights), backbone.layers - 1
+        skipped = self.skips_experts * routed_weights(backbone, last)
+        share = cost.layer_share * (1 - skipped / active_weights(backbone, last))
+        return cost._replace(layer_share=share, quantized=MASK_LAYERS in weights)
 
     @classmethod
     def for_training(cls, backbone: BackboneConfig, settings: DrafterSettings) -> "Adapters":
@@ -83,6 +94,8 @@ class Adapters(MaskDrafter):
             head_width=settings.head_width,
             shortlist_size=min(settings.shortlist_size, backbone.vocab_size),
             lookup_match=settings.copy_match,
+            skips_experts=settings.layers == 1
+            and routed_weights(backbone, backbone.layers - 1) > 0,
         )
 
     def training_settings(self, backbone: BackboneConfig) -> DrafterSettings:

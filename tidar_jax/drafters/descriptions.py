@@ -16,7 +16,7 @@ from tidar_jax.model.drafter import KINDS, Drafter
 UNNAMED_KINDS = (JointMasks, Adapters, DFlash, LookupOnly)
 ALWAYS_STORED = {"adapter_rank": 0, "head_width": 0, "revealed_blocks": False}
 """The flat list has these for every kind. A kind without such a setting stores this value."""
-STORED_IF_SET = ("reveals_anchor", "unadapted")
+STORED_IF_SET = ("reveals_anchor", "unadapted", "skips_experts")
 
 
 def describe(drafter: Drafter) -> dict[str, Any]:

@@ -81,3 +81,9 @@ def cpu_norm(
     """RMS norm on the CPU kernel. A token's result does not depend on the rest of the batch."""
     result = jax.ShapeDtypeStruct(x.shape, jnp.float32)
     return native.kernel("tidar_norm", result)(x, scale, eps=np.float32(eps))
+
+
+def cpu_argmax(scores: Float[Array, "rows 1 vocab"], count: Int[Array, ""]) -> Int[Array, "rows 1"]:
+    """The best token of each of the first `count` rows. XLA takes about ten times as long."""
+    result = jax.ShapeDtypeStruct(scores.shape[:-1], jnp.int32)
+    return native.kernel("tidar_argmax", result)(scores, count.astype(jnp.int32))

@@ -1,7 +1,6 @@
 """The ordinary autoregressive model: its weights, and the loop over its layers."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 
 from tidar_jax.model import stacking
 from tidar_jax.model.config import BackboneConfig
+from tidar_jax.model.drafter import LayerAdapters
 from tidar_jax.model.layer import run_layer, specs_of, weight_specs
 from tidar_jax.model.parts.part import Hidden, LayerInputs, Routing
 from tidar_jax.model.positions import LayerPositions
@@ -61,8 +61,7 @@ class Backbone(nn.Module):
         carry: Carry,
         positions: LayerPositions,
         kv_reader: Any,
-        adapters_of: Callable[[int], Weights | None],
-        adapter_rank: int,
+        adapters: LayerAdapters,
         tapped_layers: tuple[int, ...] = (),
     ) -> tuple[Carry, list[Routing]]:
         """Layers whose weights are stacked run as a scan, and the others one by one.
@@ -73,11 +72,11 @@ class Backbone(nn.Module):
         config, layout = self.config, kv_reader.layout
 
         def one_layer(first: int, carry: Carry, layer: tuple[Any, ...]) -> tuple[Carry, Any]:
-            index, weights, adapters = layer
+            index, weights, factors = layer
             index = first if index is None else index
             inputs = LayerInputs(
-                *(config, weights, adapters or {}, adapter_rank),
-                *(layout, positions[index], kv_reader, index),
+                *(config, weights, factors or {}, adapters.rank),
+                *(layout, positions[index], kv_reader, index, adapters.masks_skip_experts),
             )
             spec = specs_of(config)[first]
             x, pool, routing = run_layer(spec, carry.x, carry.pool, inputs, self.cpu_kernels)
@@ -86,16 +85,16 @@ class Backbone(nn.Module):
 
         first, routings = layers.start, []
         while first < layers.stop:
-            weights, adapters = self.layer[first](), adapters_of(first)
+            weights, factors = self.layer[first](), adapters.by_layer.get(first)
             body: Any = functools.partial(one_layer, first)
             stacked = stacking.stack_size(weights)
             if self.remat:
                 body = jax.checkpoint(body, prevent_cse=not stacked)
             if stacked:
                 indices = first + jnp.arange(stacked)
-                carry, routing = jax.lax.scan(body, carry, (indices, weights, adapters))
+                carry, routing = jax.lax.scan(body, carry, (indices, weights, factors))
             else:
-                carry, routing = body(carry, (None, weights, adapters))
+                carry, routing = body(carry, (None, weights, factors))
                 routing = jax.tree.map(lambda array: array[None], routing)
             routings += [routing] if routing else []
             first += stacked or 1

@@ -74,6 +74,8 @@ class LayerAdapters(NamedTuple):
 
     rank: int
     by_layer: dict[int, Weights]
+    masks_skip_experts: bool = False
+    """Whether masks leave out a mixture's routed experts. The adapter then stands in for those."""
 
 
 @dataclass(frozen=True)

@@ -115,6 +115,12 @@ def active_weights(config: BackboneConfig, index: int, tokens: Any = 1) -> Any:
     )
 
 
+def routed_weights(config: BackboneConfig, index: int) -> int:
+    """The part of a layer's `active_weights` for one token that a router chooses."""
+    specs = weight_specs(config, index).values()
+    return round(sum(math.prod(s.shape) * s.active_share for s in specs if s.active_share < 1))
+
+
 def why_no_kernel(config: BackboneConfig) -> str | None:
     """Why the CPU kernels cannot run some part of this model, or None if they can run all."""
     parts = dict.fromkeys(part for spec in specs_of(config) for part in spec.parts)

@@ -15,7 +15,7 @@ from tidar_jax.model.cache import Cache, StoredStates
 from tidar_jax.model.cache.readers import OverPages, OverStored, Reader, WithinPass
 from tidar_jax.model.cache.spec import STATES
 from tidar_jax.model.config import BackboneConfig
-from tidar_jax.model.drafter import Drafter
+from tidar_jax.model.drafter import Drafter, LayerAdapters
 from tidar_jax.model.layer import specs_of
 from tidar_jax.model.layout import Layout
 from tidar_jax.model.parts.part import Hidden, Routing
@@ -132,8 +132,7 @@ class Transformer(nn.Module):
             carry,
             layer_positions(self.config, layout, cache),
             self._kv_reader(layout, cache),
-            adapters.by_layer.get if layout.drafting_len else lambda _: None,
-            adapters.rank,
+            adapters if layout.drafting_len else LayerAdapters(0, {}),
             self.drafter.tapped_layers,
         )
 

@@ -31,6 +31,8 @@ MEMORY_STEPS = 24
 """The number of recent steps that they average over."""
 FADING_STEPS = 500
 """While a request does not draft, they return to the first estimate over this many steps."""
+HISTORY_STEPS = 128
+"""The number of recent steps whose probabilities are kept one by one."""
 PRIOR_STEPS = 6
 """The probabilities that a request starts from count as this many steps."""
 PRIOR_DRAFTS = 3.0
@@ -58,6 +60,12 @@ def estimated(drafter: Drafter, plan: Plan, sampled: bool = False) -> np.ndarray
     return np.array(probabilities[1:])
 
 
+def _varied(estimate: np.ndarray) -> np.ndarray:
+    """A history whose mean is the estimate. In some of its steps the drafter is confident."""
+    quantiles = np.random.default_rng(0).permutation(HISTORY_STEPS) / HISTORY_STEPS
+    return (estimate + (quantiles[:, None] < estimate)) / 2
+
+
 class Acceptance:
     """One request's running statistics."""
 
@@ -65,6 +73,9 @@ class Acceptance:
         self._estimate, self.usual = estimate, estimate.copy()
         """The running mean of each draft's probability of acceptance, the likeliest first."""
         self._weight = PRIOR_STEPS
+        self._first_history = _varied(estimate)
+        self.history, self._age = self._first_history.copy(), 0
+        """`[steps, drafts]`: the same probabilities at each recent step, in no order."""
         self.accepted, self.expected = np.zeros(SOURCES), np.zeros(SOURCES)
         """For each source: the drafts that were accepted, and how many the source predicted."""
 
@@ -84,6 +95,8 @@ class Acceptance:
         self._weight = min(self._weight + 1, MEMORY_STEPS)
         latest = np.minimum.accumulate(self.probabilities(predicted, source))
         self.usual += (latest - self.usual) / self._weight
+        self._age += 1
+        self.history[self._age % HISTORY_STEPS] = latest
         expected = np.bincount(source[:verified], predicted[:verified], SOURCES)
         self.expected += expected - self.expected / MEMORY_STEPS
         self.accepted += np.bincount(source[accepted], None, SOURCES) - self.accepted / MEMORY_STEPS
@@ -91,10 +104,13 @@ class Acceptance:
     def fade(self) -> None:
         """Moves back toward the estimate, so that a request that stopped drafting tries again."""
         self.usual += (self._estimate - self.usual) / FADING_STEPS
+        self.history += (self._first_history - self.history) / FADING_STEPS
 
     def for_new_request(self) -> "Acceptance":
-        """Returns a copy in which these statistics count half as much."""
+        """Returns a copy in which these statistics have moved back toward the estimate."""
         new = copy.copy(self)
         new.usual, new._weight = (self.usual + self._estimate) / 2, PRIOR_STEPS
+        new.history = self.history.copy()
+        new.history[::4] = self._first_history[::4]
         new.accepted, new.expected = self.accepted / 2, self.expected / 2
         return new

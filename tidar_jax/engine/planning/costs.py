@@ -36,9 +36,9 @@ CPU, ACCELERATOR = Rates(2e7, 1e7, 6e7, 1e5, 2), Rates(1e9, 1e9, 1e11, 1e8, 128)
 FREE_TOKENS = {"dotprod": 4, "avx2": 4.4, "avxvnni": 6, "avx512": 7, "avx512vnni": 7}
 CALL_MS, DEPTH_MS = 0.4, 0.1
 """Fixed overheads: for calling a program, and for each depth of drafts."""
-SHARED_ROUTING = 0.75
+SHARED_ROUTING = 0.7
 """Neighbouring tokens often choose the same experts: n of them read as many experts as
-`n ** SHARED_ROUTING` tokens would that chose at random."""
+`n ** SHARED_ROUTING` tokens would that chose at random. This fits Granite 3.1's replies."""
 QUANTIZED_SHARE = 0.6
 """The time to read weights in 8 bits, relative to full precision."""
 
@@ -87,6 +87,7 @@ class Costs:
         self._read_growth = by_tokens / by_tokens[0]
         """By token count: the weights that a pass reads, over those that one token reads. In a
         mixture of experts it grows, since more tokens choose more experts."""
+        self.has_experts = bool(self._read_growth[-1] > 1)
         self._head_fraction = config.vocab_size * config.width / weights
         self._draft_cost = drafter.cost(config, params.weights)
         self.mask_layer_share = self._draft_cost.layer_share

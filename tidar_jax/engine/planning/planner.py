@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tidar_jax import device
 from tidar_jax.decoding.burst import MAX_BURST_STEPS, best_draft_count
 from tidar_jax.decoding.settings import Plan
 from tidar_jax.engine.planning import acceptance
@@ -25,9 +26,9 @@ from tidar_jax.engine.request import Request
 from tidar_jax.engine.running.shapes import EngineSizes
 from tidar_jax.engine.scheduling.step import Step
 
-MIN_SPEED_UP, CLEAR_SPEED_UP = 1.05, 1.25
-"""Requests draft only if the predicted speed-up over AR exceeds MIN_SPEED_UP. Below CLEAR_SPEED_UP,
-the choice is made again after a few steps."""
+MIN_SPEED_UP, MIN_SPEED_UP_ALONE = 1.05, 1.02
+"""Requests draft only if the predicted speed-up over AR exceeds this. The prediction is more
+reliable for a request that is alone."""
 STEPS_PER_DECISION = 8
 """The choice of the requests that draft is made again after this many steps."""
 EARLY_PROBES, DECISIONS_PER_PROBE, STEPS_PER_PROBE = (3, 9, 27), 100, 3
@@ -71,8 +72,6 @@ class Choice(NamedTuple):
 
     requests: set[Request]
     tokens_per_ms: float
-    speed_up: float
-    """The speed-up over a step that has only mandatory drafting."""
 
 
 class Planner:
@@ -82,9 +81,11 @@ class Planner:
         self._latest_of_kind: dict[tuple[Plan, bool, bool], Acceptance] = {}
         self._decisions: Counter[int] = Counter()
         """How many decisions were made for each batch size."""
-        self._choice = Choice(set(), 0, 1)
+        self._choice = Choice(set(), 0)
         self._chosen_for: Any = None
         self._steps_since_choice = 0
+        self._sees_drafts = device.current().is_host
+        """Whether the number of drafts is chosen after each step's probabilities are known."""
 
     def admit(self, request: Request) -> None:
         """A new request starts from the acceptance of the last request like it."""
@@ -111,17 +112,15 @@ class Planner:
         if batch != self._chosen_for or self._steps_since_choice >= STEPS_PER_DECISION:
             self._choice = self._choose_requests(step, flexible, tries_more)
             self._chosen_for, self._steps_since_choice = batch, 0
-        chosen, tokens_per_ms, speed_up = self._choice
+        chosen, tokens_per_ms = self._choice
         if not tries_ar:
             step.drafting |= chosen
 
-        # Drafting is reviewed soon if it barely pays, or if the acceptance is still a guess.
-        is_new = any(request.steps < STEPS_PER_DECISION for request in chosen)
         max_steps = MAX_BURST_STEPS
         if tries_ar or tries_more:
             max_steps = STEPS_PER_PROBE
-        elif speed_up > 1 and (speed_up < CLEAR_SPEED_UP or is_new):
-            max_steps = STEPS_PER_DECISION
+        elif any(request.steps < STEPS_PER_DECISION for request in chosen):
+            max_steps = STEPS_PER_DECISION  # a new request's acceptance is still a guess
         return Decision(self._draft_calls(step), tokens_per_ms, max_steps, tries_ar, tries_more)
 
     def price_drafts(
@@ -168,7 +167,8 @@ class Planner:
             1 + self.acceptance[request].usual[: count - 1].sum()
             for request, count in step.decoding.items()
         )
-        best, best_speed, base_speed = set[Request](), 0.0, 0.0
+        best, best_speed = set[Request](), 0.0
+        margin = MIN_SPEED_UP if len(step.decoding) > 1 else MIN_SPEED_UP_ALONE
         for count in sorted(counts):
             trial = Step(
                 step.budget, step.decoding, {*step.drafting, *optional[:count]}, step.chunks
@@ -180,10 +180,13 @@ class Planner:
             calls = self._calls([request for request in step.decoding if request in trial.drafting])
             ms = offers.ms + sum(self.costs.draft_ms(call.plan, call.size) for call in calls)
             speed = float(np.max((expected + np.append(0, offers.gains.cumsum())) / ms))
-            base_speed = base_speed or speed
-            if speed > best_speed * (1 if best else MIN_SPEED_UP) or (at_least_one and not best):
+            if requests and len(step.decoding) == 1 and self._sees_drafts:
+                first = step.decoding[requests[0]] - 1
+                history = self.acceptance[requests[0]].history[:, first : first + len(offers.gains)]
+                speed = max(speed, _speed_when_choosing(expected, history, ms, speed))
+            if speed > best_speed * (1 if best else margin) or (at_least_one and not best):
                 best, best_speed = set(requests), speed
-        return Choice(best, best_speed, best_speed / base_speed)
+        return Choice(best, best_speed)
 
     def _offers(self, step: Step, requests: list[Request], probabilities: Probabilities) -> Offers:
         further = [
@@ -251,6 +254,19 @@ class Planner:
             for plan, rows in rows_by_plan.items()
             for call in self.sizes.draft_calls(rows)
         ]
+
+
+def _speed_when_choosing(tokens: float, history: np.ndarray, ms: np.ndarray, speed: float) -> float:
+    """The tokens per millisecond over these steps, if each verifies only the drafts that pay.
+
+    Where drafts are costly, as in a mixture of experts, the average draft does not pay, but the
+    confident ones do. The best choices depend on the speed, so this improves a first `speed`.
+    """
+    gains = np.pad(history.cumsum(1), ((0, 0), (1, 0)))
+    for _ in range(2):
+        counts = (gains - speed * ms).argmax(1)
+        speed = (tokens + gains[np.arange(len(gains)), counts].mean()) / ms[counts].mean()
+    return float(speed)
 
 
 def _is_forced(request: Request) -> bool:

@@ -60,11 +60,14 @@ class Plans:
         if not size and (fixed or (layout == "quadratic" and self.has_trained_drafter)):
             size = max(self._candidates(layout), key=self._speed).draft_len
         plan = Plan(size or self._candidates(layout)[-1].draft_len, layout)
-        must_draft_up_to = (
-            FEW_ROWS if options.mode == "tidar" or not self.has_trained_drafter else 0
-        )
         masks = plan.masks_in_pass(self.drafter)
-        return Policy(plan, masks, math.inf if is_explicit or fixed else must_draft_up_to, fixed)
+        if is_explicit or fixed:
+            return Policy(plan, masks, math.inf, fixed)
+        if options.mode == "tidar":
+            # In a mixture of experts, even the first draft costs a good part of a step.
+            return Policy(plan, masks, FEW_ROWS, min_drafts=int(not self._estimates.has_experts))
+        # Looking a draft up is nearly free, but verifying it is not.
+        return Policy(plan, masks, 0 if self.has_trained_drafter else FEW_ROWS, min_drafts=0)
 
     def _best_layout(self, options: DecodeOptions) -> LayoutName:
         if not self.has_trained_drafter:

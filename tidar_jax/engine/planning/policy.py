@@ -14,6 +14,9 @@ class Policy(NamedTuple):
     fixed: bool = False
     """Whether every step verifies all of the plan's drafts."""
 
+    min_drafts: int = 1
+    """The drafts that a step must verify when the request must draft."""
+
     @property
     def flexible(self) -> bool:
         """Whether the planner chooses how many drafts each step verifies."""

@@ -287,7 +287,7 @@ class Scheduler:
         left, rows_in_use = step.spare - for_prompts, self.rows_in_use
         masks_by_plan = {request.policy.plan: request.policy.masks for request in step.decoding}
         for request in requests:
-            plan, masks, must_draft_up_to, fixed = request.policy
+            plan, masks, must_draft_up_to, fixed, min_drafts = request.policy
             # A pass has masks of one plan only, and diffusion shares a pass with no other plan.
             clashes = plan not in masks_by_plan and any(
                 plan.diffusion or other.diffusion or (masks and other_masks)
@@ -297,7 +297,7 @@ class Scheduler:
                 continue
             drafts, count = rows_in_use <= must_draft_up_to, 1
             if plan.diffusion or (drafts and request.has_draft_states):
-                count = plan.draft_len if fixed else 2
+                count = plan.draft_len if fixed else 1 + min_drafts
             tokens = len(request.rows) * count * (1 + masks * drafts)
             if tokens <= left or not step.has_work:
                 step.decoding[request] = count

@@ -39,6 +39,23 @@ ffi::Error Norm(FloatBuffer x, FloatBuffer scale, ffi::Result<FloatBuffer> y, fl
   return ffi::Error::Success();
 }
 
+// The index of each row's highest score, and the first one in a tie. Rows past `count` get 0.
+ffi::Error Argmax(FloatBuffer scores, IntBuffer count, ffi::Result<IntBuffer> best) {
+  const int64_t size = scores.dimensions().back();
+  std::fill_n(best->typed_data(), best->element_count(), 0);
+  for (int64_t row = 0; row < std::min<int64_t>(best->element_count(), *count.typed_data()); ++row) {
+    const float* x = scores.typed_data() + row * size;
+    VecF32 tops = VecF32{} - INFINITY;
+    int64_t i = 0;
+    for (; i + kLanesOf<VecF32> <= size; i += kLanesOf<VecF32>) tops = Max(Load<VecF32>(x + i), tops);
+    float top = -INFINITY;
+    for (int k = 0; k < kLanesOf<VecF32>; ++k) top = std::max(top, +tops[k]);
+    for (; i < size; ++i) top = std::max(top, x[i]);
+    best->typed_data()[row] = (std::find(x, x + size, top) - x) % size;  // 0 if all are NaN
+  }
+  return ffi::Error::Success();
+}
+
 // In the kernels of a layer's parts, result i aliases argument i, and is updated
 // in place. model/parts/kernel_call.py gives the order of the arguments.
 
@@ -109,6 +126,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tidar_project, Project,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     tidar_norm, Norm,
     ffi::Ffi::Bind().Arg<FloatBuffer>().Arg<FloatBuffer>().Ret<FloatBuffer>().Attr<float>("eps"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tidar_argmax, Argmax,
+                              ffi::Ffi::Bind().Arg<FloatBuffer>().Arg<IntBuffer>().Ret<IntBuffer>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tidar_attention, AttentionBlock,
                               ffi::Ffi::Bind()

@@ -81,9 +81,10 @@ class Experts(FeedForward):
         else:
             weights = jnp.take_along_axis(probabilities, chosen, axis=-1)
 
-        is_padding = inputs.layout.segment_and_index()[0][..., None] < 0
+        segment, index = inputs.layout.segment_and_index()
+        is_skipped = (segment < 0) | (inputs.masks_skip_experts & (index >= inputs.layout.real_len))
         gates, ups, downs = (inputs.weights[name] for name in EXPERT_WEIGHTS)
-        routed = jnp.where(is_padding, self.count, chosen)
+        routed = jnp.where(is_skipped[..., None], self.count, chosen)
         output = apply_experts(x, routed, weights, gates, ups, downs, activation)
         if self.shared_width:
             gate, up = inputs.linear(x, *SHARED_IN)
@@ -108,6 +109,7 @@ class Experts(FeedForward):
             per_token=self.per_token,
             expert_width=self.width,
             normalize=self.normalize,
+            masks_skip_experts=inputs.masks_skip_experts,
             shared_width=self.shared_width,
             activation=KERNEL_ACTIVATIONS.index(inputs.config.activation),
         )

@@ -77,6 +77,8 @@ class LayerInputs(NamedTuple):
     """Attends to the earlier tokens, wherever this pass finds them: see `cache/readers.py`."""
     index: Any
     """The layer's number. It is traced when the layers run as a scan."""
+    masks_skip_experts: bool = False
+    """Whether the masks of this pass are sent to no routed expert."""
 
     def norm(self, name: str, x: Array) -> Array:
         return rms_norm(x, self.config.norm_eps, self.weights[name])

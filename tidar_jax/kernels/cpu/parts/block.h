@@ -98,6 +98,8 @@ class ResidualBlock {
     pool.ForEach(rows, 16 * rows * cost_per_row, task);
   }
 
+  bool IsMask(int64_t row) const { return index_[entries_[row]] >= real_len_; }
+
   // Writes a group's projections of `x` or, with `add`, adds them. A projection without a matrix is
   // its adapter alone. Adapters correct the masks, and add 0 to a real token.
   void Project(const Linear& linear, const float* x, int64_t inputs,
@@ -113,7 +115,7 @@ class ResidualBlock {
     Multiply(pool, {{x, rows, inputs}}, products);
     if (linear.lora_a.data) {
       for (int64_t r = 0; r < rows; ++r) {
-        if (index_[entries_[r]] < real_len_) std::fill_n(low_rank_ + r * rank_, rank_, 0.0f);
+        if (!IsMask(r)) std::fill_n(low_rank_ + r * rank_, rank_, 0.0f);
       }
       Multiply(pool, {{low_rank_, rows, rank_}}, corrections);
     }

@@ -39,6 +39,7 @@ class Experts {
         per_token_(Integer(settings, "per_token")),
         hidden_width_(Integer(settings, "expert_width")),
         normalize_(Integer(settings, "normalize")),
+        masks_skip_experts_(Integer(settings, "masks_skip_experts")),
         activation_(Activation(Integer(settings, "activation"))),
         router_(reader.Next()),
         gate_(reader.Next()),
@@ -69,6 +70,10 @@ class Experts {
     block_.EachRow(count_ * per_token_, [&](int64_t r) {
       ChooseExperts(logits + r * count_, count_, per_token_, normalize_, r, &by_row[r * per_token_]);
     });
+    if (masks_skip_experts_) {
+      const auto of_mask = [&](const Pair& pair) { return block_.IsMask(pair.row); };
+      by_row.erase(std::remove_if(by_row.begin(), by_row.end(), of_mask), by_row.end());
+    }
     starts_.assign(count_ + 1, 0);
     for (const Pair& pair : by_row) ++starts_[pair.expert + 1];
     std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
@@ -120,7 +125,7 @@ class Experts {
 
   ResidualBlock& block_;
   const int64_t count_, per_token_, hidden_width_;
-  const bool normalize_;
+  const bool normalize_, masks_skip_experts_;
   const Activation activation_;
   const Weight router_, gate_, up_, down_;
   std::vector<Pair> pairs_;
