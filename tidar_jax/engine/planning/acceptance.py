@@ -35,7 +35,9 @@ HISTORY_STEPS = 128
 """The number of recent steps whose probabilities are kept one by one."""
 PRIOR_STEPS = 6
 """The probabilities that a request starts from count as this many steps."""
-PRIOR_DRAFTS = 3.0
+CALIBRATION_STEPS = 64
+"""The number of recent steps that the calibration averages over."""
+PRIOR_DRAFTS = 6.0
 """The calibration starts at 1, with the weight of this many accepted drafts."""
 
 
@@ -98,8 +100,10 @@ class Acceptance:
         self._age += 1
         self.history[self._age % HISTORY_STEPS] = latest
         expected = np.bincount(source[:verified], predicted[:verified], SOURCES)
-        self.expected += expected - self.expected / MEMORY_STEPS
-        self.accepted += np.bincount(source[accepted], None, SOURCES) - self.accepted / MEMORY_STEPS
+        self.expected += expected - self.expected / CALIBRATION_STEPS
+        self.accepted += (
+            np.bincount(source[accepted], None, SOURCES) - self.accepted / CALIBRATION_STEPS
+        )
 
     def fade(self) -> None:
         """Moves back toward the estimate, so that a request that stopped drafting tries again."""

@@ -104,9 +104,11 @@ class Costs:
 
         apart = abs(np.log2(KNOTS) - np.log2(KNOTS)[:, None])
         self._prior = np.eye(DRAFTING.stop) * PRIOR**2
-        self._prior[PRODUCTS, PRODUCTS] = self._prior[DRAFTING, DRAFTING] = PRIOR**2 * np.exp(
-            -apart / 3
-        )
+        # Factors within about this many doublings of each other move together. Reading more experts
+        # makes a smooth curve, where a dense model's time has a knee at an unknown token count.
+        doublings = 12 if self.has_experts else 3
+        covariance = PRIOR**2 * np.exp(-apart / doublings)
+        self._prior[PRODUCTS, PRODUCTS] = self._prior[DRAFTING, DRAFTING] = covariance
         self._prior[OVERALL, OVERALL] = 1
         self._mean, self._covariance = np.zeros(DRAFTING.stop), self._prior.copy()
 
@@ -131,7 +133,9 @@ class Costs:
 
         self._mean[1:] *= 1 - 1 / MEMORY
         self._covariance += 2 / MEMORY * (self._prior - self._covariance) * _DECAY_WEIGHTS
-        self._covariance[OVERALL, OVERALL] += DRIFT**2
+        # The machine's speed drifts throughout a burst. Blaming that on the token counts would make
+        # the drafts' prices erratic.
+        self._covariance[OVERALL, OVERALL] += DRIFT**2 * max(len(loads), 1)
         spread = self._covariance @ shares
         variance = shares @ spread + NOISE**2
         variance *= max(abs(error) / (2 * math.sqrt(variance)), 1)  # discount outliers
