@@ -1,5 +1,8 @@
 """What the device can do. Code asks for a capability here, and never for the backend's name."""
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
 import jax
@@ -16,6 +19,8 @@ class Device:
 
     scans_layers: bool
     """A scan over stacked layers is worth its shorter compilation. A CPU would copy each layer."""
+    scans_in_decoding: bool
+    """The same for a decode step. On a GPU the copies would triple the bytes that it moves."""
     has_16_bit_floats: bool
     """Without them, XLA widens a whole array of 16-bit floats to use any part of it."""
     branches_cheaply: bool
@@ -44,6 +49,7 @@ CPU = Device(
     platform="cpu",
     is_host=True,
     scans_layers=False,
+    scans_in_decoding=False,
     has_16_bit_floats=False,
     branches_cheaply=True,
     shortest_band=128,
@@ -59,6 +65,7 @@ ACCELERATOR = Device(
     platform="gpu",
     is_host=False,
     scans_layers=True,
+    scans_in_decoding=False,
     has_16_bit_floats=True,
     branches_cheaply=False,
     shortest_band=512,
@@ -72,6 +79,21 @@ ACCELERATOR = Device(
 )
 
 
+_target_platform: ContextVar[str | None] = ContextVar("target_platform", default=None)
+
+
 def current() -> Device:
-    platform = jax.default_backend()
-    return CPU if platform == "cpu" else replace(ACCELERATOR, platform=platform)
+    platform = _target_platform.get() or jax.default_backend()
+    if platform == "cpu":
+        return CPU
+    return replace(ACCELERATOR, platform=platform, scans_in_decoding=platform == "tpu")
+
+
+@contextlib.contextmanager
+def tracing_for(platform: str) -> Iterator[None]:
+    """Within this, programs are traced as for another platform, which need not be present."""
+    token = _target_platform.set(platform)
+    try:
+        yield
+    finally:
+        _target_platform.reset(token)

@@ -62,7 +62,7 @@ def published(name, folder, **changes):
 @pytest.mark.parametrize("name", MAIN + VARIANTS)
 def test_the_logits_are_those_of_transformers(name, path, monkeypatch):
     monkeypatch.setenv("TIDAR_KERNELS", "auto" if path == "kernels" else "off")
-    monkeypatch.setattr(stacking, "wanted", lambda: path == "scanned")
+    monkeypatch.setattr(stacking, "wanted", lambda _: path == "scanned")
     with warnings.catch_warnings(action="error"):
         params = load(FOLDER / name).params
     assert logits_error(params, name) < 1e-4

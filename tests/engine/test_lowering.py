@@ -77,7 +77,7 @@ def decode_programs(layers, kernel):
     with sharding.on_mesh(mesh, module):
         weights = sharding.sharded_shapes(weight_shapes(module), mesh)
     weights = jax.tree.map(lambda w: w.update(dtype=jnp.bfloat16) if w.ndim == 2 else w, weights)
-    stacks = stacking.stacks_of(config, weights["backbone"], drafter.entry_layer)
+    stacks = stacking.stacks_of(config, weights["backbone"], drafter.entry_layer, decoding=False)
     params = Params(module, stacking.stack(weights, stacks, stacking.stacked_shape), mesh)
     sizes = EngineSizes(params, EngineOptions(max_rows=16))
     pool = params.pool_shapes(PAGES // 2)  # for a group of windowed layers and one of full layers
@@ -226,7 +226,7 @@ def test_the_pool_is_split_by_heads_and_never_copied_or_gathered():
 
 if __name__ == "__main__":
     if (platform := sys.argv[1]) == "cpu":
-        with patch.object(stacking, "wanted", lambda: True):
+        with patch.object(stacking, "wanted", lambda _: True):
             print(json.dumps(list(compiled_for_the_cpu())))
     else:
         with contextlib.suppress(ImportError):  # a later JAX asks the card what it can do

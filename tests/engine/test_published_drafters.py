@@ -44,7 +44,7 @@ def assert_drafts_as_recorded(params, recorded, key):
 @pytest.mark.parametrize("path", ["kernels", pytest.param("scanned", marks=pytest.mark.thorough)])
 def test_dflash_drafts_what_its_makers_code_drafts(path, monkeypatch):
     monkeypatch.setenv("TIDAR_KERNELS", "auto" if path == "kernels" else "off")
-    monkeypatch.setattr(stacking, "wanted", lambda: path == "scanned")
+    monkeypatch.setattr(stacking, "wanted", lambda _: path == "scanned")
     assert_drafts_as_recorded(with_dflash().params, RECORDED["dflash"], "draft_logits")
 
 

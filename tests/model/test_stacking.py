@@ -16,14 +16,14 @@ from tidar_jax.training.train import train
 
 @pytest.fixture
 def scanning(monkeypatch):
-    monkeypatch.setattr(stacking, "wanted", lambda: True)
+    monkeypatch.setattr(stacking, "wanted", lambda _: True)
     monkeypatch.setenv("TIDAR_KERNELS", "off")
 
 
 @pytest.mark.thorough
 def test_a_scanned_model_with_adapters_decodes_the_same(drafter_run, drafter_model, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(stacking, "wanted", lambda: True)
+        patch.setattr(stacking, "wanted", lambda _: True)
         patch.setenv("TIDAR_KERNELS", "off")
         model = tidar_jax.load(drafter_run, dtype="float32")
     assert model.params.weights["drafter"]["adapters_1"]["query"].ndim == 3
@@ -39,14 +39,14 @@ def test_quantised_layers_are_stacked_where_their_formats_agree(scanning, monkey
         return {f"layer_{i}": {"up": np.zeros((1, 1), name)} for i, name in enumerate(names)}
 
     assert stacking.stacks_of(
-        dataclasses.replace(TINY, layers=5), formats("f4", "f2", "f2", "f2", "f2"), 3
+        dataclasses.replace(TINY, layers=5), formats("f4", "f2", "f2", "f2", "f2"), 3, decoding=True
     ) == [
         range(1),
         range(1, 3),
         range(3, 5),
     ]
     stacked = tidar_jax.load(GGUF / "llama-Q4_K_M.gguf", dtype="float32").params
-    monkeypatch.setattr(stacking, "wanted", lambda: False)
+    monkeypatch.setattr(stacking, "wanted", lambda _: False)
     apart = tidar_jax.load(GGUF / "llama-Q4_K_M.gguf", dtype="float32").params
     assert len(stacked.weights["backbone"]["layer_0"]["up"].shape) == 3
     np.testing.assert_allclose(
@@ -71,7 +71,7 @@ def test_a_drafter_trains_scanned(drafter_config, joint_run, tmp_path, monkeypat
     values["drafter"]["layers"], values["answers"]["count"], values["log_every"] = 1, 4, 1
     values["stages"]["draft"] |= {"steps": 4, "warmup_steps": 1}
     for name, wanted in (("apart", False), ("scanned", True)):
-        monkeypatch.setattr(stacking, "wanted", lambda wanted=wanted: wanted)
+        monkeypatch.setattr(stacking, "wanted", lambda _, wanted=wanted: wanted)
         train(type(drafter_config).model_validate(values), tmp_path / name)
     np.testing.assert_allclose(losses(tmp_path / "scanned"), losses(tmp_path / "apart"), rtol=1e-3)
     ours, theirs = (read_model(tmp_path / name).drafter.weights for name in ("scanned", "apart"))

@@ -7,7 +7,7 @@ from typing import Any
 
 from tidar_jax import files
 from tidar_jax.bench import check
-from tidar_jax.cli import flags
+from tidar_jax.cli import compile_check, flags
 from tidar_jax.engine.loading import runtime
 from tidar_jax.errors import UsageError
 
@@ -22,10 +22,15 @@ def add_parser(commands: Any) -> None:
         default=Path("tidar-check.json"),
         help="the file to write, for attaching to a bug report",
     )
+    compile_check.add_flags(parser)
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.compile_for:
+        return compile_check.run(args)
+    for name in flags.given(args, compile_check.FLAGS):
+        raise UsageError(f"--{name} needs --compile-for")
     if not args.report.parent.is_dir():
         raise UsageError(f"the folder for {args.report} does not exist")
     for_model = ["drafter", "dtype", "quantize", "mesh.fsdp", "mesh.tensor", "mesh.expert"]

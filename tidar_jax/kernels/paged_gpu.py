@@ -20,6 +20,26 @@ KEYS_PER_BLOCK, LARGEST_TILE, SMALLEST_TILE = 64, 64, 16
 TARGET_PROGRAMS, MAX_SPLITS = 1024, 8
 
 
+def _grid(segments: int, kv_heads: int, count: int) -> tuple[int, int, int]:
+    """The queries in a tile, the tiles of a segment, and the splits of its prefix."""
+    tile = min(max(pl.next_power_of_2(count), SMALLEST_TILE), LARGEST_TILE)
+    splits = min(pl.cdiv(TARGET_PROGRAMS, segments * kv_heads), MAX_SPLITS)
+    return tile, pl.cdiv(count, tile), splits
+
+
+def bytes_moved(shape: tuple[int, ...], query_count: int, prefix_bytes: int) -> int:
+    """The traffic of one call with 16-bit queries of this shape, if one segment is in use.
+
+    Every program reads its tile of queries and writes its results, even if they are padding. Each
+    tile that holds real queries reads the whole prefix, between its splits.
+    """
+    segments, kv_heads, count, head_dim = shape
+    tile, tiles, splits = _grid(segments, kv_heads, count)
+    per_program = tile * (2 * head_dim + 4 * (head_dim + 2))
+    programs = segments * kv_heads * tiles * splits
+    return programs * per_program + pl.cdiv(query_count, tile) * prefix_bytes
+
+
 def prefix_attention(
     queries: Grouped,
     prefixes: Prefixes,
@@ -27,9 +47,7 @@ def prefix_attention(
     interpret: bool = False,
 ) -> Part:
     segments, kv_heads, count, head_dim = queries.shape
-    tile = min(max(pl.next_power_of_2(count), SMALLEST_TILE), LARGEST_TILE)
-    tiles = pl.cdiv(count, tile)
-    splits = min(pl.cdiv(TARGET_PROGRAMS, segments * kv_heads), MAX_SPLITS)
+    tile, tiles, splits = _grid(segments, kv_heads, count)
     queries = jnp.pad(queries, ((0, 0), (0, 0), (0, tiles * tile - count), (0, 0)))
     earliest = earliest_for(prefixes, queries.shape[2])
     results = (segments, kv_heads, splits, tiles * tile)

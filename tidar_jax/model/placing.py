@@ -31,7 +31,7 @@ def for_decoding(module: Transformer, weights: Weights, mesh: Mesh | None = None
         shardings = {path: shape.sharding for path, shape in shapes.items()}
     if not module.cpu_kernels:
         entry_layer = module.drafter.entry_layer
-        stacks = stacking.stacks_of(module.config, weights["backbone"], entry_layer)
+        stacks = stacking.stacks_of(module.config, weights["backbone"], entry_layer, decoding=True)
         weights = stacking.stack(weights, stacks, lambda *layers: list(layers))
 
     def convert(stored: HostWeight) -> Any:

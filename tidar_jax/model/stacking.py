@@ -1,8 +1,8 @@
 """Stacks the weights of consecutive layers, so that one `lax.scan` runs them all.
 
 A stack is named after its first layer, and its arrays gain a leading axis. Files always store
-layers separately. Layers also stay separate on a single CPU, where a scan would copy each layer's
-weights before using them.
+layers separately. Layers also stay separate on a single CPU, and for decoding on a GPU, where a
+scan would copy each layer's weights before using them.
 """
 
 import functools
@@ -24,19 +24,24 @@ from tidar_jax.model.weights import Weights
 LAYER_KEY = re.compile(r"(layer|adapters)_(\d+)")
 
 
-def wanted() -> bool:
-    return device.current().scans_layers
+def wanted(decoding: bool) -> bool:
+    return device.current().scans_in_decoding if decoding else device.current().scans_layers
 
 
 def stacks_of(
-    config: BackboneConfig, backbone: Weights, entry_layer: int, uses_fsdp: bool = False
+    config: BackboneConfig,
+    backbone: Weights,
+    entry_layer: int,
+    *,
+    decoding: bool,
+    uses_fsdp: bool = False,
 ) -> list[range]:
     """The runs of layers to stack: same parts and formats, and on one side of the entry layer.
 
     A CPU stacks nothing unless FSDP has sharded the weights, because outside a scan XLA would
     gather all layers at once.
     """
-    if not (wanted() or uses_fsdp):
+    if not (wanted(decoding) or uses_fsdp):
         return []
 
     def kind(index: int) -> Any:

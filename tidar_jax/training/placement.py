@@ -57,7 +57,9 @@ def stacked(state: Any, frozen: Weights, module: Transformer) -> tuple[Any, Weig
         (frozen | state.weights)["backbone"],
         jax.sharding.get_abstract_mesh().shape.get("fsdp", 1) > 1,
     )
-    stacks = stacking.stacks_of(module.config, backbone, module.drafter.entry_layer, uses_fsdp)
+    stacks = stacking.stacks_of(
+        module.config, backbone, module.drafter.entry_layer, decoding=False, uses_fsdp=uses_fsdp
+    )
     arrays = isinstance(jax.tree.leaves(state)[0], jax.Array)
     join: Any = stacking.join if arrays else stacking.stacked_shape
     state, frozen = stacking.stack((state, frozen), stacks, join)

@@ -101,6 +101,11 @@ class CallBuilder:
             calls.append(self._burst([NO_ROW], 1, False, updates, plan, no_steps))
         return calls
 
+    def idle_verify(self, tokens: int, plan: Plan) -> Call:
+        """The call that verifies this many tokens of one row, with no row in it."""
+        padded_sizes = self.sizes.step(tokens, plan.draft_len, self._mask_plan(plan))
+        return self._verify(padded_sizes, [], [], [], [], None)
+
     def _mask_plan(self, plan: Plan) -> Plan:
         """The pass that verifies is the same as AR's, unless the plan puts masks in it."""
         return plan if plan.masks_in_pass(self.params.drafter) else AR

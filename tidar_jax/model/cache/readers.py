@@ -95,7 +95,7 @@ class OverPages(struct.PyTreeNode):
             pool = self.with_pages(
                 pool, *(nn.with_logical_constraint(a, PAGE_AXES) for a in arrays)
             )
-        paged_keys_values = self.paged_keys_values(pool, layer)
+        prefixes = self.paged_keys_values(pool, layer)
         earliest = None if window is None else layout.earliest(window)
         queries, keys, values = (
             layout.by_segment(x.astype(queries.dtype)) for x in (queries, keys, values)
@@ -105,7 +105,7 @@ class OverPages(struct.PyTreeNode):
             keys,
             values,
             layout.windowed_mask(window),
-            paged_keys_values._replace(layer=jnp.int32(paged_keys_values.layer), earliest=earliest),
+            prefixes._replace(layer=jnp.int32(prefixes.layer), earliest=earliest),
             layout.tokens_in_use(),
             self._prefix_attention(),
         )
@@ -118,8 +118,8 @@ class OverPages(struct.PyTreeNode):
             return self.kernel
         # XLA cannot partition a Pallas kernel, so each device runs it on its local heads.
         heads, pages = (nn.logical_to_mesh_axes(axes) for axes in ((None, "heads"), PAGE_AXES))
-        paged_keys_values = paged.Prefixes._make([pages, pages, *[PartitionSpec()] * 4])
-        inputs = (heads, paged_keys_values, PartitionSpec())
+        prefixes = paged.Prefixes._make([pages, pages, *[PartitionSpec()] * 4])
+        inputs = (heads, prefixes, PartitionSpec())
         return jax.shard_map(self.kernel, in_specs=inputs, out_specs=heads, check_vma=False)
 
 

@@ -1,0 +1,113 @@
+"""The counts of `tidar check --compile-for`, on small programs whose costs are known."""
+
+import dataclasses
+import importlib.util
+import json
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from tests.support import REFERENCES
+from tidar_jax.bench.compiled import hlo, report, steps
+from tidar_jax.checkpoints.sources import read_architecture
+from tidar_jax.cli.main import main
+
+STACK, X = jax.ShapeDtypeStruct((10, 256, 256), "f4"), jax.ShapeDtypeStruct((256, 256), "f4")
+INDEX, MATRIX_BYTES = jax.ShapeDtypeStruct((), "i4"), 4 * 256 * 256
+
+
+def costs_of(function, *shapes, **options):
+    return hlo.count(jax.jit(function, **options).lower(*shapes).compile().as_text())
+
+
+def matrices_moved(costs):
+    return pytest.approx(costs.bytes_by_source.total() / MATRIX_BYTES, abs=0.05)
+
+
+def test_a_fusion_counts_its_operands_and_its_result_once():
+    costs = costs_of(lambda x, y: jnp.sin(x) * y + x, X, X)
+    assert matrices_moved(costs) == 3 and not costs.host_waits.total()
+
+
+def test_a_slice_reads_only_its_part_and_an_update_in_place_writes_only_its_part():
+    assert matrices_moved(costs_of(lambda stack, i: jnp.sin(stack)[i], STACK, INDEX)) == 2
+
+    def update(stack, x, i):
+        return jax.lax.dynamic_update_index_in_dim(stack, x, i, 0)
+
+    assert matrices_moved(costs_of(update, STACK, X, INDEX, donate_argnums=0)) == 2
+    assert matrices_moved(costs_of(update, STACK, X, INDEX)) == 2 + 2 * 10  # it must copy first
+
+
+def test_a_loop_counts_each_turn_and_only_one_of_unknown_length_waits():
+    def loop(x, turns):
+        return jax.lax.fori_loop(0, turns, lambda _, x: jnp.sin(x), x)
+
+    fixed = costs_of(lambda x: loop(x, 7), X, donate_argnums=0)
+    assert matrices_moved(fixed) == 7 * 2 and not fixed.host_waits.total()
+    assert costs_of(loop, X, INDEX).host_waits.total() == 1
+
+
+def test_a_condition_waits_and_counts_as_its_costlier_branch():
+    def branch(stack, i):
+        return jax.lax.cond(i > 0, lambda: jnp.sin(stack[0]), lambda: stack.max(0))
+
+    costs = costs_of(branch, STACK, INDEX)
+    assert costs.host_waits.total() == 1 and costs.bytes_by_source.total() >= 11 * MATRIX_BYTES
+
+
+def test_a_custom_kernel_counts_what_it_declares_or_else_all_of_its_arrays():
+    text = (
+        "ENTRY %main (x: s4[64,64]) -> bf16[8] {\n"
+        "  %x = s4[64,64]{1,0:E(4)} parameter(0)\n"
+        '  ROOT %y = (bf16[8]{0}, pred[]) custom-call(%x), custom_call_target="mine"\n'
+        "}\n"
+    )
+    assert hlo.count(text).bytes_by_source.total() == 64 * 64 // 2 + 2 * 8 + 1
+    assert hlo.count(text, lambda call, operands: 5).bytes_by_source.total() == 5
+
+
+@pytest.mark.parametrize("name", report.SHAPES)
+def test_a_built_in_shape_is_the_published_one(name, tmp_path):
+    (tmp_path / "config.json").write_bytes((REFERENCES / "published" / f"{name}.json").read_bytes())
+    without_effect = {"rope_theta": 1e4, "norm_eps": 1e-5}
+    published = dataclasses.replace(read_architecture(str(tmp_path)), **without_effect)
+    assert published == report.SHAPES[name]
+
+
+def test_a_token_needs_the_active_weights_that_the_models_are_named_for():
+    """Qwen3-8B has 6.95B weights in its layers, and Qwen3-30B-A3B uses 3.3B of its 30.5B."""
+    dense, experts = (steps.weight_bytes_needed(c, None) / 2 for c in report.SHAPES.values())
+    assert dense == pytest.approx(6.95e9 + 151936 * 4096, rel=0.002)
+    assert experts + 151936 * 2048 == pytest.approx(3.3e9, rel=0.02)  # with its embedding
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--shape qwen3-8b", "--shape needs --compile-for"),
+        ("--compile-for a100", "invalid choice"),
+        ("--compile-for h100 --model m --shape qwen3-8b", "not both"),
+        ("--compile-for h100 --dtype float32", "takes no --dtype"),
+        ("--compile-for h100 --quantize int3", "int8"),
+        ("--compile-for h100 --output no/such/folder.json", "does not exist"),
+    ],
+)
+def test_flags_that_do_not_fit_are_refused(flags, message, capsys):
+    assert main(["check", *flags.split()]) and message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("jax_cuda12_plugin"), reason="no extra `compile`")
+def test_the_command_compiles_for_an_h100_and_fails_exactly_when_over_budget(tmp_path):
+    arguments = ["check", "--compile-for", "H100", "--layers", "2", "--output", tmp_path / "r.json"]
+    code = "import sys; from tidar_jax.cli.main import main; sys.exit(main())"
+    status = subprocess.run([sys.executable, "-c", code, *arguments], check=False).returncode
+    found = json.loads((tmp_path / "r.json").read_text(encoding="utf-8"))["steps"]
+    assert len(found) == 3 and all(s["bytes_moved"] > s["bytes_needed"] > 2e9 for s in found)
+    assert status == any(
+        s["host_waits"] or s["bytes_moved"] > s["budget"] * s["bytes_needed"] for s in found
+    )

@@ -1,0 +1,54 @@
+"""Makes XLA compile for a GPU from a description of it. Nothing can run on such a device."""
+
+import contextlib
+import importlib.metadata
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+from jax.experimental.topologies import get_topology_desc
+from jax.sharding import AbstractDevice, AbstractMesh, SingleDeviceSharding
+
+from tidar_jax import device
+from tidar_jax.errors import UsageError
+
+
+class Card(NamedTuple):
+    name: str
+    memory_bytes: int
+    description_file: str
+
+
+CARDS = {"h100": Card("NVIDIA H100 80GB HBM3", 84_942_979_072, "h100_sxm.txtpb")}
+
+
+def connect(card: Card) -> SingleDeviceSharding:
+    """Returns the placement that makes a program compile for this card.
+
+    XLA reads its settings once, so call this before anything else uses a device.
+    """
+    try:
+        importlib.metadata.version("jax-cuda12-plugin")
+        nvcc = importlib.metadata.distribution("nvidia-cuda-nvcc-cu12")
+    except importlib.metadata.PackageNotFoundError:
+        raise UsageError(
+            '--compile-for needs the CUDA compiler, on Linux: pip install "tidar-jax[compile]"'
+        ) from None
+    os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"  # it would look for a driver
+    cuda_flag = f"--xla_gpu_cuda_data_dir={nvcc.locate_file('nvidia/cuda_nvcc')}"
+    os.environ["XLA_FLAGS"] = f"{cuda_flag} {os.environ.get('XLA_FLAGS', '')}"
+    jax.config.update("jax_platforms", "cpu")
+    description = Path(__file__).with_name(card.description_file).read_text(encoding="utf-8")
+    topology = get_topology_desc(platform="cuda", target_config=description, topology="1x1x1")
+    return SingleDeviceSharding(topology.devices[0])
+
+
+@contextlib.contextmanager
+def tracing_for(where: SingleDeviceSharding) -> Iterator[None]:
+    """Makes both our code and Pallas's trace and lower for this card."""
+    [gpu] = where.device_set
+    mesh = AbstractMesh((), (), abstract_device=AbstractDevice(gpu.device_kind, None, "gpu"))
+    with device.tracing_for("gpu"), jax.sharding.use_abstract_mesh(mesh):
+        yield

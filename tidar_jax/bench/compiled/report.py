@@ -1,0 +1,104 @@
+"""Compiles each kind of decode step for a card, and compares it with the least that it needs."""
+
+import dataclasses
+import statistics
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from tidar_jax.bench.compiled import card, hlo, steps
+from tidar_jax.model.config import BackboneConfig
+from tidar_jax.model.layer import Experts, LayerSpec, routed_weights
+
+_QWEN3: dict[str, Any] = {
+    "vocab_size": 151936,
+    "heads": 32,
+    "head_dim": 128,
+    "context_len": 40960,
+    "tied_embeddings": False,
+    "query_key_norm": True,
+    "end_tokens": (151645,),
+}
+SHAPES = {
+    "qwen3-8b": BackboneConfig(width=4096, layers=36, kv_heads=8, mlp_width=12288, **_QWEN3),
+    "qwen3-30b-a3b": BackboneConfig(
+        **_QWEN3 | {"width": 2048, "layers": 48, "kv_heads": 4, "mlp_width": 6144},
+        layer_specs=(LayerSpec(feed_forward=Experts(128, 8, 768)),) * 48,
+    ),
+}
+DENSE_BUDGETS = (1.10, 1.15, 1.5)
+"""For each of `step_kinds`, the most bytes that it may move, as a multiple of those it needs."""
+AR_BUDGET = 1.25
+"""The same for AR with quantised weights or with experts. Their other steps have no budget."""
+LARGEST_SOURCES = 5
+
+
+class StepReport(NamedTuple):
+    name: str
+    bytes_moved: int
+    bytes_needed: int
+    budget: float | None
+    scratch_bytes: int
+    kernels: int
+    host_waits: int
+    memory_bytes: int
+    """The weights and the scratch memory. The KV cache gets what is left."""
+    most_bytes: dict[str, int]
+    """The JAX operations that move the most bytes."""
+    waits_at: dict[str, int]
+
+    @property
+    def ratio(self) -> float:
+        return self.bytes_moved / self.bytes_needed
+
+    @property
+    def problems(self) -> list[str]:
+        found = []
+        if self.budget and self.ratio > self.budget:
+            found.append(f"it moves {self.ratio:.2f} times the bytes needed, over {self.budget}")
+        if self.host_waits:
+            found.append(f"it waits for the host {self.host_waits} times")
+        return found
+
+
+def with_layers(config: BackboneConfig, layers: int) -> BackboneConfig:
+    return dataclasses.replace(config, layers=layers, layer_specs=config.layer_specs[:layers])
+
+
+def reports(config: BackboneConfig, quantize: str | None, where: Any) -> Iterator[StepReport]:
+    has_experts = any(routed_weights(config, index) for index in range(config.layers))
+    budgets = (AR_BUDGET, None, None) if quantize or has_experts else DENSE_BUDGETS
+    for kind, budget in zip(steps.step_kinds(config), budgets, strict=True):
+        with card.tracing_for(where):
+            params = steps.abstract_params(config, kind.drafter, quantize)
+            compiled = steps.lowered(params, kind.plan, where).compile()
+        cache_bytes = steps.cache_bytes_needed(config)
+        tokens = kind.plan.draft_len * (1 + kind.plan.masks_in_pass(kind.drafter))
+        queries = tokens * config.heads // config.kv_heads
+        attention_bytes = _attention_bytes(queries, statistics.fmean(cache_bytes))
+        costs = hlo.count(compiled.as_text(), attention_bytes)
+        scratch = compiled.memory_analysis().temp_size_in_bytes
+        yield StepReport(
+            kind.name,
+            bytes_moved=costs.bytes_by_source.total(),
+            bytes_needed=steps.weight_bytes_needed(config, quantize) + sum(cache_bytes),
+            budget=budget,
+            scratch_bytes=scratch,
+            kernels=costs.kernels,
+            host_waits=costs.host_waits.total(),
+            memory_bytes=steps.size_in_bytes(params) + scratch,
+            most_bytes=dict(costs.bytes_by_source.most_common(LARGEST_SOURCES)),
+            waits_at=dict(+costs.host_waits),
+        )
+
+
+def _attention_bytes(query_count: int, cache_bytes: float) -> hlo.KernelBytes:
+    """The kernel's operands include the whole pool, of which it reads only one row's pages."""
+
+    def kernel_bytes(call: hlo.Instruction, operands: list[hlo.Instruction]) -> int | None:
+        if "paged_attention" not in call.source:
+            return None
+        from tidar_jax.kernels import paged_gpu  # some releases of JAX cannot import it
+
+        return paged_gpu.bytes_moved(operands[0].dimensions, query_count, round(cache_bytes))
+
+    return kernel_bytes

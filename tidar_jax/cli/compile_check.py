@@ -1,0 +1,92 @@
+"""`tidar check --compile-for`."""
+
+import argparse
+import importlib.metadata
+from pathlib import Path
+from typing import Any
+
+from tidar_jax import files
+from tidar_jax.bench.compiled import card, report, steps
+from tidar_jax.checkpoints.sources import read_architecture
+from tidar_jax.cli import flags, printing
+from tidar_jax.errors import UsageError
+from tidar_jax.model.quantization import check_quantization
+
+FLAGS = ("shape", "layers", "output")
+UNSUPPORTED_FLAGS = ["drafter", "dtype", "mesh.fsdp", "mesh.tensor", "mesh.expert"]
+DEFAULT_SHAPE, FORMAT_VERSION = "qwen3-8b", 1
+
+
+def add_flags(parser: Any) -> None:
+    parser.add_argument(
+        "--compile-for",
+        type=str.lower,
+        choices=card.CARDS,
+        help="compile the decode steps for this GPU, which need not be here, and count their cost",
+    )
+    parser.add_argument(
+        "--shape",
+        type=str.lower,
+        choices=report.SHAPES,
+        help=f"with --compile-for: a built-in shape, in place of --model (default {DEFAULT_SHAPE})",
+    )
+    parser.add_argument(
+        "--layers", type=flags.positive, help="with --compile-for: only the first N layers"
+    )
+    parser.add_argument("--output", type=Path, help="with --compile-for: a JSON file to write")
+
+
+def run(args: argparse.Namespace) -> int:
+    for name in flags.given(args, UNSUPPORTED_FLAGS):
+        raise UsageError(f"--compile-for compiles for one card in bfloat16, and takes no --{name}")
+    if args.model and args.shape:
+        raise UsageError("give --model or --shape, and not both")
+    if args.output and not args.output.parent.is_dir():
+        raise UsageError(f"the folder for {args.output} does not exist")
+    check_quantization(args.quantize)
+    where = card.connect(gpu := card.CARDS[args.compile_for])
+    name = args.model or args.shape or DEFAULT_SHAPE
+    config = read_architecture(args.model) if args.model else report.SHAPES[name]
+    if args.layers and args.layers > config.layers:
+        raise UsageError(f"--layers is {args.layers}, and {name} has {config.layers}")
+    config = report.with_layers(config, args.layers or config.layers)
+
+    about = {
+        "format_version": FORMAT_VERSION,
+        "card": gpu.name,
+        "model": name,
+        "layers": config.layers,
+        "weights": args.quantize or "bfloat16",
+        "context_tokens": steps.CONTEXT_LEN,
+        "jax": importlib.metadata.version("jax"),
+    }
+    print(
+        f"{name}, {config.layers} layers in {about['weights']}, one row after "
+        f"{steps.CONTEXT_LEN:,} tokens. Compiled for {gpu.name} by jax {about['jax']}, not run.",
+        flush=True,
+    )
+    results = list(report.reports(config, args.quantize, where))
+    print(printing.table([_row(result) for result in results]))
+    problems = [f"{step.name}: {problem}" for step in results for problem in step.problems]
+    memory = max(step.memory_bytes for step in results)
+    print(f"Weights and scratch take {memory / 1e9:.1f} of {gpu.memory_bytes / 1e9:.1f} GB.")
+    if memory > gpu.memory_bytes:
+        problems.append("the model does not fit on one card")
+    if args.output:
+        found = {"steps": [step._asdict() for step in results], "problems": problems}
+        files.write_json(args.output, about | found)
+    print("\n".join(f"FAILED  {problem}" for problem in problems) or "All steps are within budget.")
+    return int(bool(problems))
+
+
+def _row(step: report.StepReport) -> dict[str, Any]:
+    return {
+        "step": step.name,
+        "MB_moved": round(step.bytes_moved / 1e6),
+        "MB_needed": round(step.bytes_needed / 1e6),
+        "ratio": step.ratio,
+        "budget": step.budget,
+        "MB_scratch": round(step.scratch_bytes / 1e6),
+        "kernels": step.kernels,
+        "host_waits": step.host_waits,
+    }
