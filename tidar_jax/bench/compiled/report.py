@@ -70,7 +70,7 @@ def reports(config: BackboneConfig, quantize: str | None, where: Any) -> Iterato
     for kind, budget in zip(steps.step_kinds(config), budgets, strict=True):
         with card.tracing_for(where):
             params = steps.abstract_params(config, kind.drafter, quantize)
-            compiled = steps.lowered(params, kind.plan, where).compile()
+            compiled = steps.lowered(params, kind.plan, where).compile(card.COMPILER_OPTIONS)
         cache_bytes = steps.cache_bytes_needed(config)
         tokens = kind.plan.draft_len * (1 + kind.plan.masks_in_pass(kind.drafter))
         queries = tokens * config.heads // config.kv_heads
