@@ -45,8 +45,8 @@ from tidar_jax.training.recipes.recipe import build_module, module_at
 from tidar_jax.training.step import train_step
 
 LLAMA_8B = BackboneConfig(128256, 4096, 32, 32, 8, 128, 14336, 8192, tied_embeddings=False)
-PAGES, PASSED = 20011, Check("", 0.0, 0.0, None)
-"""A prime, so that no other array has such an axis."""
+PAGES, PASSED = 2 * 10007, Check("", 0.0, 0.0, None)
+"""No other array has an axis of this length. The pool's two groups each have half."""
 BACKENDS = {"cuda": "gpu", "tpu": "tpu"}
 
 

@@ -84,6 +84,13 @@ def test_each_form_is_parsed_whole_and_streamed(joint_model, form, special):
         assert (done.text, done.tool_calls, done.finish_reason) == (answer, None, "stop")
 
 
+def test_granite_may_write_another_marker_than_its_template_shows(joint_model):
+    text = TWO_CALLS["granite"].replace("<|tool_call|>", "<tool_call>")
+    for options in ({}, {"tool_choice": "required"}):
+        done = written(with_template(joint_model, GRANITE, True), text, tools=TOOLS, **options)
+        assert (calls(done), done.text) == ([("weather", CITY), ("add", NUMBERS)], "")
+
+
 @pytest.mark.parametrize("special", [True, False])
 def test_text_may_come_before_a_call(joint_model, special):
     model = with_template(joint_model, TEMPLATES["qwen"], special)

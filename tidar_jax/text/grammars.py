@@ -82,10 +82,8 @@ def of_reply(
     if not (calls := form.calls):
         rules.append("reply: @answer")
     else:
-        marker, alternatives = (
-            json.dumps(calls.marker),
-            ["@answer"] if answer and not must_call else [],
-        )
+        marker = f"({' | '.join(map(json.dumps, calls.markers))})"
+        alternatives = ["@answer"] if answer and not must_call else []
         if is_free:
             alternatives.append(f"{special} ({SOME_TEXT}? | marked calls)")
             rules.append(f"marked[lazy]: {ANY_TEXT} {marker}")

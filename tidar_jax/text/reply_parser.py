@@ -93,7 +93,7 @@ class ReplyParser:
     """A state machine. Each state is a method that consumes held text and may return the next."""
 
     def __init__(self, form: ReplyForm, call_id_seed: bytes) -> None:
-        self.form, self._id_source = form, call_id_seed
+        self.form, self._call_id_seed = form, call_id_seed
         self.reasoning: str | None = None
         self.calls: list[dict[str, Any]] = []
         self._state: Callable[[], Any] = self._before_thinking if form.thinking else self._first
@@ -143,7 +143,7 @@ class ReplyParser:
         """Decides whether tool calls or the answer come first after the reasoning."""
         if not (calls := self.form.calls):
             return self._answer
-        starts = [] if self.form.calls_follow_text else [calls.marker]
+        starts = [] if self.form.calls_follow_text else [*calls.markers]
         if calls.marker_is_optional:
             starts += [head for name in self.form.tools for head in calls.heads_of(name)]
         if (text := self._held.lstrip(" \n")).startswith(tuple(starts)):
@@ -154,7 +154,7 @@ class ReplyParser:
         if not (self.form.calls and self.form.calls_follow_text):
             self._new.text, self._held = self._held, ""
             return None
-        self._new.text, found = self._take_until(self.form.calls.marker)
+        self._new.text, found = self._take_until(*self.form.calls.markers)
         return self._between_calls if found else None
 
     def _between_calls(self) -> Any:
@@ -171,7 +171,7 @@ class ReplyParser:
         else:
             self._reader = (KeywordArguments if self._held[0] == "(" else JsonArguments)(schema)
         index = len(self.calls)
-        call = {"id": tools.call_id(self._id_source + str(index).encode()), "type": "function"}
+        call = {"id": tools.call_id(self._call_id_seed + str(index).encode()), "type": "function"}
         self.calls.append(call | {"function": {"name": name, "arguments": ""}})
         self._new.add_to_call({"index": index, **call, "function": {"name": name, "arguments": ""}})
         return self._arguments
@@ -192,18 +192,18 @@ class ReplyParser:
             self._new.add_to_call({"index": len(self.calls) - 1, "function": {"arguments": new}})
         return None if self._reader else self._between_calls
 
-    def _take_until(self, marker: str) -> tuple[str, bool]:
-        """Consumes and returns the text before the marker, and whether the marker was found.
+    def _take_until(self, *markers: str) -> tuple[str, bool]:
+        """Consumes and returns the text before the first marker, and whether one was found.
 
-        Text that could still become the marker, or the white space before it, is held back.
+        Text that could still become a marker, or the white space before it, is held back.
         """
-        text, found, rest = self._held.partition(marker)
-        if found:
-            self._held = rest
-            return text.rstrip(), True
+        text = self._held
+        if found := re.search("|".join(map(re.escape, markers)), text):
+            self._held = text[found.end() :]
+            return text[: found.start()].rstrip(), True
         if not self._last:
-            starts = range(max(len(text) - len(marker), 0), len(text) + 1)
-            text = text[: next(at for at in starts if marker.startswith(text[at:]))].rstrip()
+            starts = range(max(len(text) - max(map(len, markers)), 0), len(text) + 1)
+            text = text[: next(s for s in starts if self._may_become(text[s:], markers))].rstrip()
         self._held = self._held[len(text) :]
         return text, False
 

@@ -50,6 +50,12 @@ class CallForm(NamedTuple):
     """The head of a call with Python-style arguments: `(name="value")`."""
     marker_is_optional: bool = False
     """Whether calls at the start of a reply may omit the marker."""
+    other_markers: tuple[str, ...] = ()
+    """What the model may write in place of `marker`."""
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return (self.marker, *self.other_markers)
 
     def heads_of(self, name: str) -> list[str]:
         return [head.replace("NAME", name) for head in (self.head, *self.other_heads)]
@@ -72,7 +78,8 @@ MISTRAL_LIST = CallForm(
     between='", "',
     last='"]"',
 )
-GRANITE = MISTRAL_LIST._replace(marker="<|tool_call|>", after='"}"')
+GRANITE = MISTRAL_LIST._replace(marker="<|tool_call|>", other_markers=("<tool_call>",), after='"}"')
+"""Granite 3.1's template asks for the first marker, and the model writes the second."""
 MISTRAL_NAMED = CallForm(
     "[TOOL_CALLS]",
     "NAME",
