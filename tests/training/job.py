@@ -38,10 +38,15 @@ def arrange(name, when, step):
     Records.log, Writer.write = log_and_signal, write_and_signal
 
 
+def first_up_matrix(backbone):
+    layer = backbone["layer_0"]
+    return layer["up" if "up" in layer else "expert_up"]
+
+
 def print_shards(*arguments, compile_step=loop.compile_step):
     *_, state, _, batch = arguments
     trees = (state.weights, state.optimizer.mu, state.optimizer.nu) * ("backbone" in state.weights)
-    shapes = [t["backbone"]["layer_0"]["up"].addressable_shards[0].data.shape[-2:] for t in trees]
+    shapes = [first_up_matrix(t["backbone"]).addressable_shards[0].data.shape[-2:] for t in trees]
     tokens = batch["tokens"]
     print("shards", json.dumps([*shapes, tokens.sharding.shard_shape(tokens.shape)]))
     return compile_step(*arguments)

@@ -66,7 +66,11 @@ def test_it_trains_jointly_on_four_devices_as_on_one(source, tmp_path):
     job = start(4, "--config", config, "--run-dir", tmp_path / "four", *mesh)
     train(read_config(config), tmp_path / "one")
     [([shards], _)] = finish(job)
-    assert shards[0] == [16, 16]
+    layer = read_model(source).backbone["layer_0"]
+    if "up" in layer:
+        assert shards[0] == [16, 16]
+    else:  # both axes split an expert's inner width
+        assert shards[0] == [layer["expert_up"].shape[1] // 4, 32]
     ours, alone = (losses(tmp_path / name) for name in ("four", "one"))
     np.testing.assert_allclose(ours, alone, rtol=2e-3)
     assert ours[-1] < 0.8 * ours[0]

@@ -131,23 +131,23 @@ class _Program:
         return self.computations[one.attribute(r"calls=%([\w.-]+)")] if is_fusion else None
 
     def _shares_read(
-        self, one: Instruction, computation: Computation, share: float = 1
+        self, one: Instruction, computation: Computation, share: float = 1.0
     ) -> list[float]:
         """The share of each operand that is read, to compute `share` of the result."""
         if fused := self._fused(one):
             needed = dict.fromkeys(fused, 0.0) | {next(reversed(fused)): share}
             for inner in reversed(fused.values()):
-                shares = self._shares_read(inner, fused, min(needed[inner.name], 1))
+                shares = self._shares_read(inner, fused, min(needed[inner.name], 1.0))
                 for name, operand_share in zip(inner.operands, shares, strict=True):
                     needed[name] += operand_share
             parameters = (inner for inner in fused.values() if inner.opcode == "parameter")
             in_order = sorted(parameters, key=lambda inner: int(inner.attributes))
-            return [min(needed[inner.name], 1) for inner in in_order]
+            return [min(needed[inner.name], 1.0) for inner in in_order]
         shares = [float(share > 0) if one.opcode in READING_ALL else share] * len(one.operands)
         if one.opcode in SELECTING:
-            shares[0] = min(share * one.bytes / max(computation[one.operands[0]].bytes, 1), 1)
+            shares[0] = min(share * one.bytes / max(computation[one.operands[0]].bytes, 1), 1.0)
         elif one.opcode in UPDATE_OPERAND and self._is_in_place(one, computation):
-            shares[0] = 0
+            shares[0] = 0.0
         return shares
 
     def _is_in_place(self, update: Instruction, computation: Computation) -> bool:

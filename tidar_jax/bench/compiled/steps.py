@@ -55,7 +55,7 @@ def abstract_params(config: BackboneConfig, drafter: Drafter, quantize: str | No
     """The model as `load` would place it on a GPU, with shapes in place of its arrays."""
     module = Transformer(config, drafter, DTYPE, attention_kernel=_attention_kernel(config))
     weights = {"drafter": {}} | nn.unbox(weight_shapes(module))
-    unread = jax.tree.map(lambda w: Deferred(w.shape, "bfloat16", NotImplemented), weights)
+    unread = jax.tree.map(lambda w: Deferred(w.shape, "bfloat16", _no_values), weights)
     unread["backbone"] = quantized(unread["backbone"], config, quantize)
     stacks = stacking.stacks_of(config, unread["backbone"], drafter.entry_layer, decoding=True)
 
@@ -84,7 +84,7 @@ def lowered(params: Params, plan: Plan, where: Any) -> Any:
 def weight_bytes_needed(config: BackboneConfig, quantize: str | None) -> int:
     """The weights that one token reads: its chosen experts, and one row of an untied embedding."""
     shapes = nn.unbox(weight_shapes(Transformer(config, PROMPT_LOOKUP_ONLY)))["backbone"]
-    unread = jax.tree.map(lambda w: Deferred(w.shape, "bfloat16", NotImplemented), shapes)
+    unread = jax.tree.map(lambda w: Deferred(w.shape, "bfloat16", _no_values), shapes)
     total = 0.0
     for (*layer, name), weight in flatten_dict(quantized(unread, config, quantize)).items():
         share = 1.0
@@ -123,3 +123,7 @@ def _attention_kernel(config: BackboneConfig) -> Any:
         return paged_kernels.kernel_for("gpu")
     except ImportError:  # this JAX lacks the kernel's backend
         return None
+
+
+def _no_values() -> Any:
+    raise AssertionError("compiling needs only the weights' shapes")
