@@ -13,6 +13,7 @@ from tidar_jax.checkpoints.export import export
 from tidar_jax.cli import bench as command
 from tidar_jax.cli.main import main
 from tidar_jax.engine.engine import Engine
+from tidar_jax.engine.running.shapes import EngineSizes
 from tidar_jax.files import write_log
 
 
@@ -102,6 +103,7 @@ def test_train(bench, joint_run):
 @pytest.mark.slow
 def test_refill(bench, joint_run, monkeypatch):
     """With a clock that counts steps, the speed equals the mean number of busy rows."""
+    monkeypatch.setattr(EngineSizes, "runs_bursts", False)  # a burst would count as one step
     steps, real = [], Engine.step
     monkeypatch.setattr(Engine, "step", lambda engine: steps.append(1) or real(engine))
     monkeypatch.setattr(refill, "time", SimpleNamespace(perf_counter=lambda: sum(steps)))

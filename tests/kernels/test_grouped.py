@@ -80,6 +80,7 @@ def test_padding_and_experts_that_no_token_chose_may_hold_anything():
     chosen = np.where(chosen == 3, EXPERTS, chosen)
     chosen[1] = EXPERTS
     expected = with_gradients(reference, 5, chosen, x, weights, *stacks)
+    jax.block_until_ready(expected)  # JAX may still be reading the arrays that change next
     x[1] = weights[1] = np.nan
     for stack in stacks:
         stack[3] = np.nan
