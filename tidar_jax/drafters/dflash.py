@@ -146,6 +146,6 @@ class DFlash(Drafter):
         return settings | {"reveals_anchor": True, "dflash": nested}
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "DFlash":
+    def from_json(cls, stored: dict[str, Any]) -> Drafter:
         flat = {key: stored[key] for key in stored.keys() - {"reveals_anchor", "dflash"}}
         return super().from_json(flat | stored["dflash"])

@@ -5,7 +5,7 @@ import importlib.metadata
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax.experimental.topologies import get_topology_desc
@@ -50,7 +50,7 @@ def connect(card: Card) -> SingleDeviceSharding:
 @contextlib.contextmanager
 def tracing_for(where: SingleDeviceSharding) -> Iterator[None]:
     """Makes both our code and Pallas's trace and lower for this card."""
-    [gpu] = where.device_set
+    gpu: Any = next(iter(where.device_set))
     mesh = AbstractMesh((), (), abstract_device=AbstractDevice(gpu.device_kind, None, "gpu"))
     with device.tracing_for("gpu"), jax.sharding.use_abstract_mesh(mesh):
         yield

@@ -21,8 +21,12 @@ _QWEN3: dict[str, Any] = {
 SHAPES = {
     "qwen3-8b": BackboneConfig(width=4096, layers=36, kv_heads=8, mlp_width=12288, **_QWEN3),
     "qwen3-30b-a3b": BackboneConfig(
-        **_QWEN3 | {"width": 2048, "layers": 48, "kv_heads": 4, "mlp_width": 6144},
+        width=2048,
+        layers=48,
+        kv_heads=4,
+        mlp_width=6144,
         layer_specs=(LayerSpec(feed_forward=Experts(128, 8, 768)),) * 48,
+        **_QWEN3,
     ),
 }
 DENSE_BUDGETS = (1.10, 1.15, 1.5)
