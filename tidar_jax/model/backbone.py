@@ -75,8 +75,15 @@ class Backbone(nn.Module):
             index, weights, factors = layer
             index = first if index is None else index
             inputs = LayerInputs(
-                *(config, weights, factors or {}, adapters.rank),
-                *(layout, positions[index], kv_reader, index, adapters.masks_skip_experts),
+                config,
+                weights,
+                factors or {},
+                adapters.rank,
+                layout,
+                positions[index],
+                kv_reader,
+                index,
+                adapters.masks_skip_experts,
             )
             spec = specs_of(config)[first]
             x, pool, routing = run_layer(spec, carry.x, carry.pool, inputs, self.cpu_kernels)
