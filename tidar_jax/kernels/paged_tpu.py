@@ -127,7 +127,8 @@ def _kernel(*refs: Any) -> None:
 
     for ref, initial in ((mixed_ref, 0.0), (top_ref, MASKED_SCORE), (total_ref, 0.0)):
         ref[...] = jnp.full(ref.shape, initial, jnp.float32)
-    fetch(first_block := firsts_ref[segment] // KEYS_PER_BLOCK)
+    # `//` would ask for the TPU's generation, and could not be lowered without one.
+    fetch(first_block := jax.lax.div(firsts_ref[segment], KEYS_PER_BLOCK))
     jax.lax.fori_loop(first_block, blocks, add_block, None)
     total = jnp.maximum(total_ref[...], 1)  # the top key adds 1, so this changes only an empty sum
     mixed_ref[...], top_ref[...] = mixed_ref[...] / total, top_ref[...] + jnp.log(total)
