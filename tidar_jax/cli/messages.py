@@ -9,6 +9,13 @@ import huggingface_hub.utils
 
 from tidar_jax import files
 
+ABANDONED_WRITE_MESSAGES = (
+    "Event loop is closed",
+    "cannot schedule new futures after shutdown",
+    "cannot schedule new futures after interpreter shutdown",
+)
+"""Orbax reports a failed save while its other writes still run. These are their errors at exit."""
+
 
 def set_up() -> None:
     log = logging.getLogger("tidar_jax")
@@ -19,7 +26,7 @@ def set_up() -> None:
         huggingface_hub.utils.disable_progress_bars()
     # When a save hits a full disk, Orbax and TensorStore print a traceback for each array.
     for library in ("absl", "asyncio"):
-        logging.getLogger(library).addFilter(_is_not_disk_full)
+        logging.getLogger(library).addFilter(_is_not_from_failed_save)
     sys.unraisablehook = _print_unless_abandoned
 
 
@@ -28,13 +35,11 @@ def print_error(cause: str) -> int:
     return 2
 
 
-def _is_not_disk_full(record: logging.LogRecord) -> bool:
-    return not any(
-        cause in f"{record.getMessage()} {record.exc_info}" for cause in files.DISK_FULL_MESSAGES
-    )
+def _is_not_from_failed_save(record: logging.LogRecord) -> bool:
+    causes = (*files.DISK_FULL_MESSAGES, *ABANDONED_WRITE_MESSAGES)
+    return not any(cause in f"{record.getMessage()} {record.exc_info}" for cause in causes)
 
 
 def _print_unless_abandoned(unraisable: Any) -> None:
-    # A write from a save that already failed.
-    if str(unraisable.exc_value) != "Event loop is closed":
+    if str(unraisable.exc_value) not in ABANDONED_WRITE_MESSAGES:
         sys.__unraisablehook__(unraisable)
