@@ -44,6 +44,13 @@ class Device:
     max_planned_tokens: int
     """The most tokens that the default plan verifies for one row in one step."""
 
+    # Which card it is.
+
+    compute_capability: tuple[int, int] | None = None
+    """The generation of an NVIDIA card: (8, 0) for an A100, and (9, 0) for an H100."""
+    is_present: bool = True
+    """False if programs are only compiled for it, so that no kernel can be checked on it."""
+
 
 CPU = Device(
     platform="cpu",
@@ -79,21 +86,34 @@ ACCELERATOR = Device(
 )
 
 
-_target_platform: ContextVar[str | None] = ContextVar("target_platform", default=None)
+_target: ContextVar[Device | None] = ContextVar("target", default=None)
 
 
 def current() -> Device:
-    platform = _target_platform.get() or jax.default_backend()
-    if platform == "cpu":
-        return CPU
-    return replace(ACCELERATOR, platform=platform, scans_in_decoding=platform == "tpu")
+    return _target.get() or _present(jax.default_backend())
 
 
 @contextlib.contextmanager
-def tracing_for(platform: str) -> Iterator[None]:
-    """Within this, programs are traced as for another platform, which need not be present."""
-    token = _target_platform.set(platform)
+def tracing_for(platform: str, compute_capability: tuple[int, int] | None = None) -> Iterator[None]:
+    """Within this, programs are traced as for another device, which need not be present."""
+    target = replace(_defaults(platform), compute_capability=compute_capability, is_present=False)
+    token = _target.set(target)
     try:
         yield
     finally:
-        _target_platform.reset(token)
+        _target.reset(token)
+
+
+def _present(platform: str) -> Device:
+    if platform != "gpu":
+        return _defaults(platform)
+    version = str(getattr(jax.local_devices()[0], "compute_capability", ""))
+    major, dot, minor = version.partition(".")  # only NVIDIA's cards give "major.minor"
+    capability = (int(major), int(minor)) if dot else None
+    return replace(_defaults(platform), compute_capability=capability)
+
+
+def _defaults(platform: str) -> Device:
+    if platform == "cpu":
+        return CPU
+    return replace(ACCELERATOR, platform=platform, scans_in_decoding=platform == "tpu")
