@@ -22,7 +22,7 @@ from jaxtyping import Array, Float, Int
 
 from tidar_jax import device
 from tidar_jax.kernels.grouped_mesh import ColumnRange, split_over_mesh
-from tidar_jax.kernels.matmul import precision_for
+from tidar_jax.kernels.matmul import invariant_tile_rows, precision_for
 from tidar_jax.kernels.quantized import Quantized
 
 Stack = Float[Array, "_ _ _"] | Quantized
@@ -46,19 +46,22 @@ def apply_experts(
     up: Stack,
     down: Stack,
     activation: Activation,
+    batch_invariant: bool = False,
 ) -> Float[Array, "batch tokens width"]:
     """Returns, for each token, the sum over its chosen experts `e` of
     `weight * down[e] @ (activation(gate[e] @ x) * (up[e] @ x))`.
 
     A `chosen` equal to the number of experts marks padding, which costs no work and adds nothing.
     A token's experts are summed in float32 in the order of their numbers, whatever the batch holds.
+    With `batch_invariant`, tiles have one size, so a token's result has the same bits in any batch.
     On a mesh, the work is split as the logical axes `batch`, `expert` and `expert_mlp` are.
     """
     experts = gate.shape[0]
 
     def product(x: Array, chosen: Array, weights: Array, *stacks: Any) -> Array:
         rows, chosen, weights = (a.reshape(-1, a.shape[-1]) for a in (x, chosen, weights))
-        tile_rows = _tile_rows(len(chosen), chosen.shape[1], experts)
+        fastest = _tile_rows(len(chosen), chosen.shape[1], experts)
+        tile_rows = invariant_tile_rows() if batch_invariant else fastest
         output = _mixture(activation, tile_rows, rows, chosen, weights, _Projections(*stacks))
         return output.reshape(x.shape)
 

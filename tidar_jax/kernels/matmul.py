@@ -21,6 +21,7 @@ def project(
     matrices: Sequence[Matrix],
     dtype: Any = None,
     count: Int[Array, ""] | None = None,
+    batch_invariant: bool = False,
 ) -> list[Float[Array, "*batch _"]]:
     """Returns `x @ matrix.T` for each matrix, in `dtype` or else the type of `x`.
 
@@ -29,6 +30,9 @@ def project(
     that.
 
     If `count` is given, only the first `count` rows of the result are defined.
+
+    With `batch_invariant`, a row's result has the same bits whatever the number of rows and its
+    place among them, and there is no gradient. The kernels are always batch invariant.
     """
     if any(matrix.shape[1] != x.shape[-1] for matrix in matrices):
         raise ValueError(f"cannot project {x.shape} with {[matrix.shape for matrix in matrices]}")
@@ -37,21 +41,51 @@ def project(
         arrays, formats = kernel_arguments(packed)
         wanted = np.int32(x.size // x.shape[-1]) if count is None else count.astype(jnp.int32)
         return list(native.kernel("tidar_project", shapes)(x, wanted, *arrays, formats=formats))
-    if x.size == x.shape[-1] and x.dtype == jnp.bfloat16 and not device.current().has_16_bit_floats:
-        # XLA is ten times slower on one bfloat16 row than on two, which would penalise AR.
-        return [y[0] for y in project(jnp.stack([x, jnp.zeros_like(x)]), matrices, dtype)]
     # With more axes, XLA on a CPU copies each gradient to transpose it.
     rows = x.reshape(-1, x.shape[-1])
+    floats = [_as_floats(matrix, rows) for matrix in matrices]
+    if batch_invariant:
+        results = _multiply_in_tiles(rows, floats, dtype or x.dtype)
+    else:
+        results = _multiply(rows, floats, dtype or x.dtype)
+    return [y.reshape(*x.shape[:-1], y.shape[-1]) for y in results]
+
+
+def invariant_tile_rows() -> int:
+    """The number of rows in every batch-invariant product that XLA runs."""
+    return 16 if device.current().is_host else 128
+
+
+def _multiply(rows: Array, matrices: list[Array], dtype: Any) -> list[Array]:
+    if len(rows) == 1 and rows.dtype == jnp.bfloat16 and not device.current().has_16_bit_floats:
+        # XLA is ten times slower on one bfloat16 row than on two, which would penalise AR.
+        return [y[:1] for y in _multiply(jnp.pad(rows, ((0, 1), (0, 0))), matrices, dtype)]
+    precision = precision_for(rows.dtype)
     return [
-        jnp.einsum(
-            "ri,oi->ro",
-            rows,
-            _as_floats(matrix, rows),
-            precision=precision_for(x.dtype),
-            preferred_element_type=dtype or x.dtype,
-        ).reshape(*x.shape[:-1], matrix.shape[0])
+        jnp.einsum("ri,oi->ro", rows, matrix, precision=precision, preferred_element_type=dtype)
         for matrix in matrices
     ]
+
+
+def _multiply_in_tiles(rows: Array, matrices: list[Array], dtype: Any) -> list[Array]:
+    """XLA chooses the order of a product's sums by its shape, so all products get one shape."""
+    size = invariant_tile_rows()
+    tiles = jnp.pad(rows, ((0, -len(rows) % size), (0, 0))).reshape(-1, size, rows.shape[1])
+    barrier = jax.lax.optimization_barrier
+    if device.current().is_host:
+
+        def run_tile(index: Any, results: list[Array]) -> list[Array]:
+            products = _multiply(tiles[index], matrices, dtype)
+            return [y.at[index].set(new) for y, new in zip(results, products, strict=True)]
+
+        results = [jnp.zeros((len(tiles), size, len(matrix)), dtype) for matrix in matrices]
+        # XLA would inline a loop of one tile, and then round its inputs and results differently.
+        results = jax.lax.fori_loop(0, barrier(jnp.int32(len(tiles))), run_tile, results)
+    else:
+        # A loop may make the host wait. The barriers keep XLA from merging or fusing the products.
+        by_tile = [barrier(_multiply(*barrier((tile, matrices)), dtype)) for tile in tiles]
+        results = [jnp.stack(products) for products in zip(*by_tile, strict=True)]
+    return [y.reshape(-1, y.shape[-1])[: len(rows)] for y in results]
 
 
 def _as_floats(matrix: Any, x: Array) -> Array:
