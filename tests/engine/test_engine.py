@@ -94,7 +94,7 @@ def test_a_pool_of_a_given_size_bounds_a_request(endless):
 def test_a_pool_of_the_default_size_grows_for_a_text_that_outgrows_it(endless, monkeypatch):
     options = {"temperature": 1.5, "max_new_tokens": 200, "seed": 0, **MODES["rejection"]}
     expected = alone(endless, [1, 2] * 40, **options)
-    monkeypatch.setattr(runtime, "cache_budget", lambda: 16 * PAGE_SIZE * 512)
+    monkeypatch.setattr(runtime, "cache_budget", lambda _: 16 * PAGE_SIZE * 512)
     engine = Engine(endless)
     assert engine.scheduler.memory.pages == 16
     request = engine.add([1, 2] * 40, **options)

@@ -110,7 +110,7 @@ def test_at_8192_tokens_a_window_of_512_holds_at_most_1024_positions(prompt_len,
 
 
 def test_the_default_pool_has_no_pages_that_windows_could_not_use(monkeypatch):
-    monkeypatch.setattr(runtime, "cache_budget", lambda: 1 << 30)
+    monkeypatch.setattr(runtime, "cache_budget", lambda _: 1 << 30)
     engine = tidar_jax.Engine(models(512, 8192)[1], max_rows=2)
     whole_texts = 2 * 3 * 8192 * 2 * TINY.kv_heads * TINY.head_dim * 4
     assert sum(x.nbytes for x in jax.tree.leaves(engine.runner.state.pool)) < 0.4 * whole_texts

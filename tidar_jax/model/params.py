@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 from jaxtyping import Array, Int
 
 from tidar_jax.kernels import native
@@ -32,6 +32,15 @@ class Params(struct.PyTreeNode):
     """`backbone`, `drafter` and, for a reduced draft vocabulary, `shortlist`."""
     mesh: Mesh | None = struct.field(pytree_node=False, default=None)
     """The mesh for decoding on several devices. Training sets its mesh separately."""
+    device: jax.Device | None = struct.field(pytree_node=False, default=None)
+    """Without a mesh, the device that holds the weights, if one was chosen."""
+
+    @property
+    def local_devices(self) -> list[jax.Device]:
+        """The devices of this process that hold the weights."""
+        if self.mesh is not None:
+            return list(self.mesh.local_devices)
+        return [self.device or jax.local_devices()[0]]
 
     @property
     def config(self) -> BackboneConfig:
@@ -124,14 +133,16 @@ class Params(struct.PyTreeNode):
         """Allocates a pool. With the CPU kernels, a page takes memory only once it is written."""
         shapes, tree = jax.tree.flatten(pool)
         if self.module.cpu_kernels:
-            return jax.tree.unflatten(tree, native.kernel("tidar_allocate", shapes)())
-        return jax.tree.unflatten(
-            tree, [jnp.zeros(s.shape, s.dtype, device=s.sharding) for s in shapes]
-        )
+            arrays = native.kernel("tidar_allocate", shapes)()
+        else:
+            arrays = [jnp.zeros(s.shape, s.dtype, device=self.mesh and s.sharding) for s in shapes]
+        if self.device is not None:  # a program that reads no array would run on the default device
+            arrays = jax.lax.with_sharding_constraint(arrays, self.sharding_of())
+        return jax.tree.unflatten(tree, arrays)
 
-    def sharding_of(self, *logical_axes: str | None) -> NamedSharding | None:
+    def sharding_of(self, *logical_axes: str | None) -> Sharding | None:
         if self.mesh is None:
-            return None
+            return self.device and SingleDeviceSharding(self.device)
         axes = nn.logical_to_mesh_axes(logical_axes, sharding.rules(self.mesh, self.module))
         return NamedSharding(self.mesh, axes or PartitionSpec())
 

@@ -22,7 +22,12 @@ from tidar_jax.model.transformer import Transformer
 from tidar_jax.model.weights import Weights
 
 
-def for_decoding(module: Transformer, weights: Weights, mesh: Mesh | None = None) -> Params:
+def for_decoding(
+    module: Transformer,
+    weights: Weights,
+    mesh: Mesh | None = None,
+    device: jax.Device | None = None,
+) -> Params:
     weights = module.drafter.decoding_weights(weights, module.config, module.cpu_kernels)
     shardings = {}
     if mesh is not None and not module.cpu_kernels:
@@ -48,12 +53,12 @@ def for_decoding(module: Transformer, weights: Weights, mesh: Mesh | None = None
             weight = _stacked(pool.map(convert, stored), len(stored))
             where = where and stacking.with_layers(where)
         elif module.cpu_kernels and _kernel_reads(module, path, stored):
-            return pack(fetch(stored))
+            return jax.device_put(pack(fetch(stored)), device)
         else:
             weight = convert(stored)
         if isinstance(weight, Quantized):
             where = where and _by_whole_blocks(where, weight)
-        return jax.block_until_ready(jax.tree.map(lambda array: _put(array, where), weight))
+        return jax.block_until_ready(jax.tree.map(lambda array: _put(array, where, device), weight))
 
     flat = flatten_dict(weights)
     # Conversion takes most of the load time.
@@ -62,7 +67,7 @@ def for_decoding(module: Transformer, weights: Weights, mesh: Mesh | None = None
         placed = {path: place(path) for path in flat if isinstance(flat[path], list)}
         unstacked = [path for path in flat if path not in placed]
         placed |= zip(unstacked, pool.map(place, unstacked), strict=True)
-    return Params(module, unflatten_dict(placed), mesh)
+    return Params(module, unflatten_dict(placed), mesh, device)
 
 
 def _kernel_reads(module: Transformer, path: tuple[str, ...], weight: HostWeight) -> bool:
@@ -83,9 +88,9 @@ def _stacked(layers: Iterator[Any], count: int) -> Any:
     return stack
 
 
-def _put(array: np.ndarray, where: NamedSharding | None) -> jax.Array:
+def _put(array: np.ndarray, where: NamedSharding | None, device: jax.Device | None) -> jax.Array:
     if where is None:
-        return jax.device_put(array)
+        return jax.device_put(array, device)
     return sharding.put(array, jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=where))
 
 

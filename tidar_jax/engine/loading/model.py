@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import jax
 from jax.sharding import Mesh
 
 from tidar_jax.checkpoints.drafters.taught import with_found_drafter
@@ -12,13 +13,12 @@ from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
 from tidar_jax.drafters.lookup import PROMPT_LOOKUP_ONLY
 from tidar_jax.engine.loading import runtime
+from tidar_jax.engine.loading.devices import placement
 from tidar_jax.engine.loading.paths import choose_path
-from tidar_jax.errors import validated
 from tidar_jax.model.host_weights import shortlist_weights
 from tidar_jax.model.params import Params
 from tidar_jax.model.placing import for_decoding
 from tidar_jax.model.quantization import block_formats, check_quantization, quantized
-from tidar_jax.model.sharding import MeshSection, make_mesh
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.text.tokenizer import Tokenizer
 
@@ -56,6 +56,7 @@ def load(
     *,
     dtype: Any = None,
     drafter: str | Path | None = None,
+    devices: Any = None,
     mesh: Mapping[str, int] | None = None,
     quantize: str | None = None,
 ) -> Model:
@@ -69,18 +70,25 @@ def load(
         drafter: A `drafter.safetensors` trained for this backbone or for one of the same shapes
             and tokenizer, a folder or Hugging Face name that holds one, or a DFlash checkpoint. By
             default it is the one that `tidar teach` stored for this model, or else a shipped one.
-        mesh: Splits the model over this process's devices, as in training: `{"tensor": 4}`.
+        devices: The devices for the model and its cache: one `jax.Device` or index into
+            `jax.local_devices()`, or a list of them. Several form a mesh, by default along its
+            `tensor` axis.
+        mesh: Splits the model as in training: `{"tensor": 4}`. It covers `devices`, or else all.
         quantize: "int8" or "int4" quantises the weights as they load, which changes the text.
     """
-    dtype, devices = runtime.compute_dtype(dtype), None
+    dtype = runtime.compute_dtype(dtype)
     check_quantization(quantize)
-    if mesh is not None:
-        devices = make_mesh(**validated(MeshSection, mesh, "mesh.").model_dump())
-    return place(with_found_drafter(read_model(source, drafter)), dtype, devices, quantize)
+    where = placement(devices, mesh)
+    stored = with_found_drafter(read_model(source, drafter))
+    return place(stored, dtype, where.mesh, quantize, where.device)
 
 
 def place(
-    stored: StoredModel, dtype: Any, mesh: Mesh | None = None, quantize: str | None = None
+    stored: StoredModel,
+    dtype: Any,
+    mesh: Mesh | None = None,
+    quantize: str | None = None,
+    device: jax.Device | None = None,
 ) -> Model:
     """Moves a stored model to the device, with the fastest compute path that supports it."""
     runtime.keep_compilations()
@@ -94,11 +102,14 @@ def place(
         weights["shortlist"] = shortlist_weights(stored.backbone, drafter.shortlist)
 
     formats = block_formats(backbone)
-    words, cpu_kernels, attention = choose_path(dtype, mesh, stored.config, drafter.config, formats)
+    # The kernels' checks run here. On another GPU, they would make JAX reserve most of its memory.
+    with jax.default_device(device if mesh is None else mesh.local_devices[0]):
+        chosen = choose_path(dtype, mesh, stored.config, drafter.config, formats)
+    words, cpu_kernels, attention = chosen
     module = Transformer(stored.config, drafter.config, dtype, cpu_kernels)
     module = module.clone(half_cache=cpu_kernels and bool(formats), attention_kernel=attention)
     path = f"{words}, {dtype.dtype}" + (f" on {' and '.join(formats)} weights" if formats else "")
     fingerprint = f"{fingerprint}-{quantize}" if quantize else fingerprint
-    params = for_decoding(module, weights, mesh)
+    params = for_decoding(module, weights, mesh, device)
     can_draft = stored.drafter is not None
     return Model(params, stored.tokenizer, can_draft, path, fingerprint, stored.sampling_defaults)

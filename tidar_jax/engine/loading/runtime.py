@@ -9,6 +9,7 @@ import os
 import platform
 import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,12 +54,12 @@ def compute_dtype(requested: Any) -> Any:
     raise UsageError(f"dtype must be 'float32' or 'bfloat16', not {requested!r}")
 
 
-def cache_budget() -> int:
-    """The bytes that the KV cache may take on each device: half of its free memory."""
-    stats = jax.local_devices()[0].memory_stats()
-    if not stats or "bytes_limit" not in stats:
+def cache_budget(devices: Sequence[Any]) -> int:
+    """The bytes that the KV cache may take on each device: half of the fullest's free memory."""
+    memories = [one.memory_stats() or {} for one in devices]
+    if any("bytes_limit" not in stats for stats in memories):
         return HOST_CACHE_BYTES
-    return (stats["bytes_limit"] - stats["bytes_in_use"]) // 2
+    return min(stats["bytes_limit"] - stats["bytes_in_use"] for stats in memories) // 2
 
 
 def check_fits(needed: int, what: str, advice: str) -> None:

@@ -85,7 +85,7 @@ class EngineSizes:
         shapes = jax.tree.leaves(params.pool_shapes(1))
         shards = [s.sharding.shard_shape(s.shape) if s.sharding else s.shape for s in shapes]
         page = sum(int(np.prod(n)) * s.dtype.itemsize for n, s in zip(shards, shapes, strict=True))
-        pages = max(runtime.cache_budget() // page, 1)
+        pages = max(runtime.cache_budget(params.local_devices) // page, 1)
         # Rounding down lets a later start with a little less memory use the compilation cache.
         pages -= pages % max(bucket(pages) // 32, 1)
         tokens = self.rows * self.table_len * PAGE_SIZE
