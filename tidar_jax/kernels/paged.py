@@ -1,15 +1,13 @@
-"""Attention over a pool of pages, in two parts that are merged by their log-sum-exp.
+"""Attention over a pool of pages, in plain JAX. `paged_tokens` says which keys come from where.
 
-    prefix, in pages             step's tokens
-    x x x x | x x x x | x x      x . .          Each token attends to its row's whole prefix, which
-    x x x x | x x x x | x x      x x .          needs no mask. Only the small square of a segment's
-    x x x x | x x x x | x x      x . x          tokens in this step has an attention mask.
+A real token's result is the same bits in any pass. Its softmax grows by one block of keys at a
+time, the blocks lie at fixed positions, and a key or a block that it does not attend to changes no
+bit. Each product has one shape, however many tokens the pass has.
 
-With a sliding window, a query attends to the prefix only from its `earliest` position on. The
-pages before every query's window may have been freed. Their table entries are still pages of the
-pool, but their contents, like those past a row's length, may be anything.
+With a sliding window, the pages before every query's window may have been freed. Their contents,
+like those past a row's length, may be anything.
 
-This is the reference implementation of `paged_tpu`, `paged_gpu` and `cpu/paged.h`.
+This is the reference implementation of `paged_tpu`, `gpu/attention` and `cpu/paged.h`.
 """
 
 import functools
@@ -18,131 +16,164 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, Shaped
+from jaxtyping import Array, Float
 
 from tidar_jax import device
+from tidar_jax.kernels import paged_tokens
 from tidar_jax.kernels.matmul import precision_for
+from tidar_jax.kernels.paged_tokens import PAGE_SIZE, RECENT, TILE_TOKENS, Prefixes, Tokens
 
-PAGE_SIZE = 16
 PAGES_PER_BLOCK = 8
+KEYS_PER_BLOCK = PAGES_PER_BLOCK * PAGE_SIZE
 MASKED_SCORE = -1e30
-"""The score of a masked key, and the log-sum-exp over no keys."""
 
-Pages = Shaped[Array, "layers pages page_size kv_width"]
-Grouped = Float[Array, "segments kv_heads queries head_dim"]
-"""The queries that share a KV head, ordered by token and then by head."""
+Heads = Float[Array, "entries _ head_dim"]
+PagedAttention = Callable[[Array, Array, Array, Prefixes, Tokens], Array]
+"""Takes the list's queries, keys and values. An unused entry's result is finite but meaningless."""
 
 
-class Part(NamedTuple):
-    """The result of attention over some of the keys."""
+class Softmax(NamedTuple):
+    """Attention over some of the keys, before it is normalised."""
 
     mixed: Array
-    log_sum_exp: Array
+    """The sum of the values, each weighted by `exp(score - top)`."""
+    top: Array
+    total: Array
+    """The sum of the weights. Like `top`, it ends in an axis of size 1."""
 
 
-class Prefixes(NamedTuple):
-    """Where each segment's earlier keys and values are."""
+class QueryTiles(NamedTuple):
+    """Each field has a leading axis of tiles."""
 
-    keys: Array
-    values: Array
-    layer: Any
-    """The index along the first axis of `keys` and `values`."""
-    tables: Array
-    """`[segments, table_len]`: each segment's pages, in order."""
-    lengths: Array
-    earliest: Array | None = None
-    """`[segments, tokens]`. A `PrefixAttention` gets one for each grouped query."""
+    queries: Array
+    """`[kv_heads, rows, head_dim]`. The rows are ordered by token and then by head."""
+    table: Array
+    start: Array
+    """`[rows]`: each query attends to the positions from `start` to just before `end`."""
+    end: Array
 
 
-PrefixAttention = Callable[[Array, Prefixes, Array], Part]
-"""Takes grouped queries, their prefixes, and the number of real queries in each segment."""
-
-
-def paged_attention(
-    queries: Float[Array, "segments tokens heads head_dim"],
-    keys: Float[Array, "segments tokens kv_heads head_dim"],
-    values: Float[Array, "segments tokens kv_heads head_dim"],
-    attention_mask: Bool[Array, "segments tokens tokens"],
+def attention(
+    queries: Heads,
+    keys: Heads,
+    values: Heads,
     prefixes: Prefixes,
-    query_counts: Int[Array, " segments"],
-    attend_prefixes: PrefixAttention,
-) -> Float[Array, "segments tokens heads head_dim"]:
-    """A segment's results past its entry of `query_counts` are finite but meaningless."""
-    (segments, tokens, heads, head_dim), kv_heads = queries.shape, keys.shape[2]
-    group = heads // kv_heads
-    grouped = queries.reshape(segments, tokens, kv_heads, group, head_dim).swapaxes(1, 2)
-    grouped = grouped.reshape(segments, kv_heads, tokens * group, head_dim)
-    in_step = jax.vmap(_attend)(grouped, keys, values, jnp.repeat(attention_mask, group, axis=1))
-    if prefixes.earliest is not None:
-        prefixes = prefixes._replace(earliest=jnp.repeat(prefixes.earliest, group, axis=1))
-    mixed = merge_parts(attend_prefixes(grouped, prefixes, query_counts * group), in_step).mixed
-    mixed = mixed.astype(queries.dtype).reshape(segments, kv_heads, tokens, group, head_dim)
-    return mixed.swapaxes(1, 2).reshape(queries.shape)
+    tokens: Tokens,
+    attend_blocks: Callable[[QueryTiles, Prefixes], Softmax] | None = None,
+) -> Heads:
+    """`keys` and `values` have the type whose bits the pages hold. A kernel may do the greater part
+    of the work, as `attend_blocks`."""
+    one_by_one = device.current().branches_cheaply and jax.sharding.get_abstract_mesh().size <= 1
+    return _attention(queries, keys, values, prefixes, tokens, attend_blocks, one_by_one)
 
 
-def earliest_for(prefixes: Prefixes, padded_queries: int) -> Int[Array, "segments queries"]:
-    """The padded `earliest` for a kernel, which always takes one. Without a window it is 0."""
-    if (earliest := prefixes.earliest) is None:
-        return jnp.zeros((len(prefixes.lengths), padded_queries), jnp.int32)
-    return jnp.pad(earliest, ((0, 0), (0, padded_queries - earliest.shape[1])), mode="edge")
-
-
-def merge_parts(first: Part, second: Part) -> Part:
-    total = jnp.logaddexp(first.log_sum_exp, second.log_sum_exp)
-    a, b = (part.mixed * jnp.exp(part.log_sum_exp - total)[..., None] for part in (first, second))
-    return Part(a + b, total)
-
-
-def plain_prefix_attention(
-    queries: Grouped,
+@functools.partial(jax.jit, static_argnames=("attend_blocks", "one_by_one"))  # traced once a pass
+def _attention(
+    queries: Array,
+    keys: Array,
+    values: Array,
     prefixes: Prefixes,
-    query_counts: Int[Array, " segments"],
-    stored_as: type | None,
-) -> Part:
-    """Reads each prefix a block of pages at a time. The pages hold the bits of type `stored_as`.
+    tokens: Tokens,
+    attend_blocks: Any,
+    one_by_one: bool,
+) -> Array:
+    (entries, kv_heads, head_dim), real_len = keys.shape, tokens.real_len
+    grouped = queries.reshape(entries, kv_heads, -1, head_dim)
 
-    A CPU processes the segments one by one. Other devices run them together, up to the longest.
-    """
-    size, (_, kv_heads, _, head_dim) = PAGES_PER_BLOCK * PAGE_SIZE, queries.shape
-    tables = jnp.pad(prefixes.tables, ((0, 0), (0, -prefixes.tables.shape[1] % PAGES_PER_BLOCK)))
+    def for_each(function: Any, arguments: Any) -> Any:
+        return jax.lax.map(function, arguments) if one_by_one else jax.vmap(function)(arguments)
 
-    def one_segment(segment: tuple[Array, Array, Array, Array | None]) -> Part:
-        queries, table, length, earliest = segment
-        first = 0 if earliest is None else earliest.min()
+    def read(*at: Array) -> list[Array]:
+        halves = (half.at[prefixes.layer, *at].get(mode="clip") for half in prefixes[:2])
+        return [half.view(keys.dtype).reshape(-1, kv_heads, head_dim) for half in halves]
 
-        def add_block(block: Array, so_far: Part) -> Part:
-            pages = jax.lax.dynamic_slice_in_dim(table, block * PAGES_PER_BLOCK, PAGES_PER_BLOCK)
-            position = block * size + jnp.arange(size)
-            valid = (position >= first) & (position < length)
-            visible = valid[None] if earliest is None else valid & (position >= earliest[:, None])
-            halves = (half.at[prefixes.layer, pages].get(mode="clip") for half in prefixes[:2])
-            keys, values = (
-                half.view(stored_as or half.dtype).astype(queries.dtype).reshape(size, -1, head_dim)
-                for half in halves
-            )
-            values = jnp.where(valid[:, None, None], values, 0)  # the others may be NaN
-            return merge_parts(so_far, _attend(queries, keys, values, visible))
+    def add_recent(token: Any) -> Array:
+        softmax, queries, rows, skipped = token
+        visible = jnp.arange(RECENT) >= skipped
+        return _result(_add_keys(softmax, queries, *read(*jnp.divmod(rows, PAGE_SIZE)), visible))
 
-        empty = Part(
-            jnp.zeros(queries.shape, jnp.float32),
-            jnp.full((kv_heads, queries.shape[1]), MASKED_SCORE, jnp.float32),
-        )
-        return jax.lax.fori_loop(first // size, -(-length // size), add_block, empty)
+    tiles, query_tiles = _query_tiles(grouped, prefixes, tokens)
+    if attend_blocks:
+        by_tile = attend_blocks(query_tiles, prefixes)
+    else:
+        by_tile = for_each(functools.partial(_attend_blocks, read), query_tiles)
 
-    each = (queries, tables, jnp.where(query_counts > 0, prefixes.lengths, 0), prefixes.earliest)
-    if device.current().branches_cheaply and jax.sharding.get_abstract_mesh().size <= 1:
-        return jax.lax.map(one_segment, each)
-    return jax.vmap(one_segment)(each)
+    def by_entry(x: Array, side: slice) -> Array:
+        x = x.reshape(len(x), kv_heads, TILE_TOKENS, -1, x.shape[-1])
+        return x[tiles.of_entry[side], :, tiles.place[side]]
+
+    results, real, masks = [], slice(real_len), slice(real_len, None)
+    if real_len:
+        softmax = Softmax(*(by_entry(x, real) for x in by_tile))
+        recent = paged_tokens.recent_keys(prefixes, tokens)
+        results.append(for_each(add_recent, (softmax, grouped[real], *recent)))
+    if real_len < entries:
+        softmax = Softmax(*(by_entry(x, masks) for x in by_tile))
+        visible = paged_tokens.visible_to_masks(prefixes, tokens)
+        add_listed = jax.vmap(functools.partial(_add_keys, exact=False), (0, 0, None, None, 0))
+        results.append(_result(add_listed(softmax, grouped[masks], keys, values, visible)))
+    result = jnp.concatenate(results).astype(queries.dtype).reshape(queries.shape)
+    return jnp.where(tokens.segment[:, None, None] >= 0, result, 0)
 
 
-def _attend(queries: Array, keys: Array, values: Array, visible: Array) -> Part:
-    product = functools.partial(
-        jnp.einsum, precision=precision_for(queries.dtype), preferred_element_type=jnp.float32
+def _query_tiles(
+    grouped: Float[Array, "entries kv_heads group head_dim"], prefixes: Prefixes, tokens: Tokens
+) -> tuple[paged_tokens.Tiles, QueryTiles]:
+    sides = (tokens.real_len > 0) + (tokens.real_len < len(grouped))
+    tiles = paged_tokens.tiles_of(tokens.segment, TILE_TOKENS, sides * len(prefixes.lengths))
+    count = tiles.count[:, None]
+    entry = tiles.first[:, None] + jnp.clip(jnp.arange(TILE_TOKENS), 0, jnp.maximum(count - 1, 0))
+    start, end = (
+        jnp.repeat(jnp.where(count > 0, x[entry], 0), grouped.shape[2], axis=1)
+        for x in paged_tokens.block_range(prefixes, tokens)
     )
-    scores = product("hqd,khd->hqk", queries, keys) * queries.shape[-1] ** -0.5
-    scores = jnp.where(visible, scores, MASKED_SCORE)
-    top = scores.max(-1, keepdims=True)
-    weights = jnp.exp(scores - top)
-    total = weights.sum(-1, keepdims=True)
-    mixed = product("hqk,khd->hqd", weights.astype(values.dtype), values) / total
-    return Part(mixed, (top + jnp.log(total))[..., 0])
+    queries = jax.lax.collapse(grouped[entry].swapaxes(1, 2), 2, 4)
+    return tiles, QueryTiles(queries, prefixes.tables[tokens.segment[tiles.first]], start, end)
+
+
+def _attend_blocks(read: Callable[[Array], list[Array]], tile: QueryTiles) -> Softmax:
+    first, last = tile.start.min(), tile.end.max()
+
+    def add_block(block: Array, softmax: Softmax) -> Softmax:
+        entries = block * PAGES_PER_BLOCK + jnp.arange(PAGES_PER_BLOCK)
+        keys, values = read(tile.table.at[entries].get(mode="clip"))
+        position = block * KEYS_PER_BLOCK + jnp.arange(KEYS_PER_BLOCK)
+        valid = (position >= first) & (position < last)
+        values = jnp.where(valid[:, None, None], values, 0)  # the others may be NaN
+        visible = (position >= tile.start[:, None]) & (position < tile.end[:, None])
+        return _add_keys(softmax, tile.queries, keys, values, visible)
+
+    zeros = jnp.zeros(tile.queries.shape, jnp.float32)
+    empty = Softmax(zeros, zeros[..., :1] + MASKED_SCORE, zeros[..., :1])
+    return jax.lax.fori_loop(first // KEYS_PER_BLOCK, -(-last // KEYS_PER_BLOCK), add_block, empty)
+
+
+def _add_keys(
+    softmax: Softmax,
+    queries: Float[Array, "kv_heads rows head_dim"],
+    keys: Float[Array, "keys kv_heads head_dim"],
+    values: Float[Array, "keys kv_heads head_dim"],
+    visible: Array,
+    exact: bool = True,
+) -> Softmax:
+    dtype = queries.dtype
+    product = functools.partial(
+        jnp.einsum, precision=precision_for(dtype), preferred_element_type=jnp.float32
+    )
+    scores = product("hqd,khd->hqk", queries, keys.astype(dtype))
+    scores = jnp.where(visible, scores * queries.shape[-1] ** -0.5, MASKED_SCORE)
+    top = jnp.maximum(softmax.top, scores.max(-1, keepdims=True))
+    weights, rescale = jnp.where(visible, jnp.exp(scores - top), 0), jnp.exp(softmax.top - top)
+    mixed = product("hqk,khd->hqd", weights.astype(dtype), values.astype(dtype))
+    total = _exact_sum(weights) if exact else weights.sum(-1, keepdims=True)
+    return Softmax(softmax.mixed * rescale + mixed, top, softmax.total * rescale + total)
+
+
+def _exact_sum(weights: Array) -> Array:
+    """Sums up to 255 numbers from 0 to 1 in fixed point, since XLA may add them in any order."""
+    fixed = (weights * 2**24 + 0.5).astype(jnp.uint32)
+    return fixed.sum(-1, keepdims=True).astype(jnp.float32) / 2**24
+
+
+def _result(softmax: Softmax) -> Array:
+    return softmax.mixed / softmax.total

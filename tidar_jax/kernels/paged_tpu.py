@@ -1,4 +1,4 @@
-"""Attention over the prefixes, as a Pallas kernel for a TPU. `paged` is its reference.
+"""Attention over blocks of pages, as a Pallas kernel for a TPU. `paged` is its reference.
 
 The pool stays in the chip's main memory. A program takes a tile of one segment's queries, for all
 heads, and copies in that segment's pages a block at a time, prefetching the next block.
@@ -11,73 +11,61 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
+from tidar_jax.kernels import paged
 from tidar_jax.kernels.matmul import precision_for
-from tidar_jax.kernels.paged import (
-    MASKED_SCORE,
-    PAGE_SIZE,
-    PAGES_PER_BLOCK,
-    Grouped,
-    Part,
-    Prefixes,
-    earliest_for,
-)
-
-LARGEST_TILE, SUBLANES = 128, 16
-KEYS_PER_BLOCK = PAGES_PER_BLOCK * PAGE_SIZE
+from tidar_jax.kernels.paged import KEYS_PER_BLOCK, MASKED_SCORE, PAGES_PER_BLOCK
+from tidar_jax.kernels.paged_tokens import PAGE_SIZE, Prefixes
 
 
-def prefix_attention(
-    queries: Grouped,
-    prefixes: Prefixes,
-    query_counts: Int[Array, " segments"],
-    interpret: Any = False,
-) -> Part:
-    segments, kv_heads, count, head_dim = queries.shape
-    tile = min(count + -count % SUBLANES, LARGEST_TILE)
-    queries = jnp.pad(queries, ((0, 0), (0, 0), (0, -count % tile), (0, 0)))
-    tables, pages = prefixes.tables[:, None], prefixes.keys
-    earliest = earliest_for(prefixes, queries.shape[2])
-    scalars = (prefixes.layer[None], earliest.min(1), prefixes.lengths, query_counts)
+def attention(*arguments: Any, interpret: Any = False) -> Array:
+    """A `paged.PagedAttention`. The few keys that are not read in blocks are left to XLA."""
+    return paged.attention(*arguments, attend_blocks=_attend_blocks_for(interpret))  # type: ignore[misc]
+
+
+@functools.cache  # the same function each time, so that its callers are traced once
+def _attend_blocks_for(interpret: Any) -> Any:
+    return functools.partial(_attend_blocks, interpret=interpret)
+
+
+def _attend_blocks(tiles: paged.QueryTiles, prefixes: Prefixes, interpret: Any) -> paged.Softmax:
+    count, kv_heads, rows, head_dim = tiles.queries.shape
+    tables, pages = tiles.table[:, None], prefixes.keys
+    scalars = (prefixes.layer[None], tiles.start.min(1), tiles.end.max(1))
 
     def tile_of(width: int) -> pl.BlockSpec:
-        return pl.BlockSpec((None, kv_heads, tile, width), lambda s, part, *_: (s, 0, part, 0))
+        return pl.BlockSpec((None, kv_heads, rows, width), lambda tile, *_: (tile, 0, 0, 0))
 
     # All the tables of a long context would not fit in the scalar memory.
-    table = pl.BlockSpec((None, *tables.shape[1:]), lambda s, *_: (s, 0, 0), memory_space=tpu.SMEM)
-    by_query = pl.BlockSpec((None, tile, 1), lambda s, part, *_: (s, part, 0))
-    in_place = pl.BlockSpec(memory_space=pl.ANY)
-    mixed, log_sum_exp = pl.pallas_call(
+    table = pl.BlockSpec((None, *tables.shape[1:]), lambda t, *_: (t, 0, 0), memory_space=tpu.SMEM)
+    by_query = pl.BlockSpec((None, rows, 1), lambda tile, *_: (tile, 0, 0))
+    in_place, widths = pl.BlockSpec(memory_space=pl.ANY), (head_dim, 1, 1)
+    results = pl.pallas_call(
         _kernel,
         grid_spec=tpu.PrefetchScalarGridSpec(
-            num_scalar_prefetch=4,
-            grid=(segments, queries.shape[2] // tile),
-            in_specs=[table, by_query, tile_of(head_dim), in_place, in_place],
-            out_specs=[tile_of(head_dim), tile_of(1)],
+            num_scalar_prefetch=len(scalars),
+            grid=(count,),
+            in_specs=[table, by_query, by_query, tile_of(head_dim), in_place, in_place],
+            out_specs=[tile_of(width) for width in widths],
             scratch_shapes=[
                 tpu.VMEM((2, 2, KEYS_PER_BLOCK, pages.shape[3]), pages.dtype),
                 tpu.SemaphoreType.DMA((2,)),
-                tpu.VMEM((kv_heads, tile, 1), jnp.float32),
             ],
         ),
-        out_shape=[
-            jax.ShapeDtypeStruct(queries.shape, jnp.float32),
-            jax.ShapeDtypeStruct((*queries.shape[:3], 1), jnp.float32),
-        ],
-        compiler_params=tpu.CompilerParams(dimension_semantics=("parallel", "parallel")),
+        out_shape=[jax.ShapeDtypeStruct((count, kv_heads, rows, n), jnp.float32) for n in widths],
+        compiler_params=tpu.CompilerParams(dimension_semantics=("parallel",)),
         interpret=interpret,
         name="paged_attention",
-    )(*scalars, tables, earliest[..., None], queries, *prefixes[:2])
-    return Part(mixed[:, :, :count], log_sum_exp[:, :, :count, 0])
+    )(*scalars, tables, tiles.start[..., None], tiles.end[..., None], tiles.queries, *prefixes[:2])
+    return paged.Softmax(*results)
 
 
 def _kernel(*refs: Any) -> None:
-    layer_ref, firsts_ref, lengths_ref, query_counts_ref = refs[:4]
-    table_ref, earliest_ref, queries_ref, *pool = refs[4:9]
-    mixed_ref, top_ref, blocks_ref, arrived, total_ref = refs[9:]
-    segment, (kv_heads, tile, head_dim) = pl.program_id(0), queries_ref.shape
-    length = jnp.where(pl.program_id(1) * tile < query_counts_ref[segment], lengths_ref[segment], 0)
+    layer_ref, firsts_ref, lengths_ref, table_ref, start_ref, end_ref, queries_ref = refs[:7]
+    *pool, mixed_ref, top_ref, total_ref, blocks_ref, arrived = refs[7:]
+    kv_heads, rows, head_dim = queries_ref.shape
+    first, length = firsts_ref[pl.program_id(0)], lengths_ref[pl.program_id(0)]
     blocks, last_page = pl.cdiv(length, KEYS_PER_BLOCK), pl.cdiv(length, PAGE_SIZE) - 1
     product = functools.partial(
         jax.lax.dot_general,
@@ -108,11 +96,12 @@ def _kernel(*refs: Any) -> None:
         fetch(block + 1)
         for copy in transfers(block):
             copy.wait()
-        left = length - block * KEYS_PER_BLOCK
-        key = jax.lax.broadcasted_iota(jnp.int32, (tile, KEYS_PER_BLOCK), 1)
-        visible = (key < left) & (key >= earliest_ref[...] - block * KEYS_PER_BLOCK)
-        value = jax.lax.broadcasted_iota(jnp.int32, (KEYS_PER_BLOCK, head_dim), 0)
-        valid = (value < left) & (value >= firsts_ref[segment] - block * KEYS_PER_BLOCK)
+        key, value = (
+            block * KEYS_PER_BLOCK + jax.lax.broadcasted_iota(jnp.int32, shape, axis)
+            for shape, axis in (((rows, KEYS_PER_BLOCK), 1), ((KEYS_PER_BLOCK, head_dim), 0))
+        )
+        visible = (key >= start_ref[...]) & (key < end_ref[...])
+        valid = (value >= first) & (value < length)
         for head in range(kv_heads):
             columns = pl.ds(head * head_dim, head_dim)
             keys, values = (blocks_ref[block % 2, which, :, columns] for which in range(2))
@@ -120,7 +109,8 @@ def _kernel(*refs: Any) -> None:
             scores = product(queries_ref[head], keys, (((1,), (1,)), ((), ()))) * head_dim**-0.5
             scores = jnp.where(visible, scores, MASKED_SCORE)
             top = jnp.maximum(top_ref[head], scores.max(1, keepdims=True))
-            weights, rescale = jnp.exp(scores - top), jnp.exp(top_ref[head] - top)
+            weights = jnp.where(visible, jnp.exp(scores - top), 0)
+            rescale = jnp.exp(top_ref[head] - top)
             more = product(weights.astype(keys.dtype), values, (((1,), (0,)), ((), ())))
             mixed_ref[head], top_ref[head] = mixed_ref[head] * rescale + more, top
             total_ref[head] = total_ref[head] * rescale + weights.sum(1, keepdims=True)
@@ -128,7 +118,5 @@ def _kernel(*refs: Any) -> None:
     for ref, initial in ((mixed_ref, 0.0), (top_ref, MASKED_SCORE), (total_ref, 0.0)):
         ref[...] = jnp.full(ref.shape, initial, jnp.float32)
     # `//` would ask for the TPU's generation, and could not be lowered without one.
-    fetch(first_block := jax.lax.div(firsts_ref[segment], KEYS_PER_BLOCK))
+    fetch(first_block := jax.lax.div(first, KEYS_PER_BLOCK))
     jax.lax.fori_loop(first_block, blocks, add_block, None)
-    total = jnp.maximum(total_ref[...], 1)  # the top key adds 1, so this changes only an empty sum
-    mixed_ref[...], top_ref[...] = mixed_ref[...] / total, top_ref[...] + jnp.log(total)

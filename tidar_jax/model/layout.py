@@ -16,6 +16,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Int
 
@@ -132,12 +133,22 @@ class Layout(struct.PyTreeNode):
         """The inverse of `flatten`. Padding receives an arbitrary token's value."""
         return values[0, jnp.maximum(self.token_list.entry, 0)] if self.token_list else values
 
-    def tokens_in_use(self) -> Int[Array, " batch"]:
-        """The length of each segment without its trailing padding."""
+    def as_list(self) -> "Layout":
+        """The same layout with a `TokenList`. If it has none, the list holds all of its tokens."""
+        if self.token_list:
+            return self
         batch, size = self.position.shape
-        if not self.token_list:
-            return jnp.full(batch, size)
-        return ((self.token_list.entry >= 0) * jnp.arange(1, size + 1)).max(1)
+        order = np.argsort(np.arange(batch * size) % size >= self.real_len, kind="stable")
+        arrays = (order // size, order % size, np.argsort(order).reshape(batch, size))
+        segment, index, entry = (jnp.asarray(array, jnp.int32) for array in arrays)
+        return self.replace(token_list=TokenList(segment, index, entry, batch * self.real_len))
+
+    def to_list(self, states: Array) -> Array:
+        """Reorders values from the order of the hidden states into that of `as_list`."""
+        if self.token_list:
+            return states[0]
+        sides = jnp.split(states, [self.real_len], axis=1)
+        return jnp.concatenate([jax.lax.collapse(side, 0, 2) for side in sides])
 
     def drafting_side(self) -> tuple[Array, Array, Array]:
         """`masked`, `slot` and `origin`, in the order and indices of the hidden states."""

@@ -9,7 +9,7 @@ from flax import struct
 from jaxtyping import Array, Float, Int
 
 from tidar_jax.kernels.matmul import Matrix, cpu_norm, project
-from tidar_jax.kernels.paged import PrefixAttention
+from tidar_jax.kernels.paged import PagedAttention
 from tidar_jax.model.backbone import Backbone, Carry, tap
 from tidar_jax.model.cache import Cache, StoredStates
 from tidar_jax.model.cache.readers import OverPages, OverStored, Reader, WithinPass
@@ -52,7 +52,7 @@ class Transformer(nn.Module):
     keeps_states: bool = False
     """Whether the pool also holds each token's entry and final states, so that a drafter can train
     on them without a second pass."""
-    attention_kernel: PrefixAttention | None = None
+    attention_kernel: PagedAttention | None = None
     """An accelerator kernel for paged attention. None selects the plain JAX implementation."""
 
     @property
@@ -77,7 +77,10 @@ class Transformer(nn.Module):
         in place of them."""
         real_len, entry_layer = layout.flat_real_len, self.drafter.entry_layer
         embedded, real_layout = self.embed(layout.flatten(tokens)), layout.real_part()
-        active_cache = cache or (self._no_pages(len(tokens)) if self.cpu_kernels else None)
+        on_kernel = self.cpu_kernels and not specs_of(self.config)[0].mixer.why_no_kernel(
+            self.config
+        )
+        active_cache = cache or (self._no_pages(len(tokens)) if on_kernel else None)
         x, pool = (
             embedded[:, :real_len],
             active_cache.pool if isinstance(active_cache, Cache) else None,

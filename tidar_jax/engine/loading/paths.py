@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from tidar_jax import device
 from tidar_jax.kernels import matmul_check, native, paged_kernels
-from tidar_jax.kernels.paged import PrefixAttention
+from tidar_jax.kernels.paged import PagedAttention
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.drafter import Drafter
 from tidar_jax.model.layer import why_no_kernel
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 class Path(NamedTuple):
     description: str
     cpu_kernels: bool = False
-    attention_kernel: PrefixAttention | None = None
+    attention_kernel: PagedAttention | None = None
 
 
 def choose_path(

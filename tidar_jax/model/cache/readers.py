@@ -4,7 +4,6 @@ A reader is called with a layer's queries, keys and values, and returns attentio
 updated pool. A sliding window is counted in positions, so it is also right in a tree of drafts.
 """
 
-import functools
 from typing import Any
 
 import flax.linen as nn
@@ -71,7 +70,7 @@ class OverPages(struct.PyTreeNode):
     layout: Layout
     dtype: Any = struct.field(pytree_node=False)
     """The type of the cached numbers."""
-    kernel: paged.PrefixAttention | None = struct.field(pytree_node=False, default=None)
+    kernel: paged.PagedAttention | None = struct.field(pytree_node=False, default=None)
 
     def paged_keys_values(self, pool: Pool, layer: Any) -> paged.Prefixes:
         """Where a layer finds each segment's earlier keys and values."""
@@ -96,30 +95,26 @@ class OverPages(struct.PyTreeNode):
                 pool, *(nn.with_logical_constraint(a, PAGE_AXES) for a in arrays)
             )
         prefixes = self.paged_keys_values(pool, layer)
-        earliest = None if window is None else layout.earliest(window)
-        queries, keys, values = (
-            layout.by_segment(x.astype(queries.dtype)) for x in (queries, keys, values)
-        )
-        attended = paged.paged_attention(
-            queries,
-            keys,
-            values,
-            layout.windowed_mask(window),
+        listed = layout.as_list()
+        assert listed.token_list
+        position, earliest = listed.flatten(layout.position)[0], None
+        if window is not None:
+            earliest = listed.flatten(layout.earliest(window))[0]
+        segment, index = listed.token_list.segment, listed.token_list.index
+        attended = self._attention()(
+            *(layout.to_list(x) for x in (queries, keys, values)),
             prefixes._replace(layer=jnp.int32(prefixes.layer), earliest=earliest),
-            layout.tokens_in_use(),
-            self._prefix_attention(),
+            paged.Tokens(segment, index, position, layout.attention_mask, listed.flat_real_len),
         )
-        return layout.flatten(attended), pool
+        return attended[None] if layout.token_list else listed.by_segment(attended[None]), pool
 
-    def _prefix_attention(self) -> paged.PrefixAttention:
-        if self.kernel is None:
-            return functools.partial(paged.plain_prefix_attention, stored_as=self.dtype)
-        if jax.sharding.get_abstract_mesh().empty:
-            return self.kernel
+    def _attention(self) -> Any:
+        if self.kernel is None or jax.sharding.get_abstract_mesh().empty:
+            return self.kernel or paged.attention
         # XLA cannot partition a Pallas kernel, so each device runs it on its local heads.
         heads, pages = (nn.logical_to_mesh_axes(axes) for axes in ((None, "heads"), PAGE_AXES))
         prefixes = paged.Prefixes._make([pages, pages, *[PartitionSpec()] * 4])
-        inputs = (heads, prefixes, PartitionSpec())
+        inputs = (heads, heads, heads, prefixes, PartitionSpec())
         return jax.shard_map(self.kernel, in_specs=inputs, out_specs=heads, check_vma=False)
 
 
