@@ -51,11 +51,7 @@ BACKENDS = {"cuda": "gpu", "tpu": "tpu"}
 
 
 def exported(function, platform, *arguments):
-    unstable = [
-        jax.export.DisabledSafetyCheck.custom_call(t)
-        for t in ("__gpu$xla.gpu.triton", "triton_kernel_call_ffi")
-    ]
-    return jax.export.export(function, platforms=[platform], disabled_checks=unstable)(*arguments)
+    return jax.export.export(function, platforms=[platform])(*arguments)
 
 
 def decode_programs(layers, kernel):
