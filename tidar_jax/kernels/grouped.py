@@ -21,11 +21,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from tidar_jax import device
+from tidar_jax.kernels.gpu.tiling import Tiled
 from tidar_jax.kernels.grouped_mesh import ColumnRange, split_over_mesh
 from tidar_jax.kernels.matmul import invariant_tile_rows, precision_for
 from tidar_jax.kernels.quantized import Quantized
 
-Stack = Float[Array, "_ _ _"] | Quantized
+Stack = Float[Array, "_ _ _"] | Quantized | Tiled
 """One matrix for each expert: `[experts, outputs, inputs]`."""
 Activation = Callable[[Array], Array]
 
@@ -52,10 +53,14 @@ def apply_experts(
     `weight * down[e] @ (activation(gate[e] @ x) * (up[e] @ x))`.
 
     A `chosen` equal to the number of experts marks padding, which costs no work and adds nothing.
-    A token's experts are summed in float32 in the order of their numbers, whatever the batch holds.
+    A token's experts are summed in float32 and in a fixed order, whatever the batch holds.
     With `batch_invariant`, tiles have one size, so a token's result has the same bits in any batch.
     On a mesh, the work is split as the logical axes `batch`, `expert` and `expert_mlp` are.
     """
+    if isinstance(gate, Tiled):
+        from tidar_jax.kernels.gpu.experts import mix_experts  # Mosaic GPU is slow to import
+
+        return mix_experts(x, chosen, weights, gate, up, down, activation)
     experts = gate.shape[0]
 
     def product(x: Array, chosen: Array, weights: Array, *stacks: Any) -> Array:
@@ -269,7 +274,7 @@ def _read_rows(array: Array, indices: Array) -> Array:
     return array.at[indices].get(mode="fill", fill_value=0)
 
 
-def _read_matrix(stack: Stack | ColumnRange, expert: Array, dtype: Any) -> Array:
+def _read_matrix(stack: Array | Quantized | ColumnRange, expert: Array, dtype: Any) -> Array:
     """One expert's matrix in `dtype`. The other experts are neither read nor converted."""
     if isinstance(stack, ColumnRange):
         matrix = _read_matrix(stack.stack, expert, dtype)

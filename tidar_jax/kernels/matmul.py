@@ -1,4 +1,7 @@
-"""Matrix products with weights. `Packed` matrices run on the CPU kernel, and others on XLA."""
+"""Matrix products with weights.
+
+`Packed` matrices run on the CPU kernel, `Tiled` ones on the H100 kernel, and others on XLA.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,10 +13,11 @@ from jaxtyping import Array, Float, Int
 
 from tidar_jax import device
 from tidar_jax.kernels import native
+from tidar_jax.kernels.gpu.tiling import Tiled
 from tidar_jax.kernels.packing import Packed, kernel_arguments
 from tidar_jax.kernels.quantized import Quantized
 
-Matrix = Float[Array, "_ _"] | Quantized | Packed
+Matrix = Float[Array, "_ _"] | Quantized | Packed | Tiled
 
 
 def project(
@@ -25,9 +29,9 @@ def project(
 ) -> list[Float[Array, "*batch _"]]:
     """Returns `x @ matrix.T` for each matrix, in `dtype` or else the type of `x`.
 
-    For a quantised matrix, the kernel first quantises `x` to 8 bits, per token and group of 32. The
-    XLA path does not, because its sums vary with the step's shape, and quantising would magnify
-    that.
+    For a quantised matrix, the CPU kernel first quantises `x` to 8 bits, per token and group of 32.
+    The XLA path does not, because its sums vary with the step's shape, and quantising would magnify
+    that. Nor does the H100 kernel.
 
     If `count` is given, only the first `count` rows of the result are defined.
 
@@ -43,12 +47,15 @@ def project(
         return list(native.kernel("tidar_project", shapes)(x, wanted, *arrays, formats=formats))
     # With more axes, XLA on a CPU copies each gradient to transpose it.
     rows = x.reshape(-1, x.shape[-1])
-    floats = [_as_floats(matrix, rows) for matrix in matrices]
-    if batch_invariant:
-        results = _multiply_in_tiles(rows, floats, dtype or x.dtype)
-    else:
-        results = _multiply(rows, floats, dtype or x.dtype)
-    return [y.reshape(*x.shape[:-1], y.shape[-1]) for y in results]
+    floats = {i: _as_floats(m, rows) for i, m in enumerate(matrices) if not isinstance(m, Tiled)}
+    multiply = _multiply_in_tiles if batch_invariant and floats else _multiply
+    results = dict(zip(floats, multiply(rows, [*floats.values()], dtype or x.dtype), strict=True))
+    if tiled := {i: matrix for i, matrix in enumerate(matrices) if isinstance(matrix, Tiled)}:
+        from tidar_jax.kernels.gpu import product  # Mosaic GPU is slow to import
+
+        products = product.multiply(rows, [*tiled.values()], dtype or x.dtype)
+        results.update(zip(tiled, products, strict=True))
+    return [results[i].reshape(*x.shape[:-1], m.shape[0]) for i, m in enumerate(matrices)]
 
 
 def invariant_tile_rows() -> int:

@@ -30,6 +30,8 @@ class BlockFormat(NamedTuple):
     words: int
     """The size of a block without its scales, in 32-bit words."""
     scales: int
+    zero: int
+    """The unsigned code that stands for 0. It is 0 in the formats that subtract a minimum."""
     scales_last: bool = False
 
     @property
@@ -40,13 +42,34 @@ class BlockFormat(NamedTuple):
 
 
 BLOCK_FORMATS = {
-    "Q8_0": BlockFormat(32, 8, 8, 1),
-    "Q4_0": BlockFormat(32, 4, 4, 1),
-    "Q5_0": BlockFormat(32, 5, 5, 1),
-    "Q4_K": BlockFormat(256, 4, 35, 2),
-    "Q5_K": BlockFormat(256, 5, 43, 2),
-    "Q6_K": BlockFormat(256, 6, 52, 1, scales_last=True),
+    "Q8_0": BlockFormat(32, 8, 8, 1, zero=128),
+    "Q4_0": BlockFormat(32, 4, 4, 1, zero=8),
+    "Q5_0": BlockFormat(32, 5, 5, 1, zero=16),
+    "Q4_K": BlockFormat(256, 4, 35, 2, zero=0),
+    "Q5_K": BlockFormat(256, 5, 43, 2, zero=0),
+    "Q6_K": BlockFormat(256, 6, 52, 1, zero=32, scales_last=True),
 }
+
+
+class Unpacked(NamedTuple):
+    """Blocks with a byte for each integer, along the last axis of each array."""
+
+    codes: Any
+    """Unsigned."""
+    scales: Any
+    """`d`, and then `m` if the format has it."""
+    sub_scales: Any
+    """Each sub-block's `s`, and then each one's `min`, in int8. None without sub-blocks."""
+
+    def dequantize(self, format: str) -> Float[Array, "*blocks weights"]:
+        blocks, zero = self.codes.shape[:-1], BLOCK_FORMATS[format].zero
+        factors = self.scales.astype(jnp.float32)[..., None, None]
+        if self.sub_scales is not None:
+            factors *= self.sub_scales.reshape(*self.scales.shape, -1, 1).astype(jnp.float32)
+        codes = self.codes.reshape(*blocks, factors.shape[-2], -1).astype(jnp.float32)
+        scale, *minimum = jnp.unstack(factors, axis=-3)
+        weights = scale * codes - minimum[0] if minimum else scale * (codes - zero)
+        return weights.reshape(self.codes.shape)
 
 
 class Quantized(struct.PyTreeNode):
@@ -80,10 +103,13 @@ class Quantized(struct.PyTreeNode):
     @jax.jit
     def dequantize(self) -> Float[Array, "*outputs inputs"]:
         """Dequantises the matrix to float32."""
+        return self.unpack().dequantize(self.format).reshape(self.shape)
+
+    def unpack(self) -> Unpacked:
+        """Returns all the blocks, in one axis."""
         data = jax.lax.bitcast_convert_type(self.words, jnp.uint8)
-        data = data.reshape(-1, 4 * self.words.shape[-1])
-        scales = self.scales.reshape(len(data), -1, 1, 1).astype(jnp.float32)
-        return _DEQUANTIZE[self.format](data, *scales.swapaxes(0, 1)).reshape(self.shape)
+        codes, sub_scales = _UNPACK[self.format](data.reshape(-1, 4 * self.words.shape[-1]))
+        return Unpacked(codes, self.scales.reshape(len(codes), -1), sub_scales)
 
 
 def _fields(data: Array, bits: int, run: int) -> Array:
@@ -93,39 +119,34 @@ def _fields(data: Array, bits: int, run: int) -> Array:
     return fields.reshape(len(data), -1)
 
 
-def _groups(codes: Array, size: int) -> Array:
-    return codes.reshape(len(codes), -1, size).astype(jnp.float32)
+def _q8_0(data: Array) -> tuple[Array, None]:
+    return data ^ 128, None
 
 
-def _q8_0(data: Array, d: Array) -> Array:
-    return d * _groups(data.view(jnp.int8), 32)
+def _q4_0(data: Array) -> tuple[Array, None]:
+    return _fields(data, 4, 16), None
 
 
-def _q4_0(data: Array, d: Array) -> Array:
-    return d * (_groups(_fields(data, 4, 16), 32) - 8)
+def _q5_0(data: Array) -> tuple[Array, None]:
+    return _fields(data[:, 4:], 4, 16) | _fields(data[:, :4], 1, 1) << 4, None
 
 
-def _q5_0(data: Array, d: Array) -> Array:
-    codes = _fields(data[:, 4:], 4, 16) | _fields(data[:, :4], 1, 1) << 4
-    return d * (_groups(codes, 32) - 16)
-
-
-def _with_minimum(data: Array, d: Array, m: Array) -> Array:
+def _with_minimum(data: Array) -> tuple[Array, Array]:
     # The first four scales and minimums have a byte each, whose top bits belong to the last four.
     first, nibbles = data[:, :8].reshape(-1, 2, 4), _fields(data[:, 8:12], 4, 4).reshape(-1, 2, 4)
     both = jnp.concatenate([first & 63, nibbles | first >> 6 << 4], axis=2)
     codes = _fields(data[:, -128:], 4, 32)
     if (fifth_bits := data[:, 12:-128]).size:
         codes |= _fields(fifth_bits, 1, 32) << 4
-    return d * _groups(both[:, 0], 1) * _groups(codes, 32) - m * _groups(both[:, 1], 1)
+    return codes, both.reshape(len(data), -1).view(jnp.int8)
 
 
-def _q6_k(data: Array, d: Array) -> Array:
+def _q6_k(data: Array) -> tuple[Array, Array]:
     codes = _fields(data[:, :128], 4, 64) | _fields(data[:, 128:192], 2, 32) << 4
-    return d * _groups(data[:, 192:].view(jnp.int8), 1) * (_groups(codes, 16) - 32)
+    return codes, data[:, 192:].view(jnp.int8)
 
 
-_DEQUANTIZE: dict[str, Any] = {
+_UNPACK: dict[str, Any] = {
     "Q8_0": _q8_0,
     "Q4_0": _q4_0,
     "Q5_0": _q5_0,

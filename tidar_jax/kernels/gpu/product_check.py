@@ -1,0 +1,84 @@
+"""Checks the H100's products against NumPy, and for batch invariance, before a model uses them."""
+
+import functools
+from typing import Any
+
+import gguf
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tidar_jax.kernels.checking import Check, compare, random_arrays
+from tidar_jax.kernels.gpu.tiling import pack
+from tidar_jax.kernels.grouped import apply_experts
+from tidar_jax.kernels.matmul import project
+from tidar_jax.kernels.quantized import BLOCK_FORMATS, Quantized
+
+TOLERANCE = 2e-3
+"""The kernel's last bits in float32 may round an occasional weight to the next bfloat16."""
+EXPERTS_TOLERANCE = 2e-2
+"""The hidden values between an expert's products are rounded to bfloat16."""
+ROWS, FEW_ROWS = 272, slice(131, 140)
+"""The most rows need two instructions or two tiles. The few need the smallest kernel."""
+SHAPE = (72, 2304)
+"""A full and a partial tile of outputs, and more steps than the pipeline has stages."""
+
+
+@functools.cache
+def check(format: str) -> Check:
+    """Checks the dense product in one format."""
+
+    def both() -> tuple[Any, Any]:
+        [x] = random_arrays(jnp.bfloat16, (ROWS, SHAPE[1]))
+        matrix, weights = random_weights(SHAPE, format)
+        multiply = jax.jit(lambda x, matrix: project(x, [matrix], jnp.float32)[0])
+        tiled = pack(matrix)
+        result = np.asarray(multiply(x, tiled))
+        _require_same_bits(multiply(x[FEW_ROWS], tiled), result[FEW_ROWS])
+        return result, np.einsum("ri,oi->ro", x.astype(np.float32), weights)
+
+    return compare(f"the H100's {format} product", both, TOLERANCE)
+
+
+@functools.cache
+def check_experts(format: str) -> Check:
+    """Checks the grouped product in one format. One expert overflows a tile, and one is unused."""
+
+    def both() -> tuple[Any, Any]:
+        tokens, experts, width = 48, 8, 256
+        x, weights = random_arrays(jnp.bfloat16, (1, tokens, width), (1, tokens, 2))
+        chosen = np.stack([np.full(tokens, 4), np.arange(tokens) % 3], axis=-1)[None].astype("i4")
+        cases = [random_weights((experts, width, width), format, seed) for seed in range(3)]
+        stacks = [pack(stack) for stack, _ in cases]
+        arguments = jax.device_put((x, chosen, weights.astype(np.float32)))
+        result = np.asarray(apply_experts(*arguments, *stacks, jnp.tanh))
+        alone = apply_experts(*(array[:, -1:] for array in arguments), *stacks, jnp.tanh)
+        _require_same_bits(alone, result[:, -1:])
+
+        gate, up, down = (floats[chosen[0]] for _, floats in cases)
+        gated, linear = (np.einsum("ti,tehi->teh", x[0].astype("f4"), m) for m in (gate, up))
+        hidden = np.tanh(gated) * linear * weights[0, ..., None].astype("f4")
+        return result[0], np.einsum("teh,teoh->to", hidden, down)
+
+    return compare(f"the H100's grouped {format} product", both, EXPERTS_TOLERANCE)
+
+
+def random_weights(shape: tuple[int, ...], format: str, seed: int = 0) -> tuple[Any, np.ndarray]:
+    """Returns a weight in this format, and its values as the tensor cores get them, in float32."""
+    rng, size = np.random.default_rng(seed), shape[-1] ** -0.5
+    if format == "bfloat16":
+        matrix = rng.normal(0, size, shape).astype(jnp.bfloat16)
+        return matrix, matrix.astype(np.float32)
+    block = BLOCK_FORMATS[format]
+    blocks = (*shape[:-1], shape[-1] // block.weights)
+    words = rng.integers(2**32, size=(*blocks, block.words), dtype=np.uint32)  # all bits are valid
+    size /= 2**block.bits * (1 if block.weights == 32 else 16)
+    scales = (size * rng.uniform(-2, 2, (*blocks, block.scales))).astype(np.float16)
+    quantized = Quantized(words, scales, format)
+    floats = gguf.dequantize(quantized.to_bytes(), gguf.GGMLQuantizationType[format])
+    return quantized, floats.astype(jnp.bfloat16).astype(np.float32)
+
+
+def _require_same_bits(in_small_batch: Any, in_large_batch: np.ndarray) -> None:
+    if np.asarray(in_small_batch).tobytes() != in_large_batch.tobytes():
+        raise ArithmeticError("a row's result depends on the rest of the batch")
