@@ -1,12 +1,12 @@
 """Runs Mosaic GPU kernels on the CPU, in JAX's interpreter, and fails on any race."""
 
 import contextlib
+import threading
 import types
 
 import jax
 import numpy as np
 import pytest
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 JAX_VERSION = tuple(int(part) for part in jax.__version__.split(".")[:2])
@@ -15,6 +15,7 @@ needs_interpreter = pytest.mark.skipif(
 )
 _races = []
 """For each launch, whether it had a race. Compiled programs outlive a test, and report here."""
+_registers = threading.local()
 
 
 @contextlib.contextmanager
@@ -34,7 +35,7 @@ def interpreting():
         patch.setattr(gpu_callbacks, "np", numpy)
         patch.setattr(gpu_callbacks, "_clean_up_shared_memory", note_races)
         if JAX_VERSION < (0, 12):
-            patch.setattr(plgpu, "wgmma", _through_shared_memory(plgpu.wgmma))
+            patch.setattr(gpu_callbacks, "wgmma", _taking_registers(gpu_callbacks.wgmma))
         plgpu.set_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True))
         try:
             yield
@@ -48,6 +49,7 @@ def interpreting():
 
 def _product_in_order(left, right, dtype):
     """Stands for the tensor cores. BLAS would sum in an order that depends on shape and place."""
+    left = vars(_registers).pop("left", left)
     left, right = (np.ascontiguousarray(array, dtype) for array in (left.T, right))
     total = np.zeros((left.shape[1], right.shape[1]), dtype)
     for column, row in zip(left, right, strict=True):
@@ -55,17 +57,15 @@ def _product_in_order(left, right, dtype):
     return total
 
 
-def _through_shared_memory(wgmma):
-    """Before jax 0.12, the interpreter takes no left operand from registers."""
+def _taking_registers(wgmma):
+    """Before jax 0.12, the interpreter takes a left operand in registers for an address. So it is
+    given the right operand's address twice, and `_product_in_order` gets the real operand."""
 
-    def multiply(total, left, right):
-        def store_and_multiply(stored):
-            stored[...] = left
-            wgmma(total, stored, right)
-
-        if hasattr(left, "transforms") or isinstance(left, jax.Ref):
-            wgmma(total, left, right)
-        else:
-            pl.run_scoped(store_and_multiply, plgpu.SMEM(left.shape, left.dtype))
+    def multiply(*, a_allocation_key_as_array, **arguments):
+        left = np.asarray(a_allocation_key_as_array)
+        if left.ndim == 2:
+            _registers.left, left = left, arguments["b_allocation_key_as_array"]
+            arguments["a_transforms"] = arguments["b_transforms"]
+        return wgmma(a_allocation_key_as_array=left, **arguments)
 
     return multiply

@@ -13,6 +13,12 @@ from tidar_jax.kernels.grouped import apply_experts
 from tidar_jax.kernels.matmul import project, take_rows
 
 
+@pytest.fixture
+def small_card(monkeypatch):
+    """With one multiprocessor, small matrices take the paths that large ones take on an H100."""
+    monkeypatch.setattr("tidar_jax.kernels.gpu.product_kernel.MULTIPROCESSORS", 1)
+
+
 def shapes(tree):
     return jax.tree.map(lambda array: (array.shape, array.dtype), tree)
 
@@ -71,18 +77,27 @@ def test_each_format_multiplies_as_its_dequantised_weights_do(format):
     [
         (product_check.check, "bfloat16"),
         (product_check.check, "Q4_K"),
-        (product_check.check_experts, "Q6_K"),
+        (product_check.check_experts, "Q5_0"),
     ],
 )
-def test_the_checks_at_load_pass(check, format):
+def test_the_checks_at_load_pass(check, format, small_card):
     with interpreting():
         assert check.__wrapped__(format).problem is None
 
 
-def test_a_check_reports_a_kernel_that_cannot_run():
+def test_a_check_reports_a_kernel_that_cannot_run(small_card):
     if jax.default_backend() == "gpu":
         pytest.skip("the kernel may run here")
     assert product_check.check.__wrapped__("bfloat16").problem
+
+
+@needs_interpreter
+def test_the_interpreter_finds_the_race_when_a_fence_is_left_out(monkeypatch):
+    monkeypatch.setattr("jax.experimental.pallas.mosaic_gpu.commit_smem", lambda: None)
+    monkeypatch.setattr("tidar_jax.kernels.gpu.product_kernel.MAX_STAGES", 1)
+    matrix = tiling.pack(random_weights((7, 512), "Q4_0")[0])
+    with pytest.raises(AssertionError, match="found a race"), interpreting():
+        jax.block_until_ready(project(random_inputs(1, 512), [matrix]))
 
 
 @needs_interpreter
@@ -104,17 +119,16 @@ def test_a_result_depends_on_neither_the_other_rows_nor_the_other_matrices(monke
 
 @needs_interpreter
 @pytest.mark.thorough
-def test_experts_match_the_plain_path_and_padding_and_unchosen_experts_do_no_harm(monkeypatch):
-    # With one multiprocessor, a program makes several visits.
-    monkeypatch.setattr("tidar_jax.kernels.gpu.product_kernel.MULTIPROCESSORS", 1)
+def test_experts_match_the_plain_path_and_padding_and_unchosen_experts_do_no_harm(small_card):
+    """With this many pairs, two warpgroups share a tile, and a program makes several visits."""
     experts, rng = 6, np.random.default_rng(0)
     sizes = [(experts, 40, 96), (experts, 40, 96), (experts, 96, 40)]
     stacks = [random_weights(size, "bfloat16", seed)[0] for seed, size in enumerate(sizes)]
     for stack in stacks:
         stack[5] = np.nan
-    chosen = rng.random((2, 9, 5)).argsort()[..., :3].astype(np.int32)
+    chosen = rng.random((2, 30, 5)).argsort()[..., :3].astype(np.int32)
     chosen[1, 4:] = experts
-    x = random_inputs(2, 9, 96)
+    x = random_inputs(2, 30, 96)
     chosen, weights = jax.device_put((chosen, rng.random(chosen.shape, np.float32)))
     expected = apply_experts(x, chosen, weights, *map(jnp.asarray, stacks), jax.nn.silu)
     tiled = [tiling.pack(stack) for stack in stacks]

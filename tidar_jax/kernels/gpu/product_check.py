@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tidar_jax.kernels.checking import Check, compare, random_arrays
-from tidar_jax.kernels.gpu.tiling import pack
+from tidar_jax.kernels.gpu.tiling import TILE_OUTPUTS, pack
 from tidar_jax.kernels.grouped import apply_experts
 from tidar_jax.kernels.matmul import project
 from tidar_jax.kernels.quantized import BLOCK_FORMATS, Quantized
@@ -20,8 +20,8 @@ EXPERTS_TOLERANCE = 2e-2
 """The hidden values between an expert's products are rounded to bfloat16."""
 ROWS, FEW_ROWS = 272, slice(131, 140)
 """The most rows need two instructions or two tiles. The few need the smallest kernel."""
-SHAPE = (72, 2304)
-"""A full and a partial tile of outputs, and more steps than the pipeline has stages."""
+INPUTS = 1024
+"""More steps than the pipeline has stages."""
 
 
 @functools.cache
@@ -29,13 +29,17 @@ def check(format: str) -> Check:
     """Checks the dense product in one format."""
 
     def both() -> tuple[Any, Any]:
-        [x] = random_arrays(jnp.bfloat16, (ROWS, SHAPE[1]))
-        matrix, weights = random_weights(SHAPE, format)
+        from tidar_jax.kernels.gpu.product_kernel import MULTIPROCESSORS  # its import may fail too
+
+        # Enough tiles of outputs that two warpgroups share the rows. The last one is partial.
+        outputs = 2 * MULTIPROCESSORS * TILE_OUTPUTS - 10
+        [x] = random_arrays(jnp.bfloat16, (ROWS, INPUTS))
+        matrix, weights = random_weights((outputs, INPUTS), format)
         multiply = jax.jit(lambda x, matrix: project(x, [matrix], jnp.float32)[0])
         tiled = pack(matrix)
         result = np.asarray(multiply(x, tiled))
         _require_same_bits(multiply(x[FEW_ROWS], tiled), result[FEW_ROWS])
-        return result, np.einsum("ri,oi->ro", x.astype(np.float32), weights)
+        return result, x.astype(np.float32) @ weights.T
 
     return compare(f"the H100's {format} product", both, TOLERANCE)
 
@@ -45,7 +49,7 @@ def check_experts(format: str) -> Check:
     """Checks the grouped product in one format. One expert overflows a tile, and one is unused."""
 
     def both() -> tuple[Any, Any]:
-        tokens, experts, width = 48, 8, 256
+        tokens, experts, width = 40, 8, 256 if format.endswith("_K") else 64
         x, weights = random_arrays(jnp.bfloat16, (1, tokens, width), (1, tokens, 2))
         chosen = np.stack([np.full(tokens, 4), np.arange(tokens) % 3], axis=-1)[None].astype("i4")
         cases = [random_weights((experts, width, width), format, seed) for seed in range(3)]

@@ -1,17 +1,20 @@
 """The H100's kernel for every product with weights: bfloat16 or quantised, dense or grouped.
 
-A program is one warpgroup. It multiplies a tile of 64 outputs by a tile of rows, a step of inputs
-at a time, while the copies for the next steps are in flight:
+A warpgroup multiplies a tile of 64 outputs by a tile of rows, a step of inputs at a time, while
+the copies for the next steps are in flight:
 
     memory --TMA--> a ring of stages in shared memory --(unpack in registers)--> wgmma --> float32
 
 The weights are `wgmma`'s left operand, which may come from registers. The rows are its right one,
 whose size may be as small as 8. Each result is one sum over the inputs in their order, so it does
 not depend on the size of the tile of rows, nor on the other rows.
+
+A program is one warpgroup, or two that share a large tile of rows.
 """
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,23 +25,18 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from tidar_jax.kernels.gpu.tiling import (
-    BLOCK_INPUTS,
-    LANES,
-    SLICE_INPUTS,
-    TILE_OUTPUTS,
-    Tiled,
-    read_code,
-)
-from tidar_jax.kernels.quantized import BLOCK_FORMATS
+from tidar_jax.kernels.gpu.tiling import BLOCK_INPUTS, SLICE_INPUTS, TILE_OUTPUTS, Tiled
+from tidar_jax.kernels.gpu.unpacking import dequantize
 
 DENSE_NAME, GROUPED_NAME = "tidar_dense_product", "tidar_grouped_product"
 MULTIPROCESSORS = 132
-SHARED_MEMORY_BYTES = 216 * 1024
+SHARED_MEMORY_BYTES = 212 * 1024
 """For the stages on one multiprocessor. It has 228 KiB, and each program needs a few besides."""
 MAX_RESIDENT_PROGRAMS = 4
 MAX_STAGES = 8
 MAX_WGMMA_ROWS = 256
+FEW_ROWS = 64
+"""Up to here, a step's rows are no larger than its weights in bfloat16."""
 ROW_ALIGNMENT = 8
 """Shared memory is swizzled in groups of this many rows, and a copy takes whole groups."""
 
@@ -58,11 +56,24 @@ class _Plan(NamedTuple):
     tile_rows: int
     output_tiles: tuple[int, ...]
     """For each matrix."""
-    splits: int
+    warpgroups: int
     step_inputs: int
     steps: int
     """In one split."""
     stages: int
+
+
+class _Shared(NamedTuple):
+    """What a program keeps in shared memory."""
+
+    rows: Any
+    """By stage."""
+    weights: Any
+    """A ring for each of a matrix's arrays, by warpgroup and stage."""
+    arrived: Any
+    """By stage: a barrier that its copies complete."""
+    released: Any
+    """A barrier at which two warpgroups meet before they overwrite rows."""
 
 
 def max_tile_rows(format: str) -> int:
@@ -90,30 +101,40 @@ def launch(
     row_tiles = len(visits.experts) if visits else len(rows) // tile_rows
     # Most visits are not made, so a few programs loop over those that are.
     enough = pl.cdiv(MAX_RESIDENT_PROGRAMS * MULTIPROCESSORS, sum(output_tiles))
-    grid = (splits, sum(output_tiles), min(row_tiles, enough) if visits else row_tiles)
+    side_by_side = min(row_tiles, enough) if visits else row_tiles
+    # Sharing the rows halves their traffic from the L2 cache, but also the number of programs.
+    fills_the_card = splits * sum(output_tiles) * side_by_side >= 1.4 * MULTIPROCESSORS
+    warpgroups = 2 if tile_rows > FEW_ROWS and fills_the_card and sum(output_tiles) % 2 == 0 else 1
+    grid = (splits, sum(output_tiles) // warpgroups, side_by_side)
 
     if format == "bfloat16":
-        is_long = tile_rows <= 64 and inputs // splits % (2 * SLICE_INPUTS) == 0
+        is_long = tile_rows <= FEW_ROWS and inputs // splits % (2 * SLICE_INPUTS) == 0
         step_inputs = SLICE_INPUTS * (2 if is_long else 1)
         blocks = [jax.ShapeDtypeStruct((TILE_OUTPUTS, step_inputs), jnp.bfloat16)]
     else:
         step_inputs, leading = BLOCK_INPUTS, len(matrices[0].shape)
         blocks = [jax.ShapeDtypeStruct(a.shape[leading:], a.dtype) for a in matrices[0].arrays]
-    blocks.append(jax.ShapeDtypeStruct((tile_rows, step_inputs), jnp.bfloat16))
+    row_block = jax.ShapeDtypeStruct((tile_rows, step_inputs), jnp.bfloat16)
+    copies = [row_block, *warpgroups * blocks]
     steps = inputs // splits // step_inputs
-    stages = min(steps, _stages(blocks, int(np.prod(grid))))
+    stages = min(steps, _stages(copies, math.prod(grid)))
 
-    plan = _Plan(format, tile_rows, output_tiles, splits, step_inputs, steps, stages)
+    plan = _Plan(format, tile_rows, output_tiles, warpgroups, step_inputs, steps, stages)
     shape = (splits, row_tiles, tile_rows, sum(output_tiles) * TILE_OUTPUTS)
+    shared = _Shared(
+        _ring(row_block, stages),
+        [_ring(block, warpgroups * stages) for block in blocks],
+        plgpu.Barrier(num_arrivals=len(copies), num_barriers=stages),
+        plgpu.Barrier(num_arrivals=warpgroups) if warpgroups > 1 else None,
+    )
     return plgpu.kernel(
         functools.partial(_program, plan, grid),
         out_type=jax.ShapeDtypeStruct(shape, dtype),
-        scratch_types=[
-            [_ring(block, stages) for block in blocks],
-            plgpu.Barrier(num_arrivals=len(blocks), num_barriers=stages),
-        ],
-        grid=(int(np.prod(grid)),),
+        scratch_types=[shared],
+        grid=(math.prod(grid),),
         grid_names=("program",),
+        num_threads=warpgroups,
+        thread_name="warpgroup",
         kernel_name=GROUPED_NAME if visits else DENSE_NAME,
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
     )(rows, [matrix.arrays for matrix in matrices], visits)
@@ -140,25 +161,30 @@ def _program(
     matrices: Any,
     visits: Any,
     results: Any,
-    rings: Any,
-    arrived: Any,
+    shared: Any,
 ) -> None:
     # Programs that read the same weights are neighbours, so that the later ones hit the L2 cache.
     rest, first_tile = _divide(jax.lax.axis_index("program"), grid[2])
-    split, output_tile = _divide(rest, grid[1])
+    split, output_group = _divide(rest, grid[1])
+    warpgroup = jax.lax.axis_index("warpgroup")
+    output_tile = output_group * plan.warpgroups + warpgroup
+
+    def weights_in(stage: Any) -> list[Any]:
+        return [ring.at[warpgroup * plan.stages + stage] for ring in shared.weights]
 
     def run(row_tile: Any, first_row: Any, expert: tuple[Any, ...]) -> None:
         def fetch(step: Any, stage: Any) -> None:
             block = split * plan.steps + step
             inputs = pl.ds(block * plan.step_inputs, plan.step_inputs)
-            copy = functools.partial(plgpu.copy_gmem_to_smem, barrier=arrived.at[stage])
-            copy(rows.at[pl.ds(first_row, plan.tile_rows), inputs], rings[-1].at[stage])
+            copy = functools.partial(plgpu.copy_gmem_to_smem, barrier=shared.arrived.at[stage])
+            source = rows.at[pl.ds(first_row, plan.tile_rows), inputs]
+            pl.when(warpgroup == 0)(lambda: copy(source, shared.rows.at[stage]))
 
             def fetch_weights(arrays: Any, tile: Any) -> None:
                 outputs = pl.ds(tile * TILE_OUTPUTS, TILE_OUTPUTS)
                 index = (outputs, inputs) if plan.format == "bfloat16" else (tile, block)
-                for array, ring in zip(arrays, rings[:-1], strict=True):
-                    copy(array.at[(*expert, *index)], ring.at[stage])
+                for array, target in zip(arrays, weights_in(stage), strict=True):
+                    copy(array.at[(*expert, *index)], target)
 
             starts = itertools.accumulate(plan.output_tiles, initial=0)
             for arrays, (start, end) in zip(matrices, itertools.pairwise(starts), strict=True):
@@ -166,7 +192,7 @@ def _program(
                 pl.when(is_in_matrix)(functools.partial(fetch_weights, arrays, output_tile - start))
 
         outputs = pl.ds(output_tile * TILE_OUTPUTS, TILE_OUTPUTS)
-        _multiply_tile(plan, fetch, rings, arrived, results.at[split, row_tile, :, outputs])
+        _multiply_tile(plan, shared, fetch, weights_in, results.at[split, row_tile, :, outputs])
 
     if visits is None:
         run(first_tile, first_tile * plan.tile_rows, ())
@@ -180,7 +206,11 @@ def _program(
 
 
 def _multiply_tile(
-    plan: _Plan, fetch: Callable[[Any, Any], None], rings: Any, arrived: Any, result: Any
+    plan: _Plan,
+    shared: Any,
+    fetch: Callable[[Any, Any], None],
+    weights_in: Callable[[Any], list[Any]],
+    result: Any,
 ) -> None:
     """`fetch(step, stage)` starts the copies of a step into a stage of the rings."""
     part_rows = plan.tile_rows // pl.cdiv(plan.tile_rows, MAX_WGMMA_ROWS)
@@ -189,18 +219,23 @@ def _multiply_tile(
     # A step's products may run on during the next step, unless they read registers that it reuses.
     lag = 1 if plan.format == "bfloat16" else 0
 
+    def meet() -> None:
+        if shared.released is not None:
+            plgpu.barrier_arrive(shared.released)
+            plgpu.barrier_wait(shared.released)
+
     def accumulate(*sums: Any) -> None:
         @pl.loop(0, plan.steps)
         def _(step: Any) -> None:
             stage = _divide(step, plan.stages)[1]
-            plgpu.barrier_wait(arrived.at[stage])
+            plgpu.barrier_wait(shared.arrived.at[stage])
             if plan.format == "bfloat16":
-                weights = (rings[0].at[stage, :, inputs] for inputs in slices)
+                weights = iter([weights_in(stage)[0].at[:, inputs] for inputs in slices])
             else:
-                weights = _dequantize(plan.format, *(ring.at[stage] for ring in rings[:-1]))
+                weights = dequantize(plan.format, *weights_in(stage))
             for left, inputs in zip(weights, slices, strict=True):
                 for total, part in zip(sums, parts, strict=True):
-                    plgpu.wgmma(total, left, rings[-1].at[stage, part, inputs].transpose((1, 0)))
+                    plgpu.wgmma(total, left, shared.rows.at[stage, part, inputs].transpose((1, 0)))
             plgpu.wgmma_wait(lag * len(slices) * len(parts))
             if not lag:
                 plgpu.commit_smem()  # orders the reads of the codes before the next copy's writes
@@ -208,11 +243,13 @@ def _multiply_tile(
 
             @pl.when((finished >= 0) & (finished + plan.stages < plan.steps))
             def _() -> None:
+                meet()
                 fetch(finished + plan.stages, _divide(finished, plan.stages)[1])
 
         for total, part in zip(sums, parts, strict=True):
             _store_transposed(result.at[part], total[...].astype(result.dtype))
 
+    meet()  # the other warpgroup may still be reading the rows of the last visit
     pl.loop(0, plan.stages)(lambda step: fetch(step, step))
     pl.run_scoped(accumulate, *(plgpu.ACC((TILE_OUTPUTS, part_rows), jnp.float32) for _ in parts))
 
@@ -226,41 +263,6 @@ def _store_transposed(target: Any, values: Array) -> None:
         store(target, values, optimized=False)
     else:
         target[...] = values
-
-
-def _dequantize(format: str, codes: Any, scales: Any, sub_scales: Any = None) -> Any:
-    """Yields a block's weights in bfloat16, in registers, a slice of the inputs at a time."""
-    block = BLOCK_FORMATS[format]
-    layout = plgpu.Layout.WGMMA
-    words = [plgpu.load(codes.at[i], layout=layout, optimized=False) for i in range(block.bits)]
-
-    @functools.cache
-    def read(factors: Any, index: int) -> Array:
-        source = (scales, sub_scales)[factors].at[index]
-        return plgpu.load(source, layout=layout.reduce(1), optimized=False).astype(jnp.float32)
-
-    def for_each_input(by_output: Array) -> Array:
-        spread = jax.lax.broadcast_in_dim(by_output, (TILE_OUTPUTS, LANES), (0,))
-        return plgpu.layout_cast(spread, layout)
-
-    groups = scales.shape[0] if sub_scales is None else sub_scales.shape[0] // block.scales
-    codes_per_group = BLOCK_INPUTS // groups // LANES
-    # Converting an integer is slow. Under this exponent, a code reads as the float 2^bits + code.
-    exponent = np.float32(1 << block.bits).view(np.uint32)
-    columns = []
-    for group in range(groups):
-        scale = read(0, group) if sub_scales is None else read(0, 0) * read(1, group)
-        offset = scale * float((1 << block.bits) + block.zero)
-        if block.scales == 2:
-            offset += read(0, 1) * read(1, groups + group)
-        scale, offset = for_each_input(scale), for_each_input(offset)
-        for index in range(group * codes_per_group, (group + 1) * codes_per_group):
-            code = read_code(words, index, block.bits, to_bit=23 - block.bits) | exponent
-            weights = jax.lax.bitcast_convert_type(code, jnp.float32) * scale - offset
-            columns.append(weights.astype(jnp.bfloat16))
-        if len(columns) * LANES == SLICE_INPUTS:
-            yield jnp.concatenate(columns, axis=1)
-            columns = []
 
 
 def _divide(number: Any, by: int) -> tuple[Array, Array]:
