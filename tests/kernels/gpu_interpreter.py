@@ -36,7 +36,9 @@ def interpreting():
         patch.setattr(gpu_callbacks, "_clean_up_shared_memory", note_races)
         if JAX_VERSION < (0, 12):
             patch.setattr(gpu_callbacks, "wgmma", _taking_registers(gpu_callbacks.wgmma))
-        plgpu.set_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True))
+        # An error raised in a kernel would also fail the programs that run after it.
+        options = {"on_race": "warn"} if JAX_VERSION >= (0, 12) else {}
+        plgpu.set_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True, **options))
         try:
             yield
             jax.effects_barrier()
