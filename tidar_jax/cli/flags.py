@@ -1,6 +1,7 @@
 """Flags that several commands share."""
 
 import argparse
+import dataclasses
 import os
 from collections.abc import Collection
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 from tidar_jax import files
 from tidar_jax.decoding.settings import NO_LIMIT
+from tidar_jax.engine.loading.devices import copied_to, replica_groups
 from tidar_jax.engine.loading.model import Model, load
 from tidar_jax.engine.options import JSON_OPTIONS, DecodeOptions
 from tidar_jax.errors import Section, validated
@@ -40,10 +42,20 @@ def add_mesh_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def load_model(args: argparse.Namespace) -> Model:
+    """With `--replicas`, this is the first replica's model."""
     sizes = {axis: getattr(args, f"mesh.{axis}", None) for axis in MeshSection.model_fields}
     mesh = {axis: size for axis, size in sizes.items() if size is not None}
     mesh = mesh and validated(MeshSection, mesh, "mesh.").model_dump()
-    return load(args.model, mesh=mesh or None, **given(args, ["dtype", "drafter", "quantize"]))
+    devices = replica_groups(args.replicas)[0] if getattr(args, "replicas", None) else None
+    options = given(args, ["dtype", "drafter", "quantize"])
+    return load(args.model, devices=devices, mesh=mesh or None, **options)
+
+
+def replicas_of(model: Model, count: int | None) -> list[Model]:
+    """The model from `load_model`, and a copy for each other replica."""
+    others = replica_groups(count)[1:] if count else []
+    copies = [copied_to(model.params, devices) for devices in others]
+    return [model, *(dataclasses.replace(model, params=params) for params in copies)]
 
 
 def add_flags(parser: Any, section: type[Section], names: Collection[str] | None = None) -> None:

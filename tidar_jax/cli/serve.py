@@ -21,6 +21,7 @@ from tidar_jax.serving import batch_output
 from tidar_jax.serving.batch_file import decode_file
 from tidar_jax.serving.batch_formats import format_for
 from tidar_jax.serving.batch_input import BatchInput
+from tidar_jax.serving.batch_replicas import BatchReplicas
 from tidar_jax.serving.batch_rows import RowParser, result_row
 from tidar_jax.serving.openai_requests import Defaults
 from tidar_jax.serving.server_options import ServerOptions
@@ -66,7 +67,14 @@ def add_parser(commands: Any) -> None:
         metavar="NAME",
         help="the table columns to treat as decode options instead of data",
     )
-    flags.add_flags(parser.add_argument_group("with --http or --input"), EngineOptions)
+    engines = parser.add_argument_group("with --http or --input")
+    engines.add_argument(
+        "--replicas",
+        type=flags.positive,
+        metavar="N",
+        help="divide the devices among N engines; the mesh and the engine's sizes are for each",
+    )
+    flags.add_flags(engines, EngineOptions)
     flags.add_flags(parser.add_argument_group("with --http"), ServerOptions)
     parser.set_defaults(run=run)
 
@@ -82,7 +90,7 @@ def run(args: argparse.Namespace) -> int:
     if not args.input and (misplaced := flags.given(args, INPUT_FLAGS)):
         raise UsageError(f"--{next(iter(misplaced)).replace('_', '-')} needs --input")
     if not (args.http or args.input) and (
-        misplaced := flags.given(args, EngineOptions.model_fields)
+        misplaced := flags.given(args, [*EngineOptions.model_fields, "replicas"])
     ):
         raise UsageError(f"--{next(iter(misplaced)).replace('_', '-')} needs --http or --input")
     args.sizes = validated(EngineOptions, flags.given(args, EngineOptions.model_fields))
@@ -154,8 +162,9 @@ def _serve_file(args: argparse.Namespace, options: dict[str, Any]) -> int:
     as_chat = args.as_chat or (args.template is not None and model.has_chat_template)
     parser = RowParser(model, args.model, defaults, as_chat=as_chat)
     with batch_output.opened(source, args.output, job, output_format) as output:
-        engine = Engine(model, **args.sizes.model_dump())
-        done = decode_file(engine, parser, source, output, contents.rows)
+        models = flags.replicas_of(model, args.replicas)
+        replicas = BatchReplicas([Engine(one, **args.sizes.model_dump()) for one in models])
+        done = decode_file(replicas, parser, source, output, contents.rows)
     log.info(
         "%s has %d rows, %d of them errors and %d from before. "
         "Decoded %d tokens in %.1f s, at %.2f tokens per step, on %s",
@@ -176,8 +185,9 @@ def _serve_http(args: argparse.Namespace, options: dict[str, Any]) -> int:
         ) from None
     with server.listen(settings) as listener:
         (model, defaults), name = _load(args, options), settings.served_name or args.model
+        models = flags.replicas_of(model, args.replicas)
         with caught_signals() as signals:
             server.serve(
-                model, name, defaults, settings, args.sizes, listener, lambda: bool(signals)
+                models, name, defaults, settings, args.sizes, listener, lambda: bool(signals)
             )
     return 0

@@ -6,15 +6,15 @@ from collections import deque
 from typing import NamedTuple
 
 from tidar_jax import device
-from tidar_jax.engine.engine import Engine
 from tidar_jax.engine.request import Request
 from tidar_jax.progress import progress
 from tidar_jax.serving.batch_input import BatchInput
 from tidar_jax.serving.batch_output import Output
+from tidar_jax.serving.batch_replicas import BatchReplicas
 from tidar_jax.serving.batch_rows import Row, RowParser
 
 WINDOW = 4 * device.ACCELERATOR.max_rows
-"""The maximum number of rows that have been read but not yet written."""
+"""The maximum number of rows that have been read but not yet written, for each replica."""
 
 
 class Summary(NamedTuple):
@@ -28,29 +28,29 @@ class Summary(NamedTuple):
 
 
 def decode_file(
-    engine: Engine, parser: RowParser, source: BatchInput, output: Output, total: int
+    replicas: BatchReplicas, parser: RowParser, source: BatchInput, output: Output, total: int
 ) -> Summary:
     """Decodes the input rows that `output` does not have yet."""
-    engine.interactive = False
+    window = WINDOW * len(replicas.engines)
     resumed, owners = output.rows, dict[Request, tuple[Row, int]]()
     unread, unwritten = itertools.islice(enumerate(source.rows()), resumed, None), deque[Row]()
     tokens, stepped_tokens, steps, start = 0, 0, 0, time.perf_counter()
 
     with progress(None, "Decoding", total, initial=resumed, unit="row") as bar:
         while True:
-            while max(len(unwritten), len(owners)) < WINDOW and (found := next(unread, None)):
+            while max(len(unwritten), len(owners)) < window and (found := next(unread, None)):
                 unwritten.append(row := parser.parse(*found))
-                owners |= {request: (row, at) for at, request in enumerate(_submit(engine, row))}
+                owners |= {request: (row, at) for at, request in enumerate(_submit(replicas, row))}
             if not unwritten:
                 break
-            for request, chunk in engine.step():
+            for request, chunk in replicas.step():
                 if request not in owners:  # another choice of its row has just failed
                     continue
                 row, index = owners[request]
                 if (completion := chunk.completion) and completion.error:
                     row.fail(completion.error)
                     for choice in [other for other in owners if owners[other][0] is row]:
-                        engine.abort(choice)
+                        replicas.abort(choice)
                         del owners[choice]
                     continue
                 row.add(index, chunk)
@@ -68,13 +68,13 @@ def decode_file(
     return Summary(output.rows, output.errors, resumed, tokens, per_step, seconds)
 
 
-def _submit(engine: Engine, row: Row) -> list[Request]:
+def _submit(replicas: BatchReplicas, row: Row) -> list[Request]:
     submitted = []
     try:
         for request in row.requests:
-            submitted.append(engine.submit(request))
+            submitted.append(replicas.submit(request))
     except Exception as error:  # such as a prompt that the pool could never hold
         row.fail(error)
         while submitted:
-            engine.abort(submitted.pop())
+            replicas.abort(submitted.pop())
     return submitted

@@ -1,5 +1,5 @@
 """The replies of one HTTP request: reserving their queue places, preparing them, and passing their
-chunks from the engine's thread to the event loop."""
+chunks from the engines' threads to the event loop."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,8 @@ from starlette.types import Receive
 from tidar_jax.engine.reply import Chunk
 from tidar_jax.engine.request import Request
 from tidar_jax.errors import UsageError
-from tidar_jax.serving.worker import Listener, Worker
+from tidar_jax.serving.replicas import Replicas
+from tidar_jax.serving.worker import Listener
 
 PREPARING_THREADS = 32
 
@@ -40,11 +41,12 @@ class Queue:
 class Exchange:
     """Reserves a queue place for each reply, and cancels the rest if the client disconnects."""
 
-    def __init__(self, worker: Worker, queue: Queue, size: int, receive: Receive) -> None:
+    def __init__(self, replicas: Replicas, queue: Queue, size: int, receive: Receive) -> None:
         queue.take(size)
-        self._worker, self._queue, self._size = worker, queue, size
+        self._replicas, self._queue, self._size = replicas, queue, size
         self._unfinished = set(range(size))
-        self._started = self._client_left = False
+        self._submitted: dict[int, Request] = {}
+        self._client_left = False
         self._loop = asyncio.get_running_loop()
         self._events: asyncio.Queue[tuple[int, Chunk | Exception]] = asyncio.Queue()
         # This is a separate task, since a response that never starts would never clean up.
@@ -60,10 +62,9 @@ class Exchange:
         except BaseException:
             self._close()
             raise
-        self._started = True
         for index, request in enumerate(requests):
-            listener = Listener(functools.partial(self._post, index))
-            self._worker.submit((self, index), request, listener)
+            self._replicas.submit(request, Listener(functools.partial(self._post, index)))
+            self._submitted[index] = request
         return requests
 
     async def chunks(self) -> AsyncIterator[tuple[int, Chunk]]:
@@ -82,7 +83,7 @@ class Exchange:
     def _prepare(self, unprepared: Iterator[Request]) -> list[Request]:
         requests = []
         while not self._client_left and (request := next(unprepared, None)):
-            self._worker.engine.max_reply_len(request)  # refuses what the pool could never hold
+            self._replicas.check_fits(request)
             requests.append(request)
         return requests
 
@@ -96,19 +97,20 @@ class Exchange:
             if isinstance(event, Exception) or event.completion:
                 self._unfinished.remove(index)
                 self._queue.taken -= 1
+                self._replicas.ended(self._submitted[index], event)
 
     async def _watch(self, receive: Receive) -> None:
         """ASGI reports a disconnect when the client hangs up, and once the response is sent."""
         while (await receive())["type"] != "http.disconnect":
             pass
         self._client_left = True
-        if self._started:  # a request that is being prepared keeps its places until that ends
+        if self._submitted:  # a request that is being prepared keeps its places until that ends
             self._events.put_nowait((0, ClientDisconnect()))
             self._close()
 
     def _close(self) -> None:
         self._watcher.cancel()
-        for index in self._unfinished:
-            self._worker.cancel((self, index))
+        for index in self._unfinished & self._submitted.keys():
+            self._replicas.cancel(self._submitted[index])
         self._queue.taken -= len(self._unfinished)
         self._unfinished.clear()

@@ -1,7 +1,7 @@
 """What `/metrics` reports."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
@@ -9,8 +9,19 @@ SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 KINDS: tuple[Any, ...] = (Counter, Gauge, functools.partial(Histogram, buckets=SECONDS))
 
 
+class Occupancy(NamedTuple):
+    """One replica's share of the gauges, after its latest step."""
+
+    rows: int = 0
+    queued: int = 0
+    pool: float = 0.0
+
+
 class Metrics:
-    def __init__(self) -> None:
+    """A metric covers all the replicas, unless it has the label `replica`."""
+
+    def __init__(self, replicas: int) -> None:
+        self.occupancy = [Occupancy()] * replicas
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         counter, gauge, histogram = (
@@ -21,10 +32,21 @@ class Metrics:
         self.prefilled = counter("prefilled_tokens", "Prompt tokens prefilled")
         self.reused = counter("reused_tokens", "Prompt tokens whose pages were shared")
         self.preempted = counter("preempted", "Times that a reply was preempted")
-        self.pool = gauge("pool_in_use", "The share of the pool's pages that replies hold")
         self.generated = counter("generated_tokens", "Tokens of completed replies")
         self.steps = counter("steps", "Steps of completed replies, after their prefill")
-        self.rows = gauge("rows_in_use", "Rows that replies hold")
-        self.queued = gauge("queued", "Replies that wait for a row, or are in their prefill")
         self.first_token = histogram("first_token_seconds", "From arrival to the first token")
         self.reply_time = histogram("reply_seconds", "From arrival to the last token")
+        gauge("pool_in_use", "The share of the pool's pages that replies hold").set_function(
+            lambda: sum(one.pool for one in self.occupancy) / replicas
+        )
+        gauge("rows_in_use", "Rows that replies hold").set_function(
+            lambda: sum(one.rows for one in self.occupancy)
+        )
+        gauge("queued", "Replies that wait for a row, or are in their prefill").set_function(
+            lambda: sum(one.queued for one in self.occupancy)
+        )
+        self.replica_requests = counter("replica_requests", "Replies sent to each", ["replica"])
+        rows = gauge("replica_rows_in_use", "Rows that replies hold on each", ["replica"])
+        for index in range(replicas):
+            self.replica_requests.labels(index)  # so that it reports 0 before its first request
+            rows.labels(index).set_function(lambda index=index: self.occupancy[index].rows)

@@ -27,8 +27,8 @@ from tidar_jax.serving.endpoints import ENDPOINTS, Endpoint
 from tidar_jax.serving.exchange import Exchange, Queue
 from tidar_jax.serving.openai_replies import Answer, Event
 from tidar_jax.serving.openai_requests import Defaults, Json
+from tidar_jax.serving.replicas import Replicas
 from tidar_jax.serving.server_options import ServerOptions
-from tidar_jax.serving.worker import Worker
 
 log = logging.getLogger(__name__)
 FAILED = "the server failed; its log has the cause"
@@ -36,10 +36,10 @@ CODES = {401: "invalid_api_key", 413: "request_too_large", 429: "rate_limit_exce
 
 
 def make_app(
-    worker: Worker, name: str, defaults: Defaults, server: ServerOptions, address: str
+    replicas: Replicas, name: str, defaults: Defaults, server: ServerOptions, address: str
 ) -> ASGIApp:
     """`address` is the IP address that the server listens on."""
-    model, queue, access = worker.engine.model, Queue(server.max_queue), Access(server, address)
+    model, queue, access = replicas.model, Queue(server.max_queue), Access(server, address)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "tidar-jax"}
 
     async def authorise(request: fastapi.Request) -> None:
@@ -55,7 +55,7 @@ def make_app(
         body = await _read_body(request, server.max_request_bytes)
         call = endpoint.parse(body, defaults).with_separate_reasoning()
         check_name(call.envelope.model)
-        exchange = Exchange(worker, queue, call.choices, request.receive)
+        exchange = Exchange(replicas, queue, call.choices, request.receive)
         unprepared = call.requests(model, caller_of(request))
         requests = await exchange.start(unprepared, has_grammar=call.options.constrained)
         request.scope[request_log.ANSWER] = answer = endpoint.answer(call, requests, name, model)
@@ -94,11 +94,11 @@ def make_app(
 
     @app.get("/health")
     async def health() -> Response:
-        return _json({"status": "ok"}) if worker.ready else _json({"status": "warming up"}, 503)
+        return _json({"status": "ok"}) if replicas.ready else _json({"status": "warming up"}, 503)
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        report = prometheus_client.generate_latest(worker.metrics.registry)
+        report = prometheus_client.generate_latest(replicas.metrics.registry)
         return Response(report, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
     async def refuse(_: fastapi.Request, problem: Exception) -> Response:
@@ -111,7 +111,7 @@ def make_app(
             status, message = 400, str(problem)
         too_long = isinstance(problem, PromptTooLongError)
         code = "context_length_exceeded" if too_long else CODES.get(status)
-        worker.metrics.refused.labels(status).inc()
+        replicas.metrics.refused.labels(status).inc()
         return _json(openai_replies.error(status, message, code), status, headers)
 
     for kind in (ClientDisconnect, HTTPException, UsageError, Exception):

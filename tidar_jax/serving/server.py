@@ -1,9 +1,9 @@
-"""Starts and stops the server. The engine runs on the calling thread, and HTTP on another."""
+"""Starts and stops the server. HTTP runs on one thread, and each replica's engine on another."""
 
 import logging
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import uvicorn
 
@@ -17,9 +17,9 @@ from tidar_jax.kernels.paged import PAGE_SIZE
 from tidar_jax.model.config import MAX_DRAFT_LEN
 from tidar_jax.progress import progress
 from tidar_jax.serving.openai_requests import Defaults
+from tidar_jax.serving.replicas import Replicas
 from tidar_jax.serving.routes import make_app
 from tidar_jax.serving.server_options import ServerOptions
-from tidar_jax.serving.worker import Worker
 
 log = logging.getLogger(__name__)
 DRAIN_SECONDS = 30
@@ -36,8 +36,11 @@ def listen(options: ServerOptions) -> socket.socket:
     return listener
 
 
-def make_engine(model: Model, max_context: int | None, sizes: EngineOptions) -> Engine:
-    """Creates an engine with a fixed-size KV cache, since growing the cache would recompile."""
+def make_engines(
+    models: Sequence[Model], max_context: int | None, sizes: EngineOptions
+) -> list[Engine]:
+    """Creates engines of one size. Their KV caches are fixed, since growing one would recompile."""
+    model = models[0]
     context = model.params.config.context_len
     if max_context and max_context > context:
         raise UsageError(f"--max-context {max_context} exceeds the model's context of {context}")
@@ -47,7 +50,7 @@ def make_engine(model: Model, max_context: int | None, sizes: EngineOptions) -> 
         step = EngineSizes(
             model.params, EngineOptions(max_rows=rows, token_budget=sizes.token_budget)
         )
-        pages = step.default_pages(model.params)
+        pages = min(step.default_pages(replica.params) for replica in models)
         longest = model.params.cache_spec.longest_text(pages, 2, step.budget)
         if not max_context and (affordable := max(longest // 2, MIN_CONTEXT)) < context:
             log.warning(
@@ -57,11 +60,19 @@ def make_engine(model: Model, max_context: int | None, sizes: EngineOptions) -> 
         longest = 2 * (model.params.config.context_len + HEADROOM)
         needed = model.params.cache_spec.pages_needed(longest, 2, step.budget)
         tokens = max(pages, needed) * PAGE_SIZE
-    return Engine(model, max_rows=rows, cache_tokens=tokens, token_budget=sizes.token_budget)
+    return [
+        Engine(
+            replica.with_config(context_len=model.params.config.context_len),
+            max_rows=rows,
+            cache_tokens=tokens,
+            token_budget=sizes.token_budget,
+        )
+        for replica in models
+    ]
 
 
 def serve(
-    model: Model,
+    models: Sequence[Model],
     name: str,
     defaults: Defaults,
     options: ServerOptions,
@@ -69,13 +80,16 @@ def serve(
     listener: socket.socket,
     stopping: Callable[[], bool],
 ) -> None:
-    """Serves until `stopping`, and then lets the replies that are under way finish."""
-    if model.tokenizer is None:
+    """Serves until `stopping`, and then lets the replies that are under way finish.
+
+    `models` holds the same model once for each replica.
+    """
+    if models[0].tokenizer is None:
         raise UsageError("--http needs a model with a tokenizer")
-    worker = Worker(make_engine(model, options.max_context, sizes))
+    replicas = Replicas(make_engines(models, options.max_context, sizes))
     host, port = listener.getsockname()[:2]
     config = uvicorn.Config(
-        make_app(worker, name, defaults, options, host),
+        make_app(replicas, name, defaults, options, host),
         log_level="warning",
         timeout_graceful_shutdown=DRAIN_SECONDS,
         proxy_headers=False,  # otherwise X-Forwarded-For lets a client fake its address
@@ -85,13 +99,17 @@ def serve(
     thread.start()
     address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     log.info("Listening on %s; requests wait for the warm-up", address)
+
+    def keep_running() -> bool:
+        http.should_exit = stopping()
+        return thread.is_alive()
+
     try:
-        programs = progress(worker.engine.warm_up(**defaults.options), "Warming up", None)
+        programs = progress(replicas.warm_up(**defaults.options), "Warming up", None)
         if not any(stopping() for _ in programs):
-            worker.ready = True
-            log.info("Ready on %s, with %s on %s", address, name, model.compute_path)
-        while thread.is_alive():
-            http.should_exit = stopping()
-            worker.turn()
+            replicas.ready = True
+            served = f"{len(models)} replicas of {name}" if len(models) > 1 else name
+            log.info("Ready on %s, with %s on %s", address, served, models[0].compute_path)
+        replicas.run(keep_running)
     finally:
         http.should_exit = True

@@ -1,17 +1,18 @@
-"""Runs the engine on one thread, for requests that come and go on others."""
+"""Runs an engine on one thread, for requests that come and go on others."""
 
 import functools
 import logging
 import queue
+import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tidar_jax.engine.engine import Engine
 from tidar_jax.engine.reply import Chunk
 from tidar_jax.engine.request import Request
 from tidar_jax.errors import UsageError
-from tidar_jax.serving.metrics import Metrics
+from tidar_jax.serving.metrics import Metrics, Occupancy
 
 log = logging.getLogger(__name__)
 IDLE_SECONDS = 0.1
@@ -26,21 +27,24 @@ class Listener:
 
 
 class Worker:
-    def __init__(self, engine: Engine) -> None:
-        self.engine, self.metrics, self.ready = engine, Metrics(), False
-        self.listeners: dict[Request, tuple[Hashable, Listener]] = {}
-        self._requests: dict[Hashable, Request] = {}
+    def __init__(self, engine: Engine, metrics: Metrics, replica: int) -> None:
+        self.engine, self.metrics, self._replica = engine, metrics, replica
+        self.listeners: dict[Request, Listener] = {}
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
 
-    def submit(self, key: Hashable, request: Request, listener: Listener) -> None:
+    def submit(self, request: Request, listener: Listener) -> None:
         """From any thread."""
-        self._inbox.put(functools.partial(self._submit, key, request, listener))
+        self._inbox.put(functools.partial(self._submit, request, listener))
 
-    def cancel(self, key: Hashable) -> None:
+    def cancel(self, request: Request) -> None:
         """From any thread."""
-        self._inbox.put(functools.partial(self._cancel, key))
+        self._inbox.put(functools.partial(self._cancel, request))
 
-    def turn(self) -> None:
+    def run(self, stop: threading.Event) -> None:
+        while not stop.is_set():
+            self._turn()
+
+    def _turn(self) -> None:
         """One step of the engine or, with nothing to do, a short wait."""
         metrics = self.metrics
         try:
@@ -49,15 +53,15 @@ class Worker:
                 self._deliver(request, chunk)
         except Exception as error:  # no one request's: they all fail, and the server lives
             log.exception("The engine failed")
-            for _, listener in self.listeners.values():
+            for listener in self.listeners.values():
                 metrics.replies.labels("error").inc()
                 listener.deliver(error)
-            self.listeners, self._requests = {}, {}
+            self.listeners = {}
             self.engine.reset()
         scheduler = self.engine.scheduler
-        metrics.rows.set(scheduler.rows_in_use)
-        metrics.queued.set(len(scheduler.waiting) + sum(not r.prefilled for r in scheduler.running))
-        metrics.pool.set(scheduler.memory.usage)
+        queued = len(scheduler.waiting) + sum(not r.prefilled for r in scheduler.running)
+        occupancy = Occupancy(scheduler.rows_in_use, queued, scheduler.memory.usage)
+        metrics.occupancy[self._replica] = occupancy
         for name in ("prefilled", "reused", "preempted"):
             getattr(metrics, name).inc(scheduler.counts.pop(name, 0))
 
@@ -69,24 +73,23 @@ class Worker:
         for _ in range(self._inbox.qsize()):
             self._inbox.get()()
 
-    def _submit(self, key: Hashable, request: Request, listener: Listener) -> None:
+    def _submit(self, request: Request, listener: Listener) -> None:
         try:
-            self._requests[key] = self.engine.submit(request)
+            self.engine.submit(request)
         except Exception as error:
             self._fail(listener, error)
         else:
-            self.listeners[request] = (key, listener)
+            self.listeners[request] = listener
 
-    def _cancel(self, key: Hashable) -> None:
-        if request := self._requests.pop(key, None):
+    def _cancel(self, request: Request) -> None:
+        if self.listeners.pop(request, None):
             self.metrics.replies.labels("cancelled").inc()
-            del self.listeners[request]
             self.engine.abort(request)
 
     def _deliver(self, request: Request, chunk: Chunk) -> None:
-        (key, listener), metrics = self.listeners[request], self.metrics
+        listener, metrics = self.listeners[request], self.metrics
         if done := chunk.completion:
-            del self.listeners[request], self._requests[key]
+            del self.listeners[request]
             if done.error:
                 return self._fail(listener, done.error)
         waited = time.monotonic() - listener.arrived

@@ -32,7 +32,8 @@ class Compiler:
     """Serves the states of one shape, so it lasts as long as the pool keeps its size."""
 
     def __init__(self, params: Params) -> None:
-        self.params = FlatParams.of(params)
+        # The arrays decide where a program runs. Without the static device, replicas share a trace.
+        self.params = FlatParams.of(params.replace(device=None))
         self.launched: set[Program] = set()
         """The programs that have run. The time of a first run says nothing about later ones."""
         self._executables: dict[Program, Callable[..., Any]] = {}
