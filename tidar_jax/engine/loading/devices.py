@@ -23,7 +23,7 @@ def placement(devices: Any, mesh: Mapping[str, int] | None) -> Placement:
     """Checks and combines these two arguments of `load`."""
     sizes = None if mesh is None else validated(MeshSection, mesh, "mesh.")
     if devices is None:
-        return Placement(sizes and make_mesh(**sizes.model_dump()))
+        return Placement(make_mesh(**sizes.model_dump()) if sizes else None)
     chosen = _local_devices(devices)
     # Splitting each row's work is the one layout in which more devices make a step faster.
     sizes = sizes or MeshSection(tensor=len(chosen))
