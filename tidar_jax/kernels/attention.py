@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from tidar_jax import device
 from tidar_jax.kernels.checking import Check, compare, random_arrays
 from tidar_jax.kernels.matmul import precision_for
 
@@ -18,11 +19,14 @@ Visible = Bool[Array, "batch tokens keys"]
 
 def attend(queries: Queries, keys: Keys, values: Keys, visible: Visible) -> Queries:
     """Runs the fastest version that supports the inputs. Each token must attend to some key."""
-    if _cudnn_supports(queries, keys) and check().passed_or_warn():
+    if _cudnn_supports(queries, keys) and (
+        not device.current().is_present or check(queries.shape[-1]).passed_or_warn()
+    ):
         return fused_attention(queries, keys, values, visible)
     return plain_attention(queries, keys, values, visible)
 
 
+@jax.named_scope("plain_attention")  # the training report looks for this name
 def plain_attention(queries: Queries, keys: Keys, values: Keys, visible: Visible) -> Queries:
     """The heads that share a KV head are rows of one product, so no scores are ever transposed."""
     batch, tokens, heads, head_dim = queries.shape
@@ -43,7 +47,8 @@ def plain_attention(queries: Queries, keys: Keys, values: Keys, visible: Visible
 def fused_attention(queries: Queries, keys: Keys, values: Keys, visible: Visible) -> Queries:
     """cuDNN's flash attention, which never stores the scores."""
     tokens = queries.shape[1]
-    even = jnp.minimum(jnp.arange(tokens + tokens % 2), tokens - 1)  # see _cudnn_supports
+    if tokens % 2:  # see _cudnn_supports
+        queries, visible = (jnp.hstack([x, x[:, -1:]]) for x in (queries, visible))
 
     def fused(queries: Array, keys: Array, values: Array, mask: Array) -> Array:
         return jax.nn.dot_product_attention(
@@ -55,23 +60,36 @@ def fused_attention(queries: Queries, keys: Keys, values: Keys, visible: Visible
         heads = nn.logical_to_mesh_axes(("batch", None, "heads", None))
         specs = (heads, heads, heads, nn.logical_to_mesh_axes(("batch",)))
         fused = jax.shard_map(fused, in_specs=specs, out_specs=heads, check_vma=False)
-    return fused(queries[:, even], keys, values, visible[:, None, even])[:, :tokens]
+    return fused(queries, keys, values, visible[:, None])[:, :tokens]
 
 
 def has_cudnn() -> bool:
-    # Only NVIDIA cards give their capability as "major.minor"; flash attention starts at 8.0.
-    major, dot, _ = str(getattr(jax.local_devices()[0], "compute_capability", "")).partition(".")
-    return bool(dot and int(major) >= 8)
+    """cuDNN's flash attention starts with the A100."""
+    return _capability() >= (8, 0)
+
+
+def cudnn_takes_heads_of(head_dim: int) -> bool:
+    """The limits are the same for the backward pass, and with a mask."""
+    largest = 256 if _capability() >= (9, 0) else 128
+    return has_cudnn() and head_dim % 8 == 0 and head_dim <= largest
+
+
+def _capability() -> tuple[int, int]:
+    return device.current().compute_capability or (0, 0)
 
 
 @functools.cache
-def check() -> Check:
-    """Compares cuDNN's output and gradients with the reference, under a boolean mask."""
-    *arrays, noise = random_arrays(jnp.bfloat16, (2, 63, 4, 64), *[(2, 64, 2, 64)] * 2, (2, 63, 64))
+def check(head_dim: int = 128) -> Check:
+    """Compares cuDNN's output and gradients with the reference, under a boolean mask.
+
+    cuDNN picks its kernels by the head size, and a release may lack one for some card.
+    """
+    queries, keys = (2, 63, 4, head_dim), (2, 64, 2, head_dim)
+    *arrays, noise = random_arrays(jnp.bfloat16, queries, keys, keys, (2, 63, 64))
     visible = noise > 0
     visible[..., 0] = True
     both = functools.partial(with_gradients, (fused_attention, plain_attention), arrays, visible)
-    return compare("cuDNN's attention", both, 0.05)
+    return compare(f"cuDNN's attention with heads of {head_dim}", both, 0.05)
 
 
 def with_gradients(versions: Any, arrays: Any, mask: Any) -> Any:
@@ -85,12 +103,9 @@ def with_gradients(versions: Any, arrays: Any, mask: Any) -> Any:
 
 
 def _cudnn_supports(queries: Queries, keys: Keys) -> bool:
-    head_dim = queries.shape[-1]
     return (
-        has_cudnn()
-        and queries.dtype == jnp.bfloat16
-        and head_dim % 8 == 0
-        and head_dim <= 128
+        queries.dtype == jnp.bfloat16
+        and cudnn_takes_heads_of(queries.shape[-1])
         # With a mask, cuDNN differentiates even lengths only. An odd query is cheap to repeat.
         and keys.shape[1] % 2 == 0
     )
