@@ -7,7 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from tidar_jax import device
+from tidar_jax.kernels.matmul import project
 from tidar_jax.model import sharding
+from tidar_jax.model.transformer import to_logits
 from tidar_jax.training.objectives.losses import Metrics
 
 Scored = tuple[Array, Metrics]
@@ -15,14 +18,20 @@ Scored = tuple[Array, Metrics]
 Score = Callable[[Any, Array, Any], Scored]
 
 
-def in_chunks(scorer: Score, readout: Any, states: Array, labels: Any, size: int) -> Scored:
+def in_chunks(
+    scorer: Score, readout: Any, states: Array, labels: Any, size: int, is_sharded: bool = True
+) -> Scored:
     """Computes `scorer(readout, states, labels)` for `size` positions of the second axis at a time.
 
     Only the loss has a gradient, and only for `readout` and `states`. It is taken while a chunk's
     logits still exist, so that they are neither stored nor computed twice. The last chunk's labels
     are padded with zeros, which `scorer` must give no weight.
+
+    If every device has the whole readout, pass `is_sharded=False`, and no states are exchanged.
     """
-    readout, gathered = sharding.by_vocabulary(readout)
+    if device.current().has_16_bit_floats and isinstance(readout, jax.Array):
+        readout = readout.astype(states.dtype)  # once, and before the devices exchange it
+    readout, gathered = sharding.by_vocabulary(readout) if is_sharded else (readout, lambda x: x)
     count = -(-states.shape[1] // size)
 
     def score(readout: Any, states: Array, labels: Any) -> Scored:
@@ -48,12 +57,40 @@ def in_chunks(scorer: Score, readout: Any, states: Array, labels: Any, size: int
             result, (for_readout, for_states) = with_gradients(readout, *chunk)
             return so_far + for_readout, (result, for_states)
 
-        zeros = jnp.zeros_like(readout)
+        zeros = jnp.zeros_like(readout, jnp.float32)
         for_readout, (results, for_states) = jax.lax.scan(add_chunk, zeros, (states, labels))
-        return added(results), (for_readout, for_states)
+        return added(results), (for_readout.astype(readout.dtype), for_states)
 
     def backward(gradients: tuple[Array, Array], cotangents: Any) -> tuple[Any, ...]:
         return (*(gradient * cotangents[0].astype(gradient.dtype) for gradient in gradients), None)
 
     total.defvjp(forward, backward)
     return total(readout, *jax.tree.map(split, (states, labels)))
+
+
+def trained_logits(states: Array, readout: Any) -> Array:
+    """Float32 logits whose backward pass runs in the type of `states`, as the layers' does.
+
+    Their float32 gradient would make both of its products float32, which a GPU multiplies at half
+    the rate, and would double the bytes of the states' gradient that the devices exchange.
+    """
+    if device.current().has_16_bit_floats:
+        return _logits_with_narrow_gradient(states, readout)
+    return to_logits(states, readout)
+
+
+@jax.custom_vjp
+def _logits_with_narrow_gradient(states: Array, readout: Any) -> Array:
+    return to_logits(states, readout)
+
+
+def _logits_forward(states: Array, readout: Array) -> tuple[Array, tuple[Array, Array]]:
+    return to_logits(states, readout), (states, readout)
+
+
+def _logits_backward(inputs: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+    logits, backward = jax.vjp(lambda states, readout: project(states, [readout])[0], *inputs)
+    return backward(gradient.astype(logits.dtype))
+
+
+_logits_with_narrow_gradient.defvjp(_logits_forward, _logits_backward)

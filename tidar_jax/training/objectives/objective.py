@@ -16,7 +16,7 @@ from tidar_jax.model.parts.part import Routing
 from tidar_jax.model.transformer import to_logits
 from tidar_jax.training.config.stages import Loss
 from tidar_jax.training.objectives.balancing import balancing_metrics
-from tidar_jax.training.objectives.chunks import Scored, in_chunks
+from tidar_jax.training.objectives.chunks import Scored, in_chunks, trained_logits
 from tidar_jax.training.objectives.losses import Metrics, cross_entropy, mask_losses
 from tidar_jax.training.objectives.targets import Batch, Blocks, Targets, at
 
@@ -68,7 +68,7 @@ class LossTerms:
 
         def score(readout: Any, students: Array, facts: Any) -> Scored:
             teachers, target, weight, agreement_weight = facts
-            p, q = to_logits(teachers, readout), to_logits(students, readout)
+            p, q = to_logits(teachers, readout), trained_logits(students, readout)
             metrics = mask_losses(p, q, target, weight, agreement_weight, self.loss)
             terms = [share * metrics[name] for name, share in self.loss.mask_terms.items()]
             return jnp.stack(terms).sum(), metrics
@@ -81,7 +81,8 @@ class LossTerms:
         teachers, target = at(final, blocks.target - 1), column[self.target_tokens()]
         facts = (teachers, target, blocks.weight, blocks.agreement_weight)
         size = self._chunk_len(rows * block_len)
-        return in_chunks(score, params.draft_readout, students, facts, size)
+        is_sharded = not params.drafter.shortlist_size  # every device has the whole shortlist
+        return in_chunks(score, params.draft_readout, students, facts, size, is_sharded)
 
     def next_tokens(self, final: FinalStates) -> Scored:
         """The ordinary language-model loss of the real tokens."""
@@ -90,7 +91,7 @@ class LossTerms:
 
         def score(readout: Any, states: Array, facts: Any) -> Scored:
             next_token, weight = facts
-            value = (cross_entropy(to_logits(states, readout), next_token) * weight).sum()
+            value = (cross_entropy(trained_logits(states, readout), next_token) * weight).sum()
             return self.loss.ar * value, {"ar": value}
 
         facts = (jnp.roll(self.batch["tokens"], -1, axis=1), self.targets.next_weight)
