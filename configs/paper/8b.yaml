@@ -2,4 +2,4 @@
 base: 1.5b.yaml
 model: {pretrained: Qwen/Qwen3-8B-Base}
 data: {max_tokens: 151000000000}
-stages.tidar: {steps: 72000, microbatches: 64, warmup_steps: 720}
+stages.tidar: {steps: 72000, microbatches: 32, warmup_steps: 720}
