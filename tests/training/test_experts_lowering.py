@@ -17,17 +17,15 @@ import numpy as np
 import pytest
 
 from tests.support import ROOT
-from tidar_jax.kernels import attention, spans
+from tidar_jax.bench.compiled.training import last_step
+from tidar_jax.kernels import spans
 from tidar_jax.kernels.checking import Check
 from tidar_jax.model import layout as layouts
-from tidar_jax.model import sharding
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.layer import Experts, LayerSpec
 from tidar_jax.model.params import Params
 from tidar_jax.training import placement
 from tidar_jax.training.config.loading import read_config
-from tidar_jax.training.optimizer import state_shapes
-from tidar_jax.training.recipes.recipe import build_module, module_at
 from tidar_jax.training.step import train_step
 
 BACKENDS = {"cuda": "gpu", "tpu": "tpu"}
@@ -45,16 +43,12 @@ CHANGES = {
 def programs(platform):
     """A training step, and a forward pass over one row, which cannot be split by batch."""
     config = read_config("smollm/135m", CHANGES)
-    mesh, [phase] = placement.mesh_for(config), config.timeline()
-    module = module_at(config, build_module(config, BACKBONE), phase.end)
-    with sharding.on_mesh(mesh, module):
-        trained, frozen = placement.shapes_on(mesh, module)
-        state = state_shapes(trained, mesh, config.optimizer)
-        state, frozen, _ = placement.stacked(state, frozen, module)
-        step = jax.jit(functools.partial(train_step, config, phase.stage, module))
-        batch = placement.batch_shapes(mesh, module, phase)
+    with last_step(config, BACKBONE) as (module, state, frozen, batch):
+        step = jax.jit(functools.partial(train_step, config, config.timeline()[-1].stage, module))
         arguments = (state, frozen, batch, np.int32(0), np.float32(0))
         training = jax.export.export(step, platforms=[platform])(*arguments)
+
+    mesh = placement.mesh_for(config)
 
     @jax.jit
     def forward(weights):
@@ -92,6 +86,5 @@ if __name__ == "__main__":
     with (
         patch.object(jax, "default_backend", lambda: BACKENDS[sys.argv[1]]),
         patch.object(spans, "check", lambda: Check("", 0.0, 0.0, None)),
-        patch.object(attention, "has_cudnn", lambda: False),  # it asks the card for its version
     ):
         print(json.dumps([summary(program) for program in programs(sys.argv[1])]))

@@ -15,13 +15,10 @@ import pytest
 
 from tests.engine.test_lowering import LLAMA_8B
 from tests.support import REFERENCES, ROOT
+from tidar_jax.bench.compiled.training import last_step
 from tidar_jax.checkpoints.huggingface.hf_config import backbone_of, settings_of
 from tidar_jax.files import read_json
-from tidar_jax.model import sharding
-from tidar_jax.training import placement
 from tidar_jax.training.config.loading import read_config
-from tidar_jax.training.optimizer import state_shapes
-from tidar_jax.training.recipes.recipe import build_module, module_at
 from tidar_jax.training.step import compile_step, memory_needed
 
 BACKBONE = dataclasses.replace(LLAMA_8B, layers=2)
@@ -33,14 +30,8 @@ def compiled(fsdp=None, tensor=None, microbatches=None):
     changes = {"mesh": {"fsdp": fsdp, "tensor": tensor}, "data.seq_len": 512}
     changes["stages.tidar"] = {"batch_size": 32, "microbatches": microbatches}
     config, backbone = read_config("paper/8b", fsdp and changes), BACKBONE if fsdp else QWEN3_8B
-    mesh, [phase] = placement.mesh_for(config), config.timeline()
-    module = module_at(config, build_module(config, backbone), phase.end)
-    with sharding.on_mesh(mesh, module):
-        trained, frozen = placement.shapes_on(mesh, module)
-        state = state_shapes(trained, mesh, config.optimizer)
-        state, frozen, _ = placement.stacked(state, frozen, module)
-        batch = placement.batch_shapes(mesh, module, phase)
-        step = compile_step(config, phase.stage, module, state, frozen, batch)
+    with last_step(config, backbone) as arguments:
+        step = compile_step(config, config.timeline()[-1].stage, *arguments)
     shapes = set(re.findall(r"= \w+\[([\d,]+)\]", step.as_text()))
     largest = max(math.prod(map(int, shape.split(","))) for shape in shapes)
     return {"bytes": memory_needed(step), "largest": largest}

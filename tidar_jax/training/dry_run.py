@@ -2,28 +2,39 @@
 
 import logging
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from tidar_jax.checkpoints.sources import read_architecture
 from tidar_jax.engine.loading import runtime
 from tidar_jax.engine.planning.costs import weights_read
 from tidar_jax.model import sharding
 from tidar_jax.model.transformer import Transformer
+from tidar_jax.model.weights import Weights
 from tidar_jax.training import placement
 from tidar_jax.training.config.schema import Phase, TrainConfig
 from tidar_jax.training.distillation.states import bytes_per_token
 from tidar_jax.training.flops import needed_flops
 from tidar_jax.training.objectives.targets import choose_targets
-from tidar_jax.training.optimizer import state_shapes
+from tidar_jax.training.optimizer import TrainState, state_shapes
 from tidar_jax.training.recipes.recipe import build_module, module_at
 from tidar_jax.training.step import compile_step, memory_needed
 
 log = logging.getLogger(__name__)
 BYTES_PER_TOKEN_ID = 7
 """The approximate size of one token id in `answers.jsonl`."""
+
+
+class StepShapes(NamedTuple):
+    """A phase's model, and its step's arguments as shapes with shardings."""
+
+    module: Transformer
+    state: TrainState
+    frozen: Weights
+    batch: dict[str, Any]
 
 
 def dry_run(config: TrainConfig, after: int = 0) -> list[dict[str, Any]]:
@@ -36,29 +47,37 @@ def dry_run(config: TrainConfig, after: int = 0) -> list[dict[str, Any]]:
     log.info("Compiling each stage's step, which may take some minutes")
     with sharding.on_mesh(mesh, untrained):
         trained, frozen = placement.shapes_on(mesh, untrained)
-        state = state_shapes(trained, mesh, config.optimizer)
-        parameters = _size(trained) + _size(frozen.get("backbone"))
-        if config.reads_states and not config.evaluates:
-            frozen = placement.drop_layers_before_entry(frozen, untrained)
-        state, frozen, _ = placement.stacked(state, frozen, untrained)
         for phase in (phase for phase in config.timeline() if phase.begin >= after):
-            module, stage = module_at(config, untrained, phase.end), phase.stage
-            batch = placement.batch_shapes(mesh, module, phase, config.reads_states)
-            needed = memory_needed(compile_step(config, stage, module, state, frozen, batch))
+            shapes, stage = step_shapes(config, phase, untrained, mesh), phase.stage
+            needed = memory_needed(compile_step(config, stage, *shapes))
             rows.append(
                 {
                     "stage": phase.name,
-                    "parameters": parameters,
+                    "parameters": _size(trained) + _size(frozen.get("backbone")),
                     "trained": _size(trained),
                     "steps": stage.steps,
                     "batch_tokens": stage.batch_size * phase.data.seq_len,
                     "FLOPs_per_step": stage.batch_size
-                    * _flops_of_a_full_row(module, phase, config),
+                    * _flops_of_a_full_row(shapes.module, phase, config),
                     "memory_per_device_GB": needed / 1e9,
-                    "checkpoint_GB": 4 * _size(state) / 1e9,
+                    "checkpoint_GB": 4 * _size(shapes.state) / 1e9,
                 }
             )
     return rows
+
+
+def step_shapes(
+    config: TrainConfig, phase: Phase, untrained: Transformer, mesh: Mesh
+) -> StepShapes:
+    """What the training loop would give `compile_step`. Call it within `sharding.on_mesh`."""
+    trained, frozen = placement.shapes_on(mesh, untrained)
+    if config.reads_states and not config.evaluates:
+        frozen = placement.drop_layers_before_entry(frozen, untrained)
+    state = state_shapes(trained, mesh, config.optimizer)
+    state, frozen, _ = placement.stacked(state, frozen, untrained)
+    module = module_at(config, untrained, phase.end)
+    batch = placement.batch_shapes(mesh, module, phase, config.reads_states)
+    return StepShapes(module, state, frozen, batch)
 
 
 def answers_cost(config: TrainConfig) -> dict[str, Any]:

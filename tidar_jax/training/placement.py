@@ -19,8 +19,8 @@ from tidar_jax.training.config.schema import Phase, TrainConfig
 from tidar_jax.training.distillation import states
 
 
-def mesh_for(config: TrainConfig) -> Mesh:
-    mesh = sharding.make_mesh(**config.mesh.model_dump())
+def mesh_for(config: TrainConfig, devices: list[Any] | None = None) -> Mesh:
+    mesh = sharding.make_mesh(**config.mesh.model_dump(), devices=devices)
     shards = mesh.size // config.mesh.tensor
     for name, stage, *_ in config.timeline():
         if stage.batch_size % (shards * stage.microbatches):

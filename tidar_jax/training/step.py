@@ -33,17 +33,28 @@ def compile_step(
     batch: dict[str, Any],
 ) -> jax.stages.Compiled:
     """Compiles the step from arrays, or from shapes with shardings. Its state is donated."""
-    shardings = jax.tree.map(lambda leaf: leaf.sharding, state)
-    step = functools.partial(train_step, config, stage, module, shardings=shardings.weights)
-    # Frozen weights that only evaluation reads are on the device too, so their memory counts.
-    jitted = jax.jit(step, donate_argnums=0, out_shardings=(shardings, None), keep_unused=True)
     # On a CPU, the first pass would hold all the gradients twice, to add them up in one call. With
     # the second, JAX 0.10 drops remat's barriers and then recomputes all the layers at once.
     passes = ["cpu-all-reduce-combiner", *["cse_barrier_expander"] * module.remat]
     options: Any = (
         {"xla_disable_hlo_passes": ",".join(passes)} if device.current().is_host else None
     )
-    return jitted.lower(state, frozen, batch, np.int32(0), np.float32(0)).compile(options)
+    return lower_step(config, stage, module, state, frozen, batch).compile(options)
+
+
+def lower_step(
+    config: TrainConfig,
+    stage: Stage,
+    module: Transformer,
+    state: TrainState,
+    frozen: Weights,
+    batch: dict[str, Any],
+) -> jax.stages.Lowered:
+    shardings = jax.tree.map(lambda leaf: leaf.sharding, state)
+    step = functools.partial(train_step, config, stage, module, shardings=shardings.weights)
+    # Frozen weights that only evaluation reads are on the device too, so their memory counts.
+    jitted = jax.jit(step, donate_argnums=0, out_shardings=(shardings, None), keep_unused=True)
+    return jitted.lower(state, frozen, batch, np.int32(0), np.float32(0))
 
 
 def memory_needed(step: jax.stages.Compiled) -> int:

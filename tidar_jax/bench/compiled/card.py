@@ -6,13 +6,17 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import jax
+import jax.numpy as jnp
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.experimental.topologies import get_topology_desc
 from jax.sharding import AbstractDevice, AbstractMesh, SingleDeviceSharding
 
 from tidar_jax import device
 from tidar_jax.errors import UsageError
+from tidar_jax.kernels.attention import fused_attention
 
 
 class Card(NamedTuple):
@@ -27,7 +31,12 @@ COMPILER_OPTIONS = {"xla_gpu_enable_cub_radix_sort": False}
 
 
 def connect(card: Card) -> SingleDeviceSharding:
-    """Returns the placement that makes a program compile for this card.
+    """Returns the placement that makes a program compile for this card."""
+    return SingleDeviceSharding(devices(card, 1)[0])
+
+
+def devices(card: Card, count: int) -> list[Any]:
+    """Returns this many cards of one machine, to compile for.
 
     XLA reads its settings once, so call this before anything else uses a device.
     """
@@ -43,14 +52,46 @@ def connect(card: Card) -> SingleDeviceSharding:
     os.environ["XLA_FLAGS"] = f"{cuda_flag} {os.environ.get('XLA_FLAGS', '')}"
     jax.config.update("jax_platforms", "cpu")
     description = Path(__file__).with_name(card.description_file).read_text(encoding="utf-8")
-    topology = get_topology_desc(platform="cuda", target_config=description, topology="1x1x1")
-    return SingleDeviceSharding(topology.devices[0])
+    topology = get_topology_desc(
+        platform="cuda", target_config=description, topology=f"1x1x{count}"
+    )
+    return topology.devices
 
 
 @contextlib.contextmanager
 def tracing_for(where: SingleDeviceSharding) -> Iterator[None]:
-    """Makes both our code and Pallas's trace and lower for this card."""
+    """Makes our code, Pallas's and JAX's cuDNN attention trace and lower for this card."""
     gpu: Any = next(iter(where.device_set))
+    capability = _version(gpu.compute_capability)
     mesh = AbstractMesh((), (), abstract_device=AbstractDevice(gpu.device_kind, None, "gpu"))
-    with device.tracing_for("gpu"), jax.sharding.use_abstract_mesh(mesh):
+    with (
+        device.tracing_for("gpu", capability),
+        jax.sharding.use_abstract_mesh(mesh),
+        # JAX would ask this machine's card, find none, and refuse heads above 128.
+        patch.object(cudnn, "check_compute_capability", lambda at: capability >= _version(at)),
+    ):
         yield
+
+
+def compiles_cudnn(where: SingleDeviceSharding) -> bool:
+    """Whether this JAX compiles cuDNN's attention with no card. 0.11.2 does, and 0.12.1 fails."""
+    try:
+        importlib.metadata.version("nvidia-cudnn-cu12")
+    except importlib.metadata.PackageNotFoundError:
+        raise UsageError(
+            'the training steps need cuDNN: pip install "tidar-jax[compile]"'
+        ) from None
+    heads = jax.ShapeDtypeStruct((1, 64, 2, 64), jnp.bfloat16, sharding=where)
+    mask = jax.ShapeDtypeStruct((1, 64, 64), bool, sharding=where)
+    with tracing_for(where):
+        lowered = jax.jit(fused_attention).lower(heads, heads, heads, mask)
+    try:
+        lowered.compile(COMPILER_OPTIONS)
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+def _version(text: str) -> tuple[int, int]:
+    major, minor = text.split(".")
+    return int(major), int(minor)
