@@ -1,11 +1,15 @@
 """The H100's products: their layout of weights, and the kernel in the interpreter."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from tests.kernels.gpu_interpreter import interpreting, needs_interpreter
+from tests.support import causal_logits, random_params
+from tidar_jax.drafters.lookup import LookupOnly
 from tidar_jax.kernels.checking import random_arrays
 from tidar_jax.kernels.gpu import product, product_check, tiling
 from tidar_jax.kernels.gpu.product_check import random_weights
@@ -137,6 +141,26 @@ def test_experts_match_the_plain_path_and_padding_and_unchosen_experts_do_no_har
         idle = np.asarray(apply_experts(x, 0 * chosen + experts, weights, *tiled, jax.nn.silu))
     assert_close(result, expected, product_check.EXPERTS_TOLERANCE)
     assert not result[1, 4:].any() and not idle.any()
+
+
+@needs_interpreter
+@pytest.mark.thorough
+def test_a_whole_model_gives_the_logits_of_the_plain_path():
+    params, tokens = random_params(LookupOnly(draft_len=2)), jnp.arange(7)
+    plain = params.replace(module=params.module.clone(dtype=jnp.bfloat16))
+    weights = jax.tree.map(lambda w: tiling.pack(w) if w.ndim == 2 else w, params.weights)
+    with interpreting():
+        logits = np.asarray(causal_logits(plain.replace(weights=weights), tokens))
+    assert_close(logits, causal_logits(plain, tokens), tolerance=0.03)
+
+
+def test_layers_that_are_alike_lower_one_kernel():
+    def layers(x, matrices):
+        return functools.reduce(lambda x, matrix: project(x, [matrix])[0], matrices, x)
+
+    matrices = 3 * [tiling.abstract((64, 64), "bfloat16")]
+    traced = jax.jit(layers).trace(random_inputs(8, 64), matrices)
+    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu") == 1
 
 
 @pytest.mark.parametrize("tokens, per_token, experts", [(16, 8, 128), (1, 2, 4), (200, 2, 8)])

@@ -57,7 +57,7 @@ def apply_experts(
     With `batch_invariant`, tiles have one size, so a token's result has the same bits in any batch.
     On a mesh, the work is split as the logical axes `batch`, `expert` and `expert_mlp` are.
     """
-    if isinstance(gate, Tiled):
+    if any(isinstance(stack, Tiled) for stack in (gate, up, down)):
         from tidar_jax.kernels.gpu.experts import mix_experts  # Mosaic GPU is slow to import
 
         return mix_experts(x, chosen, weights, gate, up, down, activation)

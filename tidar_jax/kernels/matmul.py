@@ -90,7 +90,8 @@ def _multiply_in_tiles(rows: Array, matrices: list[Array], dtype: Any) -> list[A
         results = jax.lax.fori_loop(0, barrier(jnp.int32(len(tiles))), run_tile, results)
     else:
         # A loop may make the host wait. The barriers keep XLA from merging or fusing the products.
-        by_tile = [barrier(_multiply(*barrier((tile, matrices)), dtype)) for tile in tiles]
+        operands = (barrier((tile, matrices)) for tile in tiles)
+        by_tile = [barrier(_multiply(tile, same, dtype)) for tile, same in operands]
         results = [jnp.stack(products) for products in zip(*by_tile, strict=True)]
     return [y.reshape(-1, y.shape[-1])[: len(rows)] for y in results]
 

@@ -54,9 +54,10 @@ def check_experts(format: str) -> Check:
         chosen = np.stack([np.full(tokens, 4), np.arange(tokens) % 3], axis=-1)[None].astype("i4")
         cases = [random_weights((experts, width, width), format, seed) for seed in range(3)]
         stacks = [pack(stack) for stack, _ in cases]
-        arguments = jax.device_put((x, chosen, weights.astype(np.float32)))
-        result = np.asarray(apply_experts(*arguments, *stacks, jnp.tanh))
-        alone = apply_experts(*(array[:, -1:] for array in arguments), *stacks, jnp.tanh)
+        mix = jax.jit(functools.partial(apply_experts, activation=jnp.tanh))
+        arguments = x, chosen, weights.astype(np.float32)
+        result = np.asarray(mix(*arguments, *stacks))
+        alone = mix(*(array[:, -1:] for array in arguments), *stacks)
         _require_same_bits(alone, result[:, -1:])
 
         gate, up, down = (floats[chosen[0]] for _, floats in cases)

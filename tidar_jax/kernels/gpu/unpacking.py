@@ -19,11 +19,10 @@ from tidar_jax.kernels.quantized import BLOCK_FORMATS
 def dequantize(format: str, codes: Any, scales: Any, sub_scales: Any = None) -> Iterator[Array]:
     """Yields the weights in bfloat16, a slice at a time: one is multiplied as the next is made."""
     block, layout = BLOCK_FORMATS[format], plgpu.Layout.WGMMA
-    words = [plgpu.load(codes.at[i], layout=layout, optimized=False) for i in range(block.bits)]
+    words = [plgpu.layout_cast(codes[i], layout) for i in range(block.bits)]
 
     def read(factors: Any, index: int) -> Array:
-        by_output = plgpu.load(factors.at[index], layout=layout.reduce(1), optimized=False)
-        return by_output.astype(jnp.float32)
+        return plgpu.layout_cast(factors[index], layout.reduce(1)).astype(jnp.float32)
 
     def for_each_input(by_output: Array) -> Array:
         spread = jax.lax.broadcast_in_dim(by_output, (TILE_OUTPUTS, LANES), (0,))
