@@ -142,5 +142,6 @@ def _layout(starts, parents, sizes, valid, block_len, entries):
 
 @jax.jit
 def _attend(reader, queries, keys, values, pool, window):
-    flat = (reader.layout.flatten(x) for x in (queries, keys, values))
+    used = reader.layout.segment_and_index()[0][..., None, None] >= 0
+    flat = (jnp.where(used, reader.layout.flatten(x), jnp.nan) for x in (queries, keys, values))
     return reader.layout.by_segment(reader(*flat, pool, 0, window)[0])

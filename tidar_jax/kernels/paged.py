@@ -29,7 +29,7 @@ MASKED_SCORE = -1e30
 
 Heads = Float[Array, "entries _ head_dim"]
 PagedAttention = Callable[[Array, Array, Array, Prefixes, Tokens], Array]
-"""Takes the list's queries, keys and values. An unused entry's result is finite but meaningless."""
+"""Takes the list's queries, keys and values. An unused entry's result is zero."""
 
 
 class Softmax(NamedTuple):
@@ -79,6 +79,7 @@ def _attention(
 ) -> Array:
     (entries, kv_heads, head_dim), real_len = keys.shape, tokens.real_len
     grouped = queries.reshape(entries, kv_heads, -1, head_dim)
+    used = tokens.segment[:, None, None] >= 0
 
     def for_each(function: Any, arguments: Any) -> Any:
         return jax.lax.map(function, arguments) if one_by_one else jax.vmap(function)(arguments)
@@ -111,9 +112,10 @@ def _attention(
         softmax = Softmax(*(by_entry(x, masks) for x in by_tile))
         visible = paged_tokens.visible_to_masks(prefixes, tokens)
         add_listed = jax.vmap(functools.partial(_add_keys, exact=False), (0, 0, None, None, 0))
+        values = jnp.where(used, values, 0)
         results.append(_result(add_listed(softmax, grouped[masks], keys, values, visible)))
     result = jnp.concatenate(results).astype(queries.dtype).reshape(queries.shape)
-    return jnp.where(tokens.segment[:, None, None] >= 0, result, 0)
+    return jnp.where(used, result, 0)
 
 
 def _query_tiles(

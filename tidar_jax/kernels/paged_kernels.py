@@ -17,20 +17,21 @@ MASKS, WINDOW = 3, 200
 
 
 def kernel_for(platform: str) -> paged.PagedAttention:
-    """The kernel is imported only when needed, since some releases of JAX lack its backend."""
-    return importlib.import_module(f"tidar_jax.kernels.paged_{platform}").attention
+    """The kernel is imported only when needed, since Pallas takes a while to import."""
+    module = {"gpu": "gpu.attention", "tpu": "paged_tpu"}[platform]
+    return importlib.import_module(f"tidar_jax.kernels.{module}").attention
 
 
-def supported(platform: str, kv_heads: int, head_dim: int) -> bool:
-    """A TPU copies whole vectors. Triton's products need powers of two that are at least 16."""
+def supported(platform: str, kv_heads: int, head_dim: int, dtype: Any) -> bool:
+    """A TPU copies whole vectors. A GPU must also be an H100, which the caller checks."""
     if platform == "tpu":
         return kv_heads * head_dim % 128 == 0
-    return False
+    return platform == "gpu" and head_dim in (64, 128, 256) and dtype == jnp.bfloat16
 
 
 @functools.cache
 def check(
-    platform: str, heads: int, kv_heads: int, head_dim: int, dtype: Any, **options: Any
+    platform: str, heads: int, kv_heads: int, head_dim: int, dtype: Any
 ) -> Check:
     """Compares the kernel with the reference implementation. The head counts are one device's."""
     entries = sum(SEGMENTS.values()) + MASKS
@@ -46,7 +47,7 @@ def check(
         prefixes = paged.Prefixes._make(
             [*pages, jnp.int32(1), jnp.array(tables), lengths, earliest]
         )
-        versions = (functools.partial(kernel_for(platform), **options), paged.attention)
+        versions = (kernel_for(platform), paged.attention)
         return [version(queries, keys, values, prefixes, tokens) for version in versions]
 
     arrays = random_arrays(dtype, *shapes, pool, pool)

@@ -1,0 +1,88 @@
+"""Attention over the pages on an H100. `paged` is its reference implementation.
+
+    real tokens     attention_blocks, in SPLITS parts  --+
+                    attention_recent, in one part      --+--> merged by their log-sum-exp
+    masks           attention_blocks, whole
+
+The kernels work from the token list, and skip its unused entries. A real token's parts are fixed by
+its position, and are merged in a fixed order, so its result is the same bits in any pass.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jaxtyping import Array
+
+from tidar_jax.kernels.gpu import attention_blocks, attention_recent
+from tidar_jax.kernels.gpu.attention_blocks import Inputs, Parts
+from tidar_jax.kernels.gpu.attention_softmax import DTYPE, KEYS_PER_BLOCK, ROWS
+from tidar_jax.kernels.paged_tokens import PAGE_SIZE, RECENT, Prefixes, Tokens
+
+
+@jax.jit  # all layers share one trace and lowering
+def attention(
+    queries: Array,
+    keys: Array,
+    values: Array,
+    prefixes: Prefixes,
+    tokens: Tokens
+) -> Array:
+    """A `paged.PagedAttention`."""
+    entries, kv_heads, head_dim = keys.shape
+    group, used = queries.shape[1] // kv_heads, tokens.segment[:, None, None] >= 0
+    if group > ROWS:
+        raise ValueError(f"{group} heads share a KV head, and the kernel takes at most {ROWS}")
+    if not queries.dtype == prefixes.keys.dtype == DTYPE:
+        raise ValueError("the kernel takes bfloat16 only")
+    by_head = queries.reshape(entries, kv_heads, group, head_dim).swapaxes(0, 1)
+    inputs = Inputs(
+        jnp.pad(by_head.reshape(kv_heads, -1, head_dim), ((0, 0), (0, ROWS), (0, 0))),
+        (jax.lax.collapse(prefixes.keys, 0, 3), jax.lax.collapse(prefixes.values, 0, 3)),
+        prefixes.layer[None] * prefixes.keys.shape[1] * PAGE_SIZE,
+    )
+    work, results = (inputs, prefixes, tokens, group), []
+    if tokens.real_len:
+        results.append(_merge(attention_blocks.attend(*work), attention_recent.attend(*work)))
+    if tokens.real_len < entries:
+        masks = attention_blocks.attend(*work, (keys, jnp.where(used, values, 0)))
+        results.append(masks.mixed[:, :, 0])
+    return jnp.where(used, jnp.concatenate(results).reshape(queries.shape), 0)
+
+
+def bytes_moved(
+    name: str, result: tuple[int, ...], context_len: int, real: int, masks: int
+) -> int | None:
+    """The traffic of a compiled call, from its name and the shape of its first result, or None if
+    it is not one of these kernels.
+
+    One row is in use: `context_len` cached tokens, which lie within any sliding window, and then
+    that many real tokens and masks.
+    """
+    if attention_recent.NAME in name:
+        return attention_recent.bytes_moved(result, real)
+    if attention_blocks.REAL_NAME in name:
+        blocks = pl.cdiv(max(context_len + real - RECENT, 0), KEYS_PER_BLOCK)
+        return attention_blocks.bytes_moved(result, real, blocks, 0)
+    if attention_blocks.MASKS_NAME in name:
+        # The row's real tokens lie in one block of the list, and a tile's masks in at most two.
+        blocks = pl.cdiv(context_len, KEYS_PER_BLOCK)
+        return attention_blocks.bytes_moved(result, masks, blocks, 2 + (real > 0))
+    return None
+
+
+def _merge(*all_parts: Parts) -> Array:
+    """Adds the parts one by one, since XLA chooses the order of a `sum` by its shape."""
+    parts = [
+        (mixed[:, :, index], log_sum_exp[:, :, index, :, None])
+        for mixed, log_sum_exp in all_parts
+        for index in range(mixed.shape[2])
+    ]
+    top = functools.reduce(jnp.maximum, (log_sum_exp for _, log_sum_exp in parts))
+    result = total = jnp.zeros((), jnp.float32)
+    for mixed, log_sum_exp in parts:
+        # A weight of 16 bits makes the product exact, whether or not XLA fuses it with the sum.
+        weight = jax.lax.reduce_precision(jnp.exp(log_sum_exp - top), 8, 15)
+        result, total = result + weight * mixed, total + weight
+    return (result / total).astype(DTYPE)
