@@ -152,10 +152,7 @@ def donated(text):
 
 
 def lowered_for(platform):
-    try:
-        kernel = paged_kernels.kernel_for(BACKENDS[platform])
-    except ImportError:
-        kernel = None
+    kernel = paged_kernels.kernel_for(BACKENDS[platform])
     texts = {
         layers: [
             exported(f, platform, *args).mlir_module()
@@ -169,7 +166,7 @@ def lowered_for(platform):
             [operations(text) for text in own] for own in ([*texts[8], shallow], [*texts[32], deep])
         ],
         "donated pools": [sum(f"x{PAGES}x" in own for own in donated(text)) for text in texts[32]],
-        "has the kernel": kernel is None or all("paged_attention" in text for text in texts[32]),
+        "has the kernel": all("paged_attention" in text for text in texts[32]),
         "state donated": len(donated(deep)) == arrays,
     }
 

@@ -14,6 +14,8 @@ from tidar_jax.model.cache.pages import NO_PAGE, PageStore, PageTables, storage_
 from tidar_jax.model.cache.readers import OverPages
 from tidar_jax.model.cache.spec import ATTENTION
 
+TEXT_LEN = 1700
+
 
 class Segment(NamedTuple):
     """A tree of tokens after `start` cached ones. Those on the way to its last are the text's."""
@@ -43,7 +45,7 @@ class Text:
 
     def __post_init__(self):
         self.rng = np.random.default_rng(0)
-        self.vectors = self.random(700)
+        self.vectors = self.random(TEXT_LEN)
 
     def random(self, *shape):
         vectors = self.rng.normal(size=(*shape, self.heads + 2 * self.kv_heads, self.head_dim))
@@ -96,7 +98,9 @@ class Text:
         table_len = -(-(starts + sizes).max() // PAGE_SIZE) + spare
         tables = self.rng.permutation(len(starts) * table_len).reshape(len(starts), -1)
         position = np.arange(table_len * PAGE_SIZE)
-        cached = (position < starts[:, None]) & (position > starts[:, None] - (self.window or 999))
+        cached = (position < starts[:, None]) & (
+            position > starts[:, None] - (self.window or TEXT_LEN)
+        )
         pool = np.full((2, 2, tables.size, PAGE_SIZE, self.kv_heads * self.head_dim), np.nan, "f4")
         for half, vectors in zip(pool, self.split(self.vectors[position])[1:], strict=True):
             earlier = np.where(cached[..., None, None], vectors.astype("f4"), np.nan)
@@ -116,7 +120,7 @@ class Text:
             keys, values = (np.repeat(x, self.heads // self.kv_heads, 1) for x in (keys, values))
             position = np.hstack([np.arange(start), positions[row]])
             visible = np.hstack([np.ones((len(queries), start), bool), attention_mask[row]])
-            visible &= position > positions[row][:, None] - (self.window or 999)
+            visible &= position > positions[row][:, None] - (self.window or TEXT_LEN)
             scores = np.einsum("qhd,khd->hqk", queries, keys) / self.head_dim**0.5
             weights = np.exp(scores) * visible
             results.append(np.einsum("hqk,khd->qhd", weights / weights.sum(-1)[..., None], values))

@@ -80,10 +80,9 @@ def _devices() -> Iterator[Finding]:
 def _fast_paths(model: Model | None) -> Iterator[Finding]:
     backend, checks = device.current().platform, list[Check]()
     shape = attention_shape(model.params.config, model.params.mesh) if model else (8, 2, 128)
-    if paged_kernels.supported(backend, *shape[1:]):
-        checks += [
-            paged_kernels.check(backend, *shape, dtype) for dtype in (jnp.float32, jnp.bfloat16)
-        ]
+    for dtype in (jnp.float32, jnp.bfloat16):
+        if paged_kernels.supported(backend, *shape[1:], dtype):
+            checks.append(paged_kernels.check(backend, *shape, dtype))
     if attention.has_cudnn():
         checks.append(attention.check())
     if backend == "tpu":

@@ -30,9 +30,7 @@ def supported(platform: str, kv_heads: int, head_dim: int, dtype: Any) -> bool:
 
 
 @functools.cache
-def check(
-    platform: str, heads: int, kv_heads: int, head_dim: int, dtype: Any
-) -> Check:
+def check(platform: str, heads: int, kv_heads: int, head_dim: int, dtype: Any) -> Check:
     """Compares the kernel with the reference implementation. The head counts are one device's."""
     entries = sum(SEGMENTS.values()) + MASKS
     table_len = -(-(max(SEGMENTS) + max(SEGMENTS.values())) // paged.PAGE_SIZE)

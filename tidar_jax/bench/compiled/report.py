@@ -1,7 +1,6 @@
 """Compiles each kind of decode step for a card, and compares it with the least that it needs."""
 
 import dataclasses
-import statistics
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -76,10 +75,8 @@ def reports(config: BackboneConfig, quantize: str | None, where: Any) -> Iterato
             params = steps.abstract_params(config, kind.drafter, quantize)
             compiled = steps.lowered(params, kind.plan, where).compile(card.COMPILER_OPTIONS)
         cache_bytes = steps.cache_bytes_needed(config)
-        tokens = kind.plan.draft_len * (1 + kind.plan.masks_in_pass(kind.drafter))
-        queries = tokens * config.heads // config.kv_heads
-        attention_bytes = _attention_bytes(queries, statistics.fmean(cache_bytes))
-        costs = hlo.count(compiled.as_text(), attention_bytes)
+        masks = kind.plan.draft_len * kind.plan.masks_in_pass(kind.drafter)
+        costs = hlo.count(compiled.as_text(), _attention_bytes(kind.plan.draft_len, masks))
         scratch = compiled.memory_analysis().temp_size_in_bytes
         yield StepReport(
             kind.name,
@@ -95,14 +92,12 @@ def reports(config: BackboneConfig, quantize: str | None, where: Any) -> Iterato
         )
 
 
-def _attention_bytes(query_count: int, cache_bytes: float) -> hlo.KernelBytes:
+def _attention_bytes(real: int, masks: int) -> hlo.KernelBytes:
     """The kernel's operands include the whole pool, of which it reads only one row's pages."""
 
     def kernel_bytes(call: hlo.Instruction, operands: list[hlo.Instruction]) -> int | None:
-        if "paged_attention" not in call.source:
-            return None
-        from tidar_jax.kernels import paged_gpu  # some releases of JAX cannot import it
+        from tidar_jax.kernels.gpu import attention  # Pallas would slow every command's start
 
-        return paged_gpu.bytes_moved(operands[0].dimensions, query_count, round(cache_bytes))
+        return attention.bytes_moved(call.source, call.dimensions, steps.CONTEXT_LEN, real, masks)
 
     return kernel_bytes

@@ -117,7 +117,7 @@ def _placed_shape(weight: Deferred) -> Any:
 
 def _attention_kernel(config: BackboneConfig) -> Any:
     """The kernel that `load` would choose, if it passed its check on the card."""
-    if not paged_kernels.supported("gpu", config.kv_heads, config.head_dim):
+    if not paged_kernels.supported("gpu", config.kv_heads, config.head_dim, DTYPE):
         return None
     try:
         return paged_kernels.kernel_for("gpu")

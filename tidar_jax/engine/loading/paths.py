@@ -38,7 +38,7 @@ def choose_path(
             sizes = " x ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
             where = f"{mesh.size} of {where} ({sizes})"
         heads = attention_shape(config, mesh)
-        if paged_kernels.supported(platform, *heads[1:]) and (
+        if paged_kernels.supported(platform, *heads[1:], dtype) and (
             paged_kernels.check(platform, *heads, dtype).passed_or_warn()
         ):
             kernel = paged_kernels.kernel_for(platform)

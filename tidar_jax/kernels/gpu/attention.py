@@ -23,23 +23,20 @@ from tidar_jax.kernels.paged_tokens import PAGE_SIZE, RECENT, Prefixes, Tokens
 
 @jax.jit  # all layers share one trace and lowering
 def attention(
-    queries: Array,
-    keys: Array,
-    values: Array,
-    prefixes: Prefixes,
-    tokens: Tokens
+    queries: Array, keys: Array, values: Array, prefixes: Prefixes, tokens: Tokens
 ) -> Array:
     """A `paged.PagedAttention`."""
     entries, kv_heads, head_dim = keys.shape
     group, used = queries.shape[1] // kv_heads, tokens.segment[:, None, None] >= 0
     if group > ROWS:
         raise ValueError(f"{group} heads share a KV head, and the kernel takes at most {ROWS}")
-    if not queries.dtype == prefixes.keys.dtype == DTYPE:
+    if not queries.dtype == keys.dtype == DTYPE:
         raise ValueError("the kernel takes bfloat16 only")
     by_head = queries.reshape(entries, kv_heads, group, head_dim).swapaxes(0, 1)
+    key_rows, value_rows = (jax.lax.collapse(half, 0, 3).view(DTYPE) for half in prefixes[:2])
     inputs = Inputs(
         jnp.pad(by_head.reshape(kv_heads, -1, head_dim), ((0, 0), (0, ROWS), (0, 0))),
-        (jax.lax.collapse(prefixes.keys, 0, 3), jax.lax.collapse(prefixes.values, 0, 3)),
+        (key_rows, value_rows),
         prefixes.layer[None] * prefixes.keys.shape[1] * PAGE_SIZE,
     )
     work, results = (inputs, prefixes, tokens, group), []

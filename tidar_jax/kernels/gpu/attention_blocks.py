@@ -121,11 +121,9 @@ def attend(
     return Parts(mixed, by_token[tiles.of_entry, :, :, tiles.place])
 
 
-def bytes_moved(
-    result: tuple[int, ...], tokens: int, page_blocks: int, list_blocks: int
-) -> int:
+def bytes_moved(result: tuple[int, ...], tokens: int, page_blocks: int, list_blocks: int) -> int:
     """The traffic of a call whose first result has this shape, if one segment has all the `tokens`
-    in use and each of its tiles reads that many blocks. Reads that the L2 cache serves count too."""
+    in use and each of its tiles reads that many blocks. Reads from the L2 cache count too."""
     entries, kv_heads, splits, group, head_dim = result
     tiles, vector = pl.cdiv(tokens, tile_tokens(group)), 2 * head_dim
     blocks = (page_blocks + list_blocks) * 2 * KEYS_PER_BLOCK * vector

@@ -17,8 +17,6 @@ from tidar_jax.kernels.paged import MASKED_SCORE
 ROWS = 64
 """The height of a `wgmma`."""
 KEYS_PER_BLOCK = 64
-MAX_COLUMNS = 128
-"""Wider heads are summed in pieces, since their sums would not fit in the registers twice."""
 DTYPE = jnp.bfloat16
 MATRIX = plgpu.Layout.WGMMA
 
@@ -27,7 +25,7 @@ class Softmax(NamedTuple):
     """Like `paged.Softmax`, in registers."""
 
     mixed: list[Array]
-    """In pieces of at most MAX_COLUMNS."""
+    """In pieces of some columns each."""
     top: Array
     total: Array
 
@@ -120,7 +118,8 @@ def finish(softmax: Softmax, results: Any, log_sum_exp: Any) -> None:
 
 
 def _pieces(head_dim: int) -> list[Any]:
-    size = min(head_dim, MAX_COLUMNS)
+    """A wide head is multiplied in pieces, since its sums would not fit in the registers twice."""
+    size = head_dim if head_dim <= 128 else 64
     return [pl.ds(start, size) for start in range(0, head_dim, size)]
 
 
