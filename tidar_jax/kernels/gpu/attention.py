@@ -63,9 +63,10 @@ def bytes_moved(
         blocks = pl.cdiv(max(context_len + real - RECENT, 0), KEYS_PER_BLOCK)
         return attention_blocks.bytes_moved(result, real, blocks, 0)
     if attention_blocks.MASKS_NAME in name:
-        # The row's real tokens lie in one block of the list, and a tile's masks in at most two.
+        # In the list, the row's real tokens lie in one block, and so do a tile's masks if the
+        # blocks of masks are aligned with the tiles, as they are at K = 16.
         blocks = pl.cdiv(context_len, KEYS_PER_BLOCK)
-        return attention_blocks.bytes_moved(result, masks, blocks, 2 + (real > 0))
+        return attention_blocks.bytes_moved(result, masks, blocks, 1 + (real > 0))
     return None
 
 

@@ -119,7 +119,7 @@ def finish(softmax: Softmax, results: Any, log_sum_exp: Any) -> None:
 
 def _pieces(head_dim: int) -> list[Any]:
     """A wide head is multiplied in pieces, since its sums would not fit in the registers twice."""
-    size = head_dim if head_dim <= 128 else 64
+    size = min(head_dim, 128)
     return [pl.ds(start, size) for start in range(0, head_dim, size)]
 
 
