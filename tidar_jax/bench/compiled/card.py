@@ -26,7 +26,7 @@ class Card(NamedTuple):
 
 
 CARDS = {"h100": Card("NVIDIA H100 80GB HBM3", 84_942_979_072, "h100_sxm.txtpb")}
-COMPILER_OPTIONS = {"xla_gpu_enable_cub_radix_sort": False}
+COMPILER_OPTIONS: dict[str, Any] = {"xla_gpu_enable_cub_radix_sort": False}
 """CUB asks the card how much scratch memory a sort needs, so XLA's own sort takes its place."""
 
 
