@@ -38,7 +38,7 @@ def test_scattered_pages_among_nan_equal_dense_attention(
     kernel, heads, kv_heads, head_dim, window, listed
 ):
     text = Text(kernel, "bfloat16", heads, kv_heads, head_dim, window)
-    text.run([chain(0, 1), Segment(600, (0, 0, 2))], spare=2, block_len=3, listed=listed)
+    text.run([chain(0, 1), Segment(600, (0, 0, 2))], spare=2, block_len=12, listed=listed)
 
 
 @pytest.mark.parametrize(
@@ -83,8 +83,8 @@ def test_the_declared_bytes_are_those_that_the_interpreter_moves(kernel, monkeyp
         attention_blocks.MASKS_NAME: (9, 1, 1, 4, 64),
     }
     declared = sum(attention.bytes_moved(*call, 640, 2, 6) for call in results.items())
-    # The count allows for two blocks of the list, and this one fits in one.
-    allowance = 2 * 64 * 64 * 2 + 64 * 64 * 2
+    # The count allows for three blocks of the list, and this one fits in one.
+    allowance = 2 * 4 * (64 * 64 * 2)  # each has keys, values and two warpgroups' flags
     assert declared - allowance == pytest.approx(sum(moved), rel=0.002)
     assert attention.bytes_moved("another kernel", (1,), 640, 2, 6) is None
 

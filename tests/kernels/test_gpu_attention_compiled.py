@@ -55,6 +55,7 @@ def compiled(*sizes):
     assert "serialized" not in log  # ptxas's warning that wgmma cannot run asynchronously
     moved, waits, scratch = json.loads(re.search(r"^\[.*\]$", run.stdout, re.MULTILINE)[0])
     assert not waits and scratch < 60e6  # so the pool is not copied
+    print(moved, scratch)
     return moved, [int(size) for size in re.findall(r"frame, (\d+) bytes spill stores", log)]
 
 
@@ -63,7 +64,7 @@ def compiled(*sizes):
     [
         pytest.param(1, 0, 8e6, marks=SLOW),
         pytest.param(16, 0, 25e6, marks=SLOW),
-        pytest.param(16, 256, 110e6, marks=pytest.mark.thorough),
+        pytest.param(16, 256, 80e6, marks=pytest.mark.thorough),
     ],
 )
 def test_a_layer_of_qwen3_8b_keeps_to_its_budget(real, masks, budget):

@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array
 
 from tidar_jax.kernels.gpu import attention_blocks, attention_recent
-from tidar_jax.kernels.gpu.attention_blocks import Inputs, Parts
+from tidar_jax.kernels.gpu.attention_blocks import PADDING_ROWS, Inputs, Parts
 from tidar_jax.kernels.gpu.attention_softmax import DTYPE, KEYS_PER_BLOCK, ROWS
 from tidar_jax.kernels.paged_tokens import PAGE_SIZE, RECENT, Prefixes, Tokens
 
@@ -35,7 +35,7 @@ def attention(
     by_head = queries.reshape(entries, kv_heads, group, head_dim).swapaxes(0, 1)
     key_rows, value_rows = (jax.lax.collapse(half, 0, 3).view(DTYPE) for half in prefixes[:2])
     inputs = Inputs(
-        jnp.pad(by_head.reshape(kv_heads, -1, head_dim), ((0, 0), (0, ROWS), (0, 0))),
+        jnp.pad(by_head.reshape(kv_heads, -1, head_dim), ((0, 0), (0, PADDING_ROWS), (0, 0))),
         (key_rows, value_rows),
         prefixes.layer[None] * prefixes.keys.shape[1] * PAGE_SIZE,
     )
@@ -63,10 +63,9 @@ def bytes_moved(
         blocks = pl.cdiv(max(context_len + real - RECENT, 0), KEYS_PER_BLOCK)
         return attention_blocks.bytes_moved(result, real, blocks, 0)
     if attention_blocks.MASKS_NAME in name:
-        # In the list, the row's real tokens lie in one block, and so do a tile's masks if the
-        # blocks of masks are aligned with the tiles, as they are at K = 16.
+        # In the list, the row's real tokens lie in one block, and a tile's masks in at most two.
         blocks = pl.cdiv(context_len, KEYS_PER_BLOCK)
-        return attention_blocks.bytes_moved(result, masks, blocks, 1 + (real > 0))
+        return attention_blocks.bytes_moved(result, masks, blocks, 2 + (real > 0))
     return None
 
 

@@ -1,15 +1,13 @@
 """The H100's kernel for the keys that are read in blocks of pages.
 
 A program takes a tile of one segment's tokens, one KV head and one split of the blocks. Block b of
-a text belongs to split b % SPLITS in every pass, so a token's sums never change their order. The
-copies of the next block are in flight while the program multiplies one.
+a text belongs to split b % SPLITS in every pass, so a token's sums never change their order.
 
 Masks are many, and may have any rounding. So they have one split, which goes on to read the blocks
-of the token list that they attend to.
+of the token list that they attend to, and two warpgroups share each block that is read.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -19,13 +17,16 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from tidar_jax.kernels import paged_tokens
+from tidar_jax.kernels.gpu import attention_ring
 from tidar_jax.kernels.gpu import attention_softmax as softmaxes
+from tidar_jax.kernels.gpu.attention_ring import PAGES_PER_BLOCK, Ring
 from tidar_jax.kernels.gpu.attention_softmax import DTYPE, KEYS_PER_BLOCK, ROWS, Softmax
 from tidar_jax.kernels.paged_tokens import PAGE_SIZE, RECENT, Prefixes, Tokens
 
 REAL_NAME, MASKS_NAME = "paged_attention_real", "paged_attention_masks"
-SPLITS, STAGES = 8, 2
-PAGES_PER_BLOCK = KEYS_PER_BLOCK // PAGE_SIZE
+SPLITS = 8
+PADDING_ROWS = 2 * ROWS
+"""A warpgroup reads all of its rows, even those past the end of the list."""
 ENOUGH_PROGRAMS = 4 * 132
 """Four for each multiprocessor. Most tiles are often unused, so the programs loop over the rest."""
 
@@ -34,7 +35,7 @@ class Inputs(NamedTuple):
     """What differs from layer to layer."""
 
     queries: Any
-    """`[kv_heads, entries * group + ROWS, head_dim]`"""
+    """`[kv_heads, entries * group + PADDING_ROWS, head_dim]`"""
     pool: tuple[Any, Any]
     """The keys and the values, each with a row for every position of every layer's pages."""
     first_row: Any
@@ -71,11 +72,6 @@ class _Listed(NamedTuple):
     """For each tile: the blocks of the list that it needs, and last their number."""
 
 
-def tile_tokens(group: int) -> int:
-    """No more than RECENT, so that padding in a tile does not make it read unwritten values."""
-    return min(ROWS // group, RECENT)
-
-
 def attend(
     inputs: Inputs,
     prefixes: Prefixes,
@@ -84,7 +80,9 @@ def attend(
     keys_values: tuple[Array, Array] | None = None,
 ) -> Parts:
     """Attends for the real tokens or, given the list's keys and values, for the masks."""
-    (kv_heads, _, head_dim), size = inputs.queries.shape, tile_tokens(group)
+    kv_heads, _, head_dim = inputs.queries.shape
+    warpgroups = _warpgroups(bool(keys_values), head_dim)
+    size = warpgroups * _warpgroup_tokens(group)
     side = slice(tokens.real_len, None) if keys_values else slice(0, tokens.real_len)
     segment, splits = tokens.segment[side], 1 if keys_values else SPLITS
     tiles = paged_tokens.tiles_of(segment, size, len(prefixes.lengths))
@@ -107,17 +105,20 @@ def attend(
         stride * kv_heads * splits,
         out_type=[
             jax.ShapeDtypeStruct((len(segment), kv_heads, splits, group, head_dim), DTYPE),
-            jax.ShapeDtypeStruct((len(members), kv_heads, splits, ROWS), jnp.float32),
+            jax.ShapeDtypeStruct((len(members), kv_heads, splits, warpgroups, ROWS), jnp.float32),
         ],
         scratch_types={
-            "queries": softmaxes.operand(ROWS, head_dim),
-            "stages": softmaxes.operand(STAGES, 2, KEYS_PER_BLOCK, head_dim),
-            "weights": softmaxes.operand(ROWS, KEYS_PER_BLOCK),
-            "results": plgpu.SMEM((ROWS, head_dim), DTYPE),
-            "arrived": plgpu.Barrier(num_arrivals=2 * PAGES_PER_BLOCK, num_barriers=STAGES),
+            "queries": softmaxes.operand(warpgroups, ROWS, head_dim),
+            "weights": softmaxes.operand(warpgroups, ROWS, KEYS_PER_BLOCK),
+            "results": plgpu.SMEM((warpgroups, ROWS, head_dim), DTYPE),
+            **attention_ring.scratch(head_dim, warpgroups),
         },
+        num_threads=warpgroups,
+        thread_name="warpgroup",
     )(inputs, work, listed)
-    by_token = log_sum_exp[..., : size * group].reshape(-1, kv_heads, splits, size, group)
+    by_token = log_sum_exp[..., : size // warpgroups * group].reshape(
+        -1, kv_heads, splits, size, group
+    )
     return Parts(mixed, by_token[tiles.of_entry, :, :, tiles.place])
 
 
@@ -125,12 +126,23 @@ def bytes_moved(result: tuple[int, ...], tokens: int, page_blocks: int, list_blo
     """The traffic of a call whose first result has this shape, if one segment has all the `tokens`
     in use and each of its tiles reads that many blocks. Reads from the L2 cache count too."""
     entries, kv_heads, splits, group, head_dim = result
-    tiles, vector = pl.cdiv(tokens, tile_tokens(group)), 2 * head_dim
-    blocks = (page_blocks + list_blocks) * 2 * KEYS_PER_BLOCK * vector
-    indices = 4 * PAGES_PER_BLOCK * page_blocks + (4 + 2 * ROWS * KEYS_PER_BLOCK) * list_blocks
-    each_split = tiles * (ROWS * (vector + 3 * 4) + 7 * 4) + tokens * group * vector
-    each_split += 4 * _tiles_at_once(entries, kv_heads, splits)
-    return kv_heads * (tiles * (blocks + indices) + splits * each_split)
+    warpgroups, vector = _warpgroups(list_blocks > 0, head_dim), 2 * head_dim
+    tiles = pl.cdiv(tokens, warpgroups * _warpgroup_tokens(group))
+    blocks = (page_blocks + list_blocks) * (2 * KEYS_PER_BLOCK * vector + 4 * PAGES_PER_BLOCK)
+    visible = warpgroups * list_blocks * (2 * ROWS * KEYS_PER_BLOCK + 4)
+    each_split = tiles * warpgroups * (ROWS * (vector + 3 * 4) + 7 * 4) + tokens * group * vector
+    each_split += 4 * warpgroups * _tiles_at_once(entries, kv_heads, splits)
+    return kv_heads * (tiles * (blocks + visible) + splits * each_split)
+
+
+def _warpgroups(for_masks: bool, head_dim: int) -> int:
+    """Shared memory has no room for two warpgroups' heads of 256."""
+    return 2 if for_masks and head_dim <= 128 else 1
+
+
+def _warpgroup_tokens(group: int) -> int:
+    """No more than RECENT, so that padding in a tile does not make it read unwritten values."""
+    return min(ROWS // group, RECENT)
 
 
 def _tiles_at_once(max_tiles: int, kv_heads: int, splits: int) -> int:
@@ -138,7 +150,7 @@ def _tiles_at_once(max_tiles: int, kv_heads: int, splits: int) -> int:
 
 
 def _for_each_row(by_entry: Array, group: int) -> Array:
-    padding = [(0, ROWS)] + [(0, 0)] * (by_entry.ndim - 1)
+    padding = [(0, PADDING_ROWS)] + [(0, 0)] * (by_entry.ndim - 1)
     return jnp.pad(jnp.repeat(by_entry, group, axis=0), padding)
 
 
@@ -165,17 +177,22 @@ def _program(
     mixed: Any,
     log_sum_exp: Any,
     *,
+    queries: Any,
+    weights: Any,
     results: Any,
-    **scratch: Any,
+    **ring_scratch: Any,
 ) -> None:
     _, kv_heads, splits, group, head_dim = mixed.shape
     first_tile, head, split = softmaxes.program_index(kv_heads, splits)
-    add_blocks = functools.partial(_add_blocks, pl.ds(head * head_dim, head_dim), **scratch)
+    warpgroup, share = jax.lax.axis_index("warpgroup"), _warpgroup_tokens(group)
+    ring = Ring(**ring_scratch, columns=pl.ds(head * head_dim, head_dim), sharers=queries.shape[0])
+    queries, weights, results = (x.at[warpgroup] for x in (queries, weights, results))
 
     @pl.loop(0, _count(first_tile, work.in_use[0], stride))
     def _(turn: Array) -> None:
         tile = first_tile + turn * stride
         entry, tokens, segment, low, high = (work.tiles[tile, field] for field in range(5))
+        entry, tokens = entry + warpgroup * share, jnp.minimum(tokens - warpgroup * share, share)
         rows, first_row = pl.ds(entry * group, ROWS), inputs.first_row[0]
         own_queries = inputs.queries.at[head, pl.ds((first_entry + entry) * group, ROWS)]
         start, end = softmaxes.load(work.start.at[rows]), softmaxes.load(work.end.at[rows])
@@ -187,36 +204,36 @@ def _program(
             page = work.tables[segment, jnp.minimum(table_entry, last_entry)]
             return first_row + jnp.minimum(jnp.maximum(page, 0), pages - 1) * PAGE_SIZE
 
-        def mask_pages(step: Array, values: Any) -> Array:
+        def add_pages(step: Array, softmax: Softmax, keys: Any, values: Any) -> Softmax:
             first = (first_block + step * splits) * KEYS_PER_BLOCK
 
             @pl.when((first < low) | (first + KEYS_PER_BLOCK > high))
             def _() -> None:  # the values outside that range may be NaN
-                position = first + softmaxes.iota(values.shape, 0)
-                values[...] = jnp.where((position >= low) & (position < high), values[...], 0)
-                plgpu.commit_smem()
+                ring.keep_rows(values, low - first, high - first)
 
             position = first + softmaxes.iota((ROWS, KEYS_PER_BLOCK), 1)
             starts, ends = (softmaxes.spread(x, KEYS_PER_BLOCK) for x in (start, end))
-            return (position >= starts) & (position < ends)
+            visible = (position >= starts) & (position < ends)
+            return softmaxes.add_block(softmax, queries, keys, values, weights, visible)
 
-        scratch["queries"][...] = softmaxes.load(own_queries)
+        queries[...] = softmaxes.load(own_queries)
         plgpu.commit_smem()
         steps = _count(first_block, _count(0, high, KEYS_PER_BLOCK), splits)
-        softmax = add_blocks(softmaxes.empty(head_dim), inputs.pool, steps, pool_row, mask_pages)
+        softmax = ring.loop(inputs.pool, steps, pool_row, add_pages, softmaxes.empty(head_dim))
         if listed:
 
             def list_row(step: Array, index: int) -> Array:
                 return listed.blocks[tile, step] * KEYS_PER_BLOCK + index * PAGE_SIZE
 
-            def mask_list(step: Array, values: Any) -> Array:
-                visible = listed.visible.at[rows, pl.ds(list_row(step, 0), KEYS_PER_BLOCK)]
-                return softmaxes.load(visible).astype(jnp.float32) > 0
+            def add_listed(step: Array, softmax: Softmax, keys: Any, values: Any) -> Softmax:
+                flags = listed.visible.at[rows, pl.ds(list_row(step, 0), KEYS_PER_BLOCK)]
+                visible = softmaxes.load(flags).astype(jnp.float32) > 0
+                return softmaxes.add_block(softmax, queries, keys, values, weights, visible)
 
             steps = listed.blocks[tile, listed.blocks.shape[1] - 1]
-            softmax = add_blocks(softmax, listed.keys_values, steps, list_row, mask_list)
+            softmax = ring.loop(listed.keys_values, steps, list_row, add_listed, softmax)
 
-        softmaxes.finish(softmax, results, log_sum_exp.at[tile, head, split])
+        softmaxes.finish(softmax, results, log_sum_exp.at[tile, head, split, warpgroup])
 
         @pl.loop(0, tokens)
         def _(token: Array) -> None:
@@ -224,45 +241,6 @@ def _program(
             plgpu.copy_smem_to_gmem(heads, mixed.at[entry + token, head, split])
 
         plgpu.wait_smem_to_gmem(0)
-
-
-def _add_blocks(
-    columns: Any,
-    softmax: Softmax,
-    keys_values: tuple[Any, Any],
-    steps: Array,
-    row_of: Callable[[Array, int], Array],
-    mask: Callable[[Array, Any], Array],
-    *,
-    queries: Any,
-    stages: Any,
-    weights: Any,
-    arrived: Any,
-) -> Softmax:
-    """Adds a block in each step. `row_of(step, index)` is where one of its pages begins.
-    `mask(step, values)` makes its values finite, and returns the keys that each row attends to."""
-
-    def fetch(step: Array) -> None:
-        stage = jax.lax.rem(step, STAGES)
-        rows = [row_of(step, index) for index in range(PAGES_PER_BLOCK)]
-        for index, row in enumerate(rows):
-            for half, source in enumerate(keys_values):
-                plgpu.copy_gmem_to_smem(
-                    source.at[pl.ds(pl.multiple_of(row, PAGE_SIZE), PAGE_SIZE), columns],
-                    stages.at[stage, half, pl.ds(index * PAGE_SIZE, PAGE_SIZE)],
-                    arrived.at[stage],
-                )
-
-    def add_block(step: Array, softmax: Softmax) -> Softmax:
-        stage = jax.lax.rem(step, STAGES)
-        keys, values = stages.at[stage, 0], stages.at[stage, 1]
-        plgpu.barrier_wait(arrived.at[stage])
-        softmax = softmaxes.add_block(softmax, queries, keys, values, weights, mask(step, values))
-        pl.when(step + STAGES < steps)(lambda: fetch(step + STAGES))
-        return softmax
-
-    pl.loop(0, jnp.minimum(steps, STAGES))(fetch)
-    return jax.lax.fori_loop(0, steps, add_block, softmax)
 
 
 def _count(start: Any, stop: Array, step: int) -> Array:

@@ -1,7 +1,7 @@
 """The arithmetic of the H100's attention kernels: a softmax that grows by a block of keys.
 
-A program is one warpgroup, with ROWS queries of one KV head: a token's heads, and then the next
-token's. Rows never mix, so those past the program's own tokens may hold anything.
+A warpgroup has ROWS queries of one KV head: a token's heads, and then the next token's. Rows never
+mix, so those past the warpgroup's tokens may hold anything.
 """
 
 from typing import Any, NamedTuple
