@@ -91,7 +91,8 @@ def _attention(
     def add_recent(token: Any) -> Array:
         softmax, queries, rows, skipped = token
         visible = jnp.arange(RECENT) >= skipped
-        return _result(_add_keys(softmax, queries, *read(*jnp.divmod(rows, PAGE_SIZE)), visible))
+        keys, values = read(*jnp.divmod(rows, PAGE_SIZE))
+        return _result(_add_keys(softmax, queries, keys, values, visible))
 
     tiles, query_tiles = _query_tiles(grouped, prefixes, tokens)
     if attend_blocks:
@@ -123,7 +124,7 @@ def _query_tiles(
 ) -> tuple[paged_tokens.Tiles, QueryTiles]:
     sides = (tokens.real_len > 0) + (tokens.real_len < len(grouped))
     tiles = paged_tokens.tiles_of(tokens.segment, TILE_TOKENS, sides * len(prefixes.lengths))
-    count = tiles.count[:, None]
+    count = tiles.sizes[:, None]
     entry = tiles.first[:, None] + jnp.clip(jnp.arange(TILE_TOKENS), 0, jnp.maximum(count - 1, 0))
     start, end = (
         jnp.repeat(jnp.where(count > 0, x[entry], 0), grouped.shape[2], axis=1)

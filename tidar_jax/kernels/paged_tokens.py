@@ -60,8 +60,8 @@ class Tiles(NamedTuple):
     """Runs of consecutive entries from one segment. The tiles that are in use come first."""
 
     first: Array
-    count: Array
-    """The tile's entries, or 0 if it is unused."""
+    sizes: Array
+    """Each tile's number of entries, or 0 if it is unused."""
     of_entry: Array
     place: Array
     """Each entry's index within its tile."""

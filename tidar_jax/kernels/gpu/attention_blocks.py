@@ -86,13 +86,13 @@ def attend(
     side = slice(tokens.real_len, None) if keys_values else slice(0, tokens.real_len)
     segment, splits = tokens.segment[side], 1 if keys_values else SPLITS
     tiles = paged_tokens.tiles_of(segment, size, len(prefixes.lengths))
-    place = jnp.clip(jnp.arange(size), 0, jnp.maximum(tiles.count[:, None] - 1, 0))
+    place = jnp.clip(jnp.arange(size), 0, jnp.maximum(tiles.sizes[:, None] - 1, 0))
     members = tiles.first[:, None] + place
     start, end = (x[side] for x in paged_tokens.block_range(prefixes, tokens))
     positions = (start[members].min(1), end[members].max(1))
     work = _Work(
-        (tiles.count > 0).sum(keepdims=True),
-        jnp.stack([tiles.first, tiles.count, segment[tiles.first], *positions], axis=1),
+        (tiles.sizes > 0).sum(keepdims=True),
+        jnp.stack([tiles.first, tiles.sizes, segment[tiles.first], *positions], axis=1),
         prefixes.tables,
         *(_for_each_row(x, group) for x in (start, end)),
     )
@@ -189,7 +189,7 @@ def _program(
     queries, weights, results = (x.at[warpgroup] for x in (queries, weights, results))
 
     @pl.loop(0, _count(first_tile, work.in_use[0], stride))
-    def _(turn: Array) -> None:
+    def attend_tile(turn: Array) -> None:
         tile = first_tile + turn * stride
         entry, tokens, segment, low, high = (work.tiles[tile, field] for field in range(5))
         entry, tokens = entry + warpgroup * share, jnp.minimum(tokens - warpgroup * share, share)
@@ -236,7 +236,7 @@ def _program(
         softmaxes.finish(softmax, results, log_sum_exp.at[tile, head, split, warpgroup])
 
         @pl.loop(0, tokens)
-        def _(token: Array) -> None:
+        def copy_out(token: Array) -> None:
             heads = results.at[pl.ds(token * group, group)]
             plgpu.copy_smem_to_gmem(heads, mixed.at[entry + token, head, split])
 

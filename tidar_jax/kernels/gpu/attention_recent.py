@@ -69,12 +69,12 @@ def _program(
     skipped = skipped_keys[entry]
 
     @pl.when(skipped < RECENT)
-    def _() -> None:
+    def attend_token() -> None:
         first_row = inputs.first_row[0]
 
         # A copy cannot write a single row in `wgmma`'s order, so the rows pass through registers.
         @pl.loop(0, RECENT)
-        def _(key: Array) -> None:
+        def fetch(key: Array) -> None:
             at = (pl.ds(first_row + rows[entry, key], 1), pl.ds(head * head_dim, head_dim))
             for half, pool in enumerate(inputs.pool):
                 target = staged.at[pl.ds(half * RECENT + key, 1)]
