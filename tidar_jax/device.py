@@ -37,6 +37,8 @@ class Device:
     """The same for a server, whose pool has a fixed size."""
     token_budget: int
     """The most tokens in a step: enough to hide the time that it takes to read the weights."""
+    budget_divisors: tuple[int, ...]
+    """A smaller step is padded to the budget divided by one of these. Each size is a program."""
     prefill_chunk: int
     """The prompt tokens in each pass of `decode_tokens`."""
     draft_rows: tuple[int, ...]
@@ -64,6 +66,7 @@ CPU = Device(
     max_rows=32,
     served_rows=8,
     token_budget=64,
+    budget_divisors=(64, 16, 4, 2),
     prefill_chunk=64,
     draft_rows=(1, 2, 4),
     max_planned_tokens=12,
@@ -80,6 +83,7 @@ ACCELERATOR = Device(
     max_rows=256,
     served_rows=64,
     token_budget=512,
+    budget_divisors=(32, 8, 4, 2),
     prefill_chunk=256,
     draft_rows=(2, 16, 64),
     max_planned_tokens=16,

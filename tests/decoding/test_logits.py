@@ -18,7 +18,7 @@ def first_mask_logits(params, tokens):
     start = jnp.zeros(1, jnp.int32)
     layout = layouts.quadratic(start, WIDTH, K)
     hidden = params.forward(jnp.pad(tokens, (0, WIDTH * K))[None], layout).hidden
-    return params.draft_logits(hidden[0, WIDTH::K], tokens)
+    return params.draft_logits(params.draft_states(hidden[0, WIDTH::K], tokens))
 
 
 @pytest.mark.parametrize(

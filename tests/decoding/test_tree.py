@@ -43,7 +43,9 @@ def test_the_drafts_are_the_likeliest_of_a_plain_beam_search(seed):
     for mask in jnp.asarray(block):
         longer = {}
         for path, probability in tips.items():
-            q = special.softmax(params.draft_logits(mask, jnp.array((7, *path)[-1])))
+            q = special.softmax(
+                params.draft_logits(params.draft_states(mask, jnp.array((7, *path)[-1])))
+            )
             tokens = params.draft_vocabulary.tolist()
             longer |= {
                 (*path, token): probability * child_probability

@@ -22,7 +22,7 @@ import pytest
 
 from tests.support import ROOT
 from tidar_jax.decoding.penalties import Penalties
-from tidar_jax.decoding.settings import AR, Plan
+from tidar_jax.decoding.settings import AR, Features, Plan
 from tidar_jax.decoding.state import DecodeState
 from tidar_jax.decoding.work import Constrained, Work
 from tidar_jax.drafters.adapters import Adapters
@@ -91,7 +91,7 @@ def decode_programs(layers, kernel):
         return np.zeros(shape, np.int32)
 
     for plan in (AR, Plan(8)):
-        shape, rows, chunks = sizes.step(32, 8, plan)
+        shape, rows, chunks = sizes.step(32, Features.SAMPLING, 8, plan)
         work = Work(
             ints(rows),
             ints(rows),
@@ -100,17 +100,22 @@ def decode_programs(layers, kernel):
             ints(rows + chunks, 1 + len(params.cache_spec.groups) * PAGES_PER_STEP),
         )
         if plan != AR:  # this one has all that a server's step has
-            drafts, masks = ints(rows, shape.width - 1), ints(32, mask_words(config.vocab_size))
+            drafts, masks = (
+                ints(rows, shape.width - 1),
+                ints(shape.tokens, mask_words(config.vocab_size)),
+            )
             work = work._replace(
                 constrained=Constrained(ints(rows), drafts, drafts, masks.view("u4"))
             )
-            shape = shape._replace(extras=True)
-        step = functools.partial(engine_programs.verify, shape=shape)
+            shape = shape._replace(features=Features.ALL)
+        step = functools.partial(engine_programs.verify.__wrapped__, shape=shape)
         yield (
             jax.jit(step, donate_argnums=1),
             (engine_programs.FlatParams.of(params), *jax.tree.map(whole, (state, work))),
         )
-    draft = functools.partial(engine_programs.draft, plan=Plan(16, "tree"))
+    draft = functools.partial(
+        engine_programs.draft.__wrapped__, plan=Plan(16, "tree"), features=Features.ALL
+    )
     yield (
         jax.jit(draft, donate_argnums=1),
         (engine_programs.FlatParams.of(params), *jax.tree.map(whole, (state, ints(2)))),

@@ -62,7 +62,7 @@ def decoding_view(monkeypatch, params):
     @jax.jit
     def take_step(state):
         state, _ = advance.__wrapped__(params, state, Plan(K))
-        return state, draft_scores(params, state.draft_states[:, : K - 1], state.rows.guidance)[0]
+        return state, draft_scores(params, state.draft_states[:, : K - 1], state.rows)[0]
 
     monkeypatch.setattr("tidar_jax.decoding.sampling.sample", follow_the_text)
     monkeypatch.setattr("tidar_jax.decoding.sources.block.sample", follow_the_text)

@@ -79,7 +79,8 @@ def burst(
         return (taken < burst_plan.steps) & (fits & state.rows.active[work.rows]).all()
 
     def with_drafts(_: Any, state: DecodeState) -> DecodeState:
-        return drafting.draft(params, state, work.rows, plan, _min_probability(burst_plan))[0]
+        least = _min_probability(burst_plan)
+        return drafting.draft(params, state, work.rows, plan, shape.features, least)[0]
 
     def one_step(carry: Carry) -> Carry:
         state, taken, history = carry

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from tidar_jax.decoding.branching import unrolls_loops
 from tidar_jax.decoding.sources.source import Drawn, Recent, Source
 from tidar_jax.decoding.state import NO_TOKEN, Draft
 
@@ -35,7 +36,7 @@ def draw(sources: Sequence[Source], recent: Recent, size: int) -> tuple[Draft, A
     if not others and (drawn := first.chain(size)):
         is_deterministic = jnp.full(drawn.tokens.shape, first.is_deterministic)
     else:
-        _, by_depth = jax.lax.scan(extend, recent.text, jnp.arange(size))
+        _, by_depth = jax.lax.scan(extend, recent.text, jnp.arange(size), unroll=unrolls_loops())
         drawn, is_deterministic = jax.tree.map(lambda x: x[:, :, 0].swapaxes(0, 1), by_depth)
     assert drawn
     tokens = jnp.where(drawn.offered, drawn.tokens, NO_TOKEN)

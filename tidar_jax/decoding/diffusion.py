@@ -18,6 +18,7 @@ from tidar_jax.decoding.guidance import guide
 from tidar_jax.decoding.logprobs import logprobs_of
 from tidar_jax.decoding.prompt_logprobs import score_prompts
 from tidar_jax.decoding.sampling import sample
+from tidar_jax.decoding.settings import Features
 from tidar_jax.decoding.state import NO_TOKEN, Block, DecodeState, put, take
 from tidar_jax.decoding.work import Shape, Work
 from tidar_jax.model import layout as layouts
@@ -28,7 +29,7 @@ def step(
     params: Params, state: DecodeState, work: Work, shape: Shape
 ) -> tuple[DecodeState, Emitted]:
     state, size = working.with_table_updates(state, work), shape.plan.draft_len
-    rows, block = state.rows.take(work.rows), take(state.block, work.rows, size)
+    rows, block = state.rows.take(work.rows, shape.features), take(state.block, work.rows, size)
     cache, settings = working.cache_for(state, work, rows), rows.settings
     masked, prompts = block.tokens == NO_TOKEN, ((0, len(work.chunks)), (0, 0))
     unread = jnp.maximum(rows.prompt_len + rows.reply_len - rows.length, 1)
@@ -43,7 +44,7 @@ def step(
     of_text, hidden = jnp.split(layout.by_segment(output.hidden)[: len(masked)], [shape.width], 1)
     if params.drafter.blocks_start_with_anchor:
         hidden = hidden.at[:, 0].set(of_text[jnp.arange(len(masked)), unread - 1])
-    logits = guide(params.logits(hidden), rows.guidance)
+    logits = guide(params.logits(hidden), rows.guidance, shape.features)
 
     entropy = jax.scipy.special.entr(jax.nn.softmax(logits)).sum(-1)
     bound = jnp.where(block.passes + 1 < settings.max_passes, settings.entropy_bound, jnp.inf)
@@ -54,11 +55,13 @@ def step(
         )
     drawn = sample(logits, jnp.arange(logits.shape[-1]), rows.next_indices(size), settings)
     tokens = jnp.where(unmasked, drawn, block.tokens)
-    logprobs = jax.tree.map(
-        lambda new, old: jnp.where(unmasked[..., None], new, old),
-        logprobs_of(logits, drawn, settings.logprobs),
-        block.logprobs,
-    )
+    logprobs = block.logprobs
+    if shape.features == Features.ALL:
+        logprobs = jax.tree.map(
+            lambda new, old: jnp.where(unmasked[..., None], new, old),
+            logprobs_of(logits, drawn, settings.logprobs),
+            block.logprobs,
+        )
 
     full = (tokens != NO_TOKEN).all(axis=1)
     block = Block(jnp.where(full[:, None], NO_TOKEN, tokens), logprobs, ~full * (block.passes + 1))
@@ -71,7 +74,10 @@ def step(
         block=put(state.block, work.rows, block),
     )
     no_drafts = (tokens[:, :0], tokens[:, :0], 0 * count)
-    prompt_logprobs = score_prompts(params, state, work, shape, layout, output.hidden[0])
+    real_states = output.hidden[0, : shape.tokens, None]
+    prompt_logprobs = score_prompts(
+        params, state, work, shape, layout, lambda: params.logits(real_states)
+    )
     progress = (length, rows.steps, rows.active)
     return state, Emitted(count, tokens, logprobs, *progress, *no_drafts, prompt_logprobs)
 

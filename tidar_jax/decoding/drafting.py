@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from tidar_jax.decoding import chain, tree
-from tidar_jax.decoding.settings import Plan
+from tidar_jax.decoding.settings import Features, Plan
 from tidar_jax.decoding.sources.prompt_lookup import PromptLookup
 from tidar_jax.decoding.sources.source import DraftRequest, Recent, Source
 from tidar_jax.decoding.state import NO_ROW, DecodeState, Draft, Indices, Rows, put
@@ -18,10 +18,15 @@ LOOKUP_WINDOW = 8192
 
 
 def draft(
-    params: Params, state: DecodeState, chosen: Indices, plan: Plan, min_probability: Any = 0
+    params: Params,
+    state: DecodeState,
+    chosen: Indices,
+    plan: Plan,
+    features: Features = Features.ALL,
+    min_probability: Any = 0,
 ) -> tuple[DecodeState, Draft]:
     """Drafts that are less likely than `min_probability` may be left without children."""
-    rows, size, drafter = state.rows.take(chosen), plan.draft_len - 1, params.drafter
+    rows, size, drafter = state.rows.take(chosen, features), plan.draft_len - 1, params.drafter
     recent = _recent(state, chosen, rows, size)
     sources: list[Source] = []  # where two sources offer a draft, the later one wins
     if drafter.is_learned:

@@ -2,12 +2,14 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
+from tidar_jax.decoding.branching import only_if
+from tidar_jax.decoding.sampling import top
+from tidar_jax.kernels import sums
 from tidar_jax.model.arrays import AnyArray
 
 MAX_TOP = 20
@@ -31,11 +33,8 @@ def logprobs_of(
     wanted: Bool[Array, " batch"],
 ) -> Logprobs:
     def compute() -> Logprobs:
-        _, top = jax.lax.top_k(logits, min(MAX_TOP, logits.shape[-1]))
-        token_ids = jnp.concatenate([chosen[..., None], top], axis=-1)
-        total = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
-        return Logprobs(token_ids, jnp.take_along_axis(logits, token_ids, axis=-1) - total)
+        token_ids = jnp.concatenate([chosen[..., None], top(logits, MAX_TOP)[1]], axis=-1)
+        values = jnp.take_along_axis(logits, token_ids, axis=-1) - sums.logsumexp(logits)
+        return Logprobs(token_ids, values)
 
-    return jax.lax.cond(
-        wanted.any(), compute, lambda: Logprobs.zeros(chosen.shape, logits.shape[2])
-    )
+    return only_if(wanted.any(), compute, lambda: Logprobs.zeros(chosen.shape, logits.shape[2]))

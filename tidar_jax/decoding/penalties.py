@@ -13,6 +13,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
+from tidar_jax import device
 from tidar_jax.decoding.guidance import Scores
 from tidar_jax.model.arrays import AnyArray
 
@@ -95,16 +96,23 @@ def penalised(
 
 
 def _counts(text: Array, history: History, vocab_size: int) -> tuple[Array, Array]:
-    """Counts each token id in the prompt and in the reply, in time proportional to their length."""
+    """Counts each token id in the prompt and in the reply. A CPU stops at the end of the text."""
     token = jnp.arange(len(history.row))[:, None]
 
-    def count_block(block: Array, counts: Array) -> Array:
-        at = block * TOKENS_PER_BLOCK + jnp.arange(TOKENS_PER_BLOCK)
+    def count(at: Array, counts: Array) -> Array:
         tokens = text.at[history.row[:, None], at].get(mode="clip")
+        tokens = jnp.where(at < history.length[:, None], tokens, vocab_size)
         in_reply = (at >= history.prompt_len[:, None]).astype(int)
-        return counts.at[in_reply, token, tokens].add((at < history.length[:, None]).astype(int))
+        return counts.at[in_reply, token, tokens].add(1, mode="drop")
+
+    def count_block(block: Array, counts: Array) -> Array:
+        return count(block * TOKENS_PER_BLOCK + jnp.arange(TOKENS_PER_BLOCK), counts)
 
     counts = jnp.zeros((2, len(token), vocab_size), jnp.int32)
     counts = counts.at[1, token, history.drafts].add((history.drafts >= 0).astype(int))
-    counts = jax.lax.fori_loop(0, -(-history.length.max() // TOKENS_PER_BLOCK), count_block, counts)
+    if device.current().branches_cheaply:
+        blocks = -(-history.length.max() // TOKENS_PER_BLOCK)
+        counts = jax.lax.fori_loop(0, blocks, count_block, counts)
+    else:
+        counts = count(jnp.arange(text.shape[1]), counts)
     return counts[0], counts[1]

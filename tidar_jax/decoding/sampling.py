@@ -8,14 +8,19 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
 from tidar_jax import device
+from tidar_jax.decoding.branching import only_if, unrolls_loops
 from tidar_jax.decoding.guidance import Scores
-from tidar_jax.decoding.settings import Settings
+from tidar_jax.decoding.settings import Features, Settings
+from tidar_jax.kernels import sums
 
 BLOCK = 128
 TOP_COUNT, TOP_BLOCK = 64, 32
+WHOLE_MASS = 2.0**30
+"""Top-p adds up probabilities as integers of this scale, whose sum is the same in any order."""
 
 
 def sample(
@@ -24,14 +29,16 @@ def sample(
     output_index: Int[Array, "batch tokens"],
     settings: Settings,
 ) -> Int[Array, "batch tokens"]:
-    """Picks one of `token_ids` for each index. Work that no row of the batch needs is skipped."""
+    """Picks one of `token_ids` for each index."""
+    if settings.features == Features.GREEDY:
+        return token_ids[argmax(logits)]
     sampled = settings.temperature > 0
 
     def perturbed() -> Scores:
         scores = filtered(logits, settings) + gumbel(settings.seed, output_index, token_ids)
         return jnp.where(sampled[:, None, None], scores, logits)
 
-    choice = jax.lax.cond(sampled.any(), lambda: argmax(perturbed()), lambda: argmax(logits))
+    choice = only_if(sampled.any(), lambda: argmax(perturbed()), lambda: argmax(logits))
     return token_ids[choice]
 
 
@@ -44,26 +51,24 @@ def filtered(logits: Scores, settings: Settings) -> Scores:
 
 
 def keep_top(scores: Scores, top_k: Int[Array, " batch"], top_p: Float[Array, " batch"]) -> Scores:
-    """Applies top-k and then top-p, setting the other scores to minus infinity. Ties are kept.
-
-    The vocabulary is never sorted. One pass finds the highest scores, and the cut-off is nearly
-    always among those.
-    """
+    """Applies top-k and then top-p, setting the other scores to minus infinity. Ties are kept."""
     count, mass = top_k[:, None, None], top_p[:, None, None]
 
     def cut() -> Scores:
-        top_scores = _top_scores(scores)
-        by_count = _cutoff(scores, top_scores, jnp.ones_like, count, count > 0)
+        top_scores = top(scores, TOP_COUNT)[0] if device.current().branches_cheaply else None
+        by_count = _cutoff(scores, top_scores, lambda x: jnp.ones(x.shape, int), count, count > 0)
+        log_total = sums.logsumexp(jnp.where(scores >= by_count, scores, -jnp.inf))
 
         def weigh(values: Array) -> Array:
-            return jnp.where(values >= by_count, jnp.exp(values - top_scores[..., :1]), 0)
+            weights = jnp.round(jnp.exp(values - log_total) * WHOLE_MASS)
+            return jnp.where(values >= by_count, weights, 0).astype(int)
 
-        by_mass = _cutoff(
-            scores, top_scores, weigh, mass * weigh(scores).sum(-1)[..., None], mass < 1
-        )
+        total = weigh(scores).sum(-1, keepdims=True)
+        target = jnp.ceil(mass * total).astype(int).clip(1, total)
+        by_mass = _cutoff(scores, top_scores, weigh, target, mass < 1)
         return jnp.where(scores >= jnp.maximum(by_count, by_mass), scores, -jnp.inf)
 
-    return jax.lax.cond(((top_k > 0) | (top_p < 1)).any(), cut, lambda: scores)
+    return only_if(((top_k > 0) | (top_p < 1)).any(), cut, lambda: scores)
 
 
 def gumbel(
@@ -98,31 +103,38 @@ def _scramble(bits: Array) -> Array:
     return bits ^ (bits >> 16)
 
 
-def _top_scores(scores: Scores) -> Array:
-    """The highest scores, in order. The top n lie in the n blocks with the highest maximums."""
+def top(scores: Scores, count: int) -> tuple[Array, Array]:
+    """`jax.lax.top_k`, for which a GPU would sort the vocabulary. The highest n scores lie in the n
+    blocks with the highest maximums."""
     blocks = _in_blocks(scores, TOP_BLOCK)
-    _, best = jax.lax.top_k(blocks.max(-1), min(TOP_COUNT, blocks.shape[2]))
+    _, best = jax.lax.top_k(blocks.max(-1), min(count, blocks.shape[2]))
+    best = jnp.sort(best)  # so that a tie goes to the lower index
     candidates = jnp.take_along_axis(blocks, best[..., None], axis=2).reshape(*scores.shape[:2], -1)
-    return jax.lax.top_k(candidates, min(TOP_COUNT, scores.shape[2]))[0]
+    values, index = jax.lax.top_k(candidates, min(count, scores.shape[2]))
+    return values, jnp.take_along_axis(best, index // TOP_BLOCK, 2) * TOP_BLOCK + index % TOP_BLOCK
 
 
 def _cutoff(
-    scores: Scores, top_scores: Array, weigh: Callable, target: Array, used: Array
+    scores: Scores, top_scores: Array | None, weigh: Callable, target: Array, used: Array
 ) -> Array:
-    """The lowest score in the smallest set of top scores whose weights sum to `target`."""
+    """The lowest score in the smallest set of top scores whose weights sum to `target`.
+
+    It is nearly always among `top_scores`. If those are given, the search is then skipped.
+    """
+
+    def searched() -> Array:
+        return jnp.where(used, _searched_cutoff(scores, weigh(scores), target), -jnp.inf)
+
+    if top_scores is None:
+        return searched()
     reached = jnp.cumsum(weigh(top_scores), axis=-1) >= target
     cutoff = jnp.where(reached & used, top_scores, -jnp.inf).max(-1, keepdims=True)
-    beyond = used & ~reached[..., -1:]
-    return jax.lax.cond(
-        beyond.any(),
-        lambda: jnp.where(beyond, _searched_cutoff(scores, weigh(scores), target), cutoff),
-        lambda: cutoff,
-    )
+    return jax.lax.cond((used & ~reached[..., -1:]).any(), searched, lambda: cutoff)
 
 
 def _searched_cutoff(scores: Scores, weights: Array, target: Array) -> Array:
-    """Finds the cut-off of a flat distribution by a search over its bits, four bits per pass. A CPU
-    searches one bit per pass, since there the comparisons cost more than reading the scores."""
+    """Finds the cut-off with no sort, by a search over its bits, four bits per pass. A CPU searches
+    one bit per pass, since there the comparisons cost more than reading the scores."""
     bits = jax.lax.bitcast_convert_type(scores, jnp.uint32)
     rank = jnp.where(bits >> 31, ~bits, bits | jnp.uint32(1 << 31))  # ordered as the floats are
     width = 1 if device.current().is_host else 4
@@ -133,7 +145,8 @@ def _searched_cutoff(scores: Scores, weights: Array, target: Array) -> Array:
         totals = jnp.where(rank[..., None, :] >= tried[..., None], weights[..., None, :], 0).sum(-1)
         return jnp.where(totals >= target, tried, cutoff).max(-1, keepdims=True)
 
-    cutoff = jax.lax.fori_loop(jnp.int32(0), 32 // width, narrow, jnp.zeros_like(rank[..., :1]))
+    start = jnp.zeros_like(rank[..., :1])
+    cutoff = jax.lax.fori_loop(np.int32(0), 32 // width, narrow, start, unroll=unrolls_loops())
     return jnp.where(rank >= cutoff, scores, jnp.inf).min(-1, keepdims=True)
 
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from tidar_jax import device
+from tidar_jax.decoding.branching import only_if
 from tidar_jax.decoding.guidance import Guidance, Scores, guide
 from tidar_jax.decoding.penalties import History, penalised
 from tidar_jax.decoding.settings import Settings
@@ -34,6 +35,19 @@ class PassOutput(NamedTuple):
     rows: Rows
     draft: Draft
     tokens: Array
+
+    def real_tokens(self) -> tuple[Array, Array, Array]:
+        """The row and the index in that row of each real token, and how many the rows have.
+
+        The entries past that count, which are prompt tokens and padding, get an arbitrary row.
+        """
+        token_list, batch = self.layout.token_list, len(self.rows.length)
+        assert token_list
+        size, count = (
+            token_list.real_len,
+            (token_list.entry[:batch, : self.layout.real_len] >= 0).sum(),
+        )
+        return jnp.clip(token_list.segment[:size], 0, batch - 1), token_list.index[:size], count
 
 
 class Rules(NamedTuple):
@@ -85,7 +99,7 @@ def rules_of(output: PassOutput, row: Array, index: Array) -> Rules:
 
 
 def guided(logits: Scores, tokens: SamplingInputs) -> Array:
-    return guide(logits[tokens.entry], tokens.guidance, among=logits)
+    return guide(logits[tokens.entry], tokens.guidance, tokens.settings.features, among=logits)
 
 
 def scores_of(params: Params, output: PassOutput, logits: Scores, tokens: SamplingInputs) -> Array:
@@ -99,7 +113,7 @@ def scores_of(params: Params, output: PassOutput, logits: Scores, tokens: Sampli
         return penalised(scores, state.penalties, state.text, rules.history, ends)
 
     def with_rules() -> Array:
-        changed = jax.lax.cond(rules.is_penalised.any(), with_penalties, lambda: scores)
+        changed = only_if(rules.is_penalised.any(), with_penalties, lambda: scores)
         if output.work.constrained is None:
             return changed
         words = output.work.constrained.grammar_masks[rules.mask]
@@ -109,7 +123,7 @@ def scores_of(params: Params, output: PassOutput, logits: Scores, tokens: Sampli
             allowed | (rules.mask == NO_GRAMMAR_MASK)[:, None, None], changed, -jnp.inf
         )
 
-    return jax.lax.cond(rules.is_active.any(), with_rules, lambda: scores)
+    return only_if(rules.is_active.any(), with_rules, lambda: scores)
 
 
 def map_in_chunks(params: Params, function: Any, inputs: Any, count: Array, results: Any) -> Any:

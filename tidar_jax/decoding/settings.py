@@ -1,5 +1,6 @@
 """What a request asks of decoding: a plan, which sets shapes, and settings, which do not."""
 
+import enum
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -46,6 +47,16 @@ class Plan(NamedTuple):
 AR = Plan(1)
 
 
+class Features(enum.IntEnum):
+    """The decode options that a program supports. Each level includes those before it."""
+
+    GREEDY = 0
+    SAMPLING = 1
+    """A temperature, top-k, top-p and min-p."""
+    ALL = 2
+    """Log-probabilities, penalties, grammars, guidance, rejection sampling and logit mixing."""
+
+
 class Settings(struct.PyTreeNode):
     """Settings with one value per row. All are traced, so changing them never recompiles."""
 
@@ -70,6 +81,8 @@ class Settings(struct.PyTreeNode):
     ignore_eos: Any = False
     prompt_logprobs: Any = False
     """Only the engine uses this."""
+    features: Features = struct.field(pytree_node=False, default=Features.ALL)
+    """The one static field. No row uses an option beyond these, so its code is left out."""
 
     @classmethod
     def create(

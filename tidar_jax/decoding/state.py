@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 from tidar_jax.decoding.guidance import Guidance
 from tidar_jax.decoding.logprobs import Logprobs
 from tidar_jax.decoding.penalties import Penalties
-from tidar_jax.decoding.settings import NO_LIMIT, Settings
+from tidar_jax.decoding.settings import NO_LIMIT, Features, Settings
 from tidar_jax.kernels.paged import PAGE_SIZE
 from tidar_jax.model.arrays import AnyArray
 from tidar_jax.model.cache import NO_PAGE, Cache, Pool
@@ -49,12 +49,13 @@ class Rows(struct.PyTreeNode):
         lengths = (prompt_len - active, prompt_len, prompt_len + 0, nothing)
         return cls(*lengths, nothing, active, settings, guidance)
 
-    def take(self, chosen: Indices) -> "Rows":
+    def take(self, chosen: Indices, features: Features = Features.ALL) -> "Rows":
         """Returns the chosen rows as a new batch. Both rows of a guided request must be chosen."""
         rows, local = take(self, chosen), jnp.arange(len(chosen))
         among = jnp.zeros(len(self.length), jnp.int32).at[chosen].set(local, mode="drop")
         real, pair = chosen != NO_ROW, rows.guidance
         settings = jax.tree.map(lambda x, idle: jnp.where(real, x, idle), rows.settings, IDLE)
+        settings = settings.replace(features=features)
         pair = pair.replace(
             conditional=jnp.where(real, among[pair.conditional], local),
             unconditional=jnp.where(real, among[pair.unconditional], local),

@@ -21,6 +21,7 @@ from jaxtyping import Array
 
 from tidar_jax.decoding import work as working
 from tidar_jax.decoding.emitting import Emitted, emit
+from tidar_jax.decoding.logits import logits_of
 from tidar_jax.decoding.prompt_logprobs import score_prompts
 from tidar_jax.decoding.scores import PassOutput
 from tidar_jax.decoding.state import NO_TOKEN, DecodeState, Draft, put, take
@@ -35,7 +36,7 @@ def step(
     params: Params, state: DecodeState, work: Work, shape: Shape
 ) -> tuple[DecodeState, Emitted]:
     state = working.with_table_updates(state, work)
-    rows, batch = state.rows.take(work.rows), len(work.rows)
+    rows, batch = state.rows.take(work.rows, shape.features), len(work.rows)
     cache, row = working.cache_for(state, work, rows), jnp.arange(batch)
     draft = _first_drafts(state, work, rows.active, shape.width)
 
@@ -53,8 +54,9 @@ def step(
     # Samples the next token at each position, as AR would. A sample is used only if every draft
     # that leads to it is accepted.
     pass_output = PassOutput(state, work, layout, output.hidden[0], rows, draft, tokens)
-    targets, logprobs = sample_targets(params, pass_output, masks, shape.extras)
-    prompt_logprobs = score_prompts(params, state, work, shape, layout, output.hidden[0])
+    logits = logits_of(params, pass_output, masks)
+    targets, logprobs = sample_targets(params, pass_output, logits)
+    prompt_logprobs = score_prompts(params, state, work, shape, layout, lambda: logits.real)
     path, accepted = accepted_path(draft, targets, tree_layout.attention_mask[:batch])
     targets, logprobs = jax.tree.map(lambda x: x[row[:, None], path], (targets, logprobs))
 

@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from tidar_jax.decoding.branching import unrolls_loops
 from tidar_jax.decoding.sources.source import Recent, Source
 from tidar_jax.decoding.state import NO_TOKEN, Draft
 
@@ -46,8 +47,8 @@ class Search(NamedTuple):
 def grow(sources: Sequence[Source], recent: Recent, size: int, min_probability: Any = 0) -> Draft:
     """The tree branches to the depth that every source can reach, and continues in chains.
 
-    The search stops early if no tip of any row has `min_probability`, since their children would be
-    too unlikely to verify.
+    On a CPU, the search stops early if no tip of any row has `min_probability`, since their
+    children would be too unlikely to verify.
     """
     (text, length), batch = recent, len(recent.text)
     depths = min(source.depths for source in sources if source.depths)
@@ -77,7 +78,11 @@ def grow(sources: Sequence[Source], recent: Recent, size: int, min_probability: 
     memories = [source.tips(beam) for source in sources]
     empty = jax.tree.map(lambda x: jnp.zeros((batch, depths, beam), x.dtype), start)
     search = Search(jnp.int32(0), start, memories, empty)
-    depth, tips, memories, guesses = jax.lax.while_loop(is_worth_deepening, deepen, search)
+    if unrolls_loops():
+        search = jax.lax.fori_loop(0, depths, lambda _, so_far: deepen(so_far), search, unroll=True)
+    else:
+        search = jax.lax.while_loop(is_worth_deepening, deepen, search)
+    depth, tips, memories, guesses = search
     guesses = jax.tree.map(lambda x: x.reshape(batch, -1), guesses)
 
     if deeper := sources[-1].run_on(memories[-1], size - depths):

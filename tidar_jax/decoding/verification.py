@@ -5,12 +5,16 @@ In coupled verification the target is AR's sample. In rejection sampling it is t
 with probability min(1, p / q), and otherwise a sample from max(p - q, 0), which is never the draft.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from tidar_jax.decoding import sampling
+from tidar_jax.decoding.branching import only_if
 from tidar_jax.decoding.guidance import Guidance, Scores
+from tidar_jax.decoding.logits import StepLogits
 from tidar_jax.decoding.logprobs import Logprobs, logprobs_of
 from tidar_jax.decoding.scores import (
     PassOutput,
@@ -20,10 +24,11 @@ from tidar_jax.decoding.scores import (
     rules_of,
     scores_of,
 )
+from tidar_jax.decoding.settings import Features
 from tidar_jax.decoding.state import NO_TOKEN, Draft
+from tidar_jax.kernels import sums
 from tidar_jax.kernels.matmul import cpu_argmax
 from tidar_jax.model.params import Params
-from tidar_jax.model.transformer import to_logits
 
 Tokens = Int[Array, "batch tokens"]
 # Added to an output index, these give noise that is independent of the draft's.
@@ -31,15 +36,13 @@ ACCEPTANCE_NOISE, RESIDUAL_NOISE = 1 << 29, 1 << 30
 
 
 def sample_targets(
-    params: Params, output: PassOutput, masks: int, extras: bool
+    params: Params, output: PassOutput, all_logits: StepLogits
 ) -> tuple[Tokens, Logprobs]:
     """For each row's anchor and drafts: the token after it, and that token's log-probabilities."""
-    layout, rows, token_list = output.layout, output.rows, output.layout.token_list
-    assert token_list
-    size, entry = token_list.real_len, token_list.entry[: len(rows.length), : layout.real_len]
-    count = (entry >= 0).sum()
-    row = jnp.clip(token_list.segment[:size], 0, len(rows.length) - 1)
-    index, pair = token_list.index[:size], rows.guidance
+    layout, rows, (row, index, count) = output.layout, output.rows, output.real_tokens()
+    assert layout.token_list
+    size, entry = len(row), layout.token_list.entry[: len(rows.length), : layout.real_len]
+    pair, has_all_features = rows.guidance, rows.settings.features == Features.ALL
     all_tokens = SamplingInputs(
         jnp.arange(size),
         (layout.position[row, index] + (rows.reply_len - rows.length)[row])[:, None],
@@ -49,16 +52,12 @@ def sample_targets(
             entry[pair.unconditional[row], index],
             pair.scale[row],
         ),
-        rules_of(output, row, index) if extras and output.state.penalties else None,
+        rules_of(output, row, index) if has_all_features and output.state.penalties else None,
     )
 
-    logits = params.logits(output.hidden[:size, None], count)
-    if masks and params.drafter.trains_backbone:
-        first_masks = token_list.entry.at[row, layout.real_len + index * masks].get(mode="clip")
-        previous = jnp.maximum(output.tokens[row, index], 0)
-        logits = _mixed(
-            params, logits, output.hidden[first_masks], previous, all_tokens.settings.ar_mix
-        )
+    logits = all_logits.real
+    if all_logits.of_first_masks:
+        logits = _mixed(logits, all_logits.of_first_masks, all_tokens.settings.ar_mix)
 
     def sampled(chunk: SamplingInputs) -> Tokens:
         scores = scores_of(params, output, logits, chunk)
@@ -71,29 +70,27 @@ def sample_targets(
         return map_in_chunks(params, sampling.argmax, logits, count, zeros)
 
     zeros = jnp.zeros((size, 1), jnp.int32)
-    needs_full_sampling = (
-        (rows.settings.temperature > 0) | (pair.conditional != pair.unconditional)
-    ).any()
-    targets = jax.lax.cond(
-        needs_full_sampling | all_tokens.rules.is_active.any()
-        if all_tokens.rules
-        else needs_full_sampling,
+    is_plain = (rows.settings.temperature == 0) & (pair.conditional == pair.unconditional)
+    has_rules = all_tokens.rules.is_active.any() if all_tokens.rules else False
+    targets = only_if(
+        ~is_plain.all() | has_rules,
         lambda: map_in_chunks(params, sampled, all_tokens, count, zeros),
         greedy,
     )
-    if extras and output.draft.tokens.shape[1]:
-        targets = _with_rejection(params, output, all_tokens, (row, index, count), logits, targets)
+    if has_all_features and output.draft.tokens.shape[1]:
+        targets = _with_rejection(params, output, all_tokens, logits, all_logits.of_drafts, targets)
 
     def scored(both: tuple[SamplingInputs, Array]) -> Logprobs:
         chunk, targets = both
         return logprobs_of(guided(logits, chunk), targets, chunk.settings.logprobs)
 
-    no_logprobs = jax.tree.map(jnp.asarray, Logprobs.zeros((size, 1), logits.shape[-1]))
-    logprobs = jax.lax.cond(
-        rows.settings.logprobs.any(),
-        lambda: map_in_chunks(params, scored, (all_tokens, targets), count, no_logprobs),
-        lambda: no_logprobs,
-    )
+    logprobs = no_logprobs = jax.tree.map(jnp.asarray, Logprobs.zeros((size, 1), logits.shape[-1]))
+    if has_all_features:
+        logprobs = only_if(
+            rows.settings.logprobs.any(),
+            lambda: map_in_chunks(params, scored, (all_tokens, targets), count, no_logprobs),
+            lambda: no_logprobs,
+        )
     return jax.tree.map(lambda x: x[entry, 0], (targets, logprobs))
 
 
@@ -120,8 +117,8 @@ def _with_rejection(
     params: Params,
     output: PassOutput,
     all_tokens: SamplingInputs,
-    where: tuple[Array, Array, Array],
     logits: Scores,
+    get_draft_logits: Callable[[], Array] | None,
     targets: Tokens,
 ) -> Tokens:
     """Replaces AR's samples, in the rows that ask for it. At temperature 0 the two rules agree.
@@ -129,25 +126,26 @@ def _with_rejection(
     Those rows have chains. A tree's drafts are not sampled from a distribution q, so for a tree
     rejection sampling reduces to AR's samples.
     """
-    (row, index, count), settings = where, all_tokens.settings
+    (row, index, count), settings = output.real_tokens(), all_tokens.settings
     drafts = output.draft.tokens.at[row, index].get(mode="fill", fill_value=NO_TOKEN)
     used = settings.rejection & (settings.temperature > 0) & (drafts != NO_TOKEN)
 
     def verified() -> Tokens:
-        states = output.state.draft_states.at[output.work.rows[row], index].get(mode="clip")
-        proposed = to_logits(states[:, None], params.draft_readout, count)
+        proposed = get_draft_logits() if get_draft_logits else None
 
         def by_rejection(inputs: tuple[SamplingInputs, Array, Array]) -> Tokens:
             chunk, drafts, from_lookup = inputs
-            p, q = (
-                jax.nn.softmax(sampling.filtered(scores, chunk.settings))
-                for scores in (scores_of(params, output, logits, chunk), guided(proposed, chunk))
+            p = sums.softmax(
+                sampling.filtered(scores_of(params, output, logits, chunk), chunk.settings)
             )
-            if params.drafter.shortlist_size:
-                q = jnp.zeros_like(p).at[..., params.draft_vocabulary].set(q)
             vocabulary, seed, at = jnp.arange(p.shape[-1]), chunk.settings.seed, chunk.output_index
             is_draft = vocabulary == drafts[:, None, None]
-            q = jnp.where(from_lookup[:, None, None], is_draft, q)  # prompt lookup has q = 1
+            q = is_draft.astype(p.dtype)  # prompt lookup is certain of its draft
+            if proposed is not None:
+                learned = sums.softmax(sampling.filtered(guided(proposed, chunk), chunk.settings))
+                if params.drafter.shortlist_size:
+                    learned = jnp.zeros_like(p).at[..., params.draft_vocabulary].set(learned)
+                q = jnp.where(from_lookup[:, None, None], q, learned)
 
             probability = sampling.uniform(seed, at + ACCEPTANCE_NOISE, vocabulary[:1])[..., 0]
             accepted = probability * (q * is_draft).sum(-1) < (p * is_draft).sum(-1)
@@ -161,7 +159,7 @@ def _with_rejection(
             used[:, None], map_in_chunks(params, by_rejection, inputs, count, targets), targets
         )
 
-    return jax.lax.cond((used & (all_tokens.entry < count)).any(), verified, lambda: targets)
+    return only_if((used & (all_tokens.entry < count)).any(), verified, lambda: targets)
 
 
 def residual(p: Scores, q: Scores) -> Scores:
@@ -170,13 +168,11 @@ def residual(p: Scores, q: Scores) -> Scores:
     return jnp.where(surplus.any(-1, keepdims=True), surplus, p)
 
 
-def _mixed(
-    params: Params, logits: Scores, first_masks: Array, previous: Array, ar_mix: Array
-) -> Scores:
+def _mixed(logits: Scores, get_mask_logits: Callable[[], Array], ar_mix: Array) -> Scores:
     """The paper's logit mixing. A joint block's first mask has the same target as its origin."""
 
     def mixed() -> Scores:
-        weight, masks = ar_mix[:, None, None], params.draft_logits(first_masks, previous)[:, None]
-        return jnp.where(weight < 1, weight * logits + (1 - weight) * masks, logits)
+        weight = ar_mix[:, None, None]
+        return jnp.where(weight < 1, weight * logits + (1 - weight) * get_mask_logits(), logits)
 
-    return jax.lax.cond((ar_mix < 1).any(), mixed, lambda: logits)
+    return only_if((ar_mix < 1).any(), mixed, lambda: logits)

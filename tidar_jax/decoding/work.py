@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from tidar_jax.decoding.settings import Plan
+from tidar_jax.decoding.settings import Features, Plan
 from tidar_jax.decoding.state import NO_ROW, DecodeState, Rows
 from tidar_jax.model import layout as layouts
 from tidar_jax.model.cache import Cache
@@ -34,9 +34,7 @@ class Shape(NamedTuple):
     """The number of entries for mask tokens in the token list."""
     plan: Plan = Plan(1)
     """The plan of the rows whose masks are in this pass."""
-    extras: bool = True
-    """Whether the program has the features that few requests use and that compile slowly:
-    rejection sampling, penalties, grammars and prompt log-probabilities."""
+    features: Features = Features.ALL
 
 
 class Constrained(NamedTuple):

@@ -106,7 +106,7 @@ class Engine:
         request.policy = self.plans.policy_for(request.options)
         request.reply = Reply(self.model, request)
         request.slow_grammar = bool(request.grammar and request.grammar.slow)
-        self.sizes.extras |= request.options.needs_extras
+        self.sizes.expect(request.options.features)
         self._new_plans.check(request, in_background=self._is_warm or bool(self.scheduler.running))
         self._requests[request] = None
         self._enqueue(request)
@@ -168,7 +168,8 @@ class Engine:
         another plan waits while another thread compiles its programs.
         """
         asked, calls = validated(DecodeOptions, options), self.runner.calls
-        self.sizes.extras, self._is_warm, self.stepper.may_compile_bursts = True, True, False
+        self.sizes.expect_any_request()
+        self._is_warm, self.stepper.may_compile_bursts = True, False
         usual = asked.model_copy(update={"mode": None if asked.mode == "ar" else asked.mode})
         idle_calls = [calls.idle_calls(plan) for plan in (AR, self.plans.policy_for(usual).plan)]
         if asked.mode != "diffusion":

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, field_validator, model_va
 
 from tidar_jax.decoding.logprobs import MAX_TOP
 from tidar_jax.decoding.penalties import MAX_BIASES
-from tidar_jax.decoding.settings import DEFAULT_ENTROPY_BOUND, NO_LIMIT, LayoutName
+from tidar_jax.decoding.settings import DEFAULT_ENTROPY_BOUND, NO_LIMIT, Features, LayoutName
 from tidar_jax.errors import Section, validated
 from tidar_jax.model.config import MAX_DRAFT_LEN
 from tidar_jax.text import schemas
@@ -172,10 +172,13 @@ class DecodeOptions(Section):
         return [n for n in PENALTY_OPTIONS if getattr(self, n) not in (fields[n].default, {})]
 
     @property
-    def needs_extras(self) -> bool:
-        """See `Shape.extras`."""
-        scores_prompt = self.prompt_logprobs is not None
-        return bool(self.constrained or self.penalised or scores_prompt or self.verify != "coupled")
+    def features(self) -> Features:
+        """What a program must support to decode with these options."""
+        scored = self.logprobs is not None or self.prompt_logprobs is not None
+        changes_scores = self.constrained or self.penalised or self.guidance_scale != 1
+        if scored or changes_scores or self.ar_mix < 1 or self.verify != "coupled":
+            return Features.ALL
+        return Features.SAMPLING if self.temperature > 0 else Features.GREEDY
 
     @property
     def longest_reply(self) -> int:

@@ -122,7 +122,8 @@ class Stepper:
     ) -> None:
         runner, planner, programs = self.runner, self.planner, self._programs_launched()
         drafting_start, timed_drafting, drafts = time.perf_counter(), decision.calls, {}
-        results = [(call, runner.draft(*call)) for call in decision.calls]
+        features = runner.sizes.features_of(step)
+        results = [(call, runner.draft(*call, features)) for call in decision.calls]
         if results and not read_after_next:  # the planner then chooses from the actual drafts
             drafts, seconds = (
                 self._fetch_drafts(step, results),

@@ -63,6 +63,7 @@ class Backbone(nn.Module):
         kv_reader: Any,
         adapters: LayerAdapters,
         tapped_layers: tuple[int, ...] = (),
+        batch_invariant: bool = False,
     ) -> tuple[Carry, list[Routing]]:
         """Layers whose weights are stacked run as a scan, and the others one by one.
 
@@ -84,6 +85,7 @@ class Backbone(nn.Module):
                 kv_reader,
                 index,
                 adapters.masks_skip_experts,
+                batch_invariant,
             )
             spec = specs_of(config)[first]
             x, pool, routing = run_layer(spec, carry.x, carry.pool, inputs, self.cpu_kernels)

@@ -95,14 +95,15 @@ class Params(struct.PyTreeNode):
 
     def logits(self, hidden: States, count: Int[Array, ""] | None = None) -> Logits:
         """Returns next-token logits for real tokens: for all, or for at least the first `count`."""
-        return to_logits(hidden, self.readout, count)
+        return to_logits(hidden, self.readout, count, self.module.batch_invariant)
 
     def draft_states(self, hidden: States, previous: Int[Array, "*batch"]) -> States:
+        """Returns the masks' final states, each given the token just before its target."""
         return self._apply("draft_states", hidden, previous)
 
-    def draft_logits(self, hidden: States, previous: Int[Array, "*batch"]) -> Logits:
-        """Returns the masks' logits, each given the token just before its target."""
-        return to_logits(self.draft_states(hidden, previous), self.draft_readout)
+    def draft_logits(self, states: States, count: Int[Array, ""] | None = None) -> Logits:
+        """The same as `logits`, from `draft_states` and over `draft_vocabulary`."""
+        return to_logits(states, self.draft_readout, count, self.module.batch_invariant)
 
     @property
     def cache_spec(self) -> CacheSpec:

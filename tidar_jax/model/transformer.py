@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int
 
+from tidar_jax import device
 from tidar_jax.kernels.matmul import Matrix, cpu_norm, project
 from tidar_jax.kernels.paged import PagedAttention
 from tidar_jax.model.backbone import Backbone, Carry, tap
@@ -59,6 +60,13 @@ class Transformer(nn.Module):
     def cache_dtype(self) -> Any:
         return jnp.float16 if self.half_cache else self.dtype
 
+    @property
+    def batch_invariant(self) -> bool:
+        """Whether passes over the cache fix the order of their sums, so that a token's logits have
+        the same bits in any step. The CPU kernels always do. In float32 on a CPU without them, the
+        padding would cost much, and another order changes only the last digits."""
+        return self.dtype != jnp.float32 or not device.current().is_host
+
     def setup(self) -> None:
         self.backbone = Backbone(self.config, self.cpu_kernels, self.remat)
 
@@ -103,7 +111,7 @@ class Transformer(nn.Module):
         (x, pool, tapped), later_routings = self._run(last_layers, carry, layout, active_cache)
         routings += later_routings
 
-        hidden = self._final_states(x)
+        hidden = self._final_states(x, self.batch_invariant and isinstance(cache, Cache))
         routing = jax.tree.map(lambda *each: jnp.concatenate(each), *routings) if routings else None
         if tapped_layers:
             # As in transformers, the last layer's output is taken after the final norm.
@@ -137,13 +145,16 @@ class Transformer(nn.Module):
             self._kv_reader(layout, cache),
             adapters if layout.drafting_len else LayerAdapters(0, {}),
             self.drafter.tapped_layers,
+            self.batch_invariant and isinstance(cache, Cache),
         )
 
-    def _final_states(self, x: Hidden) -> Hidden:
+    def _final_states(self, x: Hidden, batch_invariant: bool = False) -> Hidden:
         """Applies the final norm and the logit scale, giving the input of the output matrix."""
         config, scale = self.config, self.backbone.final_norm
         scale = scale if config.logit_scale == 1 else scale * config.logit_scale
-        return (cpu_norm if self.cpu_kernels else rms_norm)(x, config.norm_eps, scale)
+        if self.cpu_kernels:
+            return cpu_norm(x, config.norm_eps, scale)
+        return rms_norm(x, config.norm_eps, scale, batch_invariant)
 
     def _kv_reader(self, layout: Layout, cache: Cache | StoredStates | None) -> Reader:
         if isinstance(cache, Cache):
@@ -178,6 +189,11 @@ def layer_positions(config: BackboneConfig, layout: Layout, cache: Any) -> Layer
     return LayerPositions(config, ropes, windows, layout.flatten(layout.position), text_len)
 
 
-def to_logits(states: States, readout: Matrix, count: Int[Array, ""] | None = None) -> Logits:
+def to_logits(
+    states: States,
+    readout: Matrix,
+    count: Int[Array, ""] | None = None,
+    batch_invariant: bool = False,
+) -> Logits:
     """Projects states to logits. Logits past the first `count` may be left unwritten."""
-    return project(states, [readout], jnp.float32, count)[0]
+    return project(states, [readout], jnp.float32, count, batch_invariant=batch_invariant)[0]

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from tidar_jax.kernels import sums
 from tidar_jax.kernels.matmul import Matrix, take_rows
 
 Weights = dict[str, Any]
@@ -44,8 +45,12 @@ def look_up(table: Matrix, index: Int[Array, "*batch"]) -> Float[Array, "*batch 
 
 
 def rms_norm(
-    x: Float[Array, "*batch width"], eps: float, scale: Float[Array, " width"] | None = None
+    x: Float[Array, "*batch width"],
+    eps: float,
+    scale: Float[Array, " width"] | None = None,
+    batch_invariant: bool = False,
 ) -> Float[Array, "*batch width"]:
     wide = x.astype(jnp.float32)
-    normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
+    mean = sums.mean_square(wide) if batch_invariant else jnp.mean(wide * wide, -1, keepdims=True)
+    normed = wide * jax.lax.rsqrt(mean + eps)
     return (normed if scale is None else normed * scale).astype(x.dtype)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict
 
 from tidar_jax.decoding.penalties import Penalties
-from tidar_jax.decoding.settings import AR, Plan
+from tidar_jax.decoding.settings import AR, Features, Plan
 from tidar_jax.decoding.state import DecodeState
 from tidar_jax.drafters.adapters import Adapters
 from tidar_jax.drafters.joint import JointMasks
@@ -69,8 +69,7 @@ def abstract_params(config: BackboneConfig, drafter: Drafter, quantize: str | No
 def lowered(params: Params, plan: Plan, where: Any) -> Any:
     """The pass that verifies one row's drafts, with every decode option compiled in."""
     sizes = EngineSizes(params, EngineOptions())
-    sizes.extras = True
-    call: Call = CallBuilder(params, sizes).idle_verify(plan.draft_len, plan)
+    call: Call = CallBuilder(params, sizes).idle_verify(plan.draft_len, plan, Features.ALL)
     pool = params.pool_shapes(pages_for(CONTEXT_LEN + MAX_DRAFT_LEN) * 64)
     state = DecodeState.idle(params, pool, sizes.rows, sizes.table_len, MAX_DRAFT_LEN)
     state = state.replace(penalties=Penalties.create(sizes.rows))

@@ -7,18 +7,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from tidar_jax.decoding.guidance import Guidance, Scores, guide
+from tidar_jax.decoding.branching import only_if
+from tidar_jax.decoding.guidance import Scores, guide
 from tidar_jax.decoding.sampling import gumbel, sample
+from tidar_jax.decoding.settings import Features
 from tidar_jax.decoding.sources.source import Drawn, Recent
 from tidar_jax.decoding.state import Rows
 from tidar_jax.model.params import Params
-from tidar_jax.model.transformer import to_logits
 
 
-def draft_scores(
-    params: Params, states: Float[Array, "batch drafts width"], guidance: Guidance
-) -> Scores:
-    return guide(to_logits(states, params.draft_readout), guidance)
+def draft_scores(params: Params, states: Float[Array, "batch drafts width"], rows: Rows) -> Scores:
+    return guide(params.draft_logits(states), rows.guidance, rows.settings.features)
 
 
 @dataclass
@@ -53,13 +52,14 @@ class BlockSource:
         """Returns the best tokens under the same Gumbel noise that AR will sample with."""
         params, rows, beam = self.params, self.rows, previous.shape[1]
         states = params.draft_states(jnp.repeat(self.block[:, depth, None], beam, axis=1), previous)
-        scores, settings = draft_scores(params, states, rows.guidance), rows.settings
+        scores, settings = draft_scores(params, states, rows), rows.settings
 
         def perturbed() -> Array:
             noise = gumbel(settings.seed, rows.next_indices(1) + depth, params.draft_vocabulary)
             return scores + settings.temperature[:, None, None] * noise
 
-        scores = jax.lax.cond((settings.temperature > 0).any(), perturbed, lambda: scores)
+        if settings.features > Features.GREEDY:
+            scores = only_if((settings.temperature > 0).any(), perturbed, lambda: scores)
         top, best = jax.lax.top_k(scores, min(beam, scores.shape[-1]))
         highest = top.max(-1, keepdims=True)  # after a slice of `top`, XLA would sort all scores
         total = jnp.exp(scores - highest).sum(-1, keepdims=True)
@@ -73,7 +73,7 @@ class BlockSource:
 
     def _sampled(self, block: Array, previous: Array, indices: Array) -> Drawn:
         states = self.params.draft_states(block, previous)
-        scores = draft_scores(self.params, states, self.rows.guidance)
+        scores = draft_scores(self.params, states, self.rows)
         tokens = sample(scores, self.params.draft_vocabulary, indices, self.rows.settings)
         probability = jnp.exp(scores.max(-1) - jax.nn.logsumexp(scores, -1))
         return Drawn(tokens, probability, jnp.ones(tokens.shape, bool), states)

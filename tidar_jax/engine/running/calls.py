@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from tidar_jax.decoding.burst import BurstPlan
-from tidar_jax.decoding.settings import AR, Plan
+from tidar_jax.decoding.settings import AR, Features, Plan
 from tidar_jax.decoding.state import NO_ROW, NO_TOKEN
 from tidar_jax.decoding.work import NO_GRAMMAR_MASK, Constrained, Shape, Work
 from tidar_jax.engine.grammars.constraint import mask_words
@@ -37,9 +37,9 @@ class CallBuilder:
         self._no_constraints: dict[PaddedSizes, Constrained] = {}
         """For steps with no grammar. They stay on the device, so that nothing need be sent."""
 
-    def draft(self, plan: Plan, rows: list[int], size: int) -> Call:
+    def draft(self, plan: Plan, rows: list[int], size: int, features: Features) -> Call:
         padded = np.array(rows + [NO_ROW] * (size - len(rows)), np.int32)
-        return Call(Program(programs.draft, (plan,), size), (padded,))
+        return Call(Program(programs.draft, (plan, features), size), (padded,))
 
     def verify(self, step: Step, grammar_drafts: DraftsByRequest) -> Call:
         rows, updates = [], []
@@ -49,7 +49,8 @@ class CallBuilder:
                 updates.append(row.memory.table_update(row.cached))
         plan = next((r.policy.plan for r in step.decoding if step.masks_of(r)), AR)
         tokens = sum(count for _, count, _ in rows) + step.prompt_tokens
-        padded_sizes = self.sizes.step(tokens, max(step.decoding.values(), default=1), plan)
+        widest = max(step.decoding.values(), default=1)
+        padded_sizes = self.sizes.step(tokens, self.sizes.features_of(step), widest, plan)
 
         segments, segment_updates, width = [], [], padded_sizes.shape.width
         for _, row, start, size in step.chunks:
@@ -75,35 +76,30 @@ class CallBuilder:
     def burst_program(self, plan: Plan, rows: int) -> Program:
         tokens, masks = rows * plan.draft_len, plan.masks_in_pass(self.params.drafter)
         shape = Shape(
-            tokens, plan.draft_len, tokens * masks, self._mask_plan(plan), self.sizes.extras
+            tokens, plan.draft_len, tokens * masks, self._mask_plan(plan), self.sizes.most_features
         )
         return Program(programs.burst, (shape, plan), rows)
 
     def idle_calls(self, plan: Plan) -> list[Call]:
         """A call that changes nothing, for each program that requests with this plan can need."""
-        sizes = self.sizes
-        steps = {sizes.step(tokens) for tokens in sizes.buckets}
-        guided = (
-            2 * plan.draft_len + sizes.budget // PROMPT_BUDGET_DIVISOR
-        )  # this may exceed the budget
-        for tokens in (*sizes.buckets, guided):
-            steps.add(
-                sizes.step(max(tokens, plan.draft_len), plan.draft_len, self._mask_plan(plan))
-            )
-        calls = [self._verify(padded_sizes, [], [], [], [], None) for padded_sizes in sorted(steps)]
-        if plan.diffusion:
-            return calls
-        if plan.draft_len > 1:
-            calls += [self.draft(plan, [], size) for size in sizes.draft_rows]
-        if sizes.runs_bursts:
+        sizes, calls = self.sizes, []
+        guided = 2 * plan.draft_len + sizes.budget // PROMPT_BUDGET_DIVISOR  # may exceed the budget
+        for features in map(Features, range(sizes.least_features, sizes.most_features + 1)):
+            steps = [self.idle_verify(tokens, AR, features) for tokens in sizes.buckets]
+            steps += [self.idle_verify(n, plan, features) for n in (*sizes.buckets, guided)]
+            calls += {call.program: call for call in steps}.values()
+            if plan.draft_len > 1 and not plan.diffusion:
+                calls += [self.draft(plan, [], size, features) for size in sizes.draft_rows]
+        if sizes.runs_bursts and not plan.diffusion:
             no_steps = BurstPlan(0, False, np.zeros(1), np.ones(SOURCES), False, [0])
             updates = _padded([], 1, 1 + self._groups * PAGES_PER_BURST)
             calls.append(self._burst([NO_ROW], 1, False, updates, plan, no_steps))
         return calls
 
-    def idle_verify(self, tokens: int, plan: Plan) -> Call:
+    def idle_verify(self, tokens: int, plan: Plan, features: Features) -> Call:
         """The call that verifies this many tokens of one row, with no row in it."""
-        padded_sizes = self.sizes.step(tokens, plan.draft_len, self._mask_plan(plan))
+        tokens = max(tokens, plan.draft_len)
+        padded_sizes = self.sizes.step(tokens, features, plan.draft_len, self._mask_plan(plan))
         return self._verify(padded_sizes, [], [], [], [], None)
 
     def _mask_plan(self, plan: Plan) -> Plan:
@@ -119,7 +115,7 @@ class CallBuilder:
         segment_updates: IntTable,
         constrained: Constrained | None,
     ) -> Call:
-        if padded_sizes.shape.extras and not constrained:
+        if padded_sizes.shape.features == Features.ALL and not constrained:
             if padded_sizes not in self._no_constraints:
                 self._no_constraints[padded_sizes] = self._constraints(padded_sizes, Step(0), {})
             constrained = self._no_constraints[padded_sizes]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from tidar_jax.decoding.state import DecodeState
-from tidar_jax.engine.running.programs import FlatParams
+from tidar_jax.engine.running.programs import COMPILER_OPTIONS, FlatParams
 from tidar_jax.model.params import Params
 
 _THREAD = ThreadPoolExecutor(1, "tidar-compile")
@@ -64,7 +64,11 @@ class Compiler:
     def _compile(self, calls: list[Call], shapes: list[Any], structure: Any) -> None:
         for program, inputs in calls:
             if not self.is_compiled(program):
-                function = jax.jit(_on_state_arrays(program, structure), donate_argnums=1)
+                function = jax.jit(
+                    _on_state_arrays(program, structure),
+                    donate_argnums=1,
+                    compiler_options=COMPILER_OPTIONS,
+                )
                 self._executables[program] = function.lower(self.params, shapes, *inputs).compile()
 
 
@@ -74,6 +78,7 @@ def _on_state_arrays(program: Program, structure: Any) -> Callable[..., Any]:
 
     def function(params: Any, arrays: Any, *inputs: Any) -> Any:
         state = jax.tree.unflatten(structure, arrays)
-        return program.function(params, state, *inputs, *program.static_arguments)
+        without_jit = program.function.__wrapped__  # only the outermost jit takes compiler options
+        return without_jit(params, state, *inputs, *program.static_arguments)
 
     return function

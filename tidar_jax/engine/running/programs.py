@@ -9,13 +9,20 @@ from tidar_jax.decoding import burst as bursting
 from tidar_jax.decoding import diffusion, drafting
 from tidar_jax.decoding import step as verifying
 from tidar_jax.decoding.emitting import Emitted
-from tidar_jax.decoding.settings import Plan
+from tidar_jax.decoding.settings import Features, Plan
 from tidar_jax.decoding.state import DecodeState, Draft, put
 from tidar_jax.decoding.work import Shape, Work, with_table_updates
 from tidar_jax.model.cache import Pool, TextStates
 from tidar_jax.model.cache.pages import PAGE_AXES
 from tidar_jax.model.cache.spec import ATTENTION, STATES
 from tidar_jax.model.params import Params
+
+COMPILER_OPTIONS = {"xla_allow_excess_precision": False}
+"""XLA would skip the rounding to bfloat16 between operations that it fuses. Which ones it fuses
+depends on the step's shape, and so would a token's bits."""
+_model_program = functools.partial(
+    jax.jit, donate_argnames="state", compiler_options=COMPILER_OPTIONS
+)
 
 
 @jax.tree_util.register_static
@@ -52,14 +59,16 @@ def start_row(flat: FlatParams, state: DecodeState, index: Any, row: DecodeState
     return _keep_sharding(flat.params, rest.replace(pool=state.pool))
 
 
-@functools.partial(jax.jit, static_argnames="plan", donate_argnames="state")
-def draft(flat: FlatParams, state: DecodeState, rows: Any, plan: Plan) -> tuple[DecodeState, Draft]:
+@functools.partial(_model_program, static_argnames=("plan", "features"))
+def draft(
+    flat: FlatParams, state: DecodeState, rows: Any, plan: Plan, features: Features
+) -> tuple[DecodeState, Draft]:
     """Makes the drafts that these rows' next step will verify."""
-    state, drafts = drafting.draft(flat.params, state, rows, plan)
+    state, drafts = drafting.draft(flat.params, state, rows, plan, features)
     return _keep_sharding(flat.params, state), drafts
 
 
-@functools.partial(jax.jit, static_argnames="shape", donate_argnames="state")
+@functools.partial(_model_program, static_argnames="shape")
 def verify(
     flat: FlatParams, state: DecodeState, work: Work, shape: Shape
 ) -> tuple[DecodeState, Emitted]:
@@ -69,7 +78,7 @@ def verify(
     return _keep_sharding(flat.params, state), emitted
 
 
-@functools.partial(jax.jit, static_argnames=("shape", "plan"), donate_argnames="state")
+@functools.partial(_model_program, static_argnames=("shape", "plan"))
 def burst(
     flat: FlatParams, state: DecodeState, work: Work, burst_plan: Any, shape: Shape, plan: Plan
 ) -> Any:

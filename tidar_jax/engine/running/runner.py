@@ -14,7 +14,7 @@ from tidar_jax.decoding.burst import BurstPlan, History
 from tidar_jax.decoding.emitting import Emitted
 from tidar_jax.decoding.guidance import Guidance
 from tidar_jax.decoding.penalties import Penalties
-from tidar_jax.decoding.settings import DEFAULT_ENTROPY_BOUND, NO_LIMIT, Plan, Settings
+from tidar_jax.decoding.settings import DEFAULT_ENTROPY_BOUND, NO_LIMIT, Features, Plan, Settings
 from tidar_jax.decoding.state import NO_ROW, DecodeState, Draft, Rows
 from tidar_jax.engine.request import Request, Row
 from tidar_jax.engine.running import programs
@@ -89,8 +89,8 @@ class Runner:
 
     # Steps.
 
-    def draft(self, plan: Plan, rows: list[int], size: int) -> Draft:
-        return self._launch(self.calls.draft(plan, rows, size))
+    def draft(self, plan: Plan, rows: list[int], size: int, features: Features) -> Draft:
+        return self._launch(self.calls.draft(plan, rows, size, features))
 
     def verify(self, step: Step, grammar_drafts: DraftsByRequest) -> Emitted:
         """The results have a line for each row of the step's decoding requests, in order."""

@@ -6,11 +6,12 @@ import jax
 import numpy as np
 
 from tidar_jax import device
-from tidar_jax.decoding.settings import AR, Plan
+from tidar_jax.decoding.settings import AR, Features, Plan
 from tidar_jax.decoding.work import Shape
 from tidar_jax.engine.loading import runtime
 from tidar_jax.engine.options import EngineOptions
 from tidar_jax.engine.scheduling.scheduler import MAX_PROMPTS
+from tidar_jax.engine.scheduling.step import Step
 from tidar_jax.kernels.paged import PAGE_SIZE
 from tidar_jax.model.cache import pages_for
 from tidar_jax.model.config import MAX_DRAFT_LEN
@@ -38,13 +39,17 @@ class EngineSizes:
         self.rows = max(self.max_rows, 2)
         usual = BUDGET_KERNELS if self.skips_padding else defaults.token_budget
         self.budget = options.token_budget or max(usual, self.rows + SEGMENT_WIDTH)
-        smaller = [SMALL_STEP] if self.skips_padding else [self.budget // n for n in (64, 16, 4, 2)]
+        parts = [self.budget // divisor for divisor in defaults.budget_divisors]
+        smaller = [SMALL_STEP] if self.skips_padding else parts
         self.buckets = sorted({size for size in smaller if 0 < size < self.budget} | {self.budget})
         """The sizes that a step's real tokens are padded to."""
         self.draft_rows = sorted({min(size, self.rows) for size in defaults.draft_rows})
         """The numbers of rows that a drafting program takes. More rows need several calls."""
-        self.extras = False
-        """See `Shape.extras`. A warm-up, or the first request that needs them, turns them on."""
+        self._branches_cheaply = defaults.branches_cheaply
+        self.least_features = Features.SAMPLING if self._branches_cheaply else Features.GREEDY
+        """Every program has at least these."""
+        self.most_features = self.least_features
+        """The most that any request has needed."""
         self.table_len = pages_for(params.config.context_len + MAX_DRAFT_LEN)
 
     @property
@@ -52,7 +57,26 @@ class EngineSizes:
         """A burst's shape holds all of a plan's drafts, so it pays only where padding is free."""
         return self.skips_padding
 
-    def step(self, tokens: int, widest: int = 1, plan: Plan = AR) -> PaddedSizes:
+    def expect(self, features: Features) -> None:
+        """A CPU skips the features that no row uses, so one program serves all of its steps."""
+        self.most_features = max(self.most_features, features)
+        if self._branches_cheaply:
+            self.least_features = self.most_features
+
+    def expect_any_request(self) -> None:
+        """For a warm-up. Greedy steps then use the programs that sample, so fewer must compile."""
+        self.least_features = max(self.least_features, Features.SAMPLING)
+        self.expect(Features.ALL)
+
+    def features_of(self, step: Step) -> Features:
+        if self.least_features == self.most_features:
+            return self.least_features
+        requests = (*step.decoding, *(chunk.request for chunk in step.chunks))
+        return max(self.least_features, *(request.options.features for request in requests))
+
+    def step(
+        self, tokens: int, features: Features, widest: int = 1, plan: Plan = AR
+    ) -> PaddedSizes:
         """Pads a step of `tokens` real tokens, at most `widest` per row, with `plan`'s masks."""
         needed = max(tokens, plan.draft_len)
         size = next((size for size in self.buckets if size >= needed), bucket(needed))
@@ -62,7 +86,7 @@ class EngineSizes:
         masks = min(size * masks, max(self.budget, 2 * plan.draft_len * masks))
         rows = min(self.rows, size // plan.draft_len if plan.diffusion else size)
         prompt_segments = min(size, size // width + MAX_PROMPTS)
-        return PaddedSizes(Shape(size, width, masks, plan, self.extras), rows, prompt_segments)
+        return PaddedSizes(Shape(size, width, masks, plan, features), rows, prompt_segments)
 
     def padded(self, tokens: Any) -> Any:
         """The tokens that a step of this many real tokens spends time on."""

@@ -9,11 +9,12 @@ code is in `kernels/cpu/parts/experts.h`.
 """
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
+from tidar_jax.kernels import sums
 from tidar_jax.kernels.grouped import apply_experts
 from tidar_jax.kernels.matmul import project
 from tidar_jax.model.config import BackboneConfig
@@ -73,11 +74,12 @@ class Experts(FeedForward):
 
     def run(self, x: Hidden, inputs: LayerInputs) -> tuple[Hidden, Routing]:
         activation = ACTIVATIONS[inputs.config.activation]
-        [logits] = project(x, [inputs.weights["router"]], jnp.float32)
-        probabilities = jax.nn.softmax(logits)
+        [logits] = inputs.project(x, [inputs.weights["router"]], jnp.float32)
+        softmax: Any = sums.softmax if inputs.batch_invariant else jax.nn.softmax
+        probabilities = softmax(logits)
         top_logits, chosen = jax.lax.top_k(logits, self.per_token)
         if self.normalize:
-            weights = jax.nn.softmax(top_logits)
+            weights = softmax(top_logits)
         else:
             weights = jnp.take_along_axis(probabilities, chosen, axis=-1)
 
@@ -85,7 +87,16 @@ class Experts(FeedForward):
         is_skipped = (segment < 0) | (inputs.masks_skip_experts & (index >= inputs.layout.real_len))
         gates, ups, downs = (inputs.weights[name] for name in EXPERT_WEIGHTS)
         routed = jnp.where(is_skipped[..., None], self.count, chosen)
-        output = apply_experts(x, routed, weights, gates, ups, downs, activation)
+        output = apply_experts(
+            x,
+            routed,
+            weights,
+            gates,
+            ups,
+            downs,
+            activation,
+            batch_invariant=inputs.batch_invariant,
+        )
         if self.shared_width:
             gate, up = inputs.linear(x, *SHARED_IN)
             output += inputs.linear(activation(gate) * up, *SHARED_OUT)[0]

@@ -79,20 +79,25 @@ class LayerInputs(NamedTuple):
     """The layer's number. It is traced when the layers run as a scan."""
     masks_skip_experts: bool = False
     """Whether the masks of this pass are sent to no routed expert."""
+    batch_invariant: bool = False
+    """Whether a token's bits must not depend on the size of the pass: see `Transformer`."""
 
     def norm(self, name: str, x: Array) -> Array:
-        return rms_norm(x, self.config.norm_eps, self.weights[name])
+        return rms_norm(x, self.config.norm_eps, self.weights[name], self.batch_invariant)
+
+    def project(self, x: Array, matrices: list[Any], dtype: Any = None) -> list[Array]:
+        return project(x, matrices, dtype, batch_invariant=self.batch_invariant)
 
     def linear(self, x: Array, group: str, names: tuple[str, ...]) -> list[Array]:
         """Projects `x` with each named matrix in one product, and adds its adapter and its bias."""
         matrices = [self.weights[name] for name in names]
         if group in self.adapters:
             # One call for all: XLA would run a second call at the same time, on the same cores.
-            *outputs, low_rank = project(x, [*matrices, self.adapters[group]])
+            *outputs, low_rank = self.project(x, [*matrices, self.adapters[group]])
             corrections = self.corrections(low_rank, names)
             outputs = [y + correction for y, correction in zip(outputs, corrections, strict=True)]
         else:
-            outputs = project(x, matrices)
+            outputs = self.project(x, matrices)
         biases = [self.weights.get(f"{name}_bias") for name in names]
         return [
             y if bias is None else y + bias.astype(x.dtype)
