@@ -53,6 +53,15 @@ class Device:
     is_present: bool = True
     """False if programs are only compiled for it, so that no kernel can be checked on it."""
 
+    @property
+    def why_no_gpu_kernels(self) -> str | None:
+        """The kernels in `kernels.gpu` use instructions that only the H100's generation has."""
+        if self.compute_capability != (9, 0):
+            return "the GPU kernels need an H100 or an H200"
+        if jax.__version_info__ < (0, 11, 2):
+            return "the GPU kernels need jax 0.11.2 or later, and so Python 3.12"
+        return None
+
 
 CPU = Device(
     platform="cpu",

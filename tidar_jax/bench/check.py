@@ -22,10 +22,11 @@ from tidar_jax.drafters.lookup import PROMPT_LOOKUP_ONLY
 from tidar_jax.engine.decode import decode
 from tidar_jax.engine.loading import runtime
 from tidar_jax.engine.loading.model import Model, place
-from tidar_jax.engine.loading.paths import attention_shape
+from tidar_jax.engine.loading.paths import attention_shape, gpu_product_checks
 from tidar_jax.errors import first_line
 from tidar_jax.kernels import attention, matmul_check, native, paged_kernels, spans
 from tidar_jax.kernels.checking import Check, compare
+from tidar_jax.kernels.gpu import tiling
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.params import weight_shapes
 from tidar_jax.model.placing import for_decoding
@@ -81,10 +82,12 @@ def _fast_paths(model: Model | None) -> Iterator[Finding]:
     backend, checks = device.current().platform, list[Check]()
     shape = attention_shape(model.params.config, model.params.mesh) if model else (8, 2, 128)
     for dtype in (jnp.float32, jnp.bfloat16):
-        if paged_kernels.supported(backend, *shape[1:], dtype):
+        if paged_kernels.supported(*shape[1:], dtype):
             checks.append(paged_kernels.check(backend, *shape, dtype))
-    if attention.has_cudnn():
-        checks.append(attention.check())
+    if not device.current().why_no_gpu_kernels:
+        checks += gpu_product_checks(tiling.FORMATS, with_experts=True)
+    if attention.cudnn_takes_heads_of(shape[2]):
+        checks.append(attention.check(shape[2]))
     if backend == "tpu":
         checks.append(spans.check())
     if backend == "cpu" and (instructions := native.instruction_set()):
@@ -115,29 +118,21 @@ def _both_cpu_paths(quantize: str | None) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _decoding(model: Model | None) -> Iterator[Finding]:
-    """Compares TiDAR's tokens with AR's.
-
-    In float32 all replies must be identical. In bfloat16 a near-tie can make them diverge, so one
-    identical reply is enough.
-    """
-    model = model or place(_small_model(), jnp.float32)
-    vocabulary, exact = model.params.config.vocab_size, model.params.module.dtype == jnp.float32
+    """Compares TiDAR's tokens, in a batch, with those of AR for each prompt alone."""
+    model = model or place(_small_model(), runtime.compute_dtype(None))
+    vocabulary = model.params.config.vocab_size
     prompts = [(np.resize(np.arange(7, 12), size) % vocabulary).tolist() for size in (3, 20, 45)]
     for temperature in (0, 0.7):
-        run = functools.partial(
-            decode, model, prompts, temperature=temperature, seed=0, max_new_tokens=32
-        )
-        ar = run(mode="ar", reuse_cache=False)
+        run = functools.partial(decode, model, temperature=temperature, max_new_tokens=32)
+        ar = [run([one], seed=i, mode="ar", reuse_cache=False)[0] for i, one in enumerate(prompts)]
         for layout in ("tree", "quadratic") if model.can_draft else (None,):
-            replies = run(draft_len=4, layout=layout)
+            replies = run(prompts, seed=0, draft_len=4, layout=layout)
             same = sum(map(lambda a, b: a.token_ids == b.token_ids, replies, ar))
-            tokens, steps = (
-                sum(len(r.token_ids) - 1 for r in replies),
-                sum(r.steps for r in replies),
-            )
+            tokens = sum(len(reply.token_ids) - 1 for reply in replies)
+            steps = sum(reply.steps for reply in replies)
             yield Finding(
                 f"TiDAR against AR: {layout or 'prompt lookup'}, temperature {temperature}",
-                same == len(ar) or (not exact and same > 0),
+                same == len(ar),
                 f"{same} of {len(ar)} replies identical; {tokens} tokens in {steps} steps",
             )
 

@@ -10,9 +10,10 @@ from tidar_jax.bench.compiled import card, report, steps
 from tidar_jax.checkpoints.sources import read_architecture
 from tidar_jax.cli import flags, printing
 from tidar_jax.errors import UsageError
+from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.quantization import check_quantization
 
-FLAGS = ("shape", "layers", "output")
+FLAGS = ("shape", "layers", "training", "output")
 UNSUPPORTED_FLAGS = ["drafter", "dtype", "mesh.fsdp", "mesh.tensor", "mesh.expert"]
 DEFAULT_SHAPE, FORMAT_VERSION = "qwen3-8b", 1
 
@@ -33,6 +34,12 @@ def add_flags(parser: Any) -> None:
     parser.add_argument(
         "--layers", type=flags.positive, help="with --compile-for: only the first N layers"
     )
+    parser.add_argument(
+        "--training",
+        action="store_true",
+        default=None,
+        help="with --compile-for: the training steps on eight cards, in place of the decode steps",
+    )
     parser.add_argument("--output", type=Path, help="with --compile-for: a JSON file to write")
 
 
@@ -43,6 +50,8 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("give --model or --shape, and not both")
     if args.output and not args.output.parent.is_dir():
         raise UsageError(f"the folder for {args.output} does not exist")
+    if args.training and args.quantize:
+        raise UsageError("--training takes no --quantize")
     check_quantization(args.quantize)
     where = card.connect(gpu := card.CARDS[args.compile_for])
     name = args.model or args.shape or DEFAULT_SHAPE
@@ -57,29 +66,39 @@ def run(args: argparse.Namespace) -> int:
         "model": name,
         "layers": config.layers,
         "weights": args.quantize or "bfloat16",
-        "context_tokens": steps.CONTEXT_LEN,
         "jax": importlib.metadata.version("jax"),
     }
     print(
-        f"{name}, {config.layers} layers in {about['weights']}, one row after "
-        f"{steps.CONTEXT_LEN:,} tokens. Compiled for {gpu.name} by jax {about['jax']}, not run.",
+        f"{name}, {config.layers} layers in {about['weights']}. "
+        f"Compiled for {gpu.name} by jax {about['jax']}, not run.",
         flush=True,
     )
-    results = list(report.reports(config, args.quantize, where))
-    print(printing.table([_row(result) for result in results]))
+    found = (
+        _training(config, gpu) if args.training else _decoding(config, args.quantize, gpu, where)
+    )
+    if args.output:
+        files.write_json(args.output, about | found)
+    failures = "\n".join(f"FAILED  {problem}" for problem in found["problems"])
+    print(failures or "All steps are within budget.")
+    return int(bool(failures))
+
+
+def _decoding(
+    config: BackboneConfig, quantize: str | None, gpu: card.Card, where: Any
+) -> dict[str, Any]:
+    results = list(report.reports(config, quantize, where))
+    print(f"One row after {steps.CONTEXT_LEN:,} tokens. {results[0].compute_path}.")
+    print(printing.table([_decoding_row(result) for result in results]))
     problems = [f"{step.name}: {problem}" for step in results for problem in step.problems]
     memory = max(step.memory_bytes for step in results)
     print(f"Weights and scratch take {memory / 1e9:.1f} of {gpu.memory_bytes / 1e9:.1f} GB.")
     if memory > gpu.memory_bytes:
         problems.append("the model does not fit on one card")
-    if args.output:
-        found = {"steps": [step._asdict() for step in results], "problems": problems}
-        files.write_json(args.output, about | found)
-    print("\n".join(f"FAILED  {problem}" for problem in problems) or "All steps are within budget.")
-    return int(bool(problems))
+    found = [step._asdict() for step in results]
+    return {"context_tokens": steps.CONTEXT_LEN, "steps": found, "problems": problems}
 
 
-def _row(step: report.StepReport) -> dict[str, Any]:
+def _decoding_row(step: report.StepReport) -> dict[str, Any]:
     return {
         "step": step.name,
         "MB_moved": round(step.bytes_moved / 1e6),
@@ -88,5 +107,34 @@ def _row(step: report.StepReport) -> dict[str, Any]:
         "budget": step.budget,
         "MB_scratch": round(step.scratch_bytes / 1e6),
         "kernels": step.kernels,
+        "host_waits": step.host_waits,
+    }
+
+
+def _training(config: BackboneConfig, gpu: card.Card) -> dict[str, Any]:
+    from tidar_jax.bench.compiled import training  # this imports the training libraries
+
+    results = list(training.reports(config, gpu))
+    print(f"One step of the optimizer, for each of {training.DEVICES} cards.")
+    print(printing.table([_training_row(result) for result in results]))
+    if any(step.attention_is_fused and not step.compiled_with_cudnn for step in results):
+        print("This JAX cannot compile cuDNN without a card, so the memory is plain attention's.")
+    found = [
+        step._asdict() | {"collectives": {k: t._asdict() for k, t in step.collectives.items()}}
+        for step in results
+    ]
+    problems = [f"{step.name}: {problem}" for step in results for problem in step.problems]
+    return {"devices": training.DEVICES, "training_steps": found, "problems": problems}
+
+
+def _training_row(step: Any) -> dict[str, Any]:
+    return {
+        "step": step.name,
+        "config": step.config,
+        "GB_memory": step.memory_bytes / 1e9,
+        "collectives": sum(traffic.calls for traffic in step.collectives.values()),
+        "GB_sent": step.bytes_sent / 1e9,
+        "times_FSDP": step.ratio,
+        "attention": "fused" if step.attention_is_fused else "plain",
         "host_waits": step.host_waits,
     }

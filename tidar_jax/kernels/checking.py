@@ -30,9 +30,15 @@ class Check(NamedTuple):
 
 def compare(name: str, both: Callable[[], tuple[Any, Any]], tolerance: float) -> Check:
     """`both` returns the kernel's result and the reference implementation's."""
+    where = jax.default_device.value
+
+    def run() -> Any:
+        with jax.default_device(where):  # each thread has its own
+            return jax.device_get(both())
+
     try:
         with ThreadPoolExecutor(1) as thread:  # outside any trace or mesh that the caller is in
-            ours, expected = thread.submit(lambda: jax.device_get(both())).result()
+            ours, expected = thread.submit(run).result()
     except Exception as error:  # each compiler and library has its own
         return Check(name, None, tolerance, first_line(error))
     pairs = zip(jax.tree.leaves(ours), jax.tree.leaves(expected), strict=True)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tidar_jax import device
 from tidar_jax.kernels import paged
 from tidar_jax.kernels.checking import Check, compare, random_arrays
 
@@ -22,11 +23,12 @@ def kernel_for(platform: str) -> paged.PagedAttention:
     return importlib.import_module(f"tidar_jax.kernels.{module}").attention
 
 
-def supported(platform: str, kv_heads: int, head_dim: int, dtype: Any) -> bool:
-    """A TPU copies whole vectors. A GPU must also be an H100, which the caller checks."""
-    if platform == "tpu":
+def supported(kv_heads: int, head_dim: int, dtype: Any) -> bool:
+    """Whether this device has a kernel for such heads. A TPU copies whole vectors."""
+    if device.current().platform == "tpu":
         return kv_heads * head_dim % 128 == 0
-    return platform == "gpu" and head_dim in (64, 128, 256) and dtype == jnp.bfloat16
+    fits = head_dim in (64, 128, 256) and dtype == jnp.bfloat16
+    return fits and not device.current().why_no_gpu_kernels
 
 
 @functools.cache

@@ -87,6 +87,14 @@ class Quantized(struct.PyTreeNode):
         blocks = rows.view(BLOCK_FORMATS[format].record)
         return cls(blocks["words"], blocks["scales"], format)
 
+    @classmethod
+    def abstract(cls, shape: tuple[int, ...], format: str) -> "Quantized":
+        """A matrix of this shape, with a `ShapeDtypeStruct` for each array."""
+        block = BLOCK_FORMATS[format]
+        blocks = (*shape[:-1], shape[-1] // block.weights)
+        words = jax.ShapeDtypeStruct((*blocks, block.words), jnp.uint32)
+        return cls(words, jax.ShapeDtypeStruct((*blocks, block.scales), jnp.float16), format)
+
     def to_bytes(self) -> np.ndarray:
         blocks = np.empty(self.words.shape[:-1], BLOCK_FORMATS[self.format].record)
         blocks["words"], blocks["scales"] = self.words, self.scales

@@ -121,6 +121,10 @@ def routed_weights(config: BackboneConfig, index: int) -> int:
     return round(sum(math.prod(s.shape) * s.active_share for s in specs if s.active_share < 1))
 
 
+def has_experts(config: BackboneConfig) -> bool:
+    return any(routed_weights(config, index) for index in range(config.layers))
+
+
 def why_no_kernel(config: BackboneConfig) -> str | None:
     """Why the CPU kernels cannot run some part of this model, or None if they can run all."""
     parts = dict.fromkeys(part for spec in specs_of(config) for part in spec.parts)

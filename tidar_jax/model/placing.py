@@ -12,10 +12,11 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tidar_jax.kernels import native
+from tidar_jax.kernels.gpu import tiling
 from tidar_jax.kernels.packing import pack
-from tidar_jax.kernels.quantized import Quantized
+from tidar_jax.kernels.quantized import BLOCK_FORMATS, Quantized
 from tidar_jax.model import sharding, stacking
-from tidar_jax.model.host_weights import HostWeight, fetch
+from tidar_jax.model.host_weights import HostWeight, fetch, format_of, is_weight
 from tidar_jax.model.layer import specs_of
 from tidar_jax.model.params import Params, weight_shapes
 from tidar_jax.model.transformer import Transformer
@@ -44,16 +45,17 @@ def for_decoding(
         weight = fetch(stored)
         if isinstance(weight, Quantized):
             return jax.tree.map(np.array, weight)
-        vector = np.int32 if weight.dtype == np.int32 else np.float32
-        return np.array(weight, module.dtype if weight.ndim > 1 else vector)
+        return np.array(weight, _dtype_for(module, weight))
 
     def place(path: tuple[str, ...]) -> Any:
         stored, where = flat[path], shardings.get(path, mesh and sharding.replicated(mesh))
         if isinstance(stored, list):
             weight = _stacked(pool.map(convert, stored), len(stored))
             where = where and stacking.with_layers(where)
-        elif module.cpu_kernels and _kernel_reads(module, path, stored):
+        elif module.cpu_kernels and _cpu_kernel_reads(module, path, stored):
             return jax.device_put(pack(fetch(stored)), device)
+        elif module.gpu_products and _gpu_kernel_reads(stored):
+            return jax.block_until_ready(tiling.pack(convert(stored), device))
         else:
             weight = convert(stored)
         if isinstance(weight, Quantized):
@@ -70,7 +72,33 @@ def for_decoding(
     return Params(module, unflatten_dict(placed), mesh, device)
 
 
-def _kernel_reads(module: Transformer, path: tuple[str, ...], weight: HostWeight) -> bool:
+def shapes_for_decoding(module: Transformer, weights: Weights) -> Params:
+    """What `for_decoding` returns on one GPU, with shapes in place of arrays. No weight is read."""
+
+    def shape_of(weight: HostWeight) -> Any:
+        block = BLOCK_FORMATS.get(format := format_of(weight))
+        if module.gpu_products and _gpu_kernel_reads(weight):
+            return tiling.abstract(weight.shape, format if block else "bfloat16")
+        if block:
+            return Quantized.abstract(weight.shape, format)
+        return jax.ShapeDtypeStruct(weight.shape, _dtype_for(module, weight))
+
+    weights = module.drafter.decoding_weights(weights, module.config, module.cpu_kernels)
+    return Params(module, jax.tree.map(shape_of, weights, is_leaf=is_weight))
+
+
+def _dtype_for(module: Transformer, weight: HostWeight) -> Any:
+    if len(weight.shape) > 1:
+        return module.dtype
+    return np.int32 if format_of(weight) == "int32" else np.float32
+
+
+def _gpu_kernel_reads(weight: HostWeight) -> bool:
+    """Every matrix, and every stack of experts."""
+    return len(weight.shape) > 1 and 0 not in weight.shape
+
+
+def _cpu_kernel_reads(module: Transformer, path: tuple[str, ...], weight: HostWeight) -> bool:
     """Whether to pack the weight: any matrix, or a stack of experts whose part has a kernel."""
     if len(weight.shape) < 3:
         return len(weight.shape) == 2

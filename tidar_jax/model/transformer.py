@@ -55,6 +55,8 @@ class Transformer(nn.Module):
     on them without a second pass."""
     attention_kernel: PagedAttention | None = None
     """An accelerator kernel for paged attention. None selects the plain JAX implementation."""
+    gpu_products: bool = False
+    """Whether the matrices are packed for the H100's product kernel."""
 
     @property
     def cache_dtype(self) -> Any:

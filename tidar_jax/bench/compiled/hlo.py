@@ -82,11 +82,11 @@ class Costs:
 
 def count(text: str, kernel_bytes: KernelBytes = lambda call, operands: None) -> Costs:
     """A condition counts as its costliest branch, and a loop of unknown length as one turn."""
-    program = _Program(text, kernel_bytes)
+    program = Program(text, kernel_bytes)
     return program.costs(program.entry)
 
 
-class _Program:
+class Program:
     def __init__(self, text: str, kernel_bytes: KernelBytes) -> None:
         self.kernel_bytes = kernel_bytes
         self.computations: dict[str, Computation] = {}

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from tidar_jax.bench.compiled import card, hlo, steps
+from tidar_jax.bench.compiled import card, hlo, needs, steps
 from tidar_jax.model.config import BackboneConfig
-from tidar_jax.model.layer import Experts, LayerSpec, routed_weights
+from tidar_jax.model.layer import Experts, LayerSpec, has_experts
 
 _QWEN3: dict[str, Any] = {
     "vocab_size": 151936,
@@ -28,7 +28,7 @@ SHAPES = {
         **_QWEN3,
     ),
 }
-DENSE_BUDGETS = (1.10, 1.15, 1.5)
+DENSE_BUDGETS = (1.10, 1.15, 1.5, None)
 """For each of `step_kinds`, the most bytes that it may move, as a multiple of those it needs."""
 AR_BUDGET = 1.25
 """The same for AR with quantised weights or with experts. Their other steps have no budget."""
@@ -37,6 +37,7 @@ LARGEST_SOURCES = 5
 
 class StepReport(NamedTuple):
     name: str
+    compute_path: str
     bytes_moved: int
     bytes_needed: int
     budget: float | None
@@ -68,36 +69,43 @@ def with_layers(config: BackboneConfig, layers: int) -> BackboneConfig:
 
 
 def reports(config: BackboneConfig, quantize: str | None, where: Any) -> Iterator[StepReport]:
-    has_experts = any(routed_weights(config, index) for index in range(config.layers))
-    budgets = (AR_BUDGET, None, None) if quantize or has_experts else DENSE_BUDGETS
-    for kind, budget in zip(steps.step_kinds(config), budgets, strict=True):
+    budgets = (AR_BUDGET, None, None, None) if quantize or has_experts(config) else DENSE_BUDGETS
+    with card.tracing_for(where):
+        kinds = steps.step_kinds(config)
+    for kind, budget in zip(kinds, budgets, strict=True):
         with card.tracing_for(where):
-            params = steps.abstract_params(config, kind.drafter, quantize)
-            compiled = steps.lowered(params, kind.plan, where).compile(card.COMPILER_OPTIONS)
-        cache_bytes = steps.cache_bytes_needed(config)
-        masks = kind.plan.draft_len * kind.plan.masks_in_pass(kind.drafter)
-        costs = hlo.count(compiled.as_text(), _attention_bytes(kind.plan.draft_len, masks))
+            weights = steps.unread_weights(config, kind.drafter, quantize)
+            params, path = steps.placed(config, kind.drafter, weights)
+            compiled = steps.lowered(params, kind, where).compile(card.COMPILER_OPTIONS)
+        costs = hlo.count(compiled.as_text(), _kernel_bytes(config, kind))
         scratch = compiled.memory_analysis().temp_size_in_bytes
         yield StepReport(
             kind.name,
+            path.description,
             bytes_moved=costs.bytes_by_source.total(),
-            bytes_needed=steps.weight_bytes_needed(config, quantize) + sum(cache_bytes),
+            bytes_needed=needs.bytes_needed(config, weights, kind),
             budget=budget,
             scratch_bytes=scratch,
             kernels=costs.kernels,
             host_waits=costs.host_waits.total(),
-            memory_bytes=steps.size_in_bytes(params) + scratch,
+            memory_bytes=needs.size_in_bytes(params) + scratch,
             most_bytes=dict(costs.bytes_by_source.most_common(LARGEST_SOURCES)),
             waits_at=dict(+costs.host_waits),
         )
 
 
-def _attention_bytes(real: int, masks: int) -> hlo.KernelBytes:
-    """The kernel's operands include the whole pool, of which it reads only one row's pages."""
+def _kernel_bytes(config: BackboneConfig, kind: steps.StepKind) -> hlo.KernelBytes:
+    """Our kernels take the whole pool and all the experts, and their grids say what they read."""
+    real, masks = kind.real_tokens, kind.masks
+    experts = needs.experts_chosen(config, real + masks)
 
     def kernel_bytes(call: hlo.Instruction, operands: list[hlo.Instruction]) -> int | None:
-        from tidar_jax.kernels.gpu import attention  # Pallas would slow every command's start
+        if "mosaic_gpu" not in call.attributes:
+            return None
+        from tidar_jax.kernels.gpu import attention, product  # Mosaic GPU is slow to import
 
-        return attention.bytes_moved(call.source, call.dimensions, steps.CONTEXT_LEN, real, masks)
+        return product.bytes_moved(call.source, operands, call, experts) or attention.bytes_moved(
+            call.source, call.dimensions, steps.CONTEXT_LEN, real, masks
+        )
 
     return kernel_bytes

@@ -22,7 +22,7 @@ class Traffic(NamedTuple):
 
 def count(text: str, devices: int) -> dict[str, Traffic]:
     """By kind of collective. An all-reduce or an all-to-all is taken to involve all the devices."""
-    program, calls, sent = hlo._Program(text, lambda *_: None), Counter[str](), Counter[str]()
+    program, calls, sent = hlo.Program(text, lambda *_: None), Counter[str](), Counter[str]()
     for one, operands, times in _executed(program.computations, program.entry, 1):
         if (kind := one.opcode.removesuffix("-start")) in KINDS:
             calls[kind] += times

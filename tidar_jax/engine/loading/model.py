@@ -19,7 +19,6 @@ from tidar_jax.model.host_weights import shortlist_weights
 from tidar_jax.model.params import Params
 from tidar_jax.model.placing import for_decoding
 from tidar_jax.model.quantization import block_formats, check_quantization, quantized
-from tidar_jax.model.transformer import Transformer
 from tidar_jax.text.tokenizer import Tokenizer
 
 
@@ -65,8 +64,7 @@ def load(
     Args:
         source: `owner/repo:Q4_K_M` is a GGUF file on the hub. A drafter's run folder loads its
             backbone together with that drafter.
-        dtype: "float32" is the exact mode, and the default on a CPU. "bfloat16" is the default on
-            an accelerator.
+        dtype: "float32" is the default on a CPU, and "bfloat16" on an accelerator.
         drafter: A `drafter.safetensors` trained for this backbone or for one of the same shapes
             and tokenizer, a folder or Hugging Face name that holds one, or a DFlash checkpoint. By
             default it is the one that `tidar teach` stored for this model, or else a shipped one.
@@ -105,10 +103,9 @@ def place(
     # The kernels' checks run here. On another GPU, they would make JAX reserve most of its memory.
     with jax.default_device(device if mesh is None else mesh.local_devices[0]):
         chosen = choose_path(dtype, mesh, stored.config, drafter.config, formats)
-    words, cpu_kernels, attention = chosen
-    module = Transformer(stored.config, drafter.config, dtype, cpu_kernels)
-    module = module.clone(half_cache=cpu_kernels and bool(formats), attention_kernel=attention)
-    path = f"{words}, {dtype.dtype}" + (f" on {' and '.join(formats)} weights" if formats else "")
+    module = chosen.module(stored.config, drafter.config, dtype, bool(formats))
+    path = f"{chosen.description}, {dtype.dtype}"
+    path += f" on {' and '.join(formats)} weights" if formats else ""
     fingerprint = f"{fingerprint}-{quantize}" if quantize else fingerprint
     params = for_decoding(module, weights, mesh, device)
     can_draft = stored.drafter is not None

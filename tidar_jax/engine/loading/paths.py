@@ -1,7 +1,7 @@
 """Chooses the compute path: the fastest that supports the model and passes its numerical check."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,10 +10,13 @@ from jax.sharding import Mesh
 
 from tidar_jax import device
 from tidar_jax.kernels import matmul_check, native, paged_kernels
+from tidar_jax.kernels.checking import Check
+from tidar_jax.kernels.gpu import product_check
 from tidar_jax.kernels.paged import PagedAttention
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.drafter import Drafter
-from tidar_jax.model.layer import why_no_kernel
+from tidar_jax.model.layer import has_experts, why_no_kernel
+from tidar_jax.model.transformer import Transformer
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +25,20 @@ class Path(NamedTuple):
     description: str
     cpu_kernels: bool = False
     attention_kernel: PagedAttention | None = None
+    gpu_products: bool = False
+
+    def module(
+        self, config: BackboneConfig, drafter: Drafter, dtype: Any, is_quantized: bool
+    ) -> Transformer:
+        return Transformer(
+            config,
+            drafter,
+            dtype,
+            self.cpu_kernels,
+            half_cache=self.cpu_kernels and is_quantized,
+            attention_kernel=self.attention_kernel,
+            gpu_products=self.gpu_products,
+        )
 
 
 def choose_path(
@@ -32,18 +49,56 @@ def choose_path(
     block_formats: Sequence[str],
 ) -> Path:
     """`block_formats` are the formats of the backbone's quantised weights."""
-    if mesh is not None or not device.current().is_host:
-        where, platform = jax.local_devices()[0].device_kind, device.current().platform
-        if mesh is not None:
-            sizes = " x ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
-            where = f"{mesh.size} of {where} ({sizes})"
-        heads = attention_shape(config, mesh)
-        if paged_kernels.supported(platform, *heads[1:], dtype) and (
-            paged_kernels.check(platform, *heads, dtype).passed_or_warn()
-        ):
-            kernel = paged_kernels.kernel_for(platform)
-            return Path(f"XLA on {where}, with Pallas attention", attention_kernel=kernel)
-        return Path(f"XLA on {where}")
+    if mesh is None and device.current().is_host:
+        return _on_one_cpu(dtype, config, drafter, block_formats)
+    platform, heads = device.current().platform, attention_shape(config, mesh)
+    attention = paged_kernels.supported(*heads[1:], dtype) and _pass(
+        lambda: [paged_kernels.check(platform, *heads, dtype)]
+    )
+    problem = _why_no_gpu_products(dtype, mesh)
+    formats = {"bfloat16", *block_formats, *(drafter.block_formats if block_formats else ())}
+    products = not problem and _pass(lambda: gpu_product_checks(formats, has_experts(config)))
+    kernels = [name for name, used in (("attention", attention), ("products", products)) if used]
+    return Path(
+        f"XLA on {_devices_in_words(mesh)}"
+        + (f", with Pallas {' and '.join(kernels)}" if kernels else "")
+        + (f" ({problem})" if problem and platform == "gpu" else ""),
+        attention_kernel=paged_kernels.kernel_for(platform) if attention else None,
+        gpu_products=products,
+    )
+
+
+def gpu_product_checks(formats: Collection[str], with_experts: bool) -> Iterator[Check]:
+    for format in sorted(formats):
+        yield product_check.check(format)
+        if with_experts:
+            yield product_check.check_experts(format)
+
+
+def _why_no_gpu_products(dtype: Any, mesh: Mesh | None) -> str | None:
+    if problem := device.current().why_no_gpu_kernels:
+        return problem
+    if dtype != jnp.bfloat16:
+        return "the GPU kernels take bfloat16 only"
+    return None if mesh is None else "the kernel for products takes one device only"
+
+
+def _pass(checks: Callable[[], Iterable[Check]]) -> bool:
+    """Nothing can run on a card that is only compiled for, so its kernels are taken to pass."""
+    return not device.current().is_present or all(check.passed_or_warn() for check in checks())
+
+
+def _devices_in_words(mesh: Mesh | None) -> str:
+    kind = jax.local_devices()[0].device_kind if device.current().is_present else "the card"
+    if mesh is None:
+        return kind
+    sizes = " x ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
+    return f"{mesh.size} of {kind} ({sizes})"
+
+
+def _on_one_cpu(
+    dtype: Any, config: BackboneConfig, drafter: Drafter, block_formats: Sequence[str]
+) -> Path:
     if dtype != jnp.float32:
         return Path("XLA on the CPU (the kernels take float32 only)")
     if problem := why_no_kernel(config):
@@ -54,7 +109,7 @@ def choose_path(
     if not (instructions := native.instruction_set()):
         return Path("XLA on the CPU (the kernels are not available, or TIDAR_KERNELS is off)")
     formats = {*block_formats, *drafter.block_formats}
-    if not all(check.passed_or_warn() for check in matmul_check.checks(instructions, formats)):
+    if not _pass(lambda: matmul_check.checks(instructions, formats)):
         return Path("XLA on the CPU (the kernels failed their check)")
     return Path(f"CPU kernels ({instructions})", cpu_kernels=True)
 

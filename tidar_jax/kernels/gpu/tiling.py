@@ -61,11 +61,6 @@ class Tiled(struct.PyTreeNode):
         return blocks.dequantize(self.format).reshape(*rows.shape, -1)[..., : self.shape[-1]]
 
 
-def supports(shape: tuple[int, ...], format: str) -> bool:
-    """Whether the kernel takes such a weight. Any size will do, since `pack` pads it."""
-    return len(shape) in (2, 3) and 0 not in shape and format in FORMATS
-
-
 def pack(matrix: np.ndarray | Array | Quantized, where: Any = None) -> Tiled:
     """Puts a matrix or a stack on a device, and repacks it there. Floats become bfloat16."""
     if isinstance(matrix, Quantized):
@@ -78,11 +73,8 @@ def pack(matrix: np.ndarray | Array | Quantized, where: Any = None) -> Tiled:
 
 def abstract(shape: tuple[int, ...], format: str, sharding: Any = None) -> Tiled:
     """What `pack` returns for such a weight, with a `ShapeDtypeStruct` for each array."""
-    if block := BLOCK_FORMATS.get(format):
-        blocks = (*shape[:-1], shape[-1] // block.weights)
-        words = jax.ShapeDtypeStruct((*blocks, block.words), jnp.uint32)
-        scales = jax.ShapeDtypeStruct((*blocks, block.scales), jnp.float16)
-        arrays = _pack_blocks.eval_shape(Quantized(words, scales, format)).arrays
+    if format in BLOCK_FORMATS:
+        arrays = _pack_blocks.eval_shape(Quantized.abstract(shape, format)).arrays
     else:
         arrays = (jax.ShapeDtypeStruct(_padded(shape, format), jnp.bfloat16),)
     placed = tuple(jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding) for a in arrays)

@@ -1,6 +1,7 @@
 """Chooses a teaching run's config from the model, the device and the drafter to start from."""
 
 import math
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -9,7 +10,8 @@ from tidar_jax import device
 from tidar_jax.checkpoints.stored import StoredModel
 from tidar_jax.engine.planning.costs import weights_read
 from tidar_jax.errors import UsageError
-from tidar_jax.model.drafter import Drafter
+from tidar_jax.model.config import BackboneConfig
+from tidar_jax.model.drafter import Drafter, DrafterSettings
 from tidar_jax.model.quantization import block_formats
 from tidar_jax.training.config.loading import read_config
 from tidar_jax.training.config.schema import TrainConfig
@@ -33,10 +35,8 @@ def teaching_config(source: str, model: StoredModel, start: Drafter | None) -> T
     quantize = (
         cpu and weights_read(backbone) > WORTH_QUANTIZING and not block_formats(model.backbone)
     )
-    path = SHIPPED / ("drafter.yaml" if cpu else "drafter_full.yaml")
-    shipped = read_config(path)
-    drafter = shipped.drafter.fitted_to(backbone)._asdict()
-    drafter["layers"] = min(drafter["layers"], max(backbone.layers // 4, 1))
+    shipped = read_config(_shipped_path())
+    drafter = drafter_settings(backbone)._asdict()
     if start and (settings := start.training_settings(backbone)):
         drafter = settings._asdict() | {"kind": start.kind}
     rate = shipped.stages["draft"].learning_rate
@@ -62,4 +62,14 @@ def teaching_config(source: str, model: StoredModel, start: Drafter | None) -> T
         "checkpoint_every": 100 if cpu else 1000,
         "keep_checkpoints": 1,
     }
-    return read_config(path, changes)
+    return read_config(_shipped_path(), changes)
+
+
+def drafter_settings(backbone: BackboneConfig) -> DrafterSettings:
+    """The shape of a new drafter on this device."""
+    shipped = read_config(_shipped_path()).drafter.fitted_to(backbone)
+    return shipped._replace(layers=min(shipped.layers, max(backbone.layers // 4, 1)))
+
+
+def _shipped_path() -> Path:
+    return SHIPPED / ("drafter.yaml" if device.current().is_host else "drafter_full.yaml")
