@@ -13,7 +13,7 @@ from tidar_jax.errors import UsageError
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.quantization import check_quantization
 
-FLAGS = ("shape", "layers", "training", "output")
+FLAGS = ("shape", "layers", "steps", "training", "output")
 UNSUPPORTED_FLAGS = ["drafter", "dtype", "mesh.fsdp", "mesh.tensor", "mesh.expert"]
 DEFAULT_SHAPE, FORMAT_VERSION = "qwen3-8b", 1
 
@@ -32,7 +32,16 @@ def add_flags(parser: Any) -> None:
         help=f"with --compile-for: a built-in shape, in place of --model (default {DEFAULT_SHAPE})",
     )
     parser.add_argument(
-        "--layers", type=flags.positive, help="with --compile-for: only the first N layers"
+        "--layers",
+        type=flags.positive,
+        help="with --compile-for: only the first N layers, and that share of the vocabulary",
+    )
+    parser.add_argument(
+        "--steps",
+        nargs="+",
+        type=str.lower,
+        choices=steps.STEPS,
+        help="with --compile-for: only these kinds of decode step",
     )
     parser.add_argument(
         "--training",
@@ -50,32 +59,34 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("give --model or --shape, and not both")
     if args.output and not args.output.parent.is_dir():
         raise UsageError(f"the folder for {args.output} does not exist")
-    if args.training and args.quantize:
-        raise UsageError("--training takes no --quantize")
+    if args.training and (misplaced := flags.given(args, ["quantize", "steps"])):
+        raise UsageError(f"--training takes no --{next(iter(misplaced))}")
     check_quantization(args.quantize)
     where = card.connect(gpu := card.CARDS[args.compile_for])
     name = args.model or args.shape or DEFAULT_SHAPE
     config = read_architecture(args.model) if args.model else report.SHAPES[name]
     if args.layers and args.layers > config.layers:
         raise UsageError(f"--layers is {args.layers}, and {name} has {config.layers}")
-    config = report.with_layers(config, args.layers or config.layers)
+    layers = args.layers or config.layers
 
     about = {
         "format_version": FORMAT_VERSION,
         "card": gpu.name,
         "model": name,
-        "layers": config.layers,
+        "layers": layers,
         "weights": args.quantize or "bfloat16",
         "jax": importlib.metadata.version("jax"),
     }
     print(
-        f"{name}, {config.layers} layers in {about['weights']}. "
+        f"{name}, {layers} layers in {about['weights']}. "
         f"Compiled for {gpu.name} by jax {about['jax']}, not run.",
         flush=True,
     )
-    found = (
-        _training(config, gpu) if args.training else _decoding(config, args.quantize, gpu, where)
-    )
+    if args.training:
+        found = _training(report.with_layers(config, layers), gpu)
+    else:
+        names = dict.fromkeys(args.steps or steps.STEPS)
+        found = _decoding(list(report.reports(config, layers, args.quantize, names, where)), gpu)
     if args.output:
         files.write_json(args.output, about | found)
     failures = "\n".join(f"FAILED  {problem}" for problem in found["problems"])
@@ -83,10 +94,7 @@ def run(args: argparse.Namespace) -> int:
     return int(bool(failures))
 
 
-def _decoding(
-    config: BackboneConfig, quantize: str | None, gpu: card.Card, where: Any
-) -> dict[str, Any]:
-    results = list(report.reports(config, quantize, where))
+def _decoding(results: list[report.StepReport], gpu: card.Card) -> dict[str, Any]:
     print(f"One row after {steps.CONTEXT_LEN:,} tokens. {results[0].compute_path}.")
     print(printing.table([_decoding_row(result) for result in results]))
     problems = [f"{step.name}: {problem}" for step in results for problem in step.problems]

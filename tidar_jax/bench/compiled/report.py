@@ -1,7 +1,8 @@
 """Compiles each kind of decode step for a card, and compares it with the least that it needs."""
 
 import dataclasses
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from tidar_jax.bench.compiled import card, hlo, needs, steps
@@ -28,10 +29,10 @@ SHAPES = {
         **_QWEN3,
     ),
 }
-DENSE_BUDGETS = (1.10, 1.15, 1.5, None)
-"""For each of `step_kinds`, the most bytes that it may move, as a multiple of those it needs."""
-AR_BUDGET = 1.25
-"""The same for AR with quantised weights or with experts. Their other steps have no budget."""
+DENSE_BUDGETS = {"ar": 1.10, "tree": 1.15, "quadratic": 1.5}
+"""The most bytes that a step may move, as a multiple of those that it needs."""
+SPARSE_BUDGETS = {"ar": 1.25}
+"""The same with quantised weights or with experts, which leave fewer bytes to read."""
 LARGEST_SOURCES = 5
 
 
@@ -65,14 +66,28 @@ class StepReport(NamedTuple):
 
 
 def with_layers(config: BackboneConfig, layers: int) -> BackboneConfig:
-    return dataclasses.replace(config, layers=layers, layer_specs=config.layer_specs[:layers])
+    """The first layers, and the same share of the vocabulary. The output matrix and sampling then
+    have the part in a step that they have in the whole model's, so the same budgets apply."""
+    if layers == config.layers:
+        return config
+    return dataclasses.replace(
+        config,
+        layers=layers,
+        layer_specs=config.layer_specs[:layers],
+        vocab_size=math.ceil(config.vocab_size * layers / config.layers),
+        end_tokens=(0,),
+    )
 
 
-def reports(config: BackboneConfig, quantize: str | None, where: Any) -> Iterator[StepReport]:
-    budgets = (AR_BUDGET, None, None, None) if quantize or has_experts(config) else DENSE_BUDGETS
+def reports(
+    whole: BackboneConfig, layers: int, quantize: str | None, names: Iterable[str], where: Any
+) -> Iterator[StepReport]:
+    """`names` are among `steps.STEPS`."""
+    config = with_layers(whole, layers)
+    budgets = SPARSE_BUDGETS if quantize or has_experts(config) else DENSE_BUDGETS
     with card.tracing_for(where):
-        kinds = steps.step_kinds(config)
-    for kind, budget in zip(kinds, budgets, strict=True):
+        kinds = steps.step_kinds(config, layers / whole.layers)
+    for kind, budget in ((kinds[name], budgets.get(name)) for name in names):
         with card.tracing_for(where):
             weights = steps.unread_weights(config, kind.drafter, quantize)
             params, path = steps.placed(config, kind.drafter, weights)

@@ -1,5 +1,6 @@
 """The engine's programs for one request on a GPU, built from a model's shapes with no weights."""
 
+import math
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -29,6 +30,7 @@ from tidar_jax.model.weights import Weights
 
 CONTEXT_LEN, DRAFT_LEN = 1024, 16
 DTYPE = jnp.bfloat16
+STEPS = ("ar", "tree", "quadratic", "drafting")
 
 
 class StepKind(NamedTuple):
@@ -49,17 +51,23 @@ class StepKind(NamedTuple):
         return self.real_tokens * self.plan.masks_in_pass(self.drafter)
 
 
-def step_kinds(config: BackboneConfig) -> list[StepKind]:
-    """A tree's drafter is the one that `tidar teach` trains. One program verifies any 16 drafts."""
+def step_kinds(config: BackboneConfig, share: float = 1) -> dict[str, StepKind]:
+    """By the names in STEPS. `share` is the part of its model's vocabulary that the config has.
+
+    A tree's drafter is the one that `tidar teach` trains. One program verifies any 16 drafts.
+    """
     from tidar_jax.training.teach.choices import drafter_settings  # it is slow to import
 
-    taught, tree = Adapters.for_training(config, drafter_settings(config)), Plan(DRAFT_LEN, "tree")
-    return [
-        StepKind("AR", PROMPT_LOOKUP_ONLY, AR),
-        StepKind(f"tree or chain of {DRAFT_LEN}", taught, tree),
-        StepKind(f"quadratic, K = {DRAFT_LEN}", JointMasks(DRAFT_LEN), Plan(DRAFT_LEN)),
-        StepKind("drafting that tree", taught, tree, is_drafting=True),
-    ]
+    settings = drafter_settings(config)
+    settings = settings._replace(shortlist_size=math.ceil(share * settings.shortlist_size))
+    taught, tree = Adapters.for_training(config, settings), Plan(DRAFT_LEN, "tree")
+    joint, quadratic = JointMasks(DRAFT_LEN), Plan(DRAFT_LEN)
+    return {
+        "ar": StepKind("AR", PROMPT_LOOKUP_ONLY, AR),
+        "tree": StepKind(f"tree or chain of {DRAFT_LEN}", taught, tree),
+        "quadratic": StepKind(f"quadratic, K = {DRAFT_LEN}", joint, quadratic),
+        "drafting": StepKind("drafting that tree", taught, tree, is_drafting=True),
+    }
 
 
 def unread_weights(config: BackboneConfig, drafter: Drafter, quantize: str | None) -> Weights:
