@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import pytest
 
 from tests.support import REFERENCES
-from tidar_jax.bench.compiled import hlo, report, steps
+from tidar_jax import device
+from tidar_jax.bench.compiled import hlo, needs, report, steps
 from tidar_jax.checkpoints.sources import read_architecture
 from tidar_jax.cli.main import main
 
@@ -78,9 +79,33 @@ def test_a_built_in_shape_is_the_published_one(name, tmp_path):
     assert published == report.SHAPES[name]
 
 
+def weights_needed(config, step):
+    with device.tracing_for("gpu"):
+        kind = steps.step_kinds(config)[step]
+        weights = steps.unread_weights(config, kind.drafter, None)
+    layers = config.layers - kind.is_drafting * kind.drafter.entry_layer
+    cache = layers * 2 * config.kv_heads * config.head_dim * steps.CONTEXT_LEN
+    return needs.bytes_needed(config, weights, kind) / 2 - cache
+
+
+@pytest.mark.thorough
+def test_more_tokens_need_more_experts_and_drafting_needs_only_its_layers():
+    dense, experts = report.SHAPES.values()
+    assert [needs.experts_chosen(experts, n) for n in (1, 16, 272)] == [8, 82, 128]
+    assert needs.experts_chosen(dense, 1) is None
+    assert weights_needed(experts, "quadratic") == pytest.approx(30.5e9 - 151936 * 2048, rel=0.01)
+    assert weights_needed(dense, "drafting") == pytest.approx(6.95e9 * 8 / 36 + 2**27, rel=0.03)
+
+
+def test_a_few_layers_keep_the_output_matrixs_share_of_a_step():
+    whole = report.SHAPES["qwen3-8b"]
+    few = weights_needed(report.with_layers(whole, 6), "ar")
+    assert few == pytest.approx(weights_needed(whole, "ar") / 6, rel=1e-3)
+
+
 def test_a_token_needs_the_active_weights_that_the_models_are_named_for():
     """Qwen3-8B has 6.95B weights in its layers, and Qwen3-30B-A3B uses 3.3B of its 30.5B."""
-    dense, experts = (steps.weight_bytes_needed(c, None) / 2 for c in report.SHAPES.values())
+    dense, experts = (weights_needed(config, "ar") for config in report.SHAPES.values())
     assert dense == pytest.approx(6.95e9 + 151936 * 4096, rel=0.002)
     assert experts + 151936 * 2048 == pytest.approx(3.3e9, rel=0.02)  # with its embedding
 
@@ -89,6 +114,8 @@ def test_a_token_needs_the_active_weights_that_the_models_are_named_for():
     ("flags", "message"),
     [
         ("--shape qwen3-8b", "--shape needs --compile-for"),
+        ("--training", "--training needs --compile-for"),
+        ("--compile-for h100 --training --quantize int4", "takes no --quantize"),
         ("--compile-for a100", "invalid choice"),
         ("--compile-for h100 --model m --shape qwen3-8b", "not both"),
         ("--compile-for h100 --dtype float32", "takes no --dtype"),
@@ -103,11 +130,13 @@ def test_flags_that_do_not_fit_are_refused(flags, message, capsys):
 @pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("jax_cuda12_plugin"), reason="no extra `compile`")
 def test_the_command_compiles_for_an_h100_and_fails_exactly_when_over_budget(tmp_path):
-    arguments = ["check", "--compile-for", "H100", "--layers", "2", "--output", tmp_path / "r.json"]
+    """A Python before 3.12 has no JAX for the kernels, and its plain path is over budget."""
+    arguments = ["check", "--compile-for", "H100", "--layers", "6", "--steps", "ar", "quadratic"]
     code = "import sys; from tidar_jax.cli.main import main; sys.exit(main())"
-    status = subprocess.run([sys.executable, "-c", code, *arguments], check=False).returncode
+    command = [sys.executable, "-c", code, *arguments, "--output", tmp_path / "r.json"]
+    status = subprocess.run(command, check=False).returncode
     found = json.loads((tmp_path / "r.json").read_text(encoding="utf-8"))["steps"]
-    assert len(found) == 3 and all(s["bytes_moved"] > s["bytes_needed"] > 2e9 for s in found)
+    assert len(found) == 2 and all(s["bytes_moved"] > s["bytes_needed"] > 2e9 for s in found)
     assert status == any(
         s["host_waits"] or s["bytes_moved"] > s["budget"] * s["bytes_needed"] for s in found
     )

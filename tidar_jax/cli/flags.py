@@ -32,7 +32,7 @@ def add_model_flags(
         "--drafter",
         help="a drafter's file, folder or Hugging Face name: ours, or a DFlash checkpoint",
     )
-    parser.add_argument("--dtype", help="float32, in which output is exact, or bfloat16")
+    parser.add_argument("--dtype", help="float32, the default on a CPU, or bfloat16")
     parser.add_argument("--quantize", help="int8 or int4: quantise the weights while loading them")
 
 
