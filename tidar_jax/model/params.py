@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from jaxtyping import Array, Int
 
 from tidar_jax.kernels import native
@@ -143,7 +143,7 @@ class Params(struct.PyTreeNode):
 
     def sharding_of(self, *logical_axes: str | None) -> Sharding | None:
         if self.mesh is None:
-            return self.device and SingleDeviceSharding(self.device)
+            return self.device and jax.sharding.make_single_device_sharding(self.device)
         axes = nn.logical_to_mesh_axes(logical_axes, sharding.rules(self.mesh, self.module))
         return NamedSharding(self.mesh, axes or PartitionSpec())
 

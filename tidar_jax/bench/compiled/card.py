@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.experimental.topologies import get_topology_desc
-from jax.sharding import AbstractDevice, AbstractMesh, SingleDeviceSharding
+from jax.sharding import AbstractDevice, AbstractMesh, Sharding, make_single_device_sharding
 
 from tidar_jax import device
 from tidar_jax.errors import UsageError
@@ -30,9 +30,9 @@ COMPILER_OPTIONS: dict[str, Any] = {"xla_gpu_enable_cub_radix_sort": False}
 """CUB asks the card how much scratch memory a sort needs, so XLA's own sort takes its place."""
 
 
-def connect(card: Card) -> SingleDeviceSharding:
+def connect(card: Card) -> Sharding:
     """Returns the placement that makes a program compile for this card."""
-    return SingleDeviceSharding(devices(card, 1)[0])
+    return make_single_device_sharding(devices(card, 1)[0])
 
 
 def devices(card: Card, count: int) -> list[Any]:
@@ -59,7 +59,7 @@ def devices(card: Card, count: int) -> list[Any]:
 
 
 @contextlib.contextmanager
-def tracing_for(where: SingleDeviceSharding) -> Iterator[None]:
+def tracing_for(where: Sharding) -> Iterator[None]:
     """Makes our code, Pallas's and JAX's cuDNN attention trace and lower for this card."""
     gpu: Any = next(iter(where.device_set))
     capability = _version(gpu.compute_capability)
@@ -73,7 +73,7 @@ def tracing_for(where: SingleDeviceSharding) -> Iterator[None]:
         yield
 
 
-def compiles_cudnn(where: SingleDeviceSharding) -> bool:
+def compiles_cudnn(where: Sharding) -> bool:
     """Whether this JAX compiles cuDNN's attention with no card. 0.11.2 does, and 0.12.1 fails."""
     try:
         importlib.metadata.version("nvidia-cudnn-cu12")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
 
 from tidar_jax import device
 from tidar_jax.bench.compiled import card as cards
@@ -94,7 +94,7 @@ def report(
     devices: list[Any],
 ) -> TrainingReport:
     """Reports on the step of the config's last stage."""
-    where, phase = SingleDeviceSharding(devices[0]), config.timeline()[-1]
+    where, phase = make_single_device_sharding(devices[0]), config.timeline()[-1]
     with_cudnn = cards.compiles_cudnn(where)
     with cards.tracing_for(where), last_step(config, backbone, devices) as shapes:
         lowered = lower_step(config, phase.stage, *shapes)
