@@ -71,6 +71,20 @@ def test_a_custom_kernel_counts_what_it_declares_or_else_all_of_its_arrays():
     assert hlo.count(text, lambda call, operands: 5).bytes_by_source.total() == 5
 
 
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [
+        ({"bytes_moved": 111}, "1.11 times the bytes"),
+        ({"host_waits": 2, "launches": 5}, "waits for the host 2 times"),
+        ({"launches": 3}, "not one CUDA graph"),
+    ],
+)
+def test_each_fault_of_a_step_is_a_problem(change, problem):
+    good = report.StepReport("AR", "", 110, 100, 1.1, 0, 9, 1, 0, 0, {}, {})
+    [found] = good._replace(**change).problems
+    assert problem in found and not good.problems
+
+
 @pytest.mark.parametrize("name", report.SHAPES)
 def test_a_built_in_shape_is_the_published_one(name, tmp_path):
     (tmp_path / "config.json").write_bytes((REFERENCES / "published" / f"{name}.json").read_bytes())
@@ -138,5 +152,5 @@ def test_the_command_compiles_for_an_h100_and_fails_exactly_when_over_budget(tmp
     found = json.loads((tmp_path / "r.json").read_text(encoding="utf-8"))["steps"]
     assert len(found) == 2 and all(s["bytes_moved"] > s["bytes_needed"] > 2e9 for s in found)
     assert status == any(
-        s["host_waits"] or s["bytes_moved"] > s["budget"] * s["bytes_needed"] for s in found
+        s["launches"] > 1 or s["bytes_moved"] > s["budget"] * s["bytes_needed"] for s in found
     )

@@ -56,7 +56,7 @@ def test_each_option_gives_what_it_gives_with_branches(joint_model, monkeypatch)
         return run(call)
 
     monkeypatch.setattr(engine.runner, "_launch", record)
-    for count, features in ((6, Features.ALL), (2, Features.SAMPLING), (1, Features.GREEDY)):
+    for count, features in ((1, Features.GREEDY), (6, Features.ALL), (2, Features.SAMPLING)):
         launched.clear()
         found = replies(engine, prompts, OPTIONS[:count])
         assert [r.token_ids for r in found] == [r.token_ids for r in expected[:count]]

@@ -236,6 +236,6 @@ if __name__ == "__main__":
         with (
             patch.object(jax, "default_backend", lambda: BACKENDS[platform]),
             patch.object(spans, "check", lambda: PASSED),
-            patch.object(attention, "has_cudnn", lambda: False),  # it asks the card for its version
+            patch.object(attention, "has_cudnn", lambda: False),
         ):
             print(json.dumps(lowered_for(platform)))

@@ -35,7 +35,7 @@ tables, lengths = array("int32", segments, 2562), array("int32", segments)
 prefixes = Prefixes(pool, pool, array("int32"), tables, lengths)
 tokens = Tokens(by_entry, by_entry, by_entry, array("bool", segments, width, width), real_len)
 with card.tracing_for(where):
-    compiled = attention.lower(*vectors, prefixes, tokens).compile(card.COMPILER_OPTIONS)
+    compiled = attention.lower(*vectors, prefixes, tokens).compile(card.OPTIONS_WITHOUT_CARD)
 costs = hlo.count(
     compiled.as_text(), lambda call, _: bytes_moved(call.source, call.dimensions, 1024, real, masks)
 )

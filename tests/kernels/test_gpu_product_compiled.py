@@ -32,7 +32,7 @@ def array(dtype, *shape):
 
 def costs(function, *arguments):
     with card.tracing_for(where):
-        text = jax.jit(function).lower(*arguments).compile(card.COMPILER_OPTIONS).as_text()
+        text = jax.jit(function).lower(*arguments).compile(card.OPTIONS_WITHOUT_CARD).as_text()
     counted = hlo.count(text, lambda call, read: product.bytes_moved(call.source, read, call, 8))
     return counted.bytes_by_source.total(), counted.host_waits.total()
 

@@ -25,13 +25,13 @@ def as_floats(matrix):
 
 @pytest.mark.parametrize("format, platform", [(None, "cpu"), ("Q4_K", "cpu"), (None, "gpu")])
 def test_a_row_has_the_same_product_in_any_batch(format, platform):
-    x, weights = random_arrays(np.float32, (150, 1024), (72, 1024))
+    x, weights = random_arrays(np.float32, (1100, 1024), (72, 1024))
     x, matrix = jnp.asarray(x, jnp.bfloat16), stored(weights, format)
     # Float32 results show a change in the order of the sums, which bfloat16 would mostly hide.
     multiply = jax.jit(lambda x, m: project(x, [m], jnp.float32, batch_invariant=True)[0])
     with device.tracing_for(platform):
         whole = np.asarray(multiply(x, matrix))
-        for rows in BATCHES:
+        for rows in (*BATCHES, slice(150)):
             np.testing.assert_array_equal(multiply(x[rows], matrix), whole[rows])
     np.testing.assert_allclose(whole, as_floats(x) @ as_floats(matrix).T, atol=1e-3)
 

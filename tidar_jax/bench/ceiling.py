@@ -14,7 +14,7 @@ from tidar_jax.bench.slots import read_ms, written
 from tidar_jax.bench.timing import quartiles, take_turns
 from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
 from tidar_jax.decoding.guidance import Guidance
-from tidar_jax.decoding.settings import Plan, Settings
+from tidar_jax.decoding.settings import Features, Plan, Settings
 from tidar_jax.decoding.state import DecodeState, Rows
 from tidar_jax.decoding.tokens import draft_all, verify_all
 from tidar_jax.drafters.adapters import Adapters
@@ -112,6 +112,7 @@ def _step_ms(params: Params, plan: Plan, _: int) -> float:
 @functools.partial(jax.jit, static_argnames="plan", donate_argnames="state")
 def _steps(params: Params, state: DecodeState, plan: Plan) -> DecodeState:
     def one(_: Any, state: DecodeState) -> DecodeState:
-        return draft_all(params, verify_all(params, state, plan)[0], plan)
+        state, _ = verify_all(params, state, plan, Features.GREEDY)
+        return draft_all(params, state, plan, Features.GREEDY)
 
     return jax.lax.fori_loop(0, STEPS, one, state)

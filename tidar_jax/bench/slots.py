@@ -138,6 +138,7 @@ def _feed_forward(params: Params, index: int, weights: Any, x: Array) -> Array:
     config, layout = params.config, layouts.causal(jnp.zeros(1, jnp.int32), x.shape[1])
     part = specs_of(config)[index].feed_forward
     inputs = LayerInputs(config, weights, {}, 0, layout, Positions(None, None, None), None, index)
+    inputs = inputs._replace(batch_invariant=params.module.batch_invariant)
     on_kernel = params.module.cpu_kernels and not part.why_no_kernel(config)
     return _after(part.run_kernel(x, inputs) if on_kernel else part.run(x, inputs)[0], x)
 

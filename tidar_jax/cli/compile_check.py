@@ -90,7 +90,7 @@ def run(args: argparse.Namespace) -> int:
     if args.output:
         files.write_json(args.output, about | found)
     failures = "\n".join(f"FAILED  {problem}" for problem in found["problems"])
-    print(failures or "All steps are within budget.")
+    print(failures or "No step is over its budget.")
     return int(bool(failures))
 
 
@@ -99,9 +99,14 @@ def _decoding(results: list[report.StepReport], gpu: card.Card) -> dict[str, Any
     print(printing.table([_decoding_row(result) for result in results]))
     problems = [f"{step.name}: {problem}" for step in results for problem in step.problems]
     memory = max(step.memory_bytes for step in results)
-    print(f"Weights and scratch take {memory / 1e9:.1f} of {gpu.memory_bytes / 1e9:.1f} GB.")
+    print(
+        f"The weights that were compiled, and the scratch memory, take {memory / 1e9:.1f} GB. "
+        f"JAX allocates {gpu.usable_bytes / 1e9:.1f} of the card's {gpu.memory_bytes / 1e9:.1f}."
+    )
     if memory > gpu.memory_bytes:
         problems.append("the model does not fit on one card")
+    elif memory > gpu.usable_bytes:
+        problems.append("the model fits only if you raise XLA_PYTHON_CLIENT_MEM_FRACTION")
     found = [step._asdict() for step in results]
     return {"context_tokens": steps.CONTEXT_LEN, "steps": found, "problems": problems}
 
@@ -115,6 +120,7 @@ def _decoding_row(step: report.StepReport) -> dict[str, Any]:
         "budget": step.budget,
         "MB_scratch": round(step.scratch_bytes / 1e6),
         "kernels": step.kernels,
+        "launches": step.launches,
         "host_waits": step.host_waits,
     }
 

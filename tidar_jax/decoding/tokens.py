@@ -12,7 +12,7 @@ from tidar_jax.decoding import diffusion as diffusing
 from tidar_jax.decoding import drafting, step
 from tidar_jax.decoding.guidance import Guidance
 from tidar_jax.decoding.prefill import chunk_len, prefill
-from tidar_jax.decoding.settings import LayoutName, Plan, Settings
+from tidar_jax.decoding.settings import Features, LayoutName, Plan, Settings
 from tidar_jax.decoding.state import NO_TOKEN, DecodeState, Rows
 from tidar_jax.decoding.work import Shape, Work
 from tidar_jax.errors import UsageError
@@ -153,21 +153,25 @@ def started(
     )
 
 
-def verify_all(params: Params, state: DecodeState, plan: Plan) -> tuple[DecodeState, Array]:
+def verify_all(
+    params: Params, state: DecodeState, plan: Plan, features: Features = Features.ALL
+) -> tuple[DecodeState, Array]:
     """The engine's step, with every row in it. Also returns how many tokens each gained."""
     batch, size, masks = len(state.text), plan.draft_len, plan.masks_in_pass(params.drafter)
     work = Work(
         jnp.arange(batch), jnp.full(batch, size), jnp.ones(batch, bool), jnp.zeros((0, 3), int)
     )
-    shape = Shape(batch * size, size, batch * size * masks, plan)
+    shape = Shape(batch * size, size, batch * size * masks, plan, features)
     state, emitted = (diffusing if plan.diffusion else step).step(params, state, work, shape)
     return state, emitted.count
 
 
-def draft_all(params: Params, state: DecodeState, plan: Plan) -> DecodeState:
+def draft_all(
+    params: Params, state: DecodeState, plan: Plan, features: Features = Features.ALL
+) -> DecodeState:
     if plan.diffusion or plan.draft_len == 1:
         return state
-    return drafting.draft(params, state, jnp.arange(len(state.text)), plan)[0]
+    return drafting.draft(params, state, jnp.arange(len(state.text)), plan, features)[0]
 
 
 def _prefill_outgrown(params: Params, state: DecodeState) -> DecodeState:

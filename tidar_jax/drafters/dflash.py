@@ -124,8 +124,11 @@ class DFlash(Drafter):
         network = {n.removeprefix(PREFIX): drafter[n] for n in drafter if n.startswith(PREFIX)}
         network["embedding"] = params.weights["backbone"]["embedding"]
         masks = JointMasks(self.draft_len)
+        module = params.module.clone(config=self.network, drafter=masks, keeps_states=False)
+        if self.network.head_dim != params.config.head_dim:  # the kernel was checked for that width
+            module = module.clone(attention_kernel=None)
         return params.replace(
-            module=params.module.clone(config=self.network, drafter=masks, keeps_states=False),
+            module=module,
             weights={"backbone": network, "drafter": {"masks": drafter["masks"]}},
         )
 

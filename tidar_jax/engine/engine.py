@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tidar_jax import device
-from tidar_jax.decoding.settings import AR
+from tidar_jax.decoding.settings import AR, Features
 from tidar_jax.engine.grammars.grammar_threads import GrammarThreads
 from tidar_jax.engine.grammars.vocabulary import vocabulary_of
 from tidar_jax.engine.loading.model import Model
@@ -168,7 +168,7 @@ class Engine:
         another plan waits while another thread compiles its programs.
         """
         asked, calls = validated(DecodeOptions, options), self.runner.calls
-        self.sizes.expect_any_request()
+        self.sizes.expect(Features.ALL)
         self._is_warm, self.stepper.may_compile_bursts = True, False
         usual = asked.model_copy(update={"mode": None if asked.mode == "ar" else asked.mode})
         idle_calls = [calls.idle_calls(plan) for plan in (AR, self.plans.policy_for(usual).plan)]

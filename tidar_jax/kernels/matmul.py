@@ -18,6 +18,8 @@ from tidar_jax.kernels.packing import Packed, kernel_arguments
 from tidar_jax.kernels.quantized import Quantized
 
 Matrix = Float[Array, "_ _"] | Quantized | Packed | Tiled
+MAX_UNROLLED_TILES = 8
+"""Enough for the engine's steps. `decode_tokens` may prefill many more rows at once."""
 
 
 def project(
@@ -88,8 +90,10 @@ def _multiply_in_tiles(rows: Array, matrices: list[Array], dtype: Any) -> list[A
         results = [jnp.zeros((len(tiles), size, len(matrix)), dtype) for matrix in matrices]
         # XLA would inline a loop of one tile, and then round its inputs and results differently.
         results = jax.lax.fori_loop(0, barrier(jnp.int32(len(tiles))), run_tile, results)
+    elif len(tiles) > MAX_UNROLLED_TILES:
+        results = jax.lax.map(lambda tile: barrier(_multiply(tile, matrices, dtype)), tiles)
     else:
-        # A loop may make the host wait. The barriers keep XLA from merging or fusing the products.
+        # A loop would split a CUDA graph. The barriers keep XLA from merging or fusing products.
         operands = (barrier((tile, matrices)) for tile in tiles)
         by_tile = [barrier(_multiply(tile, same, dtype)) for tile, same in operands]
         results = [jnp.stack(products) for products in zip(*by_tile, strict=True)]

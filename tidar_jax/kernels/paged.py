@@ -2,7 +2,8 @@
 
 A real token's result is the same bits in any pass. Its softmax grows by one block of keys at a
 time, the blocks lie at fixed positions, and a key or a block that it does not attend to changes no
-bit. Each product has one shape, however many tokens the pass has.
+bit. Each product has one shape, however many tokens the pass has. An accelerator runs them as one
+batch, and XLA does not promise that its size changes no bit.
 
 With a sliding window, the pages before every query's window may have been freed. Their contents,
 like those past a row's length, may be anything.

@@ -42,7 +42,9 @@ def for_decoding(
 
     def convert(stored: HostWeight) -> Any:
         """Copies a weight into its final type, so that its file is never read again."""
-        weight = fetch(stored)
+        # Quantising computes. On another GPU, that would make JAX reserve most of its memory.
+        with jax.default_device(device if mesh is None else mesh.local_devices[0]):
+            weight = fetch(stored)
         if isinstance(weight, Quantized):
             return jax.tree.map(np.array, weight)
         return np.array(weight, _dtype_for(module, weight))

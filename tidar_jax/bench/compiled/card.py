@@ -3,6 +3,7 @@
 import contextlib
 import importlib.metadata
 import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,9 +25,14 @@ class Card(NamedTuple):
     memory_bytes: int
     description_file: str
 
+    @property
+    def usable_bytes(self) -> int:
+        """What JAX allocates, unless XLA_PYTHON_CLIENT_MEM_FRACTION is set."""
+        return round(0.75 * self.memory_bytes)
+
 
 CARDS = {"h100": Card("NVIDIA H100 80GB HBM3", 84_942_979_072, "h100_sxm.txtpb")}
-COMPILER_OPTIONS: dict[str, Any] = {"xla_gpu_enable_cub_radix_sort": False}
+OPTIONS_WITHOUT_CARD: dict[str, Any] = {"xla_gpu_enable_cub_radix_sort": False}
 """CUB asks the card how much scratch memory a sort needs, so XLA's own sort takes its place."""
 
 
@@ -51,6 +57,7 @@ def devices(card: Card, count: int) -> list[Any]:
     cuda_flag = f"--xla_gpu_cuda_data_dir={nvcc.locate_file('nvidia/cuda_nvcc')}"
     os.environ["XLA_FLAGS"] = f"{cuda_flag} {os.environ.get('XLA_FLAGS', '')}"
     jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_enable_compilation_cache", False)  # a cached program dumps no thunks
     description = Path(__file__).with_name(card.description_file).read_text(encoding="utf-8")
     topology = get_topology_desc(
         platform="cuda", target_config=description, topology=f"1x1x{count}"
@@ -73,6 +80,15 @@ def tracing_for(where: Sharding) -> Iterator[None]:
         yield
 
 
+def compile_step(lowered: Any) -> tuple[Any, int]:
+    """Also returns the number of launches. XLA's command buffer, a CUDA graph, counts as one."""
+    with tempfile.TemporaryDirectory() as folder:
+        compiled = lowered.compile(OPTIONS_WITHOUT_CARD | {"xla_dump_to": folder})
+        [thunks] = Path(folder).glob("*.thunk_sequence_after_thunk_passes.txt")
+        lines = thunks.read_text(encoding="utf-8").splitlines()
+    return compiled, sum(line[:1].isdigit() for line in lines)  # a graph's kernels are indented
+
+
 def compiles_cudnn(where: Sharding) -> bool:
     """Whether this JAX compiles cuDNN's attention with no card. 0.11.2 does, and 0.12.1 fails."""
     try:
@@ -86,7 +102,7 @@ def compiles_cudnn(where: Sharding) -> bool:
     with tracing_for(where):
         lowered = jax.jit(fused_attention).lower(heads, heads, heads, mask)
     try:
-        lowered.compile(COMPILER_OPTIONS)
+        lowered.compile(OPTIONS_WITHOUT_CARD)
     except jax.errors.JaxRuntimeError:
         return False
     return True

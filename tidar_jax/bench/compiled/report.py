@@ -44,6 +44,8 @@ class StepReport(NamedTuple):
     budget: float | None
     scratch_bytes: int
     kernels: int
+    launches: int
+    """What the host must launch: CUDA graphs, and the kernels and loops that are outside them."""
     host_waits: int
     memory_bytes: int
     """The weights and the scratch memory. The KV cache gets what is left."""
@@ -62,6 +64,8 @@ class StepReport(NamedTuple):
             found.append(f"it moves {self.ratio:.2f} times the bytes needed, over {self.budget}")
         if self.host_waits:
             found.append(f"it waits for the host {self.host_waits} times")
+        elif self.launches > 1:
+            found.append(f"it is not one CUDA graph, and takes {self.launches} launches")
         return found
 
 
@@ -91,7 +95,7 @@ def reports(
         with card.tracing_for(where):
             weights = steps.unread_weights(config, kind.drafter, quantize)
             params, path = steps.placed(config, kind.drafter, weights)
-            compiled = steps.lowered(params, kind, where).compile(card.COMPILER_OPTIONS)
+            compiled, launches = card.compile_step(steps.lowered(params, kind, where))
         costs = hlo.count(compiled.as_text(), _kernel_bytes(config, kind))
         scratch = compiled.memory_analysis().temp_size_in_bytes
         yield StepReport(
@@ -102,6 +106,7 @@ def reports(
             budget=budget,
             scratch_bytes=scratch,
             kernels=costs.kernels,
+            launches=launches,
             host_waits=costs.host_waits.total(),
             memory_bytes=needs.size_in_bytes(params) + scratch,
             most_bytes=dict(costs.bytes_by_source.most_common(LARGEST_SOURCES)),

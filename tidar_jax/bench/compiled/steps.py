@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from tidar_jax import device
 from tidar_jax.decoding.penalties import Penalties
 from tidar_jax.decoding.settings import AR, Features, Plan
 from tidar_jax.decoding.state import DecodeState
@@ -30,7 +31,7 @@ from tidar_jax.model.weights import Weights
 
 CONTEXT_LEN, DRAFT_LEN = 1024, 16
 DTYPE = jnp.bfloat16
-STEPS = ("ar", "tree", "quadratic", "drafting")
+STEPS = ("ar", "tree", "quadratic", "drafting", "prefill")
 
 
 class StepKind(NamedTuple):
@@ -39,10 +40,11 @@ class StepKind(NamedTuple):
     plan: Plan
     is_drafting: bool = False
     """Whether it is the program that makes a tree, and not the one that verifies."""
+    prompt_tokens: int = 0
 
     @property
     def real_tokens(self) -> int:
-        return 0 if self.is_drafting else self.plan.draft_len
+        return 0 if self.is_drafting else self.prompt_tokens or self.plan.draft_len
 
     @property
     def masks(self) -> int:
@@ -62,11 +64,13 @@ def step_kinds(config: BackboneConfig, share: float = 1) -> dict[str, StepKind]:
     settings = settings._replace(shortlist_size=math.ceil(share * settings.shortlist_size))
     taught, tree = Adapters.for_training(config, settings), Plan(DRAFT_LEN, "tree")
     joint, quadratic = JointMasks(DRAFT_LEN), Plan(DRAFT_LEN)
+    full = device.current().token_budget  # the largest step has the most scratch memory
     return {
         "ar": StepKind("AR", PROMPT_LOOKUP_ONLY, AR),
         "tree": StepKind(f"tree or chain of {DRAFT_LEN}", taught, tree),
         "quadratic": StepKind(f"quadratic, K = {DRAFT_LEN}", joint, quadratic),
         "drafting": StepKind("drafting that tree", taught, tree, is_drafting=True),
+        "prefill": StepKind(f"prefill of {full}", PROMPT_LOOKUP_ONLY, AR, prompt_tokens=full),
     }
 
 
@@ -98,7 +102,7 @@ def lowered(params: Params, kind: StepKind, where: Any) -> Any:
     if kind.is_drafting:
         call = calls.draft(kind.plan, [], sizes.draft_rows[0], Features.ALL)
     else:
-        call = calls.idle_verify(kind.plan.draft_len, kind.plan, Features.ALL)
+        call = calls.idle_verify(kind.real_tokens, kind.plan, Features.ALL)
     pool = params.pool_shapes(pages_for(CONTEXT_LEN + MAX_DRAFT_LEN) * 64)
     state = DecodeState.idle(params, pool, sizes.rows, sizes.table_len, MAX_DRAFT_LEN)
     state = state.replace(penalties=Penalties.create(sizes.rows))

@@ -25,8 +25,6 @@ from tidar_jax.training.step import lower_step, memory_needed
 
 DEVICES = 8
 CONFIGS = {"joint": "paper/8b", "drafter": "drafter_8b"}
-USABLE_MEMORY = 0.75
-"""The share of a card that JAX allocates, unless XLA_PYTHON_CLIENT_MEM_FRACTION is set."""
 TRAFFIC_BUDGET = 1.1
 """The most bytes that a device may send, as a multiple of `fsdp_bytes`. The margin is for the
 tokens sent to the head. Gathering a joint step's layers once too often would add about 0.3."""
@@ -102,7 +100,7 @@ def report(
         if is_fused and not with_cudnn:
             with device.tracing_for("gpu", compute_capability=None):
                 lowered = lower_step(config, phase.stage, *shapes)
-        compiled = lowered.compile(cards.COMPILER_OPTIONS)
+        compiled = lowered.compile(cards.OPTIONS_WITHOUT_CARD)
     text: Any = compiled.as_text()
     memory: Any = compiled.memory_analysis()
     costs = hlo.count(text)
@@ -113,7 +111,7 @@ def report(
         argument_bytes=memory.argument_size_in_bytes,
         scratch_bytes=memory.temp_size_in_bytes,
         memory_bytes=memory_needed(compiled),
-        usable_bytes=round(USABLE_MEMORY * card.memory_bytes),
+        usable_bytes=card.usable_bytes,
         collectives=training_collectives.count(text, len(devices)),
         fsdp_bytes=fsdp_bytes(config, shapes),
         kernels=costs.kernels,

@@ -59,6 +59,8 @@ def choose_path(
     formats = {"bfloat16", *block_formats, *(drafter.block_formats if block_formats else ())}
     products = not problem and _pass(lambda: gpu_product_checks(formats, has_experts(config)))
     kernels = [name for name, used in (("attention", attention), ("products", products)) if used]
+    if not problem and not paged_kernels.supported(*heads[1:], dtype):
+        problem = f"no attention kernel takes heads of {config.head_dim}"
     return Path(
         f"XLA on {_devices_in_words(mesh)}"
         + (f", with Pallas {' and '.join(kernels)}" if kernels else "")

@@ -82,7 +82,7 @@ class CallBuilder:
 
     def idle_calls(self, plan: Plan) -> list[Call]:
         """A call that changes nothing, for each program that requests with this plan can need."""
-        sizes, calls = self.sizes, []
+        sizes, calls = self.sizes, list[Call]()
         guided = 2 * plan.draft_len + sizes.budget // PROMPT_BUDGET_DIVISOR  # may exceed the budget
         for features in map(Features, range(sizes.least_features, sizes.most_features + 1)):
             steps = [self.idle_verify(tokens, AR, features) for tokens in sizes.buckets]

@@ -58,15 +58,14 @@ class EngineSizes:
         return self.skips_padding
 
     def expect(self, features: Features) -> None:
-        """A CPU skips the features that no row uses, so one program serves all of its steps."""
-        self.most_features = max(self.most_features, features)
-        if self._branches_cheaply:
-            self.least_features = self.most_features
+        """A CPU skips the features that no row uses, so one program serves all of its steps.
 
-    def expect_any_request(self) -> None:
-        """For a warm-up. Greedy steps then use the programs that sample, so fewer must compile."""
-        self.least_features = max(self.least_features, Features.SAMPLING)
-        self.expect(Features.ALL)
+        Elsewhere, once more than greedy decoding is expected, greedy steps use the programs that
+        sample, so that fewer must compile.
+        """
+        self.most_features = max(self.most_features, features)
+        cheap = Features.ALL if self._branches_cheaply else Features.SAMPLING
+        self.least_features = min(self.most_features, cheap)
 
     def features_of(self, step: Step) -> Features:
         if self.least_features == self.most_features:

@@ -57,8 +57,10 @@ def mix_experts(
     rows = x.reshape(-1, x.shape[-1])[order // per_token]
     gated, linear = multiply(rows, [gate, up], places, x.dtype)
     by_token = jax.lax.sort_key_val(order, places)[1].reshape(chosen.shape)
-    [results] = multiply(activation(gated) * linear, [down], by_token, jnp.dtype(jnp.float32))
-    weighted = jnp.unstack(results * weights[..., None], axis=-2)
+    [results] = multiply(activation(gated) * linear, [down], by_token, x.dtype)
+    # A weight of 16 bits makes the product exact, whether or not XLA fuses it with the sum.
+    short = jax.lax.reduce_precision(weights.astype(jnp.float32), 8, 15)
+    weighted = jnp.unstack(results * short[..., None], axis=-2)
     return functools.reduce(jnp.add, weighted).astype(x.dtype)  # `sum` would leave the order to XLA
 
 

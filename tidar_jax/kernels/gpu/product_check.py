@@ -22,6 +22,7 @@ ROWS, FEW_ROWS = 272, slice(131, 140)
 """The most rows need two instructions or two tiles. The few need the smallest kernel."""
 INPUTS = 1024
 """More steps than the pipeline has stages."""
+SPLIT_INPUTS = 8192
 
 
 @functools.cache
@@ -39,7 +40,13 @@ def check(format: str) -> Check:
         tiled = pack(matrix)
         result = np.asarray(multiply(x, tiled))
         _require_same_bits(multiply(x[FEW_ROWS], tiled), result[FEW_ROWS])
-        return result, x.astype(np.float32) @ weights.T
+
+        # Narrow matrices share a launch, and their long inputs are split among programs.
+        [long] = random_arrays(jnp.bfloat16, (8, SPLIT_INPUTS))
+        narrow = [random_weights((n, SPLIT_INPUTS), format, seed=n) for n in (TILE_OUTPUTS, 10)]
+        together = project(jnp.asarray(long), [pack(matrix) for matrix, _ in narrow], jnp.float32)
+        expected = [long.astype(np.float32) @ floats.T for _, floats in narrow]
+        return [result, *together], [x.astype(np.float32) @ weights.T, *expected]
 
     return compare(f"the H100's {format} product", both, TOLERANCE)
 
