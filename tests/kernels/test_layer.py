@@ -168,7 +168,7 @@ def quantised_plain_and_fast():
     module = params.module.clone(half_cache=True)
     plain, fast = (for_decoding(module.clone(cpu_kernels=own), weights) for own in (False, True))
 
-    def rounding(x, matrices):
+    def rounding(x, matrices, *_, **__):
         sizes = [BLOCK_FORMATS[m.format].weights if hasattr(m, "words") else 0 for m in matrices]
         pairs = zip(sizes, matrices, strict=True)
         return [project(rounded_to_8_bits(x, size) if size else x, [m])[0] for size, m in pairs]
