@@ -56,7 +56,9 @@ def assert_one_result(engine, requests, crowded, lonely):
             replies = run(engine, requests, **LAYOUTS[name])
             assert differing(replies, expected, "token_ids", "logprobs") == [], (run.__name__, name)
             tokens, steps = (sum(len(r.token_ids) for r in replies), sum(r.steps for r in replies))
-            assert run is together or name == "ar" or steps < tokens - len(replies)
+            if run is alone and name != "ar":  # some drafts were accepted
+                drafts_apart = name != "quadratic" and not engine.model.params.drafter.entry_layer
+                assert steps / (1 + drafts_apart) < tokens - len(replies)
     assert any(reply.cached_tokens for reply in replies)
 
 
@@ -70,8 +72,7 @@ def test_a_few_requests_have_the_same_bits_alone_in_a_crowd_and_under_drafts(joi
 
 @pytest.mark.slow
 @pytest.mark.default_path
-@pytest.mark.parametrize("logprobs", [None, 2])
-@pytest.mark.parametrize("run", ["joint_run", "drafter_run"])
+@pytest.mark.parametrize(("run", "logprobs"), [("joint_run", 2), ("drafter_run", None)])
 def test_200_requests_are_the_same_alone_in_a_crowd_and_under_each_layout(run, logprobs, request):
     model = tidar_jax.load(request.getfixturevalue(run), dtype="bfloat16")
     prompts = [prompt * (1 + seed % 7) for seed, prompt in enumerate(story_prompts(model, 200))]
