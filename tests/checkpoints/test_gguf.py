@@ -56,13 +56,56 @@ def test_a_quantised_file_keeps_its_size_and_gives_the_logits_of_llama_cpp(kerne
     assert read_architecture(str(Q4_K_M)) == model.params.config
 
 
-def test_another_type_is_converted_with_a_notice():
-    with pytest.warns(UserWarning, match="the Q3_K weights of qwen2-Q3_K_M.gguf are converted"):
-        model = tidar_jax.load(Q3_K_M, dtype="float32")
-    recorded = load_file(Q3_K_M.with_suffix(".safetensors"))
+def test_a_file_in_three_bits_keeps_its_size_and_exports_unchanged(tmp_path):
+    model, recorded = tidar_jax.load(Q3_K_M), load_file(Q3_K_M.with_suffix(".safetensors"))
     assert_close_to_llama_cpp(
         causal_logits(model.params, recorded["prompt"])[:, ::4], recorded["logits"]
     )
+    assert model.params.backbone_bytes == sum(t.n_bytes for t in gguf.GGUFReader(Q3_K_M).tensors)
+    assert main(["export", str(Q3_K_M), str(tmp_path / "again.gguf")]) == 0
+    before, after = (gguf_file.read(path)[1] for path in (Q3_K_M, tmp_path / "again.gguf"))
+    assert all(after[name].raw().tobytes() == before[name].raw().tobytes() for name in before)
+
+
+def relabelled(path, kind, change=lambda blocks: None):
+    """A copy of the Q4_K_M file whose first output projection is in another format."""
+    reader, name = gguf.GGUFReader(Q4_K_M), "blk.0.attn_output.weight"
+    writer = gguf.GGUFWriter(path, "llama")
+    for key, field in reader.fields.items():
+        if not key.startswith("GGUF.") and key != "general.architecture":
+            writer.add_key_value(key, field.contents(), field.types[0], field.types[-1])
+    for tensor in reader.tensors:
+        data, stored_as = np.array(tensor.data), tensor.tensor_type
+        if tensor.name == name:
+            data, stored_as = gguf.quantize(gguf.dequantize(data, stored_as), kind), kind
+            change(data)
+            weights = gguf.dequantize(data, kind)
+        writer.add_tensor(tensor.name, data, raw_dtype=stored_as)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return weights
+
+
+def test_another_type_is_converted_with_a_notice(tmp_path):
+    weights = relabelled(tmp_path / "a.gguf", gguf.GGMLQuantizationType.Q4_1)
+    with pytest.warns(UserWarning, match="the Q4_1 weights of a.gguf are converted"):
+        output = read_model(tmp_path / "a.gguf").backbone["layer_0"]["output"]
+    assert output.format == "Q8_0"
+    np.testing.assert_allclose(np.asarray(output), weights, atol=abs(weights).max() / 200)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_mxfp4_is_kept_and_an_exponent_that_overflows_is_damage(tmp_path):
+    kind = gguf.GGMLQuantizationType.MXFP4
+    weights = relabelled(tmp_path / "a.gguf", kind)
+    output = read_model(tmp_path / "a.gguf").backbone["layer_0"]["output"]
+    assert output.format == "MXFP4"
+    np.testing.assert_array_equal(np.asarray(output), weights)
+    relabelled(tmp_path / "b.gguf", kind, lambda blocks: blocks.put(0, 255))
+    with pytest.raises(ValueError, match=r"attn_output\.weight is not finite"):
+        tidar_jax.load(tmp_path / "b.gguf")
 
 
 def test_the_header_reads_as_the_gguf_package_reads_it():

@@ -39,7 +39,7 @@ def random_inputs(*shape):
 
 def width_for(format):
     """Where the format allows it, one that needs padding."""
-    return 512 if format.endswith("_K") else 288
+    return 512 if format.endswith(("_K", "_XS")) else 288
 
 
 @pytest.mark.parametrize("format", tiling.FORMATS)

@@ -54,6 +54,9 @@ print(json.dumps({
     "512 rows": dense("bfloat16", 512, 12288, 4096),
     "Q4_K": dense("Q4_K", 16, 4096, 12288),
     "Q8_0, 288 rows": dense("Q8_0", 288, 12288, 4096),
+    "IQ4_XS": dense("IQ4_XS", 16, 4096, 12288),
+    "Q3_K": dense("Q3_K", 16, 4096, 12288),
+    "MXFP4 experts": experts("MXFP4", 16),
     "experts": experts("bfloat16", 16),
     "Q6_K experts": experts("Q6_K", 1024),
 }))
@@ -66,7 +69,7 @@ def test_the_kernels_compile_without_spills_or_waits_and_read_the_weights_once()
     run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-3000:]
     log = run.stdout + run.stderr
-    assert re.findall(r"(\d+) bytes spill stores", log) == ["0"] * 9  # a report for each kernel
+    assert re.findall(r"(\d+) bytes spill stores", log) == ["0"] * 13  # a report for each kernel
     assert "serialized" not in log  # ptxas's warning that wgmma cannot run asynchronously
     costs = json.loads(re.search(r"^\{.*\}$", run.stdout, re.MULTILINE)[0])
     assert not any(waits for _, waits in costs.values())
@@ -77,6 +80,9 @@ def test_the_kernels_compile_without_spills_or_waits_and_read_the_weights_once()
         ("272 rows", 2 * weights, 1.1),
         ("512 rows", 2 * 2 * weights, 1.1),
         ("Q4_K", 144 / 256 * weights, 1.15),
+        ("IQ4_XS", 136 / 256 * weights, 1.15),
+        ("Q3_K", 110 / 256 * weights, 1.2),
+        ("MXFP4 experts", 8 * 3 * 17 / 32 * 768 * 2048, 1.4),
         ("experts", 8 * 3 * 2 * 768 * 2048, 1.1),
     ]:
         assert 1 < costs[name][0] / needed < limit, name

@@ -25,7 +25,7 @@ def random_blocks(format, outputs=45, inputs=512):
         rng.normal(size=(*words.shape[:2], block.scales))
         * np.geomspace(1, 1e-6, outputs)[:, None, None]
     )
-    return Quantized(words, scales.astype("f2"), format)
+    return Quantized(words, block.stored_scales(scales), format)
 
 
 def by_gguf(matrix):

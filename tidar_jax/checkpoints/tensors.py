@@ -155,12 +155,18 @@ def _fused(parts: list[Any], shape: tuple[int, ...]) -> Any:
 
 
 def _joined(parts: list[Any], shape: tuple[int, ...], join: Any) -> Deferred:
-    """Lazily joins weights into one array, in the format of the part that has the most bits."""
+    """Lazily joins weights into one array, in the format of the part that has the most bits.
+
+    Parts in different block formats become Q8_0, which changes none of them much.
+    """
 
     def bits(format: str) -> int:
         return getattr(BLOCK_FORMATS.get(format), "bits", 0) or 8 * np.dtype(format).itemsize
 
-    format = max(map(format_of, parts), key=bits)
+    formats = {format_of(part) for part in parts}
+    format = max(sorted(formats), key=bits)
+    if format in BLOCK_FORMATS and len(formats) > 1:
+        format = "Q8_0"
 
     def converted(part: Any) -> Any:
         if format_of(part) == format:

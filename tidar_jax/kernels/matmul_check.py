@@ -63,7 +63,7 @@ def _integer_case(format: str) -> tuple[np.ndarray, list[Any], list[np.ndarray]]
     rng, block = np.random.default_rng(0), BLOCK_FORMATS[format]
     blocks = INPUTS // block.weights
     words = rng.integers(2**32, size=(OUTPUTS, blocks, block.words), dtype=np.uint32)
-    scales = rng.uniform(0.5, 1, (OUTPUTS, blocks, block.scales)).astype(np.float16)
+    scales = block.stored_scales(rng.uniform(0.5, 1, (OUTPUTS, blocks, block.scales)))
     codes = rng.integers(-126, 127, (max(TOKEN_COUNTS), blocks, block.weights))
     # The largest and the smallest codes on both sides give the sums that are nearest to overflow.
     words[:4] = np.array([0xFFFFFFFF, 0, 0x7F7F7F7F, 0x80808080], np.uint32)[:, None, None]

@@ -27,7 +27,7 @@ from tidar_jax.text import gguf_vocabulary
 TYPE_NAMES = {np.dtype(dtype).name: name for name, dtype in DTYPES.items()}
 ROUTER = "ffn_gate_inp.weight"
 """Routers are stored in float32, like vectors, as llama.cpp's converter stores them."""
-FILE_TYPES = {"Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
+FILE_TYPES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M", "MXFP4": "MXFP4_MOE"}
 """A file is labelled by its commonest format, and llama.cpp has no plain label for these."""
 
 

@@ -54,7 +54,7 @@ def read(path: Path) -> StoredModel:
     if others := sorted(kinds - {*DTYPES, *BLOCK_FORMATS}):
         warnings.warn(
             f"the {', '.join(others)} weights of {path.name} are converted to 8 bits, which is "
-            "slow and takes more memory; Q4_K_M, Q5_K_M, Q6_K and Q8_0 files load as they are",
+            f"slow and takes more memory; {', '.join(sorted(BLOCK_FORMATS))} load as they are",
             stacklevel=1,
         )
     tokenizer, sampling = gguf_tokenizer.read(metadata, path), sampling_defaults.from_gguf(metadata)
@@ -117,10 +117,9 @@ def _deferred(name: str, tensor: Tensor, rows: np.ndarray | None) -> Deferred:
 
     def read() -> np.ndarray | Quantized:
         weight = tensor.read() if rows is None else tensor.read()[rows]
-        if kind not in DTYPES or len(weight.shape) == 1:  # these checks cost little
-            numbers = weight.scales if isinstance(weight, Quantized) else weight
-            if not np.isfinite(numbers).all():
-                raise UsageError(f"{tensor.path} is damaged: {name} is not finite")
+        is_cheap_to_check = kind not in DTYPES or len(weight.shape) == 1
+        if is_cheap_to_check and not _is_finite(weight):
+            raise UsageError(f"{tensor.path} is damaged: {name} is not finite")
         return weight
 
     if kind in DTYPES:
@@ -129,3 +128,11 @@ def _deferred(name: str, tensor: Tensor, rows: np.ndarray | None) -> Deferred:
         return Deferred(tensor.shape, kind, read, tensor.raw)
     converted = quantize_weight(Deferred(tensor.shape, "float32", read), "Q8_0")
     return dataclasses.replace(converted, raw=tensor.raw)
+
+
+def _is_finite(weight: np.ndarray | Quantized) -> bool:
+    if not isinstance(weight, Quantized):
+        return bool(np.isfinite(weight).all())
+    if weight.format == "MXFP4":  # from this exponent on, a weight may overflow float32
+        return bool((weight.scales < 253).all())
+    return bool(np.isfinite(weight.scales).all())

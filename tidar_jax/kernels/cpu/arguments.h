@@ -25,8 +25,8 @@ class WeightReader {
     weight.bytes = data.size_bytes();
     if (format >= kQ8_0) {
       const ffi::AnyBuffer scales = NextBuffer();
-      weight.scales = static_cast<const Half*>(scales.untyped_data());
-      weight.scale_count = scales.element_count();
+      weight.scales = static_cast<const char*>(scales.untyped_data());
+      weight.scale_bytes = scales.size_bytes();
     }
     return weight;
   }

@@ -21,6 +21,24 @@ using VecI16 = int16_t __attribute__((vector_size(sizeof(VecF32))));
 // Four bytes in every lane.
 inline VecU32 Broadcast(const void* bytes) { return VecU32{} + Load<uint32_t>(bytes); }
 
+// Replaces each byte, which must be below 16, by that entry of the table.
+inline VecU32 LookUp(const uint8_t (&table)[16], VecU32 codes) {
+#if defined(__AVX512F__)
+  return (VecU32)TIDAR_X86(shuffle_epi8, _mm512_broadcast_i32x4(Load<__m128i>(table)), codes);
+#elif defined(__AVX2__)
+  return (VecU32)TIDAR_X86(shuffle_epi8, _mm256_broadcastsi128_si256(Load<__m128i>(table)), codes);
+#elif defined(__ARM_FEATURE_DOTPROD)
+  auto halves = Load<uint8x16x2_t>(&codes);
+  for (int i = 0; i < 2; ++i) halves.val[i] = vqtbl1q_u8(vld1q_u8(table), halves.val[i]);
+  return Load<VecU32>(&halves);
+#else
+  uint8_t bytes[sizeof codes];
+  std::memcpy(bytes, &codes, sizeof codes);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return Load<VecU32>(bytes);
+#endif
+}
+
 // The first or the second 16-bit integer of each lane.
 inline VecI32 Pick(VecI16 pairs, int which) { return (VecI32)((VecU32)pairs << 16 * !which) >> 16; }
 

@@ -48,7 +48,8 @@ inline void AddBlock(VecF32 (&sums)[Rows], Block b, const QuantizedBlock<F::kSiz
   constexpr int kPlanes = F::kBits > kWidestCode ? 2 : 1;
   constexpr int kSectionQuads = F::kSize / 4 / F::kSections, kSubBlockQuads = F::kSize / 4 / F::kSubBlocks;
   constexpr int kQuads = std::min(MaxAccumulations(F::kBits / kPlanes), kSubBlockQuads);
-  constexpr int kLines = F::kBits * kQuads * kLanesOf<VecF32> / (8 * kPanelWidth) + 1;
+  constexpr int kStoredBits = 32 * F::kWords / F::kSize;
+  constexpr int kLines = kStoredBits * kQuads * kLanesOf<VecF32> / (8 * kPanelWidth) + 1;
   Accumulator sub_scales[F::kSubBlocks] = {SubScale(VecI16{} + 1, 0)};
   if constexpr (F::kSubBlocks > 1) {
 #pragma GCC unroll 16
@@ -82,7 +83,7 @@ inline void AddBlock(VecF32 (&sums)[Rows], Block b, const QuantizedBlock<F::kSiz
   if constexpr (F::kSubBlocks == 1) {
 #pragma GCC unroll 8
     for (int r = 0; r < Rows; ++r) {
-      sums[r] += ToFloats(int_sums[r] - x[r].total * (1 << (F::kBits - 1))) * (b.Scale(0) * x[r].scale);
+      sums[r] += ToFloats(int_sums[r] - x[r].total * F::kZero) * (F::Scale(b) * x[r].scale);
     }
   } else {
     VecI16 minimums[F::kSubBlocks / 2];
@@ -95,7 +96,7 @@ inline void AddBlock(VecF32 (&sums)[Rows], Block b, const QuantizedBlock<F::kSiz
       for (int i = 0; i < F::kSubBlocks / 2; ++i) {
         min_correction += PairDot(minimums[i], (VecI16)Broadcast(x[r].sums[F::kSubBlocks == 8] + 2 * i));
       }
-      sums[r] += ToFloats(int_sums[r]) * (b.Scale(0) * x[r].scale);
+      sums[r] += ToFloats(int_sums[r]) * (F::Scale(b) * x[r].scale);
       sums[r] -= ToFloats(min_correction) * (F::MinimumScale(b) * x[r].scale);
     }
   }
@@ -113,19 +114,20 @@ __attribute__((flatten)) void MultiplyIntegerTile(const Input& in, const Product
   const int64_t blocks = in.width / F::kSize;
   const int64_t stride = (kBlockBytes<F> << 8) / (F::kSize / 4 * kParts * tiles);
   const char* words = static_cast<const char*>(p.matrix.data) + panel * blocks * kBlockBytes<F>;
-  const Half* scales = p.matrix.scales + panel * blocks * F::kScales * kPanelWidth;
+  const auto* scales = reinterpret_cast<const typename F::StoredScale*>(p.matrix.scales) +
+                       panel * blocks * F::kScales * kPanelWidth;
   const auto* x = static_cast<const QuantizedBlock<F::kSize>*>(in.quantized[F::kSize > 32]) + row;
 
   VecF32 sums[kParts][Rows] = {};
   for (int64_t block = 0; block < blocks; ++block, x += in.rows) {
     const char* next = words + ahead + block * (kBlockBytes<F> / tiles);
-    const Block b = {reinterpret_cast<const uint32_t*>(words + block * kBlockBytes<F>),
-                     scales + block * F::kScales * kPanelWidth};
-    __builtin_prefetch(b.scales + 16 * kPanelWidth);
+    const auto* block_words = reinterpret_cast<const uint32_t*>(words + block * kBlockBytes<F>);
+    const auto* block_scales = scales + block * F::kScales * kPanelWidth;
+    __builtin_prefetch(block_scales + 16 * kPanelWidth);
 #pragma GCC unroll 1
     for (int part = 0; part < kParts; ++part) {
       const int lane = part * kLanesOf<VecF32>;
-      AddBlock<F>(sums[part], {b.words + lane, b.scales + lane}, x, next, stride);
+      AddBlock<F>(sums[part], {block_words + lane, block_scales + lane}, x, next, stride);
     }
   }
   for (int lane = 0; lane < kPanelWidth; lane += kLanes) {

@@ -19,7 +19,9 @@ inline void Multiply(ThreadPool& pool, std::vector<Input> inputs, const std::vec
   static constexpr std::array kByFormat = {
       MultiplyFloats<kFloat32>, MultiplyFloats<kBfloat16>, MultiplyFloats<kFloat16>,
       MultiplyIntegers<Q8_0>,   MultiplyIntegers<Q4_0>,    MultiplyIntegers<Q5_0>,
-      MultiplyIntegers<Q4_K>,   MultiplyIntegers<Q5_K>,    MultiplyIntegers<Q6_K>};
+      MultiplyIntegers<IQ4_NL>, MultiplyIntegers<MXFP4>,   MultiplyIntegers<Q2_K>,
+      MultiplyIntegers<Q3_K>,   MultiplyIntegers<Q4_K>,    MultiplyIntegers<Q5_K>,
+      MultiplyIntegers<Q6_K>,   MultiplyIntegers<IQ4_XS>};
   constexpr int64_t kTaskWidth = kTaskPanels * kPanelWidth;
   std::vector<int64_t> first_task = {0};  // of each product
   int64_t multiply_adds = 0;
@@ -27,7 +29,7 @@ inline void Multiply(ThreadPool& pool, std::vector<Input> inputs, const std::vec
   for (const Product& p : products) {
     first_task.push_back(first_task.back() + (p.outputs + kTaskWidth - 1) / kTaskWidth);
     multiply_adds += inputs[p.input].rows * inputs[p.input].width * p.outputs;
-    if (p.matrix.format >= kQ8_0) (p.matrix.format >= kQ4_K ? large_blocks : small_blocks) = true;
+    if (p.matrix.format >= kQ8_0) (p.matrix.format >= kQ2_K ? large_blocks : small_blocks) = true;
   }
   if (small_blocks) QuantizeInputs<32>(pool, inputs);
   if (large_blocks) QuantizeInputs<256>(pool, inputs);

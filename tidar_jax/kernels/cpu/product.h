@@ -8,21 +8,24 @@ namespace tidar {
 constexpr int kPanelWidth = 16;  // outputs in a panel; packing.py describes the packing
 constexpr int kTaskPanels = 2;
 
-// In the order of packing.py's FORMATS.
-enum Format { kFloat32, kBfloat16, kFloat16, kQ8_0, kQ4_0, kQ5_0, kQ4_K, kQ5_K, kQ6_K };
+// In the order of packing.py's FORMATS. From kQ2_K on, a block has 256 weights.
+enum Format {
+  kFloat32, kBfloat16, kFloat16, kQ8_0, kQ4_0, kQ5_0, kIQ4_NL, kMXFP4,
+  kQ2_K, kQ3_K, kQ4_K, kQ5_K, kQ6_K, kIQ4_XS
+};
 
 struct Weight {
   const void* data = nullptr;  // null if the model has none
   Format format = kFloat32;
-  const Half* scales = nullptr;  // of a quantised matrix
-  size_t bytes = 0, scale_count = 0;
+  const char* scales = nullptr;  // of a quantised matrix
+  size_t bytes = 0, scale_bytes = 0;
 
   const float* floats() const { return static_cast<const float*>(data); }
 
   // One expert's matrix, of the `count` that this weight holds.
   Weight ForExpert(int64_t index, int64_t count) const {
     return {static_cast<const char*>(data) + bytes / count * index, format,
-            scales + scale_count / count * index};
+            scales + scale_bytes / count * index};
   }
 };
 

@@ -41,6 +41,18 @@ inline Vector Max(Vector a, Vector b) {
   return a > b ? a : b;
 }
 
+// A byte in each lane.
+inline VecU32 LoadBytes(const void* from) {
+#if defined(__AVX512F__)
+  return (VecU32)_mm512_cvtepu8_epi32(Load<__m128i>(from));
+#elif defined(__AVX2__)
+  return (VecU32)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(Load<int64_t>(from)));
+#else
+  using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(Load<Bytes>(from), VecU32);
+#endif
+}
+
 using Half = uint16_t;  // the bits of a float16
 
 // A vector of floats from an array of float32 or float16.

@@ -56,7 +56,7 @@ def check_experts(format: str) -> Check:
     """Checks the grouped product in one format. One expert overflows a tile, and one is unused."""
 
     def both() -> tuple[Any, Any]:
-        tokens, experts, width = 40, 8, 256 if format.endswith("_K") else 64
+        tokens, experts, width = 40, 8, max(getattr(BLOCK_FORMATS.get(format), "weights", 0), 64)
         x, weights = random_arrays(jnp.bfloat16, (1, tokens, width), (1, tokens, 2))
         chosen = np.stack([np.full(tokens, 4), np.arange(tokens) % 3], axis=-1)[None].astype("i4")
         cases = [random_weights((experts, width, width), format, seed) for seed in range(3)]
@@ -84,8 +84,8 @@ def random_weights(shape: tuple[int, ...], format: str, seed: int = 0) -> tuple[
     block = BLOCK_FORMATS[format]
     blocks = (*shape[:-1], shape[-1] // block.weights)
     words = rng.integers(2**32, size=(*blocks, block.words), dtype=np.uint32)  # all bits are valid
-    size /= 2**block.bits * (1 if block.weights == 32 else 16)
-    scales = (size * rng.uniform(-2, 2, (*blocks, block.scales))).astype(np.float16)
+    size /= max((2**block.bits, *block.values)) * (1 if block.weights == 32 else 16)
+    scales = block.stored_scales(size * rng.uniform(-2, 2, (*blocks, block.scales)))
     quantized = Quantized(words, scales, format)
     floats = gguf.dequantize(quantized.to_bytes(), gguf.GGMLQuantizationType[format])
     return quantized, floats.astype(jnp.bfloat16).astype(np.float32)

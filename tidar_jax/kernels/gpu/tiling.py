@@ -4,8 +4,8 @@ A bfloat16 matrix is only padded with zeros. A quantised one is cut into blocks 
 inputs, each of them contiguous in memory. All formats then have one layout, which loses nothing:
 
     codes        uint32    [bits, 64, 8]
-    scales       float16   [1, 2 or 8, 64]   GGUF's `d` and `m`
-    sub_scales   int8      [16, 64]          GGUF's `s` and `min`, in the formats that have them
+    scales       16 bits   [1, 2 or 8, 64]   GGUF's `d` and `m`
+    sub_scales   int8      [8 to 32, 64]     GGUF's `s` and `min`, in the formats that have them
 
 `codes[:, output, lane]` is a little-endian string of 32 codes, for the inputs `lane`, `lane + 8`,
 `lane + 16` and so on. The tensor cores want just those inputs in one thread's registers, so a
