@@ -122,8 +122,8 @@ def launch(
     plan = _Plan(format, tile_rows, output_tiles, warpgroups, step_inputs, steps, stages)
     shape = (splits, row_tiles, tile_rows, sum(output_tiles) * TILE_OUTPUTS)
     shared = _Shared(
-        _ring(row_block, stages),
-        [_ring(block, warpgroups * stages) for block in blocks],
+        _ring(row_block, stages, is_operand=True),
+        [_ring(block, warpgroups * stages, is_operand=format == "bfloat16") for block in blocks],
         plgpu.Barrier(num_arrivals=len(copies), num_barriers=stages),
         plgpu.Barrier(num_arrivals=warpgroups) if warpgroups > 1 else None,
     )
@@ -148,9 +148,10 @@ def _stages(blocks: list[jax.ShapeDtypeStruct], programs: int) -> int:
     return min(fitting // resident, MAX_STAGES)
 
 
-def _ring(block: jax.ShapeDtypeStruct, stages: int) -> Any:
+def _ring(block: jax.ShapeDtypeStruct, stages: int, is_operand: bool) -> Any:
+    """An operand is read by `wgmma` itself, which wants it swizzled."""
     swizzled = (plgpu.TilingTransform((ROW_ALIGNMENT, SLICE_INPUTS)), plgpu.SwizzleTransform(128))
-    transforms = swizzled if block.dtype == jnp.bfloat16 else ()
+    transforms = swizzled if is_operand else ()
     return plgpu.SMEM((stages, *block.shape), block.dtype, transforms=transforms)
 
 
