@@ -103,7 +103,7 @@ def lowered(params: Params, kind: StepKind, where: Any) -> Any:
         call = calls.draft(kind.plan, [], sizes.draft_rows[0], Features.ALL)
     else:
         call = calls.idle_verify(kind.real_tokens, kind.plan, Features.ALL)
-    pool = params.pool_shapes(pages_for(CONTEXT_LEN + MAX_DRAFT_LEN) * 64)
+    pool = params.pool_shapes(pages_for(CONTEXT_LEN + MAX_DRAFT_LEN) * 8)  # a copy would show
     state = DecodeState.idle(params, pool, sizes.rows, sizes.table_len, MAX_DRAFT_LEN)
     state = state.replace(penalties=Penalties.create(sizes.rows))
     arguments = jax.tree.map(
