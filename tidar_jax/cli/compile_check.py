@@ -106,7 +106,7 @@ def _decoding(results: list[report.StepReport], gpu: card.Card) -> dict[str, Any
     if memory > gpu.memory_bytes:
         problems.append("the model does not fit on one card")
     elif memory > gpu.usable_bytes:
-        problems.append("the model fits only if you raise XLA_PYTHON_CLIENT_MEM_FRACTION")
+        print("To run it, raise that share: XLA_PYTHON_CLIENT_MEM_FRACTION=0.95.")
     found = [step._asdict() for step in results]
     return {"context_tokens": steps.CONTEXT_LEN, "steps": found, "problems": problems}
 
