@@ -7,9 +7,11 @@ decay back to the estimate.
 """
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from tidar_jax import device
@@ -17,6 +19,7 @@ from tidar_jax.decoding.settings import Plan
 from tidar_jax.decoding.tree import BEAM
 from tidar_jax.kernels import native
 from tidar_jax.model.config import BackboneConfig
+from tidar_jax.model.host_weights import format_of, is_weight
 from tidar_jax.model.layer import active_weights
 from tidar_jax.model.params import Params
 
@@ -34,6 +37,8 @@ class Rates(NamedTuple):
 
 CPU, ACCELERATOR = Rates(2e7, 1e7, 6e7, 1e5, 2), Rates(1e9, 1e9, 1e11, 1e8, 128)
 FREE_TOKENS = {"dotprod": 4, "avx2": 4.4, "avxvnni": 6, "avx512": 7, "avx512vnni": 7}
+FREE_TOKEN_SHARES = {"Q2_K": 0.55, "Q3_K": 0.7, "IQ4_NL": 0.9, "IQ4_XS": 0.9}
+"""Those are for Q4_K. These formats have fewer bytes to read, and no less arithmetic."""
 CALL_MS, DEPTH_MS = 0.4, 0.1
 """Fixed overheads: for calling a program, and for each depth of drafts."""
 SHARED_ROUTING = 0.7
@@ -75,11 +80,7 @@ class Costs:
     def __init__(self, params: Params) -> None:
         config, drafter = params.config, params.drafter
         rates = CPU if device.current().is_host else ACCELERATOR
-        kernels = str(params.module.cpu_kernels and native.instruction_set())
-        self._free_tokens, weights = (
-            FREE_TOKENS.get(kernels, rates.free_tokens),
-            weights_read(config),
-        )
+        self._free_tokens, weights = _free_tokens(params, rates), weights_read(config)
         self._read_ms = (
             params.backbone_bytes / rates.weight_bytes * weights / stored_weights(config)
         )
@@ -197,6 +198,19 @@ def weights_read(config: BackboneConfig) -> int:
 def stored_weights(config: BackboneConfig) -> int:
     """All the weights that a pass could read, with every expert."""
     return _layer_weights(config, math.inf) + config.vocab_size * config.width
+
+
+def _free_tokens(params: Params, rates: Rates) -> float:
+    if not params.module.cpu_kernels:
+        return rates.free_tokens
+    kernels, sizes = str(native.instruction_set()), Counter[str]()
+    for weight in jax.tree.leaves(params.weights["backbone"], is_weight):
+        sizes[format_of(weight)] += math.prod(weight.shape)
+    [(format, _)] = sizes.most_common(1)
+    # IQ4's values have 8 bits, which take two products without VNNI.
+    products = 2 if format.startswith("IQ4") and "vnni" not in kernels else 1
+    share = FREE_TOKEN_SHARES.get(format, 1) / products
+    return share * FREE_TOKENS.get(kernels, rates.free_tokens)
 
 
 def _layer_weights(config: BackboneConfig, tokens: float = 1) -> int:
