@@ -15,7 +15,7 @@ from flax import traverse_util
 from tidar_jax.checkpoints.families import TensorNames
 from tidar_jax.errors import UsageError
 from tidar_jax.kernels.quantized import BLOCK_FORMATS
-from tidar_jax.kernels.quantizer import quantize
+from tidar_jax.kernels.quantizer import QUANTIZERS, quantize
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.host_weights import Deferred, fetch, floats, format_of
 from tidar_jax.model.layer import weight_specs
@@ -157,7 +157,7 @@ def _fused(parts: list[Any], shape: tuple[int, ...]) -> Any:
 def _joined(parts: list[Any], shape: tuple[int, ...], join: Any) -> Deferred:
     """Lazily joins weights into one array, in the format of the part that has the most bits.
 
-    Parts in different block formats become Q8_0, which changes none of them much.
+    If the others would have to be quantised to a format that we only read, all become Q8_0.
     """
 
     def bits(format: str) -> int:
@@ -165,7 +165,7 @@ def _joined(parts: list[Any], shape: tuple[int, ...], join: Any) -> Deferred:
 
     formats = {format_of(part) for part in parts}
     format = max(sorted(formats), key=bits)
-    if format in BLOCK_FORMATS and len(formats) > 1:
+    if len(formats) > 1 and format in BLOCK_FORMATS.keys() - QUANTIZERS:
         format = "Q8_0"
 
     def converted(part: Any) -> Any:

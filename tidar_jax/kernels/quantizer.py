@@ -37,7 +37,7 @@ def quantize(matrix: np.ndarray, format: str) -> Quantized:
 @functools.partial(jax.jit, static_argnames="format")
 def _quantize_blocks(blocks: Array, format: str) -> tuple[Array, Array]:
     """Returns each block's packed codes and its scales."""
-    parts, scales = _QUANTIZERS[format](blocks.astype(jnp.float32))
+    parts, scales = QUANTIZERS[format](blocks.astype(jnp.float32))
     data = jnp.hstack([part.astype(jnp.int32).astype(jnp.uint8) for part in parts])
     return data, jnp.hstack(scales).astype(jnp.float16)
 
@@ -137,4 +137,4 @@ def _in_bytes(fields: Array, bits: int, run: int) -> Array:
     return functools.reduce(jnp.bitwise_or, jnp.unstack(shifted, axis=2)).reshape(len(fields), -1)
 
 
-_QUANTIZERS = {"Q8_0": _q8_0, "Q5_0": _q5_0, "Q4_K": _q4_k, "Q6_K": _q6_k}
+QUANTIZERS = {"Q8_0": _q8_0, "Q5_0": _q5_0, "Q4_K": _q4_k, "Q6_K": _q6_k}

@@ -202,7 +202,7 @@ def stored_weights(config: BackboneConfig) -> int:
 
 def _free_tokens(params: Params, rates: Rates) -> float:
     if not params.module.cpu_kernels:
-        return rates.free_tokens
+        return float(rates.free_tokens)
     kernels, sizes = str(native.instruction_set()), Counter[str]()
     for weight in jax.tree.leaves(params.weights["backbone"], is_weight):
         sizes[format_of(weight)] += math.prod(weight.shape)
