@@ -112,12 +112,32 @@ def _attention(
         results.append(for_each(add_recent, (softmax, grouped[real], *recent)))
     if real_len < entries:
         softmax = Softmax(*(by_entry(x, masks) for x in by_tile))
-        visible = paged_tokens.visible_to_masks(prefixes, tokens)
-        add_listed = jax.vmap(functools.partial(_add_keys, exact=False), (0, 0, None, None, 0))
         values = jnp.where(used, values, 0)
-        results.append(_result(add_listed(softmax, grouped[masks], keys, values, visible)))
+        results.append(
+            _result(_add_listed(softmax, grouped[masks], keys, values, prefixes, tokens))
+        )
     result = jnp.concatenate(results).astype(queries.dtype).reshape(queries.shape)
     return jnp.where(used, result, 0)
+
+
+def _add_listed(
+    softmax: Softmax, queries: Array, keys: Array, values: Array, prefixes: Prefixes, tokens: Tokens
+) -> Softmax:
+    """Adds the keys of the token list to the masks' softmax.
+
+    Masks that share the whole list need no copy of it, but their scores grow with the square of the
+    batch. So in a large batch, each mask gathers the keys of its own segment.
+    """
+    add = functools.partial(_add_keys, exact=False)
+    segments, width, _ = tokens.attention_mask.shape
+    if len(keys) * queries.shape[2] <= 2 * width * keys.shape[2]:  # the smaller scratch memory
+        visible = paged_tokens.visible_to_masks(prefixes, tokens)
+        return jax.vmap(add, (0, 0, None, None, 0))(softmax, queries, keys, values, visible)
+    segment = jnp.where(tokens.segment >= 0, tokens.segment, segments)
+    entries = jnp.full((segments, width), -1).at[segment, tokens.index]
+    entries = entries.set(jnp.arange(len(keys)), mode="drop")[tokens.segment[tokens.real_len :]]
+    visible = paged_tokens.visible_to_masks(prefixes, tokens, entries) & (entries >= 0)
+    return jax.vmap(add)(softmax, queries, keys[entries], values[entries], visible)
 
 
 def _query_tiles(

@@ -74,9 +74,9 @@ def tiles_of(segment: Int[Array, " entries"], size: int, max_runs: int) -> Tiles
     place = (entry - run_start) % size
     of_entry = jnp.maximum(jnp.cumsum(used & (place == 0)) - 1, 0)
     most = min(len(segment), (len(segment) + max_runs * (size - 1)) // size)
-    member = used & (of_entry == jnp.arange(most)[:, None])
-    first = jnp.where(member & (place == 0), entry, 0).max(1)
-    return Tiles(first, member.sum(1), of_entry, place)
+    tile, nothing = jnp.where(used, of_entry, most), jnp.zeros(most, jnp.int32)
+    first = nothing.at[jnp.where(place == 0, tile, most)].add(entry, mode="drop")
+    return Tiles(first, nothing.at[tile].add(1, mode="drop"), of_entry, place)
 
 
 def block_range(prefixes: Prefixes, tokens: Tokens) -> tuple[Array, Array]:
@@ -103,14 +103,16 @@ def recent_keys(prefixes: Prefixes, tokens: Tokens) -> tuple[Array, Array]:
     return page * PAGE_SIZE + offset, jnp.maximum(earliest - start, 0)[:, 0]
 
 
-def visible_to_masks(prefixes: Prefixes, tokens: Tokens) -> Bool[Array, "masks entries"]:
-    """The entries of the list that each mask attends to."""
+def visible_to_masks(
+    prefixes: Prefixes, tokens: Tokens, among: Int[Array, "masks entries"] | slice = slice(None)
+) -> Bool[Array, "masks entries"]:
+    """The entries that each mask attends to: among the whole list, or among those given for it."""
     segment, index, earliest = (
         x[tokens.real_len :, None]
         for x in (tokens.segment, tokens.index, _earliest(prefixes, tokens))
     )
-    in_reach = (segment == tokens.segment) & (segment >= 0) & (tokens.position >= earliest)
-    return in_reach & tokens.attention_mask[segment, index, tokens.index]
+    in_reach = (segment == tokens.segment[among]) & (tokens.position[among] >= earliest)
+    return in_reach & (segment >= 0) & tokens.attention_mask[segment, index, tokens.index[among]]
 
 
 def _earliest(prefixes: Prefixes, tokens: Tokens) -> Array:
