@@ -43,7 +43,8 @@ PLAIN = {"rope_type": "default", "rope_theta": 100.0}
 LINEAR = {"rope_type": "linear", "rope_theta": 100.0, "factor": 4.0}
 YARN = LINEAR | {"rope_type": "yarn", "original_max_position_embeddings": 32}
 BOTH = ["sliding_attention", "full_attention"]
-GRANITE = {key: value for key, value in SHAPE.items() if key != "head_dim"} | {
+NO_HEAD_DIM = {key: value for key, value in SHAPE.items() if key != "head_dim"}
+GRANITE = NO_HEAD_DIM | {
     "rope_parameters": PLAIN,
     "attention_multiplier": 0.15,
     "embedding_multiplier": 3.0,
@@ -52,6 +53,46 @@ GRANITE = {key: value for key, value in SHAPE.items() if key != "head_dim"} | {
 }
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 QWEN3_MOE = SHAPE | {"rope_parameters": PLAIN, "num_experts": 6, "num_experts_per_tok": 3}
+LINEAR_LAYER, FULL_LAYER = "linear_attention", "full_attention"
+DELTA_NET = SHAPE | {
+    **{"num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2},
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    **{"linear_key_head_dim": 16, "linear_value_head_dim": 16},
+    "rope_parameters": PLAIN | {"partial_rotary_factor": 0.5},
+}
+MROPE = {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1], "mrope_interleaved": True}
+QWEN3_5 = DELTA_NET | {"rope_parameters": PLAIN | MROPE}
+QWEN3_5_EXPERTS = {
+    **{"num_experts": 4, "num_experts_per_tok": 2},
+    **{"moe_intermediate_size": 32, "shared_expert_intermediate_size": 64},
+}
+QWEN3_5_VISION = {
+    **{"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "patch_size": 2},
+    **{"out_hidden_size": 32, "num_position_embeddings": 4},
+}
+# Heads of unequal sizes, another kernel size and YaRN, which Qwen's model cards advise.
+QWEN3_5_VARIANT = QWEN3_5 | {
+    **{"num_hidden_layers": 3, "layer_types": [LINEAR_LAYER, FULL_LAYER, LINEAR_LAYER]},
+    **{"linear_value_head_dim": 8, "linear_num_value_heads": 6, "linear_conv_kernel_dim": 3},
+    "rope_parameters": YARN | MROPE,
+}
+LFM2 = NO_HEAD_DIM | {
+    **{"num_hidden_layers": 4, "layer_types": ["conv", "conv", FULL_LAYER, "conv"]},
+    "rope_parameters": PLAIN,
+}
+MAMBA = GRANITE | {
+    **{"num_hidden_layers": 3, "layer_types": [LINEAR_LAYER, FULL_LAYER, LINEAR_LAYER]},
+    **{"mamba_n_heads": 4, "mamba_d_state": 16, "mamba_chunk_size": 16},
+    "shared_intermediate_size": 64,
+}
+GEMMA4 = SHAPE | {
+    **{"num_attention_heads": 4, "num_key_value_heads": 2, "global_head_dim": 32},
+    **{"sliding_window": 10, "final_logit_softcapping": 3.0},
+    "rope_parameters": {
+        "sliding_attention": PLAIN | {"rope_theta": 30.0},
+        "full_attention": PLAIN | {"rope_type": "proportional", "partial_rotary_factor": 0.25},
+    },
+}
 CONFIGS = {
     "mistral": transformers.MistralConfig(**SHAPE, rope_parameters=PLAIN, sliding_window=10),
     "ministral": transformers.MinistralConfig(
@@ -124,6 +165,73 @@ CONFIGS = {
         use_sliding_window=True,
         sliding_window=10,
     ),
+    "qwen3_5": transformers.Qwen3_5Config(
+        text_config=QWEN3_5 | {"tie_word_embeddings": True},
+        vision_config=QWEN3_5_VISION,
+        tie_word_embeddings=True,
+    ),
+    "qwen3_5_text": transformers.Qwen3_5TextConfig(**QWEN3_5_VARIANT, attention_bias=True),
+    "qwen3_5_moe": transformers.Qwen3_5MoeConfig(
+        text_config={k: v for k, v in QWEN3_5.items() if k != "intermediate_size"}
+        | QWEN3_5_EXPERTS,
+        vision_config=QWEN3_5_VISION,
+    ),
+    "qwen3_5_moe_text": transformers.Qwen3_5MoeTextConfig(
+        **QWEN3_5_VARIANT | QWEN3_5_EXPERTS | {"moe_intermediate_size": 8}
+    ),
+    "qwen3_next": transformers.Qwen3NextConfig(**DELTA_NET, **QWEN3_5_EXPERTS),
+    # The MLP's width comes to 64.
+    "lfm2": transformers.Lfm2Config(**LFM2 | {"intermediate_size": 72}, block_multiple_of=32),
+    "lfm2_biased": transformers.Lfm2Config(
+        **LFM2, conv_bias=True, conv_L_cache=4, block_auto_adjust_ff_dim=False, norm_eps=0.01
+    ),
+    "lfm2_moe": transformers.Lfm2MoeConfig(
+        **LFM2 | {"intermediate_size": 64},
+        **{"num_dense_layers": 1, "num_experts": 4, "num_experts_per_tok": 2},
+        moe_intermediate_size=32,
+    ),
+    "lfm2_moe_scaled": transformers.Lfm2MoeConfig(
+        **LFM2,
+        **{"num_dense_layers": 2, "num_experts": 4, "num_experts_per_tok": 2},
+        **{"use_expert_bias": False, "norm_topk_prob": False, "routed_scaling_factor": 1.5},
+        moe_intermediate_size=8,
+    ),
+    "granitemoehybrid": transformers.GraniteMoeHybridConfig(
+        **MAMBA, **EXPERTS, position_embedding_type="nope", tie_word_embeddings=True
+    ),
+    "granitemoehybrid_dense": transformers.GraniteMoeHybridConfig(
+        **MAMBA,
+        **{"num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope"},
+        mamba_n_groups=2,
+    ),
+    "gpt_oss": transformers.GptOssConfig(
+        **SHAPE | {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 64},
+        **EXPERTS,
+        sliding_window=10,
+        swiglu_limit=1.5,
+        rope_parameters=YARN | {"truncate": False},
+    ),
+    # As Gemma 4 E2B. The last two layers read the keys and values of the two before them.
+    "gemma4": transformers.Gemma4Config(
+        text_config=GEMMA4
+        | {"num_hidden_layers": 5, "layer_types": [BOTH[0], *BOTH, *BOTH]}
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+        | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 64, "pad_token_id": 0},
+        vision_config={key: VISION[key] for key in VISION if key != "image_size"}
+        | {"num_key_value_heads": 1, "head_dim": 8, "position_embedding_size": 4},
+    ),
+    # As Gemma 4 26B-A4B.
+    "gemma4_text": transformers.Gemma4TextConfig(
+        **GEMMA4 | {"intermediate_size": 64},
+        **{"layer_types": BOTH, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
+        **{"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2},
+        moe_intermediate_size=32,
+        hidden_size_per_layer_input=0,
+    ),
+    # As Gemma 4 12B.
+    "gemma4_unified_text": transformers.Gemma4UnifiedTextConfig(
+        **GEMMA4, layer_types=BOTH, attention_k_eq_v=True, num_global_key_value_heads=1
+    ),
 }
 CONVERTED = (
     *("mistral", "ministral3", "gemma3", "smollm3", "phi3"),
@@ -131,13 +239,26 @@ CONVERTED = (
 )
 ALSO_STACKED = ("granitemoe", "mixtral", "qwen3_moe")
 """These are saved a second time, with the tensors that transformers 5 holds in memory."""
+PUBLISHED_STACKED = ("qwen3_5_moe",)
+"""These are published with those tensors."""
 
 
 def randomised(model):
     """The default initialisation sets norms to 1, which hides mistakes. All values fit bfloat16."""
-    for key, weight in model.named_parameters():
-        is_gemma = "gemma" in model.config.model_type
-        weight.normal_(1.0 if "norm" in key and not is_gemma else 0.0, 0.25)
+    kind = model.config.model_type
+    adds_one = kind.startswith(("gemma3", "qwen3_5", "qwen3_next"))
+    buffers = [(k, w) for k, w in model.named_buffers() if k.endswith(("_scalar", "expert_bias"))]
+    for key, weight in [*model.named_parameters(), *buffers]:
+        is_norm = "norm" in key and (not adds_one or "linear_attn" in key)
+        weight.normal_(1.0 if is_norm or key.endswith(("scale", "scalar", ".D")) else 0.0, 0.25)
+        if key.endswith("A_log"):  # some heads remember the whole text, and some a few tokens
+            weight.copy_(torch.linspace(-4, 0.5, len(weight)) + weight)
+        if key.endswith("sinks"):
+            weight.mul_(4).add_(2)
+        if kind.startswith("gemma4") and key.endswith(("q_norm.weight", "k_norm.weight")):
+            weight.mul_(0.5)  # its attention has no other scale
+        if kind.startswith(("gemma4", "granitemoehybrid")) and key.endswith("model.norm.weight"):
+            weight[::2] *= -1  # or their scaled and tied embeddings would repeat one token
         weight.copy_(weight.bfloat16())
     return model.eval()
 
@@ -169,7 +290,8 @@ def main(names):
         auto = "AutoModelForImageTextToText" if is_multimodal else "AutoModelForCausalLM"
         auto, folder = getattr(transformers, auto), OUT / name
         shutil.rmtree(folder, ignore_errors=True)
-        randomised(auto.from_config(config)).bfloat16().save_pretrained(folder)
+        model = randomised(auto.from_config(config)).bfloat16()
+        model.save_pretrained(folder, save_original_format=name not in PUBLISHED_STACKED)
         model = auto.from_pretrained(folder, dtype=torch.float32)
         ids = torch.randint(11, SHAPE["vocab_size"], (1, LONG))
         tensors = {
