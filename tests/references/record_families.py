@@ -208,7 +208,6 @@ CONFIGS = {
         **SHAPE | {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 64},
         **EXPERTS,
         sliding_window=10,
-        swiglu_limit=1.5,
         rope_parameters=YARN | {"truncate": False},
     ),
     # As Gemma 4 E2B. The last two layers read the keys and values of the two before them.
@@ -253,6 +252,8 @@ def randomised(model):
         weight.normal_(1.0 if is_norm or key.endswith(("scale", "scalar", ".D")) else 0.0, 0.25)
         if key.endswith("A_log"):  # some heads remember the whole text, and some a few tokens
             weight.copy_(torch.linspace(-4, 0.5, len(weight)) + weight)
+        if kind == "gpt_oss" and key.endswith(("gate_up_proj", "down_proj")):
+            weight.mul_(4 if "gate" in key else 1 / 16)  # so that some activations are clamped
         if key.endswith("sinks"):
             weight.mul_(4).add_(2)
         if kind.startswith("gemma4") and key.endswith(("q_norm.weight", "k_norm.weight")):
