@@ -13,7 +13,7 @@ DEPTHS = 3
 
 
 def tree_of(params, rows, recent, block, size):
-    return grow(sources_with(params, rows, recent, block), recent, size)
+    return grow(sources_with(params, rows, recent, block), recent, size)[0]
 
 
 def grown(params, text, size, block):
@@ -64,7 +64,7 @@ def test_the_search_stops_at_drafts_that_are_too_unlikely():
     block = np.random.default_rng(0).normal(size=(1, DEPTHS, 32)).astype("f4")
     block = jnp.asarray(block)
     rows, recent = recent_text([[3, 7, 4, 3, 7]])
-    grow_from = jax.jit(lambda p: grow(sources_with(params, rows, recent, block), recent, 11, p))
+    grow_from = jax.jit(lambda p: grow(sources_with(params, rows, recent, block), recent, 11, p)[0])
     whole = grow_from(0.0)
     best = whole.probability[0, 0]
     kept, cut = grow_from(0.99 * best), grow_from(1.01 * best)

@@ -12,17 +12,20 @@ from tidar_jax.decoding.sources.source import Drawn, Recent, Source
 from tidar_jax.decoding.state import NO_TOKEN, Draft
 
 
-def draw(sources: Sequence[Source], recent: Recent, size: int) -> tuple[Draft, Array | None]:
-    """Returns the chain, and the states that the first source sampled from, if it has any."""
+def draw(sources: Sequence[Source], recent: Recent, size: int) -> tuple[Draft, Array | None, Any]:
+    """Returns the chain, the states that the first source sampled from, if it has any, and its tip.
+    The other sources draw from the text alone."""
     first, *others = sources
-    row = jnp.arange(len(recent.text))
+    row, tip = jnp.arange(len(recent.text)), first.tips(1)
 
-    def extend(text: Array, depth: Array) -> tuple[Array, Any]:
+    def extend(carry: tuple[Array, Any], depth: Array) -> tuple[Any, Any]:
+        text, tip = carry
         so_far = Recent(text, recent.length + depth)
-        drawn = first.draw(so_far, depth)
+        tip = first.advance(tip, so_far.last_token[:, None], depth)
+        drawn = first.draw(tip, so_far, depth)
         is_deterministic = jnp.full(drawn.tokens.shape, first.is_deterministic)
         for source in others:
-            proposal = source.draw(so_far, depth)
+            proposal = source.draw(None, so_far, depth)
             tokens, probability = (
                 jnp.where(proposal.offered, proposal[i], drawn[i]) for i in range(2)
             )
@@ -31,16 +34,17 @@ def draw(sources: Sequence[Source], recent: Recent, size: int) -> tuple[Draft, A
                 proposal.offered, source.is_deterministic, is_deterministic
             )
         text = text.at[row, so_far.length].set(drawn.tokens[:, 0], mode="drop")
-        return text, (drawn, is_deterministic)
+        return (text, tip), (drawn, is_deterministic)
 
     if not others and (drawn := first.chain(size)):
         is_deterministic = jnp.full(drawn.tokens.shape, first.is_deterministic)
     else:
-        _, by_depth = jax.lax.scan(extend, recent.text, jnp.arange(size), unroll=unrolls_loops())
+        (_, tip), by_depth = jax.lax.scan(
+            extend, (recent.text, tip), jnp.arange(size), unroll=unrolls_loops()
+        )
         drawn, is_deterministic = jax.tree.map(lambda x: x[:, :, 0].swapaxes(0, 1), by_depth)
     assert drawn
     tokens = jnp.where(drawn.offered, drawn.tokens, NO_TOKEN)
     parents = jnp.broadcast_to(jnp.arange(size), tokens.shape)
-    return Draft(
-        tokens, parents, jnp.cumprod(drawn.probability, axis=1), is_deterministic
-    ), drawn.states
+    probability = jnp.cumprod(drawn.probability, axis=1)
+    return Draft(tokens, parents, probability, is_deterministic), drawn.states, tip

@@ -36,11 +36,12 @@ def draft(
         sources.append(PromptLookup(recent, drafter.lookup_match))
 
     if plan.layout == "tree" and not all(source.is_deterministic for source in sources):
-        drafted = tree.grow(sources, recent, size, min_probability)
+        drafted, tips = tree.grow(sources, recent, size, min_probability)
     else:
-        drafted, states = chain.draw(sources, recent, size)
+        drafted, states, tips = chain.draw(sources, recent, size)
         if states is not None:
             state = state.replace(draft_states=put(state.draft_states, chosen, states))
+    state = sources[0].finish(state, tips)
     return state.replace(draft=put(state.draft, chosen, drafted)), drafted
 
 

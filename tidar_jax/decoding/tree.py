@@ -44,22 +44,30 @@ class Search(NamedTuple):
     """`[batch, depths, beam]`. A depth that was not reached has probability 0."""
 
 
-def grow(sources: Sequence[Source], recent: Recent, size: int, min_probability: Any = 0) -> Draft:
-    """The tree branches to the depth that every source can reach, and continues in chains.
+def grow(
+    sources: Sequence[Source], recent: Recent, size: int, min_probability: Any = 0
+) -> tuple[Draft, Any]:
+    """Returns the tree, and the first source's last tips. The tree branches to the depth that every
+    source can reach, and continues in chains.
 
     On a CPU, the search stops early if no tip of any row has `min_probability`, since their
-    children would be too unlikely to verify.
+    children would be too unlikely to verify. With such a limit, it also stops if all of a row's
+    tips together could not repay the time of one more depth.
     """
     (text, length), batch = recent, len(recent.text)
     depths = min(source.depths for source in sources if source.depths)
     beam, row = min(BEAM, size), jnp.arange(batch)[:, None]
+    depth_cost = sum(source.depth_cost for source in sources) * (min_probability > 0)
 
     def is_worth_deepening(search: Search) -> Array:
         is_likely = search.tips.probability.max() >= min_probability
+        is_likely &= search.tips.probability.sum(1).max() >= depth_cost
         return (search.depth < depths) & (is_likely | (search.depth == 0))
 
     def deepen(search: Search) -> Search:
         depth, tips, memories, guesses = search
+        pairs = zip(sources, memories, strict=True)
+        memories = [source.advance(memory, tips.tokens, depth) for source, memory in pairs]
         tokens, probability, is_deterministic = _children(sources, memories, tips.tokens, depth)
         probability, best = jax.lax.top_k(
             (tips.probability[..., None] * probability).reshape(batch, -1), beam
@@ -96,7 +104,7 @@ def grow(sources: Sequence[Source], recent: Recent, size: int, min_probability: 
                 deeper[0], probability, parents, (probability > 0) & sources[-1].is_deterministic
             ),
         )
-    return _likeliest(guesses, size)
+    return _likeliest(guesses, size), memories[0]
 
 
 def _children(

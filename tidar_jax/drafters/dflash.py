@@ -87,7 +87,9 @@ class DFlash(Drafter):
     def cache_stores(self, dtype: Any) -> dict[str, PageSpec]:
         return {STORE: layers.attention_pages(self.network, dtype)}
 
-    def write_cache(self, params: Params, tapped: Array, layout: Layout, cache: Cache) -> Cache:
+    def write_cache(
+        self, params: Params, tapped: Array, layout: Layout, cache: Cache, tokens: Any = None
+    ) -> Cache:
         network, weights, dtype = self.network, params.weights["drafter"], params.module.cache_dtype
         rotation = layer_positions(network, layout, cache)[0].rotation
         [joined] = project(jnp.concatenate(list(tapped), axis=-1), [weights["join"]])

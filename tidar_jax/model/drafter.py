@@ -134,8 +134,23 @@ class Drafter:
         """The stores that it adds to the model's cache, by name."""
         return {}
 
-    def write_cache(self, params: "Params", tapped: Array, layout: Layout, cache: Cache) -> Cache:
-        """Updates those stores from the tapped layers, after each pass of the backbone."""
+    def write_cache(
+        self, params: "Params", tapped: Array, layout: Layout, cache: Cache, tokens: Any = None
+    ) -> Cache:
+        """Updates those stores from the tapped layers, after each pass of the backbone. `tokens`
+        are the pass's input, as `[batch, tokens]`."""
+        return cache
+
+    def commit_cache(
+        self,
+        tapped: Any,
+        layout: Layout,
+        cache: Cache,
+        path: Int[Array, "rows tokens"],
+        count: Int[Array, " rows"],
+    ) -> Cache:
+        """Called after a step's verification with the arguments of `Cache.commit_path`, and before
+        it. A store with an entry for each position needs nothing here."""
         return cache
 
     # Masks that run through the backbone's layers

@@ -11,7 +11,7 @@ from tidar_jax.decoding.branching import only_if
 from tidar_jax.decoding.guidance import Scores, guide
 from tidar_jax.decoding.sampling import gumbel, sample
 from tidar_jax.decoding.settings import Features
-from tidar_jax.decoding.sources.source import Drawn, Recent
+from tidar_jax.decoding.sources.source import Drawn, Recent, Source
 from tidar_jax.decoding.state import Rows
 from tidar_jax.model.params import Params
 
@@ -20,9 +20,33 @@ def draft_scores(params: Params, states: Float[Array, "batch drafts width"], row
     return guide(params.draft_logits(states), rows.guidance, rows.settings.features)
 
 
+def sample_drafts(params: Params, states: Array, rows: Rows, indices: Array) -> Drawn:
+    """Samples a chain's drafts at these output indices, from inputs of the output matrix."""
+    scores = draft_scores(params, states, rows)
+    tokens = sample(scores, params.draft_vocabulary, indices, rows.settings)
+    probability = jnp.exp(scores.max(-1) - jax.nn.logsumexp(scores, -1))
+    return Drawn(tokens, probability, jnp.ones(tokens.shape, bool), states)
+
+
+def best_children(params: Params, states: Array, rows: Rows, depth: Array) -> tuple[Array, Array]:
+    """Returns each tip's best tokens under the same Gumbel noise that AR will sample with."""
+    scores, settings, beam = draft_scores(params, states, rows), rows.settings, states.shape[1]
+
+    def perturbed() -> Array:
+        noise = gumbel(settings.seed, rows.next_indices(1) + depth, params.draft_vocabulary)
+        return scores + settings.temperature[:, None, None] * noise
+
+    if settings.features > Features.GREEDY:
+        scores = only_if((settings.temperature > 0).any(), perturbed, lambda: scores)
+    top, best = jax.lax.top_k(scores, min(beam, scores.shape[-1]))
+    highest = top.max(-1, keepdims=True)  # after a slice of `top`, XLA would sort all scores
+    total = jnp.exp(scores - highest).sum(-1, keepdims=True)
+    return params.draft_vocabulary[best], jnp.exp(top - highest) / total
+
+
 @dataclass
-class BlockSource:
-    """A `Source` that passes each state through `Drafter.draft_states` and the output matrix."""
+class BlockSource(Source):
+    """Passes each state through `Drafter.draft_states` and the output matrix."""
 
     params: Params
     rows: Rows
@@ -41,7 +65,7 @@ class BlockSource:
         indices = self.rows.next_indices(size)
         return self._sampled(self.block, jnp.zeros_like(indices), indices)
 
-    def draw(self, recent: Recent, depth: Array) -> Drawn:
+    def draw(self, tips: Any, recent: Recent, depth: Array) -> Drawn:
         index = self.rows.next_indices(1) + depth
         return self._sampled(self.block[:, depth, None], recent.last_token[:, None], index)
 
@@ -49,21 +73,9 @@ class BlockSource:
         return None
 
     def children(self, tips: Any, previous: Array, depth: Array) -> tuple[Array, Array]:
-        """Returns the best tokens under the same Gumbel noise that AR will sample with."""
-        params, rows, beam = self.params, self.rows, previous.shape[1]
-        states = params.draft_states(jnp.repeat(self.block[:, depth, None], beam, axis=1), previous)
-        scores, settings = draft_scores(params, states, rows), rows.settings
-
-        def perturbed() -> Array:
-            noise = gumbel(settings.seed, rows.next_indices(1) + depth, params.draft_vocabulary)
-            return scores + settings.temperature[:, None, None] * noise
-
-        if settings.features > Features.GREEDY:
-            scores = only_if((settings.temperature > 0).any(), perturbed, lambda: scores)
-        top, best = jax.lax.top_k(scores, min(beam, scores.shape[-1]))
-        highest = top.max(-1, keepdims=True)  # after a slice of `top`, XLA would sort all scores
-        total = jnp.exp(scores - highest).sum(-1, keepdims=True)
-        return params.draft_vocabulary[best], jnp.exp(top - highest) / total
+        block = jnp.repeat(self.block[:, depth, None], previous.shape[1], axis=1)
+        states = self.params.draft_states(block, previous)
+        return best_children(self.params, states, self.rows, depth)
 
     def follow(self, tips: Any, kept: Array, tokens: Array) -> None:
         return None
@@ -73,7 +85,4 @@ class BlockSource:
 
     def _sampled(self, block: Array, previous: Array, indices: Array) -> Drawn:
         states = self.params.draft_states(block, previous)
-        scores = draft_scores(self.params, states, self.rows)
-        tokens = sample(scores, self.params.draft_vocabulary, indices, self.rows.settings)
-        probability = jnp.exp(scores.max(-1) - jax.nn.logsumexp(scores, -1))
-        return Drawn(tokens, probability, jnp.ones(tokens.shape, bool), states)
+        return sample_drafts(self.params, states, self.rows, indices)

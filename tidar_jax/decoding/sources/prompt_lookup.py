@@ -5,11 +5,12 @@ and such tokens are often missing from its shortlist.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from tidar_jax.decoding.sources.source import Drawn, Recent
+from tidar_jax.decoding.sources.source import Drawn, Recent, Source
 
 PROBABILITY_BY_MATCH = (0.0, 0.1, 0.37, 0.55, 0.6, 0.6, 0.67, 0.67, 0.73, 0.73, 0.73, 0.79, 0.94)
 """The weight of a looked-up draft against a trained drafter's, by the number of matching tokens.
@@ -20,8 +21,8 @@ Matched = Int[Array, "batch tips positions"]
 
 
 @dataclass
-class PromptLookup:
-    """A `Source`. In a chain with other sources, it drafts only if `min_match` tokens match."""
+class PromptLookup(Source):
+    """In a chain with other sources, it drafts only if `min_match` tokens match."""
 
     recent: Recent
     min_match: int
@@ -32,7 +33,7 @@ class PromptLookup:
         tokens, likelihood = lookup_chain(*self.recent, size)
         return Drawn(tokens, likelihood, likelihood > 0)
 
-    def draw(self, recent: Recent, depth: Array) -> Drawn:
+    def draw(self, tips: Any, recent: Recent, depth: Array) -> Drawn:
         token, matched = (x[:, None] for x in continuation(*recent))
         return Drawn(token, probability(matched), matched >= self.min_match)
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from tidar_jax.decoding.settings import Plan
-from tidar_jax.decoding.state import Rows
+from tidar_jax.decoding.state import DecodeState, Rows
 
 
 class Recent(NamedTuple):
@@ -45,21 +45,32 @@ class Drawn(NamedTuple):
 
 @runtime_checkable
 class Source(Protocol):
-    """A chain calls `chain` or `draw`. A tree's beam search calls the other four methods."""
+    """A chain calls `chain`, or `draw` at each depth. A tree's beam search calls `children` and
+    `follow` at each depth, and then `run_on`. Both call `advance` first at each depth."""
 
     is_deterministic: bool
     """True if its drafts are deterministic, and are not sampled from a distribution."""
     depths: int
     """How many positions past the anchor it can draft, or 0 if there is no limit."""
+    depth_cost: float = 0.0
+    """The time of one more depth, as a share of an AR step. It is 0 if that is too small to count."""
 
     def chain(self, size: int) -> Drawn | None:
         """Returns a whole chain at once, or None if each draft depends on the one before it."""
 
-    def draw(self, recent: Recent, depth: Array) -> Drawn:
+    def draw(self, tips: Any, recent: Recent, depth: Array) -> Drawn:
         """Returns a chain's next draft. `recent` ends with the drafts so far."""
 
     def tips(self, beam: int) -> Any:
         """Returns its initial state for each tip of the beam. All the tips start at the anchor."""
+
+    def advance(self, tips: Any, previous: Array, depth: Array) -> Any:
+        """Runs any pass that must read the tips' tokens, `[batch, beam]`. A chain has one tip."""
+        return tips
+
+    def finish(self, state: DecodeState, tips: Any) -> DecodeState:
+        """Returns the decode state with any cache store that those passes took over."""
+        return state
 
     def children(self, tips: Any, previous: Array, depth: Array) -> tuple[Array, Array]:
         """Returns candidates to follow each tip's token, and their probabilities. Both arrays are
