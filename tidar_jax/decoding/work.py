@@ -100,5 +100,7 @@ def run(
     size = tokens.shape[1]
     tokens = jnp.vstack([tokens, text_at(state, row, start, size)])
     valid = jnp.vstack([valid, (jnp.arange(size) < count[:, None]) & (row != NO_ROW)[:, None]])
+    is_prompt = (jnp.arange(len(valid)) >= len(work.rows))[:, None]
+    layout = layout.replace(cacheable=jnp.where(is_prompt, valid, layout.cacheable))
     layout = layouts.without_padding(layout, valid, shape.tokens, shape.masks)
     return layout, params.forward(jnp.where(valid, tokens, 0), layout, cache)

@@ -43,6 +43,7 @@ class Backbone(nn.Module):
     config: BackboneConfig
     cpu_kernels: bool
     remat: bool
+    recurrence_kernel: Any = None
 
     def setup(self) -> None:
         config = self.config
@@ -86,6 +87,7 @@ class Backbone(nn.Module):
                 index,
                 adapters.masks_skip_experts,
                 batch_invariant,
+                self.recurrence_kernel,
             )
             spec = specs_of(config)[first]
             x, pool, routing = run_layer(spec, carry.x, carry.pool, inputs, self.cpu_kernels)

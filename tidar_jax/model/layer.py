@@ -15,10 +15,15 @@ import flax.linen as nn
 import pydantic
 
 from tidar_jax.errors import UsageError
-from tidar_jax.model.cache.spec import PageSpec
+from tidar_jax.model.cache.groups import RecurrentState
+from tidar_jax.model.cache.recurrent import StateSpec
+from tidar_jax.model.cache.spec import RECURRENT, PageSpec
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.parts.attention import Attention
+from tidar_jax.model.parts.convolution import ShortConvolution
+from tidar_jax.model.parts.deltanet import GatedDeltaNet
 from tidar_jax.model.parts.experts import Experts
+from tidar_jax.model.parts.mamba import Mamba2
 from tidar_jax.model.parts.mlp import Mlp
 from tidar_jax.model.parts.part import (
     KINDS,
@@ -32,7 +37,15 @@ from tidar_jax.model.parts.part import (
     norm_spec,
 )
 
-__all__ = ["Attention", "Experts", "LayerSpec", "Mlp"]
+__all__ = [
+    "Attention",
+    "Experts",
+    "GatedDeltaNet",
+    "LayerSpec",
+    "Mamba2",
+    "Mlp",
+    "ShortConvolution",
+]
 
 
 @dataclass(frozen=True)
@@ -77,8 +90,25 @@ def specs_of(config: BackboneConfig) -> tuple[LayerSpec, ...]:
 
 def attention_pages(config: BackboneConfig, dtype: Any) -> PageSpec:
     """The cache store for a network's keys and values."""
-    kinds = tuple(spec.mixer.cache_group(config) for spec in specs_of(config))
-    return PageSpec(kinds, config.kv_heads * config.head_dim, dtype)
+    kinds = (spec.mixer.cache_group(config) for spec in specs_of(config))
+    paged = tuple(None if isinstance(kind, RecurrentState) else kind for kind in kinds)
+    if not any(paged):
+        raise UsageError("a model without any attention layer is not supported")
+    return PageSpec(paged, config.kv_heads * config.head_dim, dtype)
+
+
+def recurrent_layers(config: BackboneConfig) -> dict[int, RecurrentState]:
+    """The state of each recurrent layer, by the layer's number."""
+    kinds = enumerate(spec.mixer.cache_group(config) for spec in specs_of(config))
+    return {index: kind for index, kind in kinds if isinstance(kind, RecurrentState)}
+
+
+def recurrent_stores(config: BackboneConfig) -> dict[str, StateSpec]:
+    """The cache store for a network's recurrent states, if it has any."""
+    layers = recurrent_layers(config)
+    if len(kinds := set(layers.values())) > 1:
+        raise UsageError("a model whose recurrent layers differ in size is not supported")
+    return {RECURRENT: StateSpec(kinds.pop(), tuple(layers))} if kinds else {}
 
 
 def weight_specs(config: BackboneConfig, index: int) -> dict[str, WeightSpec]:

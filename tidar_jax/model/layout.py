@@ -48,7 +48,8 @@ class Layout(struct.PyTreeNode):
     cached_len: Int[Array, "batch tokens"]
     """The number of earlier tokens, already in the KV cache, that each token also attends to."""
     cacheable: Bool[Array, "batch tokens"]
-    """Whether to cache the token. Later passes must never attend to padding or to masks."""
+    """Whether the token is sure to stay in the cache: a draft stays only if it is accepted, and
+    padding and masks never do."""
 
     # These fields describe the drafting side, the last tokens of the pass. Only those tokens go
     # through the drafter's adapters, and they may skip the first layers.
@@ -199,7 +200,9 @@ def tree(start: Int[Array, " batch"], parents: Int[Array, "batch drafts"]) -> La
             ancestor[rows, ancestor],
         )
     return causal(start, len(index)).replace(
-        attention_mask=attention_mask, position=start[:, None] + attention_mask.sum(-1) - 1
+        attention_mask=attention_mask,
+        position=start[:, None] + attention_mask.sum(-1) - 1,
+        cacheable=jnp.broadcast_to(index == 0, ancestor.shape),
     )
 
 

@@ -20,7 +20,7 @@ from tidar_jax.model.cache.pages import PAGE_AXES
 from tidar_jax.model.cache.spec import ATTENTION, STATES, CacheSpec, PageSpec
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.drafter import DeclaredWeights, Drafter
-from tidar_jax.model.layer import attention_pages
+from tidar_jax.model.layer import attention_pages, recurrent_stores
 from tidar_jax.model.quantization import block_formats
 from tidar_jax.model.transformer import Logits, Output, States, Transformer, to_logits
 from tidar_jax.model.weights import Weights
@@ -111,9 +111,12 @@ class Params(struct.PyTreeNode):
         stores = {ATTENTION: attention_pages(config, module.cache_dtype)}
         if module.keeps_states:  # teaching reads every position of a text, so no page may be freed
             full = (FullAttention(),)
-            stores[ATTENTION] = dataclasses.replace(stores[ATTENTION], layers=full * config.layers)
+            layers = tuple(kind and full[0] for kind in stores[ATTENTION].layers)
+            stores[ATTENTION] = dataclasses.replace(stores[ATTENTION], layers=layers)
             stores[STATES] = PageSpec(full * 2, config.width, module.dtype, arrays=1)
-        return CacheSpec(stores | self.drafter.cache_stores(module.cache_dtype))
+        return CacheSpec(
+            stores | recurrent_stores(config) | self.drafter.cache_stores(module.cache_dtype)
+        )
 
     def pool_shapes(self, pages: int) -> Pool:
         """The shapes of a pool with this many pages for each group."""

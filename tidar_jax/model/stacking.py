@@ -18,7 +18,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from tidar_jax import device
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.host_weights import format_of, is_weight
-from tidar_jax.model.layer import specs_of
+from tidar_jax.model.layer import recurrent_layers, specs_of
 from tidar_jax.model.weights import Weights
 
 LAYER_KEY = re.compile(r"(layer|adapters)_(\d+)")
@@ -44,13 +44,17 @@ def stacks_of(
     if not (wanted(decoding) or uses_fsdp):
         return []
 
+    recurrent = recurrent_layers(config)
+
     def kind(index: int) -> Any:
         spec = specs_of(config)[index]
+        if index in recurrent:  # each leaves its own inputs in the cache, which a scan cannot carry
+            return None
         formats = jax.tree.map(format_of, backbone[f"layer_{index}"], is_leaf=is_weight)
         return index >= entry_layer, spec.mixer.without_positions(), spec.feed_forward, formats
 
     indices = sorted(int(found[2]) for found in map(LAYER_KEY.fullmatch, backbone) if found)
-    runs = (list(run) for _, run in itertools.groupby(indices, kind))
+    runs = (list(run) for key, run in itertools.groupby(indices, kind) if key)
     return [range(run[0], run[-1] + 1) for run in runs]
 
 
@@ -61,6 +65,10 @@ def stack(tree: Any, stacks: list[range], join: Callable[..., Any]) -> Any:
         if not stacks:
             return node
         result = {k: stack(v, stacks, join) for k, v in node.items() if not LAYER_KEY.fullmatch(k)}
+        stacked_layers = {index for layers in stacks for index in layers}
+        for name, found in ((name, LAYER_KEY.fullmatch(name)) for name in node):
+            if found and int(found[2]) not in stacked_layers:
+                result[name] = node[name]
         for prefix, layers in itertools.product(("layer", "adapters"), stacks):
             if f"{prefix}_{layers[0]}" in node:
                 members = (node[f"{prefix}_{index}"] for index in layers)
@@ -76,7 +84,8 @@ def unstack(tree: Any, stacks: list[range], split: Callable[[Any], list[Any]]) -
     def unstacked(node: Weights) -> Weights:
         result = {}
         for name, value in node.items():
-            if stacks and (found := LAYER_KEY.fullmatch(name)):
+            found = LAYER_KEY.fullmatch(name)
+            if found and any(int(found[2]) in layers for layers in stacks):
                 parts = {key: split(weight) for key, weight in value.items()}
                 for offset, weights in enumerate(zip(*parts.values(), strict=True)):
                     layer = f"{found[1]}_{int(found[2]) + offset}"

@@ -57,6 +57,8 @@ class Transformer(nn.Module):
     """An accelerator kernel for paged attention. None selects the plain JAX implementation."""
     gpu_products: bool = False
     """Whether the matrices are packed for the H100's product kernel."""
+    recurrence_kernel: Any = None
+    """The same as `attention_kernel`, for recurrent layers."""
 
     @property
     def cache_dtype(self) -> Any:
@@ -70,7 +72,7 @@ class Transformer(nn.Module):
         return self.dtype != jnp.float32 or not device.current().is_host
 
     def setup(self) -> None:
-        self.backbone = Backbone(self.config, self.cpu_kernels, self.remat)
+        self.backbone = Backbone(self.config, self.cpu_kernels, self.remat, self.recurrence_kernel)
 
     @property
     def drafter_weights(self) -> Weights:

@@ -1,5 +1,7 @@
 """The engine's sizes, and the few static shapes that follow from them."""
 
+import bisect
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +16,7 @@ from tidar_jax.engine.scheduling.scheduler import MAX_PROMPTS
 from tidar_jax.engine.scheduling.step import Step
 from tidar_jax.kernels.paged import PAGE_SIZE
 from tidar_jax.model.cache import pages_for
+from tidar_jax.model.cache.spec import MAX_TEXT_PAGES
 from tidar_jax.model.config import MAX_DRAFT_LEN
 from tidar_jax.model.params import Params
 
@@ -105,14 +108,19 @@ class EngineSizes:
 
     def default_pages(self, params: Params) -> int:
         """The pages that memory allows, but no more than the rows could fill."""
-        shapes = jax.tree.leaves(params.pool_shapes(1))
-        shards = [s.sharding.shard_shape(s.shape) if s.sharding else s.shape for s in shapes]
-        page = sum(int(np.prod(n)) * s.dtype.itemsize for n, s in zip(shards, shapes, strict=True))
-        pages = max(runtime.cache_budget(params.local_devices) // page, 1)
+        budget, sizes = runtime.cache_budget(params.local_devices), range(2, MAX_TEXT_PAGES)
+        pages = 1 + bisect.bisect_right(sizes, budget, key=lambda n: _pool_bytes(params, n))
         # Rounding down lets a later start with a little less memory use the compilation cache.
         pages -= pages % max(bucket(pages) // 32, 1)
         tokens = self.rows * self.table_len * PAGE_SIZE
         return min(pages, params.cache_spec.pages_needed(tokens, self.rows, self.budget))
+
+
+def _pool_bytes(params: Params, pages: int) -> int:
+    """On each device."""
+    shapes = jax.tree.leaves(params.pool_shapes(pages))
+    shards = [s.sharding.shard_shape(s.shape) if s.sharding else s.shape for s in shapes]
+    return sum(math.prod(n) * s.dtype.itemsize for n, s in zip(shards, shapes, strict=True))
 
 
 def bucket(size: int) -> int:

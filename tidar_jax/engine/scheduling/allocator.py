@@ -52,6 +52,11 @@ class PageAllocator:
         self._idle.pop(page, None)
         return page
 
+    def evict_first(self, key: Hashable) -> None:
+        """If the page with this key is idle, it becomes the next that is reused."""
+        if (page := self._published.get(key)) in self._idle:
+            self._idle.move_to_end(page, last=False)  # type: ignore[arg-type]
+
     def release(self, pages: Iterable[int]) -> None:
         for page in pages:
             self.holders[page] -= 1

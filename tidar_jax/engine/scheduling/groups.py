@@ -1,8 +1,8 @@
 """The host's side of a cache group: which units of memory each row holds in it.
 
 `Group` is all that `CacheMemory` knows of a group. A row's `Table` is copied to the device, and
-the group's store there gives it its meaning. For attention it lists pages; a group with one state
-of a fixed size for each row would have a table with one entry.
+the group's store there gives it its meaning. For attention it lists pages, and for recurrent
+layers the slots of `model/cache/recurrent.py`.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from typing import Protocol, runtime_checkable
 
 from tidar_jax.engine.scheduling.allocator import PageAllocator
 from tidar_jax.kernels.paged import PAGE_SIZE
-from tidar_jax.model.cache.groups import GroupKind, pages_for
+from tidar_jax.model.cache.groups import PagedKind, pages_for
 
 PageHashes = Sequence[bytes]
 """A digest of a row's text up to the end of each of its full pages."""
@@ -31,7 +31,7 @@ class Table:
 
     @property
     def held(self) -> list[int]:
-        return self.entries[self.first :]
+        return list(dict.fromkeys(self.entries[self.first :]))
 
 
 @runtime_checkable
@@ -41,8 +41,9 @@ class Group(Protocol):
     def longest_shared(self, page_hashes: PageHashes) -> int:
         """The number of pages of the longest of these prefixes that a row could continue from."""
 
-    def share(self, page_hashes: PageHashes) -> Table:
-        """Returns the table of a row that continues from the last of these prefixes."""
+    def share(self, page_hashes: PageHashes, forks: Sequence[int]) -> Table:
+        """Returns the table of a row that continues from the last of these prefixes. `forks` are
+        the lengths at which later texts are likely to part from the row's."""
 
     def missing(self, table: Table, length: int) -> int:
         """The number of units that `reserve` would take from the allocator."""
@@ -60,7 +61,7 @@ class Group(Protocol):
 class PagedGroup:
     """Full attention or a sliding window. They differ only in which pages a row must hold."""
 
-    def __init__(self, kind: GroupKind, allocator: PageAllocator, step_len: int) -> None:
+    def __init__(self, kind: PagedKind, allocator: PageAllocator, step_len: int) -> None:
         self.kind, self.allocator, self.step_len = kind, allocator, step_len
 
     def longest_shared(self, page_hashes: PageHashes) -> int:
@@ -72,7 +73,7 @@ class PagedGroup:
                 longest = end
         return longest
 
-    def share(self, page_hashes: PageHashes) -> Table:
+    def share(self, page_hashes: PageHashes, forks: Sequence[int]) -> Table:
         first = self.kind.first_page(len(page_hashes) * PAGE_SIZE)
         pages = [self.allocator.share((self, page_hash)) for page_hash in page_hashes[first:]]
         return Table([UNREAD_PAGE] * first + pages, first, len(page_hashes))

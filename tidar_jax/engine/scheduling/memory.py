@@ -14,13 +14,17 @@ import numpy as np
 
 from tidar_jax.engine.scheduling.allocator import PageAllocator
 from tidar_jax.engine.scheduling.groups import Group, PagedGroup, Table
+from tidar_jax.engine.scheduling.states import StateGroup
 from tidar_jax.kernels.paged import PAGE_SIZE
 from tidar_jax.model.cache import NO_PAGE
-from tidar_jax.model.cache.groups import MIN_STEP_PAGES
+from tidar_jax.model.cache.groups import MIN_STEP_PAGES, RecurrentState
 from tidar_jax.model.cache.spec import CacheSpec
 
 PAGES_PER_STEP = MIN_STEP_PAGES - 1
 """The entries of a row's tables that are sent with a step, from the row's committed length on."""
+GENERATION_PROMPT_LEN = 8
+"""A chat's next turn may part from this one this many tokens before the prompt's end, since
+templates leave the opening of the reasoning out of earlier turns."""
 
 
 @dataclass(eq=False)
@@ -74,7 +78,10 @@ class CacheMemory:
             for name, count in spec.store_pages(pages).items()
         }
         self.groups: list[Group] = [
-            PagedGroup(kind, self.allocators[name], step_len) for name, kind in spec.groups
+            StateGroup(self.allocators[name], step_len)
+            if isinstance(kind, RecurrentState)
+            else PagedGroup(kind, self.allocators[name], step_len)
+            for name, kind in spec.groups
         ]
 
     @property
@@ -98,10 +105,12 @@ class CacheMemory:
             row.namespace, row.page_hashes = seed, []
         row.digest(tokens, len(tokens))
         page_hashes = row.page_hashes[: len(tokens) // PAGE_SIZE]
+        seen_before = max(group.longest_shared(page_hashes) for group in self.groups) * PAGE_SIZE
         # A window that has a long prefix may lack a shorter one, so all groups are asked again.
         while (count := min(g.longest_shared(page_hashes) for g in self.groups)) < len(page_hashes):
             del page_hashes[count:]
-        row.tables = [group.share(page_hashes) for group in self.groups]
+        forks = (seen_before, len(tokens) - GENERATION_PROMPT_LEN)
+        row.tables = [group.share(page_hashes, forks) for group in self.groups]
         return count * PAGE_SIZE
 
     def fits(

@@ -88,8 +88,12 @@ class Scheduler:
             self._add_decoding(step, sorted(ready, key=lambda r: r.last_step), for_prompts)
         if prefilling:
             self._add_prompt_chunks(step, prefilling, max(step.spare, for_prompts))
-        if prefilling and not self.prompts_first:
-            self._add_decoding(step, [request for request in prefilling if request.prefilled], 0)
+        # A step lists its decoding rows before its prompts, so an anchor would precede its prompt.
+        ready_at_once = not (self.prompts_first or self.memory.spec.reads_in_order)
+        if prefilling and ready_at_once:
+            # A preempted request drafts from its cache, so it waits until all of that is written.
+            done = [r for r in prefilling if r.prefilled and not r.has_draft_states]
+            self._add_decoding(step, done, 0)
         return step
 
     def reserve_ahead(self, request: Request, tokens: int) -> None:

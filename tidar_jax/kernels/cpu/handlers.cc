@@ -9,6 +9,7 @@
 #include "parts/attention.h"
 #include "parts/experts.h"
 #include "parts/mlp.h"
+#include "parts/recurrent.h"
 
 namespace tidar {
 namespace {
@@ -84,6 +85,28 @@ ffi::Error AttentionBlock(FloatBuffer, ffi::AnyBuffer, ffi::AnyBuffer, IntBuffer
   return ffi::Error::Success();
 }
 
+ffi::Error RecurrentBlock(FloatBuffer, FloatBuffer, FloatBuffer, IntBuffer segment, IntBuffer index, IntBuffer walk,
+                          ffi::RemainingArgs weights, ffi::Result<FloatBuffer> states,
+                          ffi::Result<FloatBuffer> tails, ffi::Result<FloatBuffer> matrices,
+                          ffi::Result<FloatBuffer> inputs, ffi::Dictionary settings) {
+  const std::vector<int32_t> entries = EntriesInUse(segment);
+  if (entries.empty()) return ffi::Error::Success();
+  WeightReader reader(settings.get<Formats>("formats").value(), weights);
+  ResidualBlock block(*pool, *states, index, entries, reader, settings);
+  Recurrence recurrence(*pool, settings, reader, walk, *tails, *matrices);
+  RunRecurrent(block, reader, recurrence, entries, inputs->typed_data());
+  block.AddOutput();
+  return ffi::Error::Success();
+}
+
+// Applies accepted drafts to a recurrent layer's states.
+ffi::Error Advance(FloatBuffer, FloatBuffer, IntBuffer walk, FloatBuffer inputs, ffi::RemainingArgs weights,
+                   ffi::Result<FloatBuffer> tails, ffi::Result<FloatBuffer> matrices, ffi::Dictionary settings) {
+  WeightReader reader(settings.get<Formats>("formats").value(), weights);
+  Recurrence(*pool, settings, reader, walk, *tails, *matrices).Advance(inputs.typed_data());
+  return ffi::Error::Success();
+}
+
 template <void (*Run)(ResidualBlock&, WeightReader&, const ffi::Dictionary&)>
 ffi::Error FeedForwardBlock(FloatBuffer, IntBuffer segment, IntBuffer index, ffi::RemainingArgs weights,
                             ffi::Result<FloatBuffer> states, ffi::Dictionary settings) {
@@ -146,6 +169,32 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tidar_attention, AttentionBlock,
                                   .Ret<FloatBuffer>()
                                   .Ret<ffi::AnyBuffer>()
                                   .Ret<ffi::AnyBuffer>()
+                                  .Attrs());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tidar_recurrent, RecurrentBlock,
+                              ffi::Ffi::Bind()
+                                  .Arg<FloatBuffer>()
+                                  .Arg<FloatBuffer>()
+                                  .Arg<FloatBuffer>()
+                                  .Arg<IntBuffer>()
+                                  .Arg<IntBuffer>()
+                                  .Arg<IntBuffer>()
+                                  .RemainingArgs()
+                                  .Ret<FloatBuffer>()
+                                  .Ret<FloatBuffer>()
+                                  .Ret<FloatBuffer>()
+                                  .Ret<FloatBuffer>()
+                                  .Attrs());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tidar_advance, Advance,
+                              ffi::Ffi::Bind()
+                                  .Arg<FloatBuffer>()
+                                  .Arg<FloatBuffer>()
+                                  .Arg<IntBuffer>()
+                                  .Arg<FloatBuffer>()
+                                  .RemainingArgs()
+                                  .Ret<FloatBuffer>()
+                                  .Ret<FloatBuffer>()
                                   .Attrs());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tidar_mlp, FeedForwardBlock<RunMlp>, BindFeedForward());

@@ -3,6 +3,7 @@
 groups     the kinds of state that a layer keeps, and the division of layers into groups
 spec       the stores that a model needs, and their sizes
 pages      a store of pages: writing to it, and committing the accepted path
+recurrent  a store of recurrent states, and the same for it
 state      `Cache`, the pool of stores with each row's tables and length
 readers    how attention reaches earlier tokens, with or without a cache
 """

@@ -55,32 +55,43 @@ class SlidingWindow:
         return min(pages, rows * (pages_for(self.window) + step_pages))
 
 
-GroupKind = FullAttention | SlidingWindow
+@dataclass(frozen=True)
+class RecurrentState:
+    """The layer keeps arrays of a fixed size for each row: see `recurrent.py`."""
+
+    tail: tuple[int, int]
+    """The shape of the convolution's last inputs."""
+    matrix: tuple[int, int] | None
+    """The shape of the heads' matrices, if it has any."""
+
+
+PagedKind = FullAttention | SlidingWindow
+GroupKind = PagedKind | RecurrentState
 
 
 class Grouping(NamedTuple):
     depth: int
     """The number of layers that one page holds."""
-    groups: tuple[GroupKind, ...]
+    groups: tuple[PagedKind, ...]
     places: tuple[tuple[int, int], ...]
-    """For each layer: its group, and its index within that group."""
+    """For each layer: its group, and its index within that group. (0, 0) if it has no pages."""
 
 
 @functools.cache
-def group_layers(kinds: tuple[GroupKind, ...]) -> Grouping:
+def group_layers(kinds: tuple[PagedKind | None, ...]) -> Grouping:
     """Makes the deepest groups that waste little memory, since each group costs a page table."""
-    counts = Counter(kinds)
+    counts = Counter(filter(None, kinds))
 
     def padding(depth: int) -> int:
         return sum(-count % depth for count in counts.values())
 
     depths = range(1, max(counts.values()) + 1)
-    depth = max(depth for depth in depths if padding(depth) <= MAX_PADDING * len(kinds))
-    groups: list[GroupKind] = []
-    places = {}
+    depth = max(depth for depth in depths if padding(depth) <= MAX_PADDING * counts.total())
+    groups: list[PagedKind] = []
+    places = dict.fromkeys(range(len(kinds)), (0, 0))
     for kind in counts:
         layers = [layer for layer, other in enumerate(kinds) if other == kind]
         for rank, layer in enumerate(layers):
             places[layer] = (len(groups) + rank // depth, rank % depth)
         groups += [kind] * -(-len(layers) // depth)
-    return Grouping(depth, tuple(groups), tuple(places[layer] for layer in range(len(kinds))))
+    return Grouping(depth, tuple(groups), tuple(places.values()))

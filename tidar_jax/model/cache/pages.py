@@ -54,7 +54,7 @@ class PageStore(struct.PyTreeNode):
         if not isinstance(layer, jax.Array):
             return self.places[layer]
         groups, indices = zip(*self.places, strict=True)
-        if len(set(groups)) == 1:
+        if len(set(groups)) == 1 and indices == tuple(range(len(indices))):
             return groups[0], layer
         return jnp.array(groups)[layer], jnp.array(indices)[layer]
 
@@ -68,6 +68,10 @@ class PageStore(struct.PyTreeNode):
             for array, vectors in zip(self.arrays, new, strict=True)
         )
         return self.replace(arrays=tuple(arrays))
+
+    def commit(self) -> "PageStore":
+        """Keeps the start of the pass that was just written, which is in place already."""
+        return self
 
     def commit_path(
         self,

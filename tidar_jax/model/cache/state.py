@@ -12,8 +12,8 @@ from tidar_jax.model.cache.pages import NO_PAGE, PageStore, PageTables
 from tidar_jax.model.cache.spec import ATTENTION
 from tidar_jax.model.layout import Layout
 
-Pool = dict[str, PageStore]
-"""The stores by name. Code outside this package uses only a store's `write` and `commit_path`."""
+Pool = dict[str, Any]
+"""The stores by name. Each is a `PageStore` or a `StateStore`, and commits in its own way."""
 
 
 class Cache(struct.PyTreeNode):
@@ -41,7 +41,8 @@ class Cache(struct.PyTreeNode):
 
     def commit(self, layout: Layout) -> "Cache":
         """Keeps all the cacheable tokens of the pass that was just written."""
-        return self.replace(length=self.length + layout.cacheable.sum(-1))
+        pool = {name: store.commit() for name, store in self.pool.items()}
+        return self.replace(pool=pool, length=self.length + layout.cacheable.sum(-1))
 
     def commit_path(
         self, path: Int[Array, "rows tokens"], count: Int[Array, " rows"], max_moves: int

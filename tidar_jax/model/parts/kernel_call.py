@@ -37,9 +37,11 @@ def call_kernel(
     norm_prefix: str,
     updated: Sequence[Array] = (),
     arrays: Sequence[Array] = (),
+    results: Sequence[jax.ShapeDtypeStruct] = (),
     **sizes: int,
 ) -> list[Array]:
-    """Returns the new states, and then the `updated` arrays, which the kernel changes in place.
+    """Returns the new states, then the `updated` arrays, which the kernel changes in place, and
+    then any further `results`.
 
     `kernel` is a symbol of `kernels/cpu/handlers.cc`. The norms are the weights `PREFIX_norm` and
     `PREFIX_output_norm`. Padding tokens cost no work and keep their states.
@@ -55,7 +57,7 @@ def call_kernel(
     in_place = [x, *updated]
     call = native.kernel(
         kernel,
-        [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in in_place],
+        [*(jax.ShapeDtypeStruct(array.shape, array.dtype) for array in in_place), *results],
         input_output_aliases={at: at for at in range(len(in_place))},
     )
     return call(

@@ -81,6 +81,8 @@ class LayerInputs(NamedTuple):
     """Whether the masks of this pass are sent to no routed expert."""
     batch_invariant: bool = False
     """Whether a token's bits must not depend on the size of the pass: see `Transformer`."""
+    recurrence_kernel: Any = None
+    """An accelerator's kernel for `recurrence.update_matrices`."""
 
     def norm(self, name: str, x: Array) -> Array:
         return rms_norm(x, self.config.norm_eps, self.weights[name], self.batch_invariant)
