@@ -53,7 +53,7 @@ class Source(Protocol):
     depths: int
     """How many positions past the anchor it can draft, or 0 if there is no limit."""
     depth_cost: float = 0.0
-    """The time of one more depth, as a share of an AR step. It is 0 if that is too small to count."""
+    """The time of one more depth, as a share of an AR step. 0 if that is too small to count."""
 
     def chain(self, size: int) -> Drawn | None:
         """Returns a whole chain at once, or None if each draft depends on the one before it."""
