@@ -20,7 +20,7 @@ from tidar_jax.decoding.tree import BEAM
 from tidar_jax.kernels import native
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.host_weights import format_of, is_weight
-from tidar_jax.model.layer import active_weights
+from tidar_jax.model.layer import active_weights, recurrent_layers
 from tidar_jax.model.params import Params
 
 
@@ -93,7 +93,7 @@ class Costs:
         self._draft_cost = drafter.cost(config, params.weights)
         self.mask_layer_share = self._draft_cost.layer_share
         """The fraction of layers that masks go through, or a separate drafter's relative size."""
-        numbers = 2 * config.layers * config.head_dim
+        numbers = 2 * (config.layers - len(recurrent_layers(config))) * config.head_dim
         cached = numbers * config.kv_heads * np.dtype(params.module.cache_dtype).itemsize
         self._cached_ms = cached / rates.cache_bytes
         self._attended_ms = 2 * numbers * config.heads / rates.attention_flops

@@ -10,6 +10,8 @@ from tidar_jax.engine.loading.runtime import compute_dtype
 from tidar_jax.errors import UsageError
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.drafter import Drafter
+from tidar_jax.model.layer import recurrent_layers
+from tidar_jax.model.parts.recurrent import NO_MASKS
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.model.weights import Weights
 from tidar_jax.training.config.schema import TrainConfig
@@ -55,7 +57,19 @@ def build_module(config: TrainConfig, backbone: BackboneConfig) -> Transformer:
     if config.recipe != (recipe := "joint" if kind.trains_backbone else "drafter"):
         raise UsageError(f"drafter.kind {kind.kind} needs recipe: {recipe}")
     drafter = kind.for_training(backbone, config.drafter.fitted_to(backbone))
+    _check_recurrent_layers(backbone, drafter)
     return Transformer(backbone, drafter, compute_dtype(config.dtype), remat=config.remat)
+
+
+def _check_recurrent_layers(backbone: BackboneConfig, drafter: Drafter) -> None:
+    if not (recurrent := recurrent_layers(backbone)):
+        return
+    if drafter.trains_backbone:
+        raise UsageError(f"the joint recipe is not defined for a hybrid model, since {NO_MASKS}")
+    if drafter.masks_share_pass and drafter.entry_layer <= max(recurrent):
+        left = backbone.layers - 1 - max(recurrent)
+        advice = f"set drafter.layers to {left}" if left else "this model's last layer is one"
+        raise UsageError(f"{NO_MASKS}; {advice}")
 
 
 def module_at(config: TrainConfig, module: Transformer, step: int) -> Transformer:
