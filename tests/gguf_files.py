@@ -1,8 +1,28 @@
 """Makes GGUF files as other converters write them."""
 
+import os
+from pathlib import Path
+
 import gguf
+import pytest
 
 from tidar_jax.checkpoints.gguf import gguf_file
+
+
+def llama_cpp_source():
+    """The folder of llama.cpp's source, which has its converter and its test vocabularies."""
+    if not (folder := os.environ.get("LLAMA_CPP_SOURCE")):
+        pytest.skip("LLAMA_CPP_SOURCE is not set")
+    return Path(folder)
+
+
+def with_gemma4_tokenizer(metadata):
+    """Turns a SentencePiece vocabulary into Gemma 4's kind, which lists its merges."""
+    tokens = metadata["tokenizer.ggml.tokens"]
+    pairs = ((token[:cut], token[cut:]) for token in tokens for cut in range(1, len(token)))
+    merges = [" ".join(pair) for pair in pairs if {*pair} <= {*tokens} and "<" not in pair[0]]
+    changes = {"model": "gemma4", "merges": merges, "add_bos_token": False}
+    return metadata | {f"tokenizer.ggml.{key}": value for key, value in changes.items()}
 
 
 def rewritten(source, path, change):

@@ -1,9 +1,9 @@
 """Records GGUF files that llama.cpp made, and what it computes from them, in `gguf/`.
 
 pip install torch transformers sentencepiece llama-cpp-python
-PYTHONPATH=LLAMA_CPP_SOURCE:LLAMA_CPP_SOURCE/gguf-py python tests/references/record_gguf.py
+PYTHONPATH=tests:LLAMA_CPP_SOURCE:LLAMA_CPP_SOURCE/gguf-py python tests/references/record_gguf.py
 
-With the argument `dense` or `experts`, it records only those files.
+With the argument `dense`, `experts` or `tokenizers`, it records only those files.
 """
 
 import ctypes
@@ -20,6 +20,7 @@ import numpy as np
 import sentencepiece
 import torch
 import transformers
+from gguf_files import rewritten, with_gemma4_tokenizer
 from safetensors.numpy import save_file
 
 from tidar_jax.data.readers import BUILTIN
@@ -36,6 +37,7 @@ TEXTS = [
     "one</s>two <|endoftext|> three",
 ]
 LINES = [*BUILTIN["builtin:stories"].read_text().splitlines(), *TEXTS * 20]
+TEXTS.insert(-1, "q\N{COMBINING ACUTE ACCENT}'s हिन्दी")  # the vocabularies are not trained on it
 TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ eos_token }}{% endfor %}"
 SHAPE = {
     "vocab_size": VOCABULARY,
@@ -112,13 +114,23 @@ def dense(work):
     convert(qwen2, work / "qwen2.gguf", "gpt2", "qwen2")
     quantize(work / "qwen2.gguf", OUT / "qwen2-Q3_K_M.gguf", "Q3_K_M")
 
-    recorded = {"texts": TEXTS, "sentencepiece": tokens(OUT / "llama-Q4_K_M.gguf")}
-    for pre in (name for names in SPLITTINGS for name in names):
-        convert(qwen2, work / f"{pre}.gguf", "gpt2", pre)
-        recorded[pre] = tokens(work / f"{pre}.gguf")
-    (OUT / "tokens.json").write_text(json.dumps(recorded, separators=(",", ":")) + "\n")
     for name in ("llama-Q4_K_M.gguf", "qwen2-Q3_K_M.gguf"):
         record_logits(OUT / name)
+
+
+def tokenizers(work):
+    def changed(name, source, change):
+        return tokens(
+            rewritten(OUT / source, work / name, lambda keys, _: keys.update(change(keys)))
+        )
+
+    recorded = {"texts": TEXTS, "sentencepiece": tokens(OUT / "llama-Q4_K_M.gguf")}
+    recorded["gemma4"] = changed("gemma4", "llama-Q4_K_M.gguf", with_gemma4_tokenizer)
+    for pre in (name for names in SPLITTINGS for name in names):
+        recorded[pre] = changed(
+            pre, "qwen2-Q3_K_M.gguf", lambda _, pre=pre: {"tokenizer.ggml.pre": pre}
+        )
+    (OUT / "tokens.json").write_text(json.dumps(recorded, separators=(",", ":")) + "\n")
 
 
 def experts(work):
@@ -142,5 +154,6 @@ def experts(work):
 if __name__ == "__main__":
     OUT.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
-        for name in sys.argv[1:] or ("dense", "experts"):
-            {"dense": dense, "experts": experts}[name](Path(folder))
+        recorders = {record.__name__: record for record in (dense, experts, tokenizers)}
+        for name in sys.argv[1:] or recorders:
+            recorders[name](Path(folder))

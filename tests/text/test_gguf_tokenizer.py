@@ -1,9 +1,13 @@
 """Against the tokens that llama.cpp gave; see tests/references/record_gguf.py."""
 
+from pathlib import Path
+from unicodedata import is_normalized
+
 import pytest
 import tokenizers
 from gguf import TokenType
 
+from tests.gguf_files import llama_cpp_source, with_gemma4_tokenizer
 from tests.support import GGUF
 from tidar_jax.checkpoints.gguf import gguf_file
 from tidar_jax.errors import UsageError
@@ -18,6 +22,8 @@ TEXTS = RECORDED.pop("texts")
 def metadata_for(name):
     if name == "sentencepiece":
         return gguf_file.read(GGUF / "llama-Q4_K_M.gguf")[0]
+    if name == "gemma4":
+        return with_gemma4_tokenizer(metadata_for("sentencepiece"))
     metadata = gguf_file.read(GGUF / "qwen2-Q3_K_M.gguf")[0]
     # The file names no start token, and llama.cpp then takes token 11.
     return metadata | {"tokenizer.ggml.pre": name, "tokenizer.ggml.bos_token_id": 11}
@@ -31,6 +37,30 @@ def test_it_gives_the_tokens_of_llama_cpp_also_after_an_export(name):
     assert again.encode_all(TEXTS) == RECORDED[name]
     for text in TEXTS[:-1]:  # the last has special tokens
         assert tokenizer.decode(tokenizer.encode(text, add_special_tokens=False)) == text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "ends"),
+    [
+        ("qwen35", {"<|endoftext|>", "<|im_end|>"}),
+        ("gemma-4", {"<eos>", "<turn|>", "<|tool_response>"}),
+    ],
+)
+def test_llama_cpps_test_vocabularies_give_their_expected_tokens(name, ends):
+    source = llama_cpp_source()
+    path = source / "models" / f"ggml-vocab-{name}.gguf"
+    separator = "\n__ggml_vocab_test__\n"
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(separator).split(separator)
+    expected = [[*map(int, line.split())] for line in Path(f"{path}.out").read_text().splitlines()]
+    # Qwen's tokenizer composes accents, and llama.cpp does not.
+    kept = [pair for pair in zip(texts, expected, strict=True) if is_normalized("NFC", pair[0])]
+    texts, expected = map(list, zip(*kept, strict=True))
+    metadata = gguf_file.read(path)[0]
+    tokenizer = gguf_tokenizer.read(metadata, path)
+    assert len(texts) > 40 and tokenizer.encode_all(texts, add_special_tokens=False) == expected
+    assert [tokenizer.decode(ids) for ids in expected] == texts
+    assert set(map(tokenizer.backend.id_to_token, gguf_tokenizer.end_tokens(metadata, ""))) == ends
 
 
 def test_the_recorded_texts_distinguish_the_pre_tokenizers():

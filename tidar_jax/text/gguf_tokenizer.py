@@ -21,6 +21,8 @@ WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
 UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 CASED_WORDS = rf"[^\r\n\p{{L}}\p{{N}}]?{UPPER}*{LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{UPPER}+{LOWER}*"
 ENDING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+WORDS_WITH_MARKS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+"
+SIGNS_WITHOUT_MARKS = r" ?[^\s\p{L}\p{M}\p{N}]+"
 SIGNS, BLANKS = r" ?[^\s\p{L}\p{N}]+", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
@@ -39,10 +41,13 @@ LLAMA3 = (rf"{WORDS}|\p{{N}}{{1,3}}|{SIGNS}[\r\n]*|{BLANKS}",)
 SPLITTINGS = {
     ("gpt-2", "phi-2", "olmo"): Splitting((GPT2_WORDS,)),
     ("smollm", "starcoder", "refact", "command-r"): Splitting((r"\p{N}", GPT2_WORDS)),
-    ("llama-bpe", "llama3", "llama-v3", "falcon3"): Splitting(LLAMA3, whole_words=True),
+    ("llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2"): Splitting(LLAMA3, whole_words=True),
     ("smaug-bpe", "dbrx"): Splitting(LLAMA3),
     ("qwen2", "deepseek-r1-qwen", "megrez"): Splitting(
         (rf"{WORDS}|\p{{N}}|{SIGNS}[\r\n]*|{BLANKS}",), composes=True
+    ),
+    ("qwen35",): Splitting(
+        (rf"{WORDS_WITH_MARKS}|\p{{N}}|{SIGNS_WITHOUT_MARKS}[\r\n]*|{BLANKS}",), composes=True
     ),
     ("tekken", "pixtral"): Splitting(
         (rf"{CASED_WORDS}|\p{{N}}|{SIGNS}[\r\n/]*|{BLANKS}",), whole_words=True
@@ -54,6 +59,9 @@ SPLITTINGS = {
 """The pre-tokenizers, by their names in `tokenizer.ggml.pre`."""
 UNSPLIT = "sarvam-moe"
 """The `pre` of a BPE that works like SentencePiece: on whole lines, with SPACE for a space."""
+GEMMA4 = "gemma4"
+"""Like UNSPLIT, as a `model` or a `pre`. A text always gets a start token, since llama.cpp adds one
+whatever the file says, and early files said otherwise."""
 END_KEYS = ("eos", "eot", "eom")
 FILE_END_KEYS = ("fim_pad", "fim_rep", "fim_sep")
 TEMPLATE_KEY = "tokenizer.chat_template"
@@ -90,6 +98,8 @@ class Vocabulary(BaseModel):
         self.scores = self.scores or [0.0] * len(self.tokens)
         if not len(self.tokens) == len(self.token_type) == len(self.scores):
             raise ValueError("tokens, token_type and scores differ in length")
+        if GEMMA4 in (self.model, self.pre):
+            self.model, self.pre, self.add_bos_token = "gpt2", GEMMA4, True
         if self.tokens:  # some files use the largest integer for "none"
             self.ids = {name: at for name, at in self.ids.items() if at < len(self.tokens)}
         return self
@@ -97,7 +107,7 @@ class Vocabulary(BaseModel):
     @property
     def has_text_tokens(self) -> bool:
         """Whether the tokens are stored as text, and not in byte-level encoding."""
-        return self.model == "llama" or self.pre == UNSPLIT
+        return self.model == "llama" or self.pre in (UNSPLIT, GEMMA4)
 
     def ends_by_text(self) -> list[int]:
         ids = {token: at for at, token in enumerate(self.tokens)}
@@ -177,7 +187,7 @@ def _vocabulary(metadata: Mapping[str, Any], where: Any) -> Vocabulary:
 def backend_of(vocabulary: Vocabulary) -> tokenizers.Tokenizer:
     tokens = vocabulary.tokens
     ids = {token: index for index, token in enumerate(tokens)}
-    if vocabulary.model == "gpt2" and vocabulary.pre == UNSPLIT:
+    if vocabulary.model == "gpt2" and vocabulary.has_text_tokens:
         backend, adds_start = _unsplit(vocabulary, ids), False
     elif vocabulary.model == "gpt2":
         backend, adds_start = _byte_level(vocabulary, ids)

@@ -11,6 +11,7 @@ from gguf import TokenType
 from tidar_jax.errors import UsageError
 from tidar_jax.text.gguf_tokenizer import (
     END_KEYS,
+    GEMMA4,
     NEVER_STRIP,
     SPECIAL,
     SPLITTINGS,
@@ -21,7 +22,10 @@ from tidar_jax.text.gguf_tokenizer import (
 )
 from tidar_jax.text.tokenizer import Tokenizer
 
-PROBE = "It'S said:\n\n  we'll pay 1234567.89€ for a camelCase/\ncafé,\tor 東京 (🙂)...\r\n  1 + 1 "
+PROBE = (
+    "It'S said:\n\n  we'll pay 1234567.89€ for a camelCase/\ncafé,\tor 東京 (🙂)...\r\n  1 + 1 "
+    "हिन्दी "
+)
 """A test text that every known pre-tokenizer splits differently."""
 CHAT = [
     {"role": "user", "content": "Hello"},
@@ -141,6 +145,7 @@ def _text_forms(model: dict[str, Any], tokens: list[str | None]) -> Iterator[dic
         yield {"model": "llama", "scores": scores, "add_space_prefix": prefixed}
     if not any("\n" in merged for merged in ranks):  # it would split the text at line ends
         yield _bpe_form(UNSPLIT, model) | {"metaspace.prepend_scheme": "first"}
+    yield _bpe_form(GEMMA4, model)
 
 
 def _byte_forms(backend: Any, model: dict[str, Any]) -> Iterator[dict[str, Any]]:
