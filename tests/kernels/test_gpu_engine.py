@@ -16,9 +16,9 @@ from tidar_jax.drafters.adapters import Adapters
 from tidar_jax.engine.loading.model import place
 from tidar_jax.engine.loading.paths import choose_path
 from tidar_jax.kernels.checking import Check
-from tidar_jax.kernels.gpu import product_check
+from tidar_jax.kernels.gpu import product_check, recurrence_check
 from tidar_jax.model.config import BackboneConfig
-from tidar_jax.model.layer import Experts, LayerSpec
+from tidar_jax.model.layer import Experts, GatedDeltaNet, LayerSpec
 from tidar_jax.model.placing import shapes_for_decoding
 from tidar_jax.model.quantization import quantized
 
@@ -71,6 +71,25 @@ def test_a_product_that_fails_its_check_on_the_card_is_not_used(monkeypatch):
         assert not choose_path(jnp.bfloat16, None, config, DRAFTER, []).gpu_products
     dense = dataclasses.replace(config, layer_specs=())
     assert choose_path(jnp.bfloat16, None, dense, DRAFTER, []).gpu_products
+
+
+def hybrid(value_dim=32):
+    mixer = GatedDeltaNet(heads=2, key_heads=1, key_dim=16, value_dim=value_dim)
+    return dataclasses.replace(CONFIG, layer_specs=(LayerSpec(mixer), LayerSpec()))
+
+
+def test_the_recurrence_needs_a_shape_that_its_kernel_takes_and_a_passed_check(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 12, 1))
+    monkeypatch.setattr(recurrence_check, "kernel", lambda: print)
+    with device.tracing_for("gpu", (9, 0)):
+        taken, odd = (choose_path(jnp.bfloat16, None, hybrid(n), DRAFTER, []) for n in (32, 48))
+    assert taken.module(hybrid(), DRAFTER, jnp.bfloat16, False).recurrence_kernel is print
+    assert not odd.recurrence_kernel and "states of 16 x 48" in odd.description
+
+    monkeypatch.setattr(device, "current", lambda: dataclasses.replace(H100, is_present=True))
+    monkeypatch.setattr(recurrence_check, "check", lambda _: Check("delta", 2.0, 1.0, "no"))
+    with pytest.warns(UserWarning, match="delta failed its check"):
+        assert not choose_path(jnp.float32, None, hybrid(), DRAFTER, []).recurrence_kernel
 
 
 @needs_interpreter

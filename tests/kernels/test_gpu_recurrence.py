@@ -16,7 +16,7 @@ ENTRIES, LAYER = 16, 1
 
 
 def run(version, walk, updates, matrices):
-    return jax.device_get(version(DELTA, updates, walk, matrices, LAYER))
+    return jax.device_get(version(DELTA, *jax.device_put((updates, walk, matrices)), LAYER))
 
 
 def drafts(*parents):

@@ -26,7 +26,7 @@ from tidar_jax.engine.loading.paths import attention_shape, gpu_product_checks
 from tidar_jax.errors import first_line
 from tidar_jax.kernels import attention, matmul_check, native, paged_kernels, spans
 from tidar_jax.kernels.checking import Check, compare
-from tidar_jax.kernels.gpu import tiling
+from tidar_jax.kernels.gpu import recurrence_check, tiling
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.params import weight_shapes
 from tidar_jax.model.placing import for_decoding
@@ -86,6 +86,7 @@ def _fast_paths(model: Model | None) -> Iterator[Finding]:
             checks.append(paged_kernels.check(backend, *shape, dtype))
     if not device.current().why_no_gpu_kernels:
         checks += gpu_product_checks(tiling.FORMATS, with_experts=True)
+        checks += map(recurrence_check.check, recurrence_check.USUAL)
     if attention.cudnn_takes_heads_of(shape[2]):
         checks.append(attention.check(shape[2]))
     if backend == "tpu":

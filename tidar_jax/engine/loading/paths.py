@@ -11,11 +11,13 @@ from jax.sharding import Mesh
 from tidar_jax import device
 from tidar_jax.kernels import matmul_check, native, paged_kernels
 from tidar_jax.kernels.checking import Check
-from tidar_jax.kernels.gpu import product_check
+from tidar_jax.kernels.gpu import product_check, recurrence_check
 from tidar_jax.kernels.paged import PagedAttention
+from tidar_jax.kernels.recurrence import Recurrence, UpdateMatrices
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.drafter import Drafter
-from tidar_jax.model.layer import has_experts, why_no_kernel
+from tidar_jax.model.layer import has_experts, specs_of, why_no_kernel
+from tidar_jax.model.parts.recurrent import RecurrentMixer
 from tidar_jax.model.transformer import Transformer
 
 log = logging.getLogger(__name__)
@@ -26,6 +28,7 @@ class Path(NamedTuple):
     cpu_kernels: bool = False
     attention_kernel: PagedAttention | None = None
     gpu_products: bool = False
+    recurrence_kernel: UpdateMatrices | None = None
 
     def module(
         self, config: BackboneConfig, drafter: Drafter, dtype: Any, is_quantized: bool
@@ -38,6 +41,7 @@ class Path(NamedTuple):
             half_cache=self.cpu_kernels and is_quantized,
             attention_kernel=self.attention_kernel,
             gpu_products=self.gpu_products,
+            recurrence_kernel=self.recurrence_kernel,
         )
 
 
@@ -58,7 +62,13 @@ def choose_path(
     problem = _why_no_gpu_products(dtype, mesh)
     formats = {"bfloat16", *block_formats, *(drafter.block_formats if block_formats else ())}
     products = not problem and _pass(lambda: gpu_product_checks(formats, has_experts(config)))
-    kernels = [name for name, used in (("attention", attention), ("products", products)) if used]
+    recurrences, no_recurrence = matrix_recurrences(config), _why_no_recurrence_kernel(config, mesh)
+    recurrence = bool(recurrences and not no_recurrence) and _pass(
+        lambda: map(recurrence_check.check, recurrences)
+    )
+    used = {"attention": attention, "products": products, "recurrence": recurrence}
+    kernels = [name for name in used if used[name]]
+    problem = problem or no_recurrence
     if not problem and not paged_kernels.supported(*heads[1:], dtype):
         problem = f"no attention kernel takes heads of {config.head_dim}"
     return Path(
@@ -67,6 +77,7 @@ def choose_path(
         + (f" ({problem})" if problem and platform == "gpu" else ""),
         attention_kernel=paged_kernels.kernel_for(platform) if attention else None,
         gpu_products=products,
+        recurrence_kernel=recurrence_check.kernel() if recurrence else None,
     )
 
 
@@ -83,6 +94,22 @@ def _why_no_gpu_products(dtype: Any, mesh: Mesh | None) -> str | None:
     if dtype != jnp.bfloat16:
         return "the GPU kernels take bfloat16 only"
     return None if mesh is None else "the kernel for products takes one device only"
+
+
+def matrix_recurrences(config: BackboneConfig) -> list[Recurrence]:
+    """The model's kinds of recurrence, except for a convolution alone, which needs no loop."""
+    mixers = dict.fromkeys(spec.mixer for spec in specs_of(config))
+    found = (mixer.recurrence(config) for mixer in mixers if isinstance(mixer, RecurrentMixer))
+    return [recurrence for recurrence in found if recurrence.heads]
+
+
+def _why_no_recurrence_kernel(config: BackboneConfig, mesh: Mesh | None) -> str | None:
+    for shape in matrix_recurrences(config):
+        if not recurrence_check.supported(shape):
+            return f"no kernel takes recurrent states of {shape.key_dim} x {shape.value_dim}"
+        if mesh is not None:
+            return "the kernel for recurrences takes one device only"
+    return device.current().why_no_gpu_kernels
 
 
 def _pass(checks: Callable[[], Iterable[Check]]) -> bool:

@@ -31,6 +31,8 @@ EXAMPLE = [  # each token's parent, source and target
     # A token that moves on to another slot.
     (-1, 0, 3),
 ]
+USUAL = (Recurrence("delta", 0, 4, 32, 16, 128, 128), Recurrence("mamba", 0, 4, 64, 1, 128, 64))
+"""The heads of Qwen3.5-9B and of granite-4.0-h-micro."""
 
 
 def kernel() -> UpdateMatrices:
