@@ -51,8 +51,8 @@ def test_no_draft_is_deeper_than_the_recent_keys():
 
 
 def test_the_check_at_start_up_passes_a_right_kernel_and_fails_a_wrong_one(monkeypatch):
-    def wrong_layer(queries, keys, values, prefixes, tokens):
-        return paged.attention(queries, keys, values, prefixes._replace(layer=jnp.int32(0)), tokens)
+    def wrong_layer(queries, keys, values, prefixes, *rest):
+        return paged.attention(queries, keys, values, prefixes._replace(layer=jnp.int32(0)), *rest)
 
     for kernel, passes in [(TPU, True), (wrong_layer, False)]:
         monkeypatch.setattr(paged_kernels, "kernel_for", lambda _, kernel=kernel: kernel)

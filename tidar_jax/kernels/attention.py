@@ -15,10 +15,16 @@ from tidar_jax.kernels.matmul import precision_for
 Queries = Float[Array, "batch tokens heads head_dim"]
 Keys = Float[Array, "batch keys kv_heads head_dim"]
 Visible = Bool[Array, "batch tokens keys"]
+Sinks = Float[Array, " heads"] | None
+"""For each head, the score of one more key, whose value is zero."""
 
 
-def attend(queries: Queries, keys: Keys, values: Keys, visible: Visible) -> Queries:
+def attend(
+    queries: Queries, keys: Keys, values: Keys, visible: Visible, sinks: Sinks = None
+) -> Queries:
     """Runs the fastest version that supports the inputs. Each token must attend to some key."""
+    if sinks is not None:  # cuDNN gives no gradient through its softmax's total
+        return plain_attention(queries, keys, values, visible, sinks)
     if _cudnn_supports(queries, keys) and (
         not device.current().is_present or check(queries.shape[-1]).passed_or_warn()
     ):
@@ -27,7 +33,9 @@ def attend(queries: Queries, keys: Keys, values: Keys, visible: Visible) -> Quer
 
 
 @jax.named_scope("plain_attention")  # the training report looks for this name
-def plain_attention(queries: Queries, keys: Keys, values: Keys, visible: Visible) -> Queries:
+def plain_attention(
+    queries: Queries, keys: Keys, values: Keys, visible: Visible, sinks: Sinks = None
+) -> Queries:
     """The heads that share a KV head are rows of one product, so no scores are ever transposed."""
     batch, tokens, heads, head_dim = queries.shape
     product = functools.partial(
@@ -38,9 +46,17 @@ def plain_attention(queries: Queries, keys: Keys, values: Keys, visible: Visible
     by_head = scores.reshape(batch, heads, tokens, -1)
     scores = jnp.where(visible[:, None], by_head, -1e30).reshape(scores.shape)
     # A softmax, with the division left until after the product, where there are fewer numbers.
-    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
+    top = scores.max(-1, keepdims=True)
+    if sinks is not None:
+        sink = jnp.repeat(sinks, tokens).reshape(top.shape[1:])
+        top = jnp.maximum(top, sink)
+    top = jax.lax.stop_gradient(top)
+    weights = jnp.exp(scores - top)
     mixed = product("bkrs,bksd->bkrd", weights.astype(values.dtype), values.swapaxes(1, 2))
-    mixed = (mixed / weights.sum(-1, keepdims=True)).astype(queries.dtype)
+    total = weights.sum(-1, keepdims=True)
+    if sinks is not None:
+        total += jnp.exp(sink - top)
+    mixed = (mixed / total).astype(queries.dtype)
     return mixed.reshape(batch, heads, tokens, head_dim).swapaxes(1, 2)
 
 

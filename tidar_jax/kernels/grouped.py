@@ -21,6 +21,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from tidar_jax import device
+from tidar_jax.kernels.gating import Activation, gated
 from tidar_jax.kernels.gpu.tiling import Tiled
 from tidar_jax.kernels.grouped_mesh import ColumnRange, split_over_mesh
 from tidar_jax.kernels.matmul import invariant_tile_rows, precision_for
@@ -28,7 +29,6 @@ from tidar_jax.kernels.quantized import Quantized
 
 Stack = Float[Array, "_ _ _"] | Quantized | Tiled
 """One matrix for each expert: `[experts, outputs, inputs]`."""
-Activation = Callable[[Array], Array]
 
 
 class _Projections(NamedTuple):
@@ -37,6 +37,11 @@ class _Projections(NamedTuple):
     gate: Any
     up: Any
     down: Any
+    biases: Any = None
+    """None, or `[experts, outputs]` for each of `gate` and `up`."""
+
+
+_WEIGHTS = ("gate", "up", "down", "gate_bias", "up_bias")
 
 
 def apply_experts(
@@ -48,9 +53,11 @@ def apply_experts(
     down: Stack,
     activation: Activation,
     batch_invariant: bool = False,
+    biases: tuple[Array, Array] | None = None,
 ) -> Float[Array, "batch tokens width"]:
     """Returns, for each token, the sum over its chosen experts `e` of
-    `weight * down[e] @ (activation(gate[e] @ x) * (up[e] @ x))`.
+    `weight * down[e] @ (activation(gate[e] @ x) * (up[e] @ x))`. The two inner products may have
+    `biases`.
 
     A `chosen` equal to the number of experts marks padding, which costs no work and adds nothing.
     A token's experts are summed in float32 and in a fixed order, whatever the batch holds.
@@ -60,7 +67,7 @@ def apply_experts(
     if any(isinstance(stack, Tiled) for stack in (gate, up, down)):
         from tidar_jax.kernels.gpu.experts import mix_experts  # Mosaic GPU is slow to import
 
-        return mix_experts(x, chosen, weights, gate, up, down, activation)
+        return mix_experts(x, chosen, weights, gate, up, down, activation, biases)
     experts = gate.shape[0]
 
     def product(x: Array, chosen: Array, weights: Array, *stacks: Any) -> Array:
@@ -71,8 +78,8 @@ def apply_experts(
         return output.reshape(x.shape)
 
     if jax.sharding.get_abstract_mesh().size > 1:
-        return split_over_mesh(product, x, chosen, weights, gate, up, down).astype(x.dtype)
-    return product(x, chosen, weights, gate, up, down).astype(x.dtype)
+        return split_over_mesh(product, x, chosen, weights, gate, up, down, biases).astype(x.dtype)
+    return product(x, chosen, weights, gate, up, down, biases).astype(x.dtype)
 
 
 def _tile_rows(tokens: int, per_token: int, experts: int) -> int:
@@ -140,13 +147,18 @@ def _forward(
     pairs = _SortedPairs(chosen, experts, tile_rows)
 
     def run_expert(expert: Array, carry: Any) -> Any:
-        gate, up, down = (_read_matrix(stack, expert, x.dtype) for stack in stacks)
+        gate, up, down = (_read_matrix(stack, expert, x.dtype) for stack in stacks[:3])
 
         def run_tile(tile: _Tile, carry: Any) -> Any:
             output, saved = carry
             rows = _read_rows(x, tile.tokens)
-            projections = [_product("ri,oi->ro", rows, m).astype(x.dtype) for m in (gate, up)]
-            result = _product("ri,oi->ro", _gated(activation, *projections), down)
+            projections = [_product("ri,oi->ro", rows, matrix) for matrix in (gate, up)]
+            if stacks.biases:
+                projections = [
+                    y + b[expert] for y, b in zip(projections, stacks.biases, strict=True)
+                ]
+            projections = [y.astype(x.dtype) for y in projections]
+            result = _product("ri,oi->ro", gated(activation, *projections), down)
             result *= _read_rows(weights.ravel(), tile.pairs)[:, None]
             if save_projections:  # the next expert overwrites this tile's unused rows
                 saved = [
@@ -184,9 +196,10 @@ def _mixture_forward(activation: Activation, tile_rows: int, *arguments: Any) ->
     output, saved = _forward(
         activation, tile_rows, x, chosen, weights, stacks, save_projections=True
     )
+    *matrices, biases = arguments[-1]
     trained = {
         name: stack.value
-        for name, stack in arguments[-1]._asdict().items()
+        for name, stack in zip(_WEIGHTS, [*matrices, *(biases or ())], strict=False)
         if not isinstance(stack, Quantized | ColumnRange) and stack.perturbed
     }
     return output, (x, chosen, weights, stacks, saved, trained)
@@ -200,7 +213,7 @@ def _mixture_backward(
     pairs = _SortedPairs(chosen, stacks.gate.shape[0], tile_rows)
 
     def run_expert(expert: Array, carry: Any) -> Any:
-        gate, up, down = (_read_matrix(stack, expert, x.dtype) for stack in stacks)
+        gate, up, down = (_read_matrix(stack, expert, x.dtype) for stack in stacks[:3])
 
         def run_tile(tile: _Tile, carry: Any) -> Any:
             d_x, d_weights, d_matrices = carry
@@ -208,7 +221,7 @@ def _mixture_backward(
                 jax.lax.dynamic_slice_in_dim(buffer, tile.start, tile_rows).astype(x.dtype)
                 for buffer in saved
             ]
-            hidden, gated_vjp = jax.vjp(functools.partial(_gated, activation), *projections)
+            hidden, gated_vjp = jax.vjp(functools.partial(gated, activation), *projections)
             weight = _read_rows(weights.ravel(), tile.pairs)[:, None]
             d_result = _read_rows(d_output, tile.tokens).astype(x.dtype)
             d_weighted_hidden = _product("ro,oi->ri", d_result, down)
@@ -217,15 +230,17 @@ def _mixture_backward(
             d_weight = (d_weighted_hidden * hidden).sum(axis=1)
 
             rows = _read_rows(x, tile.tokens)
-            factors = {
-                "gate": (d_gate, rows),
-                "up": (d_up, rows),
-                "down": (d_result, (weight * hidden).astype(x.dtype)),
+            gradients = {
+                "gate": _product("ro,ri->oi", d_gate, rows),
+                "up": _product("ro,ri->oi", d_up, rows),
+                "down": _product("ro,ri->oi", d_result, (weight * hidden).astype(x.dtype)),
+                "gate_bias": d_gate.sum(axis=0, dtype=jnp.float32),
+                "up_bias": d_up.sum(axis=0, dtype=jnp.float32),
             }
             return (
                 d_x.at[tile.tokens].add(d_rows, mode="drop"),
                 d_weights.at[tile.pairs].set(d_weight, mode="drop"),
-                {n: d + _product("ro,ri->oi", *factors[n]) for n, d in d_matrices.items()},
+                {name: d + gradients[name] for name, d in d_matrices.items()},
             )
 
         d_x, d_weights, d_stacks = carry
@@ -244,19 +259,16 @@ def _mixture_backward(
         run_expert, (_zeros(x.shape), _zeros((weights.size,)), d_stacks)
     )
     d_stacks = {name: d_stack.astype(trained[name].dtype) for name, d_stack in d_stacks.items()}
+    *d_matrices, d_gate_bias, d_up_bias = map(d_stacks.get, _WEIGHTS)
     return (
         d_x.astype(x.dtype),
         None,
         d_weights.reshape(weights.shape).astype(weights.dtype),
-        _Projections(*map(d_stacks.get, _Projections._fields)),
+        _Projections._make([*d_matrices, stacks.biases and (d_gate_bias, d_up_bias)]),
     )
 
 
 _mixture.defvjp(_mixture_forward, _mixture_backward, symbolic_zeros=True)
-
-
-def _gated(activation: Activation, gate: Array, up: Array) -> Array:
-    return activation(gate) * up
 
 
 def _product(subscripts: str, left: Array, right: Array) -> Array:

@@ -45,6 +45,7 @@ def split_over_mesh(
     gate: Any,
     up: Any,
     down: Any,
+    biases: Any,
 ) -> Float[Array, "batch tokens width"]:
     """Runs `product` on each device's part of the other arguments, and adds up the results.
 
@@ -60,7 +61,7 @@ def split_over_mesh(
     cuts_a_block = isinstance(down, Quantized) and down.words.shape[2] % _devices(width_axes) != 0
 
     def on_one_device(
-        x: Array, chosen: Array, weights: Array, gate: Any, up: Any, down: Any
+        x: Array, chosen: Array, weights: Array, gate: Any, up: Any, down: Any, biases: Any
     ) -> Array:
         local_experts, local_width, _ = gate.shape
         if token_axes:
@@ -70,7 +71,7 @@ def split_over_mesh(
             chosen = jnp.where((chosen >= 0) & (chosen < local_experts), chosen, local_experts)
         if cuts_a_block:
             down = ColumnRange(down, local_width * jax.lax.axis_index(width_axes), local_width)
-        output = product(x, chosen, weights, gate, up, down)
+        output = product(x, chosen, weights, gate, up, down, biases)
         if token_axes:
             output = jax.lax.psum_scatter(output, token_axes, tiled=True)
         return jax.lax.psum(output, summed_axes)
@@ -79,10 +80,10 @@ def split_over_mesh(
     by_inputs = PartitionSpec(expert_axes, None, () if cuts_a_block else width_axes)
     return jax.shard_map(
         on_one_device,
-        in_specs=(by_batch, by_batch, by_batch, by_outputs, by_outputs, by_inputs),
+        in_specs=(by_batch, by_batch, by_batch, by_outputs, by_outputs, by_inputs, by_outputs),
         out_specs=by_batch,
         check_vma=False,
-    )(x, chosen, weights, gate, up, down)
+    )(x, chosen, weights, gate, up, down, biases)
 
 
 def _mesh_axes(logical_axis: str) -> MeshAxes:

@@ -29,8 +29,9 @@ KEYS_PER_BLOCK = PAGES_PER_BLOCK * PAGE_SIZE
 MASKED_SCORE = -1e30
 
 Heads = Float[Array, "entries _ head_dim"]
-PagedAttention = Callable[[Array, Array, Array, Prefixes, Tokens], Array]
-"""Takes the list's queries, keys and values. An unused entry's result is zero."""
+PagedAttention = Callable[[Array, Array, Array, Prefixes, Tokens, Array | None], Array]
+"""Takes the list's queries, keys and values, and last any sinks: for each head, the score of one
+more key, whose value is zero. An unused entry's result is zero."""
 
 
 class Softmax(NamedTuple):
@@ -60,12 +61,13 @@ def attention(
     values: Heads,
     prefixes: Prefixes,
     tokens: Tokens,
+    sinks: Array | None = None,
     attend_blocks: Callable[[QueryTiles, Prefixes], Softmax] | None = None,
 ) -> Heads:
     """`keys` and `values` have the type whose bits the pages hold. A kernel may do the greater part
     of the work, as `attend_blocks`."""
     one_by_one = device.current().branches_cheaply and jax.sharding.get_abstract_mesh().size <= 1
-    return _attention(queries, keys, values, prefixes, tokens, attend_blocks, one_by_one)
+    return _attention(queries, keys, values, prefixes, tokens, sinks, attend_blocks, one_by_one)
 
 
 @functools.partial(jax.jit, static_argnames=("attend_blocks", "one_by_one"))  # traced once a pass
@@ -75,6 +77,7 @@ def _attention(
     values: Array,
     prefixes: Prefixes,
     tokens: Tokens,
+    sinks: Array | None,
     attend_blocks: Any,
     one_by_one: bool,
 ) -> Array:
@@ -93,7 +96,7 @@ def _attention(
         softmax, queries, rows, skipped = token
         visible = jnp.arange(RECENT) >= skipped
         keys, values = read(*jnp.divmod(rows, PAGE_SIZE))
-        return _result(_add_keys(softmax, queries, keys, values, visible))
+        return _result(_add_keys(softmax, queries, keys, values, visible), sinks)
 
     tiles, query_tiles = _query_tiles(grouped, prefixes, tokens)
     if attend_blocks:
@@ -114,7 +117,7 @@ def _attention(
         softmax = Softmax(*(by_entry(x, masks) for x in by_tile))
         values = jnp.where(used, values, 0)
         results.append(
-            _result(_add_listed(softmax, grouped[masks], keys, values, prefixes, tokens))
+            _result(_add_listed(softmax, grouped[masks], keys, values, prefixes, tokens), sinks)
         )
     result = jnp.concatenate(results).astype(queries.dtype).reshape(queries.shape)
     return jnp.where(used, result, 0)
@@ -199,5 +202,8 @@ def _exact_sum(weights: Array) -> Array:
     return fixed.sum(-1, keepdims=True).astype(jnp.float32) / 2**24
 
 
-def _result(softmax: Softmax) -> Array:
-    return softmax.mixed / softmax.total
+def _result(softmax: Softmax, sinks: Array | None) -> Array:
+    if sinks is None:
+        return softmax.mixed / softmax.total
+    sink_weight = jnp.exp(sinks.reshape(softmax.top.shape[-3:]) - softmax.top)
+    return softmax.mixed / (softmax.total + sink_weight)

@@ -48,7 +48,7 @@ def check(platform: str, heads: int, kv_heads: int, head_dim: int, dtype: Any) -
             [*pages, jnp.int32(1), jnp.array(tables), lengths, earliest]
         )
         versions = (kernel_for(platform), paged.attention)
-        return [version(queries, keys, values, prefixes, tokens) for version in versions]
+        return [version(queries, keys, values, prefixes, tokens, None) for version in versions]
 
     arrays = random_arrays(dtype, *shapes, pool, pool)
     name = f"the Pallas kernel for paged attention on a {platform.upper()}"

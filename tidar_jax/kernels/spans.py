@@ -27,7 +27,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Int
 
 from tidar_jax import device
-from tidar_jax.kernels.attention import Keys, Queries, attend, with_gradients
+from tidar_jax.kernels.attention import Keys, Queries, Sinks, attend, with_gradients
 from tidar_jax.kernels.checking import Check, compare, random_arrays
 
 MAX_BANDS = 4
@@ -67,15 +67,19 @@ class Spans(struct.PyTreeNode):
         return (query_block[:, None] == key_block) & (key_block >= 0)
 
 
-def attend_spans(queries: Queries, keys: Keys, values: Keys, spans: Spans) -> Queries:
+def attend_spans(
+    queries: Queries, keys: Keys, values: Keys, spans: Spans, sinks: Sinks = None
+) -> Queries:
     has_masks = queries.shape[1] > spans.real_len
-    regular = (spans.stride or not has_masks) and not spans.windowed
+    regular = (spans.stride or not has_masks) and not spans.windowed and sinks is None
     if device.current().platform == "tpu" and regular and check().passed_or_warn():
         return splash_attention(queries, keys, values, spans)
-    return banded_attention(queries, keys, values, spans)
+    return banded_attention(queries, keys, values, spans, sinks)
 
 
-def banded_attention(queries: Queries, keys: Keys, values: Keys, spans: Spans) -> Queries:
+def banded_attention(
+    queries: Queries, keys: Keys, values: Keys, spans: Spans, sinks: Sinks = None
+) -> Queries:
     """Calls `attend` once for each band of queries, with only the keys that the band can use."""
     mixed = []
     for band, key_ranges in bands(spans):
@@ -88,7 +92,7 @@ def banded_attention(queries: Queries, keys: Keys, values: Keys, spans: Spans) -
         )
         visible = spans.dense(band, np.concatenate([*key_ranges, np.full(odd, -1)]))
         band_queries = queries[:, band.start : band.stop]
-        mixed.append(attend(band_queries, band_keys, band_values, visible))
+        mixed.append(attend(band_queries, band_keys, band_values, visible, sinks))
     return jnp.concatenate(mixed, axis=1)
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from tidar_jax.model import stacking
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.drafter import LayerAdapters
-from tidar_jax.model.layer import run_layer, specs_of, weight_specs
+from tidar_jax.model.layer import layer_embedding_specs, run_layer, specs_of, weight_specs
 from tidar_jax.model.parts.part import Hidden, LayerInputs, Routing
 from tidar_jax.model.positions import LayerPositions
 from tidar_jax.model.weights import Weights, declare, small_normal
@@ -25,6 +25,8 @@ class Carry(NamedTuple):
     """The cache's arrays, or None for a pass without a cache."""
     tapped: Any = None
     """`[tapped layers, batch, tokens, width]`: the outputs of the layers that a drafter reads."""
+    shared_kv: Any = None
+    """By layer: this pass's keys and values, for the layers whose keys later ones read."""
 
 
 class LayerWeights(nn.Module):
@@ -51,6 +53,10 @@ class Backbone(nn.Module):
         self.embedding = declare(self, "embedding", *table)
         if not config.tied_embeddings:
             self.readout = declare(self, "readout", *table)
+        self.layer_embedding_weights = {
+            name: declare(self, name, spec.init, spec.shape, spec.axes)
+            for name, spec in layer_embedding_specs(config).items()
+        }
         self.layer = [LayerWeights(config, index) for index in range(config.layers)]
         self.final_norm = declare(
             self, "final_norm", nn.initializers.ones, (config.width,), (None,)
@@ -65,6 +71,7 @@ class Backbone(nn.Module):
         adapters: LayerAdapters,
         tapped_layers: tuple[int, ...] = (),
         batch_invariant: bool = False,
+        layer_embeddings: Any = None,
     ) -> tuple[Carry, list[Routing]]:
         """Layers whose weights are stacked run as a scan, and the others one by one.
 
@@ -76,23 +83,27 @@ class Backbone(nn.Module):
         def one_layer(first: int, carry: Carry, layer: tuple[Any, ...]) -> tuple[Carry, Any]:
             index, weights, factors = layer
             index = first if index is None else index
+            shared_kv = dict(carry.shared_kv or {})  # the layer may add to this copy
             inputs = LayerInputs(
                 config,
                 weights,
                 factors or {},
                 adapters.rank,
                 layout,
-                positions[index],
+                positions.in_stack(index, first),
                 kv_reader,
                 index,
                 adapters.masks_skip_experts,
                 batch_invariant,
                 self.recurrence_kernel,
+                shared_kv=shared_kv,
+                layer_embeddings=layer_embeddings,
             )
             spec = specs_of(config)[first]
             x, pool, routing = run_layer(spec, carry.x, carry.pool, inputs, self.cpu_kernels)
             of_real_tokens = jax.tree.map(lambda a: a[:, : layout.flat_real_len], routing)
-            return Carry(x, pool, tap(carry.tapped, tapped_layers, index, x)), of_real_tokens
+            tapped = tap(carry.tapped, tapped_layers, index, x)
+            return Carry(x, pool, tapped, shared_kv or None), of_real_tokens
 
         first, routings = layers.start, []
         while first < layers.stop:

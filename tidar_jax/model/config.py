@@ -53,6 +53,12 @@ class BackboneConfig:
     """Multiplies each part's output before it is added to the hidden states."""
     logit_scale: float = 1.0
     """Multiplies the final hidden states, and so the logits."""
+    logit_cap: float | None = None
+    """If set, a logit becomes `logit_cap * tanh(logit / logit_cap)`."""
+    scaled_layers: bool = False
+    """Whether each layer ends by multiplying the hidden states by a number that it has learnt."""
+    layer_embedding_width: int = 0
+    """The width of the embedding that each token has for each layer, or 0 for none."""
     layer_specs: tuple[Any, ...] = ()
     """A `layer.LayerSpec` for each layer, or none if all are Llama's. See `layer.specs_of`."""
     family: str | None = field(default=None, compare=False)

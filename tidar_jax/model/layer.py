@@ -3,6 +3,8 @@
     x += mixer(norm(x))
     x += feed_forward(norm(x))
 
+Some models then add the token's embedding for this layer, and multiply `x` by a number.
+
 The parts are in `model/parts`. This file knows none of their weights or arithmetic.
 """
 
@@ -17,12 +19,14 @@ import pydantic
 from tidar_jax.errors import UsageError
 from tidar_jax.model.cache.groups import RecurrentState
 from tidar_jax.model.cache.recurrent import StateSpec
-from tidar_jax.model.cache.spec import RECURRENT, PageSpec
+from tidar_jax.model.cache.spec import ATTENTION, RECURRENT, PageSpec
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.parts.attention import Attention
 from tidar_jax.model.parts.convolution import ShortConvolution
 from tidar_jax.model.parts.deltanet import GatedDeltaNet
 from tidar_jax.model.parts.experts import Experts
+from tidar_jax.model.parts.experts_beside_mlp import ExpertsBesideMlp
+from tidar_jax.model.parts.layer_embedding import LayerEmbedding, layer_embedding_specs
 from tidar_jax.model.parts.mamba import Mamba2
 from tidar_jax.model.parts.mlp import Mlp
 from tidar_jax.model.parts.part import (
@@ -40,11 +44,13 @@ from tidar_jax.model.parts.part import (
 __all__ = [
     "Attention",
     "Experts",
+    "ExpertsBesideMlp",
     "GatedDeltaNet",
     "LayerSpec",
     "Mamba2",
     "Mlp",
     "ShortConvolution",
+    "layer_embedding_specs",
 ]
 
 
@@ -88,13 +94,49 @@ def specs_of(config: BackboneConfig) -> tuple[LayerSpec, ...]:
     return config.layer_specs or (LayerSpec(),) * config.layers
 
 
+def attention_layers(config: BackboneConfig) -> dict[int, Attention]:
+    mixers = enumerate(spec.mixer for spec in specs_of(config))
+    return {index: mixer for index, mixer in mixers if isinstance(mixer, Attention)}
+
+
+def shared_kv_layers(config: BackboneConfig) -> dict[int, Attention]:
+    """The layers whose keys and values later layers read."""
+    layers, shared = attention_layers(config), {}
+    for index, layer in layers.items():
+        if layer.kv_layer is None:
+            continue
+        source = layers.get(layer.kv_layer)
+        if not source or layer.kv_layer >= index or source.kv_layer is not None:
+            raise UsageError(
+                f"layer {index} reads the keys of layer {layer.kv_layer}, which has none for it"
+            )
+        if (source.window, source.kv_shape(config)) != (layer.window, layer.kv_shape(config)):
+            raise UsageError(
+                f"layer {index} reads layer {layer.kv_layer}'s keys, but its window or heads differ"
+            )
+        shared[layer.kv_layer] = source
+    return shared
+
+
 def attention_pages(config: BackboneConfig, dtype: Any) -> PageSpec:
-    """The cache store for a network's keys and values."""
-    kinds = (spec.mixer.cache_group(config) for spec in specs_of(config))
-    paged = tuple(None if isinstance(kind, RecurrentState) else kind for kind in kinds)
-    if not any(paged):
+    """The cache store for the keys and values of a network whose heads have one size."""
+    return attention_stores(config, dtype)[ATTENTION]
+
+
+def attention_stores(config: BackboneConfig, dtype: Any) -> dict[str, PageSpec]:
+    """The cache stores for a network's keys and values: one for each width."""
+    attention, stores = attention_layers(config), dict[tuple[str, int], list[Any]]()
+    for index, spec in enumerate(specs_of(config)):
+        kind, layer = spec.mixer.cache_group(config), attention.get(index, Attention())
+        if not isinstance(kind, RecurrentState) and layer.kv_layer is None:
+            store = (layer.store(config), math.prod(layer.kv_shape(config)))
+            stores.setdefault(store, [None] * config.layers)[index] = kind
+    if not stores:
         raise UsageError("a model without any attention layer is not supported")
-    return PageSpec(paged, config.kv_heads * config.head_dim, dtype)
+    return {
+        name: PageSpec(tuple(kinds), width, dtype)
+        for (name, width), kinds in sorted(stores.items())
+    }
 
 
 def recurrent_layers(config: BackboneConfig) -> dict[int, RecurrentState]:
@@ -124,6 +166,10 @@ def weight_specs(config: BackboneConfig, index: int) -> dict[str, WeightSpec]:
     specs |= spec.feed_forward.weights(config)
     if config.output_norms:
         specs["mlp_output_norm"] = norm_spec(width, "post_feedforward_layernorm", "post_ffw_norm")
+    if config.layer_embedding_width:
+        specs |= LayerEmbedding().weights(config)
+    if config.scaled_layers:
+        specs["layer_scale"] = norm_spec(1, "layer_scalar", "layer_output_scale")
     return specs
 
 
@@ -168,7 +214,7 @@ def run_layer(
     config, routing = inputs.config, None
 
     def add(x: Hidden, output: Hidden, output_norm: str) -> Hidden:
-        output = inputs.norm(output_norm, output) if config.output_norms else output
+        output = inputs.norm(output_norm, output) if output_norm in inputs.weights else output
         return x + (output if config.residual_scale == 1 else output * config.residual_scale)
 
     if cpu_kernels and not spec.mixer.why_no_kernel(config):
@@ -177,9 +223,17 @@ def run_layer(
         output, pool = spec.mixer.run(inputs.norm("attention_norm", x), pool, inputs)
         x = add(x, output, "attention_output_norm")
 
-    if cpu_kernels and not spec.feed_forward.why_no_kernel(config):
-        x = spec.feed_forward.run_kernel(x, inputs)
-    else:
-        output, routing = spec.feed_forward.run(inputs.norm("mlp_norm", x), inputs)
-        x = add(x, output, "mlp_output_norm")
+    scale, blocks = inputs.weights.get("layer_scale"), [("mlp", spec.feed_forward)]
+    if config.layer_embedding_width:
+        blocks.append(("layer_embedding", LayerEmbedding()))
+    for name, part in blocks:
+        final_scale = scale if name == blocks[-1][0] else None
+        if cpu_kernels and not part.why_no_kernel(config):
+            x = part.run_kernel(x, inputs._replace(final_scale=final_scale))
+            continue
+        normed = inputs.norm(f"{name}_norm", x) if f"{name}_norm" in inputs.weights else x
+        output, routed = part.run(normed, inputs._replace(residual=x))
+        x, routing = add(x, output, f"{name}_output_norm"), routing or routed
+        if final_scale is not None:
+            x = (x * final_scale).astype(x.dtype)
     return nn.with_logical_constraint(x, ("batch", None, None)), pool, routing

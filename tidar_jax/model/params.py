@@ -20,9 +20,17 @@ from tidar_jax.model.cache.pages import PAGE_AXES
 from tidar_jax.model.cache.spec import ATTENTION, STATES, CacheSpec, PageSpec
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.drafter import DeclaredWeights, Drafter
-from tidar_jax.model.layer import attention_pages, recurrent_stores
+from tidar_jax.model.layer import attention_stores, recurrent_stores
 from tidar_jax.model.quantization import block_formats
-from tidar_jax.model.transformer import Logits, Output, States, Transformer, to_logits
+from tidar_jax.model.transformer import (
+    Logits,
+    Output,
+    States,
+    Transformer,
+    check_states_can_be_stored,
+    soft_cap,
+    to_logits,
+)
 from tidar_jax.model.weights import Weights
 
 
@@ -95,7 +103,8 @@ class Params(struct.PyTreeNode):
 
     def logits(self, hidden: States, count: Int[Array, ""] | None = None) -> Logits:
         """Returns next-token logits for real tokens: for all, or for at least the first `count`."""
-        return to_logits(hidden, self.readout, count, self.module.batch_invariant)
+        logits = to_logits(hidden, self.readout, count, self.module.batch_invariant)
+        return soft_cap(logits, self.config.logit_cap)
 
     def draft_states(self, hidden: States, previous: Int[Array, "*batch"]) -> States:
         """Returns the masks' final states, each given the token just before its target."""
@@ -103,13 +112,15 @@ class Params(struct.PyTreeNode):
 
     def draft_logits(self, states: States, count: Int[Array, ""] | None = None) -> Logits:
         """The same as `logits`, from `draft_states` and over `draft_vocabulary`."""
-        return to_logits(states, self.draft_readout, count, self.module.batch_invariant)
+        logits = to_logits(states, self.draft_readout, count, self.module.batch_invariant)
+        return soft_cap(logits, self.config.logit_cap)
 
     @property
     def cache_spec(self) -> CacheSpec:
         config, module = self.config, self.module
-        stores = {ATTENTION: attention_pages(config, module.cache_dtype)}
+        stores = attention_stores(config, module.cache_dtype)
         if module.keeps_states:  # teaching reads every position of a text, so no page may be freed
+            check_states_can_be_stored(config)
             full = (FullAttention(),)
             layers = tuple(kind and full[0] for kind in stores[ATTENTION].layers)
             stores[ATTENTION] = dataclasses.replace(stores[ATTENTION], layers=layers)
@@ -154,7 +165,7 @@ class Params(struct.PyTreeNode):
         output = self._apply("__call__", tokens, layout, *inputs)
         if output.cache is None or output.tapped is None:
             return output
-        cache = self.drafter.write_cache(self, output.tapped, layout, output.cache)
+        cache = self.drafter.write_cache(self, output.tapped, layout, output.cache, tokens)
         return output.replace(cache=cache)
 
     def _apply(self, method: str, *args: Any) -> Any:

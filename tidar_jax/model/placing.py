@@ -56,7 +56,7 @@ def for_decoding(
             where = where and stacking.with_layers(where)
         elif module.cpu_kernels and _cpu_kernel_reads(module, path, stored):
             return jax.device_put(pack(fetch(stored)), device)
-        elif module.gpu_products and _gpu_kernel_reads(stored):
+        elif module.gpu_products and _gpu_kernel_reads(path[-1], stored):
             return jax.block_until_ready(tiling.pack(convert(stored), device))
         else:
             weight = convert(stored)
@@ -77,16 +77,16 @@ def for_decoding(
 def shapes_for_decoding(module: Transformer, weights: Weights) -> Params:
     """What `for_decoding` returns on one GPU, with shapes in place of arrays. No weight is read."""
 
-    def shape_of(weight: HostWeight) -> Any:
+    def shape_of(path: Any, weight: HostWeight) -> Any:
         block = BLOCK_FORMATS.get(format := format_of(weight))
-        if module.gpu_products and _gpu_kernel_reads(weight):
+        if module.gpu_products and _gpu_kernel_reads(path[-1].key, weight):
             return tiling.abstract(weight.shape, format if block else "bfloat16")
         if block:
             return Quantized.abstract(weight.shape, format)
         return jax.ShapeDtypeStruct(weight.shape, _dtype_for(module, weight))
 
     weights = module.drafter.decoding_weights(weights, module.config, module.cpu_kernels)
-    return Params(module, jax.tree.map(shape_of, weights, is_leaf=is_weight))
+    return Params(module, jax.tree.map_with_path(shape_of, weights, is_leaf=is_weight))
 
 
 def _dtype_for(module: Transformer, weight: HostWeight) -> Any:
@@ -95,17 +95,19 @@ def _dtype_for(module: Transformer, weight: HostWeight) -> Any:
     return np.int32 if format_of(weight) == "int32" else np.float32
 
 
-def _gpu_kernel_reads(weight: HostWeight) -> bool:
+def _gpu_kernel_reads(name: str, weight: HostWeight) -> bool:
     """Every matrix, and every stack of experts."""
-    return len(weight.shape) > 1 and 0 not in weight.shape
+    return len(weight.shape) > 1 and 0 not in weight.shape and not name.endswith("_bias")
 
 
 def _cpu_kernel_reads(module: Transformer, path: tuple[str, ...], weight: HostWeight) -> bool:
     """Whether to pack the weight: any matrix, or a stack of experts whose part has a kernel."""
     if len(weight.shape) < 3:
-        return len(weight.shape) == 2
-    config = module.config
-    parts = specs_of(config)[int(path[-2].removeprefix("layer_"))].parts
+        return len(weight.shape) == 2 and not path[-1].endswith("_bias")  # experts have a row each
+    config, specs = module.config, specs_of(module.config)
+    if path[0] == "backbone":  # a drafter's layer has the parts of one of the backbone's
+        specs = (specs[int(path[-2].removeprefix("layer_"))],)
+    parts = {part for spec in specs for part in spec.parts}
     return any(path[-1] in p.weights(config) and not p.why_no_kernel(config) for p in parts)
 
 

@@ -81,7 +81,21 @@ class LongRope:
         return np.array(self.short_divisors)
 
 
-RopeScaling = Llama3Scaling | LinearScaling | Yarn | LongRope
+@dataclass(frozen=True)
+class Proportional:
+    """Only a `fraction` of the pairs turn: those with the highest frequencies. Unlike a partial
+    rotary embedding, it keeps the pairing and the frequencies of the whole head."""
+
+    fraction: float
+    factor: float = 1.0
+    kind: Literal["proportional"] = "proportional"
+
+    def divisors(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
+        turns = np.arange(len(frequencies)) < int(self.fraction * len(frequencies))
+        return np.where(turns, self.factor, np.inf)
+
+
+RopeScaling = Llama3Scaling | LinearScaling | Yarn | LongRope | Proportional
 
 
 @dataclass(frozen=True)

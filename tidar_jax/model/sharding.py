@@ -17,7 +17,7 @@ from pydantic import Field
 from tidar_jax.errors import Section, UsageError
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.drafter import axis_size
-from tidar_jax.model.layer import weight_specs
+from tidar_jax.model.layer import attention_layers, weight_specs
 from tidar_jax.model.transformer import Transformer
 
 log = logging.getLogger(__name__)
@@ -105,10 +105,11 @@ def _table(module: Transformer) -> list[tuple[str, str, str, int]]:
     """For each logical axis: its mesh axis, its description in a notice, and its size."""
     config, sizes = module.config, _layer_axis_sizes(module.config)
     drafter = module.drafter.weight_specs(config)
+    layer_heads = [layer.kv_shape(config)[0] for layer in attention_layers(config).values()]
     return [
         ("embed", "fsdp", "width", config.width),
-        ("heads", "tensor", "KV heads", config.kv_heads),
-        ("mlp", "tensor", "MLP width", config.mlp_width),
+        ("heads", "tensor", "KV heads", math.gcd(config.kv_heads, *layer_heads)),
+        ("mlp", "tensor", "MLP width", math.gcd(config.mlp_width, sizes.get("mlp", 0))),
         ("expert", "expert", "experts", sizes.get("expert", 0)),
         ("expert_mlp", "tensor", "experts' width", sizes.get("expert_mlp", 0)),
         ("shared_mlp", "tensor", "shared expert's width", sizes.get("shared_mlp", 0)),

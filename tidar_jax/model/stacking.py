@@ -18,7 +18,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from tidar_jax import device
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.host_weights import format_of, is_weight
-from tidar_jax.model.layer import recurrent_layers, specs_of
+from tidar_jax.model.layer import recurrent_layers, shared_kv_layers, specs_of
 from tidar_jax.model.weights import Weights
 
 LAYER_KEY = re.compile(r"(layer|adapters)_(\d+)")
@@ -44,11 +44,12 @@ def stacks_of(
     if not (wanted(decoding) or uses_fsdp):
         return []
 
-    recurrent = recurrent_layers(config)
+    # Each of these leaves arrays of its own for later, which a scan cannot carry.
+    alone = {*recurrent_layers(config), *shared_kv_layers(config)}
 
     def kind(index: int) -> Any:
         spec = specs_of(config)[index]
-        if index in recurrent:  # each leaves its own inputs in the cache, which a scan cannot carry
+        if index in alone:
             return None
         formats = jax.tree.map(format_of, backbone[f"layer_{index}"], is_leaf=is_weight)
         return index >= entry_layer, spec.mixer.without_positions(), spec.feed_forward, formats

@@ -9,16 +9,18 @@ from flax import struct
 from jaxtyping import Array, Float, Int
 
 from tidar_jax import device
+from tidar_jax.errors import UsageError
 from tidar_jax.kernels.matmul import Matrix, cpu_norm, project
 from tidar_jax.kernels.paged import PagedAttention
 from tidar_jax.model.backbone import Backbone, Carry, tap
 from tidar_jax.model.cache import Cache, StoredStates
 from tidar_jax.model.cache.readers import OverPages, OverStored, Reader, WithinPass
-from tidar_jax.model.cache.spec import STATES
+from tidar_jax.model.cache.spec import ATTENTION, STATES
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.drafter import Drafter, LayerAdapters
-from tidar_jax.model.layer import specs_of
+from tidar_jax.model.layer import attention_layers, attention_stores, shared_kv_layers, specs_of
 from tidar_jax.model.layout import Layout
+from tidar_jax.model.parts.layer_embedding import embed_for_layers
 from tidar_jax.model.parts.part import Hidden, Routing
 from tidar_jax.model.positions import LayerPositions
 from tidar_jax.model.weights import Weights, look_up, rms_norm
@@ -101,9 +103,13 @@ class Transformer(nn.Module):
         tapped = jnp.zeros((len(tapped_layers), *x.shape), x.dtype) if tapped_layers else None
         carry = Carry(x, pool, tapped)
 
+        by_layer = self._layer_embeddings(layout.flatten(tokens), embedded, layout, cache)
+
         routings: list[Routing] = []
         if real_len:
-            carry, routings = self._run(range(entry_layer), carry, real_layout, active_cache)
+            carry, routings = self._run(
+                range(entry_layer), carry, real_layout, active_cache, by_layer
+            )
         entry_states = carry.x if entry_states is None else entry_states
         if layout.drafting_len:
             masked, slot, origin = layout.drafting_side()
@@ -112,7 +118,8 @@ class Transformer(nn.Module):
             drafting_side = jnp.where(masked[..., None], masks, embedded[:, real_len:])
             carry = carry._replace(x=jnp.hstack([carry.x, drafting_side]))
         last_layers = range(entry_layer, self.config.layers)
-        (x, pool, tapped), later_routings = self._run(last_layers, carry, layout, active_cache)
+        carry, later_routings = self._run(last_layers, carry, layout, active_cache, by_layer)
+        x, pool, tapped = carry.x, carry.pool, carry.tapped
         routings += later_routings
 
         hidden = self._final_states(x, self.batch_invariant and isinstance(cache, Cache))
@@ -131,26 +138,51 @@ class Transformer(nn.Module):
 
     def states(self, tokens: Int[Array, "batch tokens"], layout: Layout) -> tuple[Array, ...]:
         config, entry_layer = self.config, self.drafter.entry_layer
-        entry, _ = self._run(range(entry_layer), Carry(self.embed(tokens), None), layout, None)
+        check_states_can_be_stored(config)
+        embedded = self.embed(tokens)
+        by_layer = self._layer_embeddings(tokens, embedded, layout, None)
+        entry, _ = self._run(range(entry_layer), Carry(embedded, None), layout, None, by_layer)
         batch, size = tokens.shape
         shape = (batch, config.layers - entry_layer, 2, size, config.kv_heads, config.head_dim)
         start = entry._replace(pool=StoredStates(jnp.zeros(shape, self.dtype)))
-        (x, kept, _), _ = self._run(range(entry_layer, config.layers), start, layout, None)
-        return entry.x, self._final_states(x), kept.keys_values
+        last, _ = self._run(range(entry_layer, config.layers), start, layout, None, by_layer)
+        return entry.x, self._final_states(last.x), last.pool.keys_values
 
     def _run(
-        self, layers: range, carry: Carry, layout: Layout, cache: Any
+        self,
+        layers: range,
+        carry: Carry,
+        layout: Layout,
+        cache: Any,
+        layer_embeddings: Array | None,
     ) -> tuple[Carry, list[Routing]]:
         adapters = self.drafter.layer_adapters(self.drafter_weights, layout)
         return self.backbone.run_layers(
             layers,
-            carry,
+            carry._replace(shared_kv=_shared_kv(self.config, carry)),
             layer_positions(self.config, layout, cache),
             self._kv_reader(layout, cache),
             adapters if layout.drafting_len else LayerAdapters(0, {}),
             self.drafter.tapped_layers,
             self.batch_invariant and isinstance(cache, Cache),
+            None if layer_embeddings is None else layer_embeddings[:, : carry.x.shape[1]],
         )
+
+    def _layer_embeddings(
+        self, tokens: Array, embedded: Hidden, layout: Layout, cache: Any
+    ) -> Array | None:
+        """Each token's embedding for each layer. A mask stands for no token, and gets zeros."""
+        if not self.config.layer_embedding_width:
+            return None
+        invariant = self.batch_invariant and isinstance(cache, Cache)
+        weights = self.backbone.layer_embedding_weights
+        by_layer = embed_for_layers(
+            self.config, dict(weights), tokens, embedded, self.cpu_kernels, invariant
+        )
+        if not layout.drafting_len:
+            return by_layer
+        masked = jnp.pad(layout.drafting_side()[0], ((0, 0), (layout.flat_real_len, 0)))
+        return jnp.where(masked[..., None, None], 0, by_layer)
 
     def _final_states(self, x: Hidden, batch_invariant: bool = False) -> Hidden:
         """Applies the final norm and the logit scale, giving the input of the output matrix."""
@@ -169,8 +201,12 @@ class Transformer(nn.Module):
 
     def _no_pages(self, batch: int) -> Cache:
         """The attention kernel always takes a cache, so a pass without one gets an empty one."""
-        config = self.config
-        return Cache.without_pages(batch, config.layers, config.kv_heads * config.head_dim)
+        stores = attention_stores(self.config, jnp.float32)
+        caches = {
+            n: Cache.without_pages(batch, self.config.layers, stores[n].width) for n in stores
+        }
+        pool = {name: cache.pool[ATTENTION] for name, cache in caches.items()}
+        return next(iter(caches.values())).replace(pool=pool)
 
     def embed(self, tokens: Int[Array, "*batch"]) -> States:
         rows = look_up(self.backbone.embedding, tokens)
@@ -190,7 +226,36 @@ def layer_positions(config: BackboneConfig, layout: Layout, cache: Any) -> Layer
         text_len = layout.flatten(each)
     mixers = [spec.mixer for spec in specs_of(config)]
     ropes, windows = [m.rope_in(config) for m in mixers], [m.window for m in mixers]
-    return LayerPositions(config, ropes, windows, layout.flatten(layout.position), text_len)
+    head_dims = {i: layer.kv_shape(config)[1] for i, layer in attention_layers(config).items()}
+    widths = [head_dims.get(i, config.head_dim) - config.unrotated for i in range(config.layers)]
+    return LayerPositions(config, ropes, widths, windows, layout.flatten(layout.position), text_len)
+
+
+def _shared_kv(config: BackboneConfig, carry: Carry) -> dict[int, tuple[Array, ...]] | None:
+    """`carry.shared_kv` with room for every token of `carry.x`. Masks that enter after a shared
+    layer have no keys and values in it, and keep these zeros."""
+    (batch, tokens, _), shared = carry.x.shape, {}
+    for index, layer in shared_kv_layers(config).items():
+        empty = jnp.zeros((batch, 0, *layer.kv_shape(config)), carry.x.dtype)
+        halves = carry.shared_kv[index] if carry.shared_kv else (empty, empty)
+        padding = ((0, 0), (0, tokens - halves[0].shape[1]), (0, 0), (0, 0))
+        shared[index] = tuple(jnp.pad(half, padding) for half in halves)
+    return shared or None
+
+
+def check_states_can_be_stored(config: BackboneConfig) -> None:
+    """Teaching stores every layer's keys and values in one array."""
+    shapes = {layer.kv_shape(config) for layer in attention_layers(config).values()}
+    if shapes - {(config.kv_heads, config.head_dim)} or shared_kv_layers(config):
+        raise UsageError(
+            "a drafter cannot be taught to a model whose layers share their keys and values, "
+            "or have heads of different sizes"
+        )
+
+
+def soft_cap(logits: Logits, cap: float | None) -> Logits:
+    """Applies a config's `logit_cap` to the result of `to_logits`."""
+    return logits if cap is None else cap * jnp.tanh(logits / cap)
 
 
 def to_logits(

@@ -43,4 +43,8 @@ inline int64_t Integer(const ffi::Dictionary& settings, std::string_view name) {
   return settings.get<int64_t>(name).value();
 }
 
+inline float Factor(const ffi::Dictionary& settings, std::string_view name) {
+  return settings.get<float>(name).value();
+}
+
 }  // namespace tidar

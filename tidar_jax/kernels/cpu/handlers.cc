@@ -65,7 +65,7 @@ ffi::Error AttentionBlock(FloatBuffer, ffi::AnyBuffer, ffi::AnyBuffer, IntBuffer
                           IntBuffer position, IntBuffer tables, IntBuffer length,
                           ffi::RemainingArgs weights, ffi::Result<FloatBuffer> states,
                           ffi::Result<ffi::AnyBuffer> keys, ffi::Result<ffi::AnyBuffer> values,
-                          ffi::Dictionary settings) {
+                          ffi::RemainingRets shared_results, ffi::Dictionary settings) {
   const auto cache = keys->dimensions();  // layers, pages, page size, KV heads * head_dim
   const Pass pass({segment.typed_data(), index.typed_data(), position.typed_data(),
                    attention_mask.typed_data(), tables.typed_data(), length.typed_data(),
@@ -75,10 +75,14 @@ ffi::Error AttentionBlock(FloatBuffer, ffi::AnyBuffer, ffi::AnyBuffer, IntBuffer
   WeightReader reader(settings.get<Formats>("formats").value(), weights);
   ResidualBlock block(*pool, *states, index, pass.entry, reader, settings);
   const int64_t start = Integer(settings, "layer") * cache[1] * cache[2] * cache[3];
+  std::array<float*, 2> shared = {};
+  for (size_t i = 0; i < shared_results.size(); ++i) {
+    shared[i] = shared_results.get<FloatBuffer>(i).value()->typed_data();
+  }
   auto run = [&](auto number) {
     auto *k = static_cast<decltype(number)*>(keys->untyped_data()) + start;
     auto *v = static_cast<decltype(number)*>(values->untyped_data()) + start;
-    RunAttention(block, reader, settings, pass, rotation, k, v, cache[3]);
+    RunAttention(block, reader, settings, pass, rotation, k, v, cache[3], shared);
   };
   keys->element_type() == ffi::F32 ? run(float{}) : run(Half{});
   block.AddOutput();
@@ -169,6 +173,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tidar_attention, AttentionBlock,
                                   .Ret<FloatBuffer>()
                                   .Ret<ffi::AnyBuffer>()
                                   .Ret<ffi::AnyBuffer>()
+                                  .RemainingRets()
                                   .Attrs());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tidar_recurrent, RecurrentBlock,

@@ -42,6 +42,7 @@ struct Attention {
   float* result;         // as the queries
   int64_t width, kv_heads, group, dim;
   int64_t window;  // in positions; 0 is none
+  const float* sinks;  // null, or for each head the score of one more key, whose value is zero
 };
 
 // A task's part of a segment: some neighbouring KV heads, for some neighbouring tokens.
@@ -65,14 +66,16 @@ inline F32x8 Scores(const float* query, const float* const (&keys)[kLanes], int6
   return SumEach(folded);
 }
 
-// Turns scores into unnormalised softmax weights, in place. `bias` is 0 or minus infinity.
-inline void Exponentiate(float* scores, const float* bias, int64_t padded_count) {
+// Turns scores into unnormalised softmax weights, in place, and returns the highest score. `bias` is
+// 0 or minus infinity.
+inline float Exponentiate(float* scores, const float* bias, int64_t padded_count) {
   auto at = [&](int64_t i) { return Load<VecF32>(scores + i) + Load<VecF32>(bias + i); };
   VecF32 tops = at(0);
   for (int64_t i = 0; i < padded_count; i += kLanesOf<VecF32>) tops = Max(tops, at(i));
   float top = -INFINITY;
   for (int k = 0; k < kLanesOf<VecF32>; ++k) top = std::max(top, +tops[k]);
   for (int64_t i = 0; i < padded_count; i += kLanesOf<VecF32>) Store(scores + i, Exp(at(i) - top));
+  return top;
 }
 
 // Adds a run of positions' weighted values to some vectors of a few queries' sums.
@@ -153,10 +156,10 @@ void AttendTile(const Attention<Cached>& a, const Tile& tile) {
   };
 
   thread_local std::vector<float> buffer;
-  buffer.resize(std::max<size_t>(buffer.size(), (queries + 1) * (padded + dim + 1) + 8 * dim + 16));
+  buffer.resize(std::max<size_t>(buffer.size(), (queries + 1) * (padded + dim + 2) + 8 * dim + 16));
   float* scores = buffer.data() + -reinterpret_cast<uintptr_t>(buffer.data()) % 64 / sizeof(float);
   float *bias = scores + queries * padded, *widened = bias + padded;
-  float *vectors = widened + kLanes * dim, *totals = vectors + queries * dim;
+  float *vectors = widened + kLanes * dim, *totals = vectors + queries * dim, *tops = totals + queries;
 
   for (int64_t q = 0; q < queries; ++q) std::copy_n(a.queries + place(q), dim, vectors + q * dim);
   const float scale = 1 / std::sqrt(static_cast<float>(dim));
@@ -194,7 +197,9 @@ void AttendTile(const Attention<Cached>& a, const Tile& tile) {
       bias[length + i] = attention_mask[other] && segment.position[other] >= start ? 0 : -INFINITY;
     }
     for (int64_t first = t * a.group; first < queries; first += per_head) {
-      for (int64_t q = first; q < first + a.group; ++q) Exponentiate(scores + q * padded, bias, padded);
+      for (int64_t q = first; q < first + a.group; ++q) {
+        tops[q] = Exponentiate(scores + q * padded, bias, padded);
+      }
     }
   }
 
@@ -215,6 +220,7 @@ void AttendTile(const Attention<Cached>& a, const Tile& tile) {
   }
   for (int64_t q = 0; q < queries; ++q) {
     float* result = a.result + place(q);
+    if (a.sinks) totals[q] += std::exp(a.sinks[place(q) / dim % (a.kv_heads * a.group)] - tops[q]);
     for (int64_t d = 0; d < dim; ++d) result[d] = vectors[q * dim + d] / totals[q];
   }
 }

@@ -9,6 +9,7 @@ its position, and are merged in a fixed order, so its result is the same bits in
 """
 
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +24,12 @@ from tidar_jax.kernels.paged_tokens import PAGE_SIZE, RECENT, Prefixes, Tokens
 
 @jax.jit  # all layers share one trace and lowering
 def attention(
-    queries: Array, keys: Array, values: Array, prefixes: Prefixes, tokens: Tokens
+    queries: Array,
+    keys: Array,
+    values: Array,
+    prefixes: Prefixes,
+    tokens: Tokens,
+    sinks: Array | None = None,
 ) -> Array:
     """A `paged.PagedAttention`."""
     entries, kv_heads, head_dim = keys.shape
@@ -40,11 +46,13 @@ def attention(
         prefixes.layer[None] * prefixes.keys.shape[1] * PAGE_SIZE,
     )
     work, results = (inputs, prefixes, tokens, group), []
+    sinks = None if sinks is None else sinks.reshape(kv_heads, group, 1)
     if tokens.real_len:
-        results.append(_merge(attention_blocks.attend(*work), attention_recent.attend(*work)))
+        parts = (attention_blocks.attend(*work), attention_recent.attend(*work))
+        results.append(_merge(parts, sinks))
     if tokens.real_len < entries:
         masks = attention_blocks.attend(*work, (keys, jnp.where(used, values, 0)))
-        results.append(masks.mixed[:, :, 0])
+        results.append(masks.mixed[:, :, 0] if sinks is None else _merge([masks], sinks))
     return jnp.where(used, jnp.concatenate(results).reshape(queries.shape), 0)
 
 
@@ -69,7 +77,7 @@ def bytes_moved(
     return None
 
 
-def _merge(*all_parts: Parts) -> Array:
+def _merge(all_parts: Sequence[Parts], sinks: Array | None) -> Array:
     """Adds the parts one by one, since XLA chooses the order of a `sum` by its shape."""
     parts = [
         (mixed[:, :, index], log_sum_exp[:, :, index, :, None])
@@ -82,4 +90,6 @@ def _merge(*all_parts: Parts) -> Array:
         # A weight of 16 bits makes the product exact, whether or not XLA fuses it with the sum.
         weight = jax.lax.reduce_precision(jnp.exp(log_sum_exp - top), 8, 15)
         result, total = result + weight * mixed, total + weight
+    if sinks is not None:
+        total += jnp.exp(sinks - top)
     return (result / total).astype(DTYPE)

@@ -14,13 +14,13 @@ The kernel reads the number of visits from the device's memory, so its work foll
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from tidar_jax.kernels.gating import Activation, gated
 from tidar_jax.kernels.gpu.product import in_launches, pad_rows
 from tidar_jax.kernels.gpu.product_kernel import ROW_ALIGNMENT, Visits, launch
 from tidar_jax.kernels.gpu.tiling import Tiled, round_up
@@ -36,7 +36,8 @@ def mix_experts(
     gate: Any,
     up: Any,
     down: Any,
-    activation: Callable[[Array], Array],
+    activation: Activation,
+    biases: tuple[Array, Array] | None = None,
 ) -> Float[Array, "batch tokens width"]:
     """`kernels.grouped.apply_experts` for `Tiled` stacks."""
     if not all(isinstance(stack, Tiled) for stack in (gate, up, down)):
@@ -55,9 +56,12 @@ def mix_experts(
         return in_launches(stacks, run)
 
     rows = x.reshape(-1, x.shape[-1])[order // per_token]
-    gated, linear = multiply(rows, [gate, up], places, x.dtype)
+    projections = multiply(rows, [gate, up], places, x.dtype)
+    if biases:
+        by_pair = (bias.at[sorted_experts].get(mode="clip").astype(x.dtype) for bias in biases)
+        projections = [y + bias for y, bias in zip(projections, by_pair, strict=True)]
     by_token = jax.lax.sort_key_val(order, places)[1].reshape(chosen.shape)
-    [results] = multiply(activation(gated) * linear, [down], by_token, x.dtype)
+    [results] = multiply(gated(activation, *projections), [down], by_token, x.dtype)
     # A weight of 16 bits makes the product exact, whether or not XLA fuses it with the sum.
     short = jax.lax.reduce_precision(weights.astype(jnp.float32), 8, 15)
     weighted = jnp.unstack(results * short[..., None], axis=-2)

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
 from tidar_jax.kernels import paged
-from tidar_jax.kernels.attention import attend
+from tidar_jax.kernels.attention import Sinks, attend
 from tidar_jax.kernels.spans import attend_spans
 from tidar_jax.model.cache.pages import PAGE_AXES, PageTables
 from tidar_jax.model.cache.spec import ATTENTION
@@ -30,7 +30,14 @@ class WithinPass(struct.PyTreeNode):
     first_layer: int = struct.field(pytree_node=False)
 
     def __call__(
-        self, queries: Heads, keys: Heads, values: Heads, stored: Any, layer: Any, window: Any
+        self,
+        queries: Heads,
+        keys: Heads,
+        values: Heads,
+        stored: Any,
+        layer: Any,
+        window: Any,
+        sinks: Sinks = None,
     ) -> tuple[Heads, StoredStates | None]:
         """Attends within the pass. If `stored` is given, it records the keys and values there, from
         `first_layer` on."""
@@ -42,8 +49,8 @@ class WithinPass(struct.PyTreeNode):
             stored = StoredStates(nn.with_logical_constraint(both, STORED_AXES))
         if spans := self.layout.spans:
             spans = spans if window is None else spans.within(window)
-            return attend_spans(queries, keys, values, spans), stored
-        return attend(queries, keys, values, self.layout.windowed_mask(window)), stored
+            return attend_spans(queries, keys, values, spans, sinks), stored
+        return attend(queries, keys, values, self.layout.windowed_mask(window), sinks), stored
 
 
 class OverStored(struct.PyTreeNode):
@@ -52,7 +59,14 @@ class OverStored(struct.PyTreeNode):
     first_layer: int = struct.field(pytree_node=False)
 
     def __call__(
-        self, queries: Heads, keys: Heads, values: Heads, pool: Any, layer: Any, window: Any
+        self,
+        queries: Heads,
+        keys: Heads,
+        values: Heads,
+        pool: Any,
+        layer: Any,
+        window: Any,
+        sinks: Sinks = None,
     ) -> tuple[Heads, None]:
         earlier = self.stored.keys_values[:, layer - self.first_layer].astype(keys.dtype)
         keys, values = jnp.hstack([earlier[:, 0], keys]), jnp.hstack([earlier[:, 1], values])
@@ -62,7 +76,7 @@ class OverStored(struct.PyTreeNode):
             stored_mask &= position >= self.layout.earliest(window)[..., None]
         attention_mask = jnp.dstack([stored_mask, self.layout.windowed_mask(window)])
         queries, keys, values = _sharded_alike(queries, keys, values)
-        return attend(queries, keys, values, attention_mask), None
+        return attend(queries, keys, values, attention_mask, sinks), None
 
 
 class OverPages(struct.PyTreeNode):
@@ -71,26 +85,37 @@ class OverPages(struct.PyTreeNode):
     dtype: Any = struct.field(pytree_node=False)
     """The type of the cached numbers."""
     kernel: paged.PagedAttention | None = struct.field(pytree_node=False, default=None)
+    store: str = struct.field(pytree_node=False, default=ATTENTION)
+    kv_layer: int | None = struct.field(pytree_node=False, default=None)
+    """If set, it reads the pages that this earlier layer has written, and writes nothing."""
 
     def paged_keys_values(self, pool: Pool, layer: Any) -> paged.Prefixes:
         """Where a layer finds each segment's earlier keys and values."""
-        (keys, values), (group, index) = pool[ATTENTION].arrays, pool[ATTENTION].place(layer)
+        keys, values = pool[self.store].arrays
+        group, index = pool[self.store].place(layer if self.kv_layer is None else self.kv_layer)
         entries, lengths = (jnp.asarray(array, jnp.int32) for array in self.tables)
         return paged.Prefixes(keys, values, index, entries[:, group], lengths)
 
     def with_pages(self, pool: Pool, keys: Array, values: Array) -> Pool:
         """Returns the pool with these keys and values, after a kernel has written to them."""
-        return pool | {ATTENTION: pool[ATTENTION].replace(arrays=(keys, values))}
+        return pool | {self.store: pool[self.store].replace(arrays=(keys, values))}
 
     def __call__(
-        self, queries: Heads, keys: Heads, values: Heads, pool: Any, layer: Any, window: Any
+        self,
+        queries: Heads,
+        keys: Heads,
+        values: Heads,
+        pool: Any,
+        layer: Any,
+        window: Any,
+        sinks: Sinks = None,
     ) -> tuple[Heads, Pool]:
         """Writes the new keys and values, and then attends. A segment's prefix may therefore
         include tokens from another segment of the same pass."""
         layout, (keys, values) = self.layout, (half.astype(self.dtype) for half in (keys, values))
-        if layout.flat_real_len:
+        if layout.flat_real_len and self.kv_layer is None:
             new = (jax.lax.collapse(half, 2) for half in (keys, values))
-            arrays = pool[ATTENTION].write(self.tables, layer, layout, *new).arrays
+            arrays = pool[self.store].write(self.tables, layer, layout, *new).arrays
             pool = self.with_pages(
                 pool, *(nn.with_logical_constraint(a, PAGE_AXES) for a in arrays)
             )
@@ -105,6 +130,7 @@ class OverPages(struct.PyTreeNode):
             *(layout.to_list(x) for x in (queries, keys, values)),
             prefixes._replace(layer=jnp.int32(prefixes.layer), earliest=earliest),
             paged.Tokens(segment, index, position, layout.attention_mask, listed.flat_real_len),
+            sinks,
         )
         return attended[None] if layout.token_list else listed.by_segment(attended[None]), pool
 
@@ -114,7 +140,14 @@ class OverPages(struct.PyTreeNode):
         # XLA cannot partition a Pallas kernel, so each device runs it on its local heads.
         heads, pages = (nn.logical_to_mesh_axes(axes) for axes in ((None, "heads"), PAGE_AXES))
         prefixes = paged.Prefixes._make([pages, pages, *[PartitionSpec()] * 4])
-        inputs = (heads, heads, heads, prefixes, PartitionSpec())
+        inputs = (
+            heads,
+            heads,
+            heads,
+            prefixes,
+            PartitionSpec(),
+            nn.logical_to_mesh_axes(("heads",)),
+        )
         return jax.shard_map(self.kernel, in_specs=inputs, out_specs=heads, check_vma=False)
 
 

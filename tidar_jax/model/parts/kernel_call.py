@@ -4,7 +4,7 @@ One call does the norm, the part and the residual connection. As XLA operations,
 between the products would take longer to hand from thread to thread than to compute.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -38,26 +38,27 @@ def call_kernel(
     updated: Sequence[Array] = (),
     arrays: Sequence[Array] = (),
     results: Sequence[jax.ShapeDtypeStruct] = (),
+    factors: Mapping[str, float] = {},
     **sizes: int,
 ) -> list[Array]:
-    """Returns the new states, then the `updated` arrays, which the kernel changes in place, and
-    then any further `results`.
+    """Returns the new states, the `updated` arrays, which the kernel changes in place, and then any
+    other `results`. `factors` and `sizes` are its settings.
 
     `kernel` is a symbol of `kernels/cpu/handlers.cc`. The norms are the weights `PREFIX_norm` and
-    `PREFIX_output_norm`. Padding tokens cost no work and keep their states.
+    `PREFIX_output_norm`, if they exist. Padding tokens cost no work and keep their states.
     """
     segment, index = (array.astype(jnp.int32) for array in inputs.layout.segment_and_index())
     if segment.shape != x.shape[:2]:
         raise ValueError(f"states of shape {x.shape} do not fit a layout of {segment.shape}")
     norms = [
-        inputs.weights[f"{norm_prefix}_norm"],
+        inputs.weights.get(f"{norm_prefix}_norm"),
         inputs.weights.get(f"{norm_prefix}_output_norm"),
     ]
-    buffers, formats = kernel_arguments([*norms, *weights])
+    buffers, formats = kernel_arguments([*norms, inputs.final_scale, *weights])
     in_place = [x, *updated]
     call = native.kernel(
         kernel,
-        [*(jax.ShapeDtypeStruct(array.shape, array.dtype) for array in in_place), *results],
+        [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in in_place] + [*results],
         input_output_aliases={at: at for at in range(len(in_place))},
     )
     return call(
@@ -67,5 +68,6 @@ def call_kernel(
         real_len=np.int64(inputs.layout.real_len),
         eps=np.float32(inputs.config.norm_eps),
         residual_scale=np.float32(inputs.config.residual_scale),
+        **{name: np.float32(factor) for name, factor in factors.items()},
         **{name: np.int64(size) for name, size in sizes.items()},
     )

@@ -22,8 +22,14 @@ class Mlp(FeedForward):
     kind: ClassVar[str] = "mlp"
     groups: ClassVar = dict([IN, OUT])
 
+    width: int | None = None
+    """This layer's hidden width, if it differs from the model's."""
+
+    def width_in(self, config: BackboneConfig) -> int:
+        return self.width or config.mlp_width
+
     def weights(self, config: BackboneConfig) -> dict[str, WeightSpec]:
-        shape, axes = (config.mlp_width, config.width), ("mlp", "embed")
+        shape, axes = (self.width_in(config), config.width), ("mlp", "embed")
         gate = WeightSpec(shape, axes, "mlp.gate_proj", "ffn_gate")
         up = WeightSpec(shape, axes, "mlp.up_proj", "ffn_up")
         down = WeightSpec(shape[::-1], axes[::-1], "mlp.down_proj", "ffn_down", precision="higher")
@@ -39,9 +45,9 @@ class Mlp(FeedForward):
             "tidar_mlp",
             x,
             inputs,
-            linear_weights(inputs, *IN) + linear_weights(inputs, *OUT),
+            [None, *linear_weights(inputs, *IN), *linear_weights(inputs, *OUT)],  # no embeddings
             norm_prefix="mlp",
-            mlp_width=inputs.config.mlp_width,
+            mlp_width=self.width_in(inputs.config),
             activation=KERNEL_ACTIVATIONS.index(inputs.config.activation),
         )
         return x

@@ -83,6 +83,15 @@ class LayerInputs(NamedTuple):
     """Whether a token's bits must not depend on the size of the pass: see `Transformer`."""
     recurrence_kernel: Any = None
     """An accelerator's kernel for `recurrence.update_matrices`."""
+    shared_kv: Any = None
+    """A dictionary of this pass's keys and values, for each layer whose keys later layers read.
+    Such a layer puts its own there."""
+    layer_embeddings: Any = None
+    """`[batch, tokens, layers, width]`, for a model with per-layer embeddings."""
+    residual: Any = None
+    """For a feed-forward block: the hidden states before its norm."""
+    final_scale: Any = None
+    """`[1]`, for a layer's last kernel: multiplies the states after the residual connection."""
 
     def norm(self, name: str, x: Array) -> Array:
         return rms_norm(x, self.config.norm_eps, self.weights[name], self.batch_invariant)

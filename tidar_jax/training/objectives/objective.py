@@ -13,7 +13,7 @@ from tidar_jax.model import sharding
 from tidar_jax.model.cache import StoredStates
 from tidar_jax.model.params import Params
 from tidar_jax.model.parts.part import Routing
-from tidar_jax.model.transformer import to_logits
+from tidar_jax.model.transformer import soft_cap, to_logits
 from tidar_jax.training.config.stages import Loss
 from tidar_jax.training.objectives.balancing import balancing_metrics
 from tidar_jax.training.objectives.chunks import Scored, in_chunks, trained_logits
@@ -69,6 +69,7 @@ class LossTerms:
         def score(readout: Any, students: Array, facts: Any) -> Scored:
             teachers, target, weight, agreement_weight = facts
             p, q = to_logits(teachers, readout), trained_logits(students, readout)
+            p, q = (soft_cap(logits, params.config.logit_cap) for logits in (p, q))
             metrics = mask_losses(p, q, target, weight, agreement_weight, self.loss)
             terms = [share * metrics[name] for name, share in self.loss.mask_terms.items()]
             return jnp.stack(terms).sum(), metrics
@@ -91,7 +92,8 @@ class LossTerms:
 
         def score(readout: Any, states: Array, facts: Any) -> Scored:
             next_token, weight = facts
-            value = (cross_entropy(trained_logits(states, readout), next_token) * weight).sum()
+            logits = soft_cap(trained_logits(states, readout), self.params.config.logit_cap)
+            value = (cross_entropy(logits, next_token) * weight).sum()
             return self.loss.ar * value, {"ar": value}
 
         facts = (jnp.roll(self.batch["tokens"], -1, axis=1), self.targets.next_weight)

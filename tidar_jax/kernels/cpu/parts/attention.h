@@ -3,7 +3,7 @@
 #pragma once
 
 #include "../pass.h"
-#include "block.h"
+#include "mlp.h"
 
 namespace tidar {
 
@@ -17,17 +17,23 @@ inline void Rotate(float* head, const float* cos, const float* sin, int64_t half
 
 // Writes the block's output, and the real tokens' keys and values into this layer's pages.
 // `rotation` is [2, entries, rotated pairs], and a page's rows have `kv_width` numbers.
+//
+// If later layers read this one's keys and values, `shared` gets those of the pass, as two arrays of
+// [entries, kv_width]. Such a layer is given them, and writes no page.
 template <typename Cached>
 void RunAttention(ResidualBlock& block, WeightReader& reader, const ffi::Dictionary& settings,
                   const Pass& pass, FloatBuffer rotation, Cached* keys, Cached* values,
-                  int64_t kv_width) {
-  const Weight query_norm = reader.Next(), key_norm = reader.Next(), query_scale = reader.Next();
+                  int64_t kv_width, std::array<float*, 2> shared) {
+  const Weight query_norm = reader.Next(), key_norm = reader.Next(), sinks = reader.Next();
+  const Weight query_scale = reader.Next(), given_keys = reader.Next(), given_values = reader.Next();
   const Linear in(reader, 3), out(reader, 1);
   const int64_t heads = Integer(settings, "heads"), head_dim = Integer(settings, "head_dim");
+  const bool gated = Integer(settings, "gated"), value_norm = Integer(settings, "value_norm");
+  const bool has_keys = in.projections[1].matrix.data, has_values = in.projections[2].matrix.data;
   const int64_t kv_heads = kv_width / head_dim, query_width = heads * head_dim;
   const int64_t wide = block.rows * query_width, narrow = block.rows * kv_width;
-  const auto arrays = Scratch<Pass>({wide, narrow, narrow, narrow, narrow, wide});
-  float *q = arrays[0], *k = arrays[1], *v = arrays[2], *attended = arrays[5];
+  const auto arrays = Scratch<Pass>({wide, narrow, narrow, narrow, narrow, wide, gated * 2 * wide});
+  float *q = arrays[0], *k = arrays[1], *v = arrays[2], *attended = arrays[5], *with_gates = arrays[6];
   Cached* new_keys = reinterpret_cast<Cached*>(arrays[3]);
   Cached* new_values = reinterpret_cast<Cached*>(arrays[4]);
 
@@ -39,27 +45,55 @@ void RunAttention(ResidualBlock& block, WeightReader& reader, const ffi::Diction
       Rotate(head, cos, cos + pass.layout.entries * half, half);
     }
   };
+  auto finish_keys = [&](int64_t r) {
+    float *key = k + r * kv_width, *value = v + r * kv_width;
+    if (!has_values) std::copy_n(key, kv_width, value);
+    norm_and_rotate(r, key, kv_heads, key_norm);
+    for (int64_t i = 0; value_norm && i < kv_width; i += head_dim) {
+      RmsNorm(value + i, nullptr, head_dim, block.eps, value + i);
+    }
+    if (shared[0]) {
+      std::copy_n(key, kv_width, shared[0] + pass.entry[r] * kv_width);
+      std::copy_n(value, kv_width, shared[1] + pass.entry[r] * kv_width);
+    }
+  };
 
-  block.Project(in, block.normed, block.width, {{q, query_width}, {k, kv_width}, {v, kv_width}});
+  std::vector<ResidualBlock::Target> targets = {{gated ? with_gates : q, (1 + gated) * query_width}};
+  if (has_keys) targets.push_back({k, kv_width});
+  if (has_values) targets.push_back({v, kv_width});
+  block.Project(in, block.normed, block.width, targets);
   block.EachRow(query_width, [&](int64_t r) {
+    for (int64_t i = r * query_width; gated && i < (r + 1) * query_width; i += head_dim) {
+      std::copy_n(with_gates + 2 * i, head_dim, q + i);
+    }
     norm_and_rotate(r, q + r * query_width, heads, query_norm);
-    norm_and_rotate(r, k + r * kv_width, kv_heads, key_norm);
     if (const float* scale = query_scale.floats()) {
       for (int64_t i = r * query_width; i < (r + 1) * query_width; ++i) q[i] *= scale[pass.entry[r]];
     }
-    for (int64_t i = r * kv_width; i < (r + 1) * kv_width; i += kLanes) {
-      StoreFloats(new_keys + i, Load(k + i));
-      StoreFloats(new_values + i, Load(v + i));
+    if (has_keys) finish_keys(r);
+    const float* key = has_keys ? k + r * kv_width : given_keys.floats() + pass.entry[r] * kv_width;
+    const float* value = has_keys ? v + r * kv_width : given_values.floats() + pass.entry[r] * kv_width;
+    for (int64_t i = 0; i < kv_width; i += kLanes) {
+      StoreFloats(new_keys + r * kv_width + i, Load(key + i));
+      StoreFloats(new_values + r * kv_width + i, Load(value + i));
     }
-    if (const int64_t slot = pass.SlotOf(r); slot >= 0) {
+    if (const int64_t slot = pass.SlotOf(r); has_keys && slot >= 0) {
       std::copy_n(new_keys + r * kv_width, kv_width, keys + slot * kv_width);
       std::copy_n(new_values + r * kv_width, kv_width, values + slot * kv_width);
     }
   });
   Attend<Cached>(block.pool,
                  {q, {keys, new_keys}, {values, new_values}, pass.index.data(), attended,
-                  pass.layout.width, kv_heads, heads / kv_heads, head_dim, Integer(settings, "window")},
+                  pass.layout.width, kv_heads, heads / kv_heads, head_dim, Integer(settings, "window"),
+                  sinks.floats()},
                  pass.segments);
+  if (gated) {
+    block.EachRow(query_width, [&](int64_t r) {
+      for (int64_t i = r * query_width; i < (r + 1) * query_width; i += head_dim) {
+        Combine(attended + i, with_gates + 2 * i + head_dim, head_dim, TimesSigmoid);
+      }
+    });
+  }
   block.Project(out, attended, query_width, {{block.output, block.width}});
 }
 

@@ -11,6 +11,7 @@
 
 namespace tidar {
 
+// `scale` may be null.
 inline void RmsNorm(const float* x, const float* scale, int64_t size, float eps, float* y) {
   F32x8 squares = {};
   float total = 0;
@@ -19,7 +20,11 @@ inline void RmsNorm(const float* x, const float* scale, int64_t size, float eps,
   for (; i < size; ++i) total += x[i] * x[i];
   for (int k = 0; k < kLanes; ++k) total += squares[k];
   const float factor = 1 / std::sqrt(total / size + eps);
-  for (i = 0; i < size; ++i) y[i] = x[i] * factor * scale[i];
+  if (scale) {
+    for (i = 0; i < size; ++i) y[i] = x[i] * factor * scale[i];
+  } else {
+    for (i = 0; i < size; ++i) y[i] = x[i] * factor;
+  }
 }
 
 // Thread-local float arrays of these sizes, valid until the next call with the same tag type. Each
@@ -84,9 +89,16 @@ class ResidualBlock {
         residual_scale_(settings.get<float>("residual_scale").value()) {
     const Weight norm = reader.Next();
     output_norm_ = reader.Next();
+    final_scale_ = reader.Next();
     const auto arrays = Scratch<ResidualBlock>({rows * width, rows * width, rows * rank_});
     normed = arrays[0], output = arrays[1], low_rank_ = arrays[2];
-    EachRow(width, [&](int64_t r) { RmsNorm(State(r), norm.floats(), width, eps, normed + r * width); });
+    EachRow(width, [&](int64_t r) {
+      if (norm.data) {
+        RmsNorm(State(r), norm.floats(), width, eps, normed + r * width);
+      } else {
+        std::copy_n(State(r), width, normed + r * width);
+      }
+    });
   }
 
   ThreadPool& pool;
@@ -98,6 +110,8 @@ class ResidualBlock {
     pool.ForEach(rows, 16 * rows * cost_per_row, task);
   }
 
+  int64_t Entry(int64_t row) const { return entries_[row]; }
+  float* State(int64_t row) const { return states_ + entries_[row] * width; }
   bool IsMask(int64_t row) const { return index_[entries_[row]] >= real_len_; }
 
   // Writes a group's projections of `x` or, with `add`, adds them. A projection without a matrix is
@@ -128,24 +142,26 @@ class ResidualBlock {
     }
   }
 
-  // The residual connection, after the output's norm if the model has one.
+  // The residual connection, after the output's norm and before the layer's scale, if it has them.
   void AddOutput() {
     EachRow(width / 2, [&](int64_t r) {
       float *y = output + r * width, *state = State(r);
       if (output_norm_.data) RmsNorm(y, output_norm_.floats(), width, eps, y);
       for (int64_t i = 0; i < width; ++i) state[i] += residual_scale_ * y[i];
+      if (final_scale_.data) {
+        const float scale = *final_scale_.floats();
+        for (int64_t i = 0; i < width; ++i) state[i] *= scale;
+      }
     });
   }
 
  private:
-  float* State(int64_t row) const { return states_ + entries_[row] * width; }
-
   float *states_, *low_rank_;
   const int32_t* index_;
   const std::vector<int32_t>& entries_;
   const int64_t real_len_, rank_;
   const float residual_scale_;
-  Weight output_norm_;
+  Weight output_norm_, final_scale_;
 };
 
 }  // namespace tidar
