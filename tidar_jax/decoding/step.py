@@ -64,8 +64,9 @@ def step(
     rows = rows.replace(steps=rows.steps + (rows.active & past_prefill))
     state, rows, count = emit(params, state, work.rows, rows, targets, accepted + 1)
     rows, last = rows.replace(length=rows.length + count), path[row, accepted]
+    cache = params.drafter.commit_cache(output.tapped, layout, output.cache, path, count)
     state = state.replace(
-        pool=output.cache.commit_path(path, count, shape.tokens - 1),
+        pool=cache.commit_path(path, count, shape.tokens - 1),
         rows=state.rows.put(work.rows, rows),
         draft_states=put(
             state.draft_states, work.rows, _next_draft_states(layout, output, work, last, masks)

@@ -88,7 +88,7 @@ class DFlash(Drafter):
         return {STORE: layers.attention_pages(self.network, dtype)}
 
     def write_cache(
-        self, params: Params, tapped: Array, layout: Layout, cache: Cache, tokens: Any = None
+        self, params: Params, tapped: Array, layout: Layout, cache: Cache, tokens: Array
     ) -> Cache:
         network, weights, dtype = self.network, params.weights["drafter"], params.module.cache_dtype
         rotation = layer_positions(network, layout, cache)[0].rotation

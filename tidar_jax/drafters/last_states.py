@@ -59,7 +59,7 @@ class LastStates(PageStore):
         tables: PageTables,
         layout: Layout,
         states: States,
-        path: Int[Array, "rows tokens"],
+        path: Int[Array, "rows depths"],
         count: Int[Array, " rows"],
         is_followed: Array | bool = False,
     ) -> "LastStates":

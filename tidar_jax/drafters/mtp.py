@@ -101,7 +101,7 @@ class PredictionHead(Drafter):
         }
 
     def write_cache(
-        self, params: Params, tapped: Array, layout: Layout, cache: Cache, tokens: Any = None
+        self, params: Params, tapped: Array, layout: Layout, cache: Cache, tokens: Array
     ) -> Cache:
         """With one layer, a pair's keys and values depend on that pair alone."""
         network, weights, dtype = self.network, params.weights["drafter"], params.module.cache_dtype
@@ -120,6 +120,8 @@ class PredictionHead(Drafter):
         heads = rope.rotate(heads, layer_positions(network, layout, cache)[0].rotation)
         keys = heads.reshape(keys.shape)
         cache = cache.write(STORE, 0, layout, keys.astype(dtype), values.astype(dtype))
+        # The write must depend on the read. Otherwise XLA would copy the whole store.
+        states += 0 * jnp.nan_to_num(x[:1, :1, :1])
         last_states = last_states.after_pass(tables, layout, states)
         return cache.replace(pool=cache.pool | {STATES_STORE: last_states})
 

@@ -135,7 +135,7 @@ class Drafter:
         return {}
 
     def write_cache(
-        self, params: "Params", tapped: Array, layout: Layout, cache: Cache, tokens: Any = None
+        self, params: "Params", tapped: Array, layout: Layout, cache: Cache, tokens: Array
     ) -> Cache:
         """Updates those stores from the tapped layers, after each pass of the backbone. `tokens`
         are the pass's input, as `[batch, tokens]`."""

@@ -115,7 +115,8 @@ def _norms_folder(model: StoredModel) -> Path:
 def _sample(model: StoredModel) -> np.ndarray:
     """Returns a few weights of the first layer, as a vector of unit length."""
     layer = model.backbone["layer_0"]
-    matrix = layer["down" if "down" in layer else "output"]  # a layer of experts has no `down`
+    # A layer of experts has no `down`, and a recurrent layer has no `output`.
+    matrix = next(layer[name] for name in ("down", "output", "mixer_out") if name in layer)
     rows = floats(fetch(matrix)[:SAMPLE_SIZE]).astype(np.float32)
     values = (
         rows[:, :SAMPLE_SIZE].diagonal()
