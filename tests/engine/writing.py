@@ -41,7 +41,8 @@ def _allowed(model, text, chat, ending, options):
     """The request, the tokens that its grammar takes, and why they end. None if it bans one."""
     request = make_request(model, chat, DecodeOptions(**options), 0)
     tokens = model.tokenizer.encode(text, add_special_tokens=False)
-    tokens += [] if ending else [model.params.config.end_tokens[0]]
+    ends = model.params.config.end_tokens
+    tokens += [] if ending or (tokens and tokens[-1] in ends) else [ends[0]]
     for count, token in enumerate(tokens if (constraint := request.grammar) else [], 1):
         # Forced text may be split into other tokens than the whole text is.
         in_mask = constraint.mask()[token // 32] >> token % 32 & 1

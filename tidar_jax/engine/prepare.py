@@ -16,8 +16,8 @@ from tidar_jax.engine.options import ANSWER_OPTIONS, DecodeOptions
 from tidar_jax.engine.request import Request
 from tidar_jax.errors import UsageError
 from tidar_jax.model.config import BackboneConfig
+from tidar_jax.text import harmony
 from tidar_jax.text.chat import Messages, Rendered
-from tidar_jax.text.reply_parser import last_thinking_marker
 from tidar_jax.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Messages
@@ -67,21 +67,12 @@ def make_request(model: Model, prompt: Any, options: DecodeOptions, seed: int) -
     request = Request(tokens, options, seed, None if options.guidance_scale == 1 else unconditional)
     if not (tokenizer := model.tokenizer):
         return request
-    end, form = tokens[-PROMPT_END:].tolist(), None
+    end = tokens[-PROMPT_END:].tolist()
     is_chat = _is_list_of(Mapping, prompt)
     in_text = not is_chat or options.continue_final_message
     # To a grammar, a token's leading space is part of the reply, even at its start.
     continues = bool(options.answer_option or (in_text and tokenizer.decode_continuation(end)))
-    needs_reply_parsing = (
-        options.constrained or options.separate_reasoning or options.reasoning_effort
-    )
-    if needs_reply_parsing or (
-        options.stop and is_chat
-    ):  # a stop string does not end a chat's reasoning
-        prompt_end = tokenizer.decode(end, special_tokens=True)
-        if options.continue_final_message and is_chat:
-            prompt_end = last_thinking_marker(str(prompt[-1].get("content"))) or prompt_end
-        form = reply_form(tokenizer.template_for(options.callable_tools) or "", prompt_end, options)
+    form = reply_form(tokenizer, end, prompt if is_chat else None, options)
     compiled = grammar.compiled(model, options, form) if form and options.constrained else None
     return replace(request, continues=continues, form=form, grammar=compiled)
 
@@ -137,7 +128,9 @@ def chat_tokens(tokenizer: Tokenizer, messages: Messages, options: DecodeOptions
 
 
 def _chat_prompt(tokenizer: Tokenizer, messages: Messages, options: DecodeOptions) -> Rendered:
-    effort = options.reasoning_effort
+    effort: str | None = options.reasoning_effort
+    if effort and harmony.is_in(tokenizer.template_for(options.callable_tools) or ""):
+        effort = harmony.effort(effort)
     variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
     return tokenizer.chat_prompt(
         messages,

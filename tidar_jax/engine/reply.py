@@ -69,6 +69,7 @@ class Reply:
             options.stop,
             continues=request.continues,
             min_tokens=options.min_tokens,
+            ignore_eos=options.ignore_eos,
             call_id_seed=request.prompt.tobytes(),  # so that one seed gives one completion
         )
         self.text, self.steps, self._prompt_len = "", 0, len(request.prompt)

@@ -22,8 +22,9 @@ from tidar_jax.text.chat import Chat, Rendered, TextParts, Turn
 from tidar_jax.text.reply_parser import ALL_MARKERS
 
 Offsets = list[tuple[int, int]]
-WITH_BARS = re.compile(r"<[|\uff5c].+[|\uff5c]>")
-"""Like llama.cpp's converter, we treat an added token like `<|this|>` as a control token."""
+WITH_BARS = re.compile(r"<[|\uff5c].+[|\uff5c]>|<\|\w+>|<\w+\|>")
+"""Like llama.cpp's converter, we treat an added token like `<|this|>` as a control token. Gemma 4's
+have one bar, and its GGUF files flag only some of them."""
 IN_BRACKETS = re.compile(r"<.+>|\[.+\]")
 REPLY_MARKER = re.compile(r"think|thought|tool.call", re.IGNORECASE)
 BARS = "|\uff5c"

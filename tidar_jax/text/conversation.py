@@ -25,12 +25,13 @@ from tidar_jax.text.chat import (
 from tidar_jax.text.tools import CallForm
 
 TEXT_PARTS = ("text", "refusal")
+GEMMA_TURN_END = "<turn|>\n"
 
 
 def prompt_text(template: str, given: Chat, continue_final_message: bool = False) -> str:
     turns, variables = for_template(template, given, generation_prompt=not continue_final_message)
     if not continue_final_message:
-        return chat.render(template, turns, variables)
+        return _with_open_turn(template, chat.render(template, turns, variables), variables)
 
     turns = [*turns[:-1], turns[-1] | {"content": f"{turns[-1]['content']}{END_MARK} "}]
     text, found, rest = chat.render(template, turns, variables, generation_prompt=False).rpartition(
@@ -39,6 +40,15 @@ def prompt_text(template: str, given: Chat, continue_final_message: bool = False
     if not found:
         raise UsageError("continue_final_message: the chat template leaves out the last message")
     return text if rest.startswith(" ") else text.rstrip()  # follow a template that trims messages
+
+
+def _with_open_turn(template: str, prompt: str, variables: Mapping[str, Any]) -> str:
+    """After the results of calls that came with text, Gemma 4's template closes the model's turn
+    and opens none. This adds what it writes after a user's turn."""
+    if not prompt.endswith(GEMMA_TURN_END):
+        return prompt
+    asked = chat.render(template, [{"role": "user", "content": ""}], variables)
+    return prompt + asked.rpartition(GEMMA_TURN_END)[2]
 
 
 def for_template(
@@ -132,7 +142,7 @@ def native_call_form(template: str) -> CallForm | None:
 class _ToolSupport(NamedTuple):
     form: CallForm | None = None
     writes_calls: bool = False
-    """SmolLM3's and Granite's templates describe how to call a tool, but ignore `tool_calls`."""
+    """The templates of SmolLM3, Granite 3 and some of LFM2 list tools, but ignore `tool_calls`."""
 
 
 @functools.lru_cache(maxsize=8)
@@ -152,6 +162,8 @@ def _tool_support(template: str) -> _ToolSupport:
         return _ToolSupport()
     if text.count("probe") > listing.count("probe"):
         return _ToolSupport(tools.form_in(text, "probe"), writes_calls=True)
+    if tools.LFM_LISTING.search(listing):
+        return _ToolSupport(tools.LFM)
     described = (form for form in (tools.GRANITE, tools.HERMES) if form.marker in listing)
     return _ToolSupport(next(described, None))
 

@@ -8,15 +8,19 @@ ends as soon as it matches, so it takes priority over free text that could conti
 import json
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import llguidance
 
-from tidar_jax.text.reply_parser import ReplyForm
+from tidar_jax.text import harmony
+from tidar_jax.text.reply_parser import Channels, ReplyForm
 from tidar_jax.text.tools import CallForm
 
 Part = dict[str, Any]
 """A grammar that another can refer to by name."""
+Ending = Literal["text", "answer", "calls"]
+"""What follows the reasoning: free text, a constrained answer, or only calls. If there are tools,
+the first two allow calls too."""
 ANY_TEXT, SOME_TEXT = "/(?s:.*)/", "/(?s:.+)/"
 JSON_LEXEME = re.compile(r'"[^"]*"|[:,] |\{')
 TOKEN_NAME = re.compile(r'"(?:\\.|[^"\\])*"|(?://|#).*|/(?:\\.|[^/\\])+/|(<[^<>\s]+>)')
@@ -63,19 +67,38 @@ def of_reply(
     parallel: bool,
 ) -> list[Part]:
     """The grammars of a reply. `special_tokens` have no text, but are allowed in free text."""
-    if answer and not form.calls and not form.thinking:
+    if answer and not (form.calls or form.thinking or form.channels):
         return [answer]
 
-    is_free = not (answer or must_call)
-    special = f"({SOME_TEXT}? <[{_ranges(special_tokens)}]>)*" if special_tokens else ""
-    rules, named = ["start: reply"], {"answer": answer} if answer else {}
+    named = {"answer": answer} if answer else {}
+    for at, grammars in enumerate(arguments.values()):
+        named[f"tool{at}"] = grammars.usual
+        named |= {f"keywords{at}": grammars.as_keywords} if grammars.as_keywords else {}
+    ending: Ending = "calls" if must_call else "answer" if answer else "text"
+    silent = set(special_tokens).difference(form.channels.tokens.values() if form.channels else ())
+    special = f"({SOME_TEXT}? <[{_ranges(silent)}]>)*" if silent else ""
+    if form.channels:
+        rules = _harmony_rules(form.channels, list(arguments), special, ending)
+    else:
+        rules = _reply_rules(form, arguments, special, ending, parallel)
+    return [from_lark("\n".join(rules)), *(part | {"name": n} for n, part in named.items())]
+
+
+def _reply_rules(
+    form: ReplyForm,
+    arguments: Mapping[str, Arguments],
+    special: str,
+    ending: Ending,
+    parallel: bool,
+) -> list[str]:
+    is_free, rules = ending == "text", ["start: reply"]
     if thinking := form.thinking:
         opening, closing = map(json.dumps, thinking[:2])
-        thought = f"{special} closed" + ("" if is_free else r" /\n{1,2}/?")
+        closed = "closed reply" if is_free else r"closed /\n{1,2}/? reply"
+        or_calls = " | marked calls" if form.calls and thinking.is_channel else ""
         rules = [
-            f"start: {thought} reply"
-            if thinking.has_begun
-            else f"start: (opened {thought})? reply",
+            "start: thought" if thinking.has_begun else "start: opened thought | reply",
+            f"thought: {special} ({closed}{or_calls})",
             "opened[lazy]: " + (rf"/\s*/ {opening}" if is_free else opening),
             f"closed[lazy]: {ANY_TEXT} {closing}",
         ]
@@ -83,21 +106,52 @@ def of_reply(
         rules.append("reply: @answer")
     else:
         marker = f"({' | '.join(map(json.dumps, calls.markers))})"
-        alternatives = ["@answer"] if answer and not must_call else []
+        alternatives = ["@answer"] if ending == "answer" else []
         if is_free:
             alternatives.append(f"{special} ({SOME_TEXT}? | marked calls)")
-            rules.append(f"marked[lazy]: {ANY_TEXT} {marker}")
         else:
             alternatives.append(f"{marker} calls")
         alternatives += ["unmarked more_calls"] if calls.marker_is_optional else []
         rules += [
             f"reply: {' | '.join(alternatives)}",
+            f"marked[lazy]: {ANY_TEXT} {marker}",
             *_call_rules(calls, arguments, is_free, parallel),
         ]
-        for at, grammars in enumerate(arguments.values()):
-            named[f"tool{at}"] = grammars.usual
-            named |= {f"keywords{at}": grammars.as_keywords} if grammars.as_keywords else {}
-    return [from_lark("\n".join(rules)), *(part | {"name": n} for n, part in named.items())]
+    return rules
+
+
+def _harmony_rules(channels: Channels, tools: list[str], special: str, ending: Ending) -> list[str]:
+    """Harmony's markers are matched as tokens, so no text can be mistaken for one. Where the answer
+    has a constraint or a call is required, only one message of reasoning may come first."""
+    start, channel, message, end, constrain = (f"<[{channels.tokens[m]}]>" for m in harmony.MARKERS)
+    following = f'{end} {start} "{harmony.ROLE}"'
+    if ending == "text":
+        bodies = {
+            harmony.ANALYSIS: f"text {following} any_message",
+            harmony.COMMENTARY: f"text ({following} any_message)?",
+            harmony.FINAL: f"text {end}?",
+        }
+    else:
+        bodies = {harmony.ANALYSIS: f"text {following} last_message"}
+        bodies |= {harmony.FINAL: "@answer"} if ending == "answer" else {}
+    messages = {
+        name: f'{channel} "{name}" {"kind?" * (name == harmony.FINAL)} {message} {body}'
+        for name, body in bodies.items()
+    }
+    either = f'{channel} ("{harmony.COMMENTARY}" | "{harmony.ANALYSIS}")'
+    calls = [
+        f"({recipient} {either} | {either} {recipient}) kind? {message} @tool{at}"
+        for at, recipient in enumerate(json.dumps(harmony.RECIPIENT + name) for name in tools)
+    ]
+    last = [*calls, *([messages[harmony.FINAL]] if harmony.FINAL in messages else [])]
+    others = [rule for name, rule in messages.items() if name != harmony.FINAL]
+    return [
+        f"start: {bodies[channels.begun] if channels.begun else 'any_message'}",
+        f"any_message: {' | '.join(others)} | last_message",
+        f"last_message: {' | '.join(last)}",
+        f'kind: " json" | " code" | " "? {constrain} "json"',
+        f"text: {special} {SOME_TEXT}?",
+    ]
 
 
 def _call_rules(
@@ -124,7 +178,6 @@ def _call_rules(
     return rules + ([f"unmarked: {' | '.join(unmarked)}"] if unmarked else [])
 
 
-def _ranges(tokens: list[int]) -> str:
-    given = set(tokens)
+def _ranges(given: set[int]) -> str:
     firsts, lasts = (sorted(t for t in given if t + step not in given) for step in (-1, 1))
     return ",".join(f"{first}-{last}" for first, last in zip(firsts, lasts, strict=True))

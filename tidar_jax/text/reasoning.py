@@ -4,7 +4,13 @@ import re
 
 from tidar_jax.text import chat
 from tidar_jax.text.chat import END_MARK, REASONING_KEYS, Turn
-from tidar_jax.text.reply_parser import THINKING_MARKERS, thinking_markers_in
+from tidar_jax.text.reply_parser import (
+    THINKING_MARKERS,
+    THOUGHT,
+    THOUGHT_CHANNEL,
+    thinking_markers_in,
+    up_to_marker,
+)
 
 
 def split_reasoning(turn: Turn) -> tuple[str, Turn]:
@@ -15,7 +21,8 @@ def split_reasoning(turn: Turn) -> tuple[str, Turn]:
     for opening, closing in THINKING_MARKERS:
         before, found, answer = turn["content"].rpartition(closing)
         if found:  # the opening marker is missing where the prompt wrote it
-            return before.replace(opening, "", 1).strip(), rest | {"content": answer.lstrip()}
+            named = opening + THOUGHT * ((opening, closing) == THOUGHT_CHANNEL)
+            return before.replace(named, "", 1).strip(), rest | {"content": answer.lstrip()}
     return "", rest
 
 
@@ -29,12 +36,14 @@ def with_marked_reasoning(turn: Turn) -> Turn:
 
 
 def opens_reasoning(prompt: str) -> bool:
-    return prompt.rstrip().endswith(tuple(opening for opening, _ in THINKING_MARKERS))
+    return up_to_marker(prompt).endswith(tuple(opening for opening, _ in THINKING_MARKERS))
 
 
 def written_reasoning(template: str, prompt: str, reasoning: str) -> str:
     """The reasoning with its markers, as the model would generate it after this prompt."""
     opening, closing = (thinking_markers_in(template) or THINKING_MARKERS)[0]
+    if (opening, closing) == THOUGHT_CHANNEL:
+        opening, closing = f"{opening}{THOUGHT}\n", f"\n{closing}"
     if opening != "<think>":  # Mistral's models put no white space around their markers
         return ("" if opens_reasoning(prompt) else opening) + reasoning + closing
     # A template that can turn thinking off shows what the model writes after the closing marker.

@@ -12,11 +12,14 @@ from typing import Any, NamedTuple
 
 from tidar_jax.errors import UsageError
 from tidar_jax.text import tools
-from tidar_jax.text.call_arguments import JsonArguments, KeywordArguments, XmlArguments
+from tidar_jax.text.call_arguments import Reader, reader_of
+from tidar_jax.text.json_schema.syntax import Syntax
 from tidar_jax.text.schemas import Schema
 from tidar_jax.text.tools import CallForm
 
-THINKING_MARKERS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+THOUGHT_CHANNEL, THOUGHT = ("<|channel>", "<channel|>"), "thought"
+"""Gemma 4's markers, and the channel's name, which follows the first."""
+THINKING_MARKERS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), THOUGHT_CHANNEL)
 ALL_MARKERS = (*(marker for pair in THINKING_MARKERS for marker in pair), *tools.MARKERS)
 
 
@@ -25,6 +28,20 @@ class Thinking(NamedTuple):
     closing: str
     has_begun: bool
     """The prompt ends with the opening marker."""
+
+    @property
+    def is_channel(self) -> bool:
+        """Gemma 4 may open its channel again in an answer, and may leave it open before a call."""
+        return self[:2] == THOUGHT_CHANNEL
+
+
+class Channels(NamedTuple):
+    """A reply in the Harmony format."""
+
+    tokens: Mapping[str, int]
+    """Its markers' token ids."""
+    begun: str | None = None
+    """The channel of the message that the prompt ends in. If None, a header comes first."""
 
 
 class ReplyForm(NamedTuple):
@@ -40,6 +57,8 @@ class ReplyForm(NamedTuple):
     """A grammar matches every marker as text, so even special-token markers must be decoded."""
     keeps_reasoning_in_text: bool = False
     """If true, reasoning is only detected so that stop strings inside it are ignored."""
+    channels: Channels | None = None
+    """If set, it replaces `thinking`."""
 
 
 def thinking_markers_in(template: str) -> list[tuple[str, str]]:
@@ -52,7 +71,7 @@ def thinking_after(template: str, prompt_end: str, asked: bool) -> Thinking | No
     Unless `asked`, it is None if the model has no such markers or the prompt has already closed
     them.
     """
-    end = prompt_end.rstrip()
+    end = up_to_marker(prompt_end)
     known = [pair for pair in THINKING_MARKERS if end.endswith(pair)]
     known += thinking_markers_in(template)
     if not template:
@@ -61,6 +80,12 @@ def thinking_after(template: str, prompt_end: str, asked: bool) -> Thinking | No
         return None
     opening, closing = (known or THINKING_MARKERS)[0]
     return Thinking(opening, closing, has_begun=end.endswith(opening))
+
+
+def up_to_marker(prompt: str) -> str:
+    """The prompt without the white space or channel name that may follow a reasoning marker."""
+    end = prompt.rstrip()
+    return end.removesuffix(THOUGHT) if end.endswith(THOUGHT_CHANNEL[0] + THOUGHT) else end
 
 
 def last_thinking_marker(text: str) -> str | None:
@@ -98,14 +123,20 @@ class ReplyParser:
         self.calls: list[dict[str, Any]] = []
         self._state: Callable[[], Any] = self._before_thinking if form.thinking else self._first
         self._held, self._new, self._last = "", Parts(), False
-        self._reader: JsonArguments | XmlArguments | None = None
+        self._reader: Reader | None = None
+        self._is_new_part = True
+        self.has_ended = False
+        """Whether the latest marker ends the reply, although it is no end token."""
 
     @property
     def is_within_a_call(self) -> bool:
         return self._reader is not None
 
-    def feed(self, text: str, *, last: bool) -> Parts:
-        """Raises a `UsageError` at the end of a call that does not fit its tool's schema."""
+    def feed(self, text: str, *, last: bool, marker: str = "") -> Parts:
+        """Raises a `UsageError` at the end of a call that does not fit its tool's schema.
+
+        `marker` is the token of `form.channels` that follows the text.
+        """
         unread = self._held + text
         self._held, self._new, self._last = unread, Parts(), last
         while following := self._state():
@@ -121,19 +152,41 @@ class ReplyParser:
         opening, _, has_begun = self.form.thinking
         if (text := self._held.lstrip()).startswith(opening):
             self._held = text.removeprefix(opening)
-        elif self._may_become(text, [opening]):
+            return self._opened
+        if self._may_become(text, [opening]):
             return None
-        elif not has_begun:
-            return self._first
-        self.reasoning = ""
+        self.reasoning = "" if has_begun else None
+        return self._thinking if has_begun else self._first
+
+    def _opened(self) -> Any:
+        assert self.form.thinking
+        self.reasoning, self._is_new_part = self.reasoning or "", True
+        if self.form.thinking.is_channel:
+            if self._held.startswith(opening := self.form.thinking.opening):
+                self._held = self._held.removeprefix(opening)
+                return self._opened
+            if not self._held.startswith(THOUGHT) and self._may_become(
+                self._held, [THOUGHT, opening]
+            ):
+                return None
+            self._held = "" if THOUGHT.startswith(self._held) else self._held.removeprefix(THOUGHT)
         return self._thinking
 
     def _thinking(self) -> Any:
-        assert self.form.thinking and self.reasoning is not None
-        self._held = self._held if self.reasoning else self._held.lstrip()
-        text, found = self._take_until(self.form.thinking.closing)
-        self._new.reasoning, self.reasoning = text, self.reasoning + text
-        return self._after_thinking if found else None
+        thinking = self.form.thinking
+        assert thinking
+        self._held = self._held.lstrip() if self._is_new_part else self._held
+        calls = self.form.calls.markers if self.form.calls and thinking.is_channel else ()
+        text, found = self._take_until(thinking.closing, *calls)
+        self._add_reasoning(text.rstrip() if found else text)
+        return self._between_calls if found in calls else self._after_thinking if found else None
+
+    def _add_reasoning(self, text: str) -> None:
+        """A blank line separates the parts of a reply that reasons more than once."""
+        if text:
+            text = "\n\n" * bool(self._is_new_part and self.reasoning) + text
+            self.reasoning, self._is_new_part = (self.reasoning or "") + text, False
+            self._new.reasoning += text
 
     def _after_thinking(self) -> Any:
         self._held = self._held.lstrip("\n")
@@ -151,10 +204,17 @@ class ReplyParser:
         return None if self._may_become(text, starts) else self._answer
 
     def _answer(self) -> Any:
-        if not (self.form.calls and self.form.calls_follow_text):
+        form = self.form
+        calls = form.calls.markers if form.calls and form.calls_follow_text else ()
+        is_free = form.calls_follow_text or not form.has_grammar
+        channel = THOUGHT_CHANNEL if is_free and form.thinking and form.thinking.is_channel else ()
+        if not (calls or channel):
             self._new.text, self._held = self._held, ""
             return None
-        self._new.text, found = self._take_until(*self.form.calls.markers)
+        text, found = self._take_until(*calls, *channel)
+        self._new.text += text.rstrip() if found in calls else text
+        if found in channel:
+            return self._opened if found == THOUGHT_CHANNEL[0] else self._answer
         return self._between_calls if found else None
 
     def _between_calls(self) -> Any:
@@ -162,19 +222,18 @@ class ReplyParser:
         assert self.form.calls
         if not (head := re.search(self.form.calls.pattern, self._held)):
             return None
-        name = head[head.lastindex or 0]
+        self._held, syntax = self._held[head.end() :], self.form.calls.syntax
+        has_keywords = self.form.calls.keyword_head and self._held.startswith("(")
+        self._begin_call(head[head.lastindex or 0], "keywords" if has_keywords else syntax)
+        return self._arguments
+
+    def _begin_call(self, name: str, syntax: Syntax) -> None:
         if (schema := self.form.tools.get(name)) is None:
             raise UsageError(f"the model called {name}, which is not among the tools")
-        self._held = self._held[head.end() :]
-        if self.form.calls.syntax == "xml":
-            self._reader = XmlArguments(schema)
-        else:
-            self._reader = (KeywordArguments if self._held[0] == "(" else JsonArguments)(schema)
-        index = len(self.calls)
+        self._reader, index = reader_of(syntax, schema), len(self.calls)
         call = {"id": tools.call_id(self._call_id_seed + str(index).encode()), "type": "function"}
         self.calls.append(call | {"function": {"name": name, "arguments": ""}})
         self._new.add_to_call({"index": index, **call, "function": {"name": name, "arguments": ""}})
-        return self._arguments
 
     def _arguments(self) -> Any:
         assert self._reader
@@ -192,20 +251,20 @@ class ReplyParser:
             self._new.add_to_call({"index": len(self.calls) - 1, "function": {"arguments": new}})
         return None if self._reader else self._between_calls
 
-    def _take_until(self, *markers: str) -> tuple[str, bool]:
-        """Consumes and returns the text before the first marker, and whether one was found.
+    def _take_until(self, *markers: str) -> tuple[str, str]:
+        """Consumes and returns the text before the first marker, and that marker if there is one.
 
         Text that could still become a marker, or the white space before it, is held back.
         """
         text = self._held
         if found := re.search("|".join(map(re.escape, markers)), text):
             self._held = text[found.end() :]
-            return text[: found.start()].rstrip(), True
+            return text[: found.start()], found[0]
         if not self._last:
             starts = range(max(len(text) - max(map(len, markers)), 0), len(text) + 1)
             text = text[: next(s for s in starts if self._may_become(text[s:], markers))].rstrip()
         self._held = self._held[len(text) :]
-        return text, False
+        return text, ""
 
     def _may_become(self, text: str, markers: Iterable[str]) -> bool:
         return not self._last and any(marker.startswith(text) for marker in markers)

@@ -13,6 +13,7 @@ from typing import Any
 
 from tidar_jax.errors import UsageError
 from tidar_jax.text.detokenizer import Detokenizer, StopFinder
+from tidar_jax.text.harmony import HarmonyParser
 from tidar_jax.text.reply_parser import ALL_MARKERS, Parts, ReplyForm, ReplyParser, invalid
 from tidar_jax.text.tokenizer import Tokenizer
 
@@ -26,6 +27,7 @@ class ReplyReader:
         *,
         continues: bool,
         min_tokens: int,
+        ignore_eos: bool,
         call_id_seed: bytes,
     ) -> None:
         def is_hidden(text: str) -> bool:
@@ -33,14 +35,16 @@ class ReplyReader:
             return token is not None and not tokenizer.decode([token])
 
         self._form = form = form or ReplyForm()
-        self._parser = ReplyParser(form, call_id_seed)
+        self._parser = (HarmonyParser if form.channels else ReplyParser)(form, call_id_seed)
+        by_name = form.channels.tokens if form.channels else {}
+        self._channel_markers = {token: marker for marker, token in by_name.items()}
         markers = [*form.thinking[:2]] if form.thinking else []
         self._hidden = list(filter(is_hidden, markers)) if form.keeps_reasoning_in_text else []
-        markers = list(ALL_MARKERS) if form.has_grammar else markers
+        markers = [*(ALL_MARKERS if form.has_grammar else markers), *by_name]
         anywhere = [
             stop
             for stop in stops
-            if not (form.thinking or form.calls)
+            if not (form.thinking or form.calls or form.channels)
             or is_hidden(stop)
             or any(m in stop for m in markers)
         ]
@@ -49,10 +53,11 @@ class ReplyReader:
         )
         self._answer_stops = StopFinder([stop for stop in stops if stop not in anywhere])
         self._min_tokens_left, self._answer = min_tokens, ""
+        self._ignore_eos, self._has_ended = ignore_eos, False
 
     @property
     def stopped(self) -> bool:
-        return self._detokenizer.stopped or self._answer_stops.stopped
+        return self._detokenizer.stopped or self._answer_stops.stopped or self._has_ended
 
     @property
     def calls(self) -> list[dict[str, Any]]:
@@ -66,10 +71,11 @@ class ReplyReader:
         """Returns the new parts and the tokens consumed: all, or up to the end of a stop string."""
         parts, taken = Parts(), 0
         while taken < len(token_ids) and not self.stopped:
-            count = 1 if self._answer_stops.stops else len(token_ids)
+            count = 1 if self._answer_stops.stops or self._channel_markers else len(token_ids)
+            marker = self._channel_markers.get(token_ids[taken], "")
             taken += self._detokenizer.feed(token_ids[taken : taken + count])
             self._min_tokens_left -= count
-            self._parse(parts, last=self._detokenizer.stopped)
+            self._parse(parts, last=self._detokenizer.stopped, marker=marker)
         if last and not self.stopped:
             self._parse(parts, last=True)
         for marker in self._hidden:
@@ -89,8 +95,12 @@ class ReplyReader:
             except ValueError as error:
                 raise invalid("the model's answer", error) from None
 
-    def _parse(self, parts: Parts, *, last: bool) -> None:
-        new = self._parser.feed(self._detokenizer.take(last=last), last=last)
+    def _parse(self, parts: Parts, *, last: bool, marker: str = "") -> None:
+        text = self._detokenizer.take(last=last or bool(marker)).removesuffix(marker)
+        new = self._parser.feed(text, last=last, marker=marker)
+        self._has_ended = (
+            self._parser.has_ended and self._min_tokens_left < 0 and not self._ignore_eos
+        )
         self._answer_stops.add(new.text, may_stop=self._min_tokens_left < 0)
         ends_answer = last or self.stopped or bool(self._parser.calls)
         parts.text += new.before_answer + self._answer_stops.take(last=ends_answer)

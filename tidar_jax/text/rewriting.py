@@ -5,18 +5,61 @@ from collections.abc import Mapping
 from typing import Any
 
 from tidar_jax.text import tools
-from tidar_jax.text.chat import SYSTEM_ROLES, Turn
+from tidar_jax.text.chat import REASONING_KEYS, SYSTEM_ROLES, Turn
 from tidar_jax.text.reasoning import split_reasoning
 from tidar_jax.text.tools import CallForm
 
 
 def for_call_form(turns: list[Turn], form: CallForm | None) -> list[Turn]:
-    """Mistral's templates accept only short call ids, and Llama's only one call per turn."""
+    """Mistral's templates accept only short call ids, and Llama's and gpt-oss's one call a turn."""
     if form in (tools.MISTRAL_LIST, tools.MISTRAL_NAMED):
         return [_with_short_ids(turn) for turn in turns]
     if form == tools.LLAMA:
         return [single for turn in turns for single in _one_call_each(turn)]
+    if form == tools.HARMONY:
+        return [each for run in _with_results(turns) for each in _each_call_by_its_result(*run)]
+    if form == tools.GEMMA:
+        return [each for run in _with_results(turns) for each in _with_named_results(*run)]
     return turns
+
+
+def _with_results(turns: list[Turn]) -> list[tuple[Turn, list[Turn]]]:
+    """The turns, each with the results of its calls that follow it."""
+    runs: list[tuple[Turn, list[Turn]]] = []
+    for turn in turns:
+        if turn["role"] == "tool" and runs and "tool_calls" in runs[-1][0]:
+            runs[-1][1].append(turn)
+        else:
+            runs.append((turn, []))
+    return runs
+
+
+def _answered_calls(turn: Turn, results: list[Turn]) -> list[int]:
+    """The index of each result's call: the call with its id, or else the one in its position."""
+    ids = [call["id"] for call in turn.get("tool_calls", ())]
+    given = (result.get("tool_call_id") for result in results)
+    return [
+        ids.index(call_id) if ids.count(call_id) == 1 else min(at, len(ids) - 1)
+        for at, call_id in enumerate(given)
+    ]
+
+
+def _with_named_results(turn: Turn, results: list[Turn]) -> list[Turn]:
+    """Gemma 4's template would call the tool `unknown` where a result has no id and no name."""
+    names = (turn["tool_calls"][at]["function"]["name"] for at in _answered_calls(turn, results))
+    return [turn, *({"name": name} | result for name, result in zip(names, results, strict=True))]
+
+
+def _each_call_by_its_result(turn: Turn, results: list[Turn]) -> list[Turn]:
+    """gpt-oss's template attributes a result to the latest call. It writes a call's text as
+    reasoning, and refuses to have both."""
+    if "tool_calls" in turn and turn["content"] and REASONING_KEYS[0] in turn:
+        both = f"{turn[REASONING_KEYS[0]]}\n\n{turn['content']}"
+        turn = turn | dict.fromkeys(REASONING_KEYS, both) | {"content": ""}
+    runs = [[single] for single in _one_call_each(turn)]
+    for at, result in zip(_answered_calls(turn, results), results, strict=True):
+        runs[at].append(result)
+    return [each for run in runs for each in run]
 
 
 def _one_call_each(turn: Turn) -> list[Turn]:
@@ -76,10 +119,12 @@ def tools_in_system_turn(turns: list[Turn], offered: list[dict[str, Any]] | None
 
 
 def calls_as_text(turns: list[Turn], form: CallForm | None = None) -> list[Turn]:
+    gap = "" if form == tools.LFM else "\n"
+
     def written(turn: Turn) -> Turn:
         calls = tools.written_calls([call["function"] for call in turn["tool_calls"]], form)
         rest = {key: value for key, value in turn.items() if key != "tool_calls"}
-        return rest | {"content": "\n".join(filter(None, [turn["content"], calls]))}
+        return rest | {"content": gap.join(filter(None, [turn["content"], calls]))}
 
     return [written(turn) if "tool_calls" in turn else turn for turn in turns]
 

@@ -4,9 +4,9 @@ import json
 from typing import Any
 
 from tidar_jax.text.json_schema import grammar, validation
-from tidar_jax.text.json_schema.grammar import Syntax
 from tidar_jax.text.json_schema.normal_form import normal_form
 from tidar_jax.text.json_schema.strings import Text
+from tidar_jax.text.json_schema.syntax import PYTHON_CONSTANTS, Syntax
 from tidar_jax.text.json_schema.time_limit import TimeLimit
 from tidar_jax.text.json_schema.values import Constant, Object, Value, values_of
 
@@ -14,8 +14,6 @@ MAX_CHARACTERS, MAX_TOOLS_CHARACTERS, MAX_DEPTH = 1 << 16, 1 << 18, 64
 COMPILE_SECONDS = 2.0
 CHECK_SECONDS, CHECK_SECONDS_PER_CHARACTER = 0.25, 1e-4
 """CPU time. The validation limit grows with the length of the reply."""
-PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
-"""Chat templates that render arguments as XML use these Python spellings."""
 
 
 def check_size(value: Any, limit: int = MAX_CHARACTERS) -> None:

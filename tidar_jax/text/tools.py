@@ -3,11 +3,13 @@
 import hashlib
 import json
 import re
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from pydantic import Field
 
 from tidar_jax.errors import Section
+from tidar_jax.text.json_schema.syntax import GEMMA_QUOTE, Syntax
 
 MAX_TOOLS = 128
 ID_LEN = 9
@@ -43,7 +45,7 @@ class CallForm(NamedTuple):
     """A prefix of `between` that may also end the reply, so that it does not force another call."""
     pattern: str = r'\{"name": "([^"]+)", "(?:arguments|parameters)": (?=\{)'
     """A regex that captures a call's name, and ends where its arguments begin."""
-    syntax: Literal["json", "xml"] = "json"
+    syntax: Syntax = "json"
     """The syntax of the arguments."""
     other_heads: tuple[str, ...] = ()
     keyword_head: str = ""
@@ -69,7 +71,7 @@ HERMES = CallForm(
     between=r'"\n" "<tool_call>"',
     trailer=r'"\n"?',
 )
-"""The format of Qwen and SmolLM, and the fallback for a template without tool support."""
+"""The format of Qwen3, SmolLM and Granite 4, and the fallback for a template without tools."""
 MISTRAL_LIST = CallForm(
     "[TOOL_CALLS]",
     '{"name": "NAME", "arguments": ',
@@ -107,18 +109,51 @@ QWEN_XML = HERMES._replace(
     pattern=r"<function=([^>]+)>\n",
     syntax="xml",
 )
-"""Qwen3-Coder's. Each argument is `<parameter=KEY>\\nVALUE\\n</parameter>\\n`."""
-XML_VALUE_END, XML_END = "</parameter>\n", "</function>"
+"""Qwen3-Coder's and Qwen3.5's. An argument is `<parameter=KEY>\\nVALUE\\n</parameter>\\n`."""
+GEMMA = CallForm(
+    "<|tool_call>",
+    "call:NAME",
+    after='"<tool_call|>"',
+    between='"<|tool_call>"',
+    pattern=r"call:([\w.:-]+)(?=\{)",
+    syntax="gemma",
+)
+LFM_END = "<|tool_call_end|>"
+LFM = CallForm(
+    "<|tool_call_start|>",
+    "NAME",
+    first='"["',
+    after="",
+    between='", "',
+    last=f'"]" "{LFM_END}"',
+    pattern=r"([\w.:-]+)(?=\()",
+    syntax="python",
+)
+LFM_LISTING = re.compile(r"List of tools: (<\|tool_list_start\|>)?\[")
+"""Some of LFM2's templates list the tools like this, and show the format nowhere."""
+HARMONY = CallForm(" to=functions.", "NAME<|channel|>", after="", between="", syntax="compact")
+"""A call is a message of its own, so `harmony` parses it. This only identifies it in a template."""
 MARKERS = (
     *("<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
-    *("<|python_tag|>", "<|tool_call|>"),
+    *("<|python_tag|>", "<|tool_call|>", GEMMA.marker, "<tool_call|>", GEMMA_QUOTE),
+    *(LFM.marker, LFM_END),
 )
 """The markers of tool calls. Many tokenizers have them as special tokens."""
 
 
 def form_in(rendered: str, name: str) -> CallForm | None:
     """The format in which a template has rendered a call of this tool, if it is a known one."""
-    for form in (HERMES, QWEN_XML, MISTRAL_LIST, MISTRAL_NAMED, GRANITE, LLAMA):
+    for form in (
+        HERMES,
+        QWEN_XML,
+        MISTRAL_LIST,
+        MISTRAL_NAMED,
+        GRANITE,
+        LLAMA,
+        GEMMA,
+        LFM,
+        HARMONY,
+    ):
         marker = "" if form.marker_is_optional else re.escape(form.marker) + r" ?\[?"
         if re.search(marker + re.escape(form.heads_of(name)[0]), rendered):
             return form
@@ -149,7 +184,18 @@ def written_calls(functions: list[dict[str, Any]], form: CallForm | None) -> str
     """A turn's calls as text, for a template that does not write them itself."""
     if form == GRANITE:
         return GRANITE.marker + json.dumps(functions, ensure_ascii=False)
+    if form == LFM:
+        return f"{LFM.marker}[{', '.join(_python_call(**each) for each in functions)}]{LFM_END}"
     return "\n".join(written_call(**function) for function in functions)
+
+
+def _python_call(name: str, arguments: Any) -> str:
+    def written(value: Any) -> str:
+        is_constant = value is None or isinstance(value, bool)
+        return str(value) if is_constant else json.dumps(value, ensure_ascii=False)
+
+    named = arguments if isinstance(arguments, Mapping) else {"arguments": arguments}
+    return f"{name}({', '.join(f'{key}={written(value)}' for key, value in named.items())})"
 
 
 def written_result(content: str) -> str:

@@ -12,6 +12,7 @@ from llguidance import LLTokenizer, TokenizerWrapper
 from tidar_jax.engine.grammars.constraint import Vocabulary
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.errors import UsageError, first_line
+from tidar_jax.text import harmony
 from tidar_jax.text.reply_parser import ALL_MARKERS
 
 PLACEHOLDER_END = "<|tidar-jax has no end token|>"
@@ -37,7 +38,11 @@ def silent_tokens(model: Model) -> list[int]:
 @functools.lru_cache(maxsize=4)
 def _special_tokens(backend: tokenizers.Tokenizer) -> list[int]:
     added = backend.get_added_tokens_decoder().items()
-    return [number for number, token in added if token.special and token.content not in ALL_MARKERS]
+    return [
+        number
+        for number, token in added
+        if (token.special and token.content not in ALL_MARKERS) or token.content in harmony.MARKERS
+    ]
 
 
 @functools.lru_cache(maxsize=4)

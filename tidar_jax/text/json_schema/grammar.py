@@ -6,27 +6,29 @@ number and a punctuation mark are each one terminal.
 
 import functools
 import json
-from typing import Any, Literal
+import re
+from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer
 
 from tidar_jax.text.json_schema import formats, members, validation
 from tidar_jax.text.json_schema.members import Members, Punctuation
 from tidar_jax.text.json_schema.strings import StringWriter, Text
+from tidar_jax.text.json_schema.syntax import (
+    BARE_KEY,
+    GEMMA_QUOTE,
+    NOTATIONS,
+    XML_END,
+    XML_VALUE_END,
+    Notation,
+    Syntax,
+    spellings,
+)
 from tidar_jax.text.json_schema.time_limit import time_left
 from tidar_jax.text.json_schema.values import Array, Constant, Number, Object, Option, Value
-from tidar_jax.text.tools import XML_END, XML_VALUE_END
 
-Syntax = Literal["answer", "json", "xml", "keywords"]
-"""An answer is JSON whose required keys keep the schema's order. The others are for arguments."""
-COMMA, QUOTE = '", "', r'"\""'
-"""White space is fixed, because a small model might otherwise emit it up to the token limit."""
-BRACES, BRACKETS = Punctuation('"{"', COMMA, '"}"'), Punctuation('"["', COMMA, '"]"')
-PUNCTUATION = {
-    "xml": Punctuation("", "", json.dumps(XML_END)),
-    "keywords": Punctuation('"("', COMMA, '")"'),
-}
-KEY_PATTERNS = {"xml": r"^[^<>\n]+$", "keywords": r"^[\w.-]+$"}
+KEY_PATTERNS = {"xml": r"^[^<>\n]+$", "keywords": r"^[\w.-]+$", "python": r"^[\w.-]+$"}
+KEY_PATTERNS |= {"gemma": BARE_KEY}
 MAX_STRING_GRAMMAR = 1 << 18
 """In characters. A longer grammar for one string is not worth its memory."""
 INTEGER = "-?(0|[1-9][0-9]*)"
@@ -44,6 +46,7 @@ def lark_of(values: list[Value], syntax: Syntax) -> str:
 class _Writer:
     def __init__(self, values: list[Value], syntax: Syntax) -> None:
         self._root, self._syntax = values[0], syntax
+        self._notation = NOTATIONS.get(syntax, Notation())
         self._rules: list[str] = []
         self._terminals: dict[str, str] = {}
         self._names: dict[Value, str] = {}
@@ -60,7 +63,7 @@ class _Writer:
     def _is_possible(self, option: Option) -> bool:
         time_left()
         if isinstance(option, Text):
-            return _string(option, escaped=True) is not None
+            return _string(option, self._notation.quotes[0]) is not None
         if isinstance(option, Number):
             return _number(json.dumps(option)) is not None
         if isinstance(option, Array):
@@ -89,7 +92,7 @@ class _Writer:
 
     def lark(self) -> str:
         options = self._options(self._root)
-        if self._syntax in PUNCTUATION:
+        if self._syntax in KEY_PATTERNS:
             starts = [self._object(o, self._syntax) for o in options if isinstance(o, Object)]
         else:
             starts = [self._value(self._root)] if options else []
@@ -125,17 +128,19 @@ class _Writer:
         for option in options:
             time_left()
             if isinstance(option, Constant) and not isinstance(option.value, dict | list):
-                scalars.append(_literal(option.value))
+                scalars.append(self._literal(option.value))
             elif isinstance(option, Constant):
-                expressions.append(_literal(option.value))
+                expressions.append(self._literal(option.value))
             elif isinstance(option, Text):
-                scalars.append(f"{QUOTE} {self._string(option, escaped=True)} {QUOTE}")
+                scalars += filter(None, (self._quoted(option, q) for q in self._notation.quotes))
             elif isinstance(option, Number):
                 expressions.append(str(_number(json.dumps(option))))
             elif isinstance(option, Array):
                 expressions.append(self._array(option))
             else:
-                expressions.append(self._object(option, "json"))
+                expressions.append(
+                    self._object(option, "gemma" if self._syntax == "gemma" else "json")
+                )
         return " | ".join(expressions + ([self._terminal(" | ".join(scalars))] if scalars else []))
 
     def _terminal(self, expression: str) -> str:
@@ -143,10 +148,28 @@ class _Writer:
         self._terminals[name] = expression
         return name
 
-    def _string(self, text: Text, *, escaped: bool) -> str | None:
-        name, definitions = _string(text, escaped=escaped) or (None, {})
+    def _string(self, text: Text, quote: str = "") -> str | None:
+        name, definitions = _string(text, quote) or (None, {})
         self._terminals |= definitions
         return name
+
+    def _quoted(self, text: Text, quote: str) -> str | None:
+        if not (contents := self._string(text, quote)):
+            return None
+        if quote == GEMMA_QUOTE:  # nothing can escape it, so its first occurrence ends the string
+            contents = f"({contents} & ~/(?s:.*){re.escape(quote)}(?s:.*)/)"
+        return f"{json.dumps(quote)} {contents} {json.dumps(quote)}"
+
+    def _literal(self, value: Any) -> str:
+        comma = f" {self._notation.comma} "
+        if isinstance(value, dict):
+            syntax: Syntax = "gemma" if self._syntax == "gemma" else "json"
+            pairs = (f"{self._key(k, syntax)} {self._literal(v)}" for k, v in value.items())
+            return f'"{{" {comma.join(pairs)} "}}"'
+        if isinstance(value, list):
+            return f'"[" {comma.join(map(self._literal, value))} "]"'
+        first, *others = map(json.dumps, spellings(value, self._notation))
+        return f"({' | '.join([first, *others])})" if others else first
 
     def _rule(self, expression: str, attributes: str = "") -> str:
         name = f"rule{len(self._rules)}"
@@ -159,20 +182,19 @@ class _Writer:
         return name
 
     def _array(self, array: Array) -> str:
-        minimum, maximum = array.minimum, self._max_items(array)
+        minimum, maximum, comma = array.minimum, self._max_items(array), self._notation.comma
         if choices := _unique_choices(array):
-            return self._members(
-                Members([], [*map(_literal, choices)], [], minimum, array.maximum), BRACKETS
-            )
+            items = Members([], [*map(self._literal, choices)], [], minimum, array.maximum)
+            return self._members(items, Punctuation('"["', comma, '"]"'))
         first = array.first_items[:maximum]
         rest, more = "", None if maximum is None else maximum - len(first)
         if more != 0:
             item = self._value(array.other_items)
-            rest = members.repeated(item, COMMA, max(minimum - len(first), 1), more)
+            rest = members.repeated(item, comma, max(minimum - len(first), 1), more)
         # From the back: what follows the first `count` items is optional once there are enough.
         for count in range(len(first), -1, -1):
             if rest:
-                rest = self._rule(f"{COMMA if count else ''} {rest}") + "?" * (count >= minimum)
+                rest = self._rule(f"{comma if count else ''} {rest}") + "?" * (count >= minimum)
             if count:
                 rest = f"{self._value(first[count - 1])} {rest}"
         return f'"[" {rest} "]"'
@@ -189,24 +211,34 @@ class _Writer:
         every = Members(
             required, optional, list(filter(None, others)), option.minimum, option.maximum
         )
-        return self._members(every, PUNCTUATION.get(syntax, BRACES))
+        if syntax == "xml":
+            return self._members(every, Punctuation("", "", json.dumps(XML_END)))
+        opening, closing = map(json.dumps, "()" if syntax in ("keywords", "python") else "{}")
+        return self._members(every, Punctuation(opening, self._notation.comma, closing))
 
     def _member(self, key: str | Text, value: Value, syntax: Syntax) -> str:
         """The rule for one object member, or "" if this syntax cannot express any of its keys."""
         time_left()
-        if syntax == "json":
-            name = _literal(key) if isinstance(key, str) else self._either([key])
-            return f'{name} ": " {self._value(value)}'
-        if isinstance(key, str):
-            spelled: str | None = json.dumps(key)
-        else:
-            key = key._replace(patterns=(*key.patterns, KEY_PATTERNS[syntax]))
-            spelled = self._string(key, escaped=False)
-        if not spelled:
+        if not (name := self._key(key, syntax)):
             return ""
-        if syntax == "keywords":
-            return self._terminal(f'{spelled} "="') + f" {self._value(value)}"
-        return self._terminal(rf'"<parameter=" {spelled} ">\n"') + f" {self._xml_value(value)}"
+        return f"{name} {self._xml_value(value) if syntax == 'xml' else self._value(value)}"
+
+    def _key(self, key: str | Text, syntax: Syntax) -> str:
+        """A key with the punctuation after it, or "" if this syntax cannot express it."""
+        after = '"="' if syntax in ("keywords", "python") else self._notation.colon
+        ways = []
+        if syntax in KEY_PATTERNS and (bare := self._bare_key(key, syntax)):
+            whole = rf'"<parameter=" {bare} ">\n"' if syntax == "xml" else f"{bare} {after}"
+            ways.append(self._terminal(whole))
+        if syntax in ("json", "gemma") or (isinstance(key, str) and not ways):
+            quoted = self._literal(key) if isinstance(key, str) else self._either([key])
+            ways.append(f"{quoted} {after}")
+        return self._rule(" | ".join(ways)) if len(ways) > 1 else "".join(ways)
+
+    def _bare_key(self, key: str | Text, syntax: Syntax) -> str | None:
+        if isinstance(key, Text):
+            return self._string(key._replace(patterns=(*key.patterns, KEY_PATTERNS[syntax])))
+        return json.dumps(key) if syntax == "xml" or re.fullmatch(BARE_KEY, key) else None
 
     def _xml_value(self, value: Value) -> str:
         """A string is unquoted. Other values are JSON, or Python's `True`, `False`, `None`."""
@@ -219,10 +251,9 @@ class _Writer:
         for option in options:
             if isinstance(option, Text):
                 text = option if option == Text() else option._replace(excluded_patterns=brackets)
-                texts += filter(None, [self._string(text, escaped=False)])
+                texts += filter(None, [self._string(text)])
             elif isinstance(option, Constant) and not isinstance(option.value, dict | list):
-                spellings = {str(option.value), _xml_spelling(option.value)}
-                texts += [json.dumps(spelling) for spelling in sorted(spellings)]
+                texts += map(json.dumps, sorted({str(option.value), _xml_spelling(option.value)}))
             else:
                 others.append(option)
         choices = [rf'({self._either(others)}) "\n"? {end}'] if others else []
@@ -250,24 +281,14 @@ def _unique_choices(array: Array) -> list[Any] | None:
     return list({validation.identity(value): value for value in constants}.values())
 
 
-def _literal(value: Any) -> str:
-    if isinstance(value, dict):
-        pairs = (f'{_literal(key)} ": " {_literal(inner)}' for key, inner in value.items())
-        return f'"{{" {f" {COMMA} ".join(pairs)} "}}"'
-    if isinstance(value, list):
-        return f'"[" {f" {COMMA} ".join(map(_literal, value))} "]"'
-    plain, escaped = (json.dumps(json.dumps(value, ensure_ascii=e)) for e in (False, True))
-    return plain if plain == escaped else f"({plain} | {escaped})"
-
-
 @functools.lru_cache(maxsize=256)
-def _string(text: Text, *, escaped: bool) -> tuple[str, dict[str, str]] | None:
+def _string(text: Text, quote: str) -> tuple[str, dict[str, str]] | None:
     """The terminal's name and its definitions, or None if no string matches.
 
     If the constraints are too complex for llguidance, only the format is enforced. If a format
     contradicts a pattern, as for zod's `time` without a time zone, the pattern wins.
     """
-    writer = StringWriter(escaped=escaped)
+    writer = StringWriter(quote)
     if not (name := writer.terminal(text)):
         return None
     definitions = "".join(f"\n{key}: {value}" for key, value in writer.definitions.items())
@@ -277,12 +298,12 @@ def _string(text: Text, *, escaped: bool) -> tuple[str, dict[str, str]] | None:
         error = _first_error(f'start: WHOLE\nWHOLE: "a" {name}{definitions}')
     easier = Text(tuple(p for p in text.patterns if p in formats.PATTERNS.values())[:1])
     if error and "NoExtension" not in error and text != easier:
-        return _string(easier, escaped=escaped)
+        return _string(easier, quote)
     if "NoExtension" not in error:
         return name, writer.definitions
     users = tuple(p for p in text.patterns if p not in formats.PATTERNS.values())
     has_both = 0 < len(users) < len(text.patterns)
-    return _string(text._replace(patterns=users), escaped=escaped) if has_both else None
+    return _string(text._replace(patterns=users), quote) if has_both else None
 
 
 @functools.lru_cache(maxsize=1024)

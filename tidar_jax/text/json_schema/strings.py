@@ -13,10 +13,16 @@ from typing import NamedTuple
 
 from tidar_jax.text.json_schema import patterns
 from tidar_jax.text.json_schema.patterns import Characters, Group, Node, Ranges, Repeat
+from tidar_jax.text.json_schema.syntax import escaped
 from tidar_jax.text.json_schema.time_limit import time_left
 
 ALL: Ranges = ((0, 0x10FFFF),)
-UNESCAPED: Ranges = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0x7E), (0x80, 0xD7FF), (0xE000, 0x10FFFF))
+UNESCAPED: dict[str, Ranges] = {
+    '"': ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0x7E), (0x80, 0x10FFFF)),
+    "'": ((0x09, 0x0A), (0x20, 0x26), (0x28, 0x5B), (0x5D, 0x7E), (0x80, 0x10FFFF)),
+}
+"""The characters that need no escape, by the string's quote. Some of LFM2's templates put tabs and
+newlines between single quotes as they are."""
 SCALARS: Ranges = ((0, 0xD7FF), (0xE000, 0x10FFFF))
 """The code points that are characters. The others are halves of a surrogate pair."""
 SHORT_ESCAPES = {'"': '"', "\\": r"\\", "/": r"\/", "\b": "b", "\f": "f"}
@@ -37,11 +43,11 @@ class Text(NamedTuple):
 class StringWriter:
     """Its methods return a Lark expression, or None for one that nothing matches."""
 
-    def __init__(self, *, escaped: bool) -> None:
-        """A string that is not `escaped` appears in the reply verbatim, outside JSON."""
+    def __init__(self, quote: str) -> None:
+        """A string has escapes between JSON's or Python's quotes. Any other appears verbatim."""
         self.definitions: dict[str, str] = {}
-        self._escaped, self._omissions = escaped, 0
-        self._character = self._name(_spellings(ALL, escaped))
+        self._quote, self._omissions = quote, 0
+        self._character = self._name(_spellings(ALL, quote))
         self._anything = self._name(f"{self._character}*")
 
     def terminal(self, text: Text) -> str | None:
@@ -51,16 +57,13 @@ class StringWriter:
             wanted.append(self._repeat(self._character, text.minimum, text.maximum))
         if None in wanted:
             return None
-        unwanted = [json.dumps(self._spelled(string)) for string in text.excluded]
+        unwanted = [json.dumps(escaped(string, self._quote)) for string in text.excluded]
         for pattern in text.excluded_patterns:
             omissions, matching = self._omissions, self._search(pattern)
             unwanted += [matching] if matching and omissions == self._omissions else []
         if excluded := self._either(unwanted):
             wanted.append(f"~{excluded}")
         return self._name(" & ".join(map(str, wanted)))
-
-    def _spelled(self, string: str) -> str:
-        return json.dumps(string, ensure_ascii=False)[1:-1] if self._escaped else string
 
     def _search(self, pattern: str) -> str | None:
         """A pattern may match anywhere in the string, unless it has anchors."""
@@ -103,7 +106,7 @@ class StringWriter:
     def _alone(self, node: Node) -> str | None:
         """Matches the node in isolation, ignoring anchors and look-arounds."""
         if isinstance(node, Characters):
-            spellings = _spellings(patterns.ranges_of(node), self._escaped)
+            spellings = _spellings(patterns.ranges_of(node), self._quote)
             return self._name(spellings) if spellings else None
         if isinstance(node, Repeat):
             return self._repeat(self._alone(node.item), node.minimum, node.maximum)
@@ -144,17 +147,18 @@ def _has_assertion(node: Node) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _spellings(ranges: Ranges, escaped: bool) -> str:
+def _spellings(ranges: Ranges, quote: str) -> str:
     """A regex for every way to write the characters in `ranges`.
 
     A model that starts an escape must be able to finish it, so a set allows all escapes of its
     characters, or none if they are all plain ASCII.
     """
     ranges = _intersection(ranges, SCALARS)
-    plain = _intersection(ranges, UNESCAPED) if escaped else ranges
+    plain = _intersection(ranges, UNESCAPED.get(quote, ALL))
     options = ["[" + "".join(rf"\x{{{a:x}}}-\x{{{b:x}}}" for a, b in plain) + "]"] if plain else []
-    if escaped and ranges and (plain != ranges or ranges[-1][1] > 0x7F):
-        short = [s for c, s in SHORT_ESCAPES.items() if _intersection(ranges, ((ord(c), ord(c)),))]
+    if quote in UNESCAPED and ranges and (plain != ranges or ranges[-1][1] > 0x7F):
+        escapes = SHORT_ESCAPES | {quote: quote}
+        short = [s for c, s in escapes.items() if _intersection(ranges, ((ord(c), ord(c)),))]
         options += [rf"\\[{''.join(short)}]"] if short else []
         units = [_hex(low, high) for low, high in _intersection(ranges, ((0, 0xFFFF),))]
         for low, high in _intersection(ranges, ((0x10000, 0x10FFFF),)):
