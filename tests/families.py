@@ -22,6 +22,14 @@ MAIN = ["mistral", "ministral3", "gemma3", "smollm3", "phi3", "granitemoe", "qwe
 VARIANTS = ["ministral", "gemma3_text", "qwen3", "granite", "granitemoeshared", "qwen3_moe_mixed"]
 CONVERTED = [*MAIN, "granite", "granitemoeshared"]
 """These also have a GGUF file from llama.cpp's converter."""
+HYBRIDS = [
+    *("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next"),
+    *("lfm2", "lfm2_biased", "lfm2_moe", "lfm2_moe_scaled"),
+    *("granitemoehybrid", "granitemoehybrid_dense"),
+]
+"""Masks cannot run through their recurrent layers."""
+OTHER_ATTENTION = ["gpt_oss", "gemma4", "gemma4_text", "gemma4_unified_text"]
+"""Their attention has sinks, heads of two sizes, or shared keys and values."""
 SHORT = 30
 
 

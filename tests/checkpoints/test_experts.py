@@ -114,8 +114,6 @@ def test_a_missing_or_extra_expert_is_named(tmp_path):
         ("qwen3_moe", {"num_experts": 4}, "different values for num_experts"),
         ("qwen3_moe", {"decoder_sparse_step": 0}, "decoder_sparse_step"),
         ("mixtral", {"residual_multiplier": 0.5}, "sets residual_multiplier"),
-        ("granitemoe", {"model_type": "granitemoehybrid", "mamba_d_state": 8}, "hybrid models"),
-        ("qwen3_moe", {"model_type": "qwen3_next", "linear_key_head_dim": 8}, "hybrid models"),
     ],
 )
 def test_a_config_that_cannot_run_is_refused(name, changes, message, tmp_path):
@@ -130,7 +128,7 @@ def test_a_config_that_cannot_run_is_refused(name, changes, message, tmp_path):
         ("granitemoe", {"granitemoe.expert_used_count": 0}, "num_experts_per_tok is 0"),
         ("qwen3_moe", {"qwen3moe.expert_group_count": 2}, "expert_group_count = 2"),
         ("smollm3", {"smollm3.expert_count": 8}, "expert_count = 8"),
-        ("mixtral", {"general.architecture": "jamba", "jamba.ssm.state_size": 8}, "hybrid models"),
+        ("mixtral", {"general.architecture": "jamba"}, "'jamba' is not implemented"),
     ],
 )
 def test_a_gguf_file_that_cannot_run_is_refused(name, changes, message):

@@ -11,9 +11,21 @@ import gguf
 import jax
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import tidar_jax
-from tests.families import CONVERTED, FOLDER, MAIN, VARIANTS, exportable, logits_error, recorded
+from tests.families import (
+    CONVERTED,
+    FOLDER,
+    HYBRIDS,
+    MAIN,
+    OTHER_ATTENTION,
+    VARIANTS,
+    edited,
+    exportable,
+    logits_error,
+    recorded,
+)
 from tests.support import REFERENCES, causal_logits
 from tidar_jax.checkpoints import tensors
 from tidar_jax.checkpoints.drafters import dflash
@@ -29,6 +41,7 @@ from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.quantization import quantize_weight
 from tidar_jax.model.rope import LongRope
 
+ALL = [*MAIN, *VARIANTS, *HYBRIDS, *OTHER_ATTENTION]
 PUBLISHED = REFERENCES / "published"
 BILLIONS = {
     **{
@@ -43,6 +56,9 @@ BILLIONS = {
     **{"llama-3.1-8b-instruct": 8.03, "nemotron-labs-diffusion-3b": 3.83},
     **{"nemotron-labs-diffusion-8b": 8.49, "nemotron-labs-diffusion-14b": 13.51},
     **{"granite-3.1-1b-a400m-instruct": 1.33, "qwen3-30b-a3b": 30.53, "mixtral-8x7b-v0.1": 46.7},
+    **{"qwen3.5-4b": 4.21, "qwen3.5-122b-a10b": 122.11, "qwen3-next-80b-a3b-thinking": 79.67},
+    **{"gemma-4-e2b": 4.63, "gemma-4-31b-it": 30.7, "gpt-oss-20b": 20.91},
+    **{"lfm2-1.2b": 1.17, "granite-4.0-h-350m": 0.34},
 }
 """The weights of each text model."""
 
@@ -56,10 +72,22 @@ def published(name, folder, **changes):
     return folder
 
 
+def marks_for(name, path):
+    if name in MAIN + VARIANTS:
+        return pytest.mark.thorough if path == "plain" else ()
+    if path == "kernels":
+        return () if name in ("qwen3_5", "gpt_oss", "gemma4") else pytest.mark.thorough
+    return pytest.mark.thorough if (name, path) == ("qwen3_5", "scanned") else pytest.mark.slow
+
+
 @pytest.mark.parametrize(
-    "path", ["kernels", "scanned", pytest.param("plain", marks=pytest.mark.thorough)]
+    ("name", "path"),
+    [
+        pytest.param(name, path, marks=marks_for(name, path))
+        for name in ALL
+        for path in ("kernels", "scanned", "plain")
+    ],
 )
-@pytest.mark.parametrize("name", MAIN + VARIANTS)
 def test_the_logits_are_those_of_transformers(name, path, monkeypatch):
     monkeypatch.setenv("TIDAR_KERNELS", "auto" if path == "kernels" else "off")
     monkeypatch.setattr(stacking, "wanted", lambda _: path == "scanned")
@@ -170,7 +198,7 @@ def test_what_gguf_has_no_key_for_is_not_exported(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("name", MAIN + VARIANTS)
+@pytest.mark.parametrize("name", ALL)
 def test_an_export_is_the_same_model(name, tmp_path):
     ours, theirs = read_model(export(FOLDER / name, tmp_path)), read_model(FOLDER / name)
     assert_same_model(ours, theirs)
@@ -179,7 +207,7 @@ def test_an_export_is_the_same_model(name, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "source", [*MAIN, *VARIANTS, "gemma3.gguf", "phi3.gguf", "mixtral.gguf", "../nemotron"]
+    "source", [*ALL, "gemma3.gguf", "phi3.gguf", "mixtral.gguf", "../nemotron"]
 )
 def test_transformers_loads_an_export(source, tmp_path):
     torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
@@ -222,7 +250,7 @@ def test_a_fused_tensor_has_the_format_of_its_finest_part():
 @pytest.mark.parametrize("name", BILLIONS)
 def test_a_published_config_loads_quietly_and_gives_its_size(name, tmp_path):
     with warnings.catch_warnings(action="error"):
-        config = hf_config.read_config(published(name, tmp_path, quantization_config=None))
+        config = hf_config.read_config(published(name, tmp_path))
     entries = tensors.table(config, names_of(FAMILIES[config.family]))
     size = sum(math.prod(entry.shape) for entry in entries.values())
     untied = name.startswith("mistral-small")  # only its tensors say so
@@ -260,8 +288,6 @@ def test_published_configs_have_their_traits(tmp_path):
 
 
 def test_other_keys_are_refused(tmp_path):
-    with pytest.raises(UsageError, match=r"quantization_config.*fp8"):
-        hf_config.read_config(published("ministral-3-14b-instruct-2512", tmp_path))
     with pytest.raises(UsageError, match="use_bidirectional_attention"):
         hf_config.read_config(published("gemma-3-270m", tmp_path, use_bidirectional_attention=True))
     with pytest.raises(UsageError, match="is a DFlash drafter"):
@@ -277,11 +303,58 @@ def test_other_keys_are_refused(tmp_path):
         ("qwen3-8b", "architectures", 5),
         ("smollm3-3b", "no_rope_layers", [1, 0]),
         ("phi-4", "partial_rotary_factor", 0.01),
+        ("qwen3-next-80b-a3b-thinking", "linear_num_key_heads", 5),
+        ("qwen3-next-80b-a3b-thinking", "output_gate_type", "sigmoid"),
+        ("qwen3-30b-a3b", "shared_expert_intermediate_size", 512),
+        ("lfm2-1.2b", "layer_types", ["mamba"] * 16),
+        ("lfm2-1.2b", "conv_L_cache", 1),
+        ("granite-4.0-h-350m", "mamba_d_head", 64),
+        ("granite-4.0-h-350m", "mamba_n_groups", 5),
+        ("granite-4.0-h-350m", "time_step_limit", [0.001, 100]),
+        ("granite-4.0-h-350m", "position_embedding_type", "alibi"),
     ],
 )
 def test_a_bad_value_is_named(name, key, value, tmp_path):
     with pytest.raises(UsageError, match=key):
         hf_config.read_config(published(name, tmp_path, **{key: value}))
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("num_kv_shared_layers", 1),
+        ("layer_types", ["full_attention", "sliding_attention"]),
+        ("per_layer_config", {"1": {"intermediate_size": 8}}),
+        ("use_bidirectional_attention", "all"),
+        ("hidden_size_per_layer_input", 8),
+    ],
+)
+def test_a_gemma_4_that_cannot_run_is_refused(key, value, tmp_path):
+    with pytest.raises(UsageError, match=key.removeprefix("hidden_")):
+        read_model(edited(FOLDER / "gemma4_text", tmp_path / "model", **{key: value}))
+
+
+def test_keys_and_values_that_a_layer_never_computes_are_left_out(tmp_path):
+    """Gemma 4's checkpoints have their weights in the layers that share another's."""
+    folder = edited(FOLDER / "gemma4", tmp_path / "model")
+    found, layers = load_file(folder / "model.safetensors"), "model.language_model.layers"
+    for name in ("k_proj", "v_proj", "k_norm"):
+        found[f"{layers}.4.self_attn.{name}.weight"] = found[f"{layers}.2.self_attn.{name}.weight"]
+    save_file(found, folder / "model.safetensors")
+    assert_same_model(read_model(folder), read_model(FOLDER / "gemma4"))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "tensor"),
+    [
+        ("lfm2", {"conv_L_cache": 4}, "conv.conv.weight"),
+        ("qwen3_next", {"linear_key_head_dim": 8}, "conv1d.weight"),
+        ("gpt_oss", {"intermediate_size": 32}, "gate_up_proj_bias"),
+    ],
+)
+def test_a_rearranged_tensor_of_another_shape_is_named(name, changes, tensor, tmp_path):
+    with pytest.raises(UsageError, match=f"{tensor} of shape"):
+        read_model(edited(FOLDER / name, tmp_path / "model", **changes))
 
 
 def test_a_family_with_no_new_trait_is_one_entry(tmp_path, monkeypatch):

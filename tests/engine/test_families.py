@@ -8,14 +8,28 @@ import numpy as np
 import pytest
 
 import tidar_jax
-from tests.families import MAIN, SHORT, VARIANTS, recorded, with_masks
+from tests.families import (
+    FOLDER,
+    HYBRIDS,
+    MAIN,
+    OTHER_ATTENTION,
+    SHORT,
+    VARIANTS,
+    recorded,
+    with_masks,
+)
 from tests.support import causal_logits, padded
 from tidar_jax.decoding.prefill import prefill
 from tidar_jax.model import layout as layouts
 from tidar_jax.model.cache import StoredStates
 
 PATHS = ["auto", "off"]
-IN_CI = [*((name, "auto") for name in MAIN), ("gemma3", "off"), ("phi3", "off")]
+IN_CI = [
+    *((name, "auto") for name in MAIN),
+    ("gemma3", "off"),
+    ("phi3", "off"),
+    ("qwen3_5", "auto"),
+]
 LAYOUTS = [
     {"mode": "ar"},
     *({"layout": name, "draft_len": 4} for name in ("linear", "tree", "quadratic")),
@@ -42,7 +56,7 @@ def texts(name):
     ("name", "kernels"),
     [
         pytest.param(name, path, marks=() if (name, path) in IN_CI else pytest.mark.slow)
-        for name in [*MAIN, *VARIANTS]
+        for name in [*MAIN, *VARIANTS, *OTHER_ATTENTION]
         for path in PATHS
     ],
 )
@@ -57,8 +71,39 @@ def test_every_layout_gives_the_greedy_tokens_of_transformers(name, kernels, mon
         assert [done[request].token_ids for request in requests] == replies, options
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [
+        pytest.param(name, path, marks=() if (name, path) in IN_CI else pytest.mark.slow)
+        for name in HYBRIDS
+        for path in PATHS
+    ],
+)
+def test_a_hybrid_gives_the_greedy_tokens_of_transformers(name, kernels, monkeypatch):
+    """Prompt lookup drafts, and the long prompt takes several chunks."""
+    monkeypatch.setenv("TIDAR_KERNELS", kernels)
+    model = tidar_jax.load(FOLDER / name, dtype="float32")
+    engine = tidar_jax.Engine(model, max_rows=2, token_budget=32)
+    engine.sizes.buckets, engine.sizes.draft_rows, (prompts, replies) = [32], [2], texts(name)
+    for options in LAYOUTS[:3]:
+        requests = [engine.add(prompt, max_new_tokens=24, **options) for prompt in prompts]
+        chunks = []
+        while engine.busy:
+            chunks += engine.step()
+        done = {request: chunk.completion for request, chunk in chunks}
+        assert [done[request].token_ids for request in requests] == replies, options
+        assert any(chunk.drafts for _, chunk in chunks) == ("layout" in options)
+
+
 @pytest.mark.parametrize("kernels", PATHS)
-@pytest.mark.parametrize("name", ["phi3", "gemma3_text", "ministral3"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("phi3", "gemma3_text", "ministral3"),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in HYBRIDS + OTHER_ATTENTION),
+    ],
+)
 def test_a_branch_of_a_tree_has_the_logits_of_its_text(name, kernels, monkeypatch):
     """The right tokens have wrong siblings, so their indices differ from their positions."""
     monkeypatch.setenv("TIDAR_KERNELS", kernels)
@@ -74,7 +119,7 @@ def test_a_branch_of_a_tree_has_the_logits_of_its_text(name, kernels, monkeypatc
         layout = layouts.tree(cache.length, jnp.repeat(right[:-1], 2)[None])
         return params.logits(params.forward(jnp.asarray(tokens), layout, cache).hidden[0, right])
 
-    ours = logits(with_masks(name).params)
+    ours = logits(tidar_jax.load(FOLDER / name, dtype="float32").params)
     np.testing.assert_allclose(ours[:, ::2], reference["logits"][start:], atol=1e-4)
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Final
@@ -115,7 +116,9 @@ def mapped(path: Path, dtype: Any, offset: int, shape: tuple[int, ...]) -> np.nd
     return np.asarray(np.memmap(path, dtype, "r", offset, shape))
 
 
-def open_safetensors(path: Path) -> tuple[dict[str, Deferred], dict[str, Any]]:
+def open_safetensors(
+    path: Path, more_dtypes: Mapping[str, Any] | None = None
+) -> tuple[dict[str, Deferred], dict[str, Any]]:
     """Returns a file's tensors, to be read lazily, and its metadata."""
     try:
         with safetensors.safe_open(path, framework="numpy") as checked:
@@ -126,9 +129,9 @@ def open_safetensors(path: Path) -> tuple[dict[str, Deferred], dict[str, Any]]:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         start = file.tell()
     header.pop("__metadata__", None)
-    tensors = {}
+    tensors, dtypes = {}, {**DTYPES, "I32": np.int32, **(more_dtypes or {})}
     for name, entry in header.items():
-        if not (dtype := (DTYPES | {"I32": np.int32}).get(entry["dtype"])):
+        if not (dtype := dtypes.get(entry["dtype"])):
             raise UsageError(f"{name} has dtype {entry['dtype']}, which is not implemented")
         shape, offset = tuple(entry["shape"]), start + entry["data_offsets"][0]
         read = functools.partial(mapped, path, dtype, offset, shape)

@@ -5,6 +5,7 @@ a stack as a tensor of its own.
 """
 
 import functools
+import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -18,12 +19,18 @@ from tidar_jax.kernels.quantized import BLOCK_FORMATS
 from tidar_jax.kernels.quantizer import QUANTIZERS, quantize
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.host_weights import Deferred, fetch, floats, format_of
-from tidar_jax.model.layer import weight_specs
+from tidar_jax.model.layer import layer_embedding_specs, weight_specs
+from tidar_jax.model.parts.part import WeightSpec
 from tidar_jax.model.weights import Weights
 
 Shapes = dict[str, tuple[int, ...]]
 EXPERT = "{}"
 """The placeholder for an expert's index in a tensor name."""
+WHOLE_NAME = re.compile(
+    r"(^|\.)(A_log|D|dt_bias|ssm_a|ssm_d|sinks|expert_bias|layer_scalar|(per_expert_)?scale"
+    r"|experts\.(gate_up|down)_proj)$"
+)
+"""Matches the tensors that are not a module's `.weight` or `.bias`."""
 
 
 class Entry(NamedTuple):
@@ -47,20 +54,27 @@ def table(config: BackboneConfig, names: TensorNames, gguf: bool = False) -> Tab
     entries: Table = {}
     for index in range(config.layers):
         for weight_name, spec in weight_specs(config, index).items():
-            weight = weight_name.removesuffix("_bias")
-            module = names.get(weight, spec.gguf_name if gguf else spec.hf_name)
-            suffix = "weight" if weight == weight_name else "bias"
-            tensor_name = f"{names['layer'].format(index)}.{module}.{suffix}"
+            name = _tensor_name(weight_name, spec, names, gguf)
+            tensor_name = f"{names['layer'].format(index)}.{name}"
             entries.setdefault(tensor_name, Entry({})).parts[f"layer_{index}/{weight_name}"] = (
                 spec.shape
             )
     vocabulary = (config.vocab_size, config.width)
     rest: Shapes = {"embedding": vocabulary, "final_norm": (config.width,)}
     rest |= {} if config.tied_embeddings else {"readout": vocabulary}
-    return entries | {
-        f"{names[weight_name]}.weight": Entry({weight_name: rest[weight_name]})
-        for weight_name in rest
-    }
+    for weight_name, shape in rest.items():
+        entries[f"{names[weight_name]}.weight"] = Entry({weight_name: shape})
+    for weight_name, spec in layer_embedding_specs(config).items():
+        entries[_tensor_name(weight_name, spec, names, gguf)] = Entry({weight_name: spec.shape})
+    return entries
+
+
+def _tensor_name(weight_name: str, spec: WeightSpec, names: TensorNames, gguf: bool) -> str:
+    weight = weight_name.removesuffix("_bias")
+    module = names.get(weight_name) or names.get(weight, spec.gguf_name if gguf else spec.hf_name)
+    if WHOLE_NAME.search(module):
+        return module
+    return f"{module}.{'bias' if weight != weight_name or module == 'ssm_dt' else 'weight'}"
 
 
 def closest(tables: Iterable[Table], found: Collection[str]) -> Table:
@@ -82,7 +96,7 @@ def to_weights(
             raise UsageError(
                 f"{where} has {name} of shape {tensor.shape}; its config implies {shape}"
             )
-        if tensor.format == "int32":
+        if tensor.format in ("int32", "uint8"):
             raise UsageError(f"{name} has dtype {tensor.format}, which is not implemented")
         return tensor
 

@@ -3,7 +3,6 @@
 import math
 import shutil
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -12,17 +11,22 @@ from tidar_jax import files
 from tidar_jax.checkpoints import sampling_defaults, tensors
 from tidar_jax.checkpoints.export_family import choose_export_family
 from tidar_jax.checkpoints.families import FAMILIES, names_of
-from tidar_jax.checkpoints.huggingface import hf_config, hf_rope
+from tidar_jax.checkpoints.families.family import RECURRENT
+from tidar_jax.checkpoints.huggingface import hf_config, hf_layouts, hf_rope
 from tidar_jax.checkpoints.huggingface.hf_config import EXPORT_VERSION, FULL, SLIDING, Raw
+from tidar_jax.checkpoints.huggingface.hf_part_keys import part_keys
 from tidar_jax.checkpoints.published import CONFIG, GENERATION
 from tidar_jax.checkpoints.stored import StoredModel
 from tidar_jax.errors import UsageError
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.host_weights import floats
-from tidar_jax.model.layer import Experts, specs_of
+from tidar_jax.model.layer import Attention, Experts, specs_of
 from tidar_jax.model.rope import LongRope, Rope
 
-SOURCE_ONLY_KEYS = ("auto_map", "quantization_config", "torch_dtype", "_name_or_path")
+SOURCE_ONLY_KEYS = (
+    *("auto_map", "torch_dtype", "_name_or_path", "time_step_limit"),
+    *("mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"),
+)
 
 
 def write(model: StoredModel, folder: Path) -> None:
@@ -44,6 +48,7 @@ def write(model: StoredModel, folder: Path) -> None:
     named = tensors.to_tensors(
         model.backbone, tensors.table(config, names_of(family)), family.norm_offset
     )
+    named = hf_layouts.to_file(named, config, family)
     arrays = {name: np.ascontiguousarray(floats(weight)) for name, weight in named.items()}
     dtype = arrays[f"{names_of(family)['embedding']}.weight"].dtype.name
     source, generation = (model.published.get(file, {}) for file in (CONFIG, GENERATION))
@@ -63,7 +68,10 @@ def write(model: StoredModel, folder: Path) -> None:
 def config_json(config: BackboneConfig, name: str) -> Raw:
     """Returns `config.json` for the family `name`, in keys that old and new transformers read."""
     family = FAMILIES[name]
-    specs: list[Any] = [spec.mixer for spec in specs_of(config)]
+    mixers = [spec.mixer for spec in specs_of(config)]
+    specs = [mixer for mixer in mixers if isinstance(mixer, Attention)]
+    type_names = {kind: name for name, kind in reversed(list(family.layer_types.items()))}
+    types = [SLIDING if m.window else FULL if m in specs else RECURRENT for m in mixers]
     gelu = config.activation == "gelu"
     raw = {
         "architectures": [family.architecture],
@@ -87,17 +95,23 @@ def config_json(config: BackboneConfig, name: str) -> Raw:
     optional = {
         "sliding_window": sliding and sliding.window,
         "use_sliding_window": bool(sliding),
-        "layer_types": [SLIDING if spec.window else FULL for spec in specs],
+        "layer_types": [type_names.get(kind, kind) for kind in types],
         "no_rope_layers": [int(spec.rotary) for spec in specs],
         "partial_rotary_factor": config.rotary_width / config.head_dim,
         "query_pre_attn_scalar": round(config.head_dim / config.query_scale**2),
         "rope_local_base_freq": ((sliding and sliding.rope) or config.rope).theta,
+        # Granite 4 describes an MLP as a shared expert with no others.
+        **{"num_local_experts": 0, "num_experts_per_tok": 0},
+        "shared_intermediate_size": config.mlp_width,
     }
-    optional |= multipliers(config) | expert_keys(config)
+    optional |= multipliers(config) | expert_keys(config) | part_keys(config)
     raw |= {key: optional[key] for key in family.reads if key in optional}
+    raw |= {alias: raw[key] for alias, key in family.aliases.items()}
     if len({spec.window for spec in specs}) == 1 and name == "mistral":
         del raw["layer_types"]  # with it, transformers would take the model for a Ministral
-    return raw | _rope(config, sliding.rope if sliding else None) | _token_ids(config)
+    sliding_rope = sliding.rope if sliding else None
+    by_type = FULL in family.defaults.get("rope_parameters", {})
+    return raw | _rope(config, sliding_rope, by_type) | _token_ids(config)
 
 
 def multipliers(config: BackboneConfig) -> Raw:
@@ -127,7 +141,7 @@ def expert_keys(config: BackboneConfig) -> Raw:
     }
 
 
-def _rope(config: BackboneConfig, sliding_rope: Rope | None) -> Raw:
+def _rope(config: BackboneConfig, sliding_rope: Rope | None, by_type: bool) -> Raw:
     raw: Raw = {"rope_theta": config.rope_theta}
     scaling = hf_rope.to_config(config.rope_scaling)
     if growth := config.query_growth:
@@ -136,7 +150,8 @@ def _rope(config: BackboneConfig, sliding_rope: Rope | None) -> Raw:
     if isinstance(config.rope_scaling, LongRope):  # Phi-3 needs this at the top, and `type`
         raw["original_max_position_embeddings"] = config.rope_scaling.original_context_len
         scaling["type"] = "longrope"
-    if sliding_rope and sliding_rope.scaling:  # the old keys cannot express this
+    if by_type or (sliding_rope and sliding_rope.scaling):  # the old keys cannot express this
+        sliding_rope = sliding_rope or config.rope
         sliding = hf_rope.to_config(sliding_rope.scaling) | {"rope_theta": sliding_rope.theta}
         return {"rope_parameters": {FULL: scaling | raw, SLIDING: sliding}}
     return raw | ({"rope_scaling": scaling} if config.rope_scaling or growth else {})

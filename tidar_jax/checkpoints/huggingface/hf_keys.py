@@ -1,11 +1,11 @@
-"""Which keys of a `config.json` are refused. `hf_config.Settings` has those that we implement.
+"""Which keys of a `config.json` are refused. `hf_settings.Settings` has those that we implement.
 
 Every key that transformers computes with, in any of our families, is in one of the two places;
 tests/checkpoints/test_config_keys.py checks this against the source of transformers. Any other key
 is ignored, as it is there.
 """
 
-import re
+import math
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -23,15 +23,19 @@ OPTIONAL: dict[str, tuple[Any, ...]] = {
     "attention_multiplier": (),
     **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling"), (1,)),
     **dict.fromkeys(("num_experts", "num_local_experts", "shared_intermediate_size"), (0,)),
+    "shared_expert_intermediate_size": (0,),
+    **dict.fromkeys(("final_logit_softcapping", "per_layer_config"), ()),
 }
 """Keys that only some families honour. In any other, each must be null or have a value given here.
 Some also honour `layer_types`, `mask_token_id`, and the two for biases, which the tensors check."""
 NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("quantization_config", "dual_chunk_attention_config", "sparse_attention"), ()),
-    **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"), ()),
-    **dict.fromkeys(("attention_chunk_size", "per_layer_config"), ()),
-    **dict.fromkeys(("n_routed_experts", "shared_expert_intermediate_size"), (0,)),
-    **dict.fromkeys(("rope_interleaved", "use_bidirectional_attention", "lm_head_bias"), (False,)),
+    **dict.fromkeys(("dual_chunk_attention_config", "sparse_attention"), ()),
+    **dict.fromkeys(("attn_logit_softcapping", "clip_qkv", "attention_chunk_size"), ()),
+    "n_routed_experts": (0,),
+    "use_bidirectional_attention": (False, "vision"),
+    "output_gate_type": ("swish", "silu"),
+    "time_step_limit": ([0, math.inf], [0, {"__float__": "Infinity"}]),
+    **dict.fromkeys(("rope_interleaved", "lm_head_bias"), (False,)),
     **dict.fromkeys(("logit_scale", "full_attn_mod", "interpolate_factor"), (1,)),
     "is_causal": (True,),
     "is_encoder_decoder": (False,),
@@ -49,23 +53,15 @@ IGNORED_KEYS = {
     *("output_attentions", "output_hidden_states", "return_dict", "chunk_size_feed_forward"),
     *("id2label", "label2id", "num_labels", "problem_type", "gradient_checkpointing"),
     *("output_router_logits", "router_aux_loss_coef", "router_jitter_noise"),
-    "unsloth_fixed",
+    *("unsloth_fixed", "mamba_chunk_size"),
 }
 """Keys that do not affect the logits. For a family that is not in transformers, any other unknown
 key is refused."""
 ACTIVATIONS = {"silu": ("silu", "swish"), "gelu": ("gelu_pytorch_tanh", "gelu_new")}
-HYBRID_KEY_PATTERN = re.compile(
-    r"mamba_|ssm[._]|linear_(conv|key|value|num)_|(short)?conv[._]|hybrid_"
-)
-"""Matches a key, in `config.json` or a GGUF file, of a recurrent or convolutional layer."""
 
 
 def unknown_model(what: str, keys: Iterable[str], known: Iterable[str]) -> UsageError:
-    """Returns the error for an unsupported model family. It says so if the model is a hybrid."""
-    reason = ""
-    if any(map(HYBRID_KEY_PATTERN.match, keys)):
-        reason = ", since hybrid models, with recurrent or convolutional layers, are not supported"
-    return UsageError(f"{what} is not implemented{reason}; these are: {', '.join(known)}")
+    return UsageError(f"{what} is not implemented; these are: {', '.join(known)}")
 
 
 def check(raw: Mapping[str, Any], name: str, implemented: Collection[str], where: Any) -> None:

@@ -3,13 +3,14 @@
 import math
 from typing import Any
 
-from pydantic import BaseModel, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import BaseModel, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from tidar_jax.errors import UsageError, validated
 from tidar_jax.model.rope import (
     LinearScaling,
     Llama3Scaling,
     LongRope,
+    Proportional,
     Rope,
     RopeScaling,
     Yarn,
@@ -35,6 +36,7 @@ class Parameters(BaseModel, allow_inf_nan=False):
     mscale: NonNegativeFloat | None = None
     mscale_all_dim: NonNegativeFloat | None = None
     truncate: bool = True
+    partial_rotary_factor: float = Field(default=1.0, gt=0, le=1)
     short_factor: tuple[PositiveFloat, ...] | None = None
     long_factor: tuple[PositiveFloat, ...] | None = None
 
@@ -43,6 +45,13 @@ class Parameters(BaseModel, allow_inf_nan=False):
             if getattr(self, key) is None:
                 raise UsageError(f"rope_type {self.rope_type} needs {key}")
         return [getattr(self, key) for key in keys]
+
+
+def model_keys(given: dict[str, Any]) -> dict[str, Any]:
+    """Returns those of the rope settings that apply to the whole model."""
+    if given.get("rope_type") == "proportional":  # it has its own use for partial_rotary_factor
+        return {}
+    return {key: given[key] for key in READ_ELSEWHERE if key in given}
 
 
 def read(given: dict[str, Any], context_len: int, rotary_width: int) -> Rope:
@@ -64,6 +73,8 @@ def _scaling(params: Parameters, context_len: int, pairs: int) -> RopeScaling | 
         return None
     if kind == "linear":
         return LinearScaling(*params.require("factor"))
+    if kind == "proportional":
+        return Proportional(params.partial_rotary_factor, params.factor or 1.0)
     if kind == "llama3":
         factor, low, high = params.require("factor", "low_freq_factor", "high_freq_factor")
         return Llama3Scaling(factor, low, high, original)
@@ -92,6 +103,7 @@ def to_config(scaling: RopeScaling | None) -> dict[str, Any]:
         "kind": "rope_type",
         "original_context_len": "original_max_position_embeddings",
         "magnitude": "attention_factor",
+        "fraction": "partial_rotary_factor",
         "short_divisors": "short_factor",
         "long_divisors": "long_factor",
     }

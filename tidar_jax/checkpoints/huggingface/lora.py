@@ -13,7 +13,7 @@ from pydantic import BaseModel, PositiveInt
 from tidar_jax import files
 from tidar_jax.checkpoints.stored import open_safetensors
 from tidar_jax.errors import UsageError, validated
-from tidar_jax.model.host_weights import Deferred
+from tidar_jax.model.host_weights import Deferred, floats
 
 FILES = CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 IMPLIED_BY_TENSORS = (
@@ -135,7 +135,7 @@ def _merged_rows(
     rows: slice = slice(None),
 ) -> np.ndarray:
     """Returns rows of the merged matrix. For DoRA, each is rescaled to its learned magnitude."""
-    matrix = np.asarray(weight.read()[rows], np.float32) + lora_b[rows] @ lora_a  # type: ignore[call-overload]
+    matrix = floats(weight.read()[rows]).astype(np.float32) + lora_b[rows] @ lora_a
     if magnitudes is None:
         return matrix
     return matrix * (magnitudes[rows] / np.linalg.norm(matrix, axis=1))[:, None]

@@ -1,87 +1,38 @@
-"""The model families, by their `model_type`. Each entry says how one differs from Llama."""
+"""The families whose every layer has attention, with heads of one size."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
+from tidar_jax.checkpoints.families.family import STACKED_NAMES, Family, stack_names
 from tidar_jax.model.layer import Attention, Experts, Mlp
-from tidar_jax.model.parts.part import FeedForward, Mixer
-
-TensorNames = Mapping[str, str]
-"""A file's names for our weights. Weights that share a name are fused into one tensor.
-
-The parts of a layer name their own tensors, so a family lists only the names that differ.
-"""
-
-LLAMA_NAMES: TensorNames = {
-    "embedding": "model.embed_tokens",
-    "final_norm": "model.norm",
-    "readout": "lm_head",
-    "layer": "model.layers.{}",
-}
-GGUF_NAMES: TensorNames = {
-    "embedding": "token_embd",
-    "final_norm": "output_norm",
-    "readout": "output",
-    "layer": "blk.{}",
-}
+from tidar_jax.model.parts.part import FeedForward
 
 
-def _attention(settings: Any, layer: int) -> Mixer:
-    return Attention(window=settings.window(layer), rotary=settings.rotates(layer))
-
-
-def _mlp(settings: Any, layer: int) -> FeedForward:
-    return Mlp()
-
-
-def _experts(settings: Any, layer: int) -> FeedForward:
+def top_k_experts(settings: Any, layer: int) -> FeedForward:
     """Builds a Mixtral or Granite expert block. Mixtral renormalises its top-k probabilities, which
     equals Granite's softmax after top-k."""
     sizes = (settings.num_local_experts, settings.num_experts_per_tok, settings.intermediate_size)
     return Experts(*sizes, shared_width=settings.shared_intermediate_size)
 
 
-def _qwen3_experts(settings: Any, layer: int) -> FeedForward:
+def qwen3_experts(settings: Any, layer: int) -> FeedForward:
     is_dense = layer in settings.mlp_only_layers or (layer + 1) % settings.decoder_sparse_step
     if is_dense or not settings.num_local_experts:
         return Mlp()
     counts = (settings.num_local_experts, settings.num_experts_per_tok)
-    return Experts(*counts, settings.moe_intermediate_size, normalize=settings.norm_topk_prob)
+    return Experts(
+        *counts,
+        settings.moe_intermediate_size,
+        normalize=settings.norm_topk_prob,
+        shared_width=settings.shared_expert_intermediate_size,
+        shared_gated=settings.shared_expert_intermediate_size > 0,
+    )
 
 
-@dataclass(frozen=True)
-class Family:
-    architecture: str
-    """The model's class name, as listed under `architectures` in `config.json`."""
-    gguf: tuple[str, ...] = ()
-    """The architecture names that its GGUF files may have. An export uses the first."""
-    reads: tuple[str, ...] = ()
-    """The keys of `hf_keys.OPTIONAL` that apply to this family."""
-    defaults: Mapping[str, Any] = field(default_factory=dict)
-    """The defaults in transformers for keys that `config.json` leaves out."""
-    always: Mapping[str, Any] = field(default_factory=dict)
-    """Fixed values for fields of `BackboneConfig` that no config key sets."""
-    mixer: Callable[[Any, int], Mixer] = _attention
-    feed_forward: Callable[[Any, int], FeedForward] = _mlp
-    """`mixer` and `feed_forward` build a layer's parts from `hf_config.Settings` and its index."""
-    slides: Callable[[Any, int], bool] = lambda settings, layer: True
-    """Whether a layer has the sliding window, if `layer_types` does not say."""
-    names: TensorNames = field(default_factory=dict)
-    """The tensor names in published checkpoints and in exports."""
-    stacked_names: TensorNames = field(default_factory=dict)
-    """The tensor names that differ when transformers 5 saves with `save_original_format=False`."""
-    gguf_names: TensorNames = field(default_factory=dict)
-    gguf_interleaves: bool = False
-    """Whether llama.cpp's RoPE pairs adjacent dimensions, instead of the two halves of a head."""
-    scales_embedding: bool = False
-    """Whether embeddings are multiplied by the square root of the width."""
-    norm_offset: float = 0.0
-    """The constant that transformers adds to norm weights. We and GGUF files store the sum."""
-    rope_types: tuple[str, ...] = ("linear", "llama3", "yarn", "longrope")
-    """The RoPE scaling types that transformers accepts for this family, and so exports may use."""
-    in_transformers: bool = True
-    """Whether transformers implements it. If not, it is exported as an equivalent family."""
+def _clamped_experts(settings: Any, layer: int) -> FeedForward:
+    sizes = (settings.num_local_experts, settings.num_experts_per_tok, settings.intermediate_size)
+    return Experts(
+        *sizes, biased=True, clamp=settings.swiglu_limit, sharpness=settings.swiglu_alpha
+    )
 
 
 QWEN_WINDOW = ("sliding_window", "use_sliding_window", "layer_types")
@@ -103,21 +54,14 @@ GRANITE_DEFAULTS = {"max_position_embeddings": 2048, "attention_multiplier": 1.0
 EIGHT_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
 
 
-def _stacks(router: str, gate_and_up: str, down: str) -> TensorNames:
-    """Returns the tensor names for a layer whose experts are stored as two stacked tensors."""
-    fused = dict.fromkeys(("expert_gate", "expert_up"), gate_and_up)
-    return {"router": router, **fused, "expert_down": down}
-
-
-STACKED_NAMES = _stacks("mlp.gate", "mlp.experts.gate_up_proj", "mlp.experts.down_proj")
 GRANITE_NAMES = {
-    **_stacks(
+    **stack_names(
         *(f"block_sparse_moe.{n}" for n in ("router.layer", "input_linear", "output_linear"))
     ),
     **dict.fromkeys(("shared_gate", "shared_up"), "shared_mlp.input_linear"),
     "shared_down": "shared_mlp.output_linear",
 }
-GRANITE_STACKED_NAMES = _stacks(
+GRANITE_STACKED_NAMES = stack_names(
     *(f"block_sparse_moe.{n}" for n in ("router", "experts.gate_up_proj", "experts.down_proj"))
 )
 
@@ -222,7 +166,7 @@ FAMILIES = {
         gguf_interleaves=True,
         reads=("attention_bias", *MULTIPLIERS, *EIGHT_EXPERTS),
         defaults=GRANITE_DEFAULTS | EIGHT_EXPERTS,
-        feed_forward=_experts,
+        feed_forward=top_k_experts,
         names=GRANITE_NAMES,
         stacked_names=GRANITE_STACKED_NAMES,
     ),
@@ -232,7 +176,7 @@ FAMILIES = {
         gguf_interleaves=True,
         reads=("attention_bias", *MULTIPLIERS, *EIGHT_EXPERTS, "shared_intermediate_size"),
         defaults=GRANITE_DEFAULTS | EIGHT_EXPERTS,
-        feed_forward=_experts,
+        feed_forward=top_k_experts,
         names=GRANITE_NAMES,
         stacked_names=GRANITE_STACKED_NAMES,
     ),
@@ -245,7 +189,7 @@ FAMILIES = {
             **{"max_position_embeddings": 131072, "num_key_value_heads": 8},
             **{"rope_theta": 1e6, "rms_norm_eps": 1e-5, **EIGHT_EXPERTS},
         },
-        feed_forward=_experts,
+        feed_forward=top_k_experts,
         names={
             "router": "block_sparse_moe.gate",
             "expert_gate": "block_sparse_moe.experts.{}.w1",
@@ -267,8 +211,32 @@ FAMILIES = {
             **{"num_local_experts": 128, "num_experts_per_tok": 8},
         },
         always={"query_key_norm": True},
-        feed_forward=_qwen3_experts,
+        feed_forward=qwen3_experts,
         stacked_names=STACKED_NAMES,
+    ),
+    "gpt_oss": Family(
+        "GptOssForCausalLM",
+        gguf=("gpt-oss",),
+        reads=(
+            *("attention_bias", "sliding_window", "layer_types", "num_experts", *EIGHT_EXPERTS),
+            *("swiglu_limit", "swiglu_alpha"),
+        ),
+        defaults={
+            **{"max_position_embeddings": 131072, "num_key_value_heads": 8, "head_dim": 64},
+            **{"num_local_experts": 128, "num_experts_per_tok": 4, "attention_bias": True},
+            **{"sliding_window": 128, "rms_norm_eps": 1e-5, "rope_theta": 150_000.0},
+            "rope_parameters": {
+                **{"rope_type": "yarn", "factor": 32.0, "truncate": False},
+                "original_max_position_embeddings": 4096,
+            },
+        },
+        mixer=lambda settings, layer: Attention(window=settings.window(layer), sinks=True),
+        feed_forward=_clamped_experts,
+        slides=lambda settings, layer: layer % 2 == 0,
+        names={"router": "mlp.router"}
+        | {f"expert_{name}": f"mlp.experts.{name}" for name in ("gate", "up", "down")},
+        interleaves_experts=True,
+        gguf_names={"mlp_norm": "post_attention_norm"},
     ),
     "nemotron_labs_diffusion": Family(
         "NemotronLabsDiffusionModel",
@@ -281,17 +249,3 @@ FAMILIES = {
         in_transformers=False,
     ),
 }
-
-MULTIMODAL = {
-    "gemma3": ("Gemma3ForConditionalGeneration", "gemma3_text"),
-    "mistral3": ("Mistral3ForConditionalGeneration", "mistral"),
-}
-"""For each multimodal `model_type`: its class name, and its text model's default family."""
-
-
-def names_of(family: Family) -> TensorNames:
-    return {**LLAMA_NAMES, **family.names}
-
-
-def gguf_names_of(family: Family) -> TensorNames:
-    return {**GGUF_NAMES, **family.gguf_names}
