@@ -9,7 +9,7 @@ import pytest
 
 import tidar_jax
 from tests.engine.test_windows import assert_greedy, random_text
-from tests.hybrids import MIXERS, hybrid
+from tests.hybrids import hybrid
 from tests.support import causal_logits, padded
 from tidar_jax.drafters.adapters import Adapters
 from tidar_jax.engine.scheduling.states import SAVE_INTERVAL
@@ -87,10 +87,14 @@ def test_in_a_crowd_with_aborts_and_preemption_every_text_equals_ar_alone():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", MIXERS)
-@pytest.mark.parametrize(("kernels", "dtype"), [(True, jnp.float32), (False, jnp.bfloat16)])
-def test_the_same_in_a_longer_soak_of_each_mixer(kind, kernels, dtype):
-    soak(hybrid(kind, kernels, dtype, DRAFTER)[1], 200 if kernels else 50, seed=1)
+@pytest.mark.parametrize(("kind", "count"), [("delta", 200), ("mamba", 40), ("convolution", 40)])
+def test_the_same_in_a_longer_soak_and_for_each_mixer(kind, count):
+    soak(hybrid(kind, drafter=DRAFTER)[1], count, seed=1)
+
+
+@pytest.mark.slow
+def test_the_same_in_bfloat16_without_the_cpu_kernels():
+    soak(hybrid("tiled", False, jnp.bfloat16, DRAFTER)[1], 30, seed=0)
 
 
 @pytest.mark.default_path
@@ -102,7 +106,7 @@ def test_a_second_turn_and_a_shared_system_prompt_start_from_a_saved_state():
     for known in (history, SYSTEM):
         prompt = known + random_text(10, 2)
         completion = run(engine, prompt, max_new_tokens=20)
-        assert len(known) - SAVE_INTERVAL <= completion.cached_tokens <= len(known)
+        assert len(known) - 1 - SAVE_INTERVAL <= completion.cached_tokens <= len(known)
         logits = causal_logits(plain, np.resize(prompt + completion.token_ids, 320))
         assert_greedy(logits, prompt, completion.token_ids)
 

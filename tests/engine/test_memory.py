@@ -4,8 +4,9 @@ import pytest
 
 from tidar_jax.engine.scheduling.memory import CacheMemory, RowMemory
 from tidar_jax.kernels.paged import PAGE_SIZE
-from tidar_jax.model.cache.groups import FullAttention, SlidingWindow
-from tidar_jax.model.cache.spec import ATTENTION, CacheSpec, PageSpec
+from tidar_jax.model.cache.groups import FullAttention, RecurrentState, SlidingWindow
+from tidar_jax.model.cache.recurrent import StateSpec
+from tidar_jax.model.cache.spec import ATTENTION, RECURRENT, CacheSpec, PageSpec
 
 FULL, WINDOW = FullAttention(), SlidingWindow(2 * PAGE_SIZE)
 
@@ -95,3 +96,39 @@ def test_the_longest_text_of_a_pool_fits_in_it_and_a_longer_one_does_not(step_le
     assert memory.fits([(row, longest)]) and not memory.fits([(row, longest + 1)])
     held = [len(table.held) for table in written(memory, [0] * longest).tables]
     assert held == [512 // PAGE_SIZE] * 6 + [longest // PAGE_SIZE]
+
+
+def hybrid_memory(slots):
+    """A slot is as large as 1,000 pages, so only slots run short."""
+    states = StateSpec(RecurrentState((2000, PAGE_SIZE), None), (0,))
+    spec = CacheSpec({ATTENTION: PageSpec((None, FULL), 1, "float32"), RECURRENT: states})
+    memory = CacheMemory(spec, 1000 * (slots - 6) + 999, step_len=48)
+    assert memory.allocators[RECURRENT].count == slots
+    return memory
+
+
+def test_a_text_continues_only_from_a_state_that_was_saved_within_it():
+    memory = hybrid_memory(16)
+    memory.free(written(memory, text_of(*range(14))))
+    texts = [text_of(*range(count), 99, 99, 99, 99) for count in (3, 4, 7, 11, 14)]
+    assert [shared_pages(memory, text) for text in texts] == [0, 4, 4, 8, 12]
+    assert shared_pages(memory, text_of(*range(14)), "another caller") == 0
+    assert not memory.held
+
+
+def test_a_long_text_evicts_its_own_states_before_those_where_texts_part():
+    memory, system = hybrid_memory(14), text_of(*range(22))
+    for user in (100, 200):
+        memory.free(written(memory, system + text_of(*range(user, user + 20))))
+    memory.free(written(memory, long := text_of(*range(300, 500))))
+    assert shared_pages(memory, system + text_of(7)) == 20
+    assert shared_pages(memory, system + text_of(*range(100, 121))) == 40
+    assert [shared_pages(memory, long[: pages * PAGE_SIZE]) for pages in (200, 150)] == [196, 128]
+
+
+def test_with_no_slot_to_spare_a_row_saves_nothing_and_still_grows():
+    memory = hybrid_memory(6)
+    rows = [written(memory, text_of(token)) for token in range(5)]
+    rows.append(written(memory, text_of(*range(10, 50))))
+    assert shared_pages(memory, text_of(*range(10, 50))) == 0
+    assert not memory.reserve(RowMemory(), 1)

@@ -89,8 +89,11 @@ def _passes(params: Params, cache: Cache, count: int) -> tuple[Cache, Array]:
     def one(_: Array, carry: tuple[Cache, Array]) -> tuple[Cache | None, Array]:
         cache, tokens = carry
         tokens = (tokens + 97 * jnp.arange(count)) % params.config.vocab_size  # all different
-        output = params.forward(tokens, layouts.causal(cache.length, count), cache)
-        return output.cache, argmax(params.logits(output.hidden))
+        layout, path = layouts.causal(cache.length, count), jnp.arange(count)[None]
+        output = params.forward(tokens, layout.replace(cacheable=path == 0), cache)
+        assert output.cache  # a hybrid's commit takes longest when every draft is accepted
+        pool = output.cache.commit_path(path, jnp.array([count]), count - 1)
+        return cache.replace(pool=pool), argmax(params.logits(output.hidden))
 
     return jax.lax.fori_loop(0, PASSES, one, (cache, jnp.zeros((1, count), jnp.int32)))
 
