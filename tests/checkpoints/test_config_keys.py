@@ -11,7 +11,7 @@ from tests.families import FOLDER, edited
 from tests.support import REFERENCES
 from tidar_jax.checkpoints.export import export
 from tidar_jax.checkpoints.families import FAMILIES
-from tidar_jax.checkpoints.huggingface import hf_config, hf_keys, hf_rope
+from tidar_jax.checkpoints.huggingface import hf_config, hf_keys, hf_rope, hf_settings
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.errors import UsageError
 from tidar_jax.files import read_json
@@ -76,6 +76,7 @@ NOT_ARITHMETIC = {
     *("decoder", "generator", "text_config", "text_encoder"),  # looked for, to find a text model
     *("vision_aspect_ratio", "vision_feature_layer", "vision_feature_select_strategy"),
     "fusion_config",  # the same arithmetic in fewer modules
+    "number_of_conv_states",  # only sizes a list in its cache
     *("num_heads", "embed_dim"),  # only validated
     *("transformers_version", "tidar_format_version"),
 }
@@ -102,7 +103,8 @@ class WatchedRope(dict):
 def test_every_key_that_transformers_declares_or_reads_is_settled(name, tmp_path, monkeypatch):
     torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
     base, config_class = transformers.PreTrainedConfig, transformers.CONFIG_MAPPING[name]
-    keys = {field.name for field in dataclasses.fields(config_class)}
+    declared = {field.name for field in dataclasses.fields(config_class)}
+    keys = set(declared)
     folder, look_up = export(SOURCES[name], tmp_path), base.__getattribute__
 
     def watched(config, key):
@@ -113,15 +115,17 @@ def test_every_key_that_transformers_declares_or_reads_is_settled(name, tmp_path
     monkeypatch.setattr(base, "__getattribute__", watched)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=2, do_sample=False)
-    assert {"kv_sharing_modes", "rms_norm_eps"} <= keys
+    assert "transformers_weights" in keys - declared
 
     settled = {*hf_config.Settings.model_fields, *hf_keys.NOT_IMPLEMENTED, *hf_keys.IGNORED_KEYS}
     of_sampling = transformers.GenerationConfig().to_dict()
-    left = keys - settled - NOT_ARITHMETIC - of_sampling.keys()
+    left = keys - settled - FAMILIES[name].aliases.keys() - NOT_ARITHMETIC - of_sampling.keys()
     assert not {key for key in left if not key.startswith("_")}
     # A key that only some families honour is honoured by each that declares it.
-    declared = {field.name for field in dataclasses.fields(config_class)}
     optional = {*hf_keys.OPTIONAL, "attention_bias", "mlp_bias", "layer_types"}
+    optional |= hf_settings.PartSettings.model_fields.keys()
+    if name == "gemma3_text":  # no published Gemma 3 sets it, and it is refused
+        optional.remove("final_logit_softcapping")
     assert declared & optional <= {*FAMILIES[name].reads}
 
 

@@ -1,5 +1,6 @@
 """LoRAs that PEFT saved, against its logits; see tests/references/record_lora.py."""
 
+import re
 import shutil
 
 import huggingface_hub.constants
@@ -142,6 +143,39 @@ def test_it_gets_the_drafter_of_an_export_and_exports_merged(drafter_run, tmp_pa
     assert merged.drafter.config == read_model(drafter_run).drafter.config
     ours, theirs, base = (m.backbone["layer_1"]["output"] for m in (tuned, merged, tuned.base))
     assert np.array_equal(ours, theirs) and not np.array_equal(ours, base)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["qwen3_5", "qwen3_next", "lfm2", "granitemoehybrid_dense", "gpt_oss", "gemma4"]
+)
+def test_it_merges_into_recurrent_mixers_and_fused_projections(name, tmp_path):
+    torch, transformers, peft = map(pytest.importorskip, ("torch", "transformers", "peft"))
+    torch.manual_seed(0)
+    is_multimodal = name in ("qwen3_5", "gemma4")
+    auto = getattr(
+        transformers, f"AutoModelFor{'ImageTextToText' if is_multimodal else 'CausalLM'}"
+    )
+    base = auto.from_pretrained(f"families/{name}", dtype=torch.float32)
+    targets = [
+        key
+        for key, module in base.named_modules()
+        if type(module) is torch.nn.Linear
+        and not re.search("vis|expert|lm_head|mamba.out_proj", key)
+    ]
+    tuned = peft.get_peft_model(base, peft.LoraConfig(r=2, lora_alpha=2, target_modules=targets))
+    for key, weight in tuned.named_parameters():
+        if "lora_B" in key:
+            weight.data.normal_(0, 0.2)
+    tuned.save_pretrained(tmp_path)
+    prompt = RECORDED["prompt"]
+    expected = tuned.eval()(torch.tensor(prompt[None]).long()).logits[0].detach().numpy()
+    merged, plain = (
+        causal_logits(tidar_jax.load(source, dtype="float32").params, prompt)
+        for source in (tmp_path, f"families/{name}")
+    )
+    np.testing.assert_allclose(merged, expected, atol=1e-4)
+    assert np.abs(plain - expected).max() > 0.1
 
 
 @pytest.mark.slow

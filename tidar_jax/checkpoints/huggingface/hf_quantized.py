@@ -1,8 +1,8 @@
 """Reads the FP8 and MXFP4 tensors of a checkpoint that has a `quantization_config`.
 
-FP8 matrices become Q8_0, which takes 6% more memory and is about five times as precise. MXFP4 is
-one of our block formats, so only the order of its codes changes. Activations and the cache are
-never quantised to FP8, so their scales are not used.
+FP8 matrices become Q8_0, which takes 6% more memory and adds less error than FP8 did. MXFP4 is one
+of our block formats, so only the order of its codes changes. Activations and the cache are never
+quantised to FP8, so their scales are not used.
 """
 
 import functools
