@@ -42,10 +42,12 @@ class Text:
     kv_heads: int = 2
     head_dim: int = 64
     window: int | None = None
+    has_sinks: bool = False
 
     def __post_init__(self):
         self.rng = np.random.default_rng(0)
         self.vectors = self.random(TEXT_LEN)
+        self.sinks = np.linspace(-3, 8, self.heads, dtype="f4") if self.has_sinks else None
 
     def random(self, *shape):
         vectors = self.rng.normal(size=(*shape, self.heads + 2 * self.kv_heads, self.head_dim))
@@ -81,7 +83,9 @@ class Text:
             vectors[row, path] = self.vectors[segment.start :][: len(path)]
         pool, tables = self._pages(starts, sizes, spare)
         reader = OverPages(tables, layout, jnp.dtype(self.dtype), self.kernel)
-        results = np.asarray(_attend(reader, *self.split(vectors), pool, self.window), "f4")
+        results = np.asarray(
+            _attend(reader, *self.split(vectors), pool, self.window, self.sinks), "f4"
+        )
         expected = self._dense(
             vectors, starts, np.array(layout.position), np.array(layout.attention_mask)
         )
@@ -123,7 +127,8 @@ class Text:
             visible &= position > positions[row][:, None] - (self.window or TEXT_LEN)
             scores = np.einsum("qhd,khd->hqk", queries, keys) / self.head_dim**0.5
             weights = np.exp(scores) * visible
-            results.append(np.einsum("hqk,khd->qhd", weights / weights.sum(-1)[..., None], values))
+            total = weights.sum(-1) + (np.exp(self.sinks)[:, None] if self.has_sinks else 0)
+            results.append(np.einsum("hqk,khd->qhd", weights / total[..., None], values))
         return np.array(results)
 
 
@@ -145,7 +150,7 @@ def _layout(starts, parents, sizes, valid, block_len, entries):
 
 
 @jax.jit
-def _attend(reader, queries, keys, values, pool, window):
+def _attend(reader, queries, keys, values, pool, window, sinks):
     used = reader.layout.segment_and_index()[0][..., None, None] >= 0
     flat = (jnp.where(used, reader.layout.flatten(x), jnp.nan) for x in (queries, keys, values))
-    return reader.layout.by_segment(reader(*flat, pool, 0, window)[0])
+    return reader.layout.by_segment(reader(*flat, pool, 0, window, sinks)[0])

@@ -56,6 +56,15 @@ def test_a_real_token_has_the_same_bits_in_every_pass(kernel, monkeypatch, heads
     assert_same_bits(*passes)
 
 
+@SLOW
+@pytest.mark.parametrize("head_dim", [64, 512])
+def test_sinks_and_heads_in_slices_equal_dense_attention_in_every_pass(kernel, head_dim):
+    """With 600 keys, a split has two blocks, and so reuses a wide head's one stage."""
+    text = Text(kernel, "bfloat16", heads=4, kv_heads=2, head_dim=head_dim, has_sinks=True)
+    tree = text.run([chain(0, 1), Segment(600, (0, 0, 2))], block_len=2)
+    assert_same_bits(tree, text.run([chain(601, 1)]))
+
+
 def test_the_declared_bytes_are_those_that_the_interpreter_moves(kernel, monkeypatch):
     from jax._src.pallas.mosaic_gpu.interpret import shared_memory
 

@@ -56,7 +56,7 @@ def compiled(*sizes):
     log = run.stdout + run.stderr
     assert "serialized" not in log  # ptxas's warning that wgmma cannot run asynchronously
     moved, waits, scratch = json.loads(re.search(r"^\[.*\]$", run.stdout, re.MULTILINE)[0])
-    assert not waits and scratch < 60e6  # so the pool is not copied
+    assert not waits and scratch < 60e6 * max(sizes[2] / 256, 1)  # so the pool is not copied
     return moved, [int(size) for size in re.findall(r"frame, (\d+) bytes spill stores", log)]
 
 
@@ -75,7 +75,9 @@ def test_a_layer_of_qwen3_8b_keeps_to_its_budget(real, masks, budget):
 
 
 @SLOW
-@pytest.mark.parametrize("heads", [(3, 1, 64), (14, 2, 256), (16, 1, 128), (8, 8, 128)])
+@pytest.mark.parametrize(
+    "heads", [(3, 1, 64), (14, 2, 256), (16, 1, 128), (8, 8, 128), (16, 2, 512)]
+)
 def test_the_largest_step_compiles_for_other_heads(heads):
     _, spills = compiled(*heads, 296, 512, 16, 512)
-    assert len(spills) == 3 and max(spills) <= (1024 if heads[2] == 256 else FEW_SPILLS)
+    assert len(spills) == 3 and max(spills) <= (1024 if heads[2] >= 256 else FEW_SPILLS)

@@ -46,6 +46,11 @@ def test_a_real_token_has_the_same_bits_in_every_pass(kernel, dtype, heads, wind
     )
 
 
+@pytest.mark.parametrize("kernel", [None, pytest.param(TPU, marks=pytest.mark.slow)])
+def test_a_sink_takes_its_share_of_each_softmax(kernel):
+    Text(kernel, "float32", has_sinks=True).run([chain(0, 2), chain(131, 1)], block_len=2)
+
+
 def test_no_draft_is_deeper_than_the_recent_keys():
     assert MAX_DRAFT_LEN <= paged_tokens.RECENT
 

@@ -27,7 +27,7 @@ def supported(kv_heads: int, head_dim: int, dtype: Any) -> bool:
     """Whether this device has a kernel for such heads. A TPU copies whole vectors."""
     if device.current().platform == "tpu":
         return kv_heads * head_dim % 128 == 0
-    fits = head_dim in (64, 128, 256) and dtype == jnp.bfloat16
+    fits = head_dim in (64, 128, 256, 512) and dtype == jnp.bfloat16
     return fits and not device.current().why_no_gpu_kernels
 
 
@@ -47,8 +47,9 @@ def check(platform: str, heads: int, kv_heads: int, head_dim: int, dtype: Any) -
         prefixes = paged.Prefixes._make(
             [*pages, jnp.int32(1), jnp.array(tables), lengths, earliest]
         )
+        sinks = jnp.linspace(-4, 4, heads)  # these also show whether the softmax's total is right
         versions = (kernel_for(platform), paged.attention)
-        return [version(queries, keys, values, prefixes, tokens, None) for version in versions]
+        return [version(queries, keys, values, prefixes, tokens, sinks) for version in versions]
 
     arrays = random_arrays(dtype, *shapes, pool, pool)
     name = f"the Pallas kernel for paged attention on a {platform.upper()}"

@@ -16,7 +16,7 @@ from tidar_jax.kernels.paged import PagedAttention
 from tidar_jax.kernels.recurrence import Recurrence, UpdateMatrices
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.drafter import Drafter
-from tidar_jax.model.layer import has_experts, specs_of, why_no_kernel
+from tidar_jax.model.layer import attention_layers, has_experts, specs_of, why_no_kernel
 from tidar_jax.model.parts.recurrent import RecurrentMixer
 from tidar_jax.model.transformer import Transformer
 
@@ -55,9 +55,10 @@ def choose_path(
     """`block_formats` are the formats of the backbone's quantised weights."""
     if mesh is None and device.current().is_host:
         return _on_one_cpu(dtype, config, drafter, block_formats)
-    platform, heads = device.current().platform, attention_shape(config, mesh)
-    attention = paged_kernels.supported(*heads[1:], dtype) and _pass(
-        lambda: [paged_kernels.check(platform, *heads, dtype)]
+    platform, shapes = device.current().platform, attention_shapes(config, mesh)
+    misfits = [heads[2] for heads in shapes if not paged_kernels.supported(*heads[1:], dtype)]
+    attention = not misfits and _pass(
+        lambda: (paged_kernels.check(platform, *heads, dtype) for heads in shapes)
     )
     problem = _why_no_gpu_products(dtype, mesh)
     formats = {"bfloat16", *block_formats, *(drafter.block_formats if block_formats else ())}
@@ -69,8 +70,8 @@ def choose_path(
     used = {"attention": attention, "products": products, "recurrence": recurrence}
     kernels = [name for name in used if used[name]]
     problem = problem or no_recurrence
-    if not problem and not paged_kernels.supported(*heads[1:], dtype):
-        problem = f"no attention kernel takes heads of {config.head_dim}"
+    if not problem and misfits:
+        problem = f"no attention kernel takes heads of {misfits[0]}"
     return Path(
         f"XLA on {_devices_in_words(mesh)}"
         + (f", with Pallas {' and '.join(kernels)}" if kernels else "")
@@ -144,6 +145,17 @@ def _on_one_cpu(
 
 
 def attention_shape(config: BackboneConfig, mesh: Mesh | None) -> tuple[int, int, int]:
-    """The numbers of heads and of KV heads on one device, and the width of a head."""
-    parts = mesh.shape["tensor"] if mesh and not config.kv_heads % mesh.shape["tensor"] else 1
-    return config.heads // parts, config.kv_heads // parts, config.head_dim
+    """The first of `attention_shapes`, which is the config's own."""
+    return attention_shapes(config, mesh)[0]
+
+
+def attention_shapes(config: BackboneConfig, mesh: Mesh | None) -> list[tuple[int, int, int]]:
+    """For each size of attention: its heads and KV heads on one device, and the width of a head."""
+    sizes = [(config.kv_heads, config.head_dim)]
+    sizes += [layer.kv_shape(config) for layer in attention_layers(config).values()]
+    parts = mesh.shape["tensor"] if mesh else 1
+    parts = 1 if any(kv_heads % parts for kv_heads, _ in sizes) else parts
+    return [
+        (config.heads // parts, kv_heads // parts, width)
+        for kv_heads, width in dict.fromkeys(sizes)
+    ]

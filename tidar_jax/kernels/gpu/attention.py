@@ -18,7 +18,14 @@ from jaxtyping import Array
 
 from tidar_jax.kernels.gpu import attention_blocks, attention_recent
 from tidar_jax.kernels.gpu.attention_blocks import PADDING_ROWS, Inputs, Parts
-from tidar_jax.kernels.gpu.attention_softmax import DTYPE, KEYS_PER_BLOCK, ROWS
+from tidar_jax.kernels.gpu.attention_softmax import (
+    DTYPE,
+    KEYS_PER_BLOCK,
+    ROWS,
+    SLICES,
+    WIDE_SUFFIX,
+    slices_of,
+)
 from tidar_jax.kernels.paged_tokens import PAGE_SIZE, RECENT, Prefixes, Tokens
 
 
@@ -46,14 +53,17 @@ def attention(
         prefixes.layer[None] * prefixes.keys.shape[1] * PAGE_SIZE,
     )
     work, results = (inputs, prefixes, tokens, group), []
-    sinks = None if sinks is None else sinks.reshape(kv_heads, group, 1)
+    slices = slices_of(head_dim)
+    if sinks is not None:
+        sinks = jnp.repeat(sinks.reshape(kv_heads, group, 1), slices, axis=0)
     if tokens.real_len:
         parts = (attention_blocks.attend(*work), attention_recent.attend(*work))
         results.append(_merge(parts, sinks))
     if tokens.real_len < entries:
         masks = attention_blocks.attend(*work, (keys, jnp.where(used, values, 0)))
         results.append(masks.mixed[:, :, 0] if sinks is None else _merge([masks], sinks))
-    return jnp.where(used, jnp.concatenate(results).reshape(queries.shape), 0)
+    by_slice = jnp.concatenate(results).reshape(entries, kv_heads, slices, group, -1)
+    return jnp.where(used, by_slice.swapaxes(2, 3).reshape(queries.shape), 0)
 
 
 def bytes_moved(
@@ -65,15 +75,16 @@ def bytes_moved(
     One row is in use: `context_len` cached tokens, which lie within any sliding window, and then
     that many real tokens and masks.
     """
+    slices = SLICES if WIDE_SUFFIX in name else 1
     if attention_recent.NAME in name:
-        return attention_recent.bytes_moved(result, real)
+        return attention_recent.bytes_moved(result, slices, real)
     if attention_blocks.REAL_NAME in name:
         blocks = pl.cdiv(max(context_len + real - RECENT, 0), KEYS_PER_BLOCK)
-        return attention_blocks.bytes_moved(result, real, blocks, 0)
+        return attention_blocks.bytes_moved(result, slices, real, blocks, 0)
     if attention_blocks.MASKS_NAME in name:
         # In the list, the row's real tokens lie in one block, and a tile's masks in at most two.
         blocks = pl.cdiv(context_len, KEYS_PER_BLOCK)
-        return attention_blocks.bytes_moved(result, masks, blocks, 2 + (real > 0))
+        return attention_blocks.bytes_moved(result, slices, masks, blocks, 2 + (real > 0))
     return None
 
 

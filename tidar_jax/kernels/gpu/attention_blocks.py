@@ -46,7 +46,7 @@ class Parts(NamedTuple):
     """For each entry: the results of attention over some disjoint sets of keys."""
 
     mixed: Array
-    """`[entries, kv_heads, parts, group, head_dim]`"""
+    """`[entries, kv_heads, parts, group, head_dim]`. Each slice of a wide head is a KV head."""
     log_sum_exp: Array
     """`[entries, kv_heads, parts, group]`"""
 
@@ -81,6 +81,8 @@ def attend(
 ) -> Parts:
     """Attends for the real tokens or, given the list's keys and values, for the masks."""
     kv_heads, _, head_dim = inputs.queries.shape
+    slices = softmaxes.slices_of(head_dim)
+    kv_heads, value_dim = kv_heads * slices, head_dim // slices
     warpgroups = _warpgroups(bool(keys_values), head_dim)
     size = warpgroups * _warpgroup_tokens(group)
     side = slice(tokens.real_len, None) if keys_values else slice(0, tokens.real_len)
@@ -102,16 +104,17 @@ def attend(
     mixed, log_sum_exp = softmaxes.launch(
         functools.partial(_program, stride, side.start, prefixes.keys.shape[1]),
         MASKS_NAME if listed else REAL_NAME,
+        slices,
         stride * kv_heads * splits,
         out_type=[
-            jax.ShapeDtypeStruct((len(segment), kv_heads, splits, group, head_dim), DTYPE),
+            jax.ShapeDtypeStruct((len(segment), kv_heads, splits, group, value_dim), DTYPE),
             jax.ShapeDtypeStruct((len(members), kv_heads, splits, warpgroups, ROWS), jnp.float32),
         ],
         scratch_types={
             "queries": softmaxes.operand(warpgroups, ROWS, head_dim),
             "weights": softmaxes.operand(warpgroups, ROWS, KEYS_PER_BLOCK),
-            "results": plgpu.SMEM((warpgroups, ROWS, head_dim), DTYPE),
-            **attention_ring.scratch(head_dim, warpgroups),
+            "results": plgpu.SMEM((warpgroups, ROWS, value_dim), DTYPE),
+            **attention_ring.scratch(head_dim, value_dim, warpgroups),
         },
         num_threads=warpgroups,
         thread_name="warpgroup",
@@ -122,15 +125,18 @@ def attend(
     return Parts(mixed, by_token[tiles.of_entry, :, :, tiles.place])
 
 
-def bytes_moved(result: tuple[int, ...], tokens: int, page_blocks: int, list_blocks: int) -> int:
+def bytes_moved(
+    result: tuple[int, ...], slices: int, tokens: int, page_blocks: int, list_blocks: int
+) -> int:
     """The traffic of a call whose first result has this shape, if one segment has all the `tokens`
     in use and each of its tiles reads that many blocks. Reads from the L2 cache count too."""
-    entries, kv_heads, splits, group, head_dim = result
-    warpgroups, vector = _warpgroups(list_blocks > 0, head_dim), 2 * head_dim
+    entries, kv_heads, splits, group, value_dim = result
+    warpgroups = _warpgroups(list_blocks > 0, slices * value_dim)
+    key, value = 2 * slices * value_dim, 2 * value_dim
     tiles = pl.cdiv(tokens, warpgroups * _warpgroup_tokens(group))
-    blocks = (page_blocks + list_blocks) * (2 * KEYS_PER_BLOCK * vector + 4 * PAGES_PER_BLOCK)
+    blocks = (page_blocks + list_blocks) * (KEYS_PER_BLOCK * (key + value) + 4 * PAGES_PER_BLOCK)
     visible = warpgroups * list_blocks * (2 * ROWS * KEYS_PER_BLOCK + 4)
-    each_split = tiles * warpgroups * (ROWS * (vector + 3 * 4) + 7 * 4) + tokens * group * vector
+    each_split = tiles * warpgroups * (ROWS * (key + 3 * 4) + 7 * 4) + tokens * group * value
     each_split += 4 * warpgroups * _tiles_at_once(entries, kv_heads, splits)
     return kv_heads * (tiles * (blocks + visible) + splits * each_split)
 
@@ -182,10 +188,12 @@ def _program(
     results: Any,
     **ring_scratch: Any,
 ) -> None:
-    _, kv_heads, splits, group, head_dim = mixed.shape
+    (_, kv_heads, splits, group, value_dim), head_dim = mixed.shape, queries.shape[-1]
     first_tile, head, split = softmaxes.program_index(kv_heads, splits)
+    key_head = jax.lax.div(head, head_dim // value_dim)
+    columns = (pl.ds(key_head * head_dim, head_dim), pl.ds(head * value_dim, value_dim))
     warpgroup, share = jax.lax.axis_index("warpgroup"), _warpgroup_tokens(group)
-    ring = Ring(**ring_scratch, columns=pl.ds(head * head_dim, head_dim), sharers=queries.shape[0])
+    ring = Ring(**ring_scratch, columns=columns, sharers=queries.shape[0])
     queries, weights, results = (x.at[warpgroup] for x in (queries, weights, results))
 
     @pl.loop(0, _count(first_tile, work.in_use[0], stride))
@@ -194,7 +202,7 @@ def _program(
         entry, tokens, segment, low, high = (work.tiles[tile, field] for field in range(5))
         entry, tokens = entry + warpgroup * share, jnp.minimum(tokens - warpgroup * share, share)
         rows, first_row = pl.ds(entry * group, ROWS), inputs.first_row[0]
-        own_queries = inputs.queries.at[head, pl.ds((first_entry + entry) * group, ROWS)]
+        own_queries = inputs.queries.at[key_head, pl.ds((first_entry + entry) * group, ROWS)]
         start, end = softmaxes.load(work.start.at[rows]), softmaxes.load(work.end.at[rows])
         last_entry = jnp.minimum(jax.lax.div(high - 1, PAGE_SIZE), work.tables.shape[1] - 1)
         first_block = split + splits * _count(split, jax.lax.div(low, KEYS_PER_BLOCK), splits)
@@ -219,7 +227,7 @@ def _program(
         queries[...] = softmaxes.load(own_queries)
         plgpu.commit_smem()
         steps = _count(first_block, _count(0, high, KEYS_PER_BLOCK), splits)
-        softmax = ring.loop(inputs.pool, steps, pool_row, add_pages, softmaxes.empty(head_dim))
+        softmax = ring.loop(inputs.pool, steps, pool_row, add_pages, softmaxes.empty(value_dim))
         if listed:
 
             def list_row(step: Array, index: int) -> Array:

@@ -17,11 +17,12 @@ STAGES = 2
 PAGES_PER_BLOCK = KEYS_PER_BLOCK // PAGE_SIZE
 
 
-def scratch(head_dim: int, sharers: int) -> dict[str, Any]:
+def scratch(head_dim: int, value_dim: int, sharers: int) -> dict[str, Any]:
     """The first fields of a `Ring`."""
+    stages = STAGES if head_dim == value_dim else 1  # two blocks of wide keys do not fit
     return {
-        "stages": operand(STAGES, 2, KEYS_PER_BLOCK, head_dim),
-        "arrived": plgpu.Barrier(num_arrivals=2 * PAGES_PER_BLOCK, num_barriers=STAGES),
+        "stages": tuple(operand(stages, KEYS_PER_BLOCK, size) for size in (head_dim, value_dim)),
+        "arrived": plgpu.Barrier(num_arrivals=2 * PAGES_PER_BLOCK, num_barriers=stages),
         "together": plgpu.Barrier(num_arrivals=sharers),
     }
 
@@ -30,10 +31,11 @@ class Ring(NamedTuple):
     """All of a program's warpgroups make the same calls. The first writes to the stages."""
 
     stages: Any
+    """The keys' and the values'."""
     arrived: Any
     together: Any
     columns: Any
-    """The KV head's part of each row."""
+    """The KV head's part of a row of keys, and of a row of values."""
     sharers: int
     """The number of warpgroups."""
 
@@ -47,9 +49,10 @@ class Ring(NamedTuple):
     ) -> Softmax:
         """Calls `add_block(step, softmax, keys, values)` for the block of each step.
         `row_of(step, index)` is the row at which one of that block's pages begins."""
+        stages = self.stages[0].shape[0]
 
         def fetch(step: Array) -> None:
-            stage = jax.lax.rem(step, STAGES)
+            stage = jax.lax.rem(step, stages)
 
             @pl.when(_is_first() & (step < steps))
             def _() -> None:
@@ -58,20 +61,20 @@ class Ring(NamedTuple):
                     page = pl.ds(pl.multiple_of(row, PAGE_SIZE), PAGE_SIZE)
                     for half, source in enumerate(keys_values):
                         plgpu.copy_gmem_to_smem(
-                            source.at[page, self.columns],
-                            self.stages.at[stage, half, pl.ds(index * PAGE_SIZE, PAGE_SIZE)],
+                            source.at[page, self.columns[half]],
+                            self.stages[half].at[stage, pl.ds(index * PAGE_SIZE, PAGE_SIZE)],
                             self.arrived.at[stage],
                         )
 
         def one_step(step: Array, softmax: Softmax) -> Softmax:
-            stage = jax.lax.rem(step, STAGES)
+            stage = jax.lax.rem(step, stages)
             plgpu.barrier_wait(self.arrived.at[stage])
-            softmax = add_block(step, softmax, self.stages.at[stage, 0], self.stages.at[stage, 1])
+            softmax = add_block(step, softmax, *(half.at[stage] for half in self.stages))
             self._wait_for_sharers()
-            fetch(step + STAGES)
+            fetch(step + stages)
             return softmax
 
-        pl.loop(0, STAGES)(fetch)
+        pl.loop(0, stages)(fetch)
         return jax.lax.fori_loop(0, steps, one_step, softmax)
 
     def keep_rows(self, values: Any, start: Array, end: Array) -> None:

@@ -2,6 +2,9 @@
 
 A warpgroup has ROWS queries of one KV head: a token's heads, and then the next token's. Rows never
 mix, so those past the warpgroup's tokens may hold anything.
+
+The sums of a wide head do not fit in the registers. So its values are cut into slices, and each
+slice counts as a KV head of its own that has the whole head's queries and keys.
 """
 
 from typing import Any, NamedTuple
@@ -19,6 +22,7 @@ ROWS = 64
 KEYS_PER_BLOCK = 64
 DTYPE = jnp.bfloat16
 MATRIX = plgpu.Layout.WGMMA
+WIDE_HEAD, SLICES, WIDE_SUFFIX = 512, 4, "_wide"
 
 
 class Softmax(NamedTuple):
@@ -30,12 +34,16 @@ class Softmax(NamedTuple):
     total: Array
 
 
-def launch(program: Any, name: str, programs: int, **options: Any) -> Any:
+def slices_of(head_dim: int) -> int:
+    return SLICES if head_dim == WIDE_HEAD else 1
+
+
+def launch(program: Any, name: str, slices: int, programs: int, **options: Any) -> Any:
     return plgpu.kernel(
         program,
         grid=(programs,),
         grid_names=("program",),
-        kernel_name=name,
+        kernel_name=name + WIDE_SUFFIX * (slices > 1),
         compiler_params=plgpu.CompilerParams(
             approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
         ),
@@ -80,8 +88,8 @@ def spread(by_row: Array, columns: int) -> Array:
     return plgpu.layout_cast(jax.lax.broadcast_in_dim(by_row, (ROWS, columns), (0,)), MATRIX)
 
 
-def empty(head_dim: int) -> Softmax:
-    pieces = [jnp.zeros((ROWS, columns.size), jnp.float32) for columns in _pieces(head_dim)]
+def empty(value_dim: int) -> Softmax:
+    pieces = [jnp.zeros((ROWS, columns.size), jnp.float32) for columns in _pieces(value_dim)]
     top, total = (
         plgpu.layout_cast(jnp.full(ROWS, initial, jnp.float32), MATRIX.reduce(1))
         for initial in (MASKED_SCORE, 0)
@@ -104,7 +112,7 @@ def add_block(
     rescale = jnp.exp(softmax.top - top)
     mixed = [
         piece * spread(rescale, columns.size) + _product(weights, values.at[:, columns])
-        for piece, columns in zip(softmax.mixed, _pieces(head_dim), strict=True)
+        for piece, columns in zip(softmax.mixed, _pieces(values.shape[1]), strict=True)
     ]
     return Softmax(mixed, top, softmax.total * rescale + unnormalised.sum(1))
 

@@ -154,12 +154,10 @@ class Attention(Mixer):
         return isinstance(inputs.index, int) and inputs.index in (inputs.shared_kv or ())
 
     def _reader(self, inputs: LayerInputs) -> Any:
-        reader, config = inputs.kv_reader, inputs.config
+        reader = inputs.kv_reader
         if not isinstance(reader, OverPages):
             return reader
-        if self.kv_shape(config) != (config.kv_heads, config.head_dim):
-            reader = reader.replace(kernel=None)  # it was chosen and checked for the model's heads
-        return reader.replace(store=self.store(config), kv_layer=self.kv_layer)
+        return reader.replace(store=self.store(inputs.config), kv_layer=self.kv_layer)
 
     def why_no_kernel(self, config: BackboneConfig) -> str | None:
         # All layers or none: a pass without a cache gives them all the same reader.
