@@ -139,9 +139,9 @@ def _read(
 
 
 def _network(config: BackboneConfig) -> BackboneConfig:
-    """The head's layer has the parts of the backbone's last layer of attention."""
-    specs = [spec for spec in specs_of(config) if isinstance(spec.mixer, Attention)]
-    if not specs or specs[-1].mixer.window or not config.query_key_norm:
+    """The head's layer has the parts of the backbone's last layer of gated attention."""
+    specs = [spec for spec in specs_of(config) if spec.mixer == Attention(gated=True)]
+    if not specs or not config.query_key_norm:
         raise UsageError("only a head like Qwen3.5's is implemented")
     changes: dict[str, Any] = {"tied_embeddings": True, "end_tokens": ()}
     return dataclasses.replace(config, layers=1, layer_specs=(specs[-1],), **changes)
