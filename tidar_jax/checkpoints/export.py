@@ -7,7 +7,7 @@ from pathlib import Path
 from tidar_jax import buckets, files
 from tidar_jax.checkpoints.drafters import drafter_file, matching
 from tidar_jax.checkpoints.drafters.taught import with_found_drafter
-from tidar_jax.checkpoints.gguf import gguf_export, gguf_model
+from tidar_jax.checkpoints.gguf import gguf_export, gguf_model, head_order
 from tidar_jax.checkpoints.huggingface import hf_export, hf_model
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.checkpoints.stored import StoredModel
@@ -59,7 +59,7 @@ def _export(source: str | Path, target: Path, quantize: str | None) -> Path:
 
 
 def _write_folder(model: StoredModel, folder: Path) -> None:
-    hf_export.write(model, folder)
+    hf_export.write(head_order.reordered(model, tiled=False), folder)
     if model.drafter:
         path = folder / drafter_file.IN_EXPORT
         path.parent.mkdir()
@@ -68,6 +68,7 @@ def _write_folder(model: StoredModel, folder: Path) -> None:
 
 
 def _write_gguf(model: StoredModel, path: Path, quantize: str | None) -> None:
+    model = head_order.for_gguf(model)
     backbone = quantized(model.backbone, model.config, quantize)
     with files.replacing(path) as partial:
         gguf_export.write(dataclasses.replace(model, backbone=backbone), partial)

@@ -187,6 +187,7 @@ FAMILIES = {
         feed_forward=qwen3_experts,
         names=dict.fromkeys(("mixer_in", "mixer_gate"), "linear_attn.in_proj_qkvz")
         | dict.fromkeys(("mixer_beta", "mixer_step"), "linear_attn.in_proj_ba"),
+        gguf_names={**QWEN3_5.gguf_names, "mixer_beta": "ssm_ba", "mixer_step": "ssm_ba"},
         stacked_names=STACKED_NAMES,
     ),
     "lfm2": LFM2,

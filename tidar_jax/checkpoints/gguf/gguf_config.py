@@ -1,18 +1,29 @@
 """Converts between GGUF metadata and `BackboneConfig`. Reading goes via `config.json` keys."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from tidar_jax.checkpoints.families import FAMILIES
-from tidar_jax.checkpoints.gguf import gguf_rope
-from tidar_jax.checkpoints.huggingface import hf_config, hf_export, hf_keys
+from tidar_jax.checkpoints.gguf import gguf_rope, head_order
+from tidar_jax.checkpoints.gguf.gguf_architectures import (
+    ARCHITECTURES,
+    EXPERT_WIDTH,
+    KV_HEADS,
+    MLP_WIDTH,
+    PATTERN,
+    SHARED_WIDTH,
+    SLIDING_THETA,
+    Architecture,
+)
+from tidar_jax.checkpoints.huggingface import hf_config, hf_export
 from tidar_jax.checkpoints.huggingface.hf_config import FULL, MAX_LAYERS, SLIDING, Raw
 from tidar_jax.errors import UsageError, validated
 from tidar_jax.model.config import BackboneConfig
-from tidar_jax.model.layer import specs_of
+from tidar_jax.model.layer import Attention, specs_of
+from tidar_jax.model.rope import Proportional
 
 # Settings that change the forward pass, each with the only values that we implement. llama.cpp
 # computes with no other key for these architectures, so any that we do not read is ignored.
@@ -36,12 +47,13 @@ FAMILY_SPECIFIC_KEYS = {
     "logits_scaling": "logit_scale",
     "num_local_experts": "expert_count",
     "num_experts_per_tok": "expert_used_count",
-    "moe_intermediate_size": "expert_feed_forward_length",
-    "shared_intermediate_size": "expert_shared_feed_forward_length",
+    "moe_intermediate_size": EXPERT_WIDTH,
+    "shared_intermediate_size": SHARED_WIDTH,
 }
 """Maps family-specific `config.json` keys to GGUF keys. In GGUF, 0 means unset."""
-WINDOW, PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
-ROTATED, SLIDING_THETA = "rope.dimension_count", "rope.freq_base_swa"
+WINDOW, ROTATED = "attention.sliding_window", "rope.dimension_count"
+BY_LAYER = ("attention.head_count", KV_HEADS, MLP_WIDTH, EXPERT_WIDTH)
+"""Keys that may list a value for each layer, even if all are the same."""
 GEMMA_27B_LAYERS = 62
 """GGUF has no key for Gemma 27B's query scale, so llama.cpp detects that model by its depth."""
 
@@ -63,17 +75,22 @@ class _Sizes(BaseModel, allow_inf_nan=False):
     rotated: PositiveInt | None = Field(default=None, alias="rope.dimension_count", exclude=True)
 
 
-def read(metadata: Mapping[str, Any], rope: gguf_rope.Tensors, where: Any) -> BackboneConfig:
-    """Builds the config from the metadata. The caller fills in the vocabulary size, tied
-    embeddings, biases and end tokens from the tensors and the tokenizer."""
+def read(
+    metadata: Mapping[str, Any], rope: gguf_rope.Tensors, where: Any, tensors: Collection[str] = ()
+) -> BackboneConfig:
+    """Builds the config from the metadata and the names of the tensors. The caller fills in the
+    vocabulary size, tied embeddings, biases and end tokens from the tensors and the tokenizer."""
     architecture = metadata.get("general.architecture")
     settings = {
         key.removeprefix(f"{architecture}."): _shortest_decimal(metadata[key]) for key in metadata
     }
-    name, sizes = (
-        _family_of(architecture, settings, where),
-        validated(_Sizes, settings, f"{where}: "),
-    )
+    for key in BY_LAYER:
+        if isinstance(each := settings.get(key), list) and each and each == each[:1] * len(each):
+            settings[key] = each[0]
+    name = _family_of(architecture, settings, where)
+    specific = validated(ARCHITECTURES.get(str(architecture), Architecture), settings, f"{where}: ")
+    settings = {key: v for key, v in (settings | specific.usual()).items() if v is not None}
+    sizes = validated(_Sizes, settings, f"{where}: ")
     reads, width_per_head = FAMILIES[name].reads, sizes.hidden_size // sizes.num_attention_heads
     head_dim = sizes.head_dim or width_per_head
 
@@ -121,15 +138,21 @@ def read(metadata: Mapping[str, Any], rope: gguf_rope.Tensors, where: Any) -> Ba
         raw["layer_types"] = [SLIDING if slides else FULL for slides in pattern]
     elif pattern:
         raw["sliding_window_pattern"] = pattern
+    try:
+        raw |= specific.keys(rope, tensors)
+    except UsageError as error:
+        raise UsageError(f"{where} {error}") from None
     config = hf_config.backbone_of(hf_config.settings_of(raw, where), where)
-    divisors = rope.get(gguf_rope.DIVISORS)
-    return config if divisors is None else gguf_rope.with_divisors(config, divisors, where)
+    config = head_order.with_order(config, tiled=architecture in head_order.TILED)
+    if gguf_rope.DIVISORS not in rope or isinstance(config.rope_scaling, Proportional):
+        return config
+    return gguf_rope.with_divisors(config, rope[gguf_rope.DIVISORS], where)
 
 
 def metadata_of(config: BackboneConfig, architecture: str) -> tuple[Raw, dict[str, np.ndarray]]:
     """Returns the metadata and the RoPE tensors for a config. It is the inverse of `read`."""
-    mixers: list[Any] = [spec.mixer for spec in specs_of(config)]
-    windows = [mixer.window for mixer in mixers]
+    windows = [spec.mixer.window for spec in specs_of(config)]
+    mixers = [spec.mixer for spec in specs_of(config) if isinstance(spec.mixer, Attention)]
     values = (
         *(config.width, config.layers, config.heads, config.kv_heads, config.head_dim),
         *(config.mlp_width, config.context_len, config.rope_theta, config.norm_eps),
@@ -150,6 +173,7 @@ def metadata_of(config: BackboneConfig, architecture: str) -> tuple[Raw, dict[st
         for key, gguf_key in FAMILY_SPECIFIC_KEYS.items()
         if key in reads
     }
+    settings |= ARCHITECTURES.get(architecture, Architecture).metadata_of(config)
     return {
         f"{architecture}.{key}": settings[key] for key in settings if settings[key] is not None
     }, rope
@@ -159,7 +183,10 @@ def _family_of(architecture: Any, settings: Raw, where: Any) -> str:
     """Returns the first family of this architecture that supports the features the file uses."""
     if not (names := [name for name in FAMILIES if architecture in FAMILIES[name].gguf]):
         known = dict.fromkeys(name for family in FAMILIES.values() for name in family.gguf)
-        raise hf_keys.unknown_model(f"{where}: the architecture {architecture!r}", settings, known)
+        raise UsageError(
+            f"{where}: the architecture {architecture!r} is not implemented; these are: "
+            f"{', '.join(known)}"
+        )
     traits = {"sliding_window": WINDOW, "llama_4_scaling_beta": "attention.temperature_scale"}
     if settings.get("expert_count"):
         traits |= {

@@ -11,8 +11,8 @@ import numpy as np
 from tidar_jax.checkpoints import sampling_defaults, tensors
 from tidar_jax.checkpoints.export_family import choose_export_family
 from tidar_jax.checkpoints.families import FAMILIES, Family, gguf_names_of
-from tidar_jax.checkpoints.gguf import gguf_config, llama_cpp_limits
-from tidar_jax.checkpoints.gguf.gguf_model import VERSION_KEY, row_order
+from tidar_jax.checkpoints.gguf import gguf_config, gguf_layouts, llama_cpp_limits
+from tidar_jax.checkpoints.gguf.gguf_model import VERSION_KEY
 from tidar_jax.checkpoints.huggingface.hf_config import EXPORT_VERSION
 from tidar_jax.checkpoints.stored import DTYPES, StoredModel
 from tidar_jax.errors import UsageError
@@ -25,8 +25,15 @@ from tidar_jax.progress import progress
 from tidar_jax.text import gguf_vocabulary
 
 TYPE_NAMES = {np.dtype(dtype).name: name for name, dtype in DTYPES.items()}
-ROUTER = "ffn_gate_inp.weight"
-"""Routers are stored in float32, like vectors, as llama.cpp's converter stores them."""
+IN_FLOAT32 = (
+    "ffn_gate_inp.weight",
+    "_norm.weight",
+    ".bias",
+    "ssm_a",
+    "ssm_d",
+    *gguf_layouts.CONVOLUTIONS,
+)
+"""These are stored in float32, like vectors, as llama.cpp's converter stores them."""
 FILE_TYPES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M", "MXFP4": "MXFP4_MOE"}
 """A file is labelled by its commonest format, and llama.cpp has no plain label for these."""
 
@@ -41,11 +48,12 @@ def write(model: StoredModel, path: Path) -> None:
     metadata[VERSION_KEY] = EXPORT_VERSION
     metadata["general.quantization_version"] = gguf.GGML_QUANT_VERSION
     entries = tensors.table(config, gguf_names_of(family), gguf=True)
-    named = tensors.to_tensors(model.backbone, entries) | rope
+    ours = tensors.to_tensors(model.backbone, entries)
+    named = {name: gguf_layouts.in_file_shape(name, ours[name], config) for name in ours} | rope
     matrices = {
         name: format_of(weight)
         for name, weight in named.items()
-        if len(weight.shape) > 1 and not name.endswith(ROUTER)
+        if len(weight.shape) > 1 and not name.endswith(IN_FLOAT32)
     }
     commonest = statistics.mode(matrices.values())
     label = (TYPE_NAMES | FILE_TYPES).get(commonest, commonest)
@@ -66,7 +74,7 @@ def write(model: StoredModel, path: Path) -> None:
 
     def as_bytes(name: str) -> np.ndarray:
         weight = fetch(named[name])
-        if (order := row_order(family, name, config, weight.shape[0])) is not None:
+        if (order := gguf_layouts.row_order(family, name, config, weight.shape[0])) is not None:
             weight = weight[order]
         if isinstance(weight, Quantized):
             return weight.to_bytes()
@@ -99,7 +107,9 @@ def _family_for(model: BackboneConfig) -> Family:
         if problem := llama_cpp_limits.difference(model, architecture):
             raise UsageError(problem)
         metadata, rope = gguf_config.metadata_of(config, architecture)
-        found = gguf_config.read(metadata | {"general.architecture": architecture}, rope, "it")
+        metadata["general.architecture"] = architecture
+        names = tensors.table(config, gguf_names_of(FAMILIES[name]), gguf=True)
+        found = gguf_config.read(metadata, rope, "it", names)
         not_in_metadata = ("vocab_size", "tied_embeddings", "biases", "end_tokens")
         return dataclasses.replace(found, **{key: getattr(config, key) for key in not_in_metadata})
 

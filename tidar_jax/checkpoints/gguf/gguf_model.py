@@ -1,6 +1,7 @@
 """Reads a GGUF file as a model."""
 
 import dataclasses
+import functools
 import itertools
 import warnings
 from collections.abc import Mapping
@@ -11,8 +12,9 @@ import numpy as np
 
 from tidar_jax import files
 from tidar_jax.checkpoints import sampling_defaults, tensors
-from tidar_jax.checkpoints.families import FAMILIES, GGUF_NAMES, Family, TensorNames
-from tidar_jax.checkpoints.gguf import gguf_config, gguf_file, gguf_rope
+from tidar_jax.checkpoints.drafters import mtp
+from tidar_jax.checkpoints.families import FAMILIES, GGUF_NAMES, TensorNames, gguf_names_of
+from tidar_jax.checkpoints.gguf import gguf_config, gguf_file, gguf_layouts, gguf_rope
 from tidar_jax.checkpoints.gguf.gguf_file import Tensor
 from tidar_jax.checkpoints.huggingface.hf_config import EXPORT_VERSION
 from tidar_jax.checkpoints.published import GENERATION
@@ -23,11 +25,11 @@ from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.host_weights import Deferred, floats
 from tidar_jax.model.layer import weight_specs
 from tidar_jax.model.quantization import quantize_weight
+from tidar_jax.model.weights import Weights
 from tidar_jax.text import gguf_tokenizer
 
 EMBEDDING, READOUT = (f"{GGUF_NAMES[ours]}.weight" for ours in ("embedding", "readout"))
 VERSION_KEY = "tidar.format_version"
-ROTATED = ("attn_q", "attn_k")
 BIASED = ("query", "key", "value", "output", "gate", "up", "down")
 EXPERT_LAYOUTS: tuple[TensorNames, ...] = (
     {},
@@ -36,20 +38,18 @@ EXPERT_LAYOUTS: tuple[TensorNames, ...] = (
 )
 """The ways to store experts: three stacked tensors; the same with gate and up fused; or separate
 tensors for each expert, as in early files."""
-FUSED = {"attn_qkv": ("query", "key", "value"), "ffn_up": ("gate", "up")}
-"""Tensors that may hold several projections, one after another. A fused MLP has no ffn_gate."""
+EARLY_QWEN3_NEXT: TensorNames = dict.fromkeys(("mixer_in", "mixer_gate"), "ssm_in")
 
 
 def read(path: Path) -> StoredModel:
     metadata, found = gguf_file.read(path)
     config = _config(path, metadata, found)
-    family, found = FAMILIES[str(config.family)], _unfused(found, config, path)
-    tables = (tensors.table(config, {**GGUF_NAMES, **names}, gguf=True) for names in EXPERT_LAYOUTS)
-    entries, deferred = tensors.closest(tables, found), {}
-    for name in (name for name in found if name not in gguf_rope.TENSORS):
-        order = row_order(family, name, config, entries[name].shape[0]) if name in entries else None
-        deferred[name] = _deferred(name, found[name], None if order is None else np.argsort(order))
-    weights = tensors.to_weights(deferred, entries, path)
+    backbone, head = found, dict[str, Tensor]()
+    if metadata.get(f"{metadata['general.architecture']}.nextn_predict_layers"):
+        backbone, head = mtp.split_gguf(found, config.layers)
+    to_weights = functools.partial(_weights, path=path)
+    weights = to_weights(backbone, config)
+    drafter = mtp.from_gguf(head, backbone, config, to_weights, _deferred)
     kinds = {tensor.type.name for tensor in found.values() if len(tensor.shape) > 1}
     if others := sorted(kinds - {*DTYPES, *BLOCK_FORMATS}):
         warnings.warn(
@@ -59,60 +59,55 @@ def read(path: Path) -> StoredModel:
         )
     tokenizer, sampling = gguf_tokenizer.read(metadata, path), sampling_defaults.from_gguf(metadata)
     published = {GENERATION: sampling_defaults.as_generation(sampling)} if sampling else {}
-    return StoredModel(config, weights, tokenizer, sampling_defaults=sampling, published=published)
+    return StoredModel(config, weights, tokenizer, drafter, sampling, published=published)
 
 
 def read_config(path: Path) -> BackboneConfig:
     return _config(path, *gguf_file.read(path))
 
 
-def row_order(family: Family, name: str, config: BackboneConfig, rows: int) -> np.ndarray | None:
-    """Returns our row index for each row of the file's tensor, or None if the order is the same."""
-    if not family.gguf_interleaves or name.split(".")[-2] not in ROTATED:
-        return None
-    return np.arange(rows).reshape(-1, 2, config.head_dim // 2).swapaxes(1, 2).ravel()
+def _weights(found: dict[str, Tensor], config: BackboneConfig, path: Path) -> Weights:
+    family = FAMILIES[str(config.family)]
+    found = gguf_layouts.without_unused(gguf_layouts.unfused(found, config, path), config)
+    names = {k: v for k, v in gguf_names_of(family).items() if v not in gguf_layouts.FUSED}
+    mixers = ({}, EARLY_QWEN3_NEXT) if "qwen3next" in family.gguf else ({},)
+    layouts = itertools.product(EXPERT_LAYOUTS, mixers)
+    tables = (tensors.table(config, {**names, **a, **b}, gguf=True) for a, b in layouts)
+    entries, deferred = tensors.closest(tables, found), {}
+    for name in (name for name in found if name not in gguf_rope.TENSORS):
+        if name not in entries:
+            deferred[name] = _deferred(name, found[name])
+            continue
+        shape = entries[name].shape
+        order = gguf_layouts.row_order(family, name, config, shape[0])
+        tensor = _deferred(name, found[name], None if order is None else np.argsort(order))
+        deferred[name] = gguf_layouts.in_our_shape(name, tensor, shape, config, path)
+    return tensors.to_weights(deferred, entries, path)
 
 
 def _config(path: Path, metadata: Mapping[str, Any], found: dict[str, Tensor]) -> BackboneConfig:
     files.check_version(metadata.get(VERSION_KEY, EXPORT_VERSION), EXPORT_VERSION, path)
-    rope = {n: floats(_deferred(n, found[n], None)) for n in gguf_rope.TENSORS if n in found}
-    config = gguf_config.read(metadata, rope, path)
+    rope = {n: floats(_deferred(n, found[n])) for n in gguf_rope.TENSORS if n in found}
+    config = gguf_config.read(metadata, rope, path, found)
     if EMBEDDING not in found:
         raise UsageError(f"{path} has no {EMBEDDING}")
-    first_layer = _unfused({n: found[n] for n in found if n.startswith("blk.0.")}, config, path)
+    separate = gguf_layouts.unfused(found, config, path)
+    biased = {
+        name
+        for layer in range(config.layers)
+        for name, spec in weight_specs(config, layer).items()
+        if f"blk.{layer}.{spec.gguf_name}.bias" in separate
+    }
     return dataclasses.replace(
         config,
         vocab_size=found[EMBEDDING].shape[0],
         tied_embeddings=READOUT not in found,
-        biases=tuple(
-            name
-            for name, spec in weight_specs(config, 0).items()
-            if name in BIASED and f"blk.0.{spec.gguf_name}.bias" in first_layer
-        ),
+        biases=tuple(name for name in BIASED if name in biased),
         end_tokens=gguf_tokenizer.end_tokens(metadata, path),
     )
 
 
-def _unfused(found: dict[str, Tensor], config: BackboneConfig, path: Path) -> dict[str, Tensor]:
-    """Splits fused tensors into one per projection. Any layer's weights or biases may be fused."""
-    result, layers = dict(found), [weight_specs(config, at) for at in range(config.layers)]
-    for layer, fused, kind in itertools.product(range(config.layers), FUSED, ("weight", "bias")):
-        name = f"blk.{layer}.{fused}.{kind}"
-        specs = [layers[layer][part] for part in FUSED[fused] if part in layers[layer]]
-        parts = {f"blk.{layer}.{spec.gguf_name}.{kind}": spec.shape[0] for spec in specs}
-        if not parts or name not in found or any(part in found for part in parts if part != name):
-            continue
-        if (rows := found[name].shape[0]) != (wanted := sum(parts.values())):
-            if name in parts:  # it is not fused, and its neighbour is missing
-                continue
-            raise UsageError(f"{path} has {name} with {rows} rows; its config implies {wanted}")
-        tensor, start = result.pop(name), 0
-        for part, count in parts.items():
-            result[part], start = tensor.rows(start, count), start + count
-    return result
-
-
-def _deferred(name: str, tensor: Tensor, rows: np.ndarray | None) -> Deferred:
+def _deferred(name: str, tensor: Tensor, rows: np.ndarray | None = None) -> Deferred:
     kind = tensor.type.name
 
     def read() -> np.ndarray | Quantized:

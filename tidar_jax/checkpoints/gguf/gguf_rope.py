@@ -11,7 +11,8 @@ from tidar_jax.checkpoints.huggingface import hf_rope
 from tidar_jax.checkpoints.huggingface.hf_config import Raw
 from tidar_jax.errors import UsageError, validated
 from tidar_jax.model.config import BackboneConfig
-from tidar_jax.model.rope import Llama3Scaling, LongRope, Yarn, yarn_magnitude
+from tidar_jax.model.layer import attention_layers
+from tidar_jax.model.rope import Llama3Scaling, LongRope, Proportional, Yarn, yarn_magnitude
 
 TENSORS = DIVISORS, SHORT, LONG = tuple(
     f"rope_{name}.weight" for name in ("freqs", "factors_short", "factors_long")
@@ -19,6 +20,8 @@ TENSORS = DIVISORS, SHORT, LONG = tuple(
 Tensors = Mapping[str, np.ndarray]
 PREFIX = "rope.scaling."
 YARN_KEYS = ("beta_fast", "beta_slow", "truncate")
+STILL = 1e30
+"""The divisor of a pair that does not turn."""
 
 
 class _Scaling(BaseModel, allow_inf_nan=False):
@@ -70,6 +73,10 @@ def to_metadata(config: BackboneConfig) -> tuple[Raw, dict[str, np.ndarray]]:
         keys["original_context_length"] = growth.period
     if isinstance(scaling, Llama3Scaling) or config.rope_divisors:
         tensors[DIVISORS] = divisors_of(config)
+    elif isinstance(scaling, Proportional):
+        full = (layer for layer in attention_layers(config).values() if not layer.window)
+        pairs = next((layer.kv_shape(config)[1] for layer in full), config.head_dim) // 2
+        tensors[DIVISORS] = _proportional_divisors(scaling, pairs)
     elif scaling:
         fields = hf_rope.to_config(scaling)
         keys |= {"type": scaling.kind, "factor": fields.get("factor")}
@@ -83,6 +90,23 @@ def to_metadata(config: BackboneConfig) -> tuple[Raw, dict[str, np.ndarray]]:
         tensors[LONG] = np.array(scaling.long_divisors, np.float32)
     settings = {PREFIX + key: value for key, value in keys.items()}
     return settings | {"attention.temperature_scale": growth and growth.rate}, tensors
+
+
+def proportional(tensors: Tensors, head_dim: int) -> Raw:
+    """Returns the `config.json` keys of the proportional RoPE that a file stores as divisors."""
+    if (divisors := tensors.get(DIVISORS)) is None:
+        raise UsageError(f"has no {DIVISORS}")
+    turning = int((divisors < STILL / 10).sum())
+    scaling = Proportional(turning / divisors.size, float(divisors.min()))
+    if not np.array_equal(divisors, _proportional_divisors(scaling, head_dim // 2)):
+        raise UsageError(
+            f"has a {DIVISORS} that is not proportional RoPE, which is not implemented"
+        )
+    return hf_rope.to_config(scaling)
+
+
+def _proportional_divisors(scaling: Proportional, pairs: int) -> np.ndarray:
+    return np.minimum(scaling.divisors(np.ones(pairs), 1.0), STILL).astype(np.float32)
 
 
 def divisors_of(config: BackboneConfig) -> np.ndarray:

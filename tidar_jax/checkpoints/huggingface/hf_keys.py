@@ -6,7 +6,7 @@ is ignored, as it is there.
 """
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from tidar_jax.checkpoints.families import FAMILIES
@@ -58,10 +58,6 @@ IGNORED_KEYS = {
 """Keys that do not affect the logits. For a family that is not in transformers, any other unknown
 key is refused."""
 ACTIVATIONS = {"silu": ("silu", "swish"), "gelu": ("gelu_pytorch_tanh", "gelu_new")}
-
-
-def unknown_model(what: str, keys: Iterable[str], known: Iterable[str]) -> UsageError:
-    return UsageError(f"{what} is not implemented; these are: {', '.join(known)}")
 
 
 def check(raw: Mapping[str, Any], name: str, implemented: Collection[str], where: Any) -> None:
