@@ -7,12 +7,17 @@ import dataclasses
 import functools
 import json
 
-from tests.chats import LISTED, tool
+from tests.chats import LISTED, tool, turn
 from tidar_jax.data.sources import Source, read_documents
+from tidar_jax.engine.options import DecodeOptions
+from tidar_jax.engine.prepare import make_request
 from tidar_jax.text import markers
 from tidar_jax.text.tokenizer import train_tokenizer
 
 HARMONY = (
+    "{% for tool in tools or [] %}{% for value in tool.function.parameters.properties.values() %}"
+    "{{ 'default: ' + value.default if value.enum and value.default is defined }}"
+    "{% endfor %}{% endfor %}"
     "<|start|>system<|message|>{{ reasoning_effort or 'medium' }}. " + LISTED + "<|end|>"
     "{% set latest = namespace() %}{% for m in messages %}{% if m.tool_calls %}"
     "{{ raise_exception('text and reasoning') if m.content and m.thinking }}"
@@ -121,6 +126,18 @@ def speaking(model, template, special=True):
     ends = markers.end_tokens(tokenizer.backend.token_to_id, lambda _: True)
     tokenizer = dataclasses.replace(tokenizer, chat_template=template)
     return dataclasses.replace(model.with_config(end_tokens=tuple(ends)), tokenizer=tokenizer)
+
+
+def banned_markers(model, reply):
+    """The added tokens of a reply that calls `TRIP`, where the grammar's mask lacks them."""
+    options = DecodeOptions(tools=[TRIP], tool_choice="required", reasoning_effort="low")
+    constraint = make_request(model, [turn("user", "Go")], options, 0).grammar
+    added, banned = model.tokenizer.backend.get_added_tokens_decoder(), []
+    for token in model.tokenizer.encode(reply, add_special_tokens=False):
+        if token in added and not constraint.mask()[token // 32] >> token % 32 & 1:
+            banned.append(added[token].content)
+        constraint.advance([token])
+    return banned
 
 
 def parsed_calls(completion):

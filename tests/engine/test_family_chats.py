@@ -17,6 +17,7 @@ from tests.family_chats import (
     THINKS,
     THOUGHT,
     TRIP,
+    banned_markers,
     parsed_calls,
     speaking,
 )
@@ -83,6 +84,13 @@ def test_two_calls_after_text_are_the_same_at_every_split(joint_model, family):
         fed = [*(parser.feed(piece, last=False) for piece in pieces), parser.feed("", last=True)]
         assert (parser.reasoning, "".join(part.text for part in fed)) == parts(done)
         assert [tuple(call["function"].values()) for call in parser.calls] == calls(done)
+
+
+@pytest.mark.parametrize("special", [True, False])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_grammar_never_makes_the_model_spell_a_marker_out(joint_model, family, special):
+    model = speaking(joint_model, FAMILIES[family], special)
+    assert not banned_markers(model, THINKS[family] + CALLS[family])
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -237,6 +245,18 @@ def test_each_harmony_call_is_written_back_before_its_own_result(gpt_oss):
         r'<|channel|>commentary json<|message|>"{\"city\": \"Os"<|call|>'
         f"<|start|>functions.weather<|message|>cold{NEXT}"
     )
+
+
+def test_gpt_oss_is_shown_the_default_of_an_enum_of_numbers(gpt_oss):
+    tools = [tool("go", speed={"enum": [1, 2], "default": 2})]
+    assert gpt_oss.tokenizer.render_chat(CHAT, tools=tools).startswith("default: 2<|start|>")
+
+
+@pytest.mark.parametrize("family", ["gpt-oss", "gemma", "qwen"])
+def test_a_logged_reply_is_encoded_as_the_model_wrote_it(joint_model, family):
+    tokenizer = speaking(joint_model, FAMILIES[family]).tokenizer
+    ids = tokenizer.encode_reply(FAMILIES[family], tokenizer.render_chat(CHAT), THOUGHT, "Yes")
+    assert ids == tokenizer.encode(THINKS[family] + BEFORE_ANSWER[family] + "Yes")
 
 
 def test_lfm_s_calls_are_written_back_where_its_template_leaves_them_out(joint_model):

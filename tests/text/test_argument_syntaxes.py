@@ -81,6 +81,13 @@ def test_arguments_of_any_type(syntax, text, value):
         assert read(syntax, schema, text) == json.dumps(value)
 
 
+def test_gemma_s_quote_cannot_end_a_string_early_or_be_part_of_it():
+    long = {"type": "string", "minLength": 3, "maxLength": 5000}
+    lark = schemas.of_arguments({"properties": {"a": long}}).lark("gemma")
+    for text, fits in [('<<|<|"<|"|', True), ("ab", False), ('a<|"|>bc', False)]:
+        assert allows(lark, f'{{a:<|"|>{text}<|"|>}}') == fits
+
+
 def test_a_key_that_cannot_stand_bare_is_quoted():
     schema = schemas.of_arguments({"properties": {"a=b:c": {"type": "integer"}}})
     for syntax, text in [("python", "('a=b:c'=1)"), ("gemma", '{<|"|>a=b:c<|"|>:1}')]:

@@ -96,6 +96,8 @@ def _tool_versions(
         native = native if support.writes_calls else rewriting.calls_as_text(native, support.form)
         yield native, offered
         yield native, offered and rewriting.with_all_tool_fields(offered)
+        if offered and support.form == tools.HARMONY:
+            yield native, rewriting.with_defaults_as_text(offered)
         yield rewriting.arguments_as_objects(native), offered
         # Our fallback instructions would ask for a different format.
         if support.form != tools.HERMES:

@@ -35,6 +35,14 @@ def effort(asked: str) -> str:
     return EFFORTS.get(asked, asked)
 
 
+def messages_of(reasoning: str, answer: str) -> list[tuple[str, str]]:
+    """A reply as the model writes it: each message's markers, and the text that follows them."""
+    final = CHANNEL + FINAL + MESSAGE
+    if not reasoning:
+        return [(final, answer)]
+    return [(CHANNEL + ANALYSIS + MESSAGE, reasoning), (END + START + ROLE + final, answer)]
+
+
 def channels_after(prompt_end: str, token_id: Callable[[str], int | None]) -> Channels | None:
     """Where a reply begins, or None if the prompt does not end in a message of the assistant's."""
     tokens = {marker: at for marker in MARKERS if (at := token_id(marker)) is not None}

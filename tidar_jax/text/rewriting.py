@@ -1,6 +1,7 @@
 """Rewrites a chat whose turns a template would drop or refuse, so that the model sees them all."""
 
 import itertools
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -90,6 +91,25 @@ def with_all_tool_fields(offered: list[dict[str, Any]]) -> list[dict[str, Any]]:
         return function | {key: empty[key] for key in empty if function.get(key) is None}
 
     return [tool | {"function": filled(tool["function"])} for tool in offered]
+
+
+def with_defaults_as_text(offered: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """gpt-oss's template fails on the default of an `enum` or a `oneOf`, unless it is a string."""
+
+    def changed(schema: Any) -> Any:
+        has_choices = isinstance(schema, dict) and schema.keys() & {"enum", "oneOf"}
+        if not has_choices or isinstance(schema.get("default", ""), str):
+            return schema
+        return schema | {"default": json.dumps(schema["default"], ensure_ascii=False)}
+
+    def of_function(function: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(listed := function["parameters"].get("properties"), dict):
+            return function
+        properties = {key: changed(schema) for key, schema in listed.items()}
+        return function | {"parameters": function["parameters"] | {"properties": properties}}
+
+    complete = with_all_tool_fields(offered)
+    return [tool | {"function": of_function(tool["function"])} for tool in complete]
 
 
 def arguments_as_objects(turns: list[Turn]) -> list[Turn]:

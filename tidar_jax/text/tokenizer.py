@@ -13,9 +13,10 @@ import tokenizers
 
 from tidar_jax import files
 from tidar_jax.errors import UsageError
-from tidar_jax.text import conversation
+from tidar_jax.text import conversation, harmony
 from tidar_jax.text.chat import Chat, Messages, Rendered
 from tidar_jax.text.control_tokens import ControlTokens, control_tokens
+from tidar_jax.text.reasoning import written_reasoning
 from tidar_jax.text.transcript import transcripts
 
 END_OF_TEXT = "<|endoftext|>"
@@ -62,6 +63,21 @@ class Tokenizer:
     def encode_chat(self, messages: Messages, **options: Any) -> list[int]:
         """The prompt for the chat's next reply. It takes the options of `chat_prompt`."""
         return self.encode_rendered(self.chat_prompt(messages, **options))
+
+    def encode_reply(
+        self, template: str, prompt_end: str, reasoning: str, answer: str
+    ) -> list[int]:
+        """A reply's ids as the model generates them after a chat's prompt, without an end token."""
+        messages = [("", answer)]
+        if harmony.is_in(template):
+            messages = harmony.messages_of(reasoning, answer)
+        elif reasoning:
+            messages = [("", written_reasoning(template, prompt_end, reasoning) + answer.lstrip())]
+        ids = []
+        for markers, text in messages:
+            ids += self.encode(markers, add_special_tokens=False)
+            ids += self.encode_rendered(self.control_tokens.as_reply(text))
+        return ids
 
     def chat_prompt(
         self,

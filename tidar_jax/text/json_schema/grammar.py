@@ -4,16 +4,14 @@ llguidance's lexer cannot backtrack, so all alternatives must split text the sam
 number and a punctuation mark are each one terminal.
 """
 
-import functools
 import json
 import re
 from typing import Any
 
-from llguidance import LLMatcher, LLTokenizer
-
-from tidar_jax.text.json_schema import formats, members, validation
+from tidar_jax.text.json_schema import members, validation
 from tidar_jax.text.json_schema.members import Members, Punctuation
-from tidar_jax.text.json_schema.strings import StringWriter, Text
+from tidar_jax.text.json_schema.scalars import number_rule, string_terminal
+from tidar_jax.text.json_schema.strings import Text
 from tidar_jax.text.json_schema.syntax import (
     BARE_KEY,
     GEMMA_QUOTE,
@@ -29,13 +27,6 @@ from tidar_jax.text.json_schema.values import Array, Constant, Number, Object, O
 
 KEY_PATTERNS = {"xml": r"^[^<>\n]+$", "keywords": r"^[\w.-]+$", "python": r"^[\w.-]+$"}
 KEY_PATTERNS |= {"gemma": BARE_KEY}
-MAX_STRING_GRAMMAR = 1 << 18
-"""In characters. A longer grammar for one string is not worth its memory."""
-INTEGER = "-?(0|[1-9][0-9]*)"
-EXPONENT = r"[eE](-[0-9]+|\+?0?([12]?[0-9]{1,2}|30[0-8]))"
-NUMBERS = {"integer": f"/{INTEGER}/", "number": rf"/{INTEGER}(\.[0-9]+)?({EXPONENT})?/"}
-SMALL_NUMBER = r"/[1-9](\.[0-9]+)?[eE]-0?[1-9][0-9]?/"
-"""A number such as 1e-5. llguidance's ranges have no exponents, and would end it after the 1."""
 
 
 def lark_of(values: list[Value], syntax: Syntax) -> str:
@@ -63,9 +54,9 @@ class _Writer:
     def _is_possible(self, option: Option) -> bool:
         time_left()
         if isinstance(option, Text):
-            return _string(option, self._notation.quotes[0]) is not None
+            return string_terminal(option, self._notation.quotes[0]) is not None
         if isinstance(option, Number):
-            return _number(json.dumps(option)) is not None
+            return number_rule(json.dumps(option)) is not None
         if isinstance(option, Array):
             maximum = self._max_items(option)
             return maximum is None or option.minimum <= maximum
@@ -134,7 +125,7 @@ class _Writer:
             elif isinstance(option, Text):
                 scalars += filter(None, (self._quoted(option, q) for q in self._notation.quotes))
             elif isinstance(option, Number):
-                expressions.append(str(_number(json.dumps(option))))
+                expressions.append(str(number_rule(json.dumps(option))))
             elif isinstance(option, Array):
                 expressions.append(self._array(option))
             else:
@@ -149,7 +140,7 @@ class _Writer:
         return name
 
     def _string(self, text: Text, quote: str = "") -> str | None:
-        name, definitions = _string(text, quote) or (None, {})
+        name, definitions = string_terminal(text, quote) or (None, {})
         self._terminals |= definitions
         return name
 
@@ -157,7 +148,7 @@ class _Writer:
         if not (contents := self._string(text, quote)):
             return None
         if quote == GEMMA_QUOTE:  # nothing can escape it, so its first occurrence ends the string
-            contents = f"({contents} & ~/(?s:.*){re.escape(quote)}(?s:.*)/)"
+            contents = f"({contents} & {_without(quote)})"
         return f"{json.dumps(quote)} {contents} {json.dumps(quote)}"
 
     def _literal(self, value: Any) -> str:
@@ -263,6 +254,18 @@ class _Writer:
         return self._rule(" | ".join(choices))
 
 
+def _without(marker: str) -> str:
+    """A regex for any text without a marker, whose first character must not recur in it.
+
+    With a negation instead, llguidance would run out of fuel on a string with a large `maxLength`.
+    """
+    first, *middle, last = map(re.escape, marker)
+    rest = f"(?:[^{first}{last}][^{first}]*)?"
+    for character in reversed(middle):
+        rest = f"(?:[^{first}{character}][^{first}]*|{character}{rest})?"
+    return f"/[^{first}]*(?:{first}{rest})*/"
+
+
 def _opening_bracket(option: Option) -> str | None:
     kind = type(option.value if isinstance(option, Constant) else option)
     return {Array: "[", list: "[", Object: "{", dict: "{"}.get(kind)
@@ -279,64 +282,3 @@ def _unique_choices(array: Array) -> list[Any] | None:
     if not array.unique or array.first_items or len(constants) < len(options):
         return None
     return list({validation.identity(value): value for value in constants}.values())
-
-
-@functools.lru_cache(maxsize=256)
-def _string(text: Text, quote: str) -> tuple[str, dict[str, str]] | None:
-    """The terminal's name and its definitions, or None if no string matches.
-
-    If the constraints are too complex for llguidance, only the format is enforced. If a format
-    contradicts a pattern, as for zod's `time` without a time zone, the pattern wins.
-    """
-    writer = StringWriter(quote)
-    if not (name := writer.terminal(text)):
-        return None
-    definitions = "".join(f"\n{key}: {value}" for key, value in writer.definitions.items())
-    if len(definitions) > MAX_STRING_GRAMMAR:
-        error = "too long"
-    else:
-        error = _first_error(f'start: WHOLE\nWHOLE: "a" {name}{definitions}')
-    easier = Text(tuple(p for p in text.patterns if p in formats.PATTERNS.values())[:1])
-    if error and "NoExtension" not in error and text != easier:
-        return _string(easier, quote)
-    if "NoExtension" not in error:
-        return name, writer.definitions
-    users = tuple(p for p in text.patterns if p not in formats.PATTERNS.values())
-    has_both = 0 < len(users) < len(text.patterns)
-    return _string(text._replace(patterns=users), quote) if has_both else None
-
-
-@functools.lru_cache(maxsize=1024)
-def _number(option: str) -> str | None:
-    """The rule for a `Number`, given as JSON. Limits that llguidance cannot enforce are omitted."""
-    kind, limits = json.loads(option)
-
-    def lark(kept: list[dict[str, Any]]) -> str:
-        schema = {"type": kind, "allOf": kept, "x-guidance": {"whitespace_flexible": False}}
-        return f"%json {json.dumps(schema)}" if kept else NUMBERS[kind]
-
-    kept: list[dict[str, Any]] = []
-    for limit in ({keyword: bound} for part in limits for keyword, bound in part.items()):
-        time_left()
-        error = _first_error(f"start: {lark([*kept, limit])}")
-        if "Unsatisfiable" in error or "NoExtension" in error:
-            return None
-        kept += [] if error else [limit]
-    is_range = kind == "number" and kept and not any("multipleOf" in limit for limit in kept)
-    has_small = is_range and not any(
-        validation.first_error({"allOf": kept}, n) for n in (1e-99, 10)
-    )
-    return f"{lark(kept)} | {SMALL_NUMBER}" if has_small else lark(kept)
-
-
-def _first_error(lark: str) -> str:
-    """llguidance's error from compiling the grammar and computing its first mask, or ""."""
-    unforced = f'%llguidance {{"no_forcing": true}}\n{lark}'  # forced text may be of any length
-    matcher = LLMatcher(_byte_tokenizer(), unforced, log_level=0)
-    matcher.compute_bitmask()
-    return matcher.get_error()
-
-
-@functools.cache
-def _byte_tokenizer() -> LLTokenizer:
-    return LLTokenizer("byte", slices=[])
