@@ -10,13 +10,17 @@ import pytest
 import tidar_jax
 from tests.support import losses, story_prompts
 from tidar_jax.checkpoints.drafters import drafter_file
-from tidar_jax.decoding.sources.block import BlockSource
-from tidar_jax.decoding.state import take
 from tidar_jax.errors import UsageError
-from tidar_jax.kernels.matmul import project
-from tidar_jax.model.drafter import KINDS, Drafter
-from tidar_jax.model.parts.part import WeightSpec
-from tidar_jax.model.weights import fan_in_normal, rms_norm
+from tidar_jax.extend import (
+    BlockSource,
+    Drafter,
+    WeightSpec,
+    fan_in_normal,
+    project,
+    rms_norm,
+    take,
+)
+from tidar_jax.model.drafter import KINDS
 from tidar_jax.training.config.loading import override
 from tidar_jax.training.config.schema import TrainConfig
 from tidar_jax.training.train import train

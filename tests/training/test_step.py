@@ -130,12 +130,16 @@ def test_each_optimizer_equals_optaxs_with_its_cosine_schedule(keys, reference):
     jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-5), *both(start))
 
 
-@pytest.mark.parametrize(("schedule", "rates"), [("linear", [1, 0.75, 0.5]), ("constant", [1] * 3)])
+@pytest.mark.parametrize(
+    ("schedule", "rates"),
+    [("linear", [1, 0.75, 0.5, 0.25]), ("constant", [1] * 4), ("wsd", [1, 1, 1, 0.5])],
+)
 def test_other_schedules(schedule, rates):
     stage = Stage(
         steps=4, learning_rate=1, final_rate_fraction=0, schedule=schedule, loss=Loss(ar=1)
     )
-    assert [learning_rate(stage, index) for index in range(3)] == rates
+    stage = stage.model_copy(update={"decay_fraction": 0.5})
+    assert [learning_rate(stage, index) for index in range(4)] == rates
 
 
 def test_flops_count_real_tokens_and_their_unmasked_scores():

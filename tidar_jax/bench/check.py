@@ -15,11 +15,11 @@ import numpy as np
 
 from tidar_jax import device
 from tidar_jax.bench import ceiling
-from tidar_jax.bench.scoring import next_token_logprobs
 from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
 from tidar_jax.drafters.adapters import Adapters
 from tidar_jax.drafters.lookup import PROMPT_LOOKUP_ONLY
 from tidar_jax.engine.decode import decode
+from tidar_jax.engine.forward import next_token_logprobs
 from tidar_jax.engine.loading import runtime
 from tidar_jax.engine.loading.model import Model, place
 from tidar_jax.engine.loading.paths import attention_shape, gpu_product_checks

@@ -19,11 +19,11 @@ from tidar_jax import device
 from tidar_jax.bench import decode
 from tidar_jax.bench.laps import Lap, replies, run_lap, speed
 from tidar_jax.bench.results import Results, Table
-from tidar_jax.bench.scoring import next_token_logprobs
 from tidar_jax.bench.timing import take_turns
 from tidar_jax.checkpoints.gguf import gguf_export
 from tidar_jax.checkpoints.sources import gguf_path, kind_of, read_model
 from tidar_jax.checkpoints.stored import RUN_CONFIG
+from tidar_jax.engine.forward import next_token_logprobs
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.reply import Completion
 from tidar_jax.engine.request import Request

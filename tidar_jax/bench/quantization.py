@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from tidar_jax.bench.results import Chart, Results
-from tidar_jax.bench.scoring import next_token_logprobs
+from tidar_jax.engine.forward import next_token_logprobs
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.errors import UsageError
 from tidar_jax.progress import progress

@@ -1,23 +1,17 @@
 """`tidar eval`."""
 
 import argparse
-import logging
 from pathlib import Path
 from typing import Any
 
 from tidar_jax import buckets, files
 from tidar_jax.cli import flags
 from tidar_jax.cli.printing import cell, table
-from tidar_jax.data import readers, sources
-from tidar_jax.data.documents import DOCUMENT_KEYS
-from tidar_jax.engine.options import DecodeOptions
-from tidar_jax.errors import UsageError, validated
+from tidar_jax.data import sources
 from tidar_jax.training.config.schema import EvalSection
 
-log = logging.getLogger(__name__)
 SETTINGS = [name for name in EvalSection.model_fields if name != "every"]
 SOURCE_KEYS = ("subset", "split", "column")
-DEFAULT_SEQ_LEN = 1024
 
 
 def add_parser(commands: Any) -> None:
@@ -38,31 +32,13 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from tidar_jax.training.evaluation import held_out, scoring
+    from tidar_jax.training.evaluation import scoring
+    from tidar_jax.training.evaluation.given_data import GivenData
     from tidar_jax.training.run_folder import origin
 
-    settings = validated(EvalSection, flags.given(args, SETTINGS))
-    draft_len = validated(DecodeOptions, flags.given(args, ["draft_len"])).draft_len
-    source = validated(sources.Source, {"source": args.data} | flags.given(args, SOURCE_KEYS))
-    readers.warn_of_skipped_files(source.source)
-    keys = (*DOCUMENT_KEYS, "prompt")
-    documents = held_out.take(
-        [source], lambda s: sources.read_documents(s, keys), settings.documents
-    )
-    if len(documents) == settings.documents:
-        log.info("Only the first %d documents are read; --documents sets that", len(documents))
-    model = flags.load_model(args)
-    backbone = model.params.config
-    if (
-        seq_len := args.seq_len or min(DEFAULT_SEQ_LEN, backbone.context_len)
-    ) > backbone.context_len:
-        raise UsageError(
-            f"--seq-len {seq_len} exceeds the model's context of {backbone.context_len}"
-        )
-
-    text = held_out.prepare(documents, model.tokenizer, backbone, settings, seq_len)
-    result: dict[str, Any] = {"documents": len(documents)}
-    result |= scoring.evaluate(model.params, text, settings, draft_len)
+    options = flags.given(args, [*SETTINGS, *SOURCE_KEYS, "seq_len", "draft_len"])
+    given = GivenData.read(args.data, options)
+    result = given.evaluate(model := flags.load_model(args))
     for name in ("documents", "scored_tokens", "layout", "draft_len", *scoring.SCORES):
         print(f"{name.replace('_', ' '):16}{cell(result.get(name), 4)}")
     if positions := range(len(result.get("acceptance", ()))):
@@ -78,7 +54,7 @@ def run(args: argparse.Namespace) -> None:
         ]
         print(f"\nAs shares of the steps that verify drafts:\n{table(rows, decimals=3)}")
     if args.json:
-        data = {args.data: origin.digest_of([document[1:] for document in documents])}
+        data = {args.data: origin.digest_of([document[1:] for document in given.documents])}
         made_by = origin.of_evaluation(model, data, args.model, args.drafter, args.quantize)
         files.write_json(path := buckets.working_copy(args.json), result | {"origin": made_by})
         buckets.push(path)

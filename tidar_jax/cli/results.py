@@ -5,8 +5,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from tidar_jax import buckets, files
-from tidar_jax.checkpoints.export import export
+from tidar_jax import buckets, files, library
 from tidar_jax.cli.printing import table
 
 log = logging.getLogger(__name__)
@@ -68,8 +67,5 @@ def run_report(args: argparse.Namespace) -> None:
 
 
 def run_export(args: argparse.Namespace) -> None:
-    written = export(args.source, args.out_dir, args.quantize)
-    if buckets.is_url(args.out_dir):
-        print(buckets.display_path(written))
-    else:
-        print(args.out_dir / written.relative_to(args.out_dir.resolve()))
+    written = library.export(args.source, args.out_dir, quantize=args.quantize)
+    print(buckets.display_path(written) if buckets.is_url(args.out_dir) else written)

@@ -2,18 +2,16 @@
 
 import argparse
 import logging
-import time
 from typing import TYPE_CHECKING, Any
 
+from tidar_jax import library
 from tidar_jax.engine.loading import runtime
-from tidar_jax.errors import UsageError
 from tidar_jax.stopping import Stopped
 
 if TYPE_CHECKING:
     from tidar_jax.training.teach.teaching_run import Outcome
 
 log = logging.getLogger(__name__)
-MAX_MINUTES = 100_000
 
 
 def add_parser(commands: Any) -> None:
@@ -35,14 +33,9 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if not 0 < args.minutes <= MAX_MINUTES:
-        raise UsageError(f"--minutes must be above 0, and at most {MAX_MINUTES:,}")
-    began = time.monotonic()
     runtime.keep_freed_memory()
-    from tidar_jax.training.teach.teaching_run import teach
-
     try:
-        outcome = teach(args.model, args.minutes, args.prompts, began)
+        outcome = library.teach(args.model, minutes=args.minutes, prompts=args.prompts)
     except (KeyboardInterrupt, Stopped):
         log.info("Stopped. Run the same command to continue from here")
         raise

@@ -7,9 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-import jax
-
-from tidar_jax import buckets, files, hosts
+from tidar_jax import buckets, hosts, library
 from tidar_jax.cli.printing import cell, table
 from tidar_jax.engine.loading import runtime
 from tidar_jax.errors import UsageError
@@ -78,19 +76,17 @@ def run_train(args: argparse.Namespace) -> int:
         if config.recipe == "drafter":
             print(f"\nAt most:\n{table([answers_cost(config)], decimals=3)}")
     else:
-        from tidar_jax.training.train import train
-
-        train(config, run_dir, prepare_only=args.prepare_only)
+        run = library.train(
+            args.config, run_dir=args.run_dir, overrides=overrides, prepare_only=args.prepare_only
+        )
         if not args.prepare_only and hosts.is_primary():
-            _log_last_scores(run_dir)
-        print(buckets.display_path(run_dir))
+            _log_last_scores(run)
+        print(buckets.display_path(run.folder))
     return 0
 
 
-def _log_last_scores(run_dir: Path) -> None:
-    from tidar_jax.training.run_folder.folder import METRICS
-
-    for last in files.read_log(run_dir / METRICS)[-1:]:
+def _log_last_scores(run: library.Run) -> None:
+    for last in run.metrics[-1:]:
         scores = [
             f"{name} {cell(last[key], 3)}" for key, name in LAST_SCORES.items() if key in last
         ]
@@ -122,17 +118,9 @@ def _begin(args: argparse.Namespace) -> Path:
     elif given != (None, None, None):
         raise UsageError("give all of --coordinator, --processes and --process, or --distributed")
     runtime.keep_freed_memory()
-    path = Path(args.config).expanduser()
-    is_named = not (path.is_file() or buckets.is_url(path))
-    run_dir = args.run_dir or Path("runs", args.config if is_named else path.stem)
-    if buckets.is_url(run_dir) and any(
-        map(Path.exists, (run_dir / "config.yaml", run_dir / "sweep.json"))
-    ):
-        raise UsageError(
-            f"an earlier release wrote this run to the local folder {run_dir.resolve()}; "
-            "move that into the bucket, or give its path as --run-dir"
-        )
-    return buckets.working_copy(run_dir, f"process-{jax.process_index()}")
+    from tidar_jax.training.run_folder.folder import working_folder
+
+    return working_folder(args.config, args.run_dir)
 
 
 def parse_overrides(arguments: list[str]) -> dict[str, Any]:

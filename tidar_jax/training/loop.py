@@ -85,7 +85,7 @@ class Trainer:
                     stage = _fitted_to_deadline(phase.stage, index, began, self.deadline)
                     rate, bar.total = learning_rate(stage, index), stage.steps
                 self.state, metrics = train_step(
-                    self.state, self.frozen, batch, np.int32(step), np.float32(rate)
+                    self.state, self.frozen, batch, np.int32(step), rate
                 )
                 bar.update()
 
@@ -106,7 +106,12 @@ class Trainer:
                 values = self._record_step(metrics, meter)
                 if log_due:
                     self.checkpoints.check()
-                    row = {"step": step, "stage": phase.name, **values, "learning_rate": rate}
+                    row = {
+                        "step": step,
+                        "stage": phase.name,
+                        **values,
+                        "learning_rate": rate.item(),
+                    }
                     row |= {"tokens": progress.tokens, "skipped_steps": progress.skipped_steps}
                     row |= meter.read()
                     self.records.log(row | (self._evaluate(module) if eval_due else {}))

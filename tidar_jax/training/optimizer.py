@@ -4,7 +4,6 @@ The learning rate is an argument, so the schedule is not compiled into the step.
 """
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -40,14 +39,26 @@ def direction(section: OptimizerSection) -> optax.GradientTransformation:
     return optax.scale_by_adam(section.beta1, beta2, section.epsilon, nesterov=nesterov)
 
 
-def learning_rate(stage: Stage, index: int) -> float:
+def learning_rate(stage: Stage, index: int) -> Array:
     """The rate at the stage's step `index`, counted from 0: a linear warm-up, then the schedule."""
-    if index < stage.warmup_steps:
-        return stage.learning_rate * (index + 1) / (stage.warmup_steps + 1)
-    done = (index - stage.warmup_steps) / (stage.steps - stage.warmup_steps)
-    left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}
-    floor = stage.final_rate_fraction
-    return stage.learning_rate * (floor + (1 - floor) * left[stage.schedule])
+    position = (index + 1) / (stage.warmup_steps + 1)
+    if index >= stage.warmup_steps:
+        position = 1 + (index - stage.warmup_steps) / (stage.steps - stage.warmup_steps)
+    shape = (stage.schedule, stage.final_rate_fraction, stage.decay_fraction)
+    return _schedule(stage.learning_rate, *shape)(position)
+
+
+@functools.cache
+def _schedule(peak: float, name: str, floor: float, decay_fraction: Any) -> Any:
+    """The warm-up runs from 0 to 1 and the rest from 1 to 2, since a deadline changes the steps."""
+    after_warm_up = {
+        "cosine": optax.cosine_decay_schedule(peak, 1, floor),
+        "linear": optax.linear_schedule(peak, peak * floor, 1),
+        "constant": optax.constant_schedule(peak),
+        "wsd": optax.linear_schedule(peak, peak * floor, decay_fraction, 1 - decay_fraction),
+    }
+    joined = optax.join_schedules([optax.linear_schedule(0, peak, 1), after_warm_up[name]], [1])
+    return jax.jit(lambda position: jnp.float32(joined(position)))
 
 
 def update(

@@ -15,6 +15,7 @@ from tidar_jax.model.params import Params
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.model.weights import Weights
 from tidar_jax.training import optimizer
+from tidar_jax.training.config.custom_losses import check_custom_losses
 from tidar_jax.training.config.schema import TrainConfig
 from tidar_jax.training.config.stages import Stage
 from tidar_jax.training.flops import needed_flops
@@ -50,6 +51,7 @@ def lower_step(
     frozen: Weights,
     batch: dict[str, Any],
 ) -> jax.stages.Lowered:
+    check_custom_losses(config)
     shardings = jax.tree.map(lambda leaf: leaf.sharding, state)
     step = functools.partial(train_step, config, stage, module, shardings=shardings.weights)
     # Frozen weights that only evaluation reads are on the device too, so their memory counts.

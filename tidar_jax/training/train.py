@@ -19,6 +19,7 @@ from tidar_jax.errors import UsageError
 from tidar_jax.model import sharding
 from tidar_jax.stopping import Stopped, caught_signals
 from tidar_jax.training import placement
+from tidar_jax.training.config.custom_losses import check_custom_losses
 from tidar_jax.training.config.schema import TrainConfig
 from tidar_jax.training.loop import Trainer
 from tidar_jax.training.optimizer import TrainState, fresh_state, state_shapes
@@ -135,6 +136,7 @@ def check_inputs(config: TrainConfig) -> None:
     """Reports the mistakes that can be found at once, before any long work begins."""
     placement.mesh_for(config)
     require_extras(config)
+    check_custom_losses(config)
     if not config.model.pretrained:
         backbone = build_module(config, config.model.new_backbone()).config
         needed = BYTES_PER_WEIGHT * stored_weights(backbone)

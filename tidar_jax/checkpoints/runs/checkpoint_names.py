@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tidar_jax import buckets, files
 from tidar_jax.checkpoints.stored import RUN_CONFIG
+from tidar_jax.errors import UsageError
 
 
 def split_checkpoint(source: str | Path) -> tuple[str | Path, str | None]:
@@ -17,6 +18,13 @@ def split_checkpoint(source: str | Path) -> tuple[str | Path, str | None]:
         if is_run(buckets.working_copy(run).expanduser()):
             return run, found[2]
     return source, None
+
+
+def checkpoint_of(run: str | Path, step: int | str) -> str:
+    source = f"{str(run).rstrip('/')}/checkpoints/{step}"
+    if split_checkpoint(source)[1] is None:
+        raise UsageError(f"step={step!r} needs a run folder, and {run} is not one")
+    return source
 
 
 def is_run(folder: Path) -> bool:

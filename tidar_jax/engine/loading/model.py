@@ -9,6 +9,7 @@ import jax
 from jax.sharding import Mesh
 
 from tidar_jax.checkpoints.drafters.taught import with_found_drafter
+from tidar_jax.checkpoints.runs.checkpoint_names import checkpoint_of
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
 from tidar_jax.drafters.lookup import PROMPT_LOOKUP_ONLY
@@ -58,6 +59,7 @@ def load(
     devices: Any = None,
     mesh: Mapping[str, int] | None = None,
     quantize: str | None = None,
+    step: int | str | None = None,
 ) -> Model:
     """Loads a Hugging Face name or folder, a GGUF file, a PEFT LoRA, an export, or a run folder.
 
@@ -73,7 +75,9 @@ def load(
             `tensor` axis.
         mesh: Splits the model as in training: `{"tensor": 4}`. It covers `devices`, or else all.
         quantize: "int8" or "int4" quantises the weights as they load, which changes the text.
+        step: Of a run, the checkpoint of this step, or the one that ends the stage of this name.
     """
+    source = source if step is None else checkpoint_of(source, step)
     dtype = runtime.compute_dtype(dtype)
     check_quantization(quantize)
     where = placement(devices, mesh)

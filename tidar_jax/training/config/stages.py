@@ -1,8 +1,9 @@
 """The keys of one stage of training: its data, its loss and its schedule."""
 
-from typing import Annotated, Literal
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 from pydantic import NonNegativeFloat as Weight
 from pydantic import NonNegativeInt as Count
 from pydantic import PositiveFloat as Positive
@@ -24,6 +25,11 @@ MASK_TERMS = (
     "distill",
     "top_k",
 )
+OTHER_METRICS = (
+    *("step", "stage", "loss", "agreement", "gradient_norm", "learning_rate", "tokens"),
+    *("skipped_steps", "finite", "flops", "stop"),
+)
+"""A custom term is logged under its name, which therefore cannot be one of these."""
 DEFAULT_LOSS = {
     "joint": {"ar": 1, "diffusion": 1, "kl_forward": 0.1, "greedy": 0.3},  # see docs/results.md
     "drafter": DRAFTER_STAGE["loss"],
@@ -64,6 +70,8 @@ class Loss(Section):
     balance: Weight = 0.001
     """The routers' load-balancing loss. It applies only to a mixture of experts in the joint
     recipe. The default is that of Mixtral, Qwen3-MoE and Granite in transformers."""
+    custom: dict[str, Weight] = Field(default={})
+    """The weights of [your own terms](research.md#a-loss-term-of-your-own), by name."""
 
     greedy_temperature: Weight = 0
     """Above 0, both greedy terms take P at this temperature in place of its argmax."""
@@ -74,9 +82,25 @@ class Loss(Section):
     slot_decay: float = Field(default=1, gt=0, le=1)
     """Slot j of a block has the weight `slot_decay ** j`."""
 
+    _functions: dict[str, Callable[..., Any]] = PrivateAttr(default_factory=dict)
+
+    @property
+    def functions(self) -> dict[str, Callable[..., Any]]:
+        """The functions of the custom terms. No file stores them."""
+        return self._functions
+
     @property
     def mask_terms(self) -> dict[str, float]:
-        return {name: weight for name in MASK_TERMS if (weight := getattr(self, name))}
+        weights = {name: getattr(self, name) for name in MASK_TERMS} | self.custom
+        return {name: weight for name, weight in weights.items() if weight}
+
+    @field_validator("custom")
+    @classmethod
+    def _check_names(cls, custom: dict[str, float]) -> dict[str, float]:
+        for name in custom:
+            if name in (*cls.model_fields, *OTHER_METRICS) or not name.isidentifier():
+                raise ValueError(f"{name!r} is in use, or is not made of letters, digits and _")
+        return custom
 
 
 class Stage(Section):
@@ -101,8 +125,11 @@ class Stage(Section):
     """Mask blocks per row, at random starts. By default one every K tokens, as in the paper."""
     learning_rate: Positive = 3e-4
     """The peak learning rate."""
-    schedule: Literal["cosine", "linear", "constant"] = "cosine"
-    """After the warm-up: `cosine`, `linear` or `constant`."""
+    schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
+    """After the warm-up: `cosine`, `linear`, `constant`, or `wsd` (warm-up, stable, decay), which
+    is constant and then linear."""
+    decay_fraction: float = Field(0.2, gt=0, le=1)
+    """With `wsd`, the share of the steps after the warm-up over which the rate falls."""
     warmup_steps: Count = 0
     """The learning rate rises linearly over this many steps."""
     final_rate_fraction: float = Field(0.1, ge=0, le=1)

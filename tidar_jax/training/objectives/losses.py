@@ -1,10 +1,14 @@
 """The loss terms. P is the AR side's distribution and Q a mask's, for the same target token."""
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax.nn import log_softmax, logsumexp, softmax
 from jaxtyping import Array, Float, Int
 
+from tidar_jax.errors import UsageError
 from tidar_jax.training.config.stages import Loss
 
 Logits = Float[Array, "batch blocks slots vocab"]
@@ -52,7 +56,7 @@ def mask_losses(
         return logsumexp(q, -1) - logsumexp(jnp.take_along_axis(q, top_tokens, -1), -1)
 
     temperature = loss.distill_temperature
-    terms = {
+    terms: dict[str, Callable[[], Array]] = {
         "diffusion": lambda: cross_entropy(q, target) * (target >= 0),
         "kl_forward": lambda: kl(p, q),
         "kl_reverse": lambda: kl(q, p),
@@ -61,5 +65,16 @@ def mask_losses(
         "distill": lambda: temperature**2 * kl(p / temperature, q / temperature),
         "top_k": top_k,
     }
+
+    def custom(name: str) -> Array:
+        values = jnp.asarray(loss.functions[name](p, q, target))
+        if values.shape != target.shape:
+            raise UsageError(
+                f"the loss term {name} must return a value for each mask, in the shape "
+                f"{target.shape}, and not {values.shape}"
+            )
+        return values
+
+    terms |= {name: functools.partial(custom, name) for name in loss.custom}
     metrics = {name: (terms[name]() * weight).sum() for name in loss.mask_terms}
     return metrics | {"agreement": (agrees * agreement_weight).sum((0, 1))}

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 from etils import epath
 
 from tidar_jax import buckets, files, hosts
@@ -189,6 +190,21 @@ class RunFolder:
                 refuse_changes(
                     read_config(self.path / CONFIG), self.config, 0, buckets.display_path(self.path)
                 )
+
+
+def working_folder(config: str | Path, run_dir: str | Path | None) -> Path:
+    """The folder of a run or a sweep: by default the config's name under `runs/`."""
+    path = Path(config).expanduser()
+    is_named = not (path.is_file() or buckets.is_url(path))
+    folder = (
+        Path(run_dir).expanduser() if run_dir else Path("runs", config if is_named else path.stem)
+    )
+    if buckets.is_url(folder) and any(map(Path.exists, (folder / CONFIG, folder / "sweep.json"))):
+        raise UsageError(
+            f"an earlier release wrote this run to the local folder {folder.resolve()}; "
+            "move that into the bucket, or give its path as --run-dir"
+        )
+    return buckets.working_copy(folder, f"process-{jax.process_index()}")
 
 
 def has_old_defaults(run_dir: Path) -> bool:

@@ -34,7 +34,7 @@ MAY_CHANGE_ON_RESUME = (
 """These change how a run is computed, recorded or decoded, and not what it learns."""
 MAY_CHANGE_WITHIN_A_STAGE = (
     *("steps", "learning_rate", "schedule", "warmup_steps", "final_rate_fraction"),
-    *("weight_decay", "clip_norm"),
+    *("decay_fraction", "weight_decay", "clip_norm"),
 )
 MAX_CHANGES_SHOWN, FIRST_READING = 6, 1
 
@@ -74,6 +74,8 @@ def training_settings(config: TrainConfig, step: int) -> dict[str, Any]:
     values["stages"] = {name: values["stages"][name] for name in begun}
     for stage in values["stages"].values():
         del stage["microbatches"]  # a smaller mesh needs more of them, for the same sums
+        if stage["schedule"] != "wsd":
+            del stage["decay_fraction"]
     flat = traverse_util.flatten_dict(values | {"the order of the stages": begun}, sep=".")
     free = tuple(f"{key}." for key in MAY_CHANGE_ON_RESUME)
     return {key: value for key, value in flat.items() if not f"{key}.".startswith(free)}
