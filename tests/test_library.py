@@ -2,6 +2,7 @@
 
 import re
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
@@ -20,8 +21,10 @@ def test_forward_gives_the_logits_of_transformers_and_the_states_that_lead_to_th
     last, weights = model.params.config.layers, model.params.weights["backbone"]
     out = tidar_jax.forward(model, reference["prompt"], layers=[0, 1, -1])
     np.testing.assert_allclose(out.logits, reference["logits"], atol=1e-3)
-    np.testing.assert_allclose(out.hidden_states[0], weights["embedding"][reference["prompt"]])
-    readout = model.params.readout[np.arange(model.params.config.vocab_size)]
+    np.testing.assert_allclose(
+        out.hidden_states[0], weights["embedding"][jnp.array(reference["prompt"])]
+    )
+    readout = model.params.readout[jnp.arange(model.params.config.vocab_size)]
     np.testing.assert_allclose(out.hidden_states[-1] @ readout.T, out.logits, atol=1e-4)
     with pytest.raises(UsageError, match=f"from 0 to {last}"):
         tidar_jax.forward(model, [1], layers=[last + 1])

@@ -13,7 +13,6 @@ from tidar_jax.engine.prepare import PROMPT_END, PromptTooLongError, encode
 from tidar_jax.errors import UsageError, validated
 from tidar_jax.text.chat import REASONING_KEYS
 from tidar_jax.text.conversation import plain_turn
-from tidar_jax.text.reasoning import written_reasoning
 from tidar_jax.text.tokenizer import Tokenizer
 from tidar_jax.training.config.schema import TrainConfig
 from tidar_jax.training.distillation.generation import Example
@@ -91,7 +90,6 @@ def _chat_reply(
     tokenizer: Tokenizer, template: str | None, prompt: list[int], reasoning: Any, reply: str
 ) -> list[int]:
     """Encodes a reply as the model generated it, after any reasoning that was logged separately."""
-    if isinstance(reasoning, str) and reasoning.strip():
-        prompt_end = tokenizer.decode(prompt[-PROMPT_END:], special_tokens=True)
-        reply = written_reasoning(template or "", prompt_end, reasoning.strip()) + reply.lstrip()
-    return tokenizer.encode_rendered(tokenizer.control_tokens.as_reply(reply))
+    prompt_end = tokenizer.decode(prompt[-PROMPT_END:], special_tokens=True)
+    thought = reasoning.strip() if isinstance(reasoning, str) else ""
+    return tokenizer.encode_reply(template or "", prompt_end, thought, reply)
