@@ -11,6 +11,7 @@ from tests.kernels.gpu_interpreter import interpreting, needs_interpreter
 from tests.support import causal_logits, random_params
 from tidar_jax.drafters.lookup import LookupOnly
 from tidar_jax.kernels.checking import random_arrays
+from tidar_jax.kernels.gating import ClampedSwiglu
 from tidar_jax.kernels.gpu import product, product_check, tiling
 from tidar_jax.kernels.gpu.product_check import random_weights
 from tidar_jax.kernels.grouped import apply_experts
@@ -141,6 +142,22 @@ def test_experts_match_the_plain_path_and_padding_and_unchosen_experts_do_no_har
         idle = np.asarray(apply_experts(x, 0 * chosen + experts, weights, *tiled, jax.nn.silu))
     assert_close(result, expected, product_check.EXPERTS_TOLERANCE)
     assert not result[1, 4:].any() and not idle.any()
+
+
+@needs_interpreter
+@pytest.mark.slow
+def test_clamped_experts_with_biases_match_the_plain_path(small_card):
+    rng, sizes = np.random.default_rng(0), [(3, 40, 96), (3, 40, 96), (3, 96, 40)]
+    stacks = [random_weights(size, "bfloat16", seed)[0] for seed, size in enumerate(sizes)]
+    chosen = jnp.asarray(rng.random((1, 5, 4)).argsort()[..., :2])  # 3 is padding
+    tokens = (random_inputs(1, 5, 96), chosen, jnp.asarray(rng.random(chosen.shape), "f4"))
+    biases = tuple(jnp.asarray(rng.normal(size=(2, 3, 40)), jnp.bfloat16))
+    clamped = ClampedSwiglu(1.0, 1.702)
+    expected = apply_experts(*tokens, *map(jnp.asarray, stacks), clamped, biases=biases)
+    tiled = [tiling.pack(stack) for stack in stacks]
+    with interpreting():
+        result = np.asarray(apply_experts(*tokens, *tiled, clamped, biases=biases))
+    assert_close(result, expected, product_check.EXPERTS_TOLERANCE)
 
 
 @needs_interpreter

@@ -6,6 +6,9 @@ plain JAX, and passes over the cache against one pass without it.
 
 import dataclasses
 import functools
+import os
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -13,15 +16,17 @@ import numpy as np
 import pytest
 
 from tests.kernels.test_layer import filled, forward
-from tests.support import TINY, random_params
+from tests.support import ROOT, TINY, random_params
 from tidar_jax.drafters.adapters import Adapters
+from tidar_jax.engine.planning.costs import Costs
 from tidar_jax.errors import UsageError
-from tidar_jax.kernels import native
+from tidar_jax.kernels import native, paged
 from tidar_jax.model import layout as layouts
-from tidar_jax.model import stacking
+from tidar_jax.model import sharding, stacking
 from tidar_jax.model.cache import StoredStates
 from tidar_jax.model.layer import Attention, Experts, ExpertsBesideMlp, LayerSpec, Mlp
 from tidar_jax.model.placing import for_decoding
+from tidar_jax.model.quantization import quantized
 from tidar_jax.model.rope import Proportional, Rope
 
 NEAR = Attention(window=5, scaled=False, value_norm=True)
@@ -99,7 +104,7 @@ def in_chunks(params, tokens, size):
 
 
 @needs_kernels
-@pytest.mark.parametrize("variant", [*FAMILIES, slow("other routers")])
+@pytest.mark.parametrize("variant", ["gates and sinks", slow("shared keys"), slow("other routers")])
 def test_a_step_with_masks_equals_its_reference_implementation(variant):
     cache = filled(plain(variant), [0, 37])
     step = (jnp.arange(18).reshape(2, 9), layouts.quadratic(cache.length, 3, 2), cache)
@@ -154,8 +159,8 @@ def test_tokens_over_stored_states_equal_one_pass_over_the_whole_text():
         module=params.module.clone(drafter=Adapters(draft_len=3, entry_layer=0))
     )
     *_, keys_values = params.states(tokens[:, :10], layouts.causal(jnp.zeros(1, jnp.int32), 10))
-    later = params.forward(
-        tokens[:, 10:], layouts.causal(jnp.full(1, 10), 6), StoredStates(keys_values)
+    later = forward(
+        params, tokens[:, 10:], layouts.causal(jnp.full(1, 10), 6), StoredStates(keys_values)
     )
     np.testing.assert_allclose(later.hidden, whole_text(params, tokens)[:, 10:], atol=1e-4)
 
@@ -183,6 +188,39 @@ def test_each_weights_gradient_predicts_a_small_change_of_the_loss(variant):
             for sign in (1, -1)
         )
         assert (ahead - behind) / 2e-3 == pytest.approx(size, rel=0.05, abs=2e-3), path
+
+
+@needs_kernels
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", FAMILIES)
+def test_a_quantised_model_is_close_and_has_the_same_bits_in_passes_of_any_size(variant):
+    changes = {"layer_embedding_width": 32} if variant == "shared keys" else {}
+    params = random_params(
+        plain(variant).drafter, dataclasses.replace(plain(variant).config, **changes)
+    )
+    weights, tokens = jax.device_get(params.weights), jnp.arange(20)[None]
+    with pytest.warns(UserWarning, match="stay in full precision"):
+        weights["backbone"] = quantized(weights["backbone"], params.config, "int8")
+    small = for_decoding(params.module.clone(cpu_kernels=True, half_cache=True), weights)
+    assert not changes or small.weights["backbone"]["layer_embedding"].format == "Q8_0"
+    alone = in_chunks(small, tokens, 1)
+    np.testing.assert_array_equal(alone, in_chunks(small, tokens, 10))
+    assert 1e-4 < np.median(abs(alone - whole_text(params, tokens))) < 0.05
+
+
+@pytest.mark.slow
+def test_a_mesh_gives_the_results_of_one_device():
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
+    command = [sys.executable, "-m", "tests.kernels.test_part_settings"]
+    errors = subprocess.check_output(command, env=environment, cwd=ROOT).split()
+    assert len(errors) == len(FAMILIES) and all(float(error) < 1e-4 for error in errors)
+
+
+def test_the_planner_does_not_count_the_table_of_per_layer_embeddings():
+    params = plain("shared keys")
+    backbone = params.weights["backbone"] | {"layer_embedding": np.empty((10**5, 60), "f4")}
+    larger = params.replace(weights=params.weights | {"backbone": backbone})
+    assert Costs(larger)._read_ms == Costs(params)._read_ms
 
 
 def test_the_logits_are_capped():
@@ -220,3 +258,13 @@ def test_teaching_is_refused_where_the_keys_do_not_fit_one_array():
     params = plain("shared keys")
     with pytest.raises(UsageError, match="share their keys and values"):
         params.replace(module=params.module.clone(keeps_states=True)).empty_pool(1)
+
+
+if __name__ == "__main__":
+    for model in map(plain, FAMILIES):
+        mesh, text = sharding.make_mesh(fsdp=1, tensor=2, expert=2), jnp.arange(16)[None]
+        module = model.module.clone(attention_kernel=paged.attention)  # each device runs it alone
+        split = for_decoding(module, jax.device_get(model.weights), mesh)
+        print(
+            abs(np.asarray(in_chunks(split, text, 8)) - np.asarray(whole_text(model, text))).max()
+        )

@@ -16,7 +16,7 @@ from tidar_jax.drafters.adapters import Adapters
 from tidar_jax.engine.running.runner import Runner
 from tidar_jax.errors import UsageError
 from tidar_jax.files import read_log, write_json, write_log
-from tidar_jax.model.layer import Attention, LayerSpec
+from tidar_jax.model.layer import Attention, Experts, LayerSpec
 from tidar_jax.training.config.loading import read_config
 from tidar_jax.training.config.schema import AnswersSection, DataSection
 from tidar_jax.training.distillation import states
@@ -142,6 +142,11 @@ def test_states_that_a_release_stored_are_found():
     windowed = dataclasses.replace(stored.config, layer_specs=(LayerSpec(Attention(window=8)),))
     as_released = "None, layer_specs=(LayerSpec(window=8, rotary=True, rope=None),), family=None)"
     assert states._identity(windowed).endswith(as_released)
+    mixture = dataclasses.replace(windowed, layer_specs=(LayerSpec(feed_forward=Experts(4, 2, 8)),))
+    assert (
+        "LayerSpec(mixer=Attention(window=None, rotary=True, rope=None), feed_forward="
+        "Experts(count=4, per_token=2, width=8, normalize=True, shared_width=0))"
+    ) in states._identity(mixture)
 
 
 def test_states_stay_within_the_budget_and_are_reused(tmp_path, monkeypatch):

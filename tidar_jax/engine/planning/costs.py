@@ -20,8 +20,9 @@ from tidar_jax.decoding.tree import BEAM
 from tidar_jax.kernels import native
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.host_weights import format_of, is_weight
-from tidar_jax.model.layer import active_weights, recurrent_layers
+from tidar_jax.model.layer import active_weights, attention_layers
 from tidar_jax.model.params import Params
+from tidar_jax.model.weights import Weights
 
 
 class Rates(NamedTuple):
@@ -81,9 +82,8 @@ class Costs:
         config, drafter = params.config, params.drafter
         rates = CPU if device.current().is_host else ACCELERATOR
         self._free_tokens, weights = _free_tokens(params, rates), weights_read(config)
-        self._read_ms = (
-            params.backbone_bytes / rates.weight_bytes * weights / stored_weights(config)
-        )
+        size = sum(array.nbytes for array in jax.tree.leaves(_multiplied(params)))
+        self._read_ms = size / rates.weight_bytes * weights / stored_weights(config)
         by_tokens = np.array([_layer_weights(config, n**SHARED_ROUTING) for n in KNOTS])
         self._read_growth = by_tokens / by_tokens[0]
         """By token count: the weights that a pass reads, over those that one token reads. In a
@@ -93,8 +93,9 @@ class Costs:
         self._draft_cost = drafter.cost(config, params.weights)
         self.mask_layer_share = self._draft_cost.layer_share
         """The fraction of layers that masks go through, or a separate drafter's relative size."""
-        numbers = 2 * (config.layers - len(recurrent_layers(config))) * config.head_dim
-        cached = numbers * config.kv_heads * np.dtype(params.module.cache_dtype).itemsize
+        heads = [layer.kv_shape(config) for layer in attention_layers(config).values()]
+        numbers = 2 * sum(head_dim for _, head_dim in heads)
+        cached = 2 * sum(map(math.prod, heads)) * np.dtype(params.module.cache_dtype).itemsize
         self._cached_ms = cached / rates.cache_bytes
         self._attended_ms = 2 * numbers * config.heads / rates.attention_flops
         self._sampled_ms = config.vocab_size / rates.sampled_scores
@@ -200,11 +201,16 @@ def stored_weights(config: BackboneConfig) -> int:
     return _layer_weights(config, math.inf) + config.vocab_size * config.width
 
 
+def _multiplied(params: Params) -> Weights:
+    """The backbone without its per-layer embeddings: a pass reads only its own tokens' rows."""
+    return {n: weight for n, weight in params.weights["backbone"].items() if n != "layer_embedding"}
+
+
 def _free_tokens(params: Params, rates: Rates) -> float:
     if not params.module.cpu_kernels:
         return float(rates.free_tokens)
     kernels, sizes = str(native.instruction_set()), Counter[str]()
-    for weight in jax.tree.leaves(params.weights["backbone"], is_weight):
+    for weight in jax.tree.leaves(_multiplied(params), is_weight):
         sizes[format_of(weight)] += math.prod(weight.shape)
     [(format, _)] = sizes.most_common(1)
     # IQ4's values have 8 bits, which take two products without VNNI.

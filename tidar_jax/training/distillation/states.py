@@ -27,6 +27,7 @@ from tidar_jax.engine.request import Request
 from tidar_jax.model.cache import TextStates
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.layer import Attention, LayerSpec
+from tidar_jax.model.parts.part import Part
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.progress import progress
 from tidar_jax.training.distillation.generation import Example
@@ -38,6 +39,10 @@ VERSION_1_SETTINGS = {
     *("rope_theta", "rope_scaling", "norm_eps", "tied_embeddings", "biases", "query_key_norm"),
     *("end_tokens", "rope_divisors", "unrotated", "activation", "output_norms", "embedding_scale"),
     *("query_scale", "query_growth", "layer_specs", "family"),
+}
+RELEASED_PART_SETTINGS = {
+    "attention": ("window", "rotary", "rope"),
+    "experts": ("normalize", "shared_width"),
 }
 
 
@@ -148,7 +153,20 @@ def _identity(config: BackboneConfig) -> str:
         ):
             flat = f"window={mixer.window}, rotary={mixer.rotary}, rope={mixer.rope!r}"
             settings = settings.replace(repr(spec), f"LayerSpec({flat})")
+        for part in spec.parts:
+            settings = settings.replace(repr(part), _part_identity(part))
     return f"BackboneConfig({settings})"
+
+
+def _part_identity(part: Part) -> str:
+    """Its `repr` as it was before later releases added settings, unless it uses those."""
+    names = RELEASED_PART_SETTINGS.get(part.kind, ())
+    settings = (
+        f"{field.name}={getattr(part, field.name)!r}"
+        for field in dataclasses.fields(part)
+        if field.name in names or getattr(part, field.name) != field.default
+    )
+    return f"{type(part).__qualname__}({', '.join(settings)})"
 
 
 def states_of(model: Model, texts: list[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
