@@ -13,11 +13,13 @@ import pytest
 from tests.support import REFERENCES
 from tidar_jax import device
 from tidar_jax.bench.compiled import hlo, needs, report, steps
+from tidar_jax.bench.compiled.shapes import SHAPES
 from tidar_jax.checkpoints.sources import read_architecture
 from tidar_jax.cli.main import main
 
 STACK, X = jax.ShapeDtypeStruct((10, 256, 256), "f4"), jax.ShapeDtypeStruct((256, 256), "f4")
 INDEX, MATRIX_BYTES = jax.ShapeDtypeStruct((), "i4"), 4 * 256 * 256
+QWEN3 = (SHAPES["qwen3-8b"], SHAPES["qwen3-30b-a3b"])
 
 
 def costs_of(function, *shapes, **options):
@@ -85,12 +87,34 @@ def test_each_fault_of_a_step_is_a_problem(change, problem):
     assert problem in found and not good.problems
 
 
-@pytest.mark.parametrize("name", report.SHAPES)
-def test_a_built_in_shape_is_the_published_one(name, tmp_path):
-    (tmp_path / "config.json").write_bytes((REFERENCES / "published" / f"{name}.json").read_bytes())
+def read_published(name, folder):
+    (folder / "config.json").write_bytes((REFERENCES / "published" / f"{name}.json").read_bytes())
     without_effect = {"rope_theta": 1e4, "norm_eps": 1e-5}
-    published = dataclasses.replace(read_architecture(str(tmp_path)), **without_effect)
-    assert published == report.SHAPES[name]
+    return dataclasses.replace(read_architecture(str(folder)), **without_effect)
+
+
+@pytest.mark.parametrize("name", ["qwen3-8b", "qwen3-30b-a3b", "lfm2-1.2b"])
+def test_a_built_in_shape_is_the_published_one(name, tmp_path):
+    assert read_published(name, tmp_path) == SHAPES[name]
+
+
+def test_qwen35_9b_is_the_published_4b_with_wider_layers(tmp_path):
+    published = read_published("qwen3.5-4b", tmp_path)
+    wider = {"width": 4096, "mlp_width": 12288, "tied_embeddings": False}
+    assert dataclasses.replace(published, **wider) == SHAPES["qwen3.5-9b"]
+
+
+def test_a_hybrid_needs_its_states_twice_and_has_no_masks_in_its_recurrent_layers():
+    """granite-4.0-h-micro has 3.19B weights, 36 layers of Mamba-2 and 4 of attention."""
+    config = SHAPES["granite-4.0-h-micro"]
+    with device.tracing_for("gpu"):
+        kinds, ending_in_attention = map(steps.step_kinds, (config, SHAPES["qwen3.5-9b"]))
+        weights = steps.unread_weights(config, kinds["ar"].drafter, None)
+    states, pages = 36 * 4 * (64 * 128 * 64 + 3 * 4352), 4 * 1024 * 2 * 2 * 512
+    needed = needs.bytes_needed(config, weights, kinds["ar"])
+    assert needed == pytest.approx(2 * 3.19e9 + 2 * states + pages, rel=1e-3)
+    assert list(kinds) == ["ar", "tree", "prefill"] and "quadratic" not in ending_in_attention
+    assert ending_in_attention["drafting"].drafter.entry_layer == 31
 
 
 def weights_needed(config, step):
@@ -104,7 +128,7 @@ def weights_needed(config, step):
 
 @pytest.mark.thorough
 def test_more_tokens_need_more_experts_and_drafting_needs_only_its_layers():
-    dense, experts = report.SHAPES.values()
+    dense, experts = QWEN3
     assert [needs.experts_chosen(experts, n) for n in (1, 16, 272)] == [8, 82, 128]
     assert needs.experts_chosen(dense, 1) is None
     assert weights_needed(experts, "quadratic") == pytest.approx(30.5e9 - 151936 * 2048, rel=0.01)
@@ -112,14 +136,14 @@ def test_more_tokens_need_more_experts_and_drafting_needs_only_its_layers():
 
 
 def test_a_few_layers_keep_the_output_matrixs_share_of_a_step():
-    whole = report.SHAPES["qwen3-8b"]
+    whole = SHAPES["qwen3-8b"]
     few = weights_needed(report.with_layers(whole, 6), "ar")
     assert few == pytest.approx(weights_needed(whole, "ar") / 6, rel=1e-3)
 
 
 def test_a_token_needs_the_active_weights_that_the_models_are_named_for():
     """Qwen3-8B has 6.95B weights in its layers, and Qwen3-30B-A3B uses 3.3B of its 30.5B."""
-    dense, experts = (weights_needed(config, "ar") for config in report.SHAPES.values())
+    dense, experts = (weights_needed(config, "ar") for config in QWEN3)
     assert dense == pytest.approx(6.95e9 + 151936 * 4096, rel=0.002)
     assert experts + 151936 * 2048 == pytest.approx(3.3e9, rel=0.02)  # with its embedding
 

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import pytest
 
 from tests.support import ROOT
-from tidar_jax.bench.compiled import card, report, training, training_collectives
+from tidar_jax.bench.compiled import card, training, training_collectives
+from tidar_jax.bench.compiled.shapes import SHAPES
 from tidar_jax.bench.compiled.training_collectives import Traffic
 from tidar_jax.kernels.attention import plain_attention
 from tidar_jax.model.config import BackboneConfig
@@ -89,7 +90,7 @@ def fsdp_bytes_at_8b():
     found = []
     for config in map(read_config, training.CONFIGS.values()):
         config = config.model_copy(update={"dtype": "bfloat16"})
-        with training.last_step(config, report.SHAPES["qwen3-8b"]) as shapes:
+        with training.last_step(config, SHAPES["qwen3-8b"]) as shapes:
             found.append(training.fsdp_bytes(config, shapes))
     return found
 
@@ -113,7 +114,7 @@ def small_steps():
 
 
 def steps_at_8b():
-    steps = training.reports(report.SHAPES["qwen3-8b"], card.CARDS["h100"])
+    steps = training.reports(SHAPES["qwen3-8b"], card.CARDS["h100"])
     return [step._asdict() | {"ratio": step.ratio, "problems": step.problems} for step in steps]
 
 

@@ -1,6 +1,7 @@
 """A model as `load` places it on an H100, with its kernels run by the interpreter."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from tidar_jax.engine.loading.model import place
 from tidar_jax.engine.loading.paths import choose_path
 from tidar_jax.kernels.checking import Check
 from tidar_jax.kernels.gpu import product_check, recurrence_check
+from tidar_jax.kernels.recurrence import Kernels, convolve, update_matrices
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.layer import Experts, GatedDeltaNet, LayerSpec
 from tidar_jax.model.placing import shapes_for_decoding
@@ -26,6 +28,7 @@ H100 = dataclasses.replace(device.ACCELERATOR, compute_capability=(9, 0), is_pre
 SPECS = (LayerSpec(feed_forward=Experts(4, 2, 64)), LayerSpec())
 CONFIG = BackboneConfig(64, 64, 2, 2, 1, 64, 64, 64, layer_specs=SPECS)
 DRAFTER = Adapters(3, mask_embeddings=2, entry_layer=1, adapter_rank=4, head_width=16)
+KERNELS = Kernels(convolve, update_matrices)
 
 
 @pytest.fixture
@@ -37,11 +40,11 @@ def pretend(monkeypatch):
     jax.clear_caches()  # later tests must not get programs that were traced for a GPU
 
 
-@pytest.fixture(scope="module")
-def stored():
-    weights = jax.device_get(random_params(DRAFTER, CONFIG).weights)
+@functools.cache
+def stored_model(config):
+    weights = jax.device_get(random_params(DRAFTER, config).weights)
     drafter = StoredDrafter(DRAFTER, weights["drafter"])
-    return StoredModel(CONFIG, weights["backbone"], None, drafter)
+    return StoredModel(config, weights["backbone"], None, drafter)
 
 
 @pytest.mark.parametrize(
@@ -73,28 +76,29 @@ def test_a_product_that_fails_its_check_on_the_card_is_not_used(monkeypatch):
     assert choose_path(jnp.bfloat16, None, dense, DRAFTER, []).gpu_products
 
 
-def hybrid(value_dim=32):
-    mixer = GatedDeltaNet(heads=2, key_heads=1, key_dim=16, value_dim=value_dim)
+def hybrid(value_dim=64):
+    mixer = GatedDeltaNet(heads=2, key_heads=1, key_dim=128, value_dim=value_dim)
     return dataclasses.replace(CONFIG, layer_specs=(LayerSpec(mixer), LayerSpec()))
 
 
 def test_the_recurrence_needs_a_shape_that_its_kernel_takes_and_a_passed_check(monkeypatch):
     monkeypatch.setattr(jax, "__version_info__", (0, 12, 1))
-    monkeypatch.setattr(recurrence_check, "kernel", lambda: print)
+    monkeypatch.setattr(recurrence_check, "kernels", lambda: KERNELS)
     with device.tracing_for("gpu", (9, 0)):
-        taken, odd = (choose_path(jnp.bfloat16, None, hybrid(n), DRAFTER, []) for n in (32, 48))
-    assert taken.module(hybrid(), DRAFTER, jnp.bfloat16, False).recurrence_kernel is print
-    assert not odd.recurrence_kernel and "states of 16 x 48" in odd.description
+        taken, odd = (choose_path(jnp.bfloat16, None, hybrid(n), DRAFTER, []) for n in (64, 48))
+    assert taken.module(hybrid(), DRAFTER, jnp.bfloat16, False).recurrence_kernel is KERNELS
+    assert not odd.recurrence_kernel and "states of 128 x 48" in odd.description
 
     monkeypatch.setattr(device, "current", lambda: dataclasses.replace(H100, is_present=True))
-    monkeypatch.setattr(recurrence_check, "check", lambda _: Check("delta", 2.0, 1.0, "no"))
+    monkeypatch.setattr(recurrence_check, "check", lambda *_: Check("delta", 2.0, 1.0, "no"))
     with pytest.warns(UserWarning, match="delta failed its check"):
         assert not choose_path(jnp.float32, None, hybrid(), DRAFTER, []).recurrence_kernel
 
 
 @needs_interpreter
 @pytest.mark.parametrize("quantize", [None, "int8"])
-def test_the_compile_check_has_the_shapes_that_load_places(stored, quantize, pretend):
+def test_the_compile_check_has_the_shapes_that_load_places(quantize, pretend):
+    stored = stored_model(CONFIG)
     pretend()
     params = place(stored, jnp.bfloat16, quantize=quantize).params
     backbone = quantized(stored.backbone, CONFIG, quantize)
@@ -108,8 +112,18 @@ def test_the_compile_check_has_the_shapes_that_load_places(stored, quantize, pre
 
 
 @needs_interpreter
-@pytest.mark.thorough
-def test_the_engine_gives_ars_bits_under_drafts_and_the_plain_paths_logits(stored, pretend):
+@pytest.mark.parametrize(
+    ("config", "kernels"),
+    [
+        pytest.param(CONFIG, "attention and products", marks=pytest.mark.thorough),
+        pytest.param(hybrid(), "attention, products and recurrence", marks=pytest.mark.slow),
+    ],
+)
+def test_the_engine_gives_ars_bits_under_drafts_and_the_plain_paths_logits(
+    config, kernels, pretend
+):
+    stored = stored_model(config)
+
     def reply(model, **options):
         engine = Engine(model, max_rows=2, token_budget=32, cache_tokens=64)
         engine.sizes.buckets = [4, 32]
@@ -120,7 +134,7 @@ def test_the_engine_gives_ars_bits_under_drafts_and_the_plain_paths_logits(store
     tokens, logprobs = reply(place(stored, jnp.bfloat16), mode="ar")
     pretend()
     model = place(stored, jnp.bfloat16)
-    assert "Pallas attention and products" in model.compute_path
+    assert f"Pallas {kernels}" in model.compute_path
     with interpreting():
         ar = reply(model, mode="ar")
         assert reply(model, mode="tidar", layout="tree", draft_len=6) == ar

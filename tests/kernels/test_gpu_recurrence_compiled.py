@@ -16,47 +16,49 @@ pytestmark = pytest.mark.skipif(
 )
 
 PROGRAM = """
-import json, sys
-from tidar_jax.bench.compiled import card, hlo
+import json, re, sys
+from tidar_jax.bench.compiled import card, hlo, needs
 where = card.connect(card.CARDS["h100"])
 import jax
-from tidar_jax.kernels.gpu.recurrence import update_matrices
-from tidar_jax.kernels.recurrence import Recurrence, Updates, Walk
+from tidar_jax.kernels.gpu.recurrence_check import kernels, random_case
+from tidar_jax.kernels.recurrence import Recurrence, Walk, advance
 
-rule, tokens, *sizes = json.loads(sys.argv[1])
-heads, key_heads, key_dim, value_dim = sizes
+tokens, on_kernels, *sizes = json.loads(sys.argv[1])
+recurrence = Recurrence(*sizes)
 
 def array(dtype, *shape):
     return jax.ShapeDtypeStruct(shape, dtype, sharding=where)
 
-keys, gate = array("float32", tokens, key_heads, key_dim), array("float32", tokens, heads)
-updates = Updates(keys, keys, array("float32", tokens, heads, value_dim), gate, gate)
+*given, slots = random_case(recurrence, tokens)
+weights, inputs = jax.tree.map(lambda x: array(x.dtype, *x.shape), given)
+states = jax.tree.map(lambda x: array(x.dtype, 24, 400, *x.shape[2:]), slots)
 walk = Walk(array("bool", tokens), *[array("int32", tokens)] * 3)
-matrices = array("float32", 24, 400, heads * key_dim, value_dim)
 
-def two_layers(updates, walk, matrices):
-    for layer in range(2):
-        values, matrices = update_matrices(
-            Recurrence(rule, 0, 4, *sizes), updates, walk, matrices, layer
-        )
-        updates = updates._replace(values=values)
-    return values, matrices
+def layers(weights, inputs, walk, states):  # as in a commit, none waits for another's outputs
+    version, outputs = kernels() if on_kernels else None, []
+    for layer, own in enumerate(inputs):
+        output, states = advance(recurrence, weights, own, walk, states, layer, version)
+        outputs.append(output)
+    return outputs, states
 
 with card.tracing_for(where):
-    lowered = jax.jit(two_layers, donate_argnums=2).lower(updates, walk, matrices)
+    lowered = jax.jit(layers, donate_argnums=3).lower(weights, [inputs] * 2, walk, states)
     compiled, launches = card.compile_step(lowered)
-memory, waits = compiled.memory_analysis(), hlo.count(compiled.as_text()).host_waits.total()
-aliased = memory.alias_size_in_bytes / (4 * matrices.size)
-print(json.dumps([launches, waits, aliased, memory.temp_size_in_bytes]))
+text = compiled.as_text()
+copies = re.findall(r"= f32\\[24,400,\\S+ copy\\(", text)
+kept = compiled.memory_analysis().alias_size_in_bytes / needs.size_in_bytes(states)
+print(json.dumps([launches, hlo.count(text).host_waits.total(), len(copies), kept]))
 """
 
 
 @pytest.mark.parametrize(
     "case",
     [
-        pytest.param(("delta", 512, 32, 16, 128, 128), marks=pytest.mark.thorough),
-        pytest.param(("mamba", 1, 64, 1, 128, 64), marks=pytest.mark.slow),
-        pytest.param(("delta", 16, 3, 1, 16, 96), marks=pytest.mark.slow),
+        pytest.param((512, True, "delta", 8192, 4, 32, 16, 128, 128), marks=pytest.mark.thorough),
+        pytest.param((1, True, "mamba", 4352, 4, 64, 1, 128, 64), marks=pytest.mark.slow),
+        pytest.param((16, True, "mamba", 1024, 2, 8, 8, 16, 96), marks=pytest.mark.slow),
+        pytest.param((16, True, "convolution", 2048, 3), marks=pytest.mark.slow),
+        pytest.param((16, False, "convolution", 2048, 3), marks=pytest.mark.slow),
     ],
 )
 def test_the_matrix_fits_in_registers_and_the_slots_are_updated_in_place(case):
@@ -64,6 +66,6 @@ def test_the_matrix_fits_in_registers_and_the_slots_are_updated_in_place(case):
     command = [sys.executable, "-c", PROGRAM, json.dumps(case)]
     run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-3000:]
-    *found, scratch = json.loads(re.search(r"^\[.*\]$", run.stdout, re.MULTILINE)[0])
-    assert found == [1, 0, 1] and scratch < 20e6
-    assert set(re.findall(r"frame, (\d+) bytes spill stores", run.stdout + run.stderr)) == {"0"}
+    assert json.loads(re.search(r"^\[.*\]$", run.stdout, re.MULTILINE)[0]) == [1, 0, 0, 1]
+    spills = re.findall(r"frame, (\d+) bytes spill stores", run.stdout + run.stderr)
+    assert set(spills) == ({"0"} if case[1] else set())

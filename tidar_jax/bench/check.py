@@ -86,7 +86,7 @@ def _fast_paths(model: Model | None) -> Iterator[Finding]:
             checks.append(paged_kernels.check(backend, *shape, dtype))
     if not device.current().why_no_gpu_kernels:
         checks += gpu_product_checks(tiling.FORMATS, with_experts=True)
-        checks += map(recurrence_check.check, recurrence_check.USUAL)
+        checks += (recurrence_check.check(shape, jnp.bfloat16) for shape in recurrence_check.USUAL)
     if attention.cudnn_takes_heads_of(shape[2]):
         checks.append(attention.check(shape[2]))
     if backend == "tpu":

@@ -7,6 +7,7 @@ from typing import Any
 
 from tidar_jax import files
 from tidar_jax.bench.compiled import card, report, steps
+from tidar_jax.bench.compiled.shapes import SHAPES
 from tidar_jax.checkpoints.sources import read_architecture
 from tidar_jax.cli import flags, printing
 from tidar_jax.errors import UsageError
@@ -28,7 +29,7 @@ def add_flags(parser: Any) -> None:
     parser.add_argument(
         "--shape",
         type=str.lower,
-        choices=report.SHAPES,
+        choices=SHAPES,
         help=f"with --compile-for: a built-in shape, in place of --model (default {DEFAULT_SHAPE})",
     )
     parser.add_argument(
@@ -64,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
     check_quantization(args.quantize)
     where = card.connect(gpu := card.CARDS[args.compile_for])
     name = args.model or args.shape or DEFAULT_SHAPE
-    config = read_architecture(args.model) if args.model else report.SHAPES[name]
+    config = read_architecture(args.model) if args.model else SHAPES[name]
     if args.layers and args.layers > config.layers:
         raise UsageError(f"--layers is {args.layers}, and {name} has {config.layers}")
     layers = args.layers or config.layers
@@ -85,7 +86,7 @@ def run(args: argparse.Namespace) -> int:
     if args.training:
         found = _training(report.with_layers(config, layers), gpu)
     else:
-        names = dict.fromkeys(args.steps or steps.STEPS)
+        names = dict.fromkeys(args.steps or ())
         found = _decoding(list(report.reports(config, layers, args.quantize, names, where)), gpu)
     if args.output:
         files.write_json(args.output, about | found)

@@ -14,7 +14,8 @@ the pass. Tokens are taken one by one, also in a prefill. The chunked form of th
 sum in another order for each division of the text into steps, and so give a draft other bits than
 AR gives the same token.
 
-This is the reference implementation of `cpu/recurrence.h` and `gpu/recurrence.py`.
+This is the reference implementation of `cpu/recurrence.h`, `gpu/convolution.py` and
+`gpu/recurrence.py`.
 """
 
 from collections.abc import Callable
@@ -47,6 +48,13 @@ class Recurrence:
     value_dim: int = 0
     tiled_heads: bool = False
     """Whether the heads use the key heads 0 1 0 1, and not 0 0 1 1."""
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """Those of the parts of the channels."""
+        keys, values = self.key_heads * self.key_dim, self.heads * self.value_dim
+        by_rule = {"delta": (keys, keys, values), "mamba": (values, keys, keys)}
+        return by_rule.get(self.rule, (self.channels,))
 
     @property
     def key_head_of(self) -> np.ndarray:
@@ -100,9 +108,20 @@ class Updates(NamedTuple):
     """`[tokens, heads]`, like `strength`."""
     strength: Any
     """DeltaNet's beta, or Mamba-2's step."""
+    skip: Any
+    """As in `RecurrenceWeights`: the same for every token."""
 
 
+Convolve = Callable[[Recurrence, RecurrenceWeights, Array, Walk, Array, int], tuple[Any, Array]]
 UpdateMatrices = Callable[[Recurrence, Updates, Walk, Array, int], tuple[Array, Array]]
+
+
+class Kernels(NamedTuple):
+    """An implementation of the two functions of these names. Its results for an unused token may be
+    anything."""
+
+    convolve: Convolve
+    update_matrices: UpdateMatrices
 
 
 def advance(
@@ -112,30 +131,36 @@ def advance(
     walk: Walk,
     states: States,
     layer: int,
-    kernel: UpdateMatrices | None = None,
+    kernels: Kernels | None = None,
 ) -> tuple[Float[Array, "tokens outputs"], States]:
-    """Returns each token's output, and the slots with the walk's targets written.
+    """Returns each token's output, zero if unused, and the slots with the walk's targets written.
 
     A token's `inputs` are its channels, then each head's step, then each head's beta.
     """
-    edges = [recurrence.channels, recurrence.channels + recurrence.heads]
-    channels, step, beta = jnp.split(inputs.astype(jnp.float32), edges, axis=1)
-    mixed, tails = _convolve(recurrence.taps, weights, channels, walk, states.tails, layer)
+    kernels = kernels or Kernels(convolve, update_matrices)
+    parts, tails = kernels.convolve(recurrence, weights, inputs, walk, states.tails, layer)
     if recurrence.rule == "convolution":
-        return mixed, States(tails, None)
-    updates = _updates(recurrence, weights, jax.nn.silu(mixed), step, beta)
-    outputs, matrices = (kernel or update_matrices)(
-        recurrence, updates, walk, states.matrices, layer
-    )
-    if weights.skip is not None:
-        outputs += weights.skip[:, None] * updates.values
-    return jax.lax.collapse(outputs, 1), States(tails, matrices)
+        return jnp.where(walk.used[:, None], parts[0], 0), States(tails, None)
+    gates = inputs[:, recurrence.channels :].astype(jnp.float32)
+    step, beta = jnp.split(gates, [recurrence.heads], axis=1)
+    updates = _updates(recurrence, weights, parts, step, beta)
+    outputs, matrices = kernels.update_matrices(recurrence, updates, walk, states.matrices, layer)
+    return jnp.where(walk.used[:, None], jax.lax.collapse(outputs, 1), 0), States(tails, matrices)
 
 
-def _convolve(
-    taps: int, weights: RecurrenceWeights, x: Array, walk: Walk, tails: Array, layer: int
-) -> tuple[Array, Array]:
-    """Each token's taps lie on its ancestors and, beyond the first of those, on a slot's tail."""
+def convolve(
+    recurrence: Recurrence,
+    weights: RecurrenceWeights,
+    inputs: Array,
+    walk: Walk,
+    tails: Array,
+    layer: int,
+) -> tuple[list[Array], Array]:
+    """Returns the parts of the channels after their activation, and the slots.
+
+    Each token's taps lie on its ancestors and, beyond the first of those, on a slot's tail.
+    """
+    x, taps = inputs[:, : recurrence.channels].astype(jnp.float32), recurrence.taps
     token, in_tail, window = jnp.arange(len(x)), jnp.zeros(len(x), jnp.int32), [x]
     for _ in range(taps - 1):
         parent = walk.parent[token]
@@ -145,16 +170,17 @@ def _convolve(
     mixed = 0 if weights.convolution_bias is None else weights.convolution_bias
     for weight, tap in zip(weights.convolution.reshape(taps, -1), window, strict=True):
         mixed += weight * tap
-    return jnp.asarray(mixed), tails.at[layer, walk.target].set(
-        jnp.stack(window[1:], 1), mode="drop"
-    )
+    # XLA would put off some reads until after the write, and copy all the slots to allow that.
+    result, new_tails = jax.lax.optimization_barrier((jnp.asarray(mixed), jnp.stack(window[1:], 1)))
+    result = result if recurrence.rule == "convolution" else jax.nn.silu(result)
+    parts = jnp.split(result, np.cumsum(recurrence.widths)[:-1], axis=1)
+    return parts, tails.at[layer, walk.target].set(new_tails, mode="drop")
 
 
 def _updates(
-    recurrence: Recurrence, weights: RecurrenceWeights, mixed: Array, step: Array, beta: Array
+    recurrence: Recurrence, weights: RecurrenceWeights, parts: list[Array], step: Array, beta: Array
 ) -> Updates:
-    key_dim, key_width = recurrence.key_dim, recurrence.key_heads * recurrence.key_dim
-    step = jax.nn.softplus(step + weights.step_offset)
+    key_dim, step = recurrence.key_dim, jax.nn.softplus(step + weights.step_offset)
     decay = jnp.exp(weights.decay_rate * step)
 
     def by_head(x: Array, size: int) -> Array:
@@ -165,27 +191,27 @@ def _updates(
         return x * jax.lax.rsqrt(sums.mean_square(x) * key_dim + UNIT_LENGTH_EPS)
 
     if recurrence.rule == "delta":
-        queries, keys, values = jnp.split(mixed, [key_width, 2 * key_width], axis=1)
+        queries, keys, values = parts
         queries, keys = unit_length(queries) * key_dim**-0.5, unit_length(keys)
         strength = jax.nn.sigmoid(beta)
     else:
-        value_width = recurrence.channels - 2 * key_width
-        values, keys, queries = jnp.split(mixed, [value_width, value_width + key_width], axis=1)
+        values, keys, queries = parts
         queries, keys, strength = by_head(queries, key_dim), by_head(keys, key_dim), step
-    return Updates(queries, keys, by_head(values, recurrence.value_dim), decay, strength)
+    values = by_head(values, recurrence.value_dim)
+    return Updates(queries, keys, values, decay, strength, weights.skip)
 
 
 def update_matrices(
     recurrence: Recurrence, updates: Updates, walk: Walk, matrices: Array, layer: int
 ) -> tuple[Float[Array, "tokens heads value_dim"], Array]:
-    """The recurrence itself. An unused token's output is zero."""
+    """The recurrence itself."""
     shape, count = (recurrence.heads, recurrence.key_dim, recurrence.value_dim), len(walk.used)
     held = min(count, RECENT)  # the states of the latest tokens, among which is the next's parent
 
     def one_token(token: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         outputs, recent, matrices = carry
-        (query, key, value, decay, strength), (_, parent, source, target) = jax.tree.map(
-            lambda x: x[token], (updates, walk)
+        (query, key, value, decay, strength, _), (_, parent, source, target) = jax.tree.map(
+            lambda x: x[token], (updates._replace(skip=None), walk)
         )
         query, key = (x[recurrence.key_head_of, :, None] for x in (query, key))
         stored = matrices.at[layer, source].get(mode="fill", fill_value=0).reshape(shape)
@@ -202,4 +228,6 @@ def update_matrices(
     end = jnp.where(walk.used, jnp.arange(count) + 1, 0).max()
     start = (jnp.zeros_like(updates.values), jnp.zeros((held, *shape)), matrices)
     outputs, _, matrices = jax.lax.fori_loop(0, end, one_token, start)
+    if updates.skip is not None:
+        outputs += updates.skip[:, None] * updates.values
     return outputs, matrices

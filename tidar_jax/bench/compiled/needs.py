@@ -1,4 +1,4 @@
-"""The least that a step must read: each weight that it uses, once, and its row's cache."""
+"""The least that a step must move: each weight that it uses, once, and its row's cache."""
 
 import math
 from typing import Any
@@ -10,7 +10,13 @@ from tidar_jax.bench.compiled.steps import CONTEXT_LEN, DTYPE, StepKind
 from tidar_jax.kernels.quantized import BLOCK_FORMATS, Quantized
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.host_weights import format_of, is_weight
-from tidar_jax.model.layer import Experts, specs_of, weight_specs
+from tidar_jax.model.layer import (
+    Experts,
+    attention_layers,
+    recurrent_layers,
+    specs_of,
+    weight_specs,
+)
 from tidar_jax.model.weights import Weights
 
 
@@ -22,14 +28,21 @@ def bytes_needed(config: BackboneConfig, weights: Weights, kind: StepKind) -> in
         for name, spec in weight_specs(config, index).items():
             size = _stored_bytes(backbone[f"layer_{index}"][name])
             total += size * _share_chosen(spec.active_share, tokens)
-        window = specs_of(config)[index].mixer.window or CONTEXT_LEN
-        per_token = 2 * config.kv_heads * config.head_dim * jnp.dtype(DTYPE).itemsize
-        total += per_token * min(window, CONTEXT_LEN)
+        total += _cache_bytes(config, index)
     readout = backbone.get("readout", backbone["embedding"])
     if kind.is_drafting:
         rest = {"drafter": weights["drafter"], "readout": weights.get("shortlist", readout)}
         return round(total + _stored_bytes(rest))
     return round(total + _stored_bytes(readout))
+
+
+def _cache_bytes(config: BackboneConfig, index: int) -> int:
+    """Keys and values are read. A recurrent state, in float32, is read and then written."""
+    if state := recurrent_layers(config).get(index):
+        return 2 * 4 * (math.prod(state.tail) + math.prod(state.matrix or [0]))
+    layer = attention_layers(config)[index]
+    per_token = 2 * math.prod(layer.kv_shape(config)) * jnp.dtype(DTYPE).itemsize
+    return per_token * min(layer.window or CONTEXT_LEN, CONTEXT_LEN)
 
 
 def experts_chosen(config: BackboneConfig, tokens: int) -> int | None:

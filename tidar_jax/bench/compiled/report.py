@@ -1,34 +1,19 @@
 """Compiles each kind of decode step for a card, and compares it with the least that it needs."""
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from tidar_jax.bench.compiled import card, hlo, needs, steps
+from tidar_jax.engine.loading.paths import recurrences_of
+from tidar_jax.errors import UsageError
 from tidar_jax.model.config import BackboneConfig
-from tidar_jax.model.layer import Experts, LayerSpec, has_experts
+from tidar_jax.model.layer import has_experts
+from tidar_jax.model.parts.recurrent import NO_MASKS
+from tidar_jax.model.transformer import Transformer
 
-_QWEN3: dict[str, Any] = {
-    "vocab_size": 151936,
-    "heads": 32,
-    "head_dim": 128,
-    "context_len": 40960,
-    "tied_embeddings": False,
-    "query_key_norm": True,
-    "end_tokens": (151645,),
-}
-SHAPES = {
-    "qwen3-8b": BackboneConfig(width=4096, layers=36, kv_heads=8, mlp_width=12288, **_QWEN3),
-    "qwen3-30b-a3b": BackboneConfig(
-        width=2048,
-        layers=48,
-        kv_heads=4,
-        mlp_width=6144,
-        layer_specs=(LayerSpec(feed_forward=Experts(128, 8, 768)),) * 48,
-        **_QWEN3,
-    ),
-}
 DENSE_BUDGETS = {"ar": 1.10, "tree": 1.15, "quadratic": 1.5}
 """The most bytes that a step may move, as a multiple of those that it needs."""
 SPARSE_BUDGETS = {"ar": 1.25}
@@ -84,14 +69,16 @@ def with_layers(config: BackboneConfig, layers: int) -> BackboneConfig:
 
 
 def reports(
-    whole: BackboneConfig, layers: int, quantize: str | None, names: Iterable[str], where: Any
+    whole: BackboneConfig, layers: int, quantize: str | None, names: Collection[str], where: Any
 ) -> Iterator[StepReport]:
-    """`names` are among `steps.STEPS`."""
+    """`names` are among `steps.STEPS`. Without any, it takes all the steps that the model has."""
     config = with_layers(whole, layers)
     budgets = SPARSE_BUDGETS if quantize or has_experts(config) else DENSE_BUDGETS
     with card.tracing_for(where):
         kinds = steps.step_kinds(config, layers / whole.layers)
-    for kind, budget in ((kinds[name], budgets.get(name)) for name in names):
+    if missing := [name for name in names if name not in kinds]:
+        raise UsageError(f"this model has no {missing[0]} step, since {NO_MASKS}")
+    for kind, budget in ((kinds[name], budgets.get(name)) for name in names or kinds):
         with card.tracing_for(where):
             weights = steps.unread_weights(config, kind.drafter, quantize)
             params, path = steps.placed(config, kind.drafter, weights)
@@ -122,8 +109,14 @@ def _kernel_bytes(config: BackboneConfig, kind: steps.StepKind) -> hlo.KernelByt
     def kernel_bytes(call: hlo.Instruction, operands: list[hlo.Instruction]) -> int | None:
         if "mosaic_gpu" not in call.attributes:
             return None
-        from tidar_jax.kernels.gpu import attention, product  # Mosaic GPU is slow to import
+        # Mosaic GPU is slow to import.
+        from tidar_jax.kernels.gpu import attention, convolution, product, recurrence
 
+        # A call outside the model's pass commits the accepted drafts, which may be all of them.
+        tokens = real if Transformer.__name__ in call.source else kind.plan.draft_len - 1
+        for module, shape in itertools.product((convolution, recurrence), recurrences_of(config)):
+            if (moved := module.bytes_moved(call.source, shape, tokens)) is not None:
+                return moved
         return product.bytes_moved(call.source, operands, call, experts) or attention.bytes_moved(
             call.source, call.dimensions, steps.CONTEXT_LEN, real, masks
         )

@@ -23,6 +23,7 @@ from tidar_jax.model.cache import pages_for
 from tidar_jax.model.config import MAX_DRAFT_LEN, BackboneConfig
 from tidar_jax.model.drafter import Drafter
 from tidar_jax.model.host_weights import Deferred, format_of
+from tidar_jax.model.layer import recurrent_layers
 from tidar_jax.model.params import Params, weight_shapes
 from tidar_jax.model.placing import shapes_for_decoding
 from tidar_jax.model.quantization import block_formats, quantized
@@ -57,21 +58,30 @@ def step_kinds(config: BackboneConfig, share: float = 1) -> dict[str, StepKind]:
     """By the names in STEPS. `share` is the part of its model's vocabulary that the config has.
 
     A tree's drafter is the one that `tidar teach` trains. One program verifies any 16 drafts.
+    Masks can run only in the layers after a hybrid's last recurrent one, so it lacks some steps.
     """
     from tidar_jax.training.teach.choices import drafter_settings  # it is slow to import
 
     settings = drafter_settings(config)
     settings = settings._replace(shortlist_size=math.ceil(share * settings.shortlist_size))
-    taught, tree = Adapters.for_training(config, settings), Plan(DRAFT_LEN, "tree")
+    open_to_masks = config.layers - 1 - max(recurrent_layers(config), default=-1)
+    settings = settings._replace(layers=min(settings.layers, open_to_masks))
+    taught = Adapters.for_training(config, settings) if open_to_masks else PROMPT_LOOKUP_ONLY
+    tree = Plan(DRAFT_LEN, "tree")
     joint, quadratic = JointMasks(DRAFT_LEN), Plan(DRAFT_LEN)
     full = device.current().token_budget  # the largest step has the most scratch memory
-    return {
+    kinds = {
         "ar": StepKind("AR", PROMPT_LOOKUP_ONLY, AR),
         "tree": StepKind(f"tree or chain of {DRAFT_LEN}", taught, tree),
         "quadratic": StepKind(f"quadratic, K = {DRAFT_LEN}", joint, quadratic),
         "drafting": StepKind("drafting that tree", taught, tree, is_drafting=True),
         "prefill": StepKind(f"prefill of {full}", PROMPT_LOOKUP_ONLY, AR, prompt_tokens=full),
     }
+    if open_to_masks < config.layers:
+        del kinds["quadratic"]
+    if not open_to_masks:
+        del kinds["drafting"]
+    return kinds
 
 
 def unread_weights(config: BackboneConfig, drafter: Drafter, quantize: str | None) -> Weights:

@@ -13,7 +13,7 @@ from tidar_jax.kernels import matmul_check, native, paged_kernels
 from tidar_jax.kernels.checking import Check
 from tidar_jax.kernels.gpu import product_check, recurrence_check
 from tidar_jax.kernels.paged import PagedAttention
-from tidar_jax.kernels.recurrence import Recurrence, UpdateMatrices
+from tidar_jax.kernels.recurrence import Kernels, Recurrence
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.drafter import Drafter
 from tidar_jax.model.layer import attention_layers, has_experts, specs_of, why_no_kernel
@@ -28,7 +28,7 @@ class Path(NamedTuple):
     cpu_kernels: bool = False
     attention_kernel: PagedAttention | None = None
     gpu_products: bool = False
-    recurrence_kernel: UpdateMatrices | None = None
+    recurrence_kernel: Kernels | None = None
 
     def module(
         self, config: BackboneConfig, drafter: Drafter, dtype: Any, is_quantized: bool
@@ -63,9 +63,10 @@ def choose_path(
     problem = _why_no_gpu_products(dtype, mesh)
     formats = {"bfloat16", *block_formats, *(drafter.block_formats if block_formats else ())}
     products = not problem and _pass(lambda: gpu_product_checks(formats, has_experts(config)))
-    recurrences, no_recurrence = matrix_recurrences(config), _why_no_recurrence_kernel(config, mesh)
+    recurrences = recurrences_of(config)
+    no_recurrence = _why_no_gpu_recurrence(recurrences, mesh)
     recurrence = bool(recurrences and not no_recurrence) and _pass(
-        lambda: map(recurrence_check.check, recurrences)
+        lambda: (recurrence_check.check(shape, dtype) for shape in recurrences)
     )
     used = {"attention": attention, "products": products, "recurrence": recurrence}
     kernels = [name for name in used if used[name]]
@@ -74,11 +75,11 @@ def choose_path(
         problem = f"no attention kernel takes heads of {misfits[0]}"
     return Path(
         f"XLA on {_devices_in_words(mesh)}"
-        + (f", with Pallas {' and '.join(kernels)}" if kernels else "")
+        + (f", with Pallas {_in_words(kernels)}" if kernels else "")
         + (f" ({problem})" if problem and platform == "gpu" else ""),
         attention_kernel=paged_kernels.kernel_for(platform) if attention else None,
         gpu_products=products,
-        recurrence_kernel=recurrence_check.kernel() if recurrence else None,
+        recurrence_kernel=recurrence_check.kernels() if recurrence else None,
     )
 
 
@@ -97,25 +98,25 @@ def _why_no_gpu_products(dtype: Any, mesh: Mesh | None) -> str | None:
     return None if mesh is None else "the kernel for products takes one device only"
 
 
-def matrix_recurrences(config: BackboneConfig) -> list[Recurrence]:
-    """The model's kinds of recurrence, except for a convolution alone, which needs no loop."""
+def recurrences_of(config: BackboneConfig) -> list[Recurrence]:
     mixers = dict.fromkeys(spec.mixer for spec in specs_of(config))
-    found = (mixer.recurrence(config) for mixer in mixers if isinstance(mixer, RecurrentMixer))
-    return [recurrence for recurrence in found if recurrence.heads]
+    return [mixer.recurrence(config) for mixer in mixers if isinstance(mixer, RecurrentMixer)]
 
 
-def _why_no_recurrence_kernel(config: BackboneConfig, mesh: Mesh | None) -> str | None:
-    for shape in matrix_recurrences(config):
-        if not recurrence_check.supported(shape):
-            return f"no kernel takes recurrent states of {shape.key_dim} x {shape.value_dim}"
-        if mesh is not None:
-            return "the kernel for recurrences takes one device only"
-    return device.current().why_no_gpu_kernels
+def _why_no_gpu_recurrence(recurrences: list[Recurrence], mesh: Mesh | None) -> str | None:
+    if mesh is not None:
+        return "the kernels for recurrences take one device only"
+    unsupported = filter(None, map(recurrence_check.why_unsupported, recurrences))
+    return device.current().why_no_gpu_kernels or next(unsupported, None)
 
 
 def _pass(checks: Callable[[], Iterable[Check]]) -> bool:
     """Nothing can run on a card that is only compiled for, so its kernels are taken to pass."""
     return not device.current().is_present or all(check.passed_or_warn() for check in checks())
+
+
+def _in_words(names: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def _devices_in_words(mesh: Mesh | None) -> str:

@@ -67,7 +67,10 @@ def operand(*shape: int) -> Any:
 
 def load(source: Any) -> Array:
     """Reads a matrix, or a number for each row, from memory that is in row-major order."""
-    layout = MATRIX if source.ndim == 2 else MATRIX.reduce(1)
+    return load_as(source, MATRIX if source.ndim == 2 else MATRIX.reduce(1))
+
+
+def load_as(source: Any, layout: Any) -> Array:
     read: Any = plgpu.load  # its signature differs in jax 0.10, which cannot run these kernels
     return read(source, layout=layout, optimized=False)
 

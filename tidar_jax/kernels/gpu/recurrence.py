@@ -24,8 +24,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from tidar_jax.kernels.gpu.attention_blocks import ENOUGH_PROGRAMS
-from tidar_jax.kernels.gpu.attention_softmax import launch, program_index, store
-from tidar_jax.kernels.gpu.recurrence_check import COLUMNS
+from tidar_jax.kernels.gpu.attention_softmax import launch, load_as, program_index, store
+from tidar_jax.kernels.gpu.recurrence_check import COLUMNS, TILE_ROWS
 from tidar_jax.kernels.recurrence import Recurrence, Updates, Walk
 
 NAME = "tidar_recurrence"
@@ -63,7 +63,7 @@ def update_matrices(
 ) -> tuple[Array, Array]:
     """A `recurrence.UpdateMatrices`."""
     programs = recurrence.heads * recurrence.value_dim // COLUMNS
-    stride = _runs_at_once(len(walk.used), programs)
+    stride = min(len(walk.used), pl.cdiv(ENOUGH_PROGRAMS, programs))
     in_place = jax.new_ref(matrices)
     outputs = launch(
         functools.partial(_program, recurrence, stride),
@@ -71,25 +71,16 @@ def update_matrices(
         stride * programs,
         out_type=jax.ShapeDtypeStruct(updates.values.shape, jnp.float32),
     )(updates, _work(walk), jnp.reshape(layer, 1), in_place)
-    return jnp.where(walk.used[:, None, None], outputs, 0), jax.freeze(in_place)
+    return outputs, jax.freeze(in_place)
 
 
-def bytes_moved(name: str, recurrence: Recurrence, entries: int, tokens: int) -> int | None:
-    """The traffic of a compiled call, or None if `name` is not this kernel's.
-
-    One row is in use. It reads a slot, has that many `tokens` among the list's `entries`, and
-    writes a slot. Reads from the L2 cache count too. A replayed token's are in the L1 cache.
-    """
+def bytes_moved(name: str, recurrence: Recurrence, tokens: int) -> int | None:
+    """The same as `convolution.bytes_moved`."""
     if NAME not in name:
         return None
-    programs = recurrence.heads * recurrence.value_dim // COLUMNS
-    each_token = 2 * recurrence.key_dim + 2 * COLUMNS + 5
-    each_run = 2 * recurrence.key_dim * COLUMNS + tokens * each_token + 3
-    return 4 * programs * (each_run + _runs_at_once(entries, programs))
-
-
-def _runs_at_once(max_runs: int, programs: int) -> int:
-    return min(max_runs, pl.cdiv(ENOUGH_PROGRAMS, programs))
+    heads, key_dim, value_dim = recurrence.heads, recurrence.key_dim, recurrence.value_dim
+    each_token = 2 * (recurrence.key_heads * key_dim + heads * (value_dim + 1))
+    return 4 * (tokens * each_token + (tokens > 0) * 2 * heads * key_dim * value_dim)
 
 
 def _work(walk: Walk) -> _Work:
@@ -125,11 +116,12 @@ def _program(
 
     def read(token: Array) -> Updates:
         return Updates(
-            _load(updates.queries.at[token, key_head], _layout().reduce(1)),
-            _load(updates.keys.at[token, key_head], _layout().reduce(1)),
-            _load(updates.values.at[token, head, columns], _layout().reduce(0)),
+            load_as(updates.queries.at[token, key_head], _layout().reduce(1)),
+            load_as(updates.keys.at[token, key_head], _layout().reduce(1)),
+            load_as(updates.values.at[token, head, columns], _layout().reduce(0)),
             updates.decay[token, head],
             updates.strength[token, head],
+            None if updates.skip is None else updates.skip[head],
         )
 
     def one_step(step: _Step) -> _Step:
@@ -162,7 +154,7 @@ def _program(
         source = work.source[root]
         matrix = jax.lax.cond(
             source < slots,
-            lambda: _load(in_slot(source), _layout()),
+            lambda: load_as(in_slot(source), _layout()),
             lambda: plgpu.layout_cast(jnp.zeros((key_dim, COLUMNS), jnp.float32), _layout()),
         )
         first = _Step(root, root, read(root), matrix, root, matrix)
@@ -189,15 +181,11 @@ def _apply(recurrence: Recurrence, matrix: Array, updates: Updates) -> tuple[Arr
     if recurrence.rule == "delta":
         value -= (key * matrix).sum(0)
     matrix += key * spread(updates.strength * value, 1)
-    return matrix, (query * matrix).sum(0)
+    output = (query * matrix).sum(0)
+    return matrix, output if updates.skip is None else output + updates.skip * updates.values
 
 
 def _layout() -> Any:
     """Each warp has 8 whole columns, a sector of memory wide, so no sum passes between warps."""
-    tiling = plgpu.Tiling(((16, COLUMNS), (8,), (4,)))
+    tiling = plgpu.Tiling(((TILE_ROWS, COLUMNS), (8,), (4,)))
     return plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-4, -2), vector_dim=-1)
-
-
-def _load(source: Any, layout: Any) -> Array:
-    read: Any = plgpu.load  # its signature differs in jax 0.10, which cannot run this kernel
-    return read(source, layout=layout, optimized=False)

@@ -1,24 +1,28 @@
-"""Says which recurrences the H100's kernel takes, and checks it before a model uses it."""
+"""Says which recurrences the H100's kernels take, and checks them before a model uses them."""
 
 import functools
-import importlib
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from tidar_jax.kernels.checking import Check, compare, random_arrays
 from tidar_jax.kernels.recurrence import (
+    Kernels,
     Recurrence,
-    UpdateMatrices,
-    Updates,
+    RecurrenceWeights,
+    States,
     Walk,
-    update_matrices,
+    advance,
 )
 
+WARPGROUP_THREADS = 128
 COLUMNS = 32
 """The columns of a head's matrix that one program holds."""
+TILE_ROWS = 16
+"""A warp holds this many rows at once, and then the next so many."""
 MAX_KEY_DIM = 128
 """Longer columns would not fit in its registers."""
 TOLERANCE = 1e-4
@@ -31,32 +35,43 @@ EXAMPLE = [  # each token's parent, source and target
     # A token that moves on to another slot.
     (-1, 0, 3),
 ]
-USUAL = (Recurrence("delta", 0, 4, 32, 16, 128, 128), Recurrence("mamba", 0, 4, 64, 1, 128, 64))
-"""The heads of Qwen3.5-9B and of granite-4.0-h-micro."""
+USUAL = (
+    Recurrence("delta", 8192, 4, heads=32, key_heads=16, key_dim=128, value_dim=128),
+    Recurrence("mamba", 4352, 4, heads=64, key_heads=1, key_dim=128, value_dim=64),
+    Recurrence("convolution", 2048, 3),
+)
+"""Those of Qwen3.5-9B, granite-4.0-h-micro and LFM2-1.2B."""
 
 
-def kernel() -> UpdateMatrices:
-    """The kernel is imported only when needed, since Pallas takes a while to import."""
-    return importlib.import_module("tidar_jax.kernels.gpu.recurrence").update_matrices
+def kernels() -> Kernels:
+    from tidar_jax.kernels.gpu import convolution, recurrence  # Mosaic GPU is slow to import
+
+    return Kernels(convolution.convolve, recurrence.update_matrices)
 
 
-def supported(recurrence: Recurrence) -> bool:
+def why_unsupported(recurrence: Recurrence) -> str | None:
     rows, columns = recurrence.key_dim, recurrence.value_dim
-    return rows % 16 == 0 and rows <= MAX_KEY_DIM and columns % COLUMNS == 0
+    if rows % TILE_ROWS or rows > MAX_KEY_DIM or columns % COLUMNS:
+        return f"no kernel takes recurrent states of {rows} x {columns}"
+    if any(width % WARPGROUP_THREADS for width in recurrence.widths):
+        return (
+            f"no kernel takes a convolution of {' + '.join(map(str, recurrence.widths))} channels"
+        )
+    return None
 
 
 @functools.cache
-def check(recurrence: Recurrence) -> Check:
+def check(recurrence: Recurrence, dtype: Any) -> Check:
     """Compares the outputs and the slots with the reference implementation's."""
+    walk = padded_walk(EXAMPLE, len(EXAMPLE) + 2)
+    weights, inputs, states = random_case(recurrence, len(walk.used), dtype)
 
     @jax.jit
     def both(*arguments: Any) -> Any:
-        return [version(recurrence, *arguments, 1) for version in (kernel(), update_matrices)]
+        return [advance(recurrence, *arguments, 1, version) for version in (kernels(), None)]
 
-    walk = padded_walk(EXAMPLE, len(EXAMPLE) + 2)
-    updates, matrices = random_inputs(recurrence, len(walk.used))
-    name = f"the H100's kernel for the {recurrence.rule} recurrence"
-    return compare(name, lambda: both(updates, walk, matrices), TOLERANCE)
+    name = f"the H100's {recurrence.rule} recurrence"
+    return compare(name, lambda: both(weights, inputs, walk, states), TOLERANCE)
 
 
 def padded_walk(tokens: Sequence[tuple[int, int, int]], entries: int) -> Walk:
@@ -65,15 +80,21 @@ def padded_walk(tokens: Sequence[tuple[int, int, int]], entries: int) -> Walk:
     return Walk(np.arange(entries) < len(tokens), *np.array([*tokens, *unused], np.int32).T)
 
 
-def random_inputs(recurrence: Recurrence, tokens: int) -> tuple[Updates, np.ndarray]:
-    """Updates of the sizes that a model's have, and the slots of two layers."""
-    heads, key_dim, value_dim = recurrence.heads, recurrence.key_dim, recurrence.value_dim
-    vectors, values, gates, matrices = random_arrays(
+def random_case(
+    recurrence: Recurrence, tokens: int, dtype: Any = jnp.bfloat16
+) -> tuple[RecurrenceWeights, np.ndarray, States]:
+    """Weights, the tokens' inputs, and the slots of two layers."""
+    channels, taps, heads = recurrence.channels, recurrence.taps, recurrence.heads
+    convolution, bias, (offset, rate, skip), inputs, tails, matrices = random_arrays(
         np.float32,
-        (2, tokens, recurrence.key_heads, key_dim),
-        (tokens, heads, value_dim),
-        (2, tokens, heads),
-        (2, SLOTS, heads * key_dim, value_dim),
+        (taps * channels,),
+        (channels,),
+        (3, heads),
+        (tokens, channels + heads * (1 + (recurrence.rule == "delta"))),
+        (2, SLOTS, taps - 1, channels),
+        (2, SLOTS, heads * recurrence.key_dim, recurrence.value_dim),
     )
-    (queries, keys), (decay, strength) = vectors * key_dim**-0.5, 1 / (1 + np.exp(-1 - gates))
-    return Updates(queries, keys, values, decay, strength), matrices
+    weights = RecurrenceWeights(convolution / taps, bias, offset, -0.2 * abs(rate), skip)
+    if recurrence.rule != "mamba":
+        weights = weights._replace(convolution_bias=None, skip=None)
+    return weights, inputs.astype(dtype), States(tails, matrices if heads else None)
