@@ -39,14 +39,15 @@ def convolve(
     parts, new_tails = launch(
         functools.partial(_mix, recurrence, share),
         MIX_NAME,
-        programs,
+        slices=1,
+        programs=programs,
         out_type=[
             [jax.ShapeDtypeStruct((tokens, width), jnp.float32) for width in recurrence.widths],
             jax.ShapeDtypeStruct((tokens, *tails.shape[2:]), jnp.float32),
         ],
     )(weights.convolution, weights.convolution_bias, inputs, flags, layer, tails)
     in_place = jax.new_ref(tails)
-    store = launch(functools.partial(_store, share), STORE_NAME, programs)
+    store = launch(functools.partial(_store, share), STORE_NAME, slices=1, programs=programs)
     store(new_tails, walk.target, layer, in_place)
     return parts, jax.freeze(in_place)
 

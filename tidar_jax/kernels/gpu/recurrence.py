@@ -68,7 +68,8 @@ def update_matrices(
     outputs = launch(
         functools.partial(_program, recurrence, stride),
         NAME,
-        stride * programs,
+        slices=1,
+        programs=stride * programs,
         out_type=jax.ShapeDtypeStruct(updates.values.shape, jnp.float32),
     )(updates, _work(walk), jnp.reshape(layer, 1), in_place)
     return outputs, jax.freeze(in_place)
