@@ -72,6 +72,7 @@ def test_every_layout_gives_the_greedy_tokens_of_transformers(name, kernels, mon
 
 
 @pytest.mark.thorough
+@pytest.mark.filterwarnings("ignore:this model is not trained to draft")
 @pytest.mark.parametrize(
     ("name", "kernels"),
     [
@@ -120,7 +121,9 @@ def test_a_branch_of_a_tree_has_the_logits_of_its_text(name, kernels, monkeypatc
         return params.logits(params.forward(jnp.asarray(tokens), layout, cache).hidden[0, right])
 
     ours = logits(tidar_jax.load(FOLDER / name, dtype="float32").params)
-    np.testing.assert_allclose(ours[:, ::2], reference["logits"][start:], atol=1e-4)
+    # At one token of this Qwen3-Next, transformers' own float32 is 1.3e-4 from its float64.
+    tolerance = 2e-4 if name == "qwen3_next" else 1e-4
+    np.testing.assert_allclose(ours[:, ::2], reference["logits"][start:], atol=tolerance)
 
 
 @pytest.mark.thorough

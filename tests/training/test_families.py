@@ -10,6 +10,7 @@ import tidar_jax
 from tests.families import FOLDER, MAIN, recorded
 from tests.support import REFERENCES, losses
 from tests.training.test_devices import finish, start
+from tidar_jax.checkpoints.export import export
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.files import write_log
 from tidar_jax.text.tokenizer import Tokenizer
@@ -29,7 +30,7 @@ def as_text(tokens):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", MAIN)
+@pytest.mark.parametrize("name", [*MAIN, "gpt_oss"])
 def test_a_drafter_learns_the_answers(name, tmp_path):
     prompt, reply = (recorded(name)[key].tolist() for key in ("prompt", "after_long"))
     write_log(tmp_path / "prompts.jsonl", [{"prompt": as_text(prompt)}])
@@ -44,6 +45,25 @@ def test_a_drafter_learns_the_answers(name, tmp_path):
     model = tidar_jax.load(tmp_path / "run", dtype="float32")
     [fast] = tidar_jax.decode(model, [prompt], max_new_tokens=24, layout="linear", draft_len=4)
     assert fast.token_ids == reply and fast.steps <= 8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpt_oss", "gemma4"])
+def test_it_trains_jointly_with_sinks_and_with_shared_keys(name, tmp_path):
+    texts = np.random.default_rng(0).integers(64, size=(4, 63))
+    write_log(tmp_path / "texts.jsonl", [{"text": as_text(text)} for text in texts])
+    config = tmp_path / "config.yaml"
+    config.write_text(
+        f"model: {{pretrained: {with_tokenizer(FOLDER / name, tmp_path / 'model')}}}\n"
+        f"data: {{train: {tmp_path / 'texts.jsonl'}, seq_len: 64}}\n"
+        "stages: {tidar: {steps: 12, learning_rate: 0.01}}\n"
+        "log_every: 1\n"
+    )
+    train(read_config(config), tmp_path / "run")
+    first, *_, last = losses(tmp_path / "run")
+    assert last < 0.8 * first
+    exported = export(tmp_path / "run", tmp_path / "export")
+    assert read_model(exported).config == read_model(FOLDER / name).config
 
 
 @pytest.mark.slow
