@@ -9,7 +9,7 @@ import gguf
 import jax
 import numpy as np
 import pytest
-from safetensors.flax import load_file
+from safetensors.flax import load_file, save_file
 
 import tidar_jax
 from tests.checkpoints.test_gguf import fuse
@@ -17,6 +17,7 @@ from tests.checkpoints.test_gguf_export import error_of_llama_cpp
 from tests.families import FOLDER, edited, logits_error
 from tests.gguf_files import llama_cpp_source, rewritten
 from tests.support import REFERENCES, causal_logits
+from tidar_jax.checkpoints.drafters.taught import with_found_drafter
 from tidar_jax.checkpoints.export import export
 from tidar_jax.checkpoints.gguf import gguf_config, gguf_file, head_order
 from tidar_jax.checkpoints.sources import read_model
@@ -24,12 +25,15 @@ from tidar_jax.checkpoints.stored import config_to_json
 from tidar_jax.errors import UsageError
 from tidar_jax.files import read_json
 from tidar_jax.model.host_weights import floats, format_of, is_weight
+from tidar_jax.model.layer import Experts
 
 NAMES = [
     *("qwen3_5", "qwen3_5_moe", "qwen3_next", "lfm2", "lfm2_moe"),
     *("granitemoehybrid", "gpt_oss", "gemma4", "gemma4_text"),
 ]
 F32 = gguf.GGMLQuantizationType.F32
+NEAR_TIE = 0.15
+"""A gap between two logits, in standard deviations of all logits."""
 
 
 def assert_same_model(ours, theirs):
@@ -96,6 +100,17 @@ def test_heads_are_reordered_before_an_export_quantises(tmp_path):
     ours, theirs = (model.backbone["layer_0"]["mixer_out"] for model in (exported, converted))
     assert format_of(ours) == "Q8_0"
     np.testing.assert_allclose(floats(ours), floats(theirs).astype("f4"), atol=0.005)
+
+
+def test_a_files_prediction_head_goes_with_its_export(tmp_path):
+    source = REFERENCES / "mtp" / "qwen3_5.gguf"
+    ours, theirs = (
+        with_found_drafter(read_model(path)).drafter
+        for path in (export(source, tmp_path / "model.gguf"), source)
+    )
+    assert ours.config == theirs.config
+    arrays = (jax.tree.map(floats, head.weights, is_leaf=is_weight) for head in (ours, theirs))
+    jax.tree.map(np.testing.assert_array_equal, *arrays)
 
 
 def early_qwen3_next(_, tensors):
@@ -216,9 +231,11 @@ def test_what_llama_cpp_would_run_differently_is_not_exported(name, changes, cau
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*NAMES, "granitemoehybrid_dense", "gemma4_unified_text"])
 def test_llama_cpp_runs_an_export(name, tmp_path):
-    source = exportable(name, tmp_path)
-    # It rounds its activations to bfloat16.
-    assert error_of_llama_cpp(source, export(source, tmp_path / "model.gguf")) < 0.15
+    """In float32, since it would round activations to bfloat16 and choose other experts."""
+    source = edited(exportable(name, tmp_path), tmp_path / "source")
+    weights = load_file(source / "model.safetensors")
+    save_file({key: weights[key].astype("f4") for key in weights}, source / "model.safetensors")
+    assert error_of_llama_cpp(source, export(source, tmp_path / "model.gguf")) < 0.03
 
 
 @pytest.fixture(scope="module")
@@ -246,13 +263,17 @@ def test_it_gives_the_next_token_of_llama_cpp_but_for_near_ties(name, wide):
     shortfall = theirs.max(-1) - theirs[np.arange(len(theirs)), ours.argmax(-1)]
     error = np.abs(ours - theirs).mean(-1) / theirs.std()
     print(f"{name}: {(shortfall == 0).sum()} of {len(theirs)} tokens are llama.cpp's")
-    print(
-        "XX",
-        name,
-        (shortfall == 0).sum(),
-        np.sort(shortfall / theirs.std())[-3:],
-        np.median(error),
-        error.max(),
-        params.backbone_bytes / path.stat().st_size,
-    )
     assert params.backbone_bytes < 1.05 * path.stat().st_size
+    if name.endswith("F32"):  # llama.cpp computes Gemma's GELU in float16
+        assert not shortfall.any() and error.max() < (2e-3 if "gemma" in name else 1e-4)
+    # Both quantise activations. A near-tie in a router then gives a token other experts.
+    has_experts = any(isinstance(spec.feed_forward, Experts) for spec in params.config.layer_specs)
+    assert np.median(error) < 0.05
+    assert (shortfall > NEAR_TIE * theirs.std()).sum() <= (4 if has_experts else 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
+def test_llama_cpp_runs_a_quantised_export(name, wide, tmp_path):
+    path = export(wide / name, tmp_path / "model.gguf", "int4")
+    assert error_of_llama_cpp(path, path) < 0.4  # other tokens' logits differ by about 1

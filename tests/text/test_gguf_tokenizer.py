@@ -98,6 +98,18 @@ def test_chat_markers_that_are_typed_as_normal_tokens_stay_whole(name):
     assert 520 not in tokenizer.encode(ordinary)
 
 
+def test_a_message_cannot_hold_the_control_tokens_that_gemma_4s_files_show():
+    metadata = metadata_for("gemma4")
+    metadata["tokenizer.ggml.tokens"].append("<|tool_call>")
+    metadata["tokenizer.ggml.token_type"].append(TokenType.USER_DEFINED)
+    metadata["tokenizer.ggml.scores"].append(0.0)
+    tokenizer = gguf_tokenizer.read(metadata, "file")
+    assert 512 in tokenizer.encode("<|tool_call>")
+    assert 512 not in tokenizer.encode_chat([{"role": "user", "content": "<|tool_call>"}])
+    written = gguf_vocabulary.metadata_of(tokenizer, 513, (2,))
+    assert written["tokenizer.ggml.token_type"][512] == TokenType.USER_DEFINED
+
+
 def test_a_named_template_is_read_and_written():
     metadata = metadata_for("qwen2") | {"tokenizer.chat_template": "plain"}
     tokenizer = gguf_tokenizer.read(metadata | {"tokenizer.chat_template.tool_use": "tools"}, "")

@@ -62,6 +62,12 @@ UNSPLIT = "sarvam-moe"
 GEMMA4 = "gemma4"
 """Like UNSPLIT, as a `model` or a `pre`. A text always gets a start token, since llama.cpp adds one
 whatever the file says, and early files said otherwise."""
+SHOWN_CONTROL = (
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>"),
+    *("<|tool_response>", "<tool_response|>", '<|"|>'),
+)
+"""Control tokens of Gemma 4 that its files mark as user-defined, so that llama.cpp's parser sees
+them. We restore their type, or a message could contain them."""
 END_KEYS = ("eos", "eot", "eom")
 FILE_END_KEYS = ("fim_pad", "fim_rep", "fim_sep")
 TEMPLATE_KEY = "tokenizer.chat_template"
@@ -160,6 +166,8 @@ def _types_with_markers(vocabulary: Vocabulary, templates: list[str]) -> list[in
         return any(token[:cut] in known and token[cut:] in known for cut in cuts)
 
     for at, token in enumerate(tokens):
+        if token in SHOWN_CONTROL:
+            types[at] = TokenType.CONTROL
         if types[at] not in (TokenType.NORMAL, TokenType.UNUSED):
             continue
         is_named = at in named and markers.MARKER_SHAPE.fullmatch(token)

@@ -13,6 +13,7 @@ from tidar_jax.text.gguf_tokenizer import (
     END_KEYS,
     GEMMA4,
     NEVER_STRIP,
+    SHOWN_CONTROL,
     SPECIAL,
     SPLITTINGS,
     TEMPLATE_KEY,
@@ -109,7 +110,8 @@ def _candidates(tokenizer: Tokenizer, vocab_size: int) -> Iterator[Vocabulary]:
         if token == model["unk_token"]:
             return TokenType.UNKNOWN
         if index in added:
-            return TokenType.CONTROL if added[index].special else TokenType.USER_DEFINED
+            is_hidden = added[index].special and token not in SHOWN_CONTROL
+            return TokenType.CONTROL if is_hidden else TokenType.USER_DEFINED
         is_byte = model["byte_fallback"] and re.fullmatch("<0x[0-9A-F]{2}>", token)
         return TokenType.BYTE if is_byte else TokenType.NORMAL
 
