@@ -100,7 +100,7 @@ class Qwen35(Architecture):
 
 
 class QwenWithExperts(Qwen35):
-    shared_expert_intermediate_size: PositiveInt = Field(alias=SHARED_WIDTH)
+    shared_expert_intermediate_size: PositiveInt = Field(alias="expert_shared_feed_forward_length")
     expert_width: PositiveInt = _other(EXPERT_WIDTH)
     mlp_width: int = _other(MLP_WIDTH, 0)
 
