@@ -137,8 +137,8 @@ def _add_listed(
         visible = paged_tokens.visible_to_masks(prefixes, tokens)
         return jax.vmap(add, (0, 0, None, None, 0))(softmax, queries, keys, values, visible)
     segment = jnp.where(tokens.segment >= 0, tokens.segment, segments)
-    entries = jnp.full((segments, width), -1).at[segment, tokens.index]
-    entries = entries.set(jnp.arange(len(keys)), mode="drop")[tokens.segment[tokens.real_len :]]
+    places = jnp.full((segments, width), -1).at[segment, tokens.index]
+    entries = places.set(jnp.arange(len(keys)), mode="drop")[tokens.segment[tokens.real_len :]]
     visible = paged_tokens.visible_to_masks(prefixes, tokens, entries) & (entries >= 0)
     return jax.vmap(add)(softmax, queries, keys[entries], values[entries], visible)
 
