@@ -10,6 +10,7 @@ import safetensors.numpy
 from flax import traverse_util
 
 from tidar_jax import files
+from tidar_jax.checkpoints.gguf import gguf_file
 from tidar_jax.checkpoints.stored import (
     StoredDrafter,
     open_safetensors,
@@ -61,6 +62,11 @@ def read(path: Path) -> DrafterFile:
     path = path / FILE_NAME if path.is_dir() else path
     if not path.exists():
         raise UsageError(f"there is no drafter at {path}")
+    if gguf_file.is_gguf(path):
+        raise UsageError(
+            f"{path} is a GGUF file, which cannot be given as the drafter; "
+            "a prediction head is read only from its model's own file"
+        )
     unread, metadata = open_safetensors(path)
     if "drafter" not in metadata:
         raise UsageError(f"{path} is not a drafter")
