@@ -75,7 +75,7 @@ def teach(
     began = time.monotonic()
     from tidar_jax.training.teach import teaching_run
 
-    return teaching_run.teach(str(source), float(minutes), prompts and str(prompts), began)
+    return teaching_run.teach(str(source), float(minutes), str(prompts) if prompts else None, began)
 
 
 def evaluate(model: Model, data: str | Path, **options: Any) -> dict[str, Any]:

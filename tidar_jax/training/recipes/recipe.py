@@ -12,7 +12,7 @@ from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.drafter import Drafter
 from tidar_jax.model.layer import recurrent_layers
 from tidar_jax.model.parts.recurrent import NO_MASKS
-from tidar_jax.model.transformer import Transformer
+from tidar_jax.model.transformer import Transformer, check_states_can_be_stored
 from tidar_jax.model.weights import Weights
 from tidar_jax.training.config.schema import TrainConfig
 from tidar_jax.training.evaluation.held_out import HeldOut
@@ -58,6 +58,8 @@ def build_module(config: TrainConfig, backbone: BackboneConfig) -> Transformer:
         raise UsageError(f"drafter.kind {kind.kind} needs recipe: {recipe}")
     drafter = kind.for_training(backbone, config.drafter.fitted_to(backbone))
     _check_recurrent_layers(backbone, drafter)
+    if not drafter.trains_backbone:
+        check_states_can_be_stored(backbone)
     return Transformer(backbone, drafter, compute_dtype(config.dtype), remat=config.remat)
 
 
