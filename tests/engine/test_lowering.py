@@ -35,7 +35,7 @@ from tidar_jax.kernels import attention, paged_kernels, spans
 from tidar_jax.kernels.checking import Check
 from tidar_jax.model import sharding, stacking
 from tidar_jax.model.config import MAX_DRAFT_LEN, BackboneConfig
-from tidar_jax.model.layer import Attention, LayerSpec
+from tidar_jax.model.layer import Attention, GatedDeltaNet, LayerSpec
 from tidar_jax.model.params import Params, weight_shapes
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.training import placement
@@ -48,23 +48,25 @@ LLAMA_8B = BackboneConfig(128256, 4096, 32, 32, 8, 128, 14336, 8192, tied_embedd
 PAGES, PASSED = 2 * 10007, Check("", 0.0, 0.0, None)
 """No other array has an axis of this length. The pool's two groups each have half."""
 BACKENDS = {"cuda": "gpu", "tpu": "tpu"}
+WINDOWED = Attention(1024)
+RECURRENT = GatedDeltaNet(heads=32, key_heads=16, key_dim=128, value_dim=128)
 
 
 def exported(function, platform, *arguments):
     return jax.export.export(function, platforms=[platform])(*arguments)
 
 
-def decode_programs(layers, kernel):
+def decode_programs(layers, kernel, first_mixer=WINDOWED):
     """Verifying, with masks in the pass or not, and drafting. Each comes with its arguments."""
     mesh, specs = (
         sharding.make_mesh(1, 8),
-        (LayerSpec(Attention(1024)), LayerSpec(Attention(rotary=False))) * (layers // 2),
+        (LayerSpec(first_mixer), LayerSpec(Attention(rotary=False))) * (layers // 2),
     )
     config = dataclasses.replace(LLAMA_8B, layers=layers, layer_specs=specs)
     drafter = Adapters(
         8,
         mask_embeddings=7,
-        entry_layer=layers - 4,
+        entry_layer=layers - (4 if first_mixer == WINDOWED else 1),
         adapter_rank=16,
         head_width=512,
         lookup_match=3,
@@ -167,7 +169,10 @@ def lowered_for(platform):
         for layers in (8, 32)
     }
     (shallow, _), (deep, arrays) = (train_program(layers, platform) for layers in (8, 32))
+    verify, arguments = next(decode_programs(2, kernel, RECURRENT))
+    hybrid = exported(verify, platform, *arguments).mlir_module()
     return {
+        "donated matrices": sum("x4096x128xf32" in own for own in donated(hybrid)),
         "operations": [
             [operations(text) for text in own] for own in ([*texts[8], shallow], [*texts[32], deep])
         ],
@@ -212,6 +217,7 @@ def test_the_steps_lower_with_their_state_donated_and_do_not_grow_with_depth(pla
     assert max(np.subtract(deep, shallow)) < 24 and min(deep) > 100
     assert (
         report["donated pools"] == [2, 2, 2]
+        and report["donated matrices"] == 1
         and report["state donated"]
         and report["has the kernel"]
     )

@@ -33,7 +33,9 @@ def bytes_needed(config: BackboneConfig, weights: Weights, kind: StepKind) -> in
     if kind.is_drafting:
         rest = {"drafter": weights["drafter"], "readout": weights.get("shortlist", readout)}
         return round(total + _stored_bytes(rest))
-    return round(total + _stored_bytes(readout))
+    return round(
+        total + _stored_bytes(readout) + _stored_bytes(backbone.get("layer_projection", {}))
+    )
 
 
 def _cache_bytes(config: BackboneConfig, index: int) -> int:
