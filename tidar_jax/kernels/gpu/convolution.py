@@ -94,7 +94,7 @@ def _mix(
         )
 
     @pl.when(walk.used[token] > 0)
-    def _() -> None:
+    def mix_token() -> None:
         ancestor, in_tail, window = token, jnp.int32(0), [_load(inputs.at[token, own])]
         for _ in range(tail_len):
             parent = walk.parent[ancestor]
@@ -111,7 +111,7 @@ def _mix(
             pl.when((own.start >= start) & (own.start < end))(write)
 
         @pl.when(walk.target[token] < slots)
-        def _() -> None:
+        def set_aside() -> None:
             for index, vector in enumerate(window[1:]):
                 new_tails[token, index, own] = vector
 
@@ -126,7 +126,7 @@ def _store(share: int, new_tails: Any, targets: Any, layer: Any, tails: Any) -> 
     target = targets[token]
 
     @pl.when(target < slots)
-    def _() -> None:
+    def copy() -> None:
         vectors = [_load(new_tails.at[token, index, own]) for index in range(tail_len)]
         for index, vector in enumerate(vectors):
             tails[layer[0], target, index, own] = vector

@@ -67,8 +67,9 @@ def check(recurrence: Recurrence, dtype: Any) -> Check:
     weights, inputs, states = random_case(recurrence, len(walk.used), dtype)
 
     @jax.jit
-    def both(*arguments: Any) -> Any:
-        return [advance(recurrence, *arguments, 1, version) for version in (kernels(), None)]
+    def both(weights: Any, inputs: Any, walk: Any, states: Any) -> Any:
+        run = functools.partial(advance, recurrence, weights, inputs, walk, states, 1)
+        return run(kernels()), run(None)
 
     name = f"the H100's {recurrence.rule} recurrence"
     return compare(name, lambda: both(weights, inputs, walk, states), TOLERANCE)
