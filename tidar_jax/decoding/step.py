@@ -57,6 +57,8 @@ def step(
     logits = logits_of(params, pass_output, masks)
     targets, logprobs = sample_targets(params, pass_output, logits)
     prompt_logprobs = score_prompts(params, state, work, shape, layout, lambda: logits.real)
+    # This puts the scoring's read of the text before the write, so that the text is not copied.
+    targets, prompt_logprobs = jax.lax.optimization_barrier((targets, prompt_logprobs))
     path, accepted = accepted_path(draft, targets, tree_layout.attention_mask[:batch])
     targets, logprobs = jax.tree.map(lambda x: x[row[:, None], path], (targets, logprobs))
 

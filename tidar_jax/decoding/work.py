@@ -10,6 +10,7 @@ list            a d d d a t t t t t t t t t t t . . . .
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
@@ -81,7 +82,9 @@ def cache_for(state: DecodeState, work: Work, rows: Rows) -> Cache:
 
 
 def text_at(state: DecodeState, rows: Array, start: Array, size: int) -> Int[Array, "rows size"]:
-    return state.text.at[rows[:, None], start[:, None] + jnp.arange(size)].get(mode="clip")
+    tokens = state.text.at[rows[:, None], start[:, None] + jnp.arange(size)].get(mode="clip")
+    # XLA would repeat this read after the step's write, and copy every row's text to allow that.
+    return jax.lax.optimization_barrier(tokens)
 
 
 def run(
