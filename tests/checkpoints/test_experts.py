@@ -3,7 +3,9 @@
 `test_families.py` compares each family's logits with those of transformers.
 """
 
+import dataclasses
 import shutil
+from pathlib import Path
 
 import gguf
 import jax
@@ -15,10 +17,12 @@ import tidar_jax
 from tests.families import FOLDER, edited, logits_error, recorded
 from tests.gguf_files import rewritten
 from tests.support import GGUF, causal_logits
+from tidar_jax.checkpoints import tensors
 from tidar_jax.checkpoints.export import export
 from tidar_jax.checkpoints.gguf import gguf_config, gguf_file
 from tidar_jax.checkpoints.huggingface import lora
 from tidar_jax.checkpoints.sources import read_model
+from tidar_jax.checkpoints.stored import open_safetensors
 from tidar_jax.errors import UsageError
 from tidar_jax.files import read_json, write_json
 from tidar_jax.model.host_weights import fetch, floats, format_of, is_weight
@@ -205,3 +209,21 @@ def test_a_lora_on_one_expert_and_on_the_router_is_merged(tmp_path):
     write_json(tmp_path / lora.CONFIG, config | {"target_parameters": ["mlp.experts.down_proj"]})
     with pytest.raises(UsageError, match=r"LoRA on experts.*merge_and_unload"):
         read_model(tmp_path)
+
+
+def test_stacking_many_experts_holds_few_files_open(tmp_path):
+    experts = {f"expert.{at}": np.full((2, 2), at, "f4") for at in range(300)}
+    save_file(experts, tmp_path / "model.safetensors")
+    found, counts = open_safetensors(tmp_path / "model.safetensors")[0], []
+
+    def counted(tensor):
+        def read():
+            counts.append(len(list(Path("/dev/fd").iterdir())))
+            return tensor.read()
+
+        return dataclasses.replace(tensor, read=read)
+
+    table = {"expert.{}": tensors.Entry({"stack": (300, 2, 2)})}
+    weights = tensors.to_weights({name: counted(found[name]) for name in found}, table, "")
+    np.testing.assert_array_equal(fetch(weights["stack"])[:, 0, 0], np.arange(300))
+    assert max(counts) - counts[0] < 20

@@ -16,6 +16,8 @@ from tidar_jax.files import read_json, write_json
 FILES = [
     "README.md",
     "mmproj-F16.gguf",
+    "eagle3-tiny-Q8_0.gguf",
+    "MTP/mtp-tiny-Q2_K.gguf",
     "tiny-BF16.gguf",
     "tiny-UD-Q4_K_M.gguf",
     "tiny.q4_k_m-00001-of-00002.gguf",

@@ -98,11 +98,11 @@ def test_the_longest_text_of_a_pool_fits_in_it_and_a_longer_one_does_not(step_le
     assert held == [512 // PAGE_SIZE] * 6 + [longest // PAGE_SIZE]
 
 
-def hybrid_memory(slots):
+def hybrid_memory(slots, idle_divisor=None):
     """A slot is as large as 1,000 pages, so only slots run short."""
     states = StateSpec(RecurrentState((2000, PAGE_SIZE), None), (0,))
     spec = CacheSpec({ATTENTION: PageSpec((None, FULL), 1, "float32"), RECURRENT: states})
-    memory = CacheMemory(spec, 1000 * (slots - 6) + 999, step_len=48)
+    memory = CacheMemory(spec, 1000 * (slots - 6) + 999, 48, idle_divisor)
     assert memory.allocators[RECURRENT].count == slots
     return memory
 
@@ -129,6 +129,18 @@ def test_a_long_text_evicts_its_own_states_before_those_where_texts_part():
 def test_with_no_slot_to_spare_a_row_saves_nothing_and_still_grows():
     memory = hybrid_memory(6)
     rows = [written(memory, text_of(token)) for token in range(5)]
+    assert memory.fits([(RowMemory(), 640)], growing_rows=5)
     rows.append(written(memory, text_of(*range(10, 50))))
     assert shared_pages(memory, text_of(*range(10, 50))) == 0
     assert not memory.reserve(RowMemory(), 1)
+
+
+def test_in_a_small_default_pool_a_long_reply_does_not_evict_the_end_of_its_prompt():
+    memory, prompt = hybrid_memory(9, idle_divisor=4), text_of(*range(57))
+    memory.share(row := RowMemory(), prompt, "caller")
+    text = prompt + text_of(*range(100, 200))
+    for length in range(PAGE_SIZE, len(text), PAGE_SIZE):
+        assert memory.reserve(row, length)
+        memory.commit(row, text, length)
+    memory.free(row)
+    assert shared_pages(memory, prompt + text_of(7)) == 56

@@ -47,7 +47,7 @@ def test_a_draft_follows_its_ancestors_and_only_the_accepted_ones_stay(kind, ker
         text = np.hstack([TEXT, DRAFTS[branch_to(index)]])
         expected = causal_logits(plain, np.resize(text, 32))[len(text) - 1]
         np.testing.assert_allclose(in_tree[index], expected, atol=1e-4)
-    if kernels:  # the same token, as a draft and as the next anchor
+    if model.params.module.cpu_kernels:  # the same token, as a draft and as the next anchor
         np.testing.assert_array_equal(after, in_tree[PATH[4]])
     np.testing.assert_allclose(after, in_tree[PATH[4]], atol=1e-4)
 

@@ -184,7 +184,8 @@ def _joined(parts: list[Any], shape: tuple[int, ...], join: Any) -> Deferred:
 
     def converted(part: Any) -> Any:
         if format_of(part) == format:
-            return fetch(part)
+            # A mapping holds its file open, and a layer may have hundreds of experts.
+            return jax.tree.map(np.array, fetch(part))
         as_format = quantize if format in BLOCK_FORMATS else np.asarray
         return as_format(floats(part), format)
 

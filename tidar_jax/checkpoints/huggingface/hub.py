@@ -117,13 +117,17 @@ def download_gguf(name: str, quantization: str) -> Path:
     return _online_or_cached(name, online, cached)
 
 
+NOT_A_MODEL = re.compile(r"(?i:mmproj)|(^|/)(mtp|dflash|dspark|eagle3)-[^/]*$")
+"""The GGUF files that lie beside a model's: a vision projector, and drafters for llama.cpp."""
+
+
 def _gguf_parts(name: str, paths: Iterable[str], quantization: str) -> list[str]:
     """Returns the parts of the file for this quantisation. If several names match, such as Q4_K_M
     and UD-Q4_K_M, the shortest wins. A single file is preferred to a split one."""
     models: dict[str, list[str]] = {}
     for path in sorted(paths, key=lambda path: (len(path), path)):
         named = re.fullmatch(r"(.*?)(-\d{5}-of-\d{5})?\.gguf", path, re.IGNORECASE)
-        if named and "mmproj" not in path.lower():  # that is a vision model's projector
+        if named and not NOT_A_MODEL.search(path):
             parts = models.setdefault(named[1], [])
             if not parts or len(parts[0]) == len(path):
                 parts.append(path)

@@ -37,6 +37,8 @@ class Table:
 @runtime_checkable
 class Group(Protocol):
     allocator: PageAllocator
+    grows: bool
+    """Whether a row needs more memory as its text grows."""
 
     def longest_shared(self, page_hashes: PageHashes) -> int:
         """The number of pages of the longest of these prefixes that a row could continue from."""
@@ -60,6 +62,8 @@ class Group(Protocol):
 
 class PagedGroup:
     """Full attention or a sliding window. They differ only in which pages a row must hold."""
+
+    grows = True
 
     def __init__(self, kind: PagedKind, allocator: PageAllocator, step_len: int) -> None:
         self.kind, self.allocator, self.step_len = kind, allocator, step_len

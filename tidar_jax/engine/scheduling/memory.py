@@ -18,7 +18,7 @@ from tidar_jax.engine.scheduling.states import StateGroup
 from tidar_jax.kernels.paged import PAGE_SIZE
 from tidar_jax.model.cache import NO_PAGE
 from tidar_jax.model.cache.groups import MIN_STEP_PAGES, RecurrentState
-from tidar_jax.model.cache.spec import CacheSpec
+from tidar_jax.model.cache.spec import MIN_SLOTS, RECURRENT, CacheSpec
 
 PAGES_PER_STEP = MIN_STEP_PAGES - 1
 """The entries of a row's tables that are sent with a step, from the row's committed length on."""
@@ -73,10 +73,12 @@ class CacheMemory:
         With an `idle_divisor` of n, pages that no row holds fill about 1/n of the pool at most.
         """
         self.spec, self.pages, self.step_len = spec, pages, step_len
-        self.allocators = {
-            name: PageAllocator(count, count // idle_divisor if idle_divisor else None)
-            for name, count in spec.store_pages(pages).items()
-        }
+        self.allocators: dict[str, PageAllocator] = {}
+        for name, count in spec.store_pages(pages).items():
+            # A large model has few slots, and one chat's next turn may need any of several states.
+            least_idle = MIN_SLOTS if name == RECURRENT else 0
+            max_idle = max(count // idle_divisor, least_idle) if idle_divisor else None
+            self.allocators[name] = PageAllocator(count, max_idle)
         self.groups: list[Group] = [
             StateGroup(self.allocators[name], step_len)
             if isinstance(kind, RecurrentState)
@@ -123,7 +125,7 @@ class CacheMemory:
         for each of `growing_rows` other rows. The memory of the rows `freed` counts as free."""
         missing: Counter[PageAllocator] = Counter()
         for group in self.groups:
-            missing[group.allocator] += growing_rows
+            missing[group.allocator] += growing_rows * group.grows
         for row, length in lengths:
             for group, table in self._tables(row):
                 missing[group.allocator] += group.missing(table, length)

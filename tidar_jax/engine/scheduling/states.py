@@ -36,6 +36,8 @@ class SavingTable(Table):
 
 
 class StateGroup:
+    grows = False
+
     def __init__(self, allocator: PageAllocator, step_len: int) -> None:
         self.allocator = allocator
         self._step_pages = max(pages_for(step_len) + 1, MIN_STEP_PAGES)

@@ -82,7 +82,7 @@ class LayerInputs(NamedTuple):
     batch_invariant: bool = False
     """Whether a token's bits must not depend on the size of the pass: see `Transformer`."""
     recurrence_kernel: Any = None
-    """An accelerator's kernel for `recurrence.update_matrices`."""
+    """An accelerator's `recurrence.Kernels`."""
     shared_kv: Any = None
     """A dictionary of this pass's keys and values, for each layer whose keys later layers read.
     Such a layer puts its own there."""
