@@ -21,6 +21,7 @@ import pytest
 import tidar_jax
 from tests.support import ROOT, SMOLLM2, downloaded, require, story_prompts
 from tidar_jax.engine.planning import costs
+from tidar_jax.engine.references import References
 from tidar_jax.engine.running.shapes import EngineSizes
 from tidar_jax.files import write_log
 from tidar_jax.kernels import native
@@ -85,6 +86,16 @@ def real_learning(real_costs):
     return real_costs[-1][-1]
 
 
+@pytest.fixture(scope="session", autouse=True)
+def real_uses_index():
+    """Tests decode the same prompts again and again. With the suffix index they would draft from
+    the earlier replies, and so no longer test the drafter, or the rejection of drafts."""
+    real = References.uses_index
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(References, "uses_index", lambda *_: False)
+        yield real
+
+
 @pytest.fixture(scope="module", autouse=True)
 def room_for_programs():
     """Each compiled program uses memory maps. Past Linux's limit of 65,530, XLA aborts."""
@@ -95,9 +106,11 @@ def room_for_programs():
 
 
 @pytest.fixture(autouse=True)
-def switched_off(request, monkeypatch, real_costs):
+def switched_off(request, monkeypatch, real_costs, real_uses_index):
     """Bursts are one more program to compile, so only the tests that are marked have them."""
     marks = {mark.name for mark in request.node.iter_markers()}
+    if marks & {"suffix_index", "default_path"}:
+        monkeypatch.setattr(References, "uses_index", real_uses_index)
     if "default_path" in marks:
         for owner, name, real in real_costs:
             monkeypatch.setattr(owner, name, real)

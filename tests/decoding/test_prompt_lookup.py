@@ -12,7 +12,9 @@ from tidar_jax.decoding.sources.prompt_lookup import (
     extended,
     lookup_chain,
     matches,
+    tip_chains,
 )
+from tidar_jax.decoding.state import NO_TOKEN
 from tidar_jax.drafters.adapters import Adapters
 
 
@@ -45,6 +47,24 @@ def test_lookup_alone_repeats_what_followed_the_best_match():
     tokens, probability = lookup_chain(texts, jnp.array([9, 7, 9]), 4)
     assert tokens[:2].tolist() == [[7, 8, 9, 2], [3, 4, 3, 4]]
     assert probability.all(1).tolist() == [True, True, False] and not probability[2].any()
+
+
+def test_a_chain_stops_at_the_end_of_its_passage_and_no_match_is_at_that_end():
+    gap = NO_TOKEN
+    texts = jnp.array([[1, 2, 7, 8, gap, 9, gap, 1, 2], [5, 1, 2, gap, 2, 6, 5, 1, 2]])
+
+    @jax.jit
+    def chains(texts, lengths):
+        shorter = matches(texts, lengths - 1)[:, None]
+        tips = extended(texts, shorter, texts[:, -1:])
+        by_tip = tuple(x[:, 0] for x in tip_chains(texts, lengths, tips, 4))
+        return lookup_chain(texts, lengths, 4), by_tip
+
+    for tokens, probability in jax.device_get(chains(texts, jnp.array([9, 9]))):
+        offered = [
+            row[likely > 0].tolist() for row, likely in zip(tokens, probability, strict=True)
+        ]
+        assert offered == [[7, 8], [6, 5, 1, 2]] and tokens.min() >= 0
 
 
 def test_a_long_enough_match_replaces_the_masks_drafts():

@@ -28,6 +28,7 @@ from tidar_jax.decoding.work import Constrained, Work
 from tidar_jax.drafters.adapters import Adapters
 from tidar_jax.engine.grammars.constraint import mask_words
 from tidar_jax.engine.options import EngineOptions
+from tidar_jax.engine.references import no_references
 from tidar_jax.engine.running import programs as engine_programs
 from tidar_jax.engine.running.shapes import EngineSizes
 from tidar_jax.engine.scheduling.memory import PAGES_PER_STEP
@@ -80,7 +81,7 @@ def decode_programs(layers, kernel, first_mixer=WINDOWED):
     sizes = EngineSizes(params, EngineOptions(max_rows=16))
     pool = params.pool_shapes(PAGES // 2)  # for a group of windowed layers and one of full layers
     state = DecodeState.idle(params, pool, 16, sizes.table_len, MAX_DRAFT_LEN)
-    state = state.replace(penalties=Penalties.create(16))
+    state = state.replace(penalties=Penalties.create(16), reference=no_references(16))
 
     def whole(x):
         return (

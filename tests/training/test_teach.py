@@ -223,7 +223,7 @@ def test_the_baseline_gets_eight_prompts_with_replies_and_more_if_there_is_time(
 def test_a_speed_test_that_is_out_of_time_has_eight_prompts_with_short_replies(monkeypatch):
     asked = []
 
-    def stream(model, prompt, mode, max_new_tokens):
+    def stream(model, prompt, mode, max_new_tokens, **_):
         asked.append(max_new_tokens)
         reply = Mock(token_ids=[0] * max_new_tokens, steps=5)
         return iter([Mock(token_ids=[0]), Mock(completion=reply)])

@@ -124,8 +124,11 @@ def _decoding(model: Model | None) -> Iterator[Finding]:
     vocabulary = model.params.config.vocab_size
     prompts = [(np.resize(np.arange(7, 12), size) % vocabulary).tolist() for size in (3, 20, 45)]
     for temperature in (0, 0.7):
-        run = functools.partial(decode, model, temperature=temperature, max_new_tokens=32)
-        ar = [run([one], seed=i, mode="ar", reuse_cache=False)[0] for i, one in enumerate(prompts)]
+        # With the suffix index, the second layout would only copy the first one's replies.
+        run = functools.partial(
+            decode, model, temperature=temperature, max_new_tokens=32, reuse_cache=False
+        )
+        ar = [run([one], seed=i, mode="ar")[0] for i, one in enumerate(prompts)]
         for layout in ("tree", "quadratic") if model.can_draft else (None,):
             replies = run(prompts, seed=0, draft_len=4, layout=layout)
             same = sum(map(lambda a, b: a.token_ids == b.token_ids, replies, ar))

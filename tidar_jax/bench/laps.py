@@ -39,7 +39,8 @@ def with_options(request: Request, **changes: Any) -> Request:
 
 
 def run_lap(model: Model, changes: dict[str, Any], requests: list[Request]) -> Lap:
-    """Times one batch. Prefix caching is off, so that every lap prefills its whole prompts."""
+    """Times one batch. Prefix caching and the suffix index are off, so that every lap prefills its
+    whole prompts, and drafts nothing from an earlier lap's replies."""
     requests = [with_options(request, **changes, reuse_cache=False) for request in requests]
     start = time.perf_counter()
     engine = shared_engine(model).engine

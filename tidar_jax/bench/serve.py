@@ -2,9 +2,11 @@
 
 import contextlib
 import json
+import secrets
 import time
 import urllib.error
 import urllib.request
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -49,12 +51,15 @@ class Server(NamedTuple):
                     f"{self.url} does not list its models as OpenAI's API does"
                 ) from None
 
+    def is_ours(self) -> bool:
+        with contextlib.suppress(UsageError):
+            return self.first_model()["owned_by"] == "tidar-jax"
+        return False
+
     def plain_sampling(self) -> dict[str, Any]:
         """Fields that turn off the model's own sampling settings. Other servers may refuse them."""
-        with contextlib.suppress(UsageError):
-            if self.first_model()["owned_by"] == "tidar-jax":
-                return {"top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
-        return {}
+        plain = {"top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
+        return plain if self.is_ours() else {}
 
 
 class TimedRequest(NamedTuple):
@@ -69,12 +74,13 @@ def measure(
 ) -> Results:
     """Each client count gets an equal, separate share of the prompts, so that none repeats."""
     table, share = [], len(prompts) // len(clients)
+    salts = _salts(prompts) if server.is_ours() else [{}] * len(prompts)
     for index, count in enumerate(clients):
         start, pool = time.perf_counter(), ThreadPoolExecutor(count)
         try:
             results = pool.map(
-                lambda prompt: _time_request(server, prompt, options),
-                prompts[index * share :][:share],
+                lambda at: _time_request(server, prompts[at], options | salts[at]),
+                range(index * share, (index + 1) * share),
             )
             done = list(progress(results, f"{count} clients", share))
         finally:
@@ -93,6 +99,16 @@ def measure(
             }
         )
     return Results({"results": table}, [Chart("clients", "tokens/s")], NOTE)
+
+
+def _salts(prompts: list[Any]) -> list[dict[str, str]]:
+    """Each run, and each repetition of a prompt, is another caller. Our server would otherwise
+    draft a reply from its earlier reply to the same prompt."""
+    run, seen, salts = secrets.token_hex(8), Counter[str](), []
+    for prompt in map(json.dumps, prompts):
+        seen[prompt] += 1
+        salts.append({"cache_salt": f"{run}-{seen[prompt]}"})
+    return salts
 
 
 def _time_request(server: Server, prompt: Any, options: dict[str, Any]) -> TimedRequest:

@@ -54,4 +54,9 @@ def _recent(state: DecodeState, chosen: Indices, rows: Rows, drafts: int) -> Rec
     def window(row: Array, start: Array) -> Array:
         return jax.lax.dynamic_slice(state.text, (row, start), (1, size))[0]
 
-    return Recent(jax.vmap(window)(jnp.where(row == NO_ROW, 0, row), start), length - start)
+    row = jnp.where(row == NO_ROW, 0, row)
+    text, length = jax.vmap(window)(row, start), length - start
+    if state.reference is None:
+        return Recent(text, length)
+    # The row's own text comes last, so it wins among equally long matches.
+    return Recent(jnp.hstack([state.reference[row], text]), state.reference.shape[1] + length)

@@ -117,6 +117,9 @@ class DecodeState(struct.PyTreeNode):
     block: Block
     penalties: Penalties | None = None
     """Only the engine sets these. `decode_tokens` has no penalties."""
+    reference: Int[AnyArray, "batch reference_len"] | None = None
+    """Passages that prompt lookup searches beside the row's text. NO_TOKEN follows each, and fills
+    the rest. Only the engine sets them."""
 
     @classmethod
     def idle(

@@ -158,6 +158,7 @@ class Engine:
         self._grammars.forget(request)
         self._new_plans.forget(request)
         self.planner.forget(request)
+        self.stepper.references.finish(request)
         self.scheduler.finish(request)
         request.constraint = request.saved_state = None
 
@@ -181,7 +182,9 @@ class Engine:
         return self.runner.warm_up(itertools.chain(*idle_calls))
 
     def reset(self) -> None:
-        """Aborts every request and empties the pool, as is needed after Ctrl-C during a step."""
+        """Aborts every request, and empties the pool and the suffix index, as is needed after
+        Ctrl-C during a step."""
+        self.stepper.references.clear()
         for request in list(self._requests):
             self.abort(request)
         self.scheduler.clear()

@@ -132,12 +132,13 @@ class DecodeOptions(Section):
     )
 
     reuse_cache: bool = Field(
-        default=True, description="reuse the KV cache of earlier requests with the same prefix"
+        default=True,
+        description="reuse the KV cache of earlier requests, and draft from their texts",
     )
     cache_salt: str | None = Field(
         default=None,
         max_length=MAX_SALT_LEN,
-        description="share the KV cache only among requests with this salt",
+        description="share the KV cache and earlier texts only among requests with this salt",
     )
 
     @property

@@ -123,7 +123,7 @@ class Request:
 
     @property
     def caller(self) -> Caller:
-        """Callers share the rows fairly, and never share cached prefixes with each other."""
+        """Callers share the rows fairly, and never share cached prefixes or the suffix index."""
         return self.client, self.options.cache_salt or ""
 
     @property

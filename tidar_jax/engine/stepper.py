@@ -18,6 +18,7 @@ from tidar_jax.engine.grammars.grammar_drafts import Drafted, GrammarDrafts
 from tidar_jax.engine.grammars.grammar_threads import GrammarThreads
 from tidar_jax.engine.planning.costs import Load
 from tidar_jax.engine.planning.planner import Decision, DraftCall, Planner
+from tidar_jax.engine.references import References
 from tidar_jax.engine.request import Request, Status
 from tidar_jax.engine.running.calls import TOKENS_PER_BURST
 from tidar_jax.engine.running.runner import Runner
@@ -66,7 +67,7 @@ class Stepper:
         self, scheduler: Scheduler, planner: Planner, runner: Runner, grammars: GrammarThreads
     ) -> None:
         self.scheduler, self.planner, self.runner = scheduler, planner, runner
-        self.grammars = grammars
+        self.grammars, self.references = grammars, References(runner.params.drafter)
         self.looks_ahead = not device.current().is_host
         """Whether it always launches a step before it reads the previous one. A CPU gains more from
         seeing each step's drafts, so it looks ahead only when there are none to choose from."""
@@ -88,6 +89,8 @@ class Stepper:
         self.is_idle = not (step and step.has_work)
         if step and step.has_work:
             burst_steps, decision = self._burst_steps(step, interactive), self.planner.decide(step)
+            if references := dict(self.references.renew(filter(step.has_drafts, step.decoding))):
+                self.runner.set_references(references)
             if burst_steps > 1 and (plan := self._burst_plan(step, decision)):
                 return self._burst(step, decision, plan, burst_steps, start_time)
             read_after_next = burst_steps <= 1 and self._can_look_ahead(step)
@@ -108,6 +111,7 @@ class Stepper:
                 request.constraint = request.grammar.copy()  # only now, since a copy may be large
             self.runner.start(request)
             self.planner.admit(request)
+            self.references.admit(request)
 
     # Single steps.
 

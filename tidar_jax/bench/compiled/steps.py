@@ -16,6 +16,7 @@ from tidar_jax.drafters.joint import JointMasks
 from tidar_jax.drafters.lookup import PROMPT_LOOKUP_ONLY
 from tidar_jax.engine.loading.paths import Path, choose_path
 from tidar_jax.engine.options import EngineOptions
+from tidar_jax.engine.references import no_references
 from tidar_jax.engine.running.calls import CallBuilder
 from tidar_jax.engine.running.programs import FlatParams
 from tidar_jax.engine.running.shapes import EngineSizes
@@ -115,7 +116,9 @@ def lowered(params: Params, kind: StepKind, where: Any) -> Any:
         call = calls.idle_verify(kind.real_tokens, kind.plan, Features.ALL)
     pool = params.pool_shapes(pages_for(CONTEXT_LEN + MAX_DRAFT_LEN) * 8)  # a copy would show
     state = DecodeState.idle(params, pool, sizes.rows, sizes.table_len, MAX_DRAFT_LEN)
-    state = state.replace(penalties=Penalties.create(sizes.rows))
+    state = state.replace(
+        penalties=Penalties.create(sizes.rows), reference=no_references(sizes.rows)
+    )
     arguments = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where),
         (FlatParams.of(params), state, *call.inputs),

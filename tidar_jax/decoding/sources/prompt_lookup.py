@@ -2,6 +2,9 @@
 
 Replies quote names, numbers and code from their context. A trained drafter is slow to learn that,
 and such tokens are often missing from its shortlist.
+
+The text may begin with passages from elsewhere, each followed by NO_TOKEN. A chain of drafts stops
+at the end of its passage.
 """
 
 from dataclasses import dataclass
@@ -11,6 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from tidar_jax.decoding.sources.source import Drawn, Recent, Source
+from tidar_jax.decoding.state import NO_TOKEN
 
 PROBABILITY_BY_MATCH = (0.0, 0.1, 0.37, 0.55, 0.6, 0.6, 0.67, 0.67, 0.73, 0.73, 0.73, 0.79, 0.94)
 """The weight of a looked-up draft against a trained drafter's, by the number of matching tokens.
@@ -53,7 +57,7 @@ class PromptLookup(Source):
 def matches(text: Text, length: Int[Array, " batch"]) -> Text:
     """For each position, counts how many tokens just before it equal the text's last tokens."""
     rows = jnp.arange(len(text))
-    matching, matched = jnp.ones(text.shape, bool), jnp.zeros_like(text)
+    matching, matched = text != NO_TOKEN, jnp.zeros_like(text)
     for back in range(1, LONGEST_MATCH + 1):
         matching &= _earlier(text, back, -1) == text[rows, length - back][:, None]
         matched += matching
@@ -63,7 +67,8 @@ def matches(text: Text, length: Int[Array, " batch"]) -> Text:
 def extended(text: Text, matched: Matched, token: Int[Array, "batch tips"]) -> Matched:
     """Updates the match counts after one more token is appended to the text."""
     longer = jnp.minimum(_earlier(matched, 1, 0) + 1, LONGEST_MATCH)
-    return jnp.where(_earlier(text, 1, -1)[:, None] == token[..., None], longer, 0)
+    previous = jnp.where(text == NO_TOKEN, NO_TOKEN, _earlier(text, 1, -1))
+    return jnp.where(previous[:, None] == token[..., None], longer, 0)
 
 
 def continuation(
@@ -83,7 +88,7 @@ def lookup_chain(
     count, start = (x[:, None] for x in _best(matches(text, length), length[:, None]))
     sources = start + jnp.arange(size) % jnp.maximum(length[:, None] - start, 1)
     tokens = jnp.take_along_axis(text, sources, axis=1)
-    return tokens, probability(count + jnp.arange(size)) * (count > 0)
+    return _within_passage(tokens, count, count > 0)
 
 
 def probability(matched: Int[Array, "*batch"]) -> Float[Array, "*batch"]:
@@ -96,8 +101,18 @@ def tip_chains(
     """Like `lookup_chain`, for each tip of a tree. These chains stop at the end of the text."""
     length, rows = length[:, None, None], jnp.arange(len(text))[:, None, None]
     count, start = (x[..., None] for x in _best(matched, length))
-    sources, found = start + jnp.arange(size), count > 0
-    return text[rows, sources], probability(count + jnp.arange(size)) * (found & (sources < length))
+    sources = start + jnp.arange(size)
+    return _within_passage(text[rows, sources], count, (count > 0) & (sources < length))
+
+
+def _within_passage(tokens: Array, count: Array, found: Array) -> tuple[Array, Array]:
+    """A chain after a match of `count` tokens, and its probabilities, which are 0 past the end of
+    its passage. Its tokens stay valid ids there, since a drafter may embed them."""
+    index = jnp.arange(tokens.shape[-1])
+    end = jnp.where(tokens == NO_TOKEN, index, len(index)).min(
+        -1, keepdims=True, initial=len(index)
+    )
+    return jnp.maximum(tokens, 0), probability(count + index) * (found & (index < end))
 
 
 def _best(matched: Array, length: Array) -> tuple[Array, Array]:

@@ -10,7 +10,8 @@ from tidar_jax.decoding.state import DecodeState, Rows
 
 
 class Recent(NamedTuple):
-    """The end of each row's text up to its anchor, followed by space for the drafts."""
+    """The end of each row's text up to its anchor, followed by space for the drafts. The row's
+    reference, if it has one, comes before it."""
 
     text: Array
     length: Array

@@ -22,7 +22,7 @@ from tidar_jax.decoding.settings import Plan
 from tidar_jax.engine.planning import acceptance
 from tidar_jax.engine.planning.acceptance import Acceptance
 from tidar_jax.engine.planning.costs import Costs, Load
-from tidar_jax.engine.request import Request
+from tidar_jax.engine.request import Caller, Request
 from tidar_jax.engine.running.shapes import EngineSizes
 from tidar_jax.engine.scheduling.step import Step
 
@@ -34,6 +34,8 @@ STEPS_PER_DECISION = 8
 EARLY_PROBES, DECISIONS_PER_PROBE, STEPS_PER_PROBE = (3, 9, 27), 100, 3
 """The cost of a step is learned only by running it. So at these decisions, counted for each batch
 size, the planner tries AR. At the next decision it tries more drafts than seem to pay."""
+MAX_KINDS = 256
+"""The acceptance of finished requests is kept for this many callers and kinds of request."""
 
 Probabilities = Mapping[Request, np.ndarray]
 
@@ -78,7 +80,8 @@ class Planner:
     def __init__(self, costs: Costs, sizes: EngineSizes) -> None:
         self.costs, self.sizes = costs, sizes
         self.acceptance: dict[Request, Acceptance] = {}
-        self._latest_of_kind: dict[tuple[Plan, bool, bool], Acceptance] = {}
+        self._latest_of_kind: dict[tuple[Caller, Plan, bool, bool], Acceptance] = {}
+        """The least recently used first."""
         self._decisions: Counter[int] = Counter()
         """How many decisions were made for each batch size."""
         self._choice = Choice(set(), 0)
@@ -88,14 +91,16 @@ class Planner:
         """Whether the number of drafts is chosen after each step's probabilities are known."""
 
     def admit(self, request: Request) -> None:
-        """A new request starts from the acceptance of the last request like it."""
+        """A new request starts from the acceptance of its caller's last request like it. Another
+        caller's would show, in the steps, how much that caller repeats itself."""
         if request not in self.acceptance:
             plan, sampled = request.policy.plan, request.options.temperature > 0
-            if (kind := (plan, sampled, bool(request.constraint))) not in self._latest_of_kind:
-                estimate = acceptance.estimated(self.sizes.drafter, plan, sampled)
-                self._latest_of_kind[kind] = Acceptance(estimate)
-            record = self._latest_of_kind[kind].for_new_request()
-            self.acceptance[request] = self._latest_of_kind[kind] = record
+            kind = (request.caller, plan, sampled, bool(request.constraint))
+            if not (latest := self._latest_of_kind.pop(kind, None)):
+                latest = Acceptance(acceptance.estimated(self.sizes.drafter, plan, sampled))
+            self.acceptance[request] = self._latest_of_kind[kind] = latest.for_new_request()
+            if len(self._latest_of_kind) > MAX_KINDS:
+                del self._latest_of_kind[next(iter(self._latest_of_kind))]
 
     def forget(self, request: Request) -> None:
         self.acceptance.pop(request, None)

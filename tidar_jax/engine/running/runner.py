@@ -3,7 +3,7 @@
 Launching does not wait for the device. The methods that do wait say so.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -15,7 +15,8 @@ from tidar_jax.decoding.emitting import Emitted
 from tidar_jax.decoding.guidance import Guidance
 from tidar_jax.decoding.penalties import Penalties
 from tidar_jax.decoding.settings import DEFAULT_ENTROPY_BOUND, NO_LIMIT, Features, Plan, Settings
-from tidar_jax.decoding.state import NO_ROW, DecodeState, Draft, Rows
+from tidar_jax.decoding.state import NO_ROW, NO_TOKEN, DecodeState, Draft, Rows
+from tidar_jax.engine.references import no_references
 from tidar_jax.engine.request import Request, Row
 from tidar_jax.engine.running import programs
 from tidar_jax.engine.running.calls import CallBuilder, DraftsByRequest
@@ -43,6 +44,8 @@ class Runner:
         # Dropping the old state first means that two pools are never held at once.
         self.state = jax.device_put(self._idle_state(self.sizes.rows), self.params.sharding_of())
         self.state = self.state.replace(pool=programs.empty_pool(self.params, pages))
+        self._references = no_references(self.sizes.rows)
+        """The host's copy of `state.reference`."""
 
     # Rows.
 
@@ -68,6 +71,16 @@ class Runner:
             saved = request.saved_state[number] if request.saved_state else {}
             state = idle.replace(rows=rows, penalties=penalties, text=text, tables=tables, **saved)
             self._start_row(row.index, state)
+            self._references[row.index] = NO_TOKEN
+
+    def set_references(self, by_row: Mapping[int, np.ndarray]) -> None:
+        """Sends the references of all rows, which takes no program."""
+        for index, tokens in by_row.items():
+            self._references[index] = tokens
+        # An array that is placed otherwise than the old one would make the programs compile again.
+        old: Any = self.state.reference
+        new = jax.device_put(self._references.copy(), old.sharding if old.committed else None)
+        self.state = self.state.replace(reference=new)
 
     def save(self, rows: list[int]) -> list[dict[str, Any]]:
         """Waits for these rows' drafting state. With it, a preempted request drafts as before."""
@@ -153,7 +166,7 @@ class Runner:
         """A state on the host, with no pool."""
         table_len = self.sizes.table_len
         state = DecodeState.idle(self.params, {}, rows, table_len, MAX_DRAFT_LEN)
-        return state.replace(penalties=Penalties.create(rows))
+        return state.replace(penalties=Penalties.create(rows), reference=no_references(rows))
 
 
 def _one_int(value: int) -> Any:

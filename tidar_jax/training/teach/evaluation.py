@@ -6,7 +6,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.stats
@@ -22,6 +22,8 @@ REPLY_LEN, SHORTEST_REPLY = 64, 16
 """A speed test that is short of time shortens its replies, down to `SHORTEST_REPLY` tokens."""
 GAIN_OVER_LOOKUP = 0.05
 """A drafter makes each step longer, so it must beat prompt lookup alone by this fraction."""
+UNAIDED: dict[str, Any] = {"reuse_cache": False}
+"""Prompts are decoded more than once, and the suffix index would draft from the earlier replies."""
 
 
 class Measurement(NamedTuple):
@@ -101,7 +103,7 @@ def measure(
     for first in range(0, len(prompts), MIN_PROMPTS):
         began, batch = time.monotonic(), prompts[first : first + MIN_PROMPTS]
         with _without_advice_to_teach():
-            replies = decode(model, batch, max_new_tokens=REPLY_LEN, draft_len=draft_len)
+            replies = decode(model, batch, max_new_tokens=REPLY_LEN, draft_len=draft_len, **UNAIDED)
         measured.prompts.extend(batch)
         measured.tokens.extend(len(reply.token_ids) - 1 for reply in replies)
         measured.steps.extend(reply.steps for reply in replies)
@@ -143,11 +145,11 @@ def speed_test(model: Model, prompts: list[list[int]], deadline: float) -> Speed
     reply_len = 2 * SHORTEST_REPLY
     with _without_advice_to_teach():
         for mode in seconds:  # compiles
-            list(stream(model, prompts[0], mode=mode, max_new_tokens=6))
+            list(stream(model, prompts[0], mode=mode, max_new_tokens=6, **UNAIDED))
         for prompt in prompts:
             began, replies = time.monotonic(), []
             for mode in seconds:
-                chunks = stream(model, prompt, mode=mode, max_new_tokens=reply_len)
+                chunks = stream(model, prompt, mode=mode, max_new_tokens=reply_len, **UNAIDED)
                 first, start = next(chunks), time.perf_counter()
                 reply = [first, *chunks][-1].completion
                 assert reply
