@@ -64,18 +64,28 @@ def train(
 
 
 def teach(
-    source: str | Path, *, minutes: float = 10.0, prompts: str | Path | None = None
+    source: str | Path,
+    *,
+    minutes: float = 10.0,
+    prompts: str | Path | None = None,
+    answers: str | Path | None = None,
 ) -> "Outcome":
     """Trains a drafter for a model and, if it is better than the last, stores it for `load`.
 
-    `prompts` is a file of prompts like the ones that you will use.
+    Args:
+        prompts: A file of prompts like the ones that you will use.
+        answers: Replies to learn from, such as a file of `tidar serve --record`, in place of
+            generating any.
     """
     if not 0 < minutes <= MAX_MINUTES:
         raise UsageError(f"minutes must be above 0, and at most {MAX_MINUTES:,}")
+    if prompts and answers:
+        raise UsageError("give either prompts or answers; a later run can add the other")
     began = time.monotonic()
     from tidar_jax.training.teach import teaching_run
 
-    return teaching_run.teach(str(source), float(minutes), str(prompts) if prompts else None, began)
+    data = teaching_run.GivenFiles(*(str(path) if path else None for path in (prompts, answers)))
+    return teaching_run.teach(str(source), float(minutes), data, began)
 
 
 def evaluate(model: Model, data: str | Path, **options: Any) -> dict[str, Any]:

@@ -178,11 +178,13 @@ def _serve_http(args: argparse.Namespace, options: dict[str, Any]) -> int:
     key = {"api_key": [os.environ["TIDAR_API_KEY"]]} if "TIDAR_API_KEY" in os.environ else {}
     settings = validated(ServerOptions, key | flags.given(args, ServerOptions.model_fields))
     try:
-        from tidar_jax.serving import server
+        from tidar_jax.serving import recording, server
     except ModuleNotFoundError as error:
         raise UsageError(
             f'{error}; --http needs the extra: pip install "tidar-jax[http]"'
         ) from None
+    if settings.record_path:
+        recording.check_writable(settings.record_path)
     with server.listen(settings) as listener:
         (model, defaults), name = _load(args, options), settings.served_name or args.model
         models = flags.replicas_of(model, args.replicas)

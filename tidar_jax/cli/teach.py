@@ -29,17 +29,24 @@ def add_parser(commands: Any) -> None:
         metavar="FILE",
         help="prompts like the ones you will use; by default the model generates some",
     )
+    parser.add_argument(
+        "--answers",
+        metavar="FILE",
+        help="replies to learn from, such as those of `tidar serve --record`; none are generated",
+    )
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:
     runtime.keep_freed_memory()
     try:
-        outcome = library.teach(args.model, minutes=args.minutes, prompts=args.prompts)
+        outcome = library.teach(
+            args.model, minutes=args.minutes, prompts=args.prompts, answers=args.answers
+        )
     except (KeyboardInterrupt, Stopped):
         log.info("Stopped. Run the same command to continue from here")
         raise
-    _print_measurements(outcome, bool(args.prompts))
+    _print_measurements(outcome, bool(args.prompts or args.answers))
     size = sum(path.stat().st_size for path in outcome.run.rglob("*") if path.is_file())
     print(f"{outcome.run} holds {size / 1e6:,.0f} MB for the next teaching run; you may delete it")
     print(_verdict(outcome))
@@ -85,5 +92,5 @@ def _verdict(outcome: "Outcome") -> str:
     start = "the new drafter" if outcome.is_continued else "the previous drafter"
     return (
         f"The new drafter {finding}, so this model drafts as before. The next teaching run "
-        f"continues from {start}, with all the data generated so far"
+        f"continues from {start}, with all the data so far"
     )

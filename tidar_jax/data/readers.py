@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tidar_jax import files, tables
+from tidar_jax.data import recorded
 from tidar_jax.errors import UsageError, first_line
 from tidar_jax.files import BOM, JSONL
 from tidar_jax.text.tokenizer import END_OF_TEXT
@@ -65,6 +66,10 @@ def file_rows(path: Path, columns: Sequence[str], *, by_line: bool) -> Rows:
             return
         with _opened(path) as file:
             head = file.read(tables.FIRST_BYTES)
+        if recorded.is_recording(head):
+            with _opened(path) as file:
+                yield from recorded.read_rows(io.BufferedReader(file), str(path))
+            return
         is_json = bool(re.match(rb'\s*(\[\s*)?\{\s*"[^"]+"\s*:', head.removeprefix(BOM.encode())))
         if is_json and not is_data(path):
             suffix = JSONL[0]

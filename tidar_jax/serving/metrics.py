@@ -34,6 +34,10 @@ class Metrics:
         self.preempted = counter("preempted", "Times that a reply was preempted")
         self.generated = counter("generated_tokens", "Tokens of completed replies")
         self.steps = counter("steps", "Steps of completed replies, after their prefill")
+        self.recorded = counter("recorded", "Replies for --record: written or lost", ["outcome"])
+        self.drafter_updates = counter(
+            "drafter_updates", "Newly taught drafters: used or refused", ["outcome"]
+        )
         self.first_token = histogram("first_token_seconds", "From arrival to the first token")
         self.reply_time = histogram("reply_seconds", "From arrival to the last token")
         gauge("pool_in_use", "The share of the pool's pages that replies hold").set_function(

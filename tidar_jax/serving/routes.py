@@ -4,7 +4,7 @@ import functools
 import json
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any
 
 import fastapi
@@ -27,6 +27,7 @@ from tidar_jax.serving.endpoints import ENDPOINTS, Endpoint
 from tidar_jax.serving.exchange import Exchange, Queue
 from tidar_jax.serving.openai_replies import Answer, Event
 from tidar_jax.serving.openai_requests import Defaults, Json
+from tidar_jax.serving.recording import Recorder
 from tidar_jax.serving.replicas import Replicas
 from tidar_jax.serving.server_options import ServerOptions
 
@@ -36,10 +37,15 @@ CODES = {401: "invalid_api_key", 413: "request_too_large", 429: "rate_limit_exce
 
 
 def make_app(
-    replicas: Replicas, name: str, defaults: Defaults, server: ServerOptions, address: str
+    replicas: Replicas,
+    name: str,
+    defaults: Defaults,
+    server: ServerOptions,
+    address: str,
+    recorder: Recorder | None,
 ) -> ASGIApp:
     """`address` is the IP address that the server listens on."""
-    model, queue, access = replicas.model, Queue(server.max_queue), Access(server, address)
+    queue, access = Queue(server.max_queue), Access(server, address)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "tidar-jax"}
 
     async def authorise(request: fastapi.Request) -> None:
@@ -56,20 +62,21 @@ def make_app(
         call = endpoint.parse(body, defaults).with_separate_reasoning()
         check_name(call.envelope.model)
         exchange = Exchange(replicas, queue, call.choices, request.receive)
+        model = replicas.model
         unprepared = call.requests(model, caller_of(request))
         requests = await exchange.start(unprepared, has_grammar=call.options.constrained)
         request.scope[request_log.ANSWER] = answer = endpoint.answer(call, requests, name, model)
         if call.envelope.stream:
-            events, fresh = _stream(exchange, answer), {"Cache-Control": "no-cache"}
+            events, fresh = _stream(exchange, answer, recorder), {"Cache-Control": "no-cache"}
             return StreamingResponse(events, headers=fresh, media_type="text/event-stream")
         async for index, chunk in _chunks(exchange, answer):
-            answer.add(index, chunk)
+            _add(answer, index, chunk, recorder)
         return _json(await run_in_threadpool(answer.whole))
 
     async def convert(converter: Callable[..., Json], request: fastapi.Request) -> Response:
         body = await _read_body(request, server.max_request_bytes)
         check_name(body.get("model"))
-        return _json(await run_in_threadpool(converter, model, body, defaults))
+        return _json(await run_in_threadpool(converter, replicas.model, body, defaults))
 
     async def no_route(scope: Any, *_: Any) -> None:
         hint = "" if scope["path"].startswith("/v1/") else "; a client's base URL must end in /v1"
@@ -157,11 +164,20 @@ async def _chunks(exchange: Exchange, answer: Answer) -> AsyncIterator[tuple[int
         raise HTTPException(500, FAILED) from None
 
 
-async def _stream(exchange: Exchange, answer: Answer) -> AsyncIterator[str]:
+def _add(answer: Answer, index: int, chunk: Chunk, recorder: Recorder | None) -> Iterable[Event]:
+    events = answer.add(index, chunk)
+    if recorder and chunk.completion:
+        recorder.add(answer, index)
+    return events
+
+
+async def _stream(
+    exchange: Exchange, answer: Answer, recorder: Recorder | None
+) -> AsyncIterator[str]:
     """Yields server-sent events. The status is already sent, so a failure is the last event."""
     try:
         async for index, chunk in _chunks(exchange, answer):
-            for event in answer.add(index, chunk):
+            for event in _add(answer, index, chunk, recorder):
                 yield _event_text(event)
         last_events = list(answer.last_events())
     except ClientDisconnect:

@@ -16,7 +16,9 @@ from tidar_jax.errors import UsageError
 from tidar_jax.kernels.paged import PAGE_SIZE
 from tidar_jax.model.config import MAX_DRAFT_LEN
 from tidar_jax.progress import progress
+from tidar_jax.serving import drafter_updates
 from tidar_jax.serving.openai_requests import Defaults
+from tidar_jax.serving.recording import Recorder
 from tidar_jax.serving.replicas import Replicas
 from tidar_jax.serving.routes import make_app
 from tidar_jax.serving.server_options import ServerOptions
@@ -88,8 +90,12 @@ def serve(
         raise UsageError("--http needs a model with a tokenizer")
     replicas = Replicas(make_engines(models, options.max_context, sizes))
     host, port = listener.getsockname()[:2]
+    recorder = None
+    if options.record_path:
+        recorder = Recorder(options.record_path, replicas.metrics)
+        log.info("Recording every prompt and reply to %s", options.record_path)
     config = uvicorn.Config(
-        make_app(replicas, name, defaults, options, host),
+        make_app(replicas, name, defaults, options, host, recorder),
         log_level="warning",
         timeout_graceful_shutdown=DRAIN_SECONDS,
         proxy_headers=False,  # otherwise X-Forwarded-For lets a client fake its address
@@ -110,6 +116,9 @@ def serve(
             replicas.ready = True
             served = f"{len(models)} replicas of {name}" if len(models) > 1 else name
             log.info("Ready on %s, with %s on %s", address, served, models[0].compute_path)
-        replicas.run(keep_running)
+        with drafter_updates.watching(replicas, defaults.options):
+            replicas.run(keep_running)
     finally:
         http.should_exit = True
+        if recorder:
+            recorder.close()

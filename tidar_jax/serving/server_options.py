@@ -1,6 +1,7 @@
 """The options of `tidar serve --http`. Importing them does not need the optional HTTP packages."""
 
 import re
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field, field_validator
@@ -46,6 +47,15 @@ class ServerOptions(Section):
         ge=1,
         description="the maximum size of a request body; larger requests get 413",
     )
+    record: str | None = Field(
+        default=None,
+        min_length=1,
+        description="a JSONL file to append every prompt and reply to, for `tidar teach --answers`",
+    )
+
+    @property
+    def record_path(self) -> Path | None:
+        return Path(self.record).expanduser() if self.record else None
 
     @field_validator("cors")
     @classmethod

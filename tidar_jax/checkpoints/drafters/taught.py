@@ -3,12 +3,14 @@
 DATA/drafters/NORMS/WEIGHTS/drafter.safetensors     the best drafter so far
                             backbone.json           a few of the backbone's weights
                             start.safetensors       the drafter that teaching starts from
+                            held_out.json           which recorded conversations are held out
                             run/                    the last teaching run, as an ordinary run
 
 NORMS is a digest that a model's quantised copies and most of its LoRAs share. WEIGHTS is a digest
 of the exact weights.
 """
 
+import contextlib
 import dataclasses
 import logging
 from pathlib import Path
@@ -18,17 +20,18 @@ import numpy as np
 from tidar_jax import files
 from tidar_jax.checkpoints.drafters import drafter_file, matching
 from tidar_jax.checkpoints.drafters.drafter_file import FILE_NAME, DrafterFile
-from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
+from tidar_jax.checkpoints.stored import StoredModel
 from tidar_jax.errors import UsageError
 from tidar_jax.model.host_weights import fetch, floats
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION, RECORD = 1, "backbone.json"
 SAMPLE_SIZE, MIN_SIMILARITY = 256, 0.9
+FileVersions = dict[Path, tuple[int, int, int]]
 
 
 def folder_for(model: StoredModel) -> Path:
-    return _norms_folder(model) / model.fingerprint()[:16]
+    return norms_folder(model) / model.fingerprint()[:16]
 
 
 def store(model: StoredModel, file: DrafterFile) -> Path:
@@ -51,34 +54,55 @@ def is_damaged(folder: Path) -> bool:
     return False
 
 
+def takes_taught_drafter(model: StoredModel) -> bool:
+    return not (model.drafter_was_named or (model.drafter and model.drafter.config.trains_backbone))
+
+
 def with_found_drafter(model: StoredModel) -> StoredModel:
     """Gives the model its default drafter, in the order that docs/teaching.md lists."""
-    if model.drafter_was_named or (model.drafter and model.drafter.config.trains_backbone):
+    if not takes_taught_drafter(model):
         return model
-    found = _first_usable(model, *_candidates(model))
-    return (
-        dataclasses.replace(model, drafter=found) if found else matching.with_shipped_drafter(model)
-    )
+    return _first_usable(model, *_candidates(model)) or matching.with_shipped_drafter(model)
 
 
-def _first_usable(model: StoredModel, *folders: Path) -> StoredDrafter | None:
+def file_versions(folder: Path) -> FileVersions:
+    """The drafters under a `norms_folder`, each with a value that changes when it is rewritten."""
+    versions = {}
+    for path in folder.glob(f"*/{FILE_NAME}"):
+        with contextlib.suppress(OSError):  # it has just been deleted
+            status = path.stat()
+            versions[path] = (status.st_ino, status.st_size, status.st_mtime_ns)
+    return versions
+
+
+def preferred_file(model: StoredModel) -> Path | None:
+    """The taught drafter that `with_found_drafter` tries first."""
+    return next((folder / FILE_NAME for folder in _candidates(model)), None)
+
+
+def with_drafter_at(model: StoredModel, path: Path) -> StoredModel:
+    file = drafter_file.read(path)
+    if problem := matching.mismatch(model, file):
+        raise UsageError(f"{path} was trained for another backbone, {problem}")
+    return dataclasses.replace(model, drafter=file.drafter)
+
+
+def _first_usable(model: StoredModel, *folders: Path) -> StoredModel | None:
     for path in (folder / FILE_NAME for folder in folders):
         try:
-            file = drafter_file.read(path)
-            problem = matching.mismatch(model, file)
+            found = with_drafter_at(model, path)
         except (UsageError, OSError) as error:
-            problem = str(error)
-        if not problem:
+            log.warning("The taught drafter %s is not used: %s", path, error)
+        else:
             log.info("Drafting with %s", path)
-            return file.drafter
-        log.warning("The taught drafter %s is not used: %s", path, problem)
+            return found
     return None
 
 
 def _candidates(model: StoredModel) -> list[Path]:
     """Returns the model's folder, its LoRA base's, and those of quantised copies, newest first."""
     paths = sorted(
-        _norms_folder(model).glob(f"*/{FILE_NAME}"), key=lambda path: -path.stat().st_mtime
+        norms_folder(model).glob(f"*/{FILE_NAME}"), key=lambda path: -path.stat().st_mtime
     )
     if not (folders := [path.parent for path in paths]):
         return []
@@ -108,7 +132,7 @@ def _is_copy(folder: Path, model: StoredModel) -> bool:
     return not record["is_lora"] and float(_sample(model) @ record["sample"]) >= MIN_SIMILARITY
 
 
-def _norms_folder(model: StoredModel) -> Path:
+def norms_folder(model: StoredModel) -> Path:
     return files.data_folder() / "drafters" / (model.base or model).norms_fingerprint()[:16]
 
 

@@ -1,6 +1,7 @@
 """`load`: a model on the device, ready to decode."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from tidar_jax.checkpoints.drafters.taught import with_found_drafter
+from tidar_jax.checkpoints.drafters import taught
 from tidar_jax.checkpoints.runs.checkpoint_names import checkpoint_of
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
@@ -16,11 +17,32 @@ from tidar_jax.drafters.lookup import PROMPT_LOOKUP_ONLY
 from tidar_jax.engine.loading import runtime
 from tidar_jax.engine.loading.devices import placement
 from tidar_jax.engine.loading.paths import choose_path
-from tidar_jax.model.host_weights import shortlist_weights
+from tidar_jax.errors import UsageError
+from tidar_jax.model import stacking
+from tidar_jax.model.host_weights import Deferred, shortlist_weights
 from tidar_jax.model.params import Params
 from tidar_jax.model.placing import for_decoding
 from tidar_jax.model.quantization import block_formats, check_quantization, quantized
+from tidar_jax.model.transformer import Transformer
+from tidar_jax.model.weights import Weights
 from tidar_jax.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What it takes to give a loaded model a drafter that is taught later."""
+
+    read: Callable[[], StoredModel]
+    fingerprint: str
+    quantize: str | None
+    taught_folder: Path
+    taught_files: taught.FileVersions
+    """The drafters that were in that folder when the model was loaded."""
+
+    def reread(self) -> StoredModel:
+        if _fingerprint(stored := self.read(), self.quantize) != self.fingerprint:
+            raise UsageError("the model's files have changed since it was loaded")
+        return stored
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +60,8 @@ class Model:
     """A digest of the backbone's weights."""
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """The options that its publisher recommends. `decode` uses them only if they are passed."""
+    origin: Origin | None = field(default=None, repr=False)
+    """None if a taught drafter would not replace its present one."""
 
     @property
     def has_chat_template(self) -> bool:
@@ -81,8 +105,20 @@ def load(
     dtype = runtime.compute_dtype(dtype)
     check_quantization(quantize)
     where = placement(devices, mesh)
-    stored = with_found_drafter(read_model(source, drafter))
-    return place(stored, dtype, where.mesh, quantize, where.device)
+    stored = read_model(source, drafter)
+    if not taught.takes_taught_drafter(stored):
+        return place(stored, dtype, where.mesh, quantize, where.device)
+    folder = taught.norms_folder(stored)
+    versions = taught.file_versions(folder)  # before any is read, so that no change is missed
+    model = place(taught.with_found_drafter(stored), dtype, where.mesh, quantize, where.device)
+    # Reading a hub name again could download a new revision, but a run's weights take memory.
+    is_lazy = any(isinstance(weight, Deferred) for weight in jax.tree.leaves(stored.backbone))
+    read = (lambda: stored) if is_lazy else functools.partial(read_model, source)
+    return replace(model, origin=Origin(read, model.fingerprint, quantize, folder, versions))
+
+
+def _fingerprint(stored: StoredModel, quantize: str | None) -> str:
+    return f"{stored.fingerprint()}-{quantize}" if quantize else stored.fingerprint()
 
 
 def place(
@@ -94,10 +130,46 @@ def place(
 ) -> Model:
     """Moves a stored model to the device, with the fastest compute path that supports it."""
     runtime.keep_compilations()
-    backbone, fingerprint = (
-        quantized(stored.backbone, stored.config, quantize),
-        stored.fingerprint(),
+    module, weights, path = _prepared(stored, dtype, mesh, quantize, device)
+    fingerprint = _fingerprint(stored, quantize)
+    params = for_decoding(module, weights, mesh, device)
+    can_draft = stored.drafter is not None
+    return Model(params, stored.tokenizer, can_draft, path, fingerprint, stored.sampling_defaults)
+
+
+def with_drafter(model: Model, stored: StoredModel) -> Model:
+    """Returns a loaded model with the drafter of `stored`, which is its origin read again. The two
+    share the backbone's arrays. On a mesh, each device holds the whole of the new drafter."""
+    assert model.origin
+    old, quantize = model.params, model.origin.quantize
+    module, weights, _ = _prepared(stored, old.module.dtype, old.mesh, quantize, old.device)
+    converted = module.drafter.decoding_weights(weights, module.config, module.cpu_kernels)
+    if (
+        stacking.wanted(decoding=True)  # the stacks end at the drafter's entry layer
+        or converted["backbone"] is not weights["backbone"]
+        or module.cpu_kernels != old.module.cpu_kernels
+        or module.gpu_products != old.module.gpu_products
+    ):
+        raise UsageError("it needs the backbone in another form; start the server again to use it")
+    # The weights are converted already, and prompt lookup leaves them as they are.
+    placing = module.clone(drafter=PROMPT_LOOKUP_ONLY)
+    added = for_decoding(placing, converted | {"backbone": {}}, old.mesh, old.device).weights
+    params = old.replace(
+        module=old.module.clone(drafter=module.drafter),
+        weights=added | {"backbone": old.weights["backbone"]},
     )
+    return replace(model, params=params, can_draft=True)
+
+
+def _prepared(
+    stored: StoredModel,
+    dtype: Any,
+    mesh: Mesh | None,
+    quantize: str | None,
+    device: jax.Device | None,
+) -> tuple[Transformer, Weights, str]:
+    """Returns the module, its weights on the host, and a description of its compute path."""
+    backbone = quantized(stored.backbone, stored.config, quantize)
     drafter = stored.drafter or StoredDrafter(PROMPT_LOOKUP_ONLY, {})
     weights = {"backbone": backbone, "drafter": drafter.weights}
     if drafter.shortlist is not None:
@@ -110,7 +182,4 @@ def place(
     module = chosen.module(stored.config, drafter.config, dtype, bool(formats))
     path = f"{chosen.description}, {dtype.dtype}"
     path += f" on {' and '.join(formats)} weights" if formats else ""
-    fingerprint = f"{fingerprint}-{quantize}" if quantize else fingerprint
-    params = for_decoding(module, weights, mesh, device)
-    can_draft = stored.drafter is not None
-    return Model(params, stored.tokenizer, can_draft, path, fingerprint, stored.sampling_defaults)
+    return module, weights, path

@@ -1,6 +1,7 @@
 """One teaching run: measure the baseline, generate data, train, and keep the better drafter."""
 
 import dataclasses
+import functools
 import logging
 import time
 from pathlib import Path
@@ -19,11 +20,14 @@ from tidar_jax.errors import UsageError, validated
 from tidar_jax.training.config.loading import override
 from tidar_jax.training.config.schema import TrainConfig
 from tidar_jax.training.distillation.generation import Example, check_for_empty
+from tidar_jax.training.distillation.states import StateStore
 from tidar_jax.training.recipes import drafter as recipe
 from tidar_jax.training.recipes.recipe import build_module
 from tidar_jax.training.run_folder.folder import ANSWERS, METRICS, RunFolder
 from tidar_jax.training.teach import choices, evaluation, timed_generation
+from tidar_jax.training.teach.answers import read_answers
 from tidar_jax.training.teach.folder import RUN, START, begin_run, drafter_in_training, end_run
+from tidar_jax.training.teach.held_out_record import HeldOutRecord
 from tidar_jax.training.teach.prompts import (
     Prompts,
     PromptSet,
@@ -56,7 +60,14 @@ class Outcome(NamedTuple):
     run: Path
 
 
-def teach(source: str, minutes: float, prompt_file: str | None, began: float) -> Outcome:
+class GivenFiles(NamedTuple):
+    """The user's data, of which at most one is set."""
+
+    prompts: str | None
+    answers: str | None
+
+
+def teach(source: str, minutes: float, data: GivenFiles, began: float) -> Outcome:
     """`began` is the start of the time limit, by `time.monotonic`."""
     model = read_model(source)
     if model.drafter_was_named:
@@ -65,13 +76,13 @@ def teach(source: str, minutes: float, prompt_file: str | None, began: float) ->
     (folder / RUN).mkdir(parents=True, exist_ok=True)
     try:
         with filelock.FileLock(folder / "lesson.lock", blocking=False):
-            return _run(source, model, folder, prompt_file, Timetable(began, 60 * minutes))
+            return _run(source, model, folder, data, Timetable(began, 60 * minutes))
     except filelock.Timeout:
         raise UsageError(f"another job is teaching {source}") from None
 
 
 def _run(
-    source: str, model: StoredModel, folder: Path, prompt_file: str | None, times: Timetable
+    source: str, model: StoredModel, folder: Path, data: GivenFiles, times: Timetable
 ) -> Outcome:
     source = str(path.resolve()) if (path := Path(source).expanduser()).exists() else source
     run, backbone = folder / RUN, dataclasses.replace(model, drafter=None)
@@ -85,9 +96,8 @@ def _run(
     config = choices.teaching_config(source, backbone, start.config if start else None)
     earlier = timed_generation.read_examples(run / ANSWERS)
     used = {tuple(tokens[:prompt_len].tolist()) for tokens, prompt_len in earlier}
-    given = Prompts([], [])
-    if prompt_file:
-        given = read_prompts(prompt_file, backbone, config, used, times.reading_ends())
+    given, answers = _read_given(data, backbone, config, used, folder, times.reading_ends())
+    used |= {tuple(tokens[:prompt_len].tolist()) for tokens, prompt_len in answers}
     begin_run(folder, backbone, start, config)
 
     # The baseline goes first, since its duration shows how much time to leave for the new drafter.
@@ -100,7 +110,11 @@ def _run(
     ]
     generation_ends, training_ends = times.generation_and_training_end(loading, batches, not in_use)
 
-    path = _generate(backbone, config, earlier, given.for_training, held_out, run, generation_ends)
+    if data.answers:
+        path = _add_answers(backbone, config, earlier, answers, run, generation_ends)
+    else:
+        prompts = given.for_training
+        path = _generate(backbone, config, earlier, prompts, held_out, run, generation_ends)
     config = _training_config(config, path, folder, bool(start))
     train(config, run, deadline=training_ends)
     if (steps := files.read_log(run / METRICS)[-1]["step"]) < FEW_STEPS:
@@ -130,6 +144,32 @@ def _run(
         is_default=not (model.drafter and model.drafter.config.trains_backbone),
         run=run,
     )
+
+
+def _read_given(
+    data: GivenFiles,
+    model: StoredModel,
+    config: TrainConfig,
+    used: PromptSet,
+    folder: Path,
+    deadline: float,
+) -> tuple[Prompts, list[Example]]:
+    """Returns the user's prompts, and the examples that need no generating."""
+    if data.prompts:
+        record = HeldOutRecord.read(folder)
+        prompts, held_out = read_prompts(data.prompts, model, config, used, deadline)
+        return Prompts(
+            [prompt for prompt in prompts if not record.is_held_out(prompt)], held_out
+        ), []
+    if data.answers:
+        record = HeldOutRecord.read(folder)
+        answers = read_answers(data.answers, model, config, used, record, deadline)
+        if not (answers.for_training or used):
+            raise UsageError(f"every conversation in {data.answers} is held out; record more")
+        record.write(folder)
+        (folder / RUN).chmod(0o700)  # it gets a copy of the chats
+        return Prompts([], answers.held_out), answers.for_training
+    return Prompts([], []), []
 
 
 def _baselines(model: StoredModel, folder: Path) -> list[StoredDrafter | None]:
@@ -194,12 +234,34 @@ def _generate(
     )
     examples = timed_generation.read_examples(path)
     check_for_empty(examples, "give prompts that the model replies to, with --prompts")
-    if store and is_late and not has_all:
-        rows = zip(files.read_log(path), examples, strict=True)
-        ready = [row for row, example in rows if store.has(example.tokens)]
-        notice = "There was time for the states of %d of %d examples; the next run adds more"
-        log.warning(notice, len(ready), len(examples))
-        files.write_log(path := run / EXAMPLES_WITH_STATES, ready)
+    return _with_states(path, examples, store) if store and is_late and not has_all else path
+
+
+def _add_answers(
+    model: StoredModel,
+    config: TrainConfig,
+    earlier: list[Example],
+    answers: list[Example],
+    run: Path,
+    deadline: float,
+) -> Path:
+    """Like `_generate`, but the only work is to compute the states of the examples."""
+    module, path = build_module(config, model.config), run / ANSWERS
+    new = timed_generation.add_examples(path, earlier, answers)
+    store = recipe.state_store(model, module, config, run)
+    generator = functools.partial(recipe.place_generator, model, module, config)
+    if store and not store.keep(new + earlier, generator, deadline) and time.monotonic() > deadline:
+        return _with_states(path, earlier + new, store)
+    return path
+
+
+def _with_states(path: Path, examples: list[Example], store: StateStore) -> Path:
+    """Returns a file of those examples in `path` whose states are stored."""
+    rows = zip(files.read_log(path), examples, strict=True)
+    ready = [row for row, example in rows if store.has(example.tokens)]
+    notice = "There was time for the states of %d of %d examples; the next run adds more"
+    log.warning(notice, len(ready), len(examples))
+    files.write_log(path := path.with_name(EXAMPLES_WITH_STATES), ready)
     return path
 
 

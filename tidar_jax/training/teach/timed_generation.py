@@ -14,6 +14,7 @@ from tidar_jax.progress import progress
 from tidar_jax.training.config.schema import TrainConfig
 from tidar_jax.training.distillation.generation import (
     Example,
+    Generated,
     TakeStates,
     generate,
     synthetic_prompt,
@@ -29,6 +30,19 @@ def read_examples(path: Path) -> list[Example]:
     """Also repairs the file if a killed process left its last line incomplete."""
     files.write_log(path, rows := files.read_log(path))
     return [Example.of(row["prompt"], row["reply"]) for row in rows]
+
+
+def add_examples(path: Path, earlier: list[Example], examples: list[Example]) -> list[Example]:
+    """Appends those that `path`, which holds `earlier`, lacks. Returns them."""
+    known = {example.tokens.tobytes() for example in earlier}
+    distinct = {example.tokens.tobytes(): example for example in examples}
+    new = [example for key, example in distinct.items() if key not in known]
+    first = max((row["index"] for row in files.read_log(path)), default=-1) + 1
+    with files.writing(path), path.open("a") as file:
+        for number, (tokens, prompt_len) in enumerate(new, first):
+            row = Generated(number, tokens[:prompt_len].tolist(), tokens[prompt_len:].tolist())
+            file.write(json.dumps(row.as_row()) + "\n")
+    return new
 
 
 def generate_until(
