@@ -98,14 +98,19 @@ def evaluate(model: Model, data: str | Path, **options: Any) -> dict[str, Any]:
     return GivenData.read(str(data), options).evaluate(model)
 
 
-def export(source: str | Path, out: str | Path, *, quantize: str | None = None) -> Path:
+def export(
+    source: str | Path, out: str | Path, *, quantize: str | None = None, draft_model: bool = False
+) -> Path:
     """Writes a Hugging Face folder or, with `quantize` or for a `.gguf` name, a GGUF file.
+
+    With `draft_model`, it writes only the model's DSpark drafter: as a folder for vLLM and SGLang,
+    or as a GGUF file for llama.cpp.
 
     Returns what it wrote.
     """
     from tidar_jax.checkpoints import export as exporting
 
-    written = exporting.export(source, out := Path(out).expanduser(), quantize)
+    written = exporting.export(source, out := Path(out).expanduser(), quantize, draft_model)
     if buckets.is_url(out):
         return written
     return out / written.relative_to(out.resolve())

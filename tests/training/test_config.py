@@ -2,10 +2,13 @@ import pytest
 
 from tidar_jax.errors import UsageError
 from tidar_jax.training.config.loading import dump_config, read_config
-from tidar_jax.training.config.stages import DEFAULT_LOSS, Loss
+from tidar_jax.training.config.shipped import DRAFTER_STAGE
+from tidar_jax.training.config.stages import JOINT_LOSS, Loss
 
 
-@pytest.mark.parametrize("name", ["smoke", "drafter_full", "tinystories/cpu", "smollm/360m"])
+@pytest.mark.parametrize(
+    "name", ["smoke", "drafter_full", "dspark_full", "tinystories/cpu", "smollm/360m"]
+)
 def test_a_config_survives_being_resolved_and_saved(name, tmp_path):
     config = read_config(name)
     (tmp_path / "config.yaml").write_text(dump_config(config))
@@ -45,7 +48,9 @@ def test_a_stage_inherits_what_it_does_not_override():
 def test_a_stage_takes_its_recipes_loss_whole_or_not_at_all(config, recipe):
     added = {"stages.plain.steps": 1, "stages.own": {"steps": 1, "loss": {"diffusion": 2}}}
     stages = read_config(config, added).stages
-    assert stages["plain"].loss == Loss(**DEFAULT_LOSS[recipe])
+    assert stages["plain"].loss == Loss(
+        **{"joint": JOINT_LOSS, "drafter": DRAFTER_STAGE["loss"]}[recipe]
+    )
     assert stages["own"].loss == Loss(diffusion=2)
 
 

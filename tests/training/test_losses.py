@@ -28,6 +28,7 @@ ONE_MASK = {
     "greedy_prefix": lambda p, q, _: -log_softmax(q)[p.argmax()],
     "distill": lambda p, q, _: 9 * kl(p / 3, q / 3),
     "top_k": lambda p, q, _: -np.log(softmax(q)[np.argsort(p)[-4:]].sum()),
+    "l1_distance": lambda p, q, _: np.abs(softmax(p) - softmax(q)).sum(),
 }
 
 

@@ -1,11 +1,12 @@
-"""Writes a model for other programs, as an ordinary AR model with its drafter beside it."""
+"""Writes a model for other programs, as an ordinary AR model with its drafter beside it. It
+can also write the drafter alone, as their draft model."""
 
 import dataclasses
 import uuid
 from pathlib import Path
 
 from tidar_jax import buckets, files
-from tidar_jax.checkpoints.drafters import drafter_file, matching
+from tidar_jax.checkpoints.drafters import draft_model, drafter_file, matching
 from tidar_jax.checkpoints.drafters.taught import with_found_drafter
 from tidar_jax.checkpoints.gguf import gguf_export, gguf_model, head_order
 from tidar_jax.checkpoints.huggingface import hf_export, hf_model
@@ -15,7 +16,9 @@ from tidar_jax.errors import UsageError
 from tidar_jax.model.quantization import check_quantization, quantized
 
 
-def export(source: str | Path, target: Path, quantize: str | None = None) -> Path:
+def export(
+    source: str | Path, target: Path, quantize: str | None = None, as_draft_model: bool = False
+) -> Path:
     """Writes a Hugging Face folder or, with `quantize` or for a `.gguf` name, a GGUF file.
 
     The drafter, and without `quantize` the weights, are those that `load` has.
@@ -24,13 +27,13 @@ def export(source: str | Path, target: Path, quantize: str | None = None) -> Pat
     check_quantization(quantize)
     named_gguf = target.suffix.lower() == ".gguf"
     if not buckets.is_url(target):
-        return _export(source, target.resolve(), quantize)
+        return _export(source, target.resolve(), quantize, as_draft_model)
     copy = buckets.working_copy(target, user := f"exporting-{uuid.uuid4().hex}")
-    parts = [copy, *[drafter_file.beside_gguf(copy)] * named_gguf]
+    parts = [copy, *[drafter_file.beside_gguf(copy)] * (named_gguf and not as_draft_model)]
     for path in filter(buckets.is_nonempty, parts):
         raise UsageError(f"{buckets.display_path(path)} already holds something; give a new name")
     try:
-        written = _export(source, copy, quantize)
+        written = _export(source, copy, quantize, as_draft_model)
         for path in reversed(parts):
             buckets.push(path)
         return written
@@ -38,13 +41,15 @@ def export(source: str | Path, target: Path, quantize: str | None = None) -> Pat
         buckets.drop_copies(user)
 
 
-def _export(source: str | Path, target: Path, quantize: str | None) -> Path:
+def _export(source: str | Path, target: Path, quantize: str | None, as_draft_model: bool) -> Path:
+    write_folder = draft_model.write_folder if as_draft_model else _write_folder
+    write_gguf = draft_model.write_gguf if as_draft_model else _write_gguf
     if target.suffix.lower() == ".gguf":
         for path in filter(Path.exists, (target, drafter_file.beside_gguf(target))):
             raise UsageError(f"{path} already exists; give a new name")
         model = with_found_drafter(read_model(source))
         target.parent.mkdir(parents=True, exist_ok=True)
-        _write_gguf(model, target, quantize)
+        write_gguf(model, target, quantize)
         return target
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise UsageError(f"{target} already holds something; give a new or empty folder")
@@ -52,9 +57,9 @@ def _export(source: str | Path, target: Path, quantize: str | None) -> Path:
     name = f"model-{quantize}.gguf" if quantize else ""
     with files.new_folder(target) as partial:
         if quantize:
-            _write_gguf(model, partial / name, quantize)
+            write_gguf(model, partial / name, quantize)
         else:
-            _write_folder(model, partial)
+            write_folder(model, partial)
     return target / name
 
 

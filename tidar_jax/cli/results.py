@@ -46,6 +46,12 @@ def add_parser(commands: Any) -> None:
         help="a new or empty folder, or a new .gguf file; either may be in a gs:// bucket",
     )
     parser.add_argument("--quantize", help="int8 or int4: write a GGUF file with quantised weights")
+    parser.add_argument(
+        "--draft-model",
+        action="store_true",
+        help="write only the model's DSpark drafter: a folder for vLLM and SGLang, or a GGUF file "
+        "for llama.cpp",
+    )
     parser.set_defaults(run=run_export)
 
 
@@ -67,5 +73,7 @@ def run_report(args: argparse.Namespace) -> None:
 
 
 def run_export(args: argparse.Namespace) -> None:
-    written = library.export(args.source, args.out_dir, quantize=args.quantize)
+    written = library.export(
+        args.source, args.out_dir, quantize=args.quantize, draft_model=args.draft_model
+    )
     print(buckets.display_path(written) if buckets.is_url(args.out_dir) else written)

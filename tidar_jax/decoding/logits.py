@@ -33,7 +33,8 @@ def logits_of(params: Params, output: PassOutput, masks: int) -> StepLogits:
         return StepLogits(params.logits(real, count))
 
     drafted = _drafter_states(params, output, masks)
-    if device.current().branches_cheaply or params.drafter.shortlist_size:
+    has_other_readout = params.drafter.shortlist_size or params.drafter.bias_rank
+    if device.current().branches_cheaply or has_other_readout:
         is_scoring = chunks_to_score(output.state, output.work).any()
         logits = params.logits(real, count + is_scoring * output.work.chunks[:, 2].sum())
         later = {name: partial(params.draft_logits, x, count) for name, x in drafted.items()}

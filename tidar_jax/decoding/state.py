@@ -134,7 +134,7 @@ class DecodeState(struct.PyTreeNode):
             zeros((batch, table_len * PAGE_SIZE), "i4"),
             Rows.start(zeros(batch, "i4"), Settings.create(batch), Guidance.off(batch)),
             Draft(zeros(drafts, "i4") + NO_TOKEN, *(zeros(drafts, t) for t in ("i4", "f4", bool))),
-            zeros((*block, params.config.width), params.module.dtype),
+            zeros((*block, params.config.width + params.drafter.bias_rank), params.module.dtype),
             Block(
                 zeros(block, "i4") + NO_TOKEN,
                 Logprobs.zeros(block, params.config.vocab_size),

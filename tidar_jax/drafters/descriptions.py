@@ -8,6 +8,7 @@ from typing import Any
 
 from tidar_jax.drafters.adapters import Adapters
 from tidar_jax.drafters.dflash import DFlash
+from tidar_jax.drafters.dspark import DSpark
 from tidar_jax.drafters.joint import JointMasks
 from tidar_jax.drafters.lookup import LookupOnly
 from tidar_jax.drafters.mtp import PredictionHead
@@ -15,7 +16,7 @@ from tidar_jax.errors import UsageError
 from tidar_jax.model.drafter import KINDS, Drafter
 
 UNNAMED_KINDS = (JointMasks, Adapters, DFlash, LookupOnly)
-NAMED_KINDS = (PredictionHead,)
+NAMED_KINDS = (DSpark, PredictionHead)
 """The other built-in kinds. Importing one adds it to `KINDS`."""
 ALWAYS_STORED = {"adapter_rank": 0, "head_width": 0, "revealed_blocks": False}
 """The flat list has these for every kind. A kind without such a setting stores this value."""

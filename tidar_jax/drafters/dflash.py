@@ -9,6 +9,7 @@ come from the backbone's hidden states, joined into one vector that all of its l
 """
 
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -19,10 +20,10 @@ from jaxtyping import Array
 
 from tidar_jax.decoding.sources.block import BlockSource
 from tidar_jax.decoding.sources.source import DraftRequest
-from tidar_jax.decoding.state import DecodeState, take
+from tidar_jax.decoding.state import DecodeState
 from tidar_jax.drafters.joint import JointMasks
 from tidar_jax.drafters.masks import run_block
-from tidar_jax.kernels.matmul import project
+from tidar_jax.kernels.matmul import Matrix, project
 from tidar_jax.model import layer as layers
 from tidar_jax.model import rope
 from tidar_jax.model.cache import Cache
@@ -90,7 +91,16 @@ class DFlash(Drafter):
     def write_cache(
         self, params: Params, tapped: Array, layout: Layout, cache: Cache, tokens: Array
     ) -> Cache:
-        network, weights, dtype = self.network, params.weights["drafter"], params.module.cache_dtype
+        dtype = params.module.cache_dtype
+        for index, (keys, values) in enumerate(self.keys_values(params, tapped, layout, cache)):
+            cache = cache.write(STORE, index, layout, keys.astype(dtype), values.astype(dtype))
+        return cache
+
+    def keys_values(
+        self, params: Params, tapped: Array, layout: Layout, cache: Cache | None = None
+    ) -> Iterator[tuple[Array, Array]]:
+        """Yields each of its layers' keys and values for the text, as `[batch, tokens, width]`."""
+        network, weights = self.network, params.weights["drafter"]
         rotation = layer_positions(network, layout, cache)[0].rotation
         [joined] = project(jnp.concatenate(list(tapped), axis=-1), [weights["join"]])
         joined = rms_norm(joined, network.norm_eps, weights["join_norm"])
@@ -104,23 +114,30 @@ class DFlash(Drafter):
             values = projected[2 * index + 1] + layer.get("value_bias", 0)
             heads = keys.reshape(*keys.shape[:2], -1, network.head_dim)
             heads = rope.rotate(rms_norm(heads, network.norm_eps, layer["key_norm"]), rotation)
-            keys = heads.reshape(keys.shape)
-            cache = cache.write(STORE, index, layout, keys.astype(dtype), values.astype(dtype))
-        return cache
+            yield heads.reshape(keys.shape), values
 
     def propose(
         self, params: Params, state: DecodeState, request: DraftRequest
     ) -> tuple[DecodeState, BlockSource]:
+        state, block = self.run_next_block(params, state, request)
+        return state, BlockSource(params, request.rows, block[:, 1:], sequential=False)
+
+    def run_next_block(
+        self, params: Params, state: DecodeState, request: DraftRequest
+    ) -> tuple[DecodeState, Array]:
         """All that it knows of the text is in its cache store."""
         chosen, rows, recent, plan = request
         cache = state.cache_of(chosen, rows.length).as_attention(STORE)
-        unused = take(state.draft_states, chosen, 1)[:, 0]  # only late masks read their origin
-        network = self._as_model(params)
+        # Only late masks read their origin's state.
+        unused = jnp.zeros((len(rows.length), self.network.width), params.module.dtype)
+        network = self.as_model(params)
         block, cache = run_block(network, cache, unused, plan.masks(self), recent.last_token)
-        state = state.replace(pool=state.pool | {STORE: cache.pool[ATTENTION]})
-        return state, BlockSource(params, rows, block[:, 1:], sequential=False)
+        return state.replace(pool=state.pool | {STORE: cache.pool[ATTENTION]}), block
 
-    def _as_model(self, params: Params) -> Params:
+    def mask_embedding(self, params: Params) -> Matrix:
+        return params.weights["drafter"]["masks"]
+
+    def as_model(self, params: Params) -> Params:
         """Its transformer, as an ordinary model with a mask token."""
         drafter = params.weights["drafter"]
         network = {n.removeprefix(PREFIX): drafter[n] for n in drafter if n.startswith(PREFIX)}
@@ -131,7 +148,7 @@ class DFlash(Drafter):
             module = module.clone(attention_kernel=None)
         return params.replace(
             module=module,
-            weights={"backbone": network, "drafter": {"masks": drafter["masks"]}},
+            weights={"backbone": network, "drafter": {"masks": self.mask_embedding(params)}},
         )
 
     @property

@@ -17,4 +17,15 @@ class LookupOnly(Drafter):
         return True
 
 
+@dataclass(frozen=True, kw_only=True)
+class StateReader(LookupOnly):
+    """Stands in for a model's drafter, to ask each pass for the outputs of these layers."""
+
+    layers: tuple[int, ...]
+
+    @property
+    def tapped_layers(self) -> tuple[int, ...]:
+        return self.layers
+
+
 PROMPT_LOOKUP_ONLY = LookupOnly(draft_len=1, lookup_match=1)

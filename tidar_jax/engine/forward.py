@@ -3,7 +3,6 @@
 import functools
 import numbers
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from tidar_jax.decoding.prefill import chunk_len
-from tidar_jax.drafters.lookup import LookupOnly
+from tidar_jax.drafters.lookup import StateReader
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.prepare import encode
 from tidar_jax.engine.running import programs, shapes
@@ -63,7 +62,7 @@ def run_text(
 ) -> tuple[np.ndarray, dict[int, np.ndarray]]:
     """The logits, and the hidden states after each of these numbers of layers."""
     layers = tuple(depth - 1 for depth in depths if depth)
-    reader = _StateReader(1, entry_layer=params.drafter.entry_layer, layers=layers)
+    reader = StateReader(1, entry_layer=params.drafter.entry_layer, layers=layers)
     params, size = params.replace(module=params.module.clone(drafter=reader)), chunk_len(params)
     cache = params.empty_cache(1, max(shapes.bucket(len(tokens) + size), SMALLEST_CACHE), size)
     cache, parts = cache.replace(text_len=jnp.array([len(tokens)])), []
@@ -75,17 +74,6 @@ def run_text(
         for chunks in zip(*parts, strict=True)
     )
     return logits, dict(zip(depths, states, strict=True))
-
-
-@dataclass(frozen=True, kw_only=True)
-class _StateReader(LookupOnly):
-    """Stands in for the model's drafter, to ask each pass for the outputs of these layers."""
-
-    layers: tuple[int, ...]
-
-    @property
-    def tapped_layers(self) -> tuple[int, ...]:
-        return self.layers
 
 
 @functools.partial(

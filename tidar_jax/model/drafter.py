@@ -188,6 +188,16 @@ class Drafter:
         the token just before the slot's target."""
         return state
 
+    @property
+    def bias_rank(self) -> int:
+        """If it is not 0, a draft's state has this many numbers after the output matrix's input.
+        Their product with `bias_readout` is added to the draft's logits."""
+        return 0
+
+    def bias_readout(self, weights: Weights) -> Any:
+        """A `[draft vocabulary, bias_rank]` matrix, given all of a model's weights."""
+        raise NotImplementedError
+
     def block_len(self, draft_len: int) -> int:
         """The number of slots in a block, for steps that verify `draft_len` tokens."""
         return draft_len - self.shift if self.is_learned else 0
@@ -221,6 +231,12 @@ class Drafter:
     def training_settings(self, backbone: BackboneConfig) -> DrafterSettings | None:
         """The inverse of `for_training`, if `tidar teach` can continue from this drafter."""
         return None
+
+    def with_confidence_head(self, is_trained: bool) -> "Drafter":
+        """The same drafter, for a run that trains a head to predict acceptance or that does not."""
+        if is_trained:
+            raise UsageError(f"loss.confidence trains a head that the kind {self.kind} lacks")
+        return self
 
     def loss(self, params: "Params", terms: "LossTerms") -> "Scored":
         """Runs the training pass on one batch, and returns its loss and its metrics."""

@@ -112,19 +112,35 @@ class Params(struct.PyTreeNode):
 
     def draft_logits(self, states: States, count: Int[Array, ""] | None = None) -> Logits:
         """The same as `logits`, from `draft_states` and over `draft_vocabulary`."""
+        logits = self.draft_logits_without_bias(states[..., : self.config.width], count)
+        return logits + self.draft_logit_bias(states, count) if self.drafter.bias_rank else logits
+
+    def draft_logits_without_bias(
+        self, states: States, count: Int[Array, ""] | None = None
+    ) -> Logits:
         logits = to_logits(states, self.draft_readout, count, self.module.batch_invariant)
-        return soft_cap(logits, self.config.logit_cap)
+        return soft_cap(logits, self.draft_logit_cap)
+
+    def draft_logit_bias(self, states: States, count: Int[Array, ""] | None = None) -> Logits:
+        inputs, readout = states[..., self.config.width :], self.drafter.bias_readout(self.weights)
+        return to_logits(inputs, readout, count, self.module.batch_invariant)
+
+    @property
+    def draft_logit_cap(self) -> float | None:
+        """Logits with a bias are not capped, as in the other engines that run such drafters."""
+        return None if self.drafter.bias_rank else self.config.logit_cap
 
     @property
     def cache_spec(self) -> CacheSpec:
         config, module = self.config, self.module
         stores = attention_stores(config, module.cache_dtype)
         if module.keeps_states:  # teaching reads every position of a text, so no page may be freed
-            check_states_can_be_stored(config)
+            check_states_can_be_stored(config, self.drafter.entry_layer)
             full = (FullAttention(),)
             layers = tuple(kind and full[0] for kind in stores[ATTENTION].layers)
             stores[ATTENTION] = dataclasses.replace(stores[ATTENTION], layers=layers)
-            stores[STATES] = PageSpec(full * 2, config.width, module.dtype, arrays=1)
+            depths = 2 + len(self.drafter.tapped_layers)
+            stores[STATES] = PageSpec(full * depths, config.width, module.dtype, arrays=1)
         return CacheSpec(
             stores | recurrent_stores(config) | self.drafter.cache_stores(module.cache_dtype)
         )

@@ -53,8 +53,8 @@ class Transformer(nn.Module):
     half_cache: bool = False
     """Whether the KV cache is float16, as for a quantised model on the CPU kernels."""
     keeps_states: bool = False
-    """Whether the pool also holds each token's entry and final states, so that a drafter can train
-    on them without a second pass."""
+    """Whether the pool also holds each token's entry, final and tapped states, so that a drafter
+    can train on them without a second pass."""
     attention_kernel: PagedAttention | None = None
     """An accelerator kernel for paged attention. None selects the plain JAX implementation."""
     gpu_products: bool = False
@@ -132,13 +132,15 @@ class Transformer(nn.Module):
             return Output(hidden, entry_states, None, routing, tapped)
         written = cache.replace(pool=pool)
         if self.keeps_states and real_len:
-            for index, states in enumerate([entry_states, hidden]):
+            for index, states in enumerate(
+                [entry_states, hidden, *(tapped if tapped_layers else ())]
+            ):
                 written = written.write(STATES, index, layout, states)
         return Output(hidden, entry_states, written, routing, tapped)
 
     def states(self, tokens: Int[Array, "batch tokens"], layout: Layout) -> tuple[Array, ...]:
         config, entry_layer = self.config, self.drafter.entry_layer
-        check_states_can_be_stored(config)
+        check_states_can_be_stored(config, entry_layer)
         embedded = self.embed(tokens)
         by_layer = self._layer_embeddings(tokens, embedded, layout, None)
         entry, _ = self._run(range(entry_layer), Carry(embedded, None), layout, None, by_layer)
@@ -243,13 +245,15 @@ def _shared_kv(config: BackboneConfig, carry: Carry) -> dict[int, tuple[Array, .
     return shared or None
 
 
-def check_states_can_be_stored(config: BackboneConfig) -> None:
-    """Teaching stores every layer's keys and values in one array."""
+def check_states_can_be_stored(config: BackboneConfig, entry_layer: int) -> None:
+    """Teaching stores the keys and values from the entry layer on in one array."""
+    if entry_layer == config.layers:
+        return
     shapes = {layer.kv_shape(config) for layer in attention_layers(config).values()}
     if shapes - {(config.kv_heads, config.head_dim)} or shared_kv_layers(config):
         raise UsageError(
-            "a drafter cannot be taught to a model whose layers share their keys and values, "
-            "or have heads of different sizes"
+            "adapters cannot be taught to a model whose layers share their keys and values, "
+            "or have heads of different sizes; a drafter of the kind dspark can"
         )
 
 

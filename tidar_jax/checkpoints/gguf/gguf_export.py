@@ -2,8 +2,10 @@
 
 import dataclasses
 import statistics
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
@@ -21,6 +23,7 @@ from tidar_jax.kernels.quantized import Quantized
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.host_weights import fetch, format_of
 from tidar_jax.model.rope import Llama3Scaling
+from tidar_jax.model.weights import Weights
 from tidar_jax.progress import progress
 from tidar_jax.text import gguf_vocabulary
 
@@ -41,15 +44,27 @@ FILE_TYPES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M", "MXFP4": "MX
 def write(model: StoredModel, path: Path) -> None:
     """Writes the GGUF file. Each matrix keeps its current dtype or quantisation format."""
     config, family = model.config, _family_for(model.config)
-    writer = gguf.GGUFWriter(path, family.gguf[0])
     metadata, rope = gguf_config.metadata_of(config, family.gguf[0])
     metadata |= gguf_vocabulary.metadata_of(model.tokenizer, config.vocab_size, config.end_tokens)
     metadata |= sampling_defaults.as_gguf(model.sampling_defaults)
-    metadata[VERSION_KEY] = EXPORT_VERSION
-    metadata["general.quantization_version"] = gguf.GGML_QUANT_VERSION
     entries = tensors.table(config, gguf_names_of(family), gguf=True)
     ours = tensors.to_tensors(model.backbone, entries)
     named = {name: gguf_layouts.in_file_shape(name, ours[name], config) for name in ours} | rope
+    orders = {n: gguf_layouts.row_order(family, n, config, w.shape[0]) for n, w in named.items()}
+    write_file(path, family.gguf[0], metadata, named, orders)
+
+
+def write_file(
+    path: Path,
+    architecture: str,
+    metadata: dict[str, Any],
+    named: Weights,
+    row_orders: Mapping[str, np.ndarray | None],
+) -> None:
+    """`row_orders` gives the order in the file of any tensor's rows, if it is not ours."""
+    writer = gguf.GGUFWriter(path, architecture)
+    metadata = metadata | {VERSION_KEY: EXPORT_VERSION}
+    metadata["general.quantization_version"] = gguf.GGML_QUANT_VERSION
     matrices = {
         name: format_of(weight)
         for name, weight in named.items()
@@ -74,7 +89,7 @@ def write(model: StoredModel, path: Path) -> None:
 
     def as_bytes(name: str) -> np.ndarray:
         weight = fetch(named[name])
-        if (order := gguf_layouts.row_order(family, name, config, weight.shape[0])) is not None:
+        if (order := row_orders.get(name)) is not None:
             weight = weight[order]
         if isinstance(weight, Quantized):
             return weight.to_bytes()

@@ -27,8 +27,9 @@ def read_config(folder: Path) -> BackboneConfig:
 def read_settings(folder: Path) -> Settings:
     raw = files.read_json(folder / "config.json")
     files.check_version(raw.get("tidar_format_version", EXPORT_VERSION), EXPORT_VERSION, folder)
-    if "dflash_config" in raw:
-        raise UsageError(f"{folder} is a DFlash drafter; give it as the drafter of its model")
+    if "dflash_config" in raw or "markov_rank" in raw:
+        kind = "DSpark" if "markov_rank" in raw else "DFlash"
+        raise UsageError(f"{folder} is a {kind} drafter; give it as the drafter of its model")
     raw, generation = (
         _text_model(raw),
         files.read_json(folder / "generation_config.json", optional=True),

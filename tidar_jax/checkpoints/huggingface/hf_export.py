@@ -58,11 +58,15 @@ def write(model: StoredModel, folder: Path) -> None:
     if not (source and generation):
         generation = ids | sampling_defaults.as_generation(model.sampling_defaults)
     files.write_json(folder / GENERATION, generation | {"eos_token_id": ids["eos_token_id"]})
+    write_tensors(arrays, folder)
+    if model.tokenizer:
+        model.tokenizer.save(folder)
+
+
+def write_tensors(arrays: dict[str, np.ndarray], folder: Path) -> None:
     safetensors.numpy.save_file(arrays, folder / "model.safetensors", {"format": "pt"})
     # safetensors would let only its owner read it.
     shutil.copymode(folder / "config.json", folder / "model.safetensors")
-    if model.tokenizer:
-        model.tokenizer.save(folder)
 
 
 def config_json(config: BackboneConfig, name: str) -> Raw:

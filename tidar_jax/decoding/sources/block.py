@@ -16,21 +16,33 @@ from tidar_jax.decoding.state import Rows
 from tidar_jax.model.params import Params
 
 
-def draft_scores(params: Params, states: Float[Array, "batch drafts width"], rows: Rows) -> Scores:
-    return guide(params.draft_logits(states), rows.guidance, rows.settings.features)
+def draft_scores(
+    params: Params,
+    states: Float[Array, "batch drafts width"],
+    rows: Rows,
+    logits: Array | None = None,
+) -> Scores:
+    """`logits` are those of the states, if the caller has them already."""
+    logits = params.draft_logits(states) if logits is None else logits
+    return guide(logits, rows.guidance, rows.settings.features)
 
 
-def sample_drafts(params: Params, states: Array, rows: Rows, indices: Array) -> Drawn:
+def sample_drafts(
+    params: Params, states: Array, rows: Rows, indices: Array, logits: Array | None = None
+) -> Drawn:
     """Samples a chain's drafts at these output indices, from inputs of the output matrix."""
-    scores = draft_scores(params, states, rows)
+    scores = draft_scores(params, states, rows, logits)
     tokens = sample(scores, params.draft_vocabulary, indices, rows.settings)
     probability = jnp.exp(scores.max(-1) - jax.nn.logsumexp(scores, -1))
     return Drawn(tokens, probability, jnp.ones(tokens.shape, bool), states)
 
 
-def best_children(params: Params, states: Array, rows: Rows, depth: Array) -> tuple[Array, Array]:
+def best_children(
+    params: Params, states: Array, rows: Rows, depth: Array, logits: Array | None = None
+) -> tuple[Array, Array]:
     """Returns each tip's best tokens under the same Gumbel noise that AR will sample with."""
-    scores, settings, beam = draft_scores(params, states, rows), rows.settings, states.shape[1]
+    scores = draft_scores(params, states, rows, logits)
+    settings, beam = rows.settings, states.shape[1]
 
     def perturbed() -> Array:
         noise = gumbel(settings.seed, rows.next_indices(1) + depth, params.draft_vocabulary)

@@ -74,4 +74,4 @@ class TextStates(NamedTuple):
     keys: Any
     values: Any
     states: Any
-    """Two layers: each token's hidden state at the entry layer, and its final hidden state."""
+    """Each token's hidden state at the entry layer, its final one, and the tapped ones."""

@@ -24,17 +24,18 @@ class DrafterSection(Section):
 
     kind: str | None = None
     """The kind of drafter to train. By default it is `joint` in the joint recipe, and `adapters` in
-    the drafter recipe."""
+    the drafter recipe, which also trains `dspark`."""
     draft_len: int = Field(default=4, ge=2, le=MAX_DRAFT_LEN)
     """The K to train for, the anchor included."""
     layers: Size | Literal["auto"] | None = None
     """Masks run through this many of the last layers; `null` is all. `auto` is those with about 10M
-    active weights: at least one, and at most a quarter."""
+    active weights: at least one, and at most a quarter. For `dspark`, the number of its own
+    layers."""
     adapter_rank: int = Field(default=0, ge=0, le=4096)
     """The rank of the adapters, which act only on mask tokens; 0 means no adapters."""
     head_width: Annotated[int, Field(ge=0, le=1 << 16)] | Literal["auto"] = 0
     """The width of the previous-token head; 0 means no head. `auto` is twice the model's width, up
-    to 1,024."""
+    to 1,024. For `dspark`, the rank of its Markov head."""
     shortlist_size: Count = 0
     """Masks predict only this many frequent tokens; 0 is all. Drafter recipe only."""
     copy_match: int = Field(default=0, ge=0, le=LONGEST_MATCH)

@@ -18,9 +18,9 @@ from tidar_jax.model.layer import Experts, LayerSpec
 from tidar_jax.model.quantization import Quantization
 from tidar_jax.model.sharding import MeshSection
 from tidar_jax.training.config.drafter import DrafterSection
-from tidar_jax.training.config.shipped import with_drafter_defaults
+from tidar_jax.training.config.shipped import stage_defaults, with_drafter_defaults
 from tidar_jax.training.config.stages import (
-    DEFAULT_LOSS,
+    JOINT_LOSS,
     MAX_DIMENSION,
     Dimension,
     Loss,
@@ -266,7 +266,11 @@ class TrainConfig(Section):
     def _with_default_loss(cls, stages: Any, info: Any) -> Any:
         if not isinstance(stages, dict):
             return stages
-        default = {"loss": DEFAULT_LOSS[info.data.get("recipe", "joint")]}
+        kind, is_drafter = (
+            info.data.get("drafter", DrafterSection()).kind,
+            info.data.get("recipe") == "drafter",
+        )
+        default = {"loss": stage_defaults(kind)["loss"] if is_drafter else JOINT_LOSS}
         return {
             name: default | keys if isinstance(keys, dict) else keys
             for name, keys in stages.items()

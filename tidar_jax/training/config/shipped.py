@@ -1,4 +1,4 @@
-"""The shipped configs. One of them, `drafter`, also holds the defaults of its recipe."""
+"""The shipped configs. `drafter` and `dspark` also hold the defaults of the drafter recipe."""
 
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,19 @@ PACKAGE = Path(__file__).parents[2]
 # A checkout keeps the configs beside the package, and a wheel inside it.
 SHIPPED = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.parent / "configs"
 DRAFTER = files.read_yaml(SHIPPED / "drafter.yaml")
-DRAFTER_STAGE = {key: value for key, value in DRAFTER["stages"]["draft"].items() if key != "steps"}
+DSPARK = files.read_yaml(SHIPPED / "dspark.yaml")
+
+
+def drafter_defaults(kind: Any) -> dict[str, Any]:
+    return DSPARK if kind == DSPARK["drafter"]["kind"] else DRAFTER
+
+
+def stage_defaults(kind: Any) -> dict[str, Any]:
+    stage = drafter_defaults(kind)["stages"]["draft"]
+    return {key: value for key, value in stage.items() if key != "steps"}
+
+
+DRAFTER_STAGE = stage_defaults(None)
 
 
 def with_drafter_defaults(values: dict[str, Any]) -> dict[str, Any]:
@@ -18,10 +30,13 @@ def with_drafter_defaults(values: dict[str, Any]) -> dict[str, Any]:
     Later stages start from trained weights, and so keep the lower default learning rate. Values of
     the wrong type pass through, so that the schema reports them.
     """
-    sections = {key: _filled(values.get(key, {}), DRAFTER[key]) for key in ("drafter", "answers")}
+    kind = drafter.get("kind") if isinstance(drafter := values.get("drafter"), dict) else None
+    shipped = drafter_defaults(kind)
+    sections = {key: _filled(values.get(key, {}), shipped[key]) for key in ("drafter", "answers")}
     if isinstance(stages := values.get("stages"), dict) and stages:
         name, first = next(iter(stages.items()))
-        defaults = DRAFTER_STAGE | ({"warmup_steps": 0} if _is_too_short_to_warm_up(first) else {})
+        defaults = stage_defaults(kind)
+        defaults |= {"warmup_steps": 0} if _is_too_short_to_warm_up(first) else {}
         sections["stages"] = stages | {name: _filled(first, defaults)}
     return values | sections
 

@@ -12,7 +12,6 @@ from pydantic import PositiveInt as Size
 from tidar_jax.data.sources import Mixture
 from tidar_jax.errors import Section
 from tidar_jax.model.config import MAX_DRAFT_LEN
-from tidar_jax.training.config.shipped import DRAFTER_STAGE
 
 MAX_DIMENSION = 1 << 22
 Dimension = Annotated[int, Field(ge=1, le=MAX_DIMENSION)]
@@ -24,16 +23,14 @@ MASK_TERMS = (
     "greedy_prefix",
     "distill",
     "top_k",
+    "l1_distance",
 )
 OTHER_METRICS = (
     *("step", "stage", "loss", "agreement", "gradient_norm", "learning_rate", "tokens"),
     *("skipped_steps", "finite", "flops", "stop"),
 )
 """A custom term is logged under its name, which therefore cannot be one of these."""
-DEFAULT_LOSS = {
-    "joint": {"ar": 1, "diffusion": 1, "kl_forward": 0.1, "greedy": 0.3},  # see docs/results.md
-    "drafter": DRAFTER_STAGE["loss"],
-}
+JOINT_LOSS = {"ar": 1, "diffusion": 1, "kl_forward": 0.1, "greedy": 0.3}  # see docs/results.md
 
 
 class StageData(Section):
@@ -67,6 +64,11 @@ class Loss(Section):
     """T² · KL(P‖Q), both at temperature T."""
     top_k: Weight = 0
     """The negative log of Q's mass on P's k likeliest tokens."""
+    l1_distance: Weight = 0
+    """The L1 distance between P and Q. Rejection sampling rejects with half this probability."""
+    confidence: Weight = 0
+    """Binary cross-entropy of DSpark's confidence head against the probability of acceptance. If no
+    stage has this term, the drafter has no such head."""
     balance: Weight = 0.001
     """The routers' load-balancing loss. It applies only to a mixture of experts in the joint
     recipe. The default is that of Mixtral, Qwen3-MoE and Granite in transformers."""

@@ -1,8 +1,9 @@
 """The backbone's states that a drafter trains on, computed once and kept on disk within a budget.
 
 Each token has one bfloat16 vector. It holds the hidden state at the entry layer (where a mask
-starts), the final state (the mask's teacher), and the keys and values from the entry layer on. An
-example's file is named by a digest of its tokens and the weights, so stale states are never read.
+starts), the final state (the mask's teacher), the outputs of any layers that the drafter taps, and
+the keys and values from the entry layer on. An example's file is named by a digest of its tokens
+and the weights, so stale states are never read.
 """
 
 import dataclasses
@@ -54,17 +55,19 @@ def empty_row(module: Transformer, seq_len: int) -> Row:
         "final": (seq_len, config.width),
         "keys_values": (layers, 2, seq_len, config.kv_heads, config.head_dim),
     }
+    if tapped := module.drafter.tapped_layers:
+        shapes["tapped"] = (seq_len, len(tapped) * config.width)
     states = {name: np.zeros(shape, jnp.bfloat16) for name, shape in shapes.items()}
     return packing.empty_row(seq_len) | states
 
 
 def bytes_per_token(module: Transformer) -> int:
     row = empty_row(module, 1)
-    return sum(row[name].nbytes for name in ("entry", "final", "keys_values"))
+    return sum(row[name].nbytes for name in row.keys() - packing.empty_row(1).keys())
 
 
 def keeping_states(model: Model) -> Model:
-    """Returns the same model with a cache that also stores each token's entry and final states."""
+    """Returns the same model with a cache that also stores each token's hidden states."""
     params = model.params.replace(module=model.params.module.clone(keeps_states=True))
     return dataclasses.replace(model, params=params)
 
@@ -75,6 +78,7 @@ class StateStore:
         self.folder, self.module, self.budget_bytes = folder, module, budget_bytes
         backbone, entry_layer = _identity(module.config), module.drafter.entry_layer
         self._made_by = f"({FORMAT_VERSION}, {weights!r}, {backbone}, {entry_layer})"
+        self._made_by += str(module.drafter.tapped_layers or "")
         self._free_bytes = budget_bytes - sum(file.stat().st_size for file in folder.glob("*"))
 
     def path_of(self, tokens: np.ndarray) -> Path:
@@ -225,7 +229,10 @@ class StateRows(ExampleRows):
             states = self.store.read(tokens)
         config, size = module.config, len(tokens)
         row = empty_row(module, self.seq_len) | super().__getitem__(index)
-        entry, final, keys_values = np.split(states, [config.width, 2 * config.width], axis=1)
+        ends = config.width * np.array([1, 2, 2 + len(module.drafter.tapped_layers)])
+        entry, final, tapped, keys_values = np.split(states, ends, axis=1)
+        if tapped.size:
+            row["tapped"][:size] = tapped
         layers = len(row["keys_values"])
         keys_values = keys_values.reshape(size, layers, 2, config.kv_heads, config.head_dim)
         row["entry"][:size], row["final"][:size] = entry, final

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array
 
 from tidar_jax import device
@@ -28,10 +29,18 @@ def in_chunks(
     are padded with zeros, which `scorer` must give no weight.
 
     If every device has the whole readout, pass `is_sharded=False`, and no states are exchanged.
+    The readout may be a tuple of matrices over the same vocabulary.
     """
-    if device.current().has_16_bit_floats and isinstance(readout, jax.Array):
-        readout = readout.astype(states.dtype)  # once, and before the devices exchange it
-    readout, gathered = sharding.by_vocabulary(readout) if is_sharded else (readout, lambda x: x)
+
+    def prepared(matrix: Any) -> tuple[Any, Callable[[Any], Any]]:
+        if device.current().has_16_bit_floats and isinstance(matrix, jax.Array):
+            matrix = matrix.astype(states.dtype)  # once, and before the devices exchange it
+        return sharding.by_vocabulary(matrix) if is_sharded else (matrix, lambda x: x)
+
+    if isinstance(readout, tuple):
+        readout, (gathered, *_) = zip(*map(prepared, readout), strict=True)
+    else:
+        readout, gathered = prepared(readout)
     count = -(-states.shape[1] // size)
 
     def score(readout: Any, states: Array, labels: Any) -> Scored:
@@ -51,18 +60,21 @@ def in_chunks(
     def total(readout: Any, states: Array, labels: Any) -> Scored:
         return added(jax.lax.map(lambda chunk: score(readout, *chunk), (states, labels)))
 
-    def forward(readout: Array, states: Array, labels: Any) -> tuple[Scored, tuple[Array, Array]]:
-        def add_chunk(so_far: Array, chunk: Any) -> tuple[Array, Any]:
+    def forward(readout: Any, states: Array, labels: Any) -> tuple[Scored, tuple[Any, Array]]:
+        def add_chunk(so_far: Any, chunk: Any) -> tuple[Any, Any]:
             with_gradients = jax.value_and_grad(score, (0, 1), has_aux=True)
             result, (for_readout, for_states) = with_gradients(readout, *chunk)
-            return so_far + for_readout, (result, for_states)
+            return optax.tree.add(so_far, for_readout), (result, for_states)
 
-        zeros = jnp.zeros_like(readout, jnp.float32)
+        zeros = optax.tree.zeros_like(readout, jnp.float32)
         for_readout, (results, for_states) = jax.lax.scan(add_chunk, zeros, (states, labels))
-        return added(results), (for_readout.astype(readout.dtype), for_states)
+        return added(results), (optax.tree.cast_like(for_readout, readout), for_states)
 
-    def backward(gradients: tuple[Array, Array], cotangents: Any) -> tuple[Any, ...]:
-        return (*(gradient * cotangents[0].astype(gradient.dtype) for gradient in gradients), None)
+    def backward(gradients: tuple[Any, Array], cotangents: Any) -> tuple[Any, ...]:
+        return (
+            *jax.tree.map(lambda each: each * cotangents[0].astype(each.dtype), gradients),
+            None,
+        )
 
     total.defvjp(forward, backward)
     return total(readout, *jax.tree.map(split, (states, labels)))

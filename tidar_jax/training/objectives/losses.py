@@ -28,6 +28,19 @@ def kl(p: Logits, q: Logits) -> PerMask:
     return (softmax(p) * (log_softmax(p) - log_softmax(q))).sum(-1)
 
 
+def l1_distance(p: Logits, q: Logits) -> PerMask:
+    return jnp.abs(softmax(p) - softmax(q)).sum(-1)
+
+
+def confidence_loss(
+    logits: PerMask, p: Logits, q: Logits, target: Int[Array, "batch blocks slots"]
+) -> PerMask:
+    """Binary cross-entropy against the probability that rejection sampling accepts a draft. P
+    covers only the draft vocabulary, so a target outside it counts as a rejection."""
+    accepted = jax.lax.stop_gradient(1 - l1_distance(p, q) / 2) * (target >= 0)
+    return jax.nn.softplus(logits) - accepted * logits
+
+
 def mask_losses(
     p: Logits,
     q: Logits,
@@ -64,6 +77,7 @@ def mask_losses(
         "greedy_prefix": lambda: greedy() * through_first_miss,
         "distill": lambda: temperature**2 * kl(p / temperature, q / temperature),
         "top_k": top_k,
+        "l1_distance": lambda: l1_distance(p, q),
     }
 
     def custom(name: str) -> Array:

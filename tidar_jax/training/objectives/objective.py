@@ -17,7 +17,12 @@ from tidar_jax.model.transformer import soft_cap, to_logits
 from tidar_jax.training.config.stages import Loss
 from tidar_jax.training.objectives.balancing import balancing_metrics
 from tidar_jax.training.objectives.chunks import Scored, in_chunks, trained_logits
-from tidar_jax.training.objectives.losses import Metrics, cross_entropy, mask_losses
+from tidar_jax.training.objectives.losses import (
+    Metrics,
+    confidence_loss,
+    cross_entropy,
+    mask_losses,
+)
 from tidar_jax.training.objectives.targets import Batch, Blocks, Targets, at
 
 FinalStates = Float[Array, "batch tokens width"]
@@ -47,35 +52,72 @@ class LossTerms:
         assert self.blocks is not None
         return at(self.batch["tokens"], self.blocks.target)
 
+    def previous_tokens(self) -> Int[Array, "batch blocks slots"]:
+        """The token just before each slot's target."""
+        assert self.blocks is not None
+        return at(self.batch["tokens"], self.blocks.target - 1)
+
     def backbone_states(self) -> tuple[Array, Array, StoredStates]:
         """A frozen backbone's entry states, final states, and keys and values. They are computed
         here unless the batch brings them."""
         batch, tokens, dtype = self.batch, self.batch["tokens"], self.params.module.dtype
-        length = (batch["document"] > 0).sum(1) - 1  # no draft reads an example's last token
+        length, text = self._text()
         if "entry" in batch:
             entry, final, keys_values = (batch[name] for name in ("entry", "final", "keys_values"))
         else:
-            text = layouts.packed((jnp.arange(tokens.shape[1]) < length[:, None]).astype(jnp.int32))
             entry, final, keys_values = jax.lax.stop_gradient(self.params.states(tokens, text))
         return entry.astype(dtype), final.astype(dtype), StoredStates(keys_values, length)
+
+    def tapped_states(self) -> tuple[Float[Array, "layers batch tokens width"], FinalStates]:
+        """The same for the outputs of the drafter's `tapped_layers`, and the final states."""
+        batch, dtype = self.batch, self.params.module.dtype
+        if "tapped" not in batch:
+            output = self.params.forward(batch["tokens"], self._text()[1])
+            return jax.lax.stop_gradient((output.tapped, output.hidden))
+        tapped = jnp.split(batch["tapped"], len(self.params.drafter.tapped_layers), axis=-1)
+        return jnp.stack(tapped).astype(dtype), batch["final"].astype(dtype)
+
+    def _text(self) -> tuple[Array, layouts.Layout]:
+        document = self.batch["document"]
+        length = (document > 0).sum(1) - 1  # no draft reads an example's last token
+        is_read = jnp.arange(document.shape[1]) < length[:, None]
+        return length, layouts.packed(is_read.astype(jnp.int32))
 
     def drafts(self, final: FinalStates, slots: Array) -> Scored:
         """Compares the state of each block's `slots` with its teacher: the `final` state of the
         real token just before the slot's target."""
-        params, tokens, blocks = self.params, self.batch["tokens"], self.blocks
-        if not blocks:
+        if not self.blocks:
             return self.total()
+        slots = slots.reshape(*self.blocks.target.shape, -1)
+        return self.compare(final, self.params.draft_states(slots, self.previous_tokens()))
 
-        def score(readout: Any, students: Array, facts: Any) -> Scored:
+    def compare(
+        self, final: FinalStates, students: Array, confidence: Array | None = None
+    ) -> Scored:
+        """The same as `drafts`, given the inputs of `Params.draft_logits`, and perhaps the logit of
+        each draft's acceptance."""
+        params, blocks, rank = self.params, self.blocks, self.params.drafter.bias_rank
+        assert blocks is not None
+        width, shares = params.config.width, self.loss.mask_terms
+        if confidence is not None and self.loss.confidence:  # chunks have one array with a gradient
+            students = jnp.concatenate([students, confidence[..., None].astype(students.dtype)], -1)
+            shares = shares | {"confidence": self.loss.confidence}
+
+        def score(readouts: Any, students: Array, facts: Any) -> Scored:
             teachers, target, weight, agreement_weight = facts
-            p, q = to_logits(teachers, readout), trained_logits(students, readout)
-            p, q = (soft_cap(logits, params.config.logit_cap) for logits in (p, q))
+            p = soft_cap(to_logits(teachers, readouts[0]), params.config.logit_cap)
+            q = soft_cap(trained_logits(students[..., :width], readouts[0]), params.draft_logit_cap)
+            if rank:
+                q += trained_logits(students[..., width : width + rank], readouts[1])
             metrics = mask_losses(p, q, target, weight, agreement_weight, self.loss)
-            terms = [share * metrics[name] for name, share in self.loss.mask_terms.items()]
+            if "confidence" in shares:
+                logits = students[..., -1].astype(jnp.float32)
+                metrics["confidence"] = (confidence_loss(logits, p, q, target) * weight).sum()
+            terms = [share * metrics[name] for name, share in shares.items()]
             return jnp.stack(terms).sum(), metrics
 
-        rows, _, block_len = shape = blocks.target.shape
-        students = params.draft_states(slots.reshape(*shape, -1), at(tokens, blocks.target - 1))
+        rows, _, block_len = blocks.target.shape
+        bias = (params.drafter.bias_readout(params.weights),) if rank else ()
         vocabulary = params.draft_vocabulary
         column = jnp.full(params.config.vocab_size, -1)
         column = column.at[vocabulary].set(jnp.arange(len(vocabulary)))
@@ -83,7 +125,7 @@ class LossTerms:
         facts = (teachers, target, blocks.weight, blocks.agreement_weight)
         size = self._chunk_len(rows * block_len)
         is_sharded = not params.drafter.shortlist_size  # every device has the whole shortlist
-        return in_chunks(score, params.draft_readout, students, facts, size, is_sharded)
+        return in_chunks(score, (params.draft_readout, *bias), students, facts, size, is_sharded)
 
     def next_tokens(self, final: FinalStates) -> Scored:
         """The ordinary language-model loss of the real tokens."""

@@ -17,7 +17,7 @@ from tidar_jax import files, hosts
 from tidar_jax.checkpoints.drafters import drafter_file, matching, model_card
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
-from tidar_jax.drafters.lookup import PROMPT_LOOKUP_ONLY
+from tidar_jax.drafters.lookup import StateReader
 from tidar_jax.engine.loading.model import Model, place
 from tidar_jax.errors import UsageError
 from tidar_jax.model import sharding
@@ -122,8 +122,9 @@ def decoding_mesh(stored: StoredModel, config: TrainConfig) -> Mesh | None:
 def place_generator(stored: StoredModel, module: Transformer, config: TrainConfig) -> Model:
     """Places the backbone on the device, to generate distillation data."""
     if config.answers.store_states:  # stacked layers must be split at the entry layer
-        no_drafter = replace(PROMPT_LOOKUP_ONLY, entry_layer=module.drafter.entry_layer)
-        stored = replace(stored, drafter=StoredDrafter(no_drafter, {}))
+        entry_layer, tapped = module.drafter.entry_layer, module.drafter.tapped_layers
+        reader = StateReader(1, lookup_match=1, entry_layer=entry_layer, layers=tapped)
+        stored = replace(stored, drafter=StoredDrafter(reader, {}))
     model = place(stored, module.dtype, decoding_mesh(stored, config), config.answers.quantize)
     copy = f"A copy in {config.answers.quantize}" if config.answers.quantize else "The model"
     log.info("%s generates the data, on %s", copy, model.compute_path)

@@ -57,9 +57,10 @@ def build_module(config: TrainConfig, backbone: BackboneConfig) -> Transformer:
     if config.recipe != (recipe := "joint" if kind.trains_backbone else "drafter"):
         raise UsageError(f"drafter.kind {kind.kind} needs recipe: {recipe}")
     drafter = kind.for_training(backbone, config.drafter.fitted_to(backbone))
+    drafter = drafter.with_confidence_head(any(s.loss.confidence for s in config.stages.values()))
     _check_recurrent_layers(backbone, drafter)
     if not drafter.trains_backbone:
-        check_states_can_be_stored(backbone)
+        check_states_can_be_stored(backbone, drafter.entry_layer)
     return Transformer(backbone, drafter, compute_dtype(config.dtype), remat=config.remat)
 
 
@@ -71,7 +72,7 @@ def _check_recurrent_layers(backbone: BackboneConfig, drafter: Drafter) -> None:
     if drafter.masks_share_pass and drafter.entry_layer <= max(recurrent):
         left = backbone.layers - 1 - max(recurrent)
         advice = f"set drafter.layers to {left}" if left else "this model's last layer is one"
-        raise UsageError(f"{NO_MASKS}; {advice}")
+        raise UsageError(f"{NO_MASKS}; {advice}. A drafter of the kind dspark needs no such layer")
 
 
 def module_at(config: TrainConfig, module: Transformer, step: int) -> Transformer:

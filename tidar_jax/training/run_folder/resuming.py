@@ -76,6 +76,9 @@ def training_settings(config: TrainConfig, step: int) -> dict[str, Any]:
         del stage["microbatches"]  # a smaller mesh needs more of them, for the same sums
         if stage["schedule"] != "wsd":
             del stage["decay_fraction"]
+        for later_term in ("l1_distance", "confidence"):
+            if not stage["loss"][later_term]:
+                del stage["loss"][later_term]
     flat = traverse_util.flatten_dict(values | {"the order of the stages": begun}, sep=".")
     free = tuple(f"{key}." for key in MAY_CHANGE_ON_RESUME)
     return {key: value for key, value in flat.items() if not f"{key}.".startswith(free)}

@@ -1,0 +1,9 @@
+# A DSpark drafter for one accelerator, with the published drafters' depth, block and Markov rank.
+# `tidar teach --kind dspark` builds on it there.
+base: dspark.yaml
+drafter: {draft_len: 8, layers: 5, head_width: 256, shortlist_size: 0}
+data: {train: {source: "hf:HuggingFaceH4/ultrachat_200k", split: train_gen}, seq_len: 1024, held_out: 64}
+answers: {count: 20000, max_new_tokens: 384, store_states: false}
+stages.draft: {steps: 20000, batch_size: 16, blocks: 64, learning_rate: 6.0e-4, warmup_steps: 200}
+eval: {every: 2000, max_new_tokens: 128}
+checkpoint_every: 1000
