@@ -69,6 +69,7 @@ def teach(
     minutes: float = 10.0,
     prompts: str | Path | None = None,
     answers: str | Path | None = None,
+    kind: str | None = None,
 ) -> "Outcome":
     """Trains a drafter for a model and, if it is better than the last, stores it for `load`.
 
@@ -76,6 +77,7 @@ def teach(
         prompts: A file of prompts like the ones that you will use.
         answers: Replies to learn from, such as a file of `tidar serve --record`, in place of
             generating any.
+        kind: "adapters" or "dspark". By default it is that of the model's drafter, if it has one.
     """
     if not 0 < minutes <= MAX_MINUTES:
         raise UsageError(f"minutes must be above 0, and at most {MAX_MINUTES:,}")
@@ -85,7 +87,7 @@ def teach(
     from tidar_jax.training.teach import teaching_run
 
     data = teaching_run.GivenFiles(*(str(path) if path else None for path in (prompts, answers)))
-    return teaching_run.teach(str(source), float(minutes), data, began)
+    return teaching_run.teach(str(source), float(minutes), data, kind, began)
 
 
 def evaluate(model: Model, data: str | Path, **options: Any) -> dict[str, Any]:

@@ -31,7 +31,7 @@ def bare_config(folder, overrides=None):
 def test_a_config_gets_what_teach_uses(name, backbone, layers, tmp_path, monkeypatch):
     monkeypatch.setattr(device, "current", lambda: device.CPU)
     config = bare_config(tmp_path) if name == "bare" else read_config(name)
-    taught = teaching_config("any", StoredModel(backbone, {}, None), None)
+    taught = teaching_config("any", StoredModel(backbone, {}, None), "adapters")
     drafter = build_module(config, backbone).drafter
     assert drafter == build_module(taught, backbone).drafter
     assert drafter.training_settings(backbone) == (4, layers, 16, 1024, 4096, 2)
@@ -44,7 +44,7 @@ def test_a_config_gets_what_teach_uses(name, backbone, layers, tmp_path, monkeyp
 
 def test_on_an_accelerator_teach_takes_no_data_from_its_base_config(monkeypatch):
     monkeypatch.setattr(device, "current", lambda: device.ACCELERATOR)
-    config = teaching_config("any", StoredModel(SMOLLM2_1_7B, {}, None), None)
+    config = teaching_config("any", StoredModel(SMOLLM2_1_7B, {}, None), "adapters")
     stage = config.stages["draft"]
     assert config.data.train is None and not config.evaluates and not config.answers.store_states
     assert tuple(config.drafter.fitted_to(SMOLLM2_1_7B)) == (8, 6, 32, 1024, 32768, 2)

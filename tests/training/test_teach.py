@@ -111,7 +111,7 @@ def test_a_deadline_shortens_the_stage_to_the_steps_that_fit(monkeypatch):
 def days_in(path, model, used=(), deadline=math.inf):
     """The numbers in the training prompts, and in those held out."""
     stored = read_model(model)
-    config = choices.teaching_config(str(model), stored, None)
+    config = choices.teaching_config(str(model), stored, "adapters")
     used = {tuple(stored.tokenizer.encode(f"Day {day}")) for day in used}
     parts = prompts.read_prompts(str(path), stored, config, used, deadline)
     return [[int(stored.tokenizer.decode(prompt).split()[1]) for prompt in part] for part in parts]
@@ -142,7 +142,10 @@ def test_a_large_file_is_sampled_from_end_to_end(model, tmp_path, monkeypatch, c
 
 def test_synthetic_held_out_prompts_are_distinct_and_unused(model, monkeypatch):
     stored, middles = read_model(model), itertools.cycle(range(5, 25))
-    config, start = choices.teaching_config(str(model), stored, None), PartialPrompt([1], [], 4)
+    config, start = (
+        choices.teaching_config(str(model), stored, "adapters"),
+        PartialPrompt([1], [], 4),
+    )
     monkeypatch.setattr(prompts, "synthetic_prompt", lambda *_: start)
     monkeypatch.setattr(
         prompts, "decode", lambda _, starts, **__: [Mock(token_ids=[next(middles)]) for _ in starts]
@@ -277,7 +280,8 @@ def test_a_damaged_drafter_is_recovered_and_one_from_a_later_release_is_left_alo
 
 
 @pytest.mark.parametrize(
-    "flags", [["--minutes", "0"], ["--minutes", "nan"], ["--prompts", "none.txt"]]
+    "flags",
+    [["--minutes", "0"], ["--minutes", "nan"], ["--prompts", "none.txt"], ["--kind", "joint"]],
 )
 def test_bad_flags_get_one_line(model, flags, capsys):
     assert main(["teach", str(model), *flags]) == 2
@@ -301,7 +305,7 @@ def test_a_first_drafter_that_is_no_better_than_prompt_lookup_is_not_used_and_no
 @pytest.mark.thorough
 def test_deleted_states_are_recomputed_only_while_there_is_time(model, tmp_path, caplog):
     stored = read_model(model)
-    config = choices.teaching_config(str(model), stored, None)
+    config = choices.teaching_config(str(model), stored, "adapters")
     rows = [{"index": n, "prompt": [n + 1], "reply": [7] * 200} for n in range(100)]
     write_log(tmp_path / "answers.jsonl", rows)
     earlier = timed_generation.read_examples(tmp_path / "answers.jsonl")

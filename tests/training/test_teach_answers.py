@@ -144,7 +144,7 @@ def source(joint_run, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_states_are_computed_only_while_there_is_time(source, tmp_path, caplog):
     stored = read_model(source)
-    config = choices.teaching_config(str(source), stored, None)
+    config = choices.teaching_config(str(source), stored, "adapters")
     examples = [timed_generation.Example.of([n + 1], [7] * 200) for n in range(100)]
     ready = read_log(teaching_run._add_answers(stored, config, [], examples, tmp_path, 0.0))
     assert 0 < len(ready) == len(list((tmp_path / "states").iterdir())) < 50

@@ -6,12 +6,12 @@ import uuid
 from pathlib import Path
 
 from tidar_jax import buckets, files
-from tidar_jax.checkpoints.drafters import draft_model, drafter_file, matching
-from tidar_jax.checkpoints.drafters.taught import with_found_drafter
+from tidar_jax.checkpoints.drafters import draft_model, drafter_file, matching, taught
 from tidar_jax.checkpoints.gguf import gguf_export, gguf_model, head_order
 from tidar_jax.checkpoints.huggingface import hf_export, hf_model
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.checkpoints.stored import StoredModel
+from tidar_jax.drafters.dspark import DSpark
 from tidar_jax.errors import UsageError
 from tidar_jax.model.quantization import check_quantization, quantized
 
@@ -47,13 +47,13 @@ def _export(source: str | Path, target: Path, quantize: str | None, as_draft_mod
     if target.suffix.lower() == ".gguf":
         for path in filter(Path.exists, (target, drafter_file.beside_gguf(target))):
             raise UsageError(f"{path} already exists; give a new name")
-        model = with_found_drafter(read_model(source))
+        model = _read(source, as_draft_model)
         target.parent.mkdir(parents=True, exist_ok=True)
         write_gguf(model, target, quantize)
         return target
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise UsageError(f"{target} already holds something; give a new or empty folder")
-    model = with_found_drafter(read_model(source))
+    model = _read(source, as_draft_model)
     name = f"model-{quantize}.gguf" if quantize else ""
     with files.new_folder(target) as partial:
         if quantize:
@@ -61,6 +61,13 @@ def _export(source: str | Path, target: Path, quantize: str | None, as_draft_mod
         else:
             write_folder(model, partial)
     return target / name
+
+
+def _read(source: str | Path, as_draft_model: bool) -> StoredModel:
+    model = read_model(source)
+    if as_draft_model:
+        return taught.with_drafter_of_kind(model, DSpark.kind)
+    return taught.with_found_drafter(model)
 
 
 def _write_folder(model: StoredModel, folder: Path) -> None:

@@ -30,7 +30,7 @@ def add_model_flags(
         parser.add_argument("--model", default=default, required=required, help=meaning)
     parser.add_argument(
         "--drafter",
-        help="a drafter's file, folder or Hugging Face name: ours, or a DFlash or DSpark checkpoint",
+        help="a drafter's file, folder or Hugging Face name: ours, DFlash or DSpark",
     )
     parser.add_argument("--dtype", help="float32, the default on a CPU, or bfloat16")
     parser.add_argument("--quantize", help="int8 or int4: quantise the weights while loading them")

@@ -34,6 +34,10 @@ def add_parser(commands: Any) -> None:
         metavar="FILE",
         help="replies to learn from, such as those of `tidar serve --record`; none are generated",
     )
+    parser.add_argument(
+        "--kind",
+        help="adapters, or dspark, which other engines run too; by default it is chosen for you",
+    )
     parser.set_defaults(run=run)
 
 
@@ -41,7 +45,11 @@ def run(args: argparse.Namespace) -> None:
     runtime.keep_freed_memory()
     try:
         outcome = library.teach(
-            args.model, minutes=args.minutes, prompts=args.prompts, answers=args.answers
+            args.model,
+            minutes=args.minutes,
+            prompts=args.prompts,
+            answers=args.answers,
+            kind=args.kind,
         )
     except (KeyboardInterrupt, Stopped):
         log.info("Stopped. Run the same command to continue from here")
@@ -91,6 +99,6 @@ def _verdict(outcome: "Outcome") -> str:
     finding = "is worse" if outcome.comparison.is_worse else "has not been shown to be better"
     start = "the new drafter" if outcome.is_continued else "the previous drafter"
     return (
-        f"The new drafter {finding}, so this model drafts as before. The next teaching run "
-        f"continues from {start}, with all the data so far"
+        f"The new drafter {finding}, so this model drafts as before. The next teaching run of the "
+        f"kind {outcome.kind} continues from {start}, with all the data so far"
     )

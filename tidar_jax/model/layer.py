@@ -145,6 +145,11 @@ def recurrent_layers(config: BackboneConfig) -> dict[int, RecurrentState]:
     return {index: kind for index, kind in kinds if isinstance(kind, RecurrentState)}
 
 
+def layers_after_recurrent(config: BackboneConfig) -> int:
+    """How many layers follow the last recurrent one. Masks can run only through these."""
+    return config.layers - 1 - max(recurrent_layers(config), default=-1)
+
+
 def recurrent_stores(config: BackboneConfig) -> dict[str, StateSpec]:
     """The cache store for a network's recurrent states, if it has any."""
     layers = recurrent_layers(config)

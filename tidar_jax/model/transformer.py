@@ -245,12 +245,15 @@ def _shared_kv(config: BackboneConfig, carry: Carry) -> dict[int, tuple[Array, .
     return shared or None
 
 
+def has_uniform_keys_values(config: BackboneConfig) -> bool:
+    """Whether every attention layer has keys and values of its own, all of one shape."""
+    shapes = {layer.kv_shape(config) for layer in attention_layers(config).values()}
+    return shapes <= {(config.kv_heads, config.head_dim)} and not shared_kv_layers(config)
+
+
 def check_states_can_be_stored(config: BackboneConfig, entry_layer: int) -> None:
     """Teaching stores the keys and values from the entry layer on in one array."""
-    if entry_layer == config.layers:
-        return
-    shapes = {layer.kv_shape(config) for layer in attention_layers(config).values()}
-    if shapes - {(config.kv_heads, config.head_dim)} or shared_kv_layers(config):
+    if entry_layer < config.layers and not has_uniform_keys_values(config):
         raise UsageError(
             "adapters cannot be taught to a model whose layers share their keys and values, "
             "or have heads of different sizes; a drafter of the kind dspark can"

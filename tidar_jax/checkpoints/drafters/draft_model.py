@@ -96,7 +96,7 @@ def _portable(model: StoredModel) -> tuple[DSpark, Weights]:
         has = f"one of the kind {model.drafter.config.kind}" if model.drafter else "none"
         raise UsageError(
             f"other engines run only a drafter of the kind dspark, and this model has {has}; "
-            "give the run of such a drafter, from tidar teach --kind dspark or the config dspark"
+            "run tidar teach --kind dspark first, or give a run of the config dspark"
         )
     if model.config.layers - 1 in drafter.target_layers:
         raise UsageError("the drafter reads the last layer's output, which differs between engines")

@@ -3,6 +3,7 @@
 DATA/drafters/NORMS/WEIGHTS/drafter.safetensors     the best drafter so far
                             backbone.json           a few of the backbone's weights
                             start.safetensors       the drafter that teaching starts from
+                            KIND.safetensors        the last of a kind that teaching has left
                             held_out.json           which recorded conversations are held out
                             run/                    the last teaching run, as an ordinary run
 
@@ -25,7 +26,7 @@ from tidar_jax.errors import UsageError
 from tidar_jax.model.host_weights import fetch, floats
 
 log = logging.getLogger(__name__)
-FORMAT_VERSION, RECORD = 1, "backbone.json"
+FORMAT_VERSION, RECORD, START = 1, "backbone.json", "start.safetensors"
 SAMPLE_SIZE, MIN_SIMILARITY = 256, 0.9
 FileVersions = dict[Path, tuple[int, int, int]]
 
@@ -63,6 +64,24 @@ def with_found_drafter(model: StoredModel) -> StoredModel:
     if not takes_taught_drafter(model):
         return model
     return _first_usable(model, *_candidates(model)) or matching.with_shipped_drafter(model)
+
+
+def set_aside_path(folder: Path, kind: str) -> Path:
+    return folder / f"{kind}.safetensors"
+
+
+def with_drafter_of_kind(model: StoredModel, kind: str) -> StoredModel:
+    """The model with its default drafter, unless that is of another kind and one of this kind was
+    taught for it. A taught drafter that is not the best is kept, but not used by default."""
+    found = with_found_drafter(model)
+    if model.drafter_was_named or (found.drafter and found.drafter.config.kind == kind):
+        return found
+    folder = folder_for(model)
+    for path in filter(Path.exists, (set_aside_path(folder, kind), folder / START)):
+        if drafter_file.read(path).drafter.config.kind == kind:
+            log.info("Using the drafter %s", path)
+            return with_drafter_at(model, path)
+    return found
 
 
 def file_versions(folder: Path) -> FileVersions:

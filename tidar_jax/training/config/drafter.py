@@ -10,7 +10,7 @@ from tidar_jax.decoding.sources.prompt_lookup import LONGEST_MATCH
 from tidar_jax.errors import Section
 from tidar_jax.model.config import MAX_DRAFT_LEN, BackboneConfig
 from tidar_jax.model.drafter import DrafterSettings
-from tidar_jax.model.layer import active_weights, recurrent_layers
+from tidar_jax.model.layer import active_weights, layers_after_recurrent
 
 AUTO_LAYER_WEIGHTS = 1e7
 """With `layers: auto`, masks run through layers with about this many weights in total. More layers
@@ -57,8 +57,7 @@ class DrafterSection(Section):
         layers, head_width = self.layers or backbone.layers, self.head_width
         if layers == "auto":
             layer_weights = active_weights(backbone, backbone.layers - 1)
-            after_recurrent = backbone.layers - 1 - max(recurrent_layers(backbone), default=-1)
-            most = min(backbone.layers // 4, after_recurrent)
+            most = min(backbone.layers // 4, layers_after_recurrent(backbone))
             layers = max(min(round(AUTO_LAYER_WEIGHTS / layer_weights), most), 1)
         if head_width == "auto":
             head_width = min(2 * backbone.width, AUTO_HEAD_WIDTH)

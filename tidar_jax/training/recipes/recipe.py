@@ -10,7 +10,7 @@ from tidar_jax.engine.loading.runtime import compute_dtype
 from tidar_jax.errors import UsageError
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.drafter import Drafter
-from tidar_jax.model.layer import recurrent_layers
+from tidar_jax.model.layer import layers_after_recurrent, recurrent_layers
 from tidar_jax.model.parts.recurrent import NO_MASKS
 from tidar_jax.model.transformer import Transformer, check_states_can_be_stored
 from tidar_jax.model.weights import Weights
@@ -70,7 +70,7 @@ def _check_recurrent_layers(backbone: BackboneConfig, drafter: Drafter) -> None:
     if drafter.trains_backbone:
         raise UsageError(f"the joint recipe is not defined for a hybrid model, since {NO_MASKS}")
     if drafter.masks_share_pass and drafter.entry_layer <= max(recurrent):
-        left = backbone.layers - 1 - max(recurrent)
+        left = layers_after_recurrent(backbone)
         advice = f"set drafter.layers to {left}" if left else "this model's last layer is one"
         raise UsageError(f"{NO_MASKS}; {advice}. A drafter of the kind dspark needs no such layer")
 

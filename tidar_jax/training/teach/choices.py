@@ -8,11 +8,15 @@ import jax
 
 from tidar_jax import device
 from tidar_jax.checkpoints.stored import StoredModel
+from tidar_jax.drafters.adapters import Adapters
+from tidar_jax.drafters.dspark import DSpark
 from tidar_jax.engine.planning.costs import weights_read
 from tidar_jax.errors import UsageError
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.drafter import Drafter, DrafterSettings
+from tidar_jax.model.layer import layers_after_recurrent
 from tidar_jax.model.quantization import block_formats
+from tidar_jax.model.transformer import has_uniform_keys_values
 from tidar_jax.training.config.loading import read_config
 from tidar_jax.training.config.schema import TrainConfig
 from tidar_jax.training.config.shipped import DRAFTER_STAGE, SHIPPED
@@ -24,9 +28,27 @@ WORTH_QUANTIZING = 1e8
 """On a CPU, a model with more weights generates its distillation data with 4-bit weights."""
 LATER_RATE_SHARE = 0.35
 """An already trained drafter continues at this fraction of a new drafter's learning rate."""
+CONFIGS = {Adapters.kind: "drafter", DSpark.kind: "dspark"}
+"""The shipped config of each kind of drafter. An accelerator's has the suffix `_full`."""
 
 
-def teaching_config(source: str, model: StoredModel, start: Drafter | None) -> TrainConfig:
+def default_kind(backbone: BackboneConfig) -> str:
+    """Adapters start from the model's own layers, so they learn more in the same minutes.
+    docs/benchmarks.md has the comparison."""
+    return Adapters.kind if _takes_adapters(backbone) else DSpark.kind
+
+
+def check_kind(kind: str, backbone: BackboneConfig) -> None:
+    if kind == Adapters.kind and not _takes_adapters(backbone):
+        raise UsageError(
+            "adapters need a model that ends in attention layers, and whose layers each have keys "
+            "and values of their own, of one size; teach this one with --kind dspark"
+        )
+
+
+def teaching_config(
+    source: str, model: StoredModel, kind: str, start: Drafter | None = None
+) -> TrainConfig:
     """Adapts the shipped config for this device. The data and the step count are set later."""
     backbone, cpu, devices = model.config, device.current().is_host, jax.device_count()
     seq_len = min(512 if cpu else 1024, backbone.context_len)
@@ -35,14 +57,12 @@ def teaching_config(source: str, model: StoredModel, start: Drafter | None) -> T
     quantize = (
         cpu and weights_read(backbone) > WORTH_QUANTIZING and not block_formats(model.backbone)
     )
-    shipped = read_config(_shipped_path())
-    drafter = drafter_settings(backbone)._asdict()
-    if start and (settings := start.training_settings(backbone)):
-        drafter = settings._asdict() | {"kind": start.kind}
+    shipped = read_config(_shipped_path(kind))
+    settings = (start and start.training_settings(backbone)) or drafter_settings(backbone, kind)
     rate = shipped.stages["draft"].learning_rate
     changes: dict[str, Any] = {
         "model.pretrained": source,
-        "drafter": drafter,
+        "drafter": settings._asdict() | {"kind": kind},
         "data": {"train": None, "held_out": 0, "seq_len": seq_len},
         "answers": {
             "count": MAX_DIMENSION,
@@ -62,14 +82,23 @@ def teaching_config(source: str, model: StoredModel, start: Drafter | None) -> T
         "checkpoint_every": 100 if cpu else 1000,
         "keep_checkpoints": 1,
     }
-    return read_config(_shipped_path(), changes)
+    return read_config(_shipped_path(kind), changes)
 
 
-def drafter_settings(backbone: BackboneConfig) -> DrafterSettings:
+def drafter_settings(backbone: BackboneConfig, kind: str = Adapters.kind) -> DrafterSettings:
     """The shape of a new drafter on this device."""
-    shipped = read_config(_shipped_path()).drafter.fitted_to(backbone)
-    return shipped._replace(layers=min(shipped.layers, max(backbone.layers // 4, 1)))
+    shipped = read_config(_shipped_path(kind)).drafter.fitted_to(backbone)
+    most = backbone.layers // 4
+    if kind != DSpark.kind:  # whose layers are its own
+        most = min(most, layers_after_recurrent(backbone))
+    return shipped._replace(layers=min(shipped.layers, max(most, 1)))
 
 
-def _shipped_path() -> Path:
-    return SHIPPED / ("drafter.yaml" if device.current().is_host else "drafter_full.yaml")
+def _takes_adapters(backbone: BackboneConfig) -> bool:
+    return layers_after_recurrent(backbone) > 0 and has_uniform_keys_values(backbone)
+
+
+def _shipped_path(kind: str) -> Path:
+    """A user's own kind trains with the settings of adapters."""
+    name = CONFIGS.get(kind, CONFIGS[Adapters.kind])
+    return SHIPPED / f"{name}{'' if device.current().is_host else '_full'}.yaml"

@@ -12,6 +12,7 @@ import filelock
 from tidar_jax import files
 from tidar_jax.checkpoints.drafters import drafter_file, taught
 from tidar_jax.checkpoints.drafters.drafter_file import FILE_NAME
+from tidar_jax.checkpoints.drafters.taught import START
 from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
 from tidar_jax.engine.loading import runtime
@@ -26,7 +27,7 @@ from tidar_jax.training.recipes.recipe import build_module
 from tidar_jax.training.run_folder.folder import ANSWERS, METRICS, RunFolder
 from tidar_jax.training.teach import choices, evaluation, timed_generation
 from tidar_jax.training.teach.answers import read_answers
-from tidar_jax.training.teach.folder import RUN, START, begin_run, drafter_in_training, end_run
+from tidar_jax.training.teach.folder import RUN, begin_run, end_run, starting_drafter
 from tidar_jax.training.teach.held_out_record import HeldOutRecord
 from tidar_jax.training.teach.prompts import (
     Prompts,
@@ -58,6 +59,7 @@ class Outcome(NamedTuple):
     is_default: bool
     """Whether `load` uses the stored drafter by default."""
     run: Path
+    kind: str
 
 
 class GivenFiles(NamedTuple):
@@ -67,38 +69,51 @@ class GivenFiles(NamedTuple):
     answers: str | None
 
 
-def teach(source: str, minutes: float, data: GivenFiles, began: float) -> Outcome:
+def teach(source: str, minutes: float, data: GivenFiles, kind: str | None, began: float) -> Outcome:
     """`began` is the start of the time limit, by `time.monotonic`."""
+    if kind and kind not in choices.CONFIGS:
+        raise UsageError(f"kind must be {' or '.join(choices.CONFIGS)}, and not {kind!r}")
     model = read_model(source)
+    if kind:
+        choices.check_kind(kind, model.config)
     if model.drafter_was_named:
         raise UsageError(f"{source} is a drafter's run; give the model that it was trained for")
     folder = taught.folder_for(model)
     (folder / RUN).mkdir(parents=True, exist_ok=True)
     try:
         with filelock.FileLock(folder / "lesson.lock", blocking=False):
-            return _run(source, model, folder, data, Timetable(began, 60 * minutes))
+            return _run(source, model, folder, data, kind, Timetable(began, 60 * minutes))
     except filelock.Timeout:
         raise UsageError(f"another job is teaching {source}") from None
 
 
 def _run(
-    source: str, model: StoredModel, folder: Path, data: GivenFiles, times: Timetable
+    source: str,
+    model: StoredModel,
+    folder: Path,
+    data: GivenFiles,
+    kind: str | None,
+    times: Timetable,
 ) -> Outcome:
     source = str(path.resolve()) if (path := Path(source).expanduser()).exists() else source
     run, backbone = folder / RUN, dataclasses.replace(model, drafter=None)
-    start, baselines = drafter_in_training(folder), _baselines(model, folder)
+    baselines = _baselines(model, folder)
     can_continue = baselines[0] and baselines[0].config.training_settings(model.config)
     in_use = baselines[0] if can_continue else None
-    if start:
-        log.info("Continuing from the last teaching run")
-    elif start := in_use:
+    kind = kind or (in_use.config.kind if in_use else choices.default_kind(model.config))
+    if not (start := starting_drafter(folder, kind, in_use)):
+        log.info("Teaching a new drafter of the kind %s", kind)
+    elif start is in_use:
         log.info("Continuing from the drafter that this model has")
-    config = choices.teaching_config(source, backbone, start.config if start else None)
+    else:
+        log.info("Continuing from the last teaching run")
+    config = choices.teaching_config(source, backbone, kind, start.config if start else None)
+    replaces_own_kind = bool(in_use and in_use.config.kind == kind)
     earlier = timed_generation.read_examples(run / ANSWERS)
     used = {tuple(tokens[:prompt_len].tolist()) for tokens, prompt_len in earlier}
     given, answers = _read_given(data, backbone, config, used, folder, times.reading_ends())
     used |= {tuple(tokens[:prompt_len].tolist()) for tokens, prompt_len in answers}
-    begin_run(folder, backbone, start, config)
+    begin_run(folder, backbone, start, in_use, config)
 
     # The baseline goes first, since its duration shows how much time to leave for the new drafter.
     draft_len = max([config.drafter.draft_len, *(d.config.draft_len for d in baselines if d)])
@@ -108,7 +123,9 @@ def _run(
     before += [
         evaluation.measure(_placed(backbone, d, config), held_out, draft_len) for d in baselines[1:]
     ]
-    generation_ends, training_ends = times.generation_and_training_end(loading, batches, not in_use)
+    generation_ends, training_ends = times.generation_and_training_end(
+        loading, batches, not replaces_own_kind
+    )
 
     if data.answers:
         path = _add_answers(backbone, config, earlier, answers, run, generation_ends)
@@ -129,7 +146,7 @@ def _run(
     ]
     closest = min(comparisons, key=lambda comparison: comparison.low - comparison.needed)
     stored = taught.store(model, file) if closest.is_better else None
-    is_continued = not stored and not (in_use and comparisons[0].is_worse)
+    is_continued = not stored and not (replaces_own_kind and comparisons[0].is_worse)
     end_run(folder, file if is_continued else None)
     if not stored:
         del model_in_use  # a device may have no room for two
@@ -143,6 +160,7 @@ def _run(
         speed_test=evaluation.speed_test(model_in_use, held_out, times.ends),
         is_default=not (model.drafter and model.drafter.config.trains_backbone),
         run=run,
+        kind=kind,
     )
 
 
