@@ -63,11 +63,10 @@ def serving(source, monkeypatch):
     prompt = story_prompts(model, 1)[0]
     expected = decode(model, [prompt], mode="ar", **OPTIONS)[0].text
     with in_a_thread(model) as server:
-        monkeypatch.setattr(Engine, "warm_up", lambda *_, **__: iter(()))
 
         def wait_for(outcome, count):
             name = f"tidar_drafter_updates_total {outcome}"
-            server.wait_until(lambda: server.metrics().get(name) == count, 60)
+            server.wait_until(lambda: server.metrics().get(name) == count, 240)
 
         def ask(**options):
             status, body = server.ask("/v1/completions", {"prompt": prompt} | OPTIONS | options)

@@ -34,6 +34,7 @@ from tidar_jax.training.distillation import generation
 from tidar_jax.training.distillation.prompts import PartialPrompt
 from tidar_jax.training.teach import choices, evaluation, prompts, teaching_run, timed_generation
 from tidar_jax.training.teach.folder import drafter_in_training
+from tidar_jax.training.teach.held_out_record import HeldOutRecord
 from tidar_jax.training.teach.timetable import Timetable
 
 
@@ -113,7 +114,9 @@ def days_in(path, model, used=(), deadline=math.inf):
     stored = read_model(model)
     config = choices.teaching_config(str(model), stored, "adapters")
     used = {tuple(stored.tokenizer.encode(f"Day {day}")) for day in used}
-    parts = prompts.read_prompts(str(path), stored, config, used, deadline)
+    parts = prompts.read_prompts(
+        str(path), stored, config, used, HeldOutRecord(set(), set()), deadline
+    )
     return [[int(stored.tokenizer.decode(prompt).split()[1]) for prompt in part] for part in parts]
 
 

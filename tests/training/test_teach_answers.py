@@ -98,6 +98,27 @@ def test_a_conversation_is_held_out_whole_and_few_shot_turns_join_none(read, mod
     assert len({*held_out[:4]}) == 4
 
 
+def test_a_conversation_keeps_its_side_when_its_first_turn_appears_and_as_a_prompt(read, model):
+    def chats(*lengths):
+        later = [turn("assistant", "yes"), turn("user", "?")]
+        return [
+            {"messages": [turn("user", f"#{number}#"), *later * turns], "text": "yes"}
+            for turns in lengths
+            for number in range(30)
+        ]
+
+    def numbers(prompts):
+        return {model.tokenizer.decode(prompt).split("#")[1] for prompt in prompts}
+
+    held_out = numbers(read(chats(1))[0].held_out)
+    given, examples = read(chats(0, 1, 2))
+    assert len(held_out) == 10 and numbers(given.held_out) == held_out
+    assert not held_out & numbers(prompts_of(examples))
+    given, _ = read([{"messages": row["messages"]} for row in chats(3)], as_prompts=True)
+    assert numbers(given.held_out) <= held_out and len(numbers(given.for_training) - held_out) == 20
+    assert len(given.for_training) == 20
+
+
 def test_a_long_prompt_keeps_its_start_and_its_end(read, model, caplog):
     prompt, reply = [n % 250 for n in range(1000)], list(range(60))
     _, [(tokens, prompt_len)] = read([recording_of(model.tokenizer, prompt, reply)])
@@ -170,4 +191,4 @@ def test_a_run_learns_from_a_recording_and_generates_nothing(source, tmp_path, m
     measured = [prompt for call in measure.call_args_list for prompt in call.args[1]]
     useful = [(prompt, reply) for prompt, reply in pairs if len(reply) > 1]
     assert sorted(trained) == sorted(pair for pair in useful if pair[0] not in measured)
-    assert stat.S_IMODE(path.parent.stat().st_mode) == 0o700
+    assert stat.S_IMODE(path.parents[1].stat().st_mode) == 0o700

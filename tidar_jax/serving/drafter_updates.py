@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent import futures
 from pathlib import Path
 from typing import Any
@@ -28,12 +28,15 @@ class _ServerStoppedError(Exception):
 
 
 @contextlib.contextmanager
-def watching(replicas: Replicas, options: dict[str, Any]) -> Iterator[None]:
-    """Watches on another thread while the block runs. `options` are the server's defaults."""
+def watching(
+    replicas: Replicas, options: dict[str, Any], stopping: Callable[[], bool]
+) -> Iterator[None]:
+    """Watches on another thread while the block runs. `options` are the server's defaults, and
+    `stopping` says whether it is waiting for its last replies."""
     if not (origin := replicas.model.origin):
         yield
         return
-    updates = _Updates(replicas, origin, options)
+    updates = _Updates(replicas, origin, options, stopping)
     thread = threading.Thread(target=updates.watch, name="tidar-drafter")
     thread.start()
     try:
@@ -44,9 +47,15 @@ def watching(replicas: Replicas, options: dict[str, Any]) -> Iterator[None]:
 
 
 class _Updates:
-    def __init__(self, replicas: Replicas, origin: Origin, options: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        replicas: Replicas,
+        origin: Origin,
+        options: dict[str, Any],
+        stopping: Callable[[], bool],
+    ) -> None:
         self._replicas, self._origin, self._options = replicas, origin, options
-        self.stop = threading.Event()
+        self.stop, self._stopping = threading.Event(), stopping
 
     def watch(self) -> None:
         seen = self._origin.taught_files
@@ -88,11 +97,12 @@ class _Updates:
         done.result()
 
     def _warm_engine(self, model: Model, sizes: dict[str, Any]) -> Engine:
+        self._check_running()
         engine = Engine(model, **sizes)
         for _ in engine.warm_up(**self._options):
             self._check_running()
         return engine
 
     def _check_running(self) -> None:
-        if self.stop.is_set():
+        if self.stop.is_set() or self._stopping():
             raise _ServerStoppedError

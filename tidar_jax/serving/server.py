@@ -116,7 +116,7 @@ def serve(
             replicas.ready = True
             served = f"{len(models)} replicas of {name}" if len(models) > 1 else name
             log.info("Ready on %s, with %s on %s", address, served, models[0].compute_path)
-        with drafter_updates.watching(replicas, defaults.options):
+        with drafter_updates.watching(replicas, defaults.options, stopping):
             replicas.run(keep_running)
     finally:
         http.should_exit = True

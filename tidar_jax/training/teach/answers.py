@@ -1,13 +1,11 @@
 """Reads `--answers` for a teaching run: the examples to train on, and the prompts to hold out."""
 
-import hashlib
 import itertools
-import json
 import logging
 import random
 import time
 from collections import Counter, defaultdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tidar_jax.checkpoints.stored import StoredModel
 from tidar_jax.data import sources
@@ -16,7 +14,7 @@ from tidar_jax.errors import UsageError
 from tidar_jax.training.config.schema import TrainConfig
 from tidar_jax.training.distillation.generation import Example
 from tidar_jax.training.distillation.given_examples import given_replies, report
-from tidar_jax.training.teach.held_out_record import HeldOutRecord, digest_of
+from tidar_jax.training.teach.held_out_record import HeldOutRecord, digest_of, history_of
 from tidar_jax.training.teach.prompts import ENOUGH_GIVEN, MAX_HELD_OUT, PromptSet
 
 log = logging.getLogger(__name__)
@@ -37,7 +35,6 @@ class Answers(NamedTuple):
 class _Row(NamedTuple):
     example: Example
     history: list[str]
-    """The digests of the prompts of each earlier reply in its chat, and last of its own."""
 
 
 def read_answers(
@@ -92,7 +89,7 @@ def _read_rows(path: str, model: StoredModel, config: TrainConfig, deadline: flo
         if len(rows) >= MIN_ROWS and time.monotonic() > deadline:
             log.warning("There was time to read %d replies; more --minutes reads more", len(rows))
             break
-        history = _history(chat) if chat else [digest_of(prompt)]
+        history = history_of(prompt, chat)
         if len(prompt) > max_len:
             prompt, long_prompts = prompt[:start] + prompt[start - max_len :], long_prompts + 1
         long_replies += len(prompt) + len(reply) > seq_len
@@ -111,22 +108,18 @@ def _read_rows(path: str, model: StoredModel, config: TrainConfig, deadline: flo
     return rows
 
 
-def _history(chat: list[dict[str, Any]]) -> list[str]:
-    digest, history = hashlib.sha256(), []
-    for turn in chat:
-        if turn["role"] == "assistant":
-            history.append(digest.hexdigest()[:16])
-        digest.update(json.dumps([turn["role"], turn.get("content")], default=str).encode())
-    return [*history, digest.hexdigest()[:16]]
-
-
 def _conversations(rows: list[_Row], record: HeldOutRecord) -> Conversations:
     """Groups each row with the earliest request that it continues. The example turns of a few-shot
-    prompt were never a request, so they do not join the rows that share them."""
+    prompt were never a request, so they do not join the rows that share them.
+
+    An earlier run may have seen only a conversation's later turns. It keeps the side of those."""
     requests = {row.history[-1] for row in rows} | record.held_out | record.for_training
     grouped: Conversations = defaultdict(list)
     for example, history in rows:
-        grouped[next(key for key in history if key in requests)].append(example)
+        grouped[first := next(key for key in history if key in requests)].append(example)
+        for side in (record.held_out, record.for_training):
+            if not side.isdisjoint(history):
+                side.add(first)
     return grouped
 
 

@@ -2,9 +2,11 @@
 later run moves one to the other side. It holds only digests, and outlives the folder `run`."""
 
 import hashlib
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +17,19 @@ FORMAT_VERSION, FILE_NAME = 1, "held_out.json"
 
 def digest_of(prompt: Sequence[int] | np.ndarray) -> str:
     return hashlib.sha256(np.asarray(prompt, "<i4").tobytes()).hexdigest()[:16]
+
+
+def history_of(prompt: Sequence[int], chat: list[dict[str, Any]] | None) -> list[str]:
+    """The digests of the prompts of each earlier reply in a chat, and last of its own. They hash
+    the messages, since a template may write the date into the tokens."""
+    if not chat:
+        return [digest_of(prompt)]
+    digest, history = hashlib.sha256(), []
+    for turn in chat:
+        if turn["role"] == "assistant":
+            history.append(digest.hexdigest()[:16])
+        digest.update(json.dumps([turn["role"], turn.get("content")], default=str).encode())
+    return [*history, digest.hexdigest()[:16]]
 
 
 @dataclass

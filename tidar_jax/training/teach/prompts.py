@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tidar_jax.checkpoints.stored import StoredModel
 from tidar_jax.data import sources
-from tidar_jax.data.documents import Document
+from tidar_jax.data.documents import Document, is_chat
 from tidar_jax.data.read_stats import ReadStats, describe_left_out
 from tidar_jax.data.readers import warn_of_skipped_files
 from tidar_jax.engine.decode import decode
@@ -18,6 +18,7 @@ from tidar_jax.errors import UsageError
 from tidar_jax.training.config.schema import TrainConfig
 from tidar_jax.training.distillation.generation import synthetic_prompt
 from tidar_jax.training.distillation.prompts import SAMPLING, tokens_of
+from tidar_jax.training.teach.held_out_record import HeldOutRecord, digest_of, history_of
 
 log = logging.getLogger(__name__)
 SAMPLE_SIZE = 100_000
@@ -36,21 +37,28 @@ class Prompts(NamedTuple):
 
 
 def read_prompts(
-    path: str, model: StoredModel, config: TrainConfig, used: PromptSet, deadline: float
+    path: str,
+    model: StoredModel,
+    config: TrainConfig,
+    used: PromptSet,
+    record: HeldOutRecord,
+    deadline: float,
 ) -> Prompts:
     """Returns the prompts not used yet. A chat model gets a line of text as a user's turn.
 
-    They are shuffled, since a short run uses only some, and a file may be sorted by topic.
+    They are shuffled, since a short run uses only some, and a file may be sorted by topic. A prompt
+    that `record` knows stays on its side.
     """
     tokenizer, max_len = model.tokenizer, config.data.seq_len - config.answers.max_new_tokens
-    found, too_long, stats = dict[tuple[int, ...], None](), 0, ReadStats()
+    found, too_long, stats = dict[tuple[int, ...], list[str]](), 0, ReadStats()
     warn_of_skipped_files(path)
     documents = sources.read_prompts(sources.Source(source=path), stats)
     for prompt in _random_sample(documents, SAMPLE_SIZE + len(used), deadline):
         if isinstance(prompt.content, str) and tokenizer and tokenizer.chat_template:
             prompt = prompt._replace(content=[{"role": "user", "content": prompt.content}])
         if tokens := tokens_of(prompt, tokenizer, model.config, max_len):
-            found[tuple(tokens)] = None
+            chat = prompt.content if is_chat(prompt.content) else None
+            found[tuple(tokens)] = [digest_of(tokens), *history_of(tokens, chat)]
         else:
             too_long += 1
     if stats.left_out:
@@ -59,9 +67,13 @@ def read_prompts(
         raise UsageError(f"every prompt in {path} has over {max_len} tokens")
     if too_long:
         log.warning("Skipped %d prompts of over %d tokens", too_long, max_len)
-    prompts = [list(prompt) for prompt in found if prompt not in used]
+    unused = [prompt for prompt in found if prompt not in used]
+    known = dict.fromkeys(p for p in unused if not record.held_out.isdisjoint(found[p]))
+    untrained = (p for p in unused if p not in known and record.for_training.isdisjoint(found[p]))
     count = min(len(found) // sources.HELD_OUT_EVERY, MAX_HELD_OUT)
-    return Prompts(prompts[count:], prompts[:count])
+    held_out = [*known, *untrained][:count]
+    for_training = [list(p) for p in unused if p not in known and p not in held_out]
+    return Prompts(for_training, list(map(list, held_out)))
 
 
 def _random_sample(documents: Iterable[Document], size: int, deadline: float) -> list[Document]:

@@ -80,6 +80,8 @@ def teach(source: str, minutes: float, data: GivenFiles, kind: str | None, began
         raise UsageError(f"{source} is a drafter's run; give the model that it was trained for")
     folder = taught.folder_for(model)
     (folder / RUN).mkdir(parents=True, exist_ok=True)
+    if data.prompts or data.answers:
+        folder.chmod(0o700)  # it gets a copy of the user's text, which a drafter may memorise
     try:
         with filelock.FileLock(folder / "lesson.lock", blocking=False):
             return _run(source, model, folder, data, kind, Timetable(began, 60 * minutes))
@@ -173,19 +175,14 @@ def _read_given(
     deadline: float,
 ) -> tuple[Prompts, list[Example]]:
     """Returns the user's prompts, and the examples that need no generating."""
+    record = HeldOutRecord.read(folder)
     if data.prompts:
-        record = HeldOutRecord.read(folder)
-        prompts, held_out = read_prompts(data.prompts, model, config, used, deadline)
-        return Prompts(
-            [prompt for prompt in prompts if not record.is_held_out(prompt)], held_out
-        ), []
+        return read_prompts(data.prompts, model, config, used, record, deadline), []
     if data.answers:
-        record = HeldOutRecord.read(folder)
         answers = read_answers(data.answers, model, config, used, record, deadline)
         if not (answers.for_training or used):
             raise UsageError(f"every conversation in {data.answers} is held out; record more")
         record.write(folder)
-        (folder / RUN).chmod(0o700)  # it gets a copy of the chats
         return Prompts([], answers.held_out), answers.for_training
     return Prompts([], []), []
 
