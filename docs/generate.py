@@ -27,7 +27,7 @@ PART = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def table(heading: str, rows: Iterable[Iterable[str]]) -> str:
-    lines = [" | ".join(cell.replace("|", r"\|") for cell in row) for row in rows]
+    lines = [" | ".join(" ".join(cell.split()).replace("|", r"\|") for cell in row) for row in rows]
     rule = re.sub(r"\w+", "---", heading)
     return "".join(f"| {line} |\n" for line in [heading, rule, *lines])
 

@@ -61,7 +61,7 @@ def test_a_quantisation_is_found_by_its_whole_name_with_all_its_parts(snapshot, 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, f: fetched.append(f) or f)
     assert hub.download_gguf("owner/tiny", "Q4_K_M").name == "tiny.q4_k_m.gguf"
     assert hub.download_gguf("owner/tiny", "f32").name == "tiny-F32-00001-of-00002.gguf"
-    assert sorted(fetched) == sorted(FILES[5:])
+    assert sorted(fetched) == sorted(FILES[-3:])
     for missing in ("F16", "Q4_K", ""):
         with pytest.raises(UsageError, match="it has BF16, F32, Q4_K_M"):
             hub.download_gguf("owner/tiny", missing)

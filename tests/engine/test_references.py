@@ -161,8 +161,16 @@ def test_bursts_follow_a_text_that_is_longer_than_a_passage(drafter_model):
 @pytest.mark.thorough
 def test_teach_s_evaluation_is_not_helped_by_earlier_replies(drafter_model):
     prompts = [[7, 8, token] for token in range(100, 108)]
-    expected = tidar_jax.decode(drafter_model, prompts, max_new_tokens=64, draft_len=8)
-    assert evaluation.measure(drafter_model, prompts, 8).steps == [r.steps for r in expected]
+
+    def steps(**options):
+        replies = tidar_jax.decode(
+            drafter_model, prompts, max_new_tokens=64, draft_len=8, **options
+        )
+        return [reply.steps for reply in replies]
+
+    unaided = steps(reuse_cache=False)
+    assert sum(steps()) < sum(unaided)
+    assert evaluation.measure(drafter_model, prompts, 8).steps == unaided
 
 
 def test_the_load_test_sends_no_prompt_twice_under_one_salt(monkeypatch):
