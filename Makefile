@@ -20,9 +20,9 @@ test-thorough: $(INSTALLED)
 
 # What a new Python or JAX is likeliest to break.
 test-short: $(INSTALLED)
-	$(PYTEST) -m "not slow" tests/kernels tests/formats/test_stored.py tests/checkpoints/test_gguf.py \
+	$(PYTEST) -m "not slow" tests/kernels tests/formats/test_stored.py \
 	  tests/model/test_layout.py tests/model/test_sharding.py tests/engine/test_compilation_cache.py \
-	  tests/engine/test_quantize.py tests/engine/test_mesh.py tests/training/test_step.py
+	  tests/engine/test_mesh.py tests/training/test_step.py
 
 # Also the soaks, the large models, outside clients and, where it is installed, llama.cpp.
 test-all: $(INSTALLED)

@@ -22,7 +22,9 @@ def test_guided_tokens_equal_those_of_transformers(name, mode):
         assert completion.token_ids == recorded[kind]
 
 
-@pytest.mark.parametrize("fixture", ["joint_model", "drafter_model"])
+@pytest.mark.parametrize(
+    "fixture", [pytest.param("joint_model", marks=pytest.mark.slow), "drafter_model"]
+)
 @pytest.mark.parametrize("temperature", [pytest.param(0, marks=pytest.mark.slow), 0.8])
 @pytest.mark.thorough
 def test_guided_tidar_is_exact_and_still_drafts_well(request, fixture, temperature):

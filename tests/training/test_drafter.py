@@ -71,7 +71,7 @@ def test_a_drafter_keeps_its_acceptance(drafter_run, drafter_model):
     assert drafter_model.params.drafter.acceptance == pytest.approx(sum(recent) / 4, abs=0.1)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_further_stage_costs_only_the_drafters_work(drafter_run, tmp_path, monkeypatch):
     run = shutil.copytree(drafter_run, tmp_path / "run")
     (run / "drafter.safetensors").unlink()

@@ -169,7 +169,7 @@ def test_a_dense_run_keeps_the_setting_that_an_earlier_release_recorded():
     assert setting_of(run)["setting"] == read_json(run / "eval.json")["origin"]["setting"]
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_eight_devices_train_and_decode_as_one_and_each_has_only_its_experts(mixture_run, tmp_path):
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"}
     command = [sys.executable, "-m", "tests.training.test_experts", tmp_path / "run", mixture_run]
