@@ -64,7 +64,8 @@ class SuffixIndex:
         """The tokens that count toward MAX_TOKENS."""
 
     def add(self, caller: Caller, tokens: Sequence[int]) -> None:
-        history = self._by_caller[caller] = self._by_caller.pop(caller, None) or _History()
+        history = self._by_caller.setdefault(caller, _History())
+        self._by_caller.move_to_end(caller)
         self.size -= history.size
         history.add(np.array(tokens, np.int32), next(self._numbers))
         self.size += history.size

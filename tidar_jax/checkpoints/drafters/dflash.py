@@ -65,7 +65,11 @@ class DSparkSettings(Settings):
     draft_vocab_size: PositiveInt | None = None
 
 
-ARCHITECTURES = {DFLASH: Settings, DSPARK: DSparkSettings, "DSparkDraftModel": DSparkSettings}
+ARCHITECTURES: dict[str, type[Settings]] = {
+    DFLASH: Settings,
+    DSPARK: DSparkSettings,
+    "DSparkDraftModel": DSparkSettings,
+}
 
 
 def read_config(folder: Path) -> tuple[DFlash, Settings]:
@@ -144,7 +148,7 @@ def read(folder: Path, model: StoredModel) -> StoredDrafter:
 
 def _check_copy(name: str, copy: Deferred, model: StoredModel) -> None:
     """Warns unless some rows are as close to the model's as quantisation leaves them."""
-    original = model.backbone.get(COPIES[name], model.backbone["embedding"])
+    original = model.backbone[COPIES[name] if COPIES[name] in model.backbone else "embedding"]
     if copy.shape != original.shape:
         raise UsageError(f"the drafter's {name} is {copy.shape}, and the model's {original.shape}")
     rows = np.arange(0, copy.shape[0], max(copy.shape[0] // 64, 1))

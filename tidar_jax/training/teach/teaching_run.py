@@ -103,18 +103,19 @@ def _run(
     can_continue = baselines[0] and baselines[0].config.training_settings(model.config)
     in_use = baselines[0] if can_continue else None
     kind = kind or (in_use.config.kind if in_use else choices.default_kind(model.config))
-    if not (start := starting_drafter(folder, kind, in_use)):
-        log.info("Teaching a new drafter of the kind %s", kind)
-    elif start is in_use:
-        log.info("Continuing from the drafter that this model has")
-    else:
-        log.info("Continuing from the last teaching run")
+    start = starting_drafter(folder, kind, in_use)
     config = choices.teaching_config(source, backbone, kind, start.config if start else None)
     replaces_own_kind = bool(in_use and in_use.config.kind == kind)
     earlier = timed_generation.read_examples(run / ANSWERS)
     used = {tuple(tokens[:prompt_len].tolist()) for tokens, prompt_len in earlier}
     given, answers = _read_given(data, backbone, config, used, folder, times.reading_ends())
     used |= {tuple(tokens[:prompt_len].tolist()) for tokens, prompt_len in answers}
+    if not start:
+        log.info("Teaching a new drafter of the kind %s", kind)
+    elif start is in_use:
+        log.info("Continuing from the drafter that this model has")
+    else:
+        log.info("Continuing from the last teaching run")
     begin_run(folder, backbone, start, in_use, config)
 
     # The baseline goes first, since its duration shows how much time to leave for the new drafter.
