@@ -67,6 +67,7 @@ def test_a_drafter_for_another_backbone(smoke_run, capsys):
     assert "another backbone" in refusal(capsys, "serve", *arguments)
 
 
+@pytest.mark.thorough
 def test_an_unknown_model_name(tmp_path):
     class Hub(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
@@ -81,6 +82,7 @@ def test_an_unknown_model_name(tmp_path):
     assert "'no/model' is not a folder, and Hugging Face has no such model" in line
 
 
+@pytest.mark.thorough
 def test_no_network(tmp_path):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
@@ -116,6 +118,7 @@ def test_a_full_disk_during_an_export(name, tmp_path, capsys):
     assert f"cannot write {tmp_path / name}" in line and not list(tmp_path.iterdir())
 
 
+@pytest.mark.thorough
 def test_a_full_disk_during_a_batch_job(smoke_run, tmp_path, capsys):
     source, whole, cut = (tmp_path / name for name in ("in.txt", "whole.jsonl", "cut.jsonl"))
     source.write_text("One day\n" * 40)

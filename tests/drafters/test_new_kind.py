@@ -74,6 +74,7 @@ def with_changes(config, changes):
     return TrainConfig.model_validate(override(config.model_dump(mode="json"), changes))
 
 
+@pytest.mark.thorough
 def test_a_new_kind_trains_is_saved_and_drafts_exactly(
     drafter_config, drafter_run, joint_model, tmp_path, monkeypatch
 ):

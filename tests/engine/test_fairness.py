@@ -22,6 +22,7 @@ def run(engine, steps=None):
     return latest
 
 
+@pytest.mark.thorough
 def test_beside_64_long_replies_of_another_caller(drafter_model):
     engine, options = Engine(drafter_model), AR | {"temperature": 1, "max_new_tokens": 24}
     many = [engine.add([1, 2], **options, seed=seed, cache_salt="many") for seed in range(64)]
@@ -44,6 +45,7 @@ def engine_with_a_long_reply(drafter_model):
     return engine
 
 
+@pytest.mark.thorough
 def test_beside_a_plan_that_must_compile(engine_with_a_long_reply, drafter_model, monkeypatch):
     engine, may_compile, real = engine_with_a_long_reply, threading.Event(), Compiler._compile
     monkeypatch.setattr(Compiler, "_compile", lambda *a: may_compile.wait(60) and real(*a))
@@ -67,6 +69,7 @@ def test_beside_a_plan_that_must_compile(engine_with_a_long_reply, drafter_model
     assert [done[new].completion] == decode(drafter_model, [[5, 6]], **AR, max_new_tokens=12)
 
 
+@pytest.mark.thorough
 def test_a_plan_that_fails_to_compile_fails_only_its_request(engine_with_a_long_reply, monkeypatch):
     def fail(*_):
         raise RuntimeError("no memory to compile")

@@ -45,6 +45,7 @@ def test_a_grammar_that_forces_too_much_text_is_refused(drafter_model, options):
 
 
 @pytest.mark.parametrize("mode", [{"mode": "ar"}, TREE], ids=["ar", "tree"])
+@pytest.mark.thorough
 def test_a_limit_exceeded_in_mid_reply_is_an_error_of_that_request(drafter_model, mode):
     grammar = 'start: "one" /[0-9]/ r0\n' + tenfold('"hello "')
     engine = Engine(drafter_model)
@@ -68,6 +69,7 @@ def test_masks_that_overrun_their_time_end_the_reply_with_an_error(drafter_model
 @pytest.mark.parametrize(
     ("kind", "method"), [(BoundedMatcher, "_count_time"), (GrammarDrafts, "grow")]
 )
+@pytest.mark.thorough
 def test_other_requests_do_not_wait_for_a_grammar(drafter_model, monkeypatch, kind, method):
     bound = {"regex": "[a-z]{30}", **TREE}
     expected = [decode(drafter_model, "One", **options)[0] for options in (bound, PLAIN)]
@@ -88,6 +90,7 @@ def test_other_requests_do_not_wait_for_a_grammar(drafter_model, monkeypatch, ki
     assert (done | finish(engine))[slow] == expected[0]
 
 
+@pytest.mark.thorough
 def test_slow_grammars_leave_half_of_the_rows_to_others(drafter_model, monkeypatch):
     monkeypatch.setattr(bounded_matcher, "SLOW_MASK", -1)
     engine = Engine(drafter_model, max_rows=2)

@@ -127,6 +127,7 @@ def test_reasoning_is_separated_and_a_schema_binds_only_the_answer(joint_model, 
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.thorough
 def test_a_required_call_fits_its_schema_and_equals_ar_s(joint_model, form):
     model = with_template(joint_model, FORMS[form])
     options = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False}

@@ -68,7 +68,8 @@ def finish(engine, spoil=False):
     return done, most, most_tokens
 
 
-@pytest.mark.parametrize("kernels", [True, pytest.param(False, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("kernels", [True, False])
+@pytest.mark.thorough
 def test_no_page_is_freed_while_a_draft_a_shared_prefix_or_a_preempted_request_needs_it(kernels):
     plain, model = models(24, 512, kernels)
     engine = tidar_jax.Engine(model, max_rows=4, cache_tokens=288, token_budget=32)

@@ -66,6 +66,7 @@ def tokens(rows):
         ("278f0c2", "openai.jsonl", "openai.jsonl", ""),
     ],
 )
+@pytest.mark.thorough
 def test_a_cut_job_ends_as_a_new_one_does(cut_by, commit, source, output, same_flags, capsys):
     cut_by(commit)
     before, whole = Path(output).read_bytes(), files.read_log(Path(f"{output}.whole"))

@@ -38,6 +38,7 @@ def has_an_empty_queue(server):
     return server.ask("/v1/completions", PLAIN | {"n": QUEUE, "max_tokens": 1})[0] == 200
 
 
+@pytest.mark.thorough
 def test_a_step_that_raises_fails_one_request_of_eight(server, model, monkeypatch):
     prompts = [[10 + index, 5, 6] for index in range(8)]
     expected = [reply.text for reply in decode(model, prompts, mode="ar", max_new_tokens=24)]
@@ -69,6 +70,7 @@ def test_a_step_that_raises_fails_one_request_of_eight(server, model, monkeypatc
         (RuntimeError("a secret"), 500, "the server failed", "server_error"),
     ],
 )
+@pytest.mark.thorough
 def test_a_failed_reply_is_an_error_in_each_form(server, monkeypatch, error, status, message, code):
     chat, client = [{"role": "user", "content": "Mina"}], server.client
     prompt = json.loads(server.ask("/tokenize", {"messages": chat})[1])["tokens"]
@@ -85,11 +87,13 @@ def test_a_failed_reply_is_an_error_in_each_form(server, monkeypatch, error, sta
     assert message in last.response.error.message and has_an_empty_queue(server)
 
 
+@pytest.mark.thorough
 def test_a_request_that_the_engine_rejects_gets_a_response(server, monkeypatch):
     monkeypatch.setattr(Engine, "submit", lambda *_: 1 / 0)
     assert server.ask("/v1/completions", PLAIN)[0] == 500
 
 
+@pytest.mark.thorough
 def test_grammars_that_compile_count_in_the_queue_and_delay_no_plain_request(server, monkeypatch):
     begun, go_on = [], threading.Event()
 
@@ -131,6 +135,7 @@ def unread(server, body):
         yield connection
 
 
+@pytest.mark.thorough
 def test_an_unread_stream_holds_no_place_and_can_be_read_later(server):
     with unread(server, FLOOD | {"stream": True}) as connection:
         assert has_an_empty_queue(server)
@@ -149,6 +154,7 @@ def test_a_client_that_reads_nothing_is_disconnected(server, monkeypatch):
             connection.getresponse().read()
 
 
+@pytest.mark.thorough
 def test_past_the_limit_on_unread_bytes_the_client_furthest_behind_is_dropped(monkeypatch):
     monkeypatch.setattr(backlog, "MAX_UNREAD_BYTES", 4 << 20)
     monkeypatch.setattr(backlog, "GRACE_SECONDS", 0)

@@ -89,6 +89,7 @@ def packed_after_another_document(offset):
     [(JOINT, 5), (JointMasks(K, entry_layer=1, adapter_rank=4, head_width=16), 5), (LATE, 0)],
     ids=["joint", "joint with late masks", "adapters"],
 )
+@pytest.mark.thorough
 def test_decoding_masks_equal_training_masks(monkeypatch, drafter, offset):
     """Only the joint recipe packs several documents into a row."""
     params = random_params(drafter)
