@@ -338,7 +338,8 @@ def test_a_taught_drafter_is_used_and_replaced_only_by_a_better_one(
     first_loss = read_log(run / "metrics.jsonl")[0]["loss"]
 
     with monkeypatch.context() as patch:
-        patch.setattr(choices, "LATER_RATE_SHARE", 1500)
+        worse = evaluation.Comparison(8, 2.0, 1.0, -1.5, -0.5)  # 16 prompts are too few to show it
+        patch.setattr(evaluation, "compare", lambda *_, **__: worse)
         assert main(command) == 0
     assert "is worse, so this model drafts as before" in capsys.readouterr().out
     assert (folder / "drafter.safetensors").read_bytes() == first

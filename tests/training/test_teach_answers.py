@@ -190,5 +190,8 @@ def test_a_run_learns_from_a_recording_and_generates_nothing(source, tmp_path, m
     trained = [(row["prompt"], row["reply"]) for row in read_log(path)]
     measured = [prompt for call in measure.call_args_list for prompt in call.args[1]]
     useful = [(prompt, reply) for prompt, reply in pairs if len(reply) > 1]
-    assert sorted(trained) == sorted(pair for pair in useful if pair[0] not in measured)
+    expected = [pair for pair in useful if pair[0] not in measured]
+    assert all(pair in expected for pair in trained)
+    # One prompt may continue into another, and their examples then have the same tokens.
+    assert sorted(p + r for p, r in trained) == sorted(map(list, {(*p, *r) for p, r in expected}))
     assert stat.S_IMODE(path.parents[1].stat().st_mode) == 0o700
