@@ -205,4 +205,6 @@ def test_a_coding_agent_s_replay(smollm2, has_drafter, edit_format):
     before, after = (tokens / sum(r.steps for r in replies) for replies in (without, indexed))
     print(f"\n{edit_format}, {has_drafter=}: {before:.2f} to {after:.2f}, {after / before:.2f}x")
     assert len(indexed) == 10 and indexed == without
-    assert after > (0.97 if has_drafter else 1.03) * before
+    # A drafter already predicts the few changed functions, so there the index must only do no harm.
+    gains_little = has_drafter and edit_format == "changed functions"
+    assert after > (0.97 if gains_little else 1.03) * before
