@@ -34,7 +34,7 @@ CONFIGS = {Adapters.kind: "drafter", DSpark.kind: "dspark"}
 
 def default_kind(backbone: BackboneConfig) -> str:
     """Adapters start from the model's own layers, so they learn more in the same minutes.
-    docs/benchmarks.md has the comparison."""
+    docs/benchmarks.md has the comparison, which was made on a CPU."""
     return Adapters.kind if _takes_adapters(backbone) else DSpark.kind
 
 
