@@ -45,18 +45,6 @@ def model(joint_run, tmp_path, monkeypatch):
     return tmp_path / "model"
 
 
-@pytest.fixture
-def few_examples(monkeypatch):
-    """A run then ends long before its deadline, so the result does not depend on timing."""
-    generate = timed_generation.generate
-    monkeypatch.setattr(prompts, "MAX_HELD_OUT", 8)
-    monkeypatch.setattr(
-        timed_generation,
-        "generate",
-        lambda m, asked, *rest: generate(m, itertools.islice(asked, 24), *rest),
-    )
-
-
 def as_better(monkeypatch):
     monkeypatch.setattr(
         evaluation, "compare", lambda *_, **__: evaluation.Comparison(8, 1.0, 2.0, 0.5, 1.5)

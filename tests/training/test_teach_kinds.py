@@ -1,7 +1,6 @@
 """Which kind of drafter `tidar teach` trains, and that a change of kind loses no drafter."""
 
 import dataclasses
-import itertools
 import shutil
 
 import numpy as np
@@ -18,7 +17,7 @@ from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
 from tidar_jax.drafters.adapters import Adapters
 from tidar_jax.errors import UsageError
 from tidar_jax.training.recipes.recipe import build_module
-from tidar_jax.training.teach import choices, prompts, timed_generation
+from tidar_jax.training.teach import choices
 from tidar_jax.training.teach.folder import begin_run, end_run, starting_drafter
 
 
@@ -75,14 +74,8 @@ def test_each_kind_continues_from_its_own_last_drafter(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "kind"), [("qwen3_5", "dspark"), ("gemma4", None)])
-def test_a_dspark_drafter_is_taught_and_exported(name, kind, tmp_path, monkeypatch):
-    generate = timed_generation.generate
-    monkeypatch.setattr(prompts, "MAX_HELD_OUT", 8)
-    monkeypatch.setattr(
-        timed_generation,
-        "generate",
-        lambda model, asked, *rest: generate(model, itertools.islice(asked, 24), *rest),
-    )
+@pytest.mark.usefixtures("few_examples")
+def test_a_dspark_drafter_is_taught_and_exported(name, kind, tmp_path):
     source = with_tokenizer(FOLDER / name, tmp_path / "model")
     outcome = tidar_jax.teach(source, kind=kind)
     assert outcome.speed_test.identical == outcome.speed_test.prompts

@@ -44,6 +44,10 @@ class Example(NamedTuple):
         return cls(np.array(prompt + reply, np.int32), len(prompt))
 
     @property
+    def prompt(self) -> tuple[int, ...]:
+        return tuple(self.tokens[: self.prompt_len].tolist())
+
+    @property
     def is_empty(self) -> bool:
         """A reply's first token is never drafted, so a one-token reply has no training target."""
         return len(self.tokens) - self.prompt_len <= 1

@@ -47,7 +47,7 @@ def read_answers(
 ) -> Answers:
     """Also adds the file's conversations to `record`. `used` are the prompts of earlier runs."""
     conversations = _conversations(_read_rows(path, model, config, deadline), record)
-    prompts = {key: list(map(_prompt, examples)) for key, examples in conversations.items()}
+    prompts = {key: [e.prompt for e in examples] for key, examples in conversations.items()}
     generator = random.Random(0)
     held = [key for key in conversations if key in record.held_out]
     unseen = [
@@ -67,7 +67,7 @@ def read_answers(
         example
         for key in conversations
         for example in conversations[key]
-        if key not in record.held_out and not record.is_held_out(_prompt(example))
+        if key not in record.held_out and not record.is_held_out(example.prompt)
     ]
     generator.shuffle(for_training)  # there may be time for only some, and a file may be sorted
     # One prompt of each conversation comes first, since those of one conversation are alike.
@@ -121,7 +121,3 @@ def _conversations(rows: list[_Row], record: HeldOutRecord) -> Conversations:
             if not side.isdisjoint(history):
                 side.add(first)
     return grouped
-
-
-def _prompt(example: Example) -> tuple[int, ...]:
-    return tuple(example.tokens[: example.prompt_len].tolist())

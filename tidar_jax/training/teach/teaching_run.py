@@ -107,9 +107,9 @@ def _run(
     config = choices.teaching_config(source, backbone, kind, start.config if start else None)
     replaces_own_kind = bool(in_use and in_use.config.kind == kind)
     earlier = timed_generation.read_examples(run / ANSWERS)
-    used = {tuple(tokens[:prompt_len].tolist()) for tokens, prompt_len in earlier}
+    used = {example.prompt for example in earlier}
     given, answers = _read_given(data, backbone, config, used, folder, times.reading_ends())
-    used |= {tuple(tokens[:prompt_len].tolist()) for tokens, prompt_len in answers}
+    used |= {example.prompt for example in answers}
     if not start:
         log.info("Teaching a new drafter of the kind %s", kind)
     elif start is in_use:
