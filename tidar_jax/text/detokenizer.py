@@ -11,16 +11,18 @@ class StopFinder:
     """Finds stop strings, and holds back any text that could be the start of one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self.stops, self.stopped = stops, False
-        self._held = ""
+        self.stops, self._held = stops, ""
+        self.found: str | None = None
+        """The stop string that ended the text."""
 
     def add(self, text: str, *, may_stop: bool, tentative: str = "") -> None:
         """Appends `text`. `tentative` is searched too, but kept only up to a stop string in it."""
         searched, self._held = len(self._held), self._held + text
         whole = self._held + tentative
-        places = (whole.find(stop, max(searched - len(stop) + 1, 0)) for stop in self.stops)
-        if may_stop and (found := [at for at in places if at >= 0]):
-            self._held, self.stopped = whole[: min(found)], True
+        places = ((whole.find(s, max(searched - len(s) + 1, 0)), s) for s in self.stops)
+        if may_stop and (matches := [(at, stop) for at, stop in places if at >= 0]):
+            at, self.found = min(matches)
+            self._held = whole[:at]
 
     def take(self, *, last: bool) -> str:
         """Returns the new text that is safe to emit or, if `last`, all remaining text."""
@@ -50,16 +52,21 @@ class Detokenizer:
         that stay in the text. Stop strings that end within the first `min_tokens` are ignored."""
         self.tokenizer, self._finder, self._markers = tokenizer, StopFinder(stops), markers
         self._min_tokens_left = min_tokens
-        self.stopped = False
+        self.stop_string: str | None = None
         # Special tokens are not in the text, so a stop string that is one is matched by id.
         self._stop_tokens = {
-            token
-            for token in map(tokenizer.backend.token_to_id, stops)
-            if token is not None and not tokenizer.decode_with([token], markers)
+            token: stop
+            for stop in stops
+            if (token := tokenizer.backend.token_to_id(stop)) is not None
+            and not tokenizer.decode_with([token], markers)
         }
         # A token's text can depend on the previous token, so the last piece is kept as context.
         self._context = tokenizer.prefix_tokens if continues else []
         self._pending: list[int] = []
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
 
     def feed(self, token_ids: list[int]) -> int:
         """Returns the number of tokens consumed: all, or up to the end of a stop string."""
@@ -72,10 +79,10 @@ class Detokenizer:
             self._min_tokens_left -= 1
             may_stop, tentative = self._min_tokens_left < 0, unsettled.rstrip(INCOMPLETE)
             self._finder.add("" if unsettled else piece, may_stop=may_stop, tentative=tentative)
-            if self._finder.stopped:
+            if self._finder.found:
                 self._pending = []
-            if self._finder.stopped or (may_stop and token in self._stop_tokens):
-                self.stopped = True
+            if stop := self._finder.found or (may_stop and self._stop_tokens.get(token)):
+                self.stop_string = stop
                 return count
         return len(token_ids)
 

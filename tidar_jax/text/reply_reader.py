@@ -56,8 +56,13 @@ class ReplyReader:
         self._ignore_eos, self._has_ended = ignore_eos, False
 
     @property
+    def stop_string(self) -> str | None:
+        """The stop string that ended the reply."""
+        return self._answer_stops.found or self._detokenizer.stop_string
+
+    @property
     def stopped(self) -> bool:
-        return self._detokenizer.stopped or self._answer_stops.stopped or self._has_ended
+        return self.stop_string is not None or self._has_ended
 
     @property
     def calls(self) -> list[dict[str, Any]]:
