@@ -30,7 +30,7 @@ def test_the_longest_then_latest_match_equals_a_search():
     rng = np.random.default_rng(0)
     texts = rng.choice(3, (300, 60), p=[0.8, 0.1, 0.1]).astype(np.int32)
     lengths = rng.integers(1, 60, 300, np.int32)
-    tokens, counts = jax.device_get(jax.jit(continuation)(texts, lengths))
+    tokens, counts, _ = jax.device_get(jax.jit(continuation)(texts, lengths))
     assert set(counts) == set(range(LONGEST_MATCH + 1))
     for text, length, token, count in zip(texts.tolist(), lengths, tokens, counts, strict=True):
         assert (token if count else None, count) == slow_continuation(text[:length])

@@ -5,7 +5,8 @@ import pytest
 from scipy import special
 
 from tests.support import random_params, recent_text, sources_with
-from tidar_jax.decoding.tree import BEAM, grow
+from tidar_jax.decoding.state import NO_TOKEN, Draft
+from tidar_jax.decoding.tree import BEAM, grow, with_chain
 from tidar_jax.drafters.adapters import Adapters
 from tidar_jax.model import layout as layouts
 
@@ -86,3 +87,36 @@ def test_growing_a_tree_never_sorts_the_vocabulary():
     program = traced.lower(jnp.zeros((1, DEPTHS, 32))).compile().as_text()
     assert ",37]" in program
     assert not [line for line in program.splitlines() if " sort(" in line and ",37]" in line]
+
+
+def test_a_chain_joins_a_tree_as_a_sum_over_their_paths():
+    def paths(draft):
+        found, by_index = {}, [()]
+        for token, parent, probability in zip(*(x.tolist() for x in draft), strict=True):
+            by_index.append((*by_index[parent], token))
+            found |= {by_index[-1]: probability} if token != NO_TOKEN else {}
+        return found
+
+    rng, size, batch = np.random.default_rng(0), 7, 100
+    parents = rng.integers(np.arange(1, size + 1), size=(batch, size))
+    siblings_before = np.tril(parents[:, :, None] == parents[:, None], -1).sum(-1)
+    tree = (siblings_before, parents, -np.sort(-rng.random((batch, size))))
+    offered = np.arange(size) < rng.integers(size + 1, size=(batch, 1))
+    tokens = np.where(offered, rng.choice(3, (batch, size), p=[0.7, 0.2, 0.1]), NO_TOKEN)
+    chain = (
+        tokens,
+        0 * parents + np.arange(size),
+        (rng.random(tokens.shape) ** 0.3).cumprod(1) * offered,
+    )
+    drafts = (Draft(*x, np.full(tokens.shape, s, "i1")) for x, s in ((tree, 0), (chain, 3)))
+    joined = jax.device_get(jax.jit(with_chain)(*drafts))
+    for row in range(batch):
+        in_tree, in_chain = (paths([x[row] for x in one]) for one in (tree, chain))
+        expected = {path: q + (1 - q) * in_tree.get(path, 0) for path, q in in_chain.items()}
+        for path in in_tree.keys() - in_chain.keys():
+            shared = sum(path[:end] in in_chain for end in range(1, len(path)))
+            expected[path] = in_tree[path] * (1 - chain[2][row, shared])
+        found = paths([x[row] for x in (joined.tokens, joined.parents, joined.probability)])
+        assert list(found) == sorted(expected, key=expected.get, reverse=True)[:size]
+        assert found == pytest.approx({path: expected[path] for path in found}, abs=1e-6)
+        assert joined.source[row].tolist() == [3 * (path in in_chain) for path in found]

@@ -73,9 +73,9 @@ def add_flags(parser: Any, section: type[Section], names: Collection[str] | None
 
 
 def decode_options(args: argparse.Namespace, names: Collection[str]) -> dict[str, Any]:
-    """The given decode options, validated. A grammar or JSON option may be a file name."""
+    """The given decode options, validated. A grammar, prediction or JSON may be a file name."""
     options = given(args, names)
-    for name in options.keys() & {*JSON_OPTIONS, "grammar"}:
+    for name in options.keys() & {*JSON_OPTIONS, "grammar", "prediction"}:
         if os.path.isfile(options[name]):  # noqa: PTH113  (Path raises for a long text)
             options[name] = files.read_text(Path(options[name]))
     return validated(DecodeOptions, options).model_dump(mode="json", exclude_unset=True)

@@ -46,7 +46,7 @@ class BurstPlan(NamedTuple):
     prices: Any
     """`prices[n]` is the cost, in tokens, of verifying n more drafts than `Work.counts` holds."""
     calibration: Any
-    """The factor on the drafter's probabilities, for drafts from masks and from prompt lookup."""
+    """The factor on the probabilities of each source's drafts."""
     tries_more_drafts: Any
     max_lengths: Any = None
     """For each row, the length to which its cache memory is reserved."""
@@ -59,7 +59,7 @@ class History(NamedTuple):
     count: Any
     """The real tokens that the step verified."""
     probability: Any
-    from_lookup: Any
+    source: Any
 
 
 Carry = tuple[DecodeState, Array, History]
@@ -86,17 +86,17 @@ def burst(
         state, taken, history = carry
         if size > 1:  # a loop of zero or one turns, because a condition would copy the pool
             state = jax.lax.fori_loop(0, burst_plan.should_draft, with_drafts, state)
-        probability, from_lookup = (
-            x[work.rows[0], : size - 1] for x in (state.draft.probability, state.draft.from_lookup)
+        probability, source = (
+            x[work.rows[0], : size - 1] for x in (state.draft.probability, state.draft.source)
         )
         counts = work.counts
         if size > 1:
-            gains = expected_gains(probability, burst_plan.calibration[from_lookup.astype(int)])
+            gains = expected_gains(probability, burst_plan.calibration[source])
             # Shifts out the mandatory drafts. They wrap to the end, where the price is infinite.
             further = jnp.roll(gains, 1 - counts[0])
             counts += best_draft_count(further, burst_plan.prices, burst_plan.tries_more_drafts)
         state, emitted = step.step(params, state, work._replace(counts=counts), shape)
-        latest = History(emitted, counts[0], probability, from_lookup)
+        latest = History(emitted, counts[0], probability, source)
         history = jax.tree.map(lambda old, new: old.at[taken].set(new), history, latest)
         return state, taken + 1, history
 
@@ -118,4 +118,4 @@ def _empty_history(rows: int, size: int, vocab_size: int) -> History:
     each, drafts = zeros(rows), zeros(rows, size - 1)
     logprobs = Logprobs.zeros((MAX_BURST_STEPS, rows, size), vocab_size)
     emitted = Emitted(each, zeros(rows, size), logprobs, each, each, each > 0, drafts, drafts, each)
-    return History(emitted, zeros(), zeros(size - 1, dtype="f4"), zeros(size - 1, dtype=bool))
+    return History(emitted, zeros(), zeros(size - 1, dtype="f4"), zeros(size - 1, dtype="i1"))

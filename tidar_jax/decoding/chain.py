@@ -23,28 +23,31 @@ def draw(sources: Sequence[Source], recent: Recent, size: int) -> tuple[Draft, A
         so_far = Recent(text, recent.length + depth)
         tip = first.advance(tip, so_far.last_token[:, None], depth)
         drawn = first.draw(tip, so_far, depth)
-        is_deterministic = jnp.full(drawn.tokens.shape, first.is_deterministic)
         for source in others:
             proposal = source.draw(None, so_far, depth)
-            tokens, probability = (
-                jnp.where(proposal.offered, proposal[i], drawn[i]) for i in range(2)
-            )
-            drawn = Drawn(tokens, probability, drawn.offered | proposal.offered, drawn.states)
-            is_deterministic = jnp.where(
-                proposal.offered, source.is_deterministic, is_deterministic
-            )
+            replaced = {
+                name: jnp.where(proposal.offered, getattr(proposal, name), getattr(drawn, name))
+                for name in ("tokens", "probability", "offered", "source")
+            }
+            drawn = drawn._replace(**replaced)
         text = text.at[row, so_far.length].set(drawn.tokens[:, 0], mode="drop")
-        return (text, tip), (drawn, is_deterministic)
+        return (text, tip), _with_each_source(drawn)
 
-    if not others and (drawn := first.chain(size)):
-        is_deterministic = jnp.full(drawn.tokens.shape, first.is_deterministic)
-    else:
+    if others or not (drawn := first.chain(size)):
         (_, tip), by_depth = jax.lax.scan(
             extend, (recent.text, tip), jnp.arange(size), unroll=unrolls_loops()
         )
-        drawn, is_deterministic = jax.tree.map(lambda x: x[:, :, 0].swapaxes(0, 1), by_depth)
+        drawn = jax.tree.map(lambda x: x[:, :, 0].swapaxes(0, 1), by_depth)
     assert drawn
+    return as_draft(drawn), drawn.states, tip
+
+
+def as_draft(drawn: Drawn) -> Draft:
     tokens = jnp.where(drawn.offered, drawn.tokens, NO_TOKEN)
-    parents = jnp.broadcast_to(jnp.arange(size), tokens.shape)
+    parents = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
     probability = jnp.cumprod(drawn.probability, axis=1)
-    return Draft(tokens, parents, probability, is_deterministic), drawn.states, tip
+    return Draft(tokens, parents, probability, _with_each_source(drawn).source)
+
+
+def _with_each_source(drawn: Drawn) -> Drawn:
+    return drawn._replace(source=jnp.full(drawn.tokens.shape, drawn.source, jnp.int8))

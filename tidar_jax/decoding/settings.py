@@ -54,7 +54,8 @@ class Features(enum.IntEnum):
     SAMPLING = 1
     """A temperature, top-k, top-p and min-p."""
     ALL = 2
-    """Log-probabilities, penalties, grammars, guidance, rejection sampling and logit mixing."""
+    """Log-probabilities, penalties, grammars, guidance, predictions, rejection sampling and logit
+    mixing."""
 
 
 class Settings(struct.PyTreeNode):

@@ -24,6 +24,12 @@ NO_TOKEN, NO_ROW = -1, 2**20
 Indices = Int[Array, " chosen"]
 """Indices of rows. NO_ROW is padding: it reads as an idle row, and writes to it are dropped."""
 
+SOURCES = 6
+DRAFTER, LOOKUP, SUFFIX_INDEX, PREDICTION, FORCED, GUESSED = range(SOURCES)
+"""Where a draft comes from: the drafter, prompt lookup in the row's text or in earlier texts, the
+caller's prediction, a grammar that forces it, or a guess at the next piece of JSON. Only the
+drafter's are sampled from a distribution."""
+
 
 class Rows(struct.PyTreeNode):
     """The cache holds a row's first `length` tokens, and the next token is its anchor.
@@ -90,8 +96,8 @@ class Draft(struct.PyTreeNode):
     """The index in the step of each draft's parent. The anchor is 0, and a chain has 0, 1, 2 ..."""
     probability: Float[AnyArray, "batch drafts"]
     """The drafter's estimate of the probability that each draft is accepted."""
-    from_lookup: Bool[AnyArray, "batch drafts"]
-    """Whether each draft came from prompt lookup."""
+    source: Int[AnyArray, "batch drafts"]
+    """Where each draft came from, such as DRAFTER."""
 
 
 class Block(struct.PyTreeNode):
@@ -118,8 +124,8 @@ class DecodeState(struct.PyTreeNode):
     penalties: Penalties | None = None
     """Only the engine sets these. `decode_tokens` has no penalties."""
     reference: Int[AnyArray, "batch reference_len"] | None = None
-    """Passages that prompt lookup searches beside the row's text. NO_TOKEN follows each, and fills
-    the rest. Only the engine sets them."""
+    """Passages that prompt lookup searches beside the row's text, and then a window of its
+    prediction. NO_TOKEN follows each passage, and fills the rest. Only the engine sets them."""
 
     @classmethod
     def idle(
@@ -133,7 +139,7 @@ class DecodeState(struct.PyTreeNode):
             zeros((batch, len(params.cache_spec.groups), table_len), "i4") + NO_PAGE,
             zeros((batch, table_len * PAGE_SIZE), "i4"),
             Rows.start(zeros(batch, "i4"), Settings.create(batch), Guidance.off(batch)),
-            Draft(zeros(drafts, "i4") + NO_TOKEN, *(zeros(drafts, t) for t in ("i4", "f4", bool))),
+            Draft(zeros(drafts, "i4") + NO_TOKEN, *(zeros(drafts, t) for t in ("i4", "f4", "i1"))),
             zeros((*block, params.config.width + params.drafter.bias_rank), params.module.dtype),
             Block(
                 zeros(block, "i4") + NO_TOKEN,

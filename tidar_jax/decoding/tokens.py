@@ -13,7 +13,7 @@ from tidar_jax.decoding import drafting, step
 from tidar_jax.decoding.guidance import Guidance
 from tidar_jax.decoding.prefill import chunk_len, prefill
 from tidar_jax.decoding.settings import Features, LayoutName, Plan, Settings
-from tidar_jax.decoding.state import NO_TOKEN, DecodeState, Rows
+from tidar_jax.decoding.state import DRAFTER, NO_TOKEN, DecodeState, Rows
 from tidar_jax.decoding.work import Shape, Work
 from tidar_jax.errors import UsageError
 from tidar_jax.model.params import Params
@@ -107,7 +107,7 @@ def run_to_end(
     def take_step(carry: tuple[Array, DecodeState, Steps]) -> tuple[Array, DecodeState, Steps]:
         taken, state, steps = carry
         state, count = verify_all(params, state, plan)
-        offered, from_lookup = state.draft.tokens != NO_TOKEN, state.draft.from_lookup
+        offered, from_lookup = state.draft.tokens != NO_TOKEN, state.draft.source != DRAFTER
         record = Steps(
             count,
             offered & ~from_lookup,
@@ -118,7 +118,7 @@ def run_to_end(
         steps = jax.tree.map(lambda old, new: old.at[taken].set(new, mode="drop"), steps, record)
         return taken + 1, draft_all(params, _prefill_outgrown(params, state), plan), steps
 
-    none = jnp.zeros((output_len, *state.draft.from_lookup.shape), bool)
+    none = jnp.zeros((output_len, *state.draft.source.shape), bool)
     zeros = none.astype(jnp.int32)
     steps = Steps(jnp.zeros(none.shape[:2], jnp.int32), none, none, zeros, zeros)
     start = (jnp.int32(0), state, steps)

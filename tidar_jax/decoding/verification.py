@@ -25,7 +25,7 @@ from tidar_jax.decoding.scores import (
     scores_of,
 )
 from tidar_jax.decoding.settings import Features
-from tidar_jax.decoding.state import NO_TOKEN, Draft
+from tidar_jax.decoding.state import DRAFTER, NO_TOKEN, Draft
 from tidar_jax.kernels import sums
 from tidar_jax.kernels.matmul import cpu_argmax
 from tidar_jax.model.params import Params
@@ -134,7 +134,7 @@ def _with_rejection(
         proposed = get_draft_logits() if get_draft_logits else None
 
         def by_rejection(inputs: tuple[SamplingInputs, Array, Array]) -> Tokens:
-            chunk, drafts, from_lookup = inputs
+            chunk, drafts, source = inputs
             p = sums.softmax(
                 sampling.filtered(scores_of(params, output, logits, chunk), chunk.settings)
             )
@@ -145,7 +145,7 @@ def _with_rejection(
                 learned = sums.softmax(sampling.filtered(guided(proposed, chunk), chunk.settings))
                 if params.drafter.shortlist_size:
                     learned = jnp.zeros_like(p).at[..., params.draft_vocabulary].set(learned)
-                q = jnp.where(from_lookup[:, None, None], q, learned)
+                q = jnp.where(source[:, None, None] == DRAFTER, learned, q)
 
             probability = sampling.uniform(seed, at + ACCEPTANCE_NOISE, vocabulary[:1])[..., 0]
             accepted = probability * (q * is_draft).sum(-1) < (p * is_draft).sum(-1)
@@ -154,7 +154,7 @@ def _with_rejection(
                 accepted, drafts[:, None], sampling.argmax(jnp.log(residual(p, q)) + noise)
             )
 
-        inputs = (all_tokens, drafts, output.draft.from_lookup.at[row, index].get(mode="clip"))
+        inputs = (all_tokens, drafts, output.draft.source.at[row, index].get(mode="clip"))
         return jnp.where(
             used[:, None], map_in_chunks(params, by_rejection, inputs, count, targets), targets
         )

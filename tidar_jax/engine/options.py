@@ -16,6 +16,7 @@ from tidar_jax.text.tools import MAX_TOOLS, Tool
 
 MAX_STOPS, MAX_STOP_LEN = 64, 1024
 MAX_SALT_LEN = 1024
+MAX_PREDICTION_LEN = 500_000
 DIFFUSION_OPTIONS = ("entropy_bound", "block_len", "max_passes")
 ANSWER_OPTIONS = ("json_schema", "regex", "grammar")
 PENALTY_OPTIONS: tuple[str, ...] = ("repetition_penalty", "frequency_penalty", "presence_penalty")
@@ -105,6 +106,11 @@ class DecodeOptions(Section):
         default=False, description="separate the model's reasoning from its answer"
     )
 
+    prediction: str | None = Field(
+        default=None,
+        max_length=MAX_PREDICTION_LEN,
+        description="text that the reply should mostly repeat, as a source of drafts",
+    )
     draft_len: int | None = Field(
         default=None, ge=1, le=MAX_DRAFT_LEN, description="K, the tokens that a step verifies"
     )
@@ -177,7 +183,7 @@ class DecodeOptions(Section):
         """What a program must support to decode with these options."""
         scored = self.logprobs is not None or self.prompt_logprobs is not None
         changes_scores = self.constrained or self.penalised or self.guidance_scale != 1
-        if scored or changes_scores or self.ar_mix < 1 or self.verify != "coupled":
+        if scored or changes_scores or self.drafts_decide_text or self.prediction:
             return Features.ALL
         return Features.SAMPLING if self.temperature > 0 else Features.GREEDY
 
@@ -237,6 +243,22 @@ class DecodeOptions(Section):
         if taken := sorted(RESERVED_TEMPLATE_VARIABLES & set(variables or ())):
             raise ValueError(f"cannot set {taken[0]}")
         return variables
+
+    @field_validator("prediction", mode="before")
+    @classmethod
+    def _as_text(cls, prediction: Any) -> Any:
+        """Also takes OpenAI's object, whose content is a string or a list of text parts."""
+        match prediction:
+            case {"type": "content", "content": str(text)}:
+                return text
+            case {"type": "content", "content": list(parts)}:
+                texts = [part.get("text") if isinstance(part, dict) else None for part in parts]
+                if not all(isinstance(text, str) for text in texts):
+                    raise ValueError("each part of its content must have a text")
+                return "".join(map(str, texts))
+            case dict():
+                raise ValueError('must be a string, or {"type": "content", "content": ...}')
+        return prediction
 
     @field_validator("stop", mode="before")
     @classmethod

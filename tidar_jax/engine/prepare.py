@@ -13,6 +13,7 @@ from tidar_jax.engine.grammars import grammar
 from tidar_jax.engine.grammars.reply_form import reply_form
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import ANSWER_OPTIONS, DecodeOptions
+from tidar_jax.engine.prediction import Prediction
 from tidar_jax.engine.request import Request
 from tidar_jax.errors import UsageError
 from tidar_jax.model.config import BackboneConfig
@@ -74,12 +75,24 @@ def make_request(model: Model, prompt: Any, options: DecodeOptions, seed: int) -
     continues = bool(options.answer_option or (in_text and tokenizer.decode_continuation(end)))
     form = reply_form(tokenizer, end, prompt if is_chat else None, options)
     compiled = grammar.compiled(model, options, form) if form and options.constrained else None
-    return replace(request, continues=continues, form=form, grammar=compiled)
+    prediction = _prediction(tokenizer, options.prediction, model.params.config.vocab_size)
+    return replace(request, continues=continues, form=form, grammar=compiled, prediction=prediction)
+
+
+def _prediction(tokenizer: Tokenizer, text: str | None, vocab_size: int) -> Prediction | None:
+    if not text:
+        return None
+    try:
+        tokens = tokenizer.encode(text, add_special_tokens=False)
+    except UsageError as error:
+        raise UsageError(f"prediction: {error}") from None
+    # A tokenizer may have added tokens that the model has no embedding for.
+    return Prediction([token for token in tokens if token < vocab_size])
 
 
 def check_options(model: Model, options: DecodeOptions) -> np.ndarray | None:
     """Refuses what this model cannot do. Returns the negative prompt's tokens, if it has any."""
-    for name in ("stop", "tools", *ANSWER_OPTIONS) if model.tokenizer is None else ():
+    for name in ("stop", "tools", "prediction", *ANSWER_OPTIONS) if model.tokenizer is None else ():
         if getattr(options, name) not in (None, []):
             raise UsageError(f"{name} needs a tokenizer, and this model has none")
     if max(options.logit_bias or [0]) >= (vocab_size := model.params.config.vocab_size):

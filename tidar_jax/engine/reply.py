@@ -1,9 +1,12 @@
 """A reply as it grows: the chunks that are streamed, and the completion that they add up to."""
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
+from tidar_jax.engine.draft_counts import Span, StepDrafts, TextSources, by_source
 from tidar_jax.engine.loading.model import Model
+from tidar_jax.engine.prediction import Follower
 from tidar_jax.engine.request import Request
 from tidar_jax.errors import UsageError
 from tidar_jax.text.reply_parser import Parts
@@ -40,6 +43,15 @@ class Completion:
     error: Exception | None = field(default=None, compare=False)
     """Why the request failed, with the finish reason "error". A `UsageError` means that the
     request was at fault, and anything else that the engine was."""
+    drafted: dict[str, int] = field(default_factory=by_source, compare=False)
+    """For each source: its drafts that were verified."""
+    accepted: dict[str, int] = field(default_factory=by_source, compare=False)
+    """For each source: the tokens that it supplied. A step's last token never counts, since AR's
+    step would have given a token too."""
+    accepted_prediction_tokens: int = field(default=0, compare=False)
+    """The tokens of the `prediction` that appeared in the reply."""
+    rejected_prediction_tokens: int = field(default=0, compare=False)
+    """Those that did not."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +69,10 @@ class Chunk:
     """Pieces of tool calls, as OpenAI streams them."""
     prompt_logprobs: list[TokenLogprob | None] | None = None
     """Only the first chunk has them."""
+    accepted_spans: list[Span] = field(default_factory=list)
+    """The parts of `text` that came from accepted drafts."""
+    accepted_reasoning_spans: list[Span] = field(default_factory=list)
+    """The same for `reasoning`."""
 
 
 class Reply:
@@ -78,6 +94,9 @@ class Reply:
         self.prompt_logprobs: list[TokenLogprob | None] | None = (
             None if options.prompt_logprobs is None else [None]
         )
+        self.follower = request.prediction and Follower(request.prediction)
+        self._drafted, self._accepted = Counter[str](), Counter[str]()
+        self._text_sources = TextSources()
 
     def score_prompt(self, start: int, logprobs: Any) -> None:
         """Adds the log-probabilities of the prompt's tokens after position `start`. A preempted
@@ -95,7 +114,7 @@ class Reply:
         ending: FinishReason | None,
         cached_tokens: int = 0,
         logprobs: Any = None,
-        drafts: list[int] | None = None,
+        drafts: StepDrafts | None = None,
     ) -> Chunk:
         """Adds one step's tokens, and drops any after a stop string. The reply fails if a tool call
         or the answer does not match its schema."""
@@ -117,12 +136,31 @@ class Reply:
             None if self.token_ids else self.prompt_logprobs,
         )
         scored = None if top is None else _token_logprobs(logprobs, len(token_ids), top)
+        drafts = drafts or StepDrafts()
+        spans = self._count(token_ids, drafts, parts)
         self.text, self.steps = self.text + parts.text, steps
         self.token_ids += token_ids
         self.logprobs += scored or []
         completion = self._completion(ending, cached_tokens) if ending else None
         more = (parts.reasoning, parts.tool_calls, prompt_logprobs)
-        return Chunk(parts.text, token_ids, scored, drafts or [], completion, *more)
+        return Chunk(parts.text, token_ids, scored, drafts.branch, completion, *more, *spans)
+
+    def _count(
+        self, token_ids: list[int], drafts: StepDrafts, parts: Parts
+    ) -> tuple[list[Span], list[Span]]:
+        """Counts the drafts among the reply's new tokens, and finds them in the emitted text and
+        reasoning. A request that has restarted may have left out the step's first tokens."""
+        accepted = drafts.accepted[len(self.token_ids) - drafts.start :][: len(token_ids[1:])]
+        self._drafted.update(drafts.drafted)
+        self._accepted.update(accepted)
+        if self.follower:
+            self.follower.extend(token_ids)
+        if self.reader:
+            self._text_sources.add(self.reader.pieces[len(self.token_ids) :], accepted)
+        in_reasoning, in_text = map(self._text_sources.take, (parts.reasoning, parts.text))
+        if parts.tool_calls:
+            self._text_sources.clear()
+        return in_text, in_reasoning
 
     def fail(self, error: Exception) -> Chunk:
         """Returns the last chunk of a reply that has failed. It holds no tool calls."""
@@ -130,6 +168,8 @@ class Reply:
         return Chunk("", [], None, [], completion)
 
     def _completion(self, reason: FinishReason, cached_tokens: int) -> Completion:
+        predicted = len(self.follower.prediction.tokens) if self.follower else 0
+        appeared = self.follower.appeared if self.follower else 0
         return Completion(
             self.text,
             self.token_ids,
@@ -140,6 +180,10 @@ class Reply:
             tool_calls=(self.reader.calls or None) if self.reader else None,
             reasoning=self.reader.reasoning if self.reader else None,
             prompt_logprobs=self.prompt_logprobs,
+            drafted=by_source(self._drafted),
+            accepted=by_source(self._accepted),
+            accepted_prediction_tokens=appeared,
+            rejected_prediction_tokens=predicted - appeared,
         )
 
 

@@ -18,6 +18,7 @@ import numpy as np
 from tidar_jax.engine.grammars.constraint import Constraint
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.planning.policy import Policy
+from tidar_jax.engine.prediction import Prediction
 from tidar_jax.engine.scheduling.memory import RowMemory
 from tidar_jax.text.reply_parser import ReplyForm
 
@@ -70,6 +71,7 @@ class Request:
     """How to parse the reply, if it may hold reasoning or tool calls."""
     grammar: Constraint | None = None
     """The compiled grammar, at the start of the reply. Several requests may share it."""
+    prediction: Prediction | None = None
     client: str = ""
     """The server's identifier for the client that sent it."""
 

@@ -13,7 +13,8 @@ from tidar_jax import device
 from tidar_jax.decoding.burst import MAX_BURST_STEPS, BurstPlan
 from tidar_jax.decoding.emitting import Emitted
 from tidar_jax.decoding.settings import AR, Plan
-from tidar_jax.decoding.state import NO_TOKEN, Draft
+from tidar_jax.decoding.state import NO_TOKEN, PREDICTION, Draft
+from tidar_jax.engine.draft_counts import SOURCE_NAMES, StepDrafts
 from tidar_jax.engine.grammars.grammar_drafts import Drafted, GrammarDrafts
 from tidar_jax.engine.grammars.grammar_threads import GrammarThreads
 from tidar_jax.engine.planning.costs import Load
@@ -28,6 +29,9 @@ from tidar_jax.engine.scheduling.step import Step
 SHORT_BURST_STEPS, SHORT_BURST_MS = 8, 50
 """The limits of a burst while someone waits for its chunks. The host also sees new requests and
 aborts only between bursts."""
+TOKENS_NEAR_PREDICTION = 32
+"""A reply runs no bursts until it has left its prediction for this many tokens, and then only short
+ones. Only the host can find its place again."""
 
 DraftResults = list[tuple[DraftCall, Draft]]
 
@@ -39,8 +43,7 @@ class Outcome(NamedTuple):
     tokens: list[int]
     reached_end: bool
     """Whether the device ended the reply, at an end token or at its longest length."""
-    drafts: list[int]
-    """The accepted drafts, followed by the likeliest rejected ones that continued them."""
+    drafts: StepDrafts
     logprobs: Any
     """The log-probabilities of `tokens`, if the request asked for them."""
 
@@ -88,8 +91,10 @@ class Stepper:
             self._move_rows(step)
         self.is_idle = not (step and step.has_work)
         if step and step.has_work:
+            self._foresee_predictions(step)
             burst_steps, decision = self._burst_steps(step, interactive), self.planner.decide(step)
-            if references := dict(self.references.renew(filter(step.has_drafts, step.decoding))):
+            with_drafts = list(filter(step.has_drafts, step.decoding))
+            if references := dict(self.references.renew(with_drafts)):
                 self.runner.set_references(references)
             if burst_steps > 1 and (plan := self._burst_plan(step, decision)):
                 return self._burst(step, decision, plan, burst_steps, start_time)
@@ -113,12 +118,20 @@ class Stepper:
             self.planner.admit(request)
             self.references.admit(request)
 
+    def _foresee_predictions(self, step: Step) -> None:
+        """Tells the planner which replies are following their predictions."""
+        for request in step.decoding:
+            if follower := self.references.follower_of(request):
+                size = request.policy.plan.draft_len - 1
+                chain = follower.probabilities(size) if follower.is_sure else None
+                self.planner.acceptance[request].foresee(chain, PREDICTION)
+
     # Single steps.
 
     def _can_look_ahead(self, step: Step) -> bool:
         if self._has_grammars():
             return False
-        has_choice = any(request.policy.flexible for request in step.drafting)
+        has_choice = any(r.policy.flexible or r.prediction for r in step.drafting)
         return self.looks_ahead or not (has_choice or step.chunks or step.admitted)
 
     def _launch(
@@ -206,11 +219,14 @@ class Stepper:
             return 1
         if not (self.may_compile_bursts or self._has_burst_program(request, request.policy.plan)):
             return 1
+        follower = self.references.follower_of(request)
+        if follower and follower.tokens_since_exit < TOKENS_NEAR_PREDICTION:
+            return 1
         if interactive:
             step_ms = self.planner.costs.verify_ms(self.planner.load_of(step))
             return min(int(SHORT_BURST_MS / step_ms), SHORT_BURST_STEPS)
         # Only the host finds a stop string, so the steps of a burst after one are wasted.
-        return SHORT_BURST_STEPS if request.options.stop else MAX_BURST_STEPS
+        return SHORT_BURST_STEPS if request.options.stop or follower else MAX_BURST_STEPS
 
     def _burst_plan(self, step: Step, decision: Decision) -> Plan | None:
         """The plan whose program runs the burst, or None if a single step must come first."""
@@ -277,8 +293,16 @@ class Stepper:
         if drafted and request in step.drafting and request.policy.flexible:
             record = self.planner.acceptance[request]
             record.learn(drafted.probability, drafted.source, verified, accepted)
-        branch = (emitted.drafts[batch_index][index] for index in accepted + rejected)
-        drafts, logprobs = [token for token in branch if token != NO_TOKEN], None
+        drafts, logprobs = StepDrafts(), None
+        if drafted:
+            given, sources = emitted.drafts[batch_index][:verified], drafted.source.tolist()
+            names = {at: SOURCE_NAMES[sources[at]] for at, t in enumerate(given) if t != NO_TOKEN}
+            drafts = StepDrafts(
+                branch=[given[at] for at in accepted + rejected if at in names],
+                drafted=list(names.values()),
+                accepted=[names[at] for at in accepted],
+                start=request.reply_len - len(tokens),
+            )
         if request.options.logprobs is not None:
             logprobs = self.runner.fetch(emitted.logprobs, batch_index)
         return Outcome(request, tokens, not emitted.active[batch_index], drafts, logprobs)
@@ -297,7 +321,7 @@ class Stepper:
         """Waits for the drafts. Their tokens are fetched only for a request with a grammar."""
         by_row, drafts = {request.rows[0].index: request for request in step.decoding}, {}
         for call, draft in results:
-            probability, source = self.runner.fetch((draft.probability, draft.from_lookup))
+            probability, source = self.runner.fetch((draft.probability, draft.source))
             for at, row in enumerate(call.rows):
                 if request := by_row.get(row):
                     tokens = parents = None

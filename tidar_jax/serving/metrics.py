@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from tidar_jax.engine.draft_counts import by_source
+from tidar_jax.engine.reply import Completion
+
 SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 KINDS: tuple[Any, ...] = (Counter, Gauge, functools.partial(Histogram, buckets=SECONDS))
 
@@ -34,6 +37,11 @@ class Metrics:
         self.preempted = counter("preempted", "Times that a reply was preempted")
         self.generated = counter("generated_tokens", "Tokens of completed replies")
         self.steps = counter("steps", "Steps of completed replies, after their prefill")
+        self.drafted = counter("drafted_tokens", "Drafts of completed replies", ["source"])
+        self.accepted = counter("accepted_tokens", "Drafts that those replies kept", ["source"])
+        for source in by_source():  # so that each reports 0 before its first draft
+            self.drafted.labels(source)
+            self.accepted.labels(source)
         self.recorded = counter("recorded", "Replies for --record: written or lost", ["outcome"])
         self.drafter_updates = counter(
             "drafter_updates", "Newly taught drafters: used or refused", ["outcome"]
@@ -54,3 +62,11 @@ class Metrics:
         for index in range(replicas):
             self.replica_requests.labels(index)  # so that it reports 0 before its first request
             rows.labels(index).set_function(lambda index=index: self.occupancy[index].rows)
+
+    def count_reply(self, done: Completion) -> None:
+        self.replies.labels(done.finish_reason).inc()
+        self.generated.inc(len(done.token_ids))
+        self.steps.inc(done.steps)
+        for source, drafted in done.drafted.items():
+            self.drafted.labels(source).inc(drafted)
+            self.accepted.labels(source).inc(done.accepted[source])

@@ -5,6 +5,8 @@ import time
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tidar_jax.serving.draft_usage import draft_summary
+
 log = logging.getLogger(__name__)
 MAX_PATH_LEN = 80
 ANSWER = "tidar.answer"
@@ -45,4 +47,5 @@ def _usage_summary(scope: Scope) -> str:
     if len(answer.completions) < len(answer.requests):
         endings.add("error" if answer.failed else "unfinished")
     reasons = " ".join(sorted(endings))
-    return f": {prompts} prompt tokens ({cached} cached), {written} written, {reasons}"
+    drafting = f"; {draft_summary(answer.completions.values())}" if answer.completions else ""
+    return f": {prompts} prompt tokens ({cached} cached), {written} written, {reasons}{drafting}"

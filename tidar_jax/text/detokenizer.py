@@ -63,6 +63,8 @@ class Detokenizer:
         # A token's text can depend on the previous token, so the last piece is kept as context.
         self._context = tokenizer.prefix_tokens if continues else []
         self._pending: list[int] = []
+        self.pieces: list[str] = []
+        """The text that each token so far has completed."""
 
     @property
     def stopped(self) -> bool:
@@ -76,6 +78,7 @@ class Detokenizer:
             piece = unsettled = self._decode_pending()
             if piece and not piece.endswith(INCOMPLETE):
                 self._context, self._pending, unsettled = self._pending, [], ""
+            self.pieces.append("" if unsettled else piece)
             self._min_tokens_left -= 1
             may_stop, tentative = self._min_tokens_left < 0, unsettled.rstrip(INCOMPLETE)
             self._finder.add("" if unsettled else piece, may_stop=may_stop, tentative=tentative)

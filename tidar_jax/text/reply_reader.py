@@ -65,6 +65,11 @@ class ReplyReader:
         return self.stop_string is not None or self._has_ended
 
     @property
+    def pieces(self) -> list[str]:
+        """The text that each token so far has completed, before any of it is left out."""
+        return self._detokenizer.pieces
+
+    @property
     def calls(self) -> list[dict[str, Any]]:
         return self._parser.calls
 

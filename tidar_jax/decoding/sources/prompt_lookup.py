@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from tidar_jax.decoding.sources.source import Drawn, Recent, Source
-from tidar_jax.decoding.state import NO_TOKEN
+from tidar_jax.decoding.state import LOOKUP, NO_TOKEN, SUFFIX_INDEX
 
 PROBABILITY_BY_MATCH = (0.0, 0.1, 0.37, 0.55, 0.6, 0.6, 0.67, 0.67, 0.73, 0.73, 0.73, 0.79, 0.94)
 """The weight of a looked-up draft against a trained drafter's, by the number of matching tokens.
@@ -30,16 +30,19 @@ class PromptLookup(Source):
 
     recent: Recent
     min_match: int
+    passages_len: int = 0
+    """The positions at the start of the text that hold passages from elsewhere."""
     is_deterministic: bool = True
     depths: int = 0
 
     def chain(self, size: int) -> Drawn:
         tokens, likelihood = lookup_chain(*self.recent, size)
-        return Drawn(tokens, likelihood, likelihood > 0)
+        return Drawn(tokens, likelihood, likelihood > 0, source=self.source_after(self.tips(1)))
 
     def draw(self, tips: Any, recent: Recent, depth: Array) -> Drawn:
-        token, matched = (x[:, None] for x in continuation(*recent))
-        return Drawn(token, probability(matched), matched >= self.min_match)
+        token, matched, start = (x[:, None] for x in continuation(*recent))
+        offered = matched >= self.min_match
+        return Drawn(token, probability(matched), offered, source=self._source_at(start))
 
     def tips(self, beam: int) -> Matched:
         return jnp.repeat(matches(*self.recent)[:, None], beam, axis=1)
@@ -47,11 +50,17 @@ class PromptLookup(Source):
     def children(self, tips: Array, previous: Array, depth: Array) -> tuple[Array, Array]:
         return self.run_on(tips, 1)
 
+    def source_after(self, tips: Array) -> Array:
+        return self._source_at(_best(tips, self.recent.length[:, None, None])[1])
+
     def follow(self, tips: Array, kept: Array, tokens: Array) -> Matched:
         return extended(self.recent.text, tips[jnp.arange(len(tips))[:, None], kept], tokens)
 
     def run_on(self, tips: Array, size: int) -> tuple[Array, Array]:
         return tip_chains(*self.recent, tips, size)
+
+    def _source_at(self, start: Array) -> Array:
+        return jnp.where(start < self.passages_len, SUFFIX_INDEX, LOOKUP)
 
 
 def matches(text: Text, length: Int[Array, " batch"]) -> Text:
@@ -73,11 +82,11 @@ def extended(text: Text, matched: Matched, token: Int[Array, "batch tips"]) -> M
 
 def continuation(
     text: Text, length: Int[Array, " batch"]
-) -> tuple[Int[Array, " batch"], Int[Array, " batch"]]:
-    """Returns the token that followed the longest earlier match of the text's last tokens, and the
-    length of that match. Among equally long matches, the latest wins."""
+) -> tuple[Int[Array, " batch"], Int[Array, " batch"], Int[Array, " batch"]]:
+    """Returns the token that followed the longest earlier match of the text's last tokens, the
+    length of that match, and that token's position. Among equally long matches, the latest wins."""
     count, start = _best(matches(text, length), length[:, None])
-    return text[jnp.arange(len(text)), start], count
+    return text[jnp.arange(len(text)), start], count, start
 
 
 def lookup_chain(

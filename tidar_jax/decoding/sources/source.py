@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from tidar_jax.decoding.settings import Plan
-from tidar_jax.decoding.state import DecodeState, Rows
+from tidar_jax.decoding.state import DRAFTER, LOOKUP, DecodeState, Rows
 
 
 class Recent(NamedTuple):
@@ -42,6 +42,8 @@ class Drawn(NamedTuple):
     """False where this source has no draft, and leaves the position to the other sources."""
     states: Any = None
     """The state that each draft was sampled from, which rejection sampling needs."""
+    source: Any = DRAFTER
+    """Where the drafts came from. It is broadcast to their shape."""
 
 
 @runtime_checkable
@@ -76,6 +78,10 @@ class Source(Protocol):
     def children(self, tips: Any, previous: Array, depth: Array) -> tuple[Array, Array]:
         """Returns candidates to follow each tip's token, and their probabilities. Both arrays are
         `[batch, beam, children]`."""
+
+    def source_after(self, tips: Any) -> Any:
+        """Where each tip's children and its chain come from. It is broadcast to `[batch, beam]`."""
+        return LOOKUP if self.is_deterministic else DRAFTER
 
     def follow(self, tips: Any, kept: Array, tokens: Array) -> Any:
         """Returns the state of the `kept` tips after each has been extended by its token."""

@@ -15,10 +15,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tidar_jax.decoding.state import NO_TOKEN
+from tidar_jax.decoding.state import FORCED, GUESSED, NO_TOKEN
 from tidar_jax.engine.grammars import json_guesses
 from tidar_jax.engine.grammars.constraint import Constraint
-from tidar_jax.engine.planning.acceptance import FORCED, GUESSED
 
 MIN_PROBABILITY = 0.02
 CONTEXT_TOKENS, RECENT_TOKENS = 4096, 128

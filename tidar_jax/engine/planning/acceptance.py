@@ -7,12 +7,8 @@ import numpy as np
 
 from tidar_jax.decoding.burst import expected_gains
 from tidar_jax.decoding.settings import Plan
+from tidar_jax.decoding.state import SOURCES
 from tidar_jax.model.drafter import Drafter
-
-SOURCES = 4
-MASKS, LOOKUP, FORCED, GUESSED = range(SOURCES)
-"""Where a draft comes from: the drafter, prompt lookup, a grammar that forces it, or a guess at
-the next piece of JSON."""
 
 # For the first estimate.
 UNSEEN = 0.7
@@ -80,6 +76,22 @@ class Acceptance:
         """`[steps, drafts]`: the same probabilities at each recent step, in no order."""
         self.accepted, self.expected = np.zeros(SOURCES), np.zeros(SOURCES)
         """For each source: the drafts that were accepted, and how many the source predicted."""
+        self._foreseen: np.ndarray | None = None
+
+    @property
+    def upcoming(self) -> np.ndarray:
+        """The probability of each of the next step's drafts, before they are made."""
+        return self.usual if self._foreseen is None else np.maximum(self.usual, self._foreseen)
+
+    @property
+    def is_foreseen(self) -> bool:
+        return self._foreseen is not None
+
+    def foresee(self, predicted: np.ndarray | None, source: int) -> None:
+        """The host knows that this source will offer a chain with these probabilities, or with None
+        that it will not. Such steps say nothing about the others, so `usual` leaves them out."""
+        known = None if predicted is None else expected_gains(predicted, self.calibration[source])
+        self._foreseen = known
 
     @property
     def calibration(self) -> np.ndarray:
@@ -94,11 +106,12 @@ class Acceptance:
         self, predicted: np.ndarray, source: np.ndarray, verified: int, accepted: list[int]
     ) -> None:
         """A step verified its first `verified` drafts, and accepted those with these indices."""
-        self._weight = min(self._weight + 1, MEMORY_STEPS)
-        latest = np.minimum.accumulate(self.probabilities(predicted, source))
-        self.usual += (latest - self.usual) / self._weight
-        self._age += 1
-        self.history[self._age % HISTORY_STEPS] = latest
+        if not self.is_foreseen:
+            self._weight = min(self._weight + 1, MEMORY_STEPS)
+            latest = np.minimum.accumulate(self.probabilities(predicted, source))
+            self.usual += (latest - self.usual) / self._weight
+            self._age += 1
+            self.history[self._age % HISTORY_STEPS] = latest
         expected = np.bincount(source[:verified], predicted[:verified], SOURCES)
         self.expected += expected - self.expected / CALIBRATION_STEPS
         self.accepted += (
@@ -114,7 +127,7 @@ class Acceptance:
         """Returns a copy in which these statistics have moved back toward the estimate."""
         new = copy.copy(self)
         new.usual, new._weight = (self.usual + self._estimate) / 2, PRIOR_STEPS
-        new.history = self.history.copy()
+        new.history, new._foreseen = self.history.copy(), None
         new.history[::4] = self._first_history[::4]
         new.accepted, new.expected = self.accepted / 2, self.expected / 2
         return new

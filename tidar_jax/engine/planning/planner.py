@@ -113,7 +113,8 @@ class Planner:
         number = self._decisions[len(step.decoding)]
         tries_ar, tries_more = _is_probe(number), _is_probe(number - 1)
 
-        batch = (set(step.decoding), set(step.drafting), step.spare, tries_more)
+        foreseen = {request for request in flexible if self.acceptance[request].is_foreseen}
+        batch = (set(step.decoding), set(step.drafting), foreseen, step.spare, tries_more)
         if batch != self._chosen_for or self._steps_since_choice >= STEPS_PER_DECISION:
             self._choice = self._choose_requests(step, flexible, tries_more)
             self._chosen_for, self._steps_since_choice = batch, 0
@@ -166,10 +167,10 @@ class Planner:
         """Tries the requests that must draft plus the n others with the best acceptance, for
         several n, and returns the fastest set."""
         optional = [request for request in flexible if request not in step.drafting]
-        optional.sort(key=lambda request: -self.acceptance[request].usual[:2].sum())
+        optional.sort(key=lambda request: -self.acceptance[request].upcoming[:2].sum())
         counts = {0, len(optional), *(n for n in self.sizes.draft_rows if n < len(optional))}
         expected = step.prompt_tokens + sum(
-            1 + self.acceptance[request].usual[: count - 1].sum()
+            1 + self.acceptance[request].upcoming[: count - 1].sum()
             for request, count in step.decoding.items()
         )
         best, best_speed = set[Request](), 0.0
@@ -195,7 +196,9 @@ class Planner:
 
     def _offers(self, step: Step, requests: list[Request], probabilities: Probabilities) -> Offers:
         further = [
-            probabilities.get(request, self.acceptance[request].usual)[step.decoding[request] - 1 :]
+            probabilities.get(request, self.acceptance[request].upcoming)[
+                step.decoding[request] - 1 :
+            ]
             for request in requests
         ]
         owners = np.repeat(np.arange(len(requests)), [len(drafts) for drafts in further])
