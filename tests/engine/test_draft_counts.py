@@ -93,9 +93,9 @@ def test_bursts_count_as_single_steps_do(drafter_model, monkeypatch):
     assert draft_usage([in_bursts]) == draft_usage([one_by_one])
 
 
-def scripted(model, steps, **options):
+def scripted(model, prompt, steps, **options):
     """The chunks of steps that each accept a text and then add one token of the model's own."""
-    reply = Reply(model, make_request(model, writing.CHAT, DecodeOptions(**options), 0))
+    reply = Reply(model, make_request(model, prompt, DecodeOptions(**options), 0))
     for accepted, own in steps:
         accepted, [own] = (
             model.tokenizer.encode(t, add_special_tokens=False) for t in (accepted, own)
@@ -107,7 +107,7 @@ def scripted(model, steps, **options):
 
 def test_text_that_was_held_back_keeps_its_source(drafter_model):
     steps = [("é one", "x"), ("y", "q"), ("two x", "y"), ("", "!")]
-    chunks = list(scripted(drafter_model, steps, stop="xyz"))
+    chunks = list(scripted(drafter_model, "a", steps, stop="xyz"))
     found = [marked(chunk.text, chunk.accepted_spans) for chunk in chunks]
     assert found == ["[é one]", "x[y]q", "[two ]", "[x]y!"]
     assert chunk_drafts(chunks[1]) == {"tokens": 2, "content": [[1, 2, "drafter"]], "reasoning": []}
@@ -116,6 +116,6 @@ def test_text_that_was_held_back_keeps_its_source(drafter_model):
 def test_reasoning_has_its_own_spans(drafter_model):
     model = writing.with_added_tokens(drafter_model, TEMPLATES["qwen"])
     steps = [("<think>\nso", "!"), (" yes\n</think>\n\nyes", "."), ("no", "?")]
-    chunks = list(scripted(model, steps, separate_reasoning=True))
+    chunks = list(scripted(model, writing.CHAT, steps, separate_reasoning=True))
     assert "".join(marked(c.reasoning, c.accepted_reasoning_spans) for c in chunks) == "[so]![ yes]"
     assert "".join(marked(c.text, c.accepted_spans) for c in chunks) == "[yes].[no]?"

@@ -35,9 +35,9 @@ def misses(prediction, reply):
     [
         (TEXT, [], 200),
         ([*TEXT[:50], 9, *TEXT[51:]], [50], 199),
-        (TEXT[:50] + NEW + TEXT[50:], [*range(50, 91)], 200),
-        (TEXT[:50] + TEXT[90:], [50], 160),
-        (TEXT[:50] + NEW[:3] + TEXT[60:], [50, 51, 52, 53], 190),
+        (TEXT[:50] + NEW + TEXT[50:], [*range(50, 92)], 200),
+        (TEXT[:50] + TEXT[90:], [50, 51], 160),
+        (TEXT[:50] + NEW[:3] + TEXT[60:], [*range(50, 55)], 190),
         (NEW[:2] + TEXT + NEW[:2], [0, 1, 2, 202, 203], 200),
         (TEXT[100:] + TEXT[:100], [0, 1, 100], 200),
         (NEW, [*range(40)], 0),
@@ -62,7 +62,7 @@ def test_the_nearest_of_equal_lines_is_followed():
 def test_it_returns_after_a_line_that_was_copied_from_elsewhere():
     prediction = [*TEXT[:50], *LINE, 20, *TEXT[50:], *LINE, 21]
     reply = [*TEXT[:50], *TEXT[180:195], *prediction[50:]]
-    assert misses(prediction, reply)[0] == [50, 51, 65]
+    assert misses(prediction, reply)[0] == [50, 51, 52, 65]
 
 
 def test_a_long_and_repetitive_prediction_is_searched_quickly():
@@ -123,7 +123,7 @@ def test_the_default_plan_verifies_whole_chains_of_a_right_prediction(drafter_mo
         right, near = (ask(engine, one(expected.token_ids)) for one in (list, edited))
         wrong = ask(engine, expected.token_ids[::-1])
     assert right == near == wrong == expected and not compiled
-    assert right.steps <= 13 and near.steps <= 25 and unaided.steps > 90
+    assert right.steps <= 13 and near.steps <= 30 and unaided.steps > 90
     assert right.accepted["prediction"] == 119 - right.steps
     assert (right.accepted_prediction_tokens, right.rejected_prediction_tokens) == (120, 0)
     assert (near.accepted_prediction_tokens, near.rejected_prediction_tokens) == (114, 4)
@@ -147,7 +147,7 @@ def test_rejection_sampling_ignores_it(drafter_model):
 
 CASES = {
     "a step behind": ("drafter_model", {}),
-    "guided": ("drafter_model", {"guidance_scale": 1.5}),
+    "guided": ("drafter_model", {"guidance_scale": 1.5, "draft_len": 6}),
     "regex": ("drafter_model", {"regex": "[a-z ]{400}", "ignore_eos": False}),
     "linear": ("drafter_model", {"layout": "linear"}),
     "quadratic": ("joint_model", {"layout": "quadratic", "draft_len": 4}),

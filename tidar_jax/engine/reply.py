@@ -43,6 +43,8 @@ class Completion:
     error: Exception | None = field(default=None, compare=False)
     """Why the request failed, with the finish reason "error". A `UsageError` means that the
     request was at fault, and anything else that the engine was."""
+    stop_string: str | None = None
+    """The stop string that ended the reply, if one did."""
     drafted: dict[str, int] = field(default_factory=by_source, compare=False)
     """For each source: its drafts that were verified."""
     accepted: dict[str, int] = field(default_factory=by_source, compare=False)
@@ -180,6 +182,7 @@ class Reply:
             tool_calls=(self.reader.calls or None) if self.reader else None,
             reasoning=self.reader.reasoning if self.reader else None,
             prompt_logprobs=self.prompt_logprobs,
+            stop_string=self.reader.stop_string if self.reader else None,
             drafted=by_source(self._drafted),
             accepted=by_source(self._accepted),
             accepted_prediction_tokens=appeared,
