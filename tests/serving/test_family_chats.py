@@ -41,7 +41,7 @@ def scripted(script):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_client_gets_reasoning_a_call_and_then_an_answer(joint_model, monkeypatch, family):
     model, script = speaking(joint_model, FAMILIES[family]), [THINKS[family] + CALLS[family]]
-    monkeypatch.setattr("tidar_jax.serving.openai_requests.make_request", scripted(script))
+    monkeypatch.setattr("tidar_jax.serving.apis.call.make_request", scripted(script))
     chat = [turn("user", "Plan it")]
     asked = {"model": "tiny", "messages": chat, "tools": [TRIP]}
     with in_a_thread(model) as server:

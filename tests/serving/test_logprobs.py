@@ -3,7 +3,7 @@ import pytest
 from tests.support import GGUF
 from tidar_jax import TokenLogprob
 from tidar_jax.checkpoints.gguf import gguf_model
-from tidar_jax.serving.openai_logprobs import LogprobsWriter
+from tidar_jax.serving.apis.openai.logprobs import LogprobsWriter
 from tidar_jax.text.tokenizer import train_tokenizer
 
 TEXT = "Once é 🍵 í\xad€ \N{REPLACEMENT CHARACTER} <0xE2> 日本語 ÿ\x80"

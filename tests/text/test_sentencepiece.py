@@ -15,7 +15,7 @@ from tidar_jax.engine.prepare import make_request
 from tidar_jax.engine.reply import Reply
 from tidar_jax.model.params import Params
 from tidar_jax.model.transformer import Transformer
-from tidar_jax.serving.openai_logprobs import LogprobsWriter
+from tidar_jax.serving.apis.openai.logprobs import LogprobsWriter
 
 TEXT = "Once upon a time, é 🍵🍵 the  end"
 

@@ -18,12 +18,12 @@ from tidar_jax.engine.options import DecodeOptions, EngineOptions
 from tidar_jax.engine.prepare import check_options
 from tidar_jax.errors import UsageError, validated
 from tidar_jax.serving import batch_output
+from tidar_jax.serving.apis.call import Defaults
 from tidar_jax.serving.batch_file import decode_file
 from tidar_jax.serving.batch_formats import format_for
 from tidar_jax.serving.batch_input import BatchInput
 from tidar_jax.serving.batch_replicas import BatchReplicas
 from tidar_jax.serving.batch_rows import RowParser, result_row
-from tidar_jax.serving.openai_requests import Defaults
 from tidar_jax.serving.server_options import ServerOptions
 from tidar_jax.stopping import caught_signals
 from tidar_jax.text.conversation import with_system

@@ -11,9 +11,9 @@ from typing import Any
 
 from tidar_jax import files, tables
 from tidar_jax.errors import UsageError
+from tidar_jax.serving.apis.fields import Json
 from tidar_jax.serving.batch_input import MAX_COLUMNS, BatchInput, Contents, InputRow
 from tidar_jax.serving.batch_template import as_text
-from tidar_jax.serving.openai_requests import Json
 
 REPLY_FIELDS = ("text", "finish_reason", "error", "reasoning", "steps", "token_ids")
 OPENAI_FIELDS = ("response", "error")

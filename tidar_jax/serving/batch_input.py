@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, TextIO
 from tidar_jax import files, tables
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.errors import UsageError, suggestion
+from tidar_jax.serving.apis.fields import Json
 from tidar_jax.serving.batch_template import Template
-from tidar_jax.serving.openai_requests import Json
 from tidar_jax.tables import DELIMITERS, Fields
 
 log = logging.getLogger(__name__)

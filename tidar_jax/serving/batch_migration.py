@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tidar_jax import files
+from tidar_jax.serving.apis.fields import Json
 from tidar_jax.serving.batch_formats import Format
 from tidar_jax.serving.batch_input import OPTION_NAMES, BatchInput, InputRow
-from tidar_jax.serving.openai_requests import Json
 
 log = logging.getLogger(__name__)
 OVERWRITTEN = ("text", "token_ids", "finish_reason", "steps", "error")

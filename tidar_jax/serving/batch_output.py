@@ -11,9 +11,9 @@ from typing import BinaryIO
 from tidar_jax import files
 from tidar_jax.errors import UsageError
 from tidar_jax.serving import batch_migration
+from tidar_jax.serving.apis.fields import Json
 from tidar_jax.serving.batch_formats import Format
 from tidar_jax.serving.batch_input import BatchInput, InputRow
-from tidar_jax.serving.openai_requests import Json
 
 FORMAT_VERSION = 2
 ADVICE = "delete it or give another --output"

@@ -7,18 +7,19 @@ from typing import Any
 
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import over_defaults
-from tidar_jax.engine.prepare import make_request
+from tidar_jax.engine.prepare import PromptTooLongError, make_request
 from tidar_jax.engine.reply import Chunk, Completion
 from tidar_jax.engine.request import Request
 from tidar_jax.errors import UsageError, first_line
+from tidar_jax.serving.apis.answer import Answer
+from tidar_jax.serving.apis.call import Context, Defaults
+from tidar_jax.serving.apis.endpoints import ENDPOINTS
+from tidar_jax.serving.apis.fields import Json, parsed
 from tidar_jax.serving.batch_input import PROMPT_KEYS, InputRow
-from tidar_jax.serving.endpoints import ENDPOINTS
-from tidar_jax.serving.openai_replies import Answer
-from tidar_jax.serving.openai_requests import Defaults, Json
 from tidar_jax.text.conversation import with_system
 
 log = logging.getLogger(__name__)
-MAX_CHOICES = 256
+MAX_CHOICES, MAX_WARNINGS = 256, 20
 RAW_PROMPTS = "Prompts go to this chat model as raw text; --as-chat sends each as a user's message"
 
 
@@ -45,6 +46,8 @@ class Row:
 
     def fail(self, error: Exception) -> None:
         message, code = str(error), "invalid_request"
+        if isinstance(error, PromptTooLongError):
+            code = "context_length_exceeded"
         if not isinstance(error, UsageError):
             log.error("The row with the id %r failed", self.input.id, exc_info=error)
             message, code = f"the engine failed: {first_line(error)}", "server_error"
@@ -114,13 +117,16 @@ class RowParser:
             raise UsageError(f"a row must be a POST to one of {', '.join(ENDPOINTS)}")
         if self.model.tokenizer is None:
             raise UsageError("OpenAI's format needs a model with a tokenizer")
-        call = endpoint.parse(fields["body"], defaults)
-        if call.envelope.stream or call.choices > MAX_CHOICES:
+        context, unknown = Context(self.model, self.name, defaults), set[str]()
+        call = parsed(endpoint.body, fields["body"], unknown).call(context)
+        for key in sorted(unknown)[: max(MAX_WARNINGS - len(self._warned), 0)]:
+            self._warn_once(f"The unknown key {key!r} is ignored in the bodies of rows")
+        if call.stream or call.choices > MAX_CHOICES:
             raise UsageError(f"a row cannot stream, nor have more than {MAX_CHOICES} choices")
-        if call.envelope.model not in (None, self.name):
+        if call.body.model not in (None, self.name):
             self._warn_once(f"{self.name} also answers the rows that name another model")
-        row.requests = list(call.requests(self.model))
-        row.answer = endpoint.answer(call, row.requests, self.name, self.model)
+        row.requests = list(call.requests(context))
+        row.answer = endpoint.answer(call, row.requests, context)
 
     def _warn_once(self, notice: str) -> None:
         if notice not in self._warned:

@@ -18,6 +18,7 @@ from tidar_jax.serving.replicas import Replicas
 from tidar_jax.serving.worker import Listener
 
 PREPARING_THREADS = 32
+QUIET_SECONDS = 1
 
 
 class Queue:
@@ -67,15 +68,23 @@ class Exchange:
             self._submitted[index] = request
         return requests
 
-    async def chunks(self) -> AsyncIterator[tuple[int, Chunk]]:
-        """Yields each chunk with its request's index. Raises on a failure or a disconnect."""
+    async def arrivals(self) -> AsyncIterator[tuple[int, Chunk | Exception] | None]:
+        """Yields each chunk or failure with its request's index, and None when neither has come
+        for a second. A failure ends the other replies too. Raises if the client disconnects."""
         left = self._size
         try:
             while left:
-                index, event = await self._events.get()
-                if isinstance(event, Exception):
+                try:
+                    async with asyncio.timeout(QUIET_SECONDS):
+                        index, event = await self._events.get()
+                except TimeoutError:
+                    yield None
+                    continue
+                if isinstance(event, ClientDisconnect):
                     raise event
-                left -= bool(event.completion)
+                left = 0 if isinstance(event, Exception) else left - bool(event.completion)
+                if not left:
+                    self._close()
                 yield index, event
         finally:
             self._close()

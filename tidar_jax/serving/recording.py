@@ -15,9 +15,9 @@ from typing import BinaryIO
 
 from tidar_jax.data import recorded
 from tidar_jax.errors import UsageError, first_line
+from tidar_jax.serving.apis.answer import Answer
+from tidar_jax.serving.apis.fields import Json
 from tidar_jax.serving.metrics import Metrics
-from tidar_jax.serving.openai_replies import Answer
-from tidar_jax.serving.openai_requests import Json
 
 log = logging.getLogger(__name__)
 MAX_UNWRITTEN = 1024
@@ -113,14 +113,14 @@ def _row(answer: Answer, index: int) -> Json:
     call, done, tokenizer = answer.call, answer.completions[index], answer.tokenizer
     prompt_ids, prompt = (
         answer.requests[index].prompt.tolist(),
-        call.prompts[index // call.envelope.n],
+        call.prompts[index // call.n],
     )
     if isinstance(prompt, list) and not isinstance(prompt[0], dict):
         prompt = tokenizer.decode(prompt_ids, special_tokens=True)
     row = {
         recorded.VERSION_KEY: recorded.FORMAT_VERSION,
         "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        "model": answer.head["model"],
+        "model": answer.context.name,
         "prompt" if isinstance(prompt, str) else "messages": prompt,
         "tools": call.options.tools if call.options.callable_tools else None,
         "reasoning": done.reasoning or None,

@@ -17,7 +17,7 @@ from tidar_jax.kernels.paged import PAGE_SIZE
 from tidar_jax.model.config import MAX_DRAFT_LEN
 from tidar_jax.progress import progress
 from tidar_jax.serving import drafter_updates
-from tidar_jax.serving.openai_requests import Defaults
+from tidar_jax.serving.apis.call import Defaults
 from tidar_jax.serving.recording import Recorder
 from tidar_jax.serving.replicas import Replicas
 from tidar_jax.serving.routes import make_app

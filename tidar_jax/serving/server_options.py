@@ -43,9 +43,14 @@ class ServerOptions(Section):
         description="the maximum number of unfinished replies; further requests get 429",
     )
     max_request_bytes: int = Field(
-        default=1 << 20,
+        default=16 << 20,
         ge=1,
         description="the maximum size of a request body; larger requests get 413",
+    )
+    max_stored_bytes: int = Field(
+        default=64 << 20,
+        ge=0,
+        description="the memory for stored responses of /v1/responses; 0 stores none",
     )
     record: str | None = Field(
         default=None,

@@ -1,0 +1,1 @@
+"""OpenAI's Completions, Chat Completions and Responses."""
