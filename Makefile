@@ -24,9 +24,10 @@ test-short: $(INSTALLED)
 	  tests/model/test_layout.py tests/model/test_sharding.py tests/engine/test_compilation_cache.py \
 	  tests/engine/test_mesh.py tests/training/test_step.py
 
-# Also the soaks, the large models, outside clients and, where it is installed, llama.cpp.
+# Also the soaks, the large models, outside clients and, where it is installed, llama.cpp. Needs npm.
 test-all: $(INSTALLED)
 	$(VENV)/bin/python -m pip install --quiet --editable ".[$(EXTRAS),clients]"
+	cd tests/clients && npm install --silent --ignore-scripts --no-package-lock --no-audit --no-fund
 	$(PYTEST)
 
 lint: $(INSTALLED)

@@ -5,6 +5,9 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from tidar_jax.serving.apis.answer import Answer
+from tidar_jax.serving.apis.anthropic.errors import anthropic_error
+from tidar_jax.serving.apis.anthropic.replies import MessagesAnswer, token_count
+from tidar_jax.serving.apis.anthropic.requests import CountBody, MessagesBody
 from tidar_jax.serving.apis.call import CallBody
 from tidar_jax.serving.apis.fields import Json
 from tidar_jax.serving.apis.openai import response_replies
@@ -40,6 +43,12 @@ ENDPOINTS = {
         response_replies.ResponseAnswer,
         openai_error,
         {"input_tokens": TokenCounter(ResponseBody, response_replies.input_tokens)},
+    ),
+    "/v1/messages": Endpoint(
+        MessagesBody,
+        MessagesAnswer,
+        anthropic_error,
+        {"count_tokens": TokenCounter(CountBody, token_count)},
     ),
 }
 
