@@ -24,6 +24,7 @@ Rows = Iterator[tuple[str, dict[str, Any]]]
 BUILTIN = {
     "builtin:stories": Path(__file__).with_name("stories.txt"),
     "builtin:prompts": Path(__file__).with_name("prompts.jsonl"),
+    "builtin:edits": Path(__file__).with_name("edits.jsonl"),
 }
 PARQUET, TEXT = (".parquet",), (".txt",)
 COMPRESSED = (".gz", ".bz2", ".zst", ".zstd")

@@ -26,7 +26,7 @@ EXITS = 3
 """A reply may return near any of the last few places where it left, as after it copied a line."""
 MAX_CANDIDATES = 256
 """A search compares only this many places, the nearest to the latest exit."""
-PENALTY_PER_DOUBLING = 0.25
+PENALTY_PER_DOUBLING = 0.18
 """In tokens of evidence: for the distance from an exit, and for the tokens written since then."""
 BACKWARD_FACTOR = 8
 """An edit seldom goes back, so a place before an exit counts as this many times as far."""

@@ -18,10 +18,13 @@ WINDOW_TOKENS = 96
 WINDOW_LEN = 2 + WINDOW_TOKENS
 """A window is its `start`, its evidence, and its tokens. NO_TOKEN fills the rest."""
 PROBABILITY_BY_EVIDENCE = np.interp(
-    np.arange(17), (0, 1, 2, 3, 4, 6, 8, 16), (0.25, 0.45, 0.65, 0.8, 0.88, 0.94, 0.96, 0.985)
+    np.arange(41),
+    (0, 1, 2, 4, 6, 12, 16, 40),
+    (0.36, 0.58, 0.74, 0.87, 0.92, 0.96, 0.975, 0.995),
 )
 """The probability that the next predicted token is right. The evidence is about the number of
-tokens that have just matched. These are estimates, which the planner calibrates for each reply."""
+tokens that have just matched. These rates are from 150 edits of source files and documents, each
+predicted by the file before it. The planner calibrates them for each reply."""
 
 
 def packed_window(start: int, evidence: int, tokens: np.ndarray) -> np.ndarray:
