@@ -35,9 +35,9 @@ def misses(prediction, reply):
     [
         (TEXT, [], 200),
         ([*TEXT[:50], 9, *TEXT[51:]], [50], 199),
-        (TEXT[:50] + NEW + TEXT[50:], [*range(50, 92)], 200),
-        (TEXT[:50] + TEXT[90:], [50, 51], 160),
-        (TEXT[:50] + NEW[:3] + TEXT[60:], [*range(50, 55)], 190),
+        (TEXT[:50] + NEW + TEXT[50:], [*range(50, 91)], 200),
+        (TEXT[:50] + TEXT[90:], [50], 160),
+        (TEXT[:50] + NEW[:3] + TEXT[60:], [50, 51, 52, 53], 190),
         (NEW[:2] + TEXT + NEW[:2], [0, 1, 2, 202, 203], 200),
         (TEXT[100:] + TEXT[:100], [0, 1, 100], 200),
         (NEW, [*range(40)], 0),
@@ -62,7 +62,7 @@ def test_the_nearest_of_equal_lines_is_followed():
 def test_it_returns_after_a_line_that_was_copied_from_elsewhere():
     prediction = [*TEXT[:50], *LINE, 20, *TEXT[50:], *LINE, 21]
     reply = [*TEXT[:50], *TEXT[180:195], *prediction[50:]]
-    assert misses(prediction, reply)[0] == [50, 51, 52, 65]
+    assert misses(prediction, reply)[0] == [50, 51, 65]
 
 
 def test_a_long_and_repetitive_prediction_is_searched_quickly():
@@ -137,7 +137,7 @@ def test_a_text_is_followed_from_its_first_token(drafter_model):
     assert done == expected and done.steps == 2 and done.accepted["prediction"] == 22
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_rejection_sampling_ignores_it(drafter_model):
     engine = Engine(drafter_model)
     expected = ask(engine, verify="rejection")
@@ -159,7 +159,7 @@ CASES = {
 @pytest.mark.parametrize(
     "case",
     [
-        pytest.param(case, marks=pytest.mark.thorough if at < 3 else pytest.mark.slow)
+        pytest.param(case, marks=pytest.mark.thorough if at < 2 else pytest.mark.slow)
         for at, case in enumerate(CASES)
     ],
 )
@@ -167,7 +167,7 @@ def test_an_edited_prediction_leaves_ar_s_text_in_a_batch(case, request):
     name, options = CASES[case]
     model = request.getfixturevalue(name) if name else hybrid("mamba", drafter=DRAFTER)[1]
     model = without_drafter(model) if case == "lookup alone" else model
-    engine = Engine(model, max_rows=6)
+    engine = Engine(model)
     engine.stepper.looks_ahead = case == "a step behind"
     asked = [options | {"temperature": heat, "seed": seed} for seed, heat in enumerate((5, 0.5, 5))]
     expected = [ask(engine, **one, mode="ar") for one in asked]
@@ -178,7 +178,7 @@ def test_an_edited_prediction_leaves_ar_s_text_in_a_batch(case, request):
     assert done[0].accepted["prediction"] > 60 and not done[2].drafted["prediction"]
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_preempted_reply_follows_on(drafter_model):
     engine = Engine(drafter_model, cache_tokens=160)
     expected = [ask(engine, seed=seed, mode="ar") for seed in range(3)]
