@@ -36,7 +36,7 @@ def test_serve_prints_text_and_path_and_keeps_compilations(joint_run, joint_mode
 
 
 def test_decoding_imports_no_training_library():
-    code = "import sys, tidar_jax.cli.main;"
+    code = "import sys, tidar_jax.cli.main as cli; cli.make_parser();"
     code += "print({'grain', 'orbax.checkpoint', 'tensorflow_datasets'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"
 

@@ -182,6 +182,7 @@ def test_random_schedules_equal_ar_one_at_a_time_and_compile_nothing(drafter_mod
     with traces() as warm_up:
         engine = Engine(model, max_rows=4, cache_tokens=288)
         list(engine.warm_up())
+        list(engine.warm_up(verify="rejection"))
     assert len(warm_up) <= 15
     engine.stepper.looks_ahead = seed % 2 == 0
     coming, seeds, texts, done, aborted = list(enumerate(requests)), {}, {}, {}, set()

@@ -98,11 +98,11 @@ def test_the_longest_text_of_a_pool_fits_in_it_and_a_longer_one_does_not(step_le
     assert held == [512 // PAGE_SIZE] * 6 + [longest // PAGE_SIZE]
 
 
-def hybrid_memory(slots, idle_divisor=None):
+def hybrid_memory(slots, idle_pages=None):
     """A slot is as large as 1,000 pages, so only slots run short."""
     states = StateSpec(RecurrentState((2000, PAGE_SIZE), None), (0,))
     spec = CacheSpec({ATTENTION: PageSpec((None, FULL), 1, "float32"), RECURRENT: states})
-    memory = CacheMemory(spec, 1000 * (slots - 6) + 999, 48, idle_divisor)
+    memory = CacheMemory(spec, 1000 * (slots - 6) + 999, 48, idle_pages)
     assert memory.allocators[RECURRENT].count == slots
     return memory
 
@@ -136,7 +136,7 @@ def test_with_no_slot_to_spare_a_row_saves_nothing_and_still_grows():
 
 
 def test_in_a_small_default_pool_a_long_reply_does_not_evict_the_end_of_its_prompt():
-    memory, prompt = hybrid_memory(9, idle_divisor=4), text_of(*range(57))
+    memory, prompt = hybrid_memory(9, idle_pages=999), text_of(*range(57))
     memory.share(row := RowMemory(), prompt, "caller")
     text = prompt + text_of(*range(100, 200))
     for length in range(PAGE_SIZE, len(text), PAGE_SIZE):

@@ -34,9 +34,9 @@ MODELS = {"full": (FULL,), "mixed": (WINDOW, WINDOW, FULL), "windowed": (WINDOW,
 """The kinds of their layers."""
 
 
-def scheduler_for(pages, max_rows, layers=(FULL,), idle_divisor=None, budget=BUDGET):
+def scheduler_for(pages, max_rows, layers=(FULL,), idle_pages=None, budget=BUDGET):
     spec = CacheSpec({ATTENTION: PageSpec(layers, 1, "float32")})
-    return Scheduler(CacheMemory(spec, pages, budget, idle_divisor), max_rows, budget)
+    return Scheduler(CacheMemory(spec, pages, budget, idle_pages), max_rows, budget)
 
 
 def entries(tokens):
@@ -164,7 +164,7 @@ def drained(scheduler):
 )
 def test_any_schedule_gives_true_replies_and_no_page_leaks_or_request_starves(seed):
     rng, layers = random.Random(seed), list(MODELS.values())[seed % 3]
-    scheduler = scheduler_for(24, rng.choice([6, 12]), layers, rng.choice([None, 6]))
+    scheduler = scheduler_for(24, rng.choice([6, 12]), layers, rng.choice([None, 4]))
     runner = FakeRunner(scheduler, rng, looks_ahead=seed % 2)
     # Few tokens, so that pages often have the same ones after another beginning.
     pieces = [[rng.randrange(3) for _ in range(PAGE_SIZE)] for _ in range(2)]

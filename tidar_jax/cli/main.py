@@ -1,15 +1,28 @@
 """`tidar`. Results go to standard output, and progress and errors to standard error."""
 
 import argparse
+import importlib
+import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-import jax
-
-from tidar_jax import __version__
-from tidar_jax.cli import bench, chat, check, evaluate, messages, results, serve, teach, train
+from tidar_jax import __version__, collection
+from tidar_jax.cli import messages
 from tidar_jax.errors import UsageError, first_line
 from tidar_jax.stopping import Stopped
+
+MODULES = {
+    "teach": "teach",
+    "train": "train",
+    "eval": "evaluate",
+    "report": "results",
+    "export": "results",
+    "serve": "serve",
+    "chat": "chat",
+    "bench": "bench",
+    "check": "check",
+}
+"""The module in `cli` that defines each command."""
 
 
 class Parser(argparse.ArgumentParser):
@@ -20,18 +33,21 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(message)
 
 
-def make_parser() -> Parser:
+def make_parser(command: str | None = None) -> Parser:
+    """Given a known command, it imports only that one's module. Most take seconds to import."""
     parser = Parser(prog="tidar", description="Train TiDAR models and decode with them.")
     parser.add_argument("--version", action="version", version=f"tidar-jax {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for command in (teach, train, evaluate, results, serve, chat, bench, check):
-        command.add_parser(commands)
+    for module in [MODULES[command]] if command in MODULES else dict.fromkeys(MODULES.values()):
+        importlib.import_module(f"tidar_jax.cli.{module}").add_parser(commands)
     parser.set_defaults(takes_overrides=False)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = make_parser()
+    argv = sys.argv[1:] if argv is None else argv
+    with collection.paused():
+        parser = make_parser(argv[0] if argv else None)
     messages.set_up()
     try:
         args, unknown = parser.parse_known_args(argv)
@@ -41,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return args.run(args) or 0
     except (UsageError, OSError) as error:
         return messages.print_error(str(error))
-    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+    except (MemoryError, RuntimeError) as error:  # JAX's errors are of the second kind
         if not (isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)):
             raise
         return messages.print_error(

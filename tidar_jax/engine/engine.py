@@ -57,6 +57,7 @@ class Engine:
             two.
         cache_tokens: The size of the KV cache's pool. By default it follows the device's memory.
         token_budget: The most tokens in a step, which bounds the pause that a new prompt causes.
+        idle_tokens: About how much of the pool finished texts may fill. The server sets it.
     """
 
     def __init__(
@@ -66,10 +67,11 @@ class Engine:
         max_rows: int | None = None,
         cache_tokens: int | None = None,
         token_budget: int | None = None,
+        idle_tokens: int | None = None,
     ) -> None:
         given = {"max_rows": max_rows, "cache_tokens": cache_tokens, "token_budget": token_budget}
         self.model, self.options = model, validated(EngineOptions, given)
-        params = model.params
+        params, self._idle_tokens = model.params, idle_tokens
         self.sizes, self.plans = EngineSizes(params, self.options), Plans(model)
         pages = pages_for(self.options.cache_tokens or 0)
         pages = pages + DRAFT_PAGES if pages else self.sizes.default_pages(params)
@@ -93,6 +95,10 @@ class Engine:
     def busy(self) -> bool:
         """Whether any request has not finished yet."""
         return bool(self._requests)
+
+    def with_model(self, model: Model) -> "Engine":
+        """A new engine with the same settings, such as for this model with another drafter."""
+        return Engine(model, **self.options.model_dump(), idle_tokens=self._idle_tokens)
 
     def add(self, prompt: Any, **options: Any) -> Request:
         """Queues a prompt, with the options of `decode`. Returns the request, as its handle."""
@@ -163,9 +169,9 @@ class Engine:
         request.constraint = request.saved_state = None
 
     def warm_up(self, **options: Any) -> Iterator[None]:
-        """Compiles every program that AR, and requests with this mode, layout and K, can need.
+        """Compiles every program that AR, and requests with these options' plan, can need.
 
-        It yields after each program, so that the caller can give up. From then on, a request with
+        It yields as it goes, so that the caller can give up. From then on, a request with
         another plan waits while another thread compiles its programs.
         """
         asked, calls = validated(DecodeOptions, options), self.runner.calls
@@ -173,9 +179,6 @@ class Engine:
         self._is_warm, self.stepper.may_compile_bursts = True, False
         usual = asked.model_copy(update={"mode": None if asked.mode == "ar" else asked.mode})
         idle_calls = [calls.idle_calls(plan) for plan in (AR, self.plans.policy_for(usual).plan)]
-        if asked.mode != "diffusion":
-            rejection = self.plans.policy_for(usual.model_copy(update={"verify": "rejection"}))
-            idle_calls.append(calls.idle_calls(rejection.plan))
         if self.model.tokenizer:
             with contextlib.suppress(UsageError):  # a request with a grammar will get this error
                 vocabulary_of(self.model)
@@ -287,6 +290,7 @@ class Engine:
         self.scheduler.memory = self._memory(pages)
 
     def _memory(self, pages: int) -> CacheMemory:
-        grows_on_use = device.current().is_host and not self.options.cache_tokens
-        idle_divisor = IDLE_DIVISOR_ON_HOST if grows_on_use else None
-        return CacheMemory(self.model.params.cache_spec, pages, self.sizes.budget, idle_divisor)
+        idle_pages = pages_for(self._idle_tokens) if self._idle_tokens else None
+        if device.current().is_host and not self.options.cache_tokens:
+            idle_pages = idle_pages or pages // IDLE_DIVISOR_ON_HOST
+        return CacheMemory(self.model.params.cache_spec, pages, self.sizes.budget, idle_pages)

@@ -86,7 +86,7 @@ class _Updates:
     def _update(self, worker: Worker, stored: StoredModel) -> None:
         model = with_drafter(worker.engine.model, stored)
         check_options(model, DecodeOptions(**self._options))
-        build = functools.partial(self._warm_engine, model, worker.engine.options.model_dump())
+        build = functools.partial(self._warm_engine, worker.engine, model)
         if worker.can_run_second_engine():
             done = worker.switch_to(build())
         else:
@@ -96,9 +96,9 @@ class _Updates:
             self._check_running()
         done.result()
 
-    def _warm_engine(self, model: Model, sizes: dict[str, Any]) -> Engine:
+    def _warm_engine(self, old: Engine, model: Model) -> Engine:
         self._check_running()
-        engine = Engine(model, **sizes)
+        engine = old.with_model(model)
         for _ in engine.warm_up(**self._options):
             self._check_running()
         return engine

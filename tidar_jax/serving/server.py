@@ -7,17 +7,14 @@ from collections.abc import Callable, Sequence
 
 import uvicorn
 
-from tidar_jax import device
-from tidar_jax.engine.engine import Engine
+from tidar_jax import collection
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import EngineOptions
-from tidar_jax.engine.running.shapes import EngineSizes
 from tidar_jax.errors import UsageError
-from tidar_jax.kernels.paged import PAGE_SIZE
-from tidar_jax.model.config import MAX_DRAFT_LEN
 from tidar_jax.progress import progress
 from tidar_jax.serving import drafter_updates
 from tidar_jax.serving.apis.call import Defaults
+from tidar_jax.serving.engines import make_engines
 from tidar_jax.serving.recording import Recorder
 from tidar_jax.serving.replicas import Replicas
 from tidar_jax.serving.routes import make_app
@@ -25,7 +22,6 @@ from tidar_jax.serving.server_options import ServerOptions
 
 log = logging.getLogger(__name__)
 DRAIN_SECONDS = 30
-MIN_CONTEXT, HEADROOM = 512, MAX_DRAFT_LEN + PAGE_SIZE
 
 
 def listen(options: ServerOptions) -> socket.socket:
@@ -36,41 +32,6 @@ def listen(options: ServerOptions) -> socket.socket:
         raise UsageError(f"cannot listen on {options.host} port {options.port}: {error}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # a token is a small packet
     return listener
-
-
-def make_engines(
-    models: Sequence[Model], max_context: int | None, sizes: EngineOptions
-) -> list[Engine]:
-    """Creates engines of one size. Their KV caches are fixed, since growing one would recompile."""
-    model = models[0]
-    context = model.params.config.context_len
-    if max_context and max_context > context:
-        raise UsageError(f"--max-context {max_context} exceeds the model's context of {context}")
-    rows = sizes.max_rows or device.current().served_rows
-    model, tokens = model.with_config(context_len=max_context or context), sizes.cache_tokens
-    if not tokens:  # by default, fit the longest request with guidance, which takes two rows
-        step = EngineSizes(
-            model.params, EngineOptions(max_rows=rows, token_budget=sizes.token_budget)
-        )
-        pages = min(step.default_pages(replica.params) for replica in models)
-        longest = model.params.cache_spec.longest_text(pages, 2, step.budget)
-        if not max_context and (affordable := max(longest // 2, MIN_CONTEXT)) < context:
-            log.warning(
-                "Memory limits the context to %d tokens; --max-context overrides that", affordable
-            )
-            model = model.with_config(context_len=affordable)
-        longest = 2 * (model.params.config.context_len + HEADROOM)
-        needed = model.params.cache_spec.pages_needed(longest, 2, step.budget)
-        tokens = max(pages, needed) * PAGE_SIZE
-    return [
-        Engine(
-            replica.with_config(context_len=model.params.config.context_len),
-            max_rows=rows,
-            cache_tokens=tokens,
-            token_budget=sizes.token_budget,
-        )
-        for replica in models
-    ]
 
 
 def serve(
@@ -111,12 +72,15 @@ def serve(
         return thread.is_alive()
 
     try:
-        programs = progress(replicas.warm_up(**defaults.options), "Warming up", None)
-        if not any(stopping() for _ in programs):
+        with collection.paused():
+            programs = progress(replicas.warm_up(**defaults.options), "Warming up", None)
+            is_warm = not any(stopping() for _ in programs)
+        if is_warm:
             replicas.ready = True
             served = f"{len(models)} replicas of {name}" if len(models) > 1 else name
             log.info("Ready on %s, with %s on %s", address, served, models[0].compute_path)
-        with drafter_updates.watching(replicas, defaults.options, stopping):
+        updates = drafter_updates.watching(replicas, defaults.options, stopping)
+        with collection.ignoring_existing(), updates:
             replicas.run(keep_running)
     finally:
         http.should_exit = True

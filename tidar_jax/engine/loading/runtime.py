@@ -21,7 +21,10 @@ from tidar_jax import device, files
 from tidar_jax.errors import UsageError
 
 log = logging.getLogger(__name__)
-HOST_CACHE_BYTES = 2 << 30
+HOST_CACHE_BYTES, MIN_HOST_CACHE_BYTES = 2 << 30, 256 << 20
+PROCESS_BYTES = 1 << 30
+"""About what Python, JAX and the compiled programs take."""
+CGROUPS, CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 GPU_FILES = (Path("/dev/nvidiactl"), Path("/usr/lib/wsl/lib/libcuda.so"))
 """NVIDIA's driver creates the first file on Linux, and the second under WSL."""
 GPU_UNUSED = (
@@ -62,10 +65,32 @@ def cache_budget(devices: Sequence[Any]) -> int:
     return min(stats["bytes_limit"] - stats["bytes_in_use"] for stats in memories) // 2
 
 
+def host_cache_limit(weights: Any, replicas: int) -> int:
+    """The most that each replica's KV cache may take on a CPU: half of the memory that the weights
+    leave. What other programs use now is ignored, so that each start gets the same context."""
+    weight_bytes = sum(array.nbytes for array in jax.tree.leaves(weights))
+    left = (host_memory() - PROCESS_BYTES) // replicas - weight_bytes
+    return max(left // 2, MIN_HOST_CACHE_BYTES)
+
+
+def host_memory() -> int:
+    """The machine's memory, or the limit of this process's container if that is lower."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for line in CGROUPS.read_text().splitlines() if CGROUPS.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        name = "memory.limit_in_bytes" if controllers else "memory.max"  # version 1, or version 2
+        # A parent's limit applies too, and a container sees its own group at the root.
+        for group in (own := Path(path.lstrip("/")), *own.parents):
+            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+                limits.append(int((CGROUP_ROOT / controllers / group / name).read_text()))
+    return min(limits)
+
+
 def check_fits(needed: int, what: str, advice: str) -> None:
     """An accelerator reports that it is out of memory, but a host would swap or be killed."""
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if device.current().is_host and needed > memory:
+    if device.current().is_host and needed > (memory := host_memory()):
         raise UsageError(
             f"{what} would take {needed / 1e9:,.0f} GB, and this machine has {memory / 1e9:.0f}; "
             f"{advice}"

@@ -141,12 +141,13 @@ class Runner:
     # Compiling.
 
     def warm_up(self, calls: Iterable[Call]) -> Iterator[None]:
-        """Compiles and runs the programs of these idle calls. Yields after each."""
+        """Compiles and runs the programs of these idle calls. Yields as it goes."""
         self._start_row(NO_ROW, self._idle_row)
+        calls = list(calls)
+        yield from self.compiler.compile_all(calls, self.state)
         for call in calls:
-            if not self.compiler.is_compiled(call.program):
+            if call.program not in self.compiler.launched:
                 jax.block_until_ready(self._launch(call))
-                yield None
 
     def compile_in_background(self, plan: Plan) -> Future | None:
         """Returns None if all the programs of this plan are compiled already."""

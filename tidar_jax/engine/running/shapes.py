@@ -106,9 +106,16 @@ class EngineSizes:
             groups[-1] += request_rows
         return [(group, min(n for n in self.draft_rows if n >= len(group))) for group in groups]
 
-    def default_pages(self, params: Params) -> int:
+    def default_pages(self, params: Params, replicas: int = 1) -> int:
         """The pages that memory allows, but no more than the rows could fill."""
-        budget, sizes = runtime.cache_budget(params.local_devices), range(2, MAX_TEXT_PAGES)
+        budget = runtime.cache_budget(params.local_devices)
+        if device.current().is_host:
+            budget = min(budget, runtime.host_cache_limit(params.weights, replicas))
+        return self.pages_within(params, budget)
+
+    def pages_within(self, params: Params, budget: int) -> int:
+        """The same, for this many bytes on each device."""
+        sizes = range(2, MAX_TEXT_PAGES)
         pages = 1 + bisect.bisect_right(sizes, budget, key=lambda n: _pool_bytes(params, n))
         # Rounding down lets a later start with a little less memory use the compilation cache.
         pages -= pages % max(bucket(pages) // 32, 1)

@@ -18,7 +18,7 @@ from tidar_jax.engine.scheduling.states import StateGroup
 from tidar_jax.kernels.paged import PAGE_SIZE
 from tidar_jax.model.cache import NO_PAGE
 from tidar_jax.model.cache.groups import MIN_STEP_PAGES, RecurrentState
-from tidar_jax.model.cache.spec import MIN_SLOTS, RECURRENT, CacheSpec
+from tidar_jax.model.cache.spec import CacheSpec
 
 PAGES_PER_STEP = MIN_STEP_PAGES - 1
 """The entries of a row's tables that are sent with a step, from the row's committed length on."""
@@ -66,19 +66,18 @@ class RowMemory:
 
 class CacheMemory:
     def __init__(
-        self, spec: CacheSpec, pages: int, step_len: int, idle_divisor: int | None = None
+        self, spec: CacheSpec, pages: int, step_len: int, idle_pages: int | None = None
     ) -> None:
         """`pages` is the pool's size for each group, and `step_len` the token budget of a step.
 
-        With an `idle_divisor` of n, pages that no row holds fill about 1/n of the pool at most.
+        Pages that no row holds fill about as much as a pool of `idle_pages`, at most.
         """
         self.spec, self.pages, self.step_len = spec, pages, step_len
-        self.allocators: dict[str, PageAllocator] = {}
-        for name, count in spec.store_pages(pages).items():
-            # A large model has few slots, and one chat's next turn may need any of several states.
-            least_idle = MIN_SLOTS if name == RECURRENT else 0
-            max_idle = max(count // idle_divisor, least_idle) if idle_divisor else None
-            self.allocators[name] = PageAllocator(count, max_idle)
+        max_idle = spec.store_pages(pages if idle_pages is None else idle_pages)
+        self.allocators = {
+            name: PageAllocator(count, max_idle[name])
+            for name, count in spec.store_pages(pages).items()
+        }
         self.groups: list[Group] = [
             StateGroup(self.allocators[name], step_len)
             if isinstance(kind, RecurrentState)
