@@ -164,9 +164,7 @@ class Worker:
             listener.started = True
             metrics.first_token.observe(waited)
         if done:
-            metrics.replies.labels(done.finish_reason).inc()
-            metrics.generated.inc(len(done.token_ids))
-            metrics.steps.inc(done.steps)
+            metrics.count_reply(done)
             metrics.reply_time.observe(waited)
         listener.deliver(chunk)
 

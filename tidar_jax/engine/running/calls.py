@@ -8,11 +8,10 @@ import numpy as np
 
 from tidar_jax.decoding.burst import BurstPlan
 from tidar_jax.decoding.settings import AR, Features, Plan
-from tidar_jax.decoding.state import NO_ROW, NO_TOKEN
+from tidar_jax.decoding.state import NO_ROW, NO_TOKEN, SOURCES
 from tidar_jax.decoding.work import NO_GRAMMAR_MASK, Constrained, Shape, Work
 from tidar_jax.engine.grammars.constraint import mask_words
 from tidar_jax.engine.grammars.grammar_drafts import GrammarDrafts
-from tidar_jax.engine.planning.acceptance import SOURCES
 from tidar_jax.engine.request import Request, Row
 from tidar_jax.engine.running import programs
 from tidar_jax.engine.running.compiler import Call, Program
