@@ -12,10 +12,10 @@ from tests.clients.request_shapes import CITY
 from tests.clients.script import ANSWER, QUESTION, RESULT, scripted_server
 from tests.support import ROOT, require
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]  # LiteLLM's
 PAGE = (ROOT / "docs/clients.md").read_text()
 NODE_MODULES = ROOT / "tests/clients/node_modules"
-CONTEXT = 32768
+CONTEXT = 65536
 
 OFFLINE = {
     "no_proxy": "127.0.0.1",
@@ -35,7 +35,7 @@ each_way = pytest.mark.parametrize("stream", [False, True], ids=["whole", "strea
 @pytest.fixture(scope="module")
 def served(joint_model):
     model = joint_model.with_config(context_len=CONTEXT)
-    with scripted_server(model, f"--cache-tokens {2 * CONTEXT}") as served:
+    with scripted_server(model, f"--cache-tokens {CONTEXT}") as served:
         yield served
 
 

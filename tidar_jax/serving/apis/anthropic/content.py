@@ -3,9 +3,9 @@
 import itertools
 import json
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BeforeValidator, Field, StrictBool, model_validator
+from pydantic import BeforeValidator, FailFast, Field, StrictBool, model_validator
 
 from tidar_jax.errors import UsageError
 from tidar_jax.serving.apis.anthropic.signatures import reasoning_in
@@ -13,12 +13,18 @@ from tidar_jax.serving.apis.fields import Json, Part, field_error
 
 Effort = Literal["low", "medium", "high", "xhigh", "max"]
 BY_TYPE = Field(discriminator="type")
-STRING_IS_TEXT = BeforeValidator(
-    lambda given: [{"type": "text", "text": given}] if isinstance(given, str) else given
-)
 BILLING_HEADER = "x-anthropic-billing-header:"
 """Claude Code begins its system prompt with such a block. It is not meant for the model, and it
 differs between chats, which would then share no prefix in the KV cache."""
+
+
+def _as_blocks(given: Any) -> Any:
+    return [{"type": "text", "text": given}] if isinstance(given, str) else given
+
+
+Kind = TypeVar("Kind")
+Blocks = Annotated[list[Annotated[Kind, BY_TYPE]], FailFast(), BeforeValidator(_as_blocks)]
+"""A list of blocks of these kinds. A string stands for one block of text."""
 
 
 class Block(Part):
@@ -34,8 +40,8 @@ class Tool(Part):
     name: str = ""
     description: str = ""
     input_schema: Json | None = None
-    input_examples: list[Json] = Field(default=[])
-    allowed_callers: list[str] = Field(default=["direct"])
+    input_examples: list[Json] = Field(default=[], fail_fast=True)
+    allowed_callers: list[str] = Field(default=["direct"], fail_fast=True)
     defer_loading: StrictBool = False
 
     @property
@@ -111,9 +117,7 @@ class FoundTool(Block):
 class ToolResult(Block):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[list[Annotated[Text | FoundTool, BY_TYPE]], STRING_IS_TEXT] = Field(
-        default=[]
-    )
+    content: Blocks[Text | FoundTool] = Field(default=[])
     is_error: StrictBool = False
     status: Literal["completed", "failed"] = "completed"
 
@@ -145,14 +149,12 @@ class ToolChange(Block):
 
 class UserMessage(Part):
     role: Literal["user"]
-    content: Annotated[list[Annotated[Text | ToolResult, BY_TYPE]], STRING_IS_TEXT]
+    content: Blocks[Text | ToolResult]
 
 
 class AssistantMessage(Part):
     role: Literal["assistant"]
-    content: Annotated[
-        list[Annotated[Text | Thinking | RedactedThinking | ToolUse, BY_TYPE]], STRING_IS_TEXT
-    ]
+    content: Blocks[Text | Thinking | RedactedThinking | ToolUse]
 
 
 class TurnConfig(Part):
@@ -161,14 +163,13 @@ class TurnConfig(Part):
 
 class SystemMessage(Part):
     role: Literal["system"]
-    content: Annotated[list[Annotated[Text | ToolChange, BY_TYPE]], STRING_IS_TEXT] = Field(
-        default=[]
-    )
+    content: Blocks[Text | ToolChange] = Field(default=[])
     clear_at: Literal["never", "next_user_message"] = "never"
     output_config: TurnConfig | None = None
 
 
 Message = UserMessage | AssistantMessage | SystemMessage
+ByRole = Annotated[Message, Field(discriminator="role")]
 
 
 def chat_of(system: Sequence[Text], messages: Sequence[Message]) -> list[Json]:

@@ -7,7 +7,7 @@ from pydantic import Field, StrictBool, StrictInt, model_validator
 from tidar_jax.engine.options import MAX_STOPS, DecodeOptions, StopString, over_defaults
 from tidar_jax.errors import UsageError
 from tidar_jax.serving.apis.anthropic import content
-from tidar_jax.serving.apis.anthropic.content import BY_TYPE, STRING_IS_TEXT, Effort, Text, Tool
+from tidar_jax.serving.apis.anthropic.content import BY_TYPE, Blocks, Effort, Text, Tool
 from tidar_jax.serving.apis.call import Call, CallBody, Context
 from tidar_jax.serving.apis.fields import Body, Json, Part, field_error
 from tidar_jax.text.conversation import with_system
@@ -68,7 +68,7 @@ class KeepThinking(Part):
 
 
 class ContextManagement(Body):
-    edits: list[Annotated[KeepThinking, BY_TYPE]] = Field(default=[])
+    edits: list[Annotated[KeepThinking, BY_TYPE]] = Field(default=[], fail_fast=True)
 
 
 class CountBody(CallBody):
@@ -86,9 +86,9 @@ class CountBody(CallBody):
     }
     PASSED_ON = DecodeOptions.model_fields.keys() - set(OTHER_OPTIONS)
 
-    messages: list[Annotated[content.Message, Field(discriminator="role")]] = Field(min_length=1)
-    system: Annotated[list[Annotated[Text, BY_TYPE]], STRING_IS_TEXT] = Field(default=[])
-    tools: list[Tool] = Field(default=[])
+    messages: list[content.ByRole] = Field(min_length=1, fail_fast=True)
+    system: Blocks[Text] = Field(default=[])
+    tools: list[Tool] = Field(default=[], fail_fast=True)
     tool_choice: ToolChoice | None = None
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig | None = None
