@@ -163,6 +163,7 @@ class BatchInput:
         keys = {
             k: name for k, name in keys.items() if name == "id" or k not in prompt_keys.values()
         }
+        keys = {k: name for k, name in keys.items() if not _is_a_label(name, fields[k])}
         unset = (None, "") if self.is_table else (None,)
         request = {name: fields[key] for key, name in keys.items() if fields[key] not in unset}
         row_id, keys_read = request.pop("id", number), {*keys, *filter(None, prompt_keys.values())}
@@ -196,6 +197,14 @@ class BatchInput:
 def _key_for(name: str, keys: Collection[str]) -> str | None:
     """The key with that name, ignoring letter case if there is no exact match."""
     return name if name in keys else next((k for k in keys if k.lower() == name.lower()), None)
+
+
+def _is_a_label(name: str, value: Any) -> bool:
+    """Many data sets have a `prediction` of their own, which is not the option."""
+    is_option = isinstance(value, str | None) or (
+        isinstance(value, dict) and value.get("type") == "content"
+    )
+    return name == "prediction" and not is_option
 
 
 def _is_openai(fields: Json) -> bool:

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import DecodeOptions
-from tidar_jax.engine.prepare import chat_tokens, make_request
+from tidar_jax.engine.prepare import PromptTooLongError, chat_tokens, encode, make_request
 from tidar_jax.engine.request import Request
 from tidar_jax.serving.apis.fields import Body, Json
 from tidar_jax.serving.apis.response_store import ResponseStore
+from tidar_jax.text.truncation import shortened
 
 
 class Defaults(NamedTuple):
@@ -53,8 +54,6 @@ class Call:
     stream: bool = False
     n: int = 1
     """The replies for each prompt."""
-    suffix: str = ""
-    """The text after the reply, which then fills in the middle."""
     truncates: bool = False
     """Whether a chat that is too long loses its oldest turns, instead of being refused."""
 
@@ -73,16 +72,27 @@ class Call:
 
     def count_tokens(self, model: Model) -> int:
         """The length of a chat's prompt, even beyond the context."""
-        return self._length(model, self.prompts[0])
+        assert model.tokenizer
+        return len(chat_tokens(model.tokenizer, self.prompts[0], self.options))
 
     def with_separate_reasoning(self) -> "Call":
         """Separates the reasoning of a chat. A plain completion keeps all of its text."""
         options = self.options.model_copy(update={"separate_reasoning": True})
         return dataclasses.replace(self, options=options) if self.chat else self
 
-    def _length(self, model: Model, messages: list[Json]) -> int:
-        assert model.tokenizer
-        return len(chat_tokens(model.tokenizer, messages, self.options))
-
     def _request(self, model: Model, prompt: Any, seed: int) -> Request:
-        return make_request(model, prompt, self.options, seed)
+        context = model.params.config.context_len
+        if self.truncates and not self._fits(model, prompt, context - 1):
+            room = context - min(self.options.longest_reply, context // 4)
+            prompt = shortened(prompt, lambda chat: self._fits(model, chat, room))
+        request = make_request(model, prompt, self.options, seed)
+        if len(request.prompt) == context and self.options.prompt_logprobs is None:
+            raise PromptTooLongError(f"the prompt has {context} tokens, which fill the context")
+        return request
+
+    def _fits(self, model: Model, chat: list[Json], tokens: int) -> bool:
+        try:
+            encode(chat, model.tokenizer, model.params.config, tokens, self.options)
+        except PromptTooLongError:
+            return False
+        return True

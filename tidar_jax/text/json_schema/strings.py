@@ -151,12 +151,16 @@ def _spellings(ranges: Ranges, quote: str) -> str:
     """A regex for every way to write the characters in `ranges`.
 
     A model that starts an escape must be able to finish it, so a set allows all escapes of its
-    characters, or none if they are all plain ASCII.
+    characters, or none if they are all printable ASCII.
     """
     ranges = _intersection(ranges, SCALARS)
     plain = _intersection(ranges, UNESCAPED.get(quote, ALL))
     options = ["[" + "".join(rf"\x{{{a:x}}}-\x{{{b:x}}}" for a, b in plain) + "]"] if plain else []
-    if quote in UNESCAPED and ranges and (plain != ranges or ranges[-1][1] > 0x7F):
+    if (
+        quote in UNESCAPED
+        and ranges
+        and (plain != ranges or ranges[0][0] < 0x20 or ranges[-1][1] > 0x7F)
+    ):
         escapes = SHORT_ESCAPES | {quote: quote}
         short = [s for c, s in escapes.items() if _intersection(ranges, ((ord(c), ord(c)),))]
         options += [rf"\\[{''.join(short)}]"] if short else []

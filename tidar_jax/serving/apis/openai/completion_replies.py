@@ -12,6 +12,7 @@ from tidar_jax.serving.apis.openai.errors import openai_error
 from tidar_jax.serving.apis.openai.logprobs import LogprobsWriter
 from tidar_jax.serving.apis.openai.tools import CallReader
 from tidar_jax.serving.apis.refusals import Refusal
+from tidar_jax.serving.draft_usage import chunk_drafts, draft_usage
 
 
 class CompletionAnswer(Answer):
@@ -24,13 +25,17 @@ class CompletionAnswer(Answer):
 
     def chunk_events(self, index: int, chunk: Chunk) -> Iterable[Event]:
         news = (chunk.text, chunk.reasoning, chunk.tool_calls, chunk.logprobs, chunk.completion)
-        if not self.call.stream or not (any(news) or chunk.prompt_logprobs):
+        wanted = self.call.body.stream_options
+        if not self.call.stream or not (
+            any(news) or chunk.prompt_logprobs or wanted.include_drafts
+        ):
             return []
-        usage = {"usage": None} if self.call.body.stream_options.include_usage else {}
+        usage = {"usage": None} if wanted.include_usage else {}
         # OpenAI's client needs a chat's choices to begin in order.
         earlier = [at for at in range(index * self.call.chat) if at not in self._writers]
         choices = [self._choice(at, Chunk("", [], None, [], None), None) for at in earlier]
-        choices.append(self._choice(index, chunk, chunk.completion))
+        drafts = {"drafts": chunk_drafts(chunk)} if wanted.include_drafts else {}
+        choices.append(self._choice(index, chunk, chunk.completion) | drafts)
         return [self._response([choice]) | usage for choice in choices]
 
     def last_events(self) -> Iterable[Event]:
@@ -62,6 +67,7 @@ class CompletionAnswer(Answer):
             "prompt_tokens_details": {"cached_tokens": cached},
             "completion_tokens": generated,
             "total_tokens": prompts + generated,
+            **draft_usage(self.completions.values()),
         }
 
     def _choice(self, index: int, part: Chunk | Completion, done: Completion | None) -> Json:

@@ -1,6 +1,5 @@
 """The fields that OpenAI's three APIs share, and their translation into decode options."""
 
-import re
 import sys
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -13,6 +12,7 @@ from tidar_jax.serving.apis.call import CallBody
 from tidar_jax.serving.apis.fields import Body, Json, Part
 from tidar_jax.serving.apis.openai import other_servers
 from tidar_jax.serving.apis.openai.content import flattened
+from tidar_jax.text.lark_patterns import literal
 
 LIMIT_KEYS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict")
 ALIASES = dict.fromkeys(LIMIT_KEYS, "max_new_tokens") | {
@@ -72,6 +72,8 @@ class StreamOptions(Body):
     UNSUPPORTED: ClassVar = {"continuous_usage_stats": [False]}
 
     include_usage: StrictBool = False
+    include_drafts: StrictBool = False
+    """Sends an event for every step, which says what part of its text was accepted drafts."""
 
 
 class DecodingBody(CallBody):
@@ -169,9 +171,7 @@ def _merged(by_field: dict[str, Json]) -> Json:
 
 
 def _one_of(choices: list[str] | None) -> Json:
-    if not choices:
-        return {}
-    return {"regex": "|".join(re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", c) for c in choices)}
+    return {"regex": "|".join(map(literal, choices))} if choices else {}
 
 
 def _biases(pairs: list[Any]) -> dict[int, Any]:

@@ -14,6 +14,7 @@ from tidar_jax.serving.apis.openai.errors import openai_error
 from tidar_jax.serving.apis.openai.response_requests import ResponseCall
 from tidar_jax.serving.apis.openai.tools import CallReader
 from tidar_jax.serving.apis.refusals import Refusal
+from tidar_jax.serving.draft_usage import draft_usage
 
 TEXTS = {"message": "output_text", "reasoning": "reasoning_text"}
 PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc", "custom_tool_call": "ctc"}
@@ -108,6 +109,7 @@ class ResponseAnswer(Answer):
 
     def _usage(self) -> Json:
         prompts, cached, written = self.usage
+        drafts = draft_usage(self.completions.values())
         thought = self.tokenizer.encode(
             self.completions[0].reasoning or "", add_special_tokens=False
         )
@@ -115,8 +117,12 @@ class ResponseAnswer(Answer):
             "input_tokens": prompts,
             "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
             "output_tokens": written,
-            "output_tokens_details": {"reasoning_tokens": min(len(thought), written)},
+            "output_tokens_details": {
+                "reasoning_tokens": min(len(thought), written),
+                **drafts["completion_tokens_details"],
+            },
             "total_tokens": prompts + written,
+            "drafting": drafts["drafting"],
         }
 
     def _add_text(self, kind: str, text: str) -> None:

@@ -14,6 +14,7 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag
 from tidar_jax.errors import UsageError
 from tidar_jax.serving.apis.fields import Json, Part
 from tidar_jax.serving.apis.openai.content import flattened
+from tidar_jax.text import lark_patterns
 from tidar_jax.text.tools import MAX_TOOLS
 
 INPUT = "input"
@@ -63,6 +64,17 @@ class GrammarFormat(Part):
     syntax: Literal["lark", "regex"]
     definition: str
 
+    def constraint(self, description: str, where: str) -> Json:
+        """The keys of a string's schema that enforce the grammar, and show it to the model."""
+        if self.syntax == "regex":
+            return {"pattern": f"^(?:{self.definition})$"}
+        try:
+            pattern = lark_patterns.pattern_of(self.definition)
+        except ValueError as error:
+            raise UsageError(f"{where}: {error}") from None
+        description += f" It must follow this Lark grammar:\n{self.definition}"
+        return {"description": description, "pattern": f"^{pattern}$"}
+
 
 def _flat(given: Any) -> Any:
     return flattened(given, "function")
@@ -77,6 +89,8 @@ class CustomTool(_Tool):
 
     def function(self, where: str) -> Json:
         text: Json = {"type": "string", "description": "The tool's whole input, as plain text."}
+        if isinstance(self.format, GrammarFormat):
+            text |= self.format.constraint(text["description"], f"{where}.format")
         parameters = {"type": "object", "properties": {INPUT: text}, "required": [INPUT]}
         parameters["additionalProperties"] = False
         return {"name": self.name, "description": self.description or "", "parameters": parameters}
