@@ -61,6 +61,7 @@ def test_a_field_that_cannot_change_the_reply_is_accepted(context, schema):
     neutral = {"typical_p": 1.0, "mirostat": 0, "mirostat_tau": 5, "xtc_probability": 0, "n": 1}
     neutral |= {"seed": -1, "grammar": "", "repeat_last_n": 64, "use_beam_search": False}
     neutral |= {"stop_token_ids": [], "skip_special_tokens": True, "audio": None}
+    neutral["samplers"] = ["penalties", "dry", "top_k", "typ_p", "top_p", "min_p", "temperature"]
     plain, unknown = translated(context, schema, {}), set()
     call = translated(context, schema, harmless | neutral, unknown)
     assert (call.prompts, call.options, unknown) == (plain.prompts, plain.options, set())
@@ -107,6 +108,10 @@ def test_other_names_for_our_options(context, given, expected):
     ("schema", "given", "param"),
     [
         (CompletionBody, {"mirostat": 2}, "mirostat"),
+        (CompletionBody, {"samplers": ["min_p", "top_k"]}, "samplers"),
+        (CompletionBody, {"eos_token_id": 2}, "eos_token_id"),
+        (ChatBody, {"messages": [turn("user", ["a"] * 40_000)]}, "messages[0].content"),
+        (ChatBody, {f"note_{at}": "a" for at in range(300)}, "note_256"),
         (CompletionBody, {"repeat_penalty": 1.1, "repeat_last_n": 64}, "repeat_last_n"),
         (CompletionBody, {"max_tokens": 4, "n_predict": 5}, "n_predict"),
         (CompletionBody, {"max_tokens": -2}, "max_tokens"),

@@ -65,7 +65,9 @@ def test_a_conversation_continues_from_a_stored_response(server):
 
 
 def test_to_another_caller_a_response_is_one_that_does_not_exist(server):
-    *_, last = server.client.responses.create(input=CHAT, stream=True, extra_body={"cache_salt": "a"})
+    *_, last = server.client.responses.create(
+        input=CHAT, stream=True, extra_body={"cache_salt": "a"}
+    )
     stored = last.response
 
     def attempts(key, salt):
@@ -119,7 +121,9 @@ def test_a_suffix_is_filled_in_before(server, model):
 
 def test_every_api_counts_its_steps(server):
     options = {"include_usage": True, "include_drafts": True}
-    *events, last = server.client.chat.completions.create(model="tiny", messages=CHAT, stream=True, stream_options=options)
+    *events, last = server.client.chat.completions.create(
+        model="tiny", messages=CHAT, stream=True, stream_options=options
+    )
     assert sum(event.choices[0].drafts["tokens"] for event in events) == 6
     assert last.usage.drafting["steps"] >= 5
     assert server.client.responses.create(input=CHAT).usage.drafting["steps"] >= 5

@@ -9,8 +9,8 @@ from tidar_jax.text.lark_patterns import pattern_of
 
 GRAMMARS = [
     'start: "a" ("+" "1")* ["."] // a comment',
-    'start: item+ LF?\n\n?item: "a"i -> letter\n  // one more\n  | /1\\/?/\n%import common.LF',
-    'start: DIGIT~2..3 "a"{1,2} | "\\x41" "+".."/"\nDIGIT.2: "0".."9"',
+    'start: item+ LF?\n\n?item: "a"i -> letter\n  | /1\\/?/\n%import common.LF',
+    'start: DIGIT~2..3 "a"{1,2} | "\\x41" "+".."/"\nDIGIT: "0".."9"',
     "start: NUMBER (LF WORD)?\n%import common (NUMBER, LF, WORD)",
     'start: "a" PAIR+\nPAIR: "1" "."\n%ignore "+"',
     'start: "+" /./s /a/i',
@@ -20,7 +20,8 @@ GRAMMARS = [
 @pytest.mark.parametrize("grammar", GRAMMARS, ids=range(len(GRAMMARS)))
 def test_the_pattern_takes_the_texts_that_llguidance_s_parser_takes(joint_model, grammar):
     pattern, tokenizer = patterns.compiled(pattern_of(grammar)), joint_model.tokenizer
-    start = llguidance.LLMatcher(vocabulary_of(joint_model).tokenizer, grammar, log_level=0)
+    grammar = '%llguidance {"allow_initial_skip": true}\n' + grammar  # as in Lark itself
+    start = llguidance.LLMatcher(vocabulary_of(joint_model).tokens, grammar, log_level=0)
     assert not start.get_error()
     token = {char: tokenizer.encode(char)[0] for char in "aA1+./\n"}
     outcomes = set()
@@ -30,6 +31,10 @@ def test_the_pattern_takes_the_texts_that_llguidance_s_parser_takes(joint_model,
         assert bool(pattern.fullmatch("".join(chars))) == is_valid, chars
         outcomes.add(is_valid)
     assert outcomes == {True, False}
+
+
+def test_priorities_and_comments_between_alternatives_change_nothing():
+    assert pattern_of('start.2: "a"\n  # or\n\n  | "b"') == pattern_of('start: "a" | "b"')
 
 
 @pytest.mark.parametrize(

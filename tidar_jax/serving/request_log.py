@@ -44,7 +44,7 @@ def _usage_summary(scope: Scope) -> str:
         return ""
     prompts, cached, written = answer.usage
     endings = {done.finish_reason for done in answer.completions.values()}
-    if len(answer.completions) < len(answer.requests):
+    if answer.failed or len(answer.completions) < len(answer.requests):
         endings.add("error" if answer.failed else "unfinished")
     reasons = " ".join(sorted(endings))
     drafting = f"; {draft_summary(answer.completions.values())}" if answer.completions else ""

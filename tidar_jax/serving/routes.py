@@ -18,7 +18,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tidar_jax import files
 from tidar_jax.engine.request import Caller
 from tidar_jax.errors import UsageError
-from tidar_jax.serving import request_log
+from tidar_jax.serving import chat_page, request_log
 from tidar_jax.serving.access import Access, caller_of
 from tidar_jax.serving.apis.answer import Answer, Event
 from tidar_jax.serving.apis.call import Context, Defaults
@@ -66,6 +66,7 @@ def make_app(
     app = fastapi.FastAPI(openapi_url=None)
     app.router.default = _no_route
     app.include_router(api)
+    app.include_router(chat_page.router)
     app.get("/health")(routes.health)
     app.get("/metrics")(routes.metrics)
     for kind in (ClientDisconnect, HTTPException, UsageError, ReplyFailedError, Exception):
@@ -112,7 +113,9 @@ class Routes:
             if not (call.stream and endpoint.answer.refuses_in_stream(refusal)):
                 raise
             self._replicas.metrics.refused.labels(refusal.status).inc()
-            return event_stream(endpoint.answer(call, [], context), _failing(error), ignored)
+            request.scope[request_log.ANSWER] = answer = endpoint.answer(call, [], context)
+            answer.failed = True
+            return event_stream(answer, _failing(error), ignored)
         request.scope[request_log.ANSWER] = answer = endpoint.answer(call, requests, context)
         if call.stream:
             return event_stream(answer, self._events(exchange, answer), ignored)

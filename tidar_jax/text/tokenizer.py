@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -23,6 +24,8 @@ END_OF_TEXT = "<|endoftext|>"
 TEMPLATE_FOLDER = "additional_chat_templates"
 BACKEND_SETTINGS = re.compile(r"add(ed)?_.*|.*_(file|path|class)|auto_map|legacy|from_slow|backend")
 """Settings that tell transformers how to build what `tokenizer.json` already holds."""
+LONG_TEXT = 1 << 20
+_ENCODING_A_LONG_TEXT = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,8 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Encodes raw text, with a start token if the model uses one."""
-        return self.encode_all([text], add_special_tokens=add_special_tokens)[0]
+        with _taking_turns(text):
+            return self.encode_all([text], add_special_tokens=add_special_tokens)[0]
 
     def encode_all(self, texts: list[str], *, add_special_tokens: bool = True) -> list[list[int]]:
         with _valid_unicode():
@@ -57,7 +61,7 @@ class Tokenizer:
 
     def encode_rendered(self, rendered: Rendered) -> list[int]:
         """A chat's ids. Its only control tokens are those that the template wrote."""
-        with _valid_unicode():
+        with _valid_unicode(), _taking_turns(rendered.text):
             return self.control_tokens.encode(rendered, with_offsets=False)[0]
 
     def encode_chat(self, messages: Messages, **options: Any) -> list[int]:
@@ -177,6 +181,12 @@ def _without_repeated_specials(encoding: tokenizers.Encoding) -> list[int]:
     start = added[:2] == [1, 0] and ids[0] == ids[1]
     end = added[-2:] == [0, 1] and ids[-1] == ids[-2]
     return ids[start : len(ids) - end]
+
+
+def _taking_turns(text: str) -> contextlib.AbstractContextManager[Any]:
+    """Encoding takes about 100 bytes for each character, so a server's threads must not all encode
+    a long text at once."""
+    return _ENCODING_A_LONG_TEXT if len(text) > LONG_TEXT else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

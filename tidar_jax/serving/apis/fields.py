@@ -5,6 +5,7 @@ refused by name. A key that no table lists is refused if it looks like an option
 would be wrong without it, and is otherwise ignored, since clients keep adding metadata.
 """
 
+import dataclasses
 import difflib
 import functools
 import json
@@ -21,6 +22,7 @@ from tidar_jax.errors import UsageError
 Json = dict[str, Any]
 Parsed = TypeVar("Parsed", bound="Part")
 MAX_UNKNOWN_KEYS, MAX_KEY_LEN = 256, 64
+MAX_ENTRIES, TOKEN_LISTS = 1 << 15, ("prompt", "negative_prompt", "tokens")
 TYPO_SIMILARITY = 0.8
 METADATA = re.compile(
     r"^(_|x[_-])|(^|[_-])(id|meta|metadata|tags|labels|trace|tracing|telemetry|session|client"
@@ -28,6 +30,27 @@ METADATA = re.compile(
     re.IGNORECASE,
 )
 """The names of keys that describe a request's sender, whatever their values are."""
+
+
+@dataclasses.dataclass
+class _Reading:
+    """What one body has held so far. Its limits bound the time that validation takes."""
+
+    unknown: set[str]
+    entries: int = 0
+
+    def count_entries(self, key: str, value: Any) -> None:
+        if isinstance(value, list) and key not in TOKEN_LISTS:
+            self.entries += len(value)
+            if self.entries > MAX_ENTRIES:
+                raise field_error(key, f"the request's lists hold over {MAX_ENTRIES} entries")
+
+    def note_unknown(self, key: str) -> str:
+        """Returns the key as an error may quote it."""
+        self.unknown.add(name := key[:MAX_KEY_LEN].encode(errors="replace").decode())
+        if len(self.unknown) > MAX_UNKNOWN_KEYS:
+            raise field_error(name, f"is one of over {MAX_UNKNOWN_KEYS} unknown keys")
+        return name
 
 
 class Part(pydantic.BaseModel):
@@ -73,14 +96,14 @@ class Part(pydantic.BaseModel):
         if not isinstance(given, dict):
             return validate(given)
         given, used = {k: value for k, value in given.items() if value is not None}, cls.used_keys()
-        unknown = set() if info.context is None else info.context
+        reading = info.context or _Reading(set())
         for key, value in given.items():
-            if key in cls.UNSUPPORTED and key not in used:
+            if key in used:
+                reading.count_entries(key, value)
+            elif key in cls.UNSUPPORTED:
                 _check_turned_off(key, value, cls.UNSUPPORTED[key])
-            elif key not in used and not cls.is_harmless(key):
-                unknown.add(name := key[:MAX_KEY_LEN].encode(errors="replace").decode())
-                if len(unknown) > MAX_UNKNOWN_KEYS:
-                    raise field_error(name, f"is one of over {MAX_UNKNOWN_KEYS} unknown keys")
+            elif not cls.is_harmless(key):
+                name = reading.note_unknown(key)
                 if (meant := _nearest(name, used)) and meant not in given:
                     raise field_error(name, f"unknown key (did you mean {meant}?)")
                 if cls.looks_like_option(name, value):
@@ -96,7 +119,7 @@ class Body(Part):
     @classmethod
     def looks_like_option(cls, key: str, value: Any) -> bool:
         """Samplers take numbers, switches and lists, and some clients nest them in an object."""
-        if METADATA.search(key):
+        if METADATA.search(key) and "token" not in key:
             return False
         if isinstance(value, dict):
             return not value.keys().isdisjoint([*DecodeOptions.model_fields, "max_tokens"])
@@ -114,7 +137,7 @@ def parsed(
     """Raises a `UsageError` that begins with the bad field's path. Adds to `unknown` the keys that
     it ignored without knowing them. `where` is the path of `given`, if it is not the whole body."""
     try:
-        return schema.model_validate(given, context=set() if unknown is None else unknown)
+        return schema.model_validate(given, context=_Reading(set() if unknown is None else unknown))
     except pydantic.ValidationError as error:
         # A union reports a problem for each of its members. The deepest is the likeliest meant.
         problems = error.errors(include_url=False, include_input=False)[:100]

@@ -1,6 +1,6 @@
 """`/tokenize` and `/detokenize`, with vLLM's fields."""
 
-from pydantic import NonNegativeInt, StrictBool
+from pydantic import Field, NonNegativeInt, StrictBool
 
 from tidar_jax.engine.prepare import chat_tokens
 from tidar_jax.errors import UsageError
@@ -39,7 +39,7 @@ class TokenizeText(DecodingBody):
 
 class Detokenize(Body):
     model: str | None = None
-    tokens: list[NonNegativeInt]
+    tokens: list[NonNegativeInt] = Field(fail_fast=True)
 
     def reply(self, context: Context) -> Json:
         assert context.model.tokenizer

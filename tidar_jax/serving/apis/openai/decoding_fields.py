@@ -3,7 +3,7 @@
 import sys
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, StrictBool, StrictInt
+from pydantic import BeforeValidator, Field, StrictBool, StrictInt, field_validator
 
 from tidar_jax.decoding.settings import NO_LIMIT
 from tidar_jax.engine.options import DecodeOptions, over_defaults
@@ -25,6 +25,7 @@ ALIASES = dict.fromkeys(LIMIT_KEYS, "max_new_tokens") | {
 UNSET: Json = {"seed": -1, "grammar": "", "stop": ""}
 """What clients of llama.cpp send for an option that they do not set."""
 ANY_OBJECT = {"type": "object"}
+FILTERS = ("top_k", "top_p", "min_p")
 Limit = Annotated[StrictInt, Field(ge=-1)]
 
 
@@ -115,6 +116,16 @@ class DecodingBody(CallBody):
     guided_choice: list[str] | None = None
     cache_prompt: StrictBool = True
     repeat_last_n: StrictInt = -1
+    samplers: list[str] | None = None
+
+    @field_validator("samplers")
+    @classmethod
+    def _in_a_usual_order(cls, samplers: list[str]) -> list[str]:
+        """Clients of llama.cpp send its default order, with the temperature last, unasked."""
+        ours = [name for name in samplers if name in ("temperature", *FILTERS)]
+        if samplers and ours not in (["temperature", *FILTERS], [*FILTERS, "temperature"]):
+            raise ValueError(f"the order is always temperature, {', '.join(FILTERS)}")
+        return samplers
 
     @property
     def limits(self) -> dict[str, int]:

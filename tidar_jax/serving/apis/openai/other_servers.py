@@ -23,7 +23,6 @@ HARMLESS: tuple[str, ...] = (
 )
 UNSUPPORTED: dict[str, list[Any]] = {
     # llama.cpp
-    "samplers": [[]],
     "typical_p": [1],
     "typical": [1],
     "tfs_z": [1],
