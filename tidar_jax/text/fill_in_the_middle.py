@@ -53,8 +53,9 @@ def infill(tokenizer: Tokenizer, prefix: str, suffix: str) -> Infill:
     else:
         parts = {PREFIX: _encode(tokenizer, prefix), SUFFIX: _encode(tokenizer, suffix)}
     start = [token for token in tokenizer.encode("")[:1] if token in tokenizer.encode("a")[:1]]
-    prompt = start + [token for part in form for token in parts.get(part, [token_id(part)])]
     endings = {name: at for name in (*markers, *ENDINGS) if (at := token_id(name)) is not None}
+    parts |= {marker: [endings[marker]] for marker in markers}
+    prompt = start + [token for part in form for token in parts[part]]
     # A special token has no text, and its name stands for it.
     return Infill(prompt, [tokenizer.decode_continuation([at]) or n for n, at in endings.items()])
 

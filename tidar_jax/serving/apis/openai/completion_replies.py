@@ -113,7 +113,7 @@ class CompletionAnswer(Answer):
         if not (reader := self._last_calls[index]).offer.is_custom:
             return piece
         custom = {"name": function["name"]} if "name" in function else {}
-        head = {key: piece[key] for key in ("index", "id") if key in piece}
+        head: Json = {key: piece[key] for key in ("index", "id") if key in piece}
         head |= {"type": "custom"} if custom else {}
         return head | {"custom": custom | {"input": reader.read(function["arguments"])}}
 

@@ -28,7 +28,7 @@ class CompletionBody(DecodingBody):
             raise UsageError("prompt: give text, token ids, or a list of either")
         options = self.decode_options(defaults, {"echo": self._scoring(defaults)})
         several = isinstance(prompt, list) and isinstance(prompt[0], str | list)
-        prompts = list(prompt) if several else [prompt]
+        prompts: list[Any] = list(prompt) if several else [prompt]
         if self.suffix:
             tokens, stops = self._infill(context.model, prompts)
             prompts, options = [tokens], options.model_copy(update={"stop": options.stop + stops})

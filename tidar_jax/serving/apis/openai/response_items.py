@@ -1,7 +1,7 @@
 """The items of a Responses conversation, and the chat that they amount to."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -11,7 +11,14 @@ from tidar_jax.serving.apis.openai.tools import AnyTool, Offer, earlier_call
 
 
 class Item(Part):
-    HARMLESS = ("id", "status", "phase", "caller", "async", "parsed_arguments")
+    HARMLESS: ClassVar[tuple[str, ...]] = (
+        "id",
+        "status",
+        "phase",
+        "caller",
+        "async",
+        "parsed_arguments",
+    )
 
     def turn(self) -> Json | None:
         return None

@@ -91,7 +91,7 @@ class CustomTool(_Tool):
         text: Json = {"type": "string", "description": "The tool's whole input, as plain text."}
         if isinstance(self.format, GrammarFormat):
             text |= self.format.constraint(text["description"], f"{where}.format")
-        parameters = {"type": "object", "properties": {INPUT: text}, "required": [INPUT]}
+        parameters: Json = {"type": "object", "properties": {INPUT: text}, "required": [INPUT]}
         parameters["additionalProperties"] = False
         return {"name": self.name, "description": self.description or "", "parameters": parameters}
 
