@@ -2,10 +2,12 @@
 
 import json
 
+import anthropic
 import openai
 import pydantic
 import pytest
 
+from tests.chats import turn
 from tests.serving.live import KEY, running
 from tests.support import SMOLLM2
 from tidar_jax.files import write_log
@@ -83,6 +85,30 @@ def test_a_tool_loop_of_the_agents_sdk(server, api):
     first, *_, last = result.raw_responses
     assert "Oslo" in cities[0] and result.final_output
     assert last.usage.input_tokens > first.usage.input_tokens + first.usage.output_tokens
+
+
+def test_anthropics_sdk(server):
+    client = anthropic.Anthropic(base_url=f"http://127.0.0.1:{server.port}", api_key=KEY)
+    assert [model.id for model in client.models.list()] == [SMOLLM2]
+    chat = [turn("user", "Ada Lovelace was born in 1815. Give her name and year of birth.")]
+    asked = {"model": SMOLLM2, "max_tokens": 60, "messages": chat}
+    [same] = server.client.chat.completions.create(**asked).choices
+    assert client.messages.create(**asked).content[0].text == same.message.content
+    assert client.messages.parse(**asked, output_format=Person).parsed_output.name == "Ada Lovelace"
+
+    prefilled = [*chat, turn("assistant", "Her name is Ada")]
+    rest = client.messages.create(**asked | {"messages": prefilled})
+    assert rest.content[0].text.startswith(" Lovelace")
+
+    asked["tools"] = [{"name": "save", "input_schema": Person.model_json_schema()}]
+    with client.messages.stream(**asked, tool_choice={"type": "tool", "name": "save"}) as stream:
+        first = stream.get_final_message()
+    [call] = first.content
+    assert first.stop_reason == "tool_use" and Person(**call.input)
+    result = {"type": "tool_result", "tool_use_id": call.id, "content": "Saved."}
+    chat += [turn("assistant", first.content), turn("user", [result])]
+    second = client.messages.create(**asked)
+    assert second.content and second.usage.cache_read_input_tokens > 0
 
 
 def test_lm_evaluation_harness_finds_transformers_log_likelihoods(server, smollm2, tmp_path):
