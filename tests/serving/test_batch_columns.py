@@ -166,3 +166,24 @@ def test_ambiguous_input_is_refused_before_any_output(source, flags, cause, caps
     Path("cut.json").write_text('[{"prompt": "One"}, {"pro')
     assert serve(source, "out.jsonl", *flags) == 2 and cause in capsys.readouterr().err
     assert not Path("out.jsonl").exists()
+
+
+def test_a_data_set_s_own_prediction_is_data(model):
+    rows = [{"prompt": "One day", "prediction": value} for value in (1, {"label": "good"})]
+    write_log(Path("in.jsonl"), rows)
+    assert serve("in.jsonl", "out.jsonl") == 0
+    for given, row in zip(rows, read_rows("out.jsonl"), strict=True):
+        assert (row["prediction"], row["text"]) == (given["prediction"], reply(model, "One day"))
+
+
+def test_openai_s_rows_follow_the_server_s_rule_for_fields(model, capsys):
+    extras = [{"n_predict": 2, "origin": "ide", "store": True}, {"mirostat": 2}]
+    extras.append({"prompt": [1] * (model.params.config.context_len + 1)})
+    rows = [{"url": "/v1/completions", "body": {"prompt": "One day"} | more} for more in extras]
+    write_log(Path("in.jsonl"), rows)
+    assert serve("in.jsonl", "out.jsonl") == 1
+    served, refused, overlong = read_rows("out.jsonl")
+    assert served["response"]["body"]["choices"][0]["text"] == reply(model, "One day", 2)
+    assert "'origin' is ignored" in capsys.readouterr().err
+    assert refused["error"]["message"].startswith("mirostat: ")
+    assert overlong["error"]["code"] == "context_length_exceeded"
