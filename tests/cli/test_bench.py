@@ -78,6 +78,9 @@ def test_cache(bench, joint_run, monkeypatch):
     monkeypatch.setattr("jax.clear_caches", lambda: None)  # other tests would pay for it
     report = bench(f"cache --model {joint_run} --mode ar --prefix 0 100 --max-new-tokens 4")
     assert [row["prefix"] for row in report["results"]] == [0, 100]
+    first, second = report["results"]
+    assert second["speed_kept"] == pytest.approx(first["ms_per_step"] / second["ms_per_step"])
+    assert second["prefill_tokens/s"] == pytest.approx(101 / second["first_token_s"])
     assert 2 <= report["compilations"][0]["steps_compiled"] <= 5
 
 
@@ -119,6 +122,8 @@ def test_quantize(bench, joint_run, smoke_run):
     original, int8, int4, another = (row["KL"] for row in rows)
     assert original == 0 < int8 < int4 < 0.05 < another
     assert rows[0]["MB"] > rows[1]["MB"] > rows[2]["MB"]
+    rows = bench(f"quantize --model {joint_run} PROMPTS --kv-cache-dtype int8")["results"]
+    assert len(rows) == 2 and rows[0]["KL"] == 0 < rows[1]["KL"] < 1e-3
 
 
 @pytest.mark.slow
@@ -134,6 +139,11 @@ def test_llama_cpp_generates_our_tokens_with_and_without_drafts(bench, tmp_path)
     flags = f"--prompts {tmp_path}/ids.jsonl --against llama.cpp --batch-size 2 --max-new-tokens 12"
     together = bench(f"peers --model {model} {flags}")["results"]
     assert [row["identical"] for row in together] == ["2/2"] * 3
+    flags = "--mode ar --prefix 4 20 --max-new-tokens 4 --against llama.cpp"
+    _, ours, _, theirs = bench(f"cache --model {model} {flags}")["results"]
+    assert (ours["engine"], theirs["engine"], theirs["prefix"]) == ("ours", "llama.cpp", 20)
+    ratio = ours["prefill_tokens/s"] / theirs["prefill_tokens/s"]
+    assert theirs["our_prefill_over_it"] == pytest.approx(ratio)
 
 
 @pytest.mark.slow

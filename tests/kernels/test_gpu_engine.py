@@ -63,6 +63,14 @@ def test_the_plain_path_says_why_it_runs(capability, dtype, version, reason, mon
     assert reason in path.description and not path.gpu_products and not path.attention_kernel
 
 
+def test_an_int8_cache_goes_without_the_attention_kernel_and_says_so(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 12, 1))
+    with device.tracing_for("gpu", (9, 0)):
+        path = choose_path(jnp.bfloat16, None, CONFIG, DRAFTER, [], int8_cache=True)
+    assert path.int8_cache and path.gpu_products and not path.attention_kernel
+    assert "no attention kernel reads an int8 cache" in path.description
+
+
 def test_a_product_that_fails_its_check_on_the_card_is_not_used(monkeypatch):
     card = dataclasses.replace(H100, is_present=True)
     monkeypatch.setattr(device, "current", lambda: card)

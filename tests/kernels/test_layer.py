@@ -9,7 +9,7 @@ import pytest
 from tests.support import TINY, random_params, rounded_to_8_bits
 from tidar_jax.drafters.adapters import Adapters
 from tidar_jax.drafters.masks import run_block
-from tidar_jax.kernels import native
+from tidar_jax.kernels import int8_cache, native
 from tidar_jax.kernels.matmul import cpu_argmax, project
 from tidar_jax.kernels.quantized import BLOCK_FORMATS
 from tidar_jax.model import layout as layouts
@@ -59,9 +59,14 @@ def filled(params, lengths, capacity=80):
     """Random keys and values, in pages that are in no order."""
     rng, cache = np.random.default_rng(0), params.empty_cache(len(lengths), capacity)
     dtype, tables = params.module.cache_dtype, rng.permuted(np.asarray(cache.tables), axis=None)
-    pool = jax.tree.map(
-        lambda x: jnp.asarray(rng.normal(size=x.shape).astype(dtype).view(x.dtype)), cache.pool
-    )
+
+    def random(x):
+        if x.dtype != jnp.int8:
+            return jnp.asarray(rng.normal(size=x.shape).astype(dtype).view(x.dtype))
+        heads = rng.normal(size=(*x.shape[:-1], params.config.kv_heads, params.config.head_dim))
+        return jax.jit(int8_cache.quantize)(heads.astype("f4")).reshape(x.shape)
+
+    pool = jax.tree.map(random, cache.pool)
     return cache.replace(pool=pool, tables=jnp.asarray(tables), length=jnp.array(lengths))
 
 

@@ -39,9 +39,10 @@ def with_options(request: Request, **changes: Any) -> Request:
 
 
 def run_lap(model: Model, changes: dict[str, Any], requests: list[Request]) -> Lap:
-    """Times one batch. Prefix caching and the suffix index are off, so that every lap prefills its
-    whole prompts, and drafts nothing from an earlier lap's replies."""
-    requests = [with_options(request, **changes, reuse_cache=False) for request in requests]
+    """Times one batch. Unless `changes` sets `reuse_cache`, prefix caching and the suffix index are
+    off, so that every lap prefills its whole prompts, and drafts nothing from earlier replies."""
+    changes = {"reuse_cache": False} | changes
+    requests = [with_options(request, **changes) for request in requests]
     start = time.perf_counter()
     engine = shared_engine(model).engine
     engine.scheduler.prompts_first = len(requests) > 1

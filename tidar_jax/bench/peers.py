@@ -73,7 +73,7 @@ def measure(
             runners |= _load_or_skip("transformers", _transformers, sources.model, wanted)
         for peer in (peer for peer in peers if peer in LLAMA_CPP):
             runners |= _load_or_skip(
-                peer, _llama_cpp, peer, model, sources, Path(folder), longest, rows
+                peer, llama_cpp_runners, peer, model, sources, Path(folder), longest, rows
             )
         if len(runners) == len(ours):
             raise UsageError(f"this suite needs a peer: {INSTALL}")
@@ -183,7 +183,7 @@ def _transformers(source: str, peers: Sequence[str]) -> dict[str, Runner]:
     return {name: functools.partial(generate, LOOKUP_TOKENS[name]) for name in peers}
 
 
-def _llama_cpp(
+def llama_cpp_runners(
     peer: str, model: Model, sources: Sources, folder: Path, context_len: int, rows: int
 ) -> dict[str, Runner]:
     """llama.cpp on the same GGUF file or, for a full-precision model, in F16 and in Q8_0."""

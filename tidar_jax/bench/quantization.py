@@ -1,5 +1,6 @@
 """Measures quantisation error: how far a model's predictions move from the original's."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -14,6 +15,13 @@ NOTE = (
     "KL is the mean of KL(original ‖ variant) over the prompts' tokens, in nats, with its standard "
     "error. Every variant runs on this compute path."
 )
+
+
+def measure_cache(model: Model, texts: list[np.ndarray]) -> Results:
+    """Compares a model that has an int8 cache with the same weights and the default cache."""
+    params = model.params.replace(module=model.params.module.clone(int8_cache=False))
+    original = dataclasses.replace(model, params=params)
+    return measure(original, {"the same, with an int8 cache": lambda: model}, texts)
 
 
 def measure(

@@ -115,6 +115,8 @@ def run_against_server(args: argparse.Namespace) -> None:
 
 def run(args: argparse.Namespace) -> None:
     _check_outputs(args)
+    if args.kv_cache_dtype and args.suite in WITHOUT_WEIGHTS:
+        raise UsageError(f"the suite {args.suite} does not take --kv-cache-dtype")
     if args.suite == "train":
         runtime.keep_freed_memory()  # as `tidar train` does
     runtime.keep_compilations()
@@ -150,6 +152,7 @@ def run_all(args: argparse.Namespace) -> int:
     for name, arguments in ALL_SUITES.items():
         suite = args.parsers[name].parse_args(arguments.split())
         vars(suite).update(flags.given(args, ["model", "drafter", "dtype", "quantize", "prompts"]))
+        suite.kv_cache_dtype = None if name in WITHOUT_WEIGHTS else args.kv_cache_dtype
         suite.json, suite.plot = args.out / f"{name}.json", args.out / f"{name}.png"
         print(f"\n# {name}")
         try:

@@ -44,8 +44,9 @@ def add_suites(add_suite: Any) -> None:
     )
     several(suite, "--prefix", flags.count, None, "lengths of the text in the cache")
 
-    suite = add_suite("cache", "the time of a step by the length of its text", _cache)
+    suite = add_suite("cache", "the speed of the prefill and of a step, by text length", _cache)
     several(suite, "--prefix", flags.count, None, "lengths of the text in the cache")
+    several(suite, "--against", str, [], "peers to time as well", choices=peers.LLAMA_CPP[:2])
     flags.add_flags(suite, DecodeOptions, ["mode", "draft_len", "layout"])
     suite.add_argument("--max-new-tokens", default=32, help="the maximum reply length, in tokens")
 
@@ -90,7 +91,9 @@ def add_suites(add_suite: Any) -> None:
         "--draft-model", default=peers.DRAFT_MODEL, help="the draft model for llama.cpp-draft"
     )
 
-    suite = add_suite("quantize", "the KL divergence of int8, int4 and GGUF files", _quantize)
+    suite = add_suite(
+        "quantize", "the KL divergence of quantised weights or an int8 cache", _quantize
+    )
     _add_prompt_flags(suite, [])
     several(suite, "--against", str, [], "quantised versions of the model, to measure as well")
 
@@ -142,7 +145,7 @@ def _decode(model: Model, args: argparse.Namespace) -> Results:
         runners[name] = (model, {"mode": "tidar", "layout": layout, "draft_len": size})
     main_runners = list(runners)
     if args.against:
-        other = load(args.against, dtype=args.dtype, quantize=args.quantize)
+        other = load(args.against, **flags.given(args, ["dtype", "quantize", "kv_cache_dtype"]))
         if _vocabulary(other) != _vocabulary(model):
             raise UsageError("--against needs a model with the same tokenizer")
         runners |= {f"{args.against}: {name}": (other, runners[name][1]) for name in main_runners}
@@ -178,7 +181,8 @@ def _slots(model: Model, args: argparse.Namespace) -> Results:
 def _cache(model: Model, args: argparse.Namespace) -> Results:
     given = flags.given(args, ["mode", "draft_len", "layout", "max_new_tokens"])
     prefixes = _prefixes(model, args, [0, 100, 400, 800, 1600])
-    return cache.measure(model, prefixes, validated(DecodeOptions, given))
+    sources = peers.Sources(args.model, args.quantize, peers.DRAFT_MODEL)
+    return cache.measure(model, prefixes, validated(DecodeOptions, given), args.against, sources)
 
 
 def _ceiling(_: None, args: argparse.Namespace) -> Results:
@@ -225,6 +229,11 @@ def _peers(model: Model, args: argparse.Namespace) -> Results:
 
 
 def _quantize(model: Model, args: argparse.Namespace) -> Results:
+    texts = [request.prompt for request in _requests(model, args)]
+    if model.params.module.int8_cache:
+        if args.against:
+            raise UsageError("give either --against or --kv-cache-dtype")
+        return quantization.measure_cache(model, texts)
     if args.quantize or model.params.quantized:
         raise UsageError(
             "this suite needs the original model; give its quantised versions with --against"
@@ -232,4 +241,4 @@ def _quantize(model: Model, args: argparse.Namespace) -> Results:
     loader = functools.partial(functools.partial, load, dtype=args.dtype)
     variants = {to: loader(args.model, quantize=to) for to in get_args(Quantization)}
     variants |= {source: loader(source) for source in args.against}
-    return quantization.measure(model, variants, [r.prompt for r in _requests(model, args)])
+    return quantization.measure(model, variants, texts)

@@ -27,6 +27,8 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.kv_cache_dtype and (args.compile_for or not args.model):
+        raise UsageError("--kv-cache-dtype needs --model, and no --compile-for")
     if args.compile_for:
         return compile_check.run(args)
     for name in flags.given(args, compile_check.FLAGS):

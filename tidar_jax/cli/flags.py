@@ -34,6 +34,9 @@ def add_model_flags(
     )
     parser.add_argument("--dtype", help="float32, the default on a CPU, or bfloat16")
     parser.add_argument("--quantize", help="int8 or int4: quantise the weights while loading them")
+    parser.add_argument(
+        "--kv-cache-dtype", help="auto, the default, or int8: cache keys and values in 8 bits"
+    )
 
 
 def add_mesh_flags(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +50,7 @@ def load_model(args: argparse.Namespace) -> Model:
     mesh = {axis: size for axis, size in sizes.items() if size is not None}
     mesh = mesh and validated(MeshSection, mesh, "mesh.").model_dump()
     devices = replica_groups(args.replicas)[0] if getattr(args, "replicas", None) else None
-    options = given(args, ["dtype", "drafter", "quantize"])
+    options = given(args, ["dtype", "drafter", "quantize", "kv_cache_dtype"])
     return load(args.model, devices=devices, mesh=mesh or None, **options)
 
 

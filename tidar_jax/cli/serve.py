@@ -144,6 +144,7 @@ def _serve_prompt(args: argparse.Namespace, options: dict[str, Any]) -> int:
 def _serve_file(args: argparse.Namespace, options: dict[str, Any]) -> int:
     job = {"model": args.model, "drafter": args.drafter, "dtype": args.dtype, **options}
     job |= flags.given(args, ["quantize", "system", "defaults", "prompt_column", "template"])
+    job |= flags.given(args, ["kv_cache_dtype"])
     job |= {"as_chat": True} if args.as_chat else {}
     job |= {"option_columns": sorted(set(args.option_columns))} if args.option_columns else {}
     # Fail early, before loading the model.

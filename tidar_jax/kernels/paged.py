@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int8
 
 from tidar_jax import device
-from tidar_jax.kernels import paged_tokens
+from tidar_jax.kernels import int8_cache, paged_tokens
 from tidar_jax.kernels.matmul import precision_for
 from tidar_jax.kernels.paged_tokens import PAGE_SIZE, RECENT, TILE_TOKENS, Prefixes, Tokens
 
@@ -29,6 +29,7 @@ KEYS_PER_BLOCK = PAGES_PER_BLOCK * PAGE_SIZE
 MASKED_SCORE = -1e30
 
 Heads = Float[Array, "entries _ head_dim"]
+StoredHeads = Heads | Int8[Array, "entries _ _"]
 PagedAttention = Callable[[Array, Array, Array, Prefixes, Tokens, Array | None], Array]
 """Takes the list's queries, keys and values, and last any sinks: for each head, the score of one
 more key, whose value is zero. An unused entry's result is zero."""
@@ -57,15 +58,15 @@ class QueryTiles(NamedTuple):
 
 def attention(
     queries: Heads,
-    keys: Heads,
-    values: Heads,
+    keys: StoredHeads,
+    values: StoredHeads,
     prefixes: Prefixes,
     tokens: Tokens,
     sinks: Array | None = None,
     attend_blocks: Callable[[QueryTiles, Prefixes], Softmax] | None = None,
 ) -> Heads:
-    """`keys` and `values` have the type whose bits the pages hold. A kernel may do the greater part
-    of the work, as `attend_blocks`."""
+    """`keys` and `values` have the type whose bits the pages hold, and in int8 they are as
+    `int8_cache` stores them. A kernel may do the greater part of the work, as `attend_blocks`."""
     one_by_one = device.current().branches_cheaply and jax.sharding.get_abstract_mesh().size <= 1
     return _attention(queries, keys, values, prefixes, tokens, sinks, attend_blocks, one_by_one)
 
@@ -81,8 +82,8 @@ def _attention(
     attend_blocks: Any,
     one_by_one: bool,
 ) -> Array:
-    (entries, kv_heads, head_dim), real_len = keys.shape, tokens.real_len
-    grouped = queries.reshape(entries, kv_heads, -1, head_dim)
+    (entries, kv_heads, stored_width), real_len = keys.shape, tokens.real_len
+    grouped = queries.reshape(entries, kv_heads, -1, queries.shape[-1])
     used = tokens.segment[:, None, None] >= 0
 
     def for_each(function: Any, arguments: Any) -> Any:
@@ -90,7 +91,8 @@ def _attention(
 
     def read(*at: Array) -> list[Array]:
         halves = (half.at[prefixes.layer, *at].get(mode="clip") for half in prefixes[:2])
-        return [half.view(keys.dtype).reshape(-1, kv_heads, head_dim) for half in halves]
+        heads = (half.view(keys.dtype).reshape(-1, kv_heads, stored_width) for half in halves)
+        return [_as_floats(half) for half in heads]
 
     def add_recent(token: Any) -> Array:
         softmax, queries, rows, skipped = token
@@ -115,12 +117,16 @@ def _attention(
         results.append(for_each(add_recent, (softmax, grouped[real], *recent)))
     if real_len < entries:
         softmax = Softmax(*(by_entry(x, masks) for x in by_tile))
-        values = jnp.where(used, values, 0)
+        listed = _as_floats(keys), jnp.where(used, _as_floats(values), 0)
         results.append(
-            _result(_add_listed(softmax, grouped[masks], keys, values, prefixes, tokens), sinks)
+            _result(_add_listed(softmax, grouped[masks], *listed, prefixes, tokens), sinks)
         )
     result = jnp.concatenate(results).astype(queries.dtype).reshape(queries.shape)
     return jnp.where(used, result, 0)
+
+
+def _as_floats(heads: Array) -> Array:
+    return int8_cache.dequantize(heads) if heads.dtype == jnp.int8 else heads
 
 
 def _add_listed(

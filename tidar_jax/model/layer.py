@@ -129,7 +129,7 @@ def attention_stores(config: BackboneConfig, dtype: Any) -> dict[str, PageSpec]:
     for index, spec in enumerate(specs_of(config)):
         kind, layer = spec.mixer.cache_group(config), attention.get(index, Attention())
         if not isinstance(kind, RecurrentState) and layer.kv_layer is None:
-            store = (layer.store(config), math.prod(layer.kv_shape(config)))
+            store = (layer.store(config), layer.cached_width(config, dtype))
             stores.setdefault(store, [None] * config.layers)[index] = kind
     if not stores:
         raise UsageError("a model without any attention layer is not supported")

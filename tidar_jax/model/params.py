@@ -133,7 +133,7 @@ class Params(struct.PyTreeNode):
     @property
     def cache_spec(self) -> CacheSpec:
         config, module = self.config, self.module
-        stores = attention_stores(config, module.cache_dtype)
+        stores = attention_stores(config, module.backbone_cache_dtype)
         if module.keeps_states:  # teaching reads every position of a text, so no page may be freed
             check_states_can_be_stored(config, self.drafter.entry_layer)
             full = (FullAttention(),)

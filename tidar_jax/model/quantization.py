@@ -23,6 +23,12 @@ def check_quantization(to: Any) -> None:
         raise UsageError(f"quantize must be 'int8' or 'int4', not {to!r}")
 
 
+def wants_int8_cache(kv_cache_dtype: Any) -> bool:
+    if kv_cache_dtype not in (None, "auto", "int8"):
+        raise UsageError(f"kv_cache_dtype must be 'auto' or 'int8', not {kv_cache_dtype!r}")
+    return kv_cache_dtype == "int8"
+
+
 def block_formats(backbone: Weights) -> list[str]:
     formats = {format_of(weight) for weight in flatten_dict(backbone).values()}
     return sorted(formats & {*BLOCK_FORMATS})

@@ -52,6 +52,8 @@ class Transformer(nn.Module):
     """Whether the backward pass recomputes each layer's activations instead of storing them."""
     half_cache: bool = False
     """Whether the KV cache is float16, as for a quantised model on the CPU kernels."""
+    int8_cache: bool = False
+    """Whether the backbone's keys and values are cached in 8 bits. A drafter's are not."""
     keeps_states: bool = False
     """Whether the pool also holds each token's entry, final and tapped states, so that a drafter
     can train on them without a second pass."""
@@ -65,6 +67,11 @@ class Transformer(nn.Module):
     @property
     def cache_dtype(self) -> Any:
         return jnp.float16 if self.half_cache else self.dtype
+
+    @property
+    def backbone_cache_dtype(self) -> Any:
+        """Teaching reads the keys and values back, and needs them as floats."""
+        return jnp.int8 if self.int8_cache and not self.keeps_states else self.cache_dtype
 
     @property
     def batch_invariant(self) -> bool:

@@ -22,7 +22,12 @@ from tidar_jax.model import stacking
 from tidar_jax.model.host_weights import Deferred, shortlist_weights
 from tidar_jax.model.params import Params
 from tidar_jax.model.placing import for_decoding
-from tidar_jax.model.quantization import block_formats, check_quantization, quantized
+from tidar_jax.model.quantization import (
+    block_formats,
+    check_quantization,
+    quantized,
+    wants_int8_cache,
+)
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.model.weights import Weights
 from tidar_jax.text.tokenizer import Tokenizer
@@ -83,6 +88,7 @@ def load(
     devices: Any = None,
     mesh: Mapping[str, int] | None = None,
     quantize: str | None = None,
+    kv_cache_dtype: str | None = None,
     step: int | str | None = None,
 ) -> Model:
     """Loads a Hugging Face name or folder, a GGUF file, a PEFT LoRA, an export, or a run folder.
@@ -99,18 +105,21 @@ def load(
             `tensor` axis.
         mesh: Splits the model as in training: `{"tensor": 4}`. It covers `devices`, or else all.
         quantize: "int8" or "int4" quantises the weights as they load, which changes the text.
+        kv_cache_dtype: "int8" caches keys and values in 8 bits, which changes the text too.
         step: Of a run, the checkpoint of this step, or the one that ends the stage of this name.
     """
     source = source if step is None else checkpoint_of(source, step)
     dtype = runtime.compute_dtype(dtype)
     check_quantization(quantize)
+    int8_cache = wants_int8_cache(kv_cache_dtype)
     where = placement(devices, mesh)
     stored = read_model(source, drafter)
+    settings = (dtype, where.mesh, quantize, where.device, int8_cache)
     if not taught.takes_taught_drafter(stored):
-        return place(stored, dtype, where.mesh, quantize, where.device)
+        return place(stored, *settings)
     folder = taught.norms_folder(stored)
     versions = taught.file_versions(folder)  # before any is read, so that no change is missed
-    model = place(taught.with_found_drafter(stored), dtype, where.mesh, quantize, where.device)
+    model = place(taught.with_found_drafter(stored), *settings)
     # Reading a hub name again could download a new revision, but a run's weights take memory.
     is_lazy = any(isinstance(weight, Deferred) for weight in jax.tree.leaves(stored.backbone))
     read = (lambda: stored) if is_lazy else functools.partial(read_model, source)
@@ -127,10 +136,11 @@ def place(
     mesh: Mesh | None = None,
     quantize: str | None = None,
     device: jax.Device | None = None,
+    int8_cache: bool = False,
 ) -> Model:
     """Moves a stored model to the device, with the fastest compute path that supports it."""
     runtime.keep_compilations()
-    module, weights, path = _prepared(stored, dtype, mesh, quantize, device)
+    module, weights, path = _prepared(stored, dtype, mesh, quantize, device, int8_cache)
     fingerprint = _fingerprint(stored, quantize)
     params = for_decoding(module, weights, mesh, device)
     can_draft = stored.drafter is not None
@@ -142,7 +152,9 @@ def with_drafter(model: Model, stored: StoredModel) -> Model:
     share the backbone's arrays. On a mesh, each device holds the whole of the new drafter."""
     assert model.origin
     old, quantize = model.params, model.origin.quantize
-    module, weights, _ = _prepared(stored, old.module.dtype, old.mesh, quantize, old.device)
+    module, weights, _ = _prepared(
+        stored, old.module.dtype, old.mesh, quantize, old.device, old.module.int8_cache
+    )
     converted = module.drafter.decoding_weights(weights, module.config, module.cpu_kernels)
     if (
         stacking.wanted(decoding=True)  # the stacks end at the drafter's entry layer
@@ -167,6 +179,7 @@ def _prepared(
     mesh: Mesh | None,
     quantize: str | None,
     device: jax.Device | None,
+    int8_cache: bool,
 ) -> tuple[Transformer, Weights, str]:
     """Returns the module, its weights on the host, and a description of its compute path."""
     backbone = quantized(stored.backbone, stored.config, quantize)
@@ -178,8 +191,9 @@ def _prepared(
     formats = block_formats(backbone)
     # The kernels' checks run here. On another GPU, they would make JAX reserve most of its memory.
     with jax.default_device(device if mesh is None else mesh.local_devices[0]):
-        chosen = choose_path(dtype, mesh, stored.config, drafter.config, formats)
+        chosen = choose_path(dtype, mesh, stored.config, drafter.config, formats, int8_cache)
     module = chosen.module(stored.config, drafter.config, dtype, bool(formats))
     path = f"{chosen.description}, {dtype.dtype}"
     path += f" on {' and '.join(formats)} weights" if formats else ""
+    path += ", with an int8 KV cache" if int8_cache else ""
     return module, weights, path

@@ -29,6 +29,7 @@ class Path(NamedTuple):
     attention_kernel: PagedAttention | None = None
     gpu_products: bool = False
     recurrence_kernel: Kernels | None = None
+    int8_cache: bool = False
 
     def module(
         self, config: BackboneConfig, drafter: Drafter, dtype: Any, is_quantized: bool
@@ -39,6 +40,7 @@ class Path(NamedTuple):
             dtype,
             self.cpu_kernels,
             half_cache=self.cpu_kernels and is_quantized,
+            int8_cache=self.int8_cache,
             attention_kernel=self.attention_kernel,
             gpu_products=self.gpu_products,
             recurrence_kernel=self.recurrence_kernel,
@@ -51,13 +53,14 @@ def choose_path(
     config: BackboneConfig,
     drafter: Drafter,
     block_formats: Sequence[str],
+    int8_cache: bool = False,
 ) -> Path:
     """`block_formats` are the formats of the backbone's quantised weights."""
     if mesh is None and device.current().is_host:
-        return _on_one_cpu(dtype, config, drafter, block_formats)
+        return _on_one_cpu(dtype, config, drafter, block_formats)._replace(int8_cache=int8_cache)
     platform, shapes = device.current().platform, attention_shapes(config, mesh)
     misfits = [heads[2] for heads in shapes if not paged_kernels.supported(*heads[1:], dtype)]
-    attention = not misfits and _pass(
+    attention = not (misfits or int8_cache) and _pass(
         lambda: (paged_kernels.check(platform, *heads, dtype) for heads in shapes)
     )
     problem = _why_no_gpu_products(dtype, mesh)
@@ -73,6 +76,8 @@ def choose_path(
     problem = problem or no_recurrence
     if not problem and misfits:
         problem = f"no attention kernel takes heads of {misfits[0]}"
+    if not problem and int8_cache:
+        problem = "no attention kernel reads an int8 cache"
     return Path(
         f"XLA on {_devices_in_words(mesh)}"
         + (f", with Pallas {_in_words(kernels)}" if kernels else "")
@@ -80,6 +85,7 @@ def choose_path(
         attention_kernel=paged_kernels.kernel_for(platform) if attention else None,
         gpu_products=products,
         recurrence_kernel=recurrence_check.kernels() if recurrence else None,
+        int8_cache=int8_cache,
     )
 
 

@@ -36,7 +36,7 @@ class Rates(NamedTuple):
     """The number of tokens whose arithmetic takes about as long as reading the weights."""
 
 
-CPU, ACCELERATOR = Rates(2e7, 1e7, 6e7, 1e5, 2), Rates(1e9, 1e9, 1e11, 1e8, 128)
+CPU, ACCELERATOR = Rates(2e7, 2e7, 1e8, 1e5, 2), Rates(1e9, 1e9, 1e11, 1e8, 128)
 FREE_TOKENS = {"dotprod": 4, "avx2": 4.4, "avxvnni": 6, "avx512": 7, "avx512vnni": 7}
 FREE_TOKEN_SHARES = {"Q2_K": 0.55, "Q3_K": 0.7, "IQ4_NL": 0.9, "IQ4_XS": 0.9}
 """Those are for Q4_K. These formats have fewer bytes to read, and no less arithmetic."""
@@ -93,9 +93,9 @@ class Costs:
         self._draft_cost = drafter.cost(config, params.weights)
         self.mask_layer_share = self._draft_cost.layer_share
         """The fraction of layers that masks go through, or a separate drafter's relative size."""
-        heads = [layer.kv_shape(config) for layer in attention_layers(config).values()]
-        numbers = 2 * sum(head_dim for _, head_dim in heads)
-        cached = 2 * sum(map(math.prod, heads)) * np.dtype(params.module.cache_dtype).itemsize
+        layers, dtype = attention_layers(config).values(), params.module.backbone_cache_dtype
+        numbers = 2 * sum(layer.kv_shape(config)[1] for layer in layers)
+        cached = 2 * sum(x.cached_width(config, dtype) for x in layers) * np.dtype(dtype).itemsize
         self._cached_ms = cached / rates.cache_bytes
         self._attended_ms = 2 * numbers * config.heads / rates.attention_flops
         self._sampled_ms = config.vocab_size / rates.sampled_scores

@@ -115,10 +115,4 @@ inline void KeepInRegister(Vector vector) {
 #endif
 }
 
-// Stops it from reading through a pointer early, for the same reason.
-template <typename Scalar>
-inline void OptimizationBarrier(Scalar& value) {
-  asm volatile("" : "+r"(value));
-}
-
 }  // namespace tidar

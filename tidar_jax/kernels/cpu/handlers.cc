@@ -66,7 +66,7 @@ ffi::Error AttentionBlock(FloatBuffer, ffi::AnyBuffer, ffi::AnyBuffer, IntBuffer
                           ffi::RemainingArgs weights, ffi::Result<FloatBuffer> states,
                           ffi::Result<ffi::AnyBuffer> keys, ffi::Result<ffi::AnyBuffer> values,
                           ffi::RemainingRets shared_results, ffi::Dictionary settings) {
-  const auto cache = keys->dimensions();  // layers, pages, page size, KV heads * head_dim
+  const auto cache = keys->dimensions();  // layers, pages, page size, a token's elements
   const Pass pass({segment.typed_data(), index.typed_data(), position.typed_data(),
                    attention_mask.typed_data(), tables.typed_data(), length.typed_data(),
                    static_cast<int64_t>(segment.element_count()), attention_mask.dimensions()[1],
@@ -84,7 +84,8 @@ ffi::Error AttentionBlock(FloatBuffer, ffi::AnyBuffer, ffi::AnyBuffer, IntBuffer
     auto *v = static_cast<decltype(number)*>(values->untyped_data()) + start;
     RunAttention(block, reader, settings, pass, rotation, k, v, cache[3], shared);
   };
-  keys->element_type() == ffi::F32 ? run(float{}) : run(Half{});
+  const auto type = keys->element_type();
+  type == ffi::F32 ? run(float{}) : type == ffi::S8 ? run(int8_t{}) : run(Half{});
   block.AddOutput();
   return ffi::Error::Success();
 }

@@ -17,7 +17,9 @@ constexpr int kIntegerRows = 6;  // registers: two for each row, and four for un
 #else
 constexpr int kIntegerRows = 2;
 #endif
-constexpr int kPrefetchBytes = 4096;
+// Far enough to cover the memory's latency while several tokens' arithmetic holds up the requests, and
+// well within the first-level cache.
+constexpr int kPrefetchBytes = kLanesOf<VecF32> == 16 ? 12288 : 8192;
 
 inline VecF32 ToFloats(VecI32 v) { return __builtin_convertvector(v, VecF32); }
 
@@ -118,12 +120,13 @@ __attribute__((flatten)) void MultiplyIntegerTile(const Input& in, const Product
                        panel * blocks * F::kScales * kPanelWidth;
   const auto* x = static_cast<const QuantizedBlock<F::kSize>*>(in.quantized[F::kSize > 32]) + row;
 
+  for (int r = 0; r < Rows; ++r) __builtin_prefetch(p.y + (row + r) * p.outputs + panel * kPanelWidth, 1);
   VecF32 sums[kParts][Rows] = {};
   for (int64_t block = 0; block < blocks; ++block, x += in.rows) {
     const char* next = words + ahead + block * (kBlockBytes<F> / tiles);
     const auto* block_words = reinterpret_cast<const uint32_t*>(words + block * kBlockBytes<F>);
     const auto* block_scales = scales + block * F::kScales * kPanelWidth;
-    __builtin_prefetch(block_scales + 16 * kPanelWidth);
+    __builtin_prefetch(block_scales + 48 * kPanelWidth);
 #pragma GCC unroll 1
     for (int part = 0; part < kParts; ++part) {
       const int lane = part * kLanesOf<VecF32>;

@@ -1,249 +1,130 @@
 // Attention over a pool of pages. Its reference implementation is kernels/paged.py. Its cost follows
 // each row's length, and not the size of the pool.
 //
-// A token attends to its row's prefix and to some of its segment's tokens, within its window. Sums
-// run over those in order, and a masked one adds exactly 0. So a token gets the same bits whatever
-// else is in the step, and wherever it is in a tree of drafts.
+// A token attends to its row's prefix and to some of its segment's tokens, within its window. Each
+// chunk of positions gets a softmax of its own, so that threads can share a long text, and these are
+// merged in order. Every sum runs in the order of the text, and a masked key or chunk adds exactly 0.
+// So a token gets the same bits whatever else is in the step, and wherever it is in a tree of drafts.
 #pragma once
 
-#include <algorithm>
-#include <array>
-#include <cmath>
-#include <type_traits>
-#include <vector>
-
+#include "attention_tile.h"
+#include "scratch.h"
 #include "thread_pool.h"
-#include "simd.h"
 
 namespace tidar {
 
-constexpr int kPageSize = 16, kTileQueries = 3;
+// A tile takes as many heads as this allows, since memory is read fastest in long stretches.
+constexpr int64_t kTileQueries = 128;
 
-// One row's tokens in a pass. They are consecutive in the pass.
-struct Segment {
-  const int32_t* pages;
-  int64_t length;    // of the prefix, which those pages hold
-  const bool* attention_mask;  // [width, width], by the tokens' indices in the layout
-  const int32_t* position;  // [width], by the same
-  int64_t first, tokens;
-};
-
-template <typename Cached>
-struct Keys {
-  const Cached* pool;     // [pages, kPageSize, kv_heads, dim]
-  const Cached* in_pass;  // [tokens, kv_heads, dim]
-};
-
-template <typename Cached>
-struct Attention {
-  const float* queries;  // [tokens, kv_heads * group, dim]
-  Keys<Cached> keys, values;
-  const int32_t* index;  // [tokens]: within its segment's layout
-  float* result;         // as the queries
-  int64_t width, kv_heads, group, dim;
-  int64_t window;  // in positions; 0 is none
-  const float* sinks;  // null, or for each head the score of one more key, whose value is zero
-};
-
-// A task's part of a segment: some neighbouring KV heads, for some neighbouring tokens.
-struct Tile {
-  const Segment* segment;
-  int64_t first_head, heads, first_token, tokens;
-};
-
-// The query's products with eight keys.
-template <typename Vector>
-inline F32x8 Scores(const float* query, const float* const (&keys)[kLanes], int64_t dim) {
-  Vector sums[kLanes] = {};
-  for (int64_t d = 0; d < dim; d += kLanesOf<Vector>) {
-    const Vector part = Load<Vector>(query + d);
-#pragma GCC unroll 8
-    for (int k = 0; k < kLanes; ++k) sums[k] += part * Load<Vector>(keys[k] + d);
-  }
-  F32x8 folded[kLanes];
-#pragma GCC unroll 8
-  for (int k = 0; k < kLanes; ++k) folded[k] = Folded(sums[k]);
-  return SumEach(folded);
+// Whether a segment is the next part of the same prompt, so that one read of the pages serves both.
+inline bool Continues(const Segment& segment, const Segment& before) {
+  const int64_t pages = (segment.length + kPageSize - 1) / kPageSize;
+  return segment.length == before.length + before.tokens &&
+         std::equal(segment.pages, segment.pages + pages, before.pages);
 }
 
-// Turns scores into unnormalised softmax weights, in place, and returns the highest score. `bias` is
-// 0 or minus infinity.
-inline float Exponentiate(float* scores, const float* bias, int64_t padded_count) {
-  auto at = [&](int64_t i) { return Load<VecF32>(scores + i) + Load<VecF32>(bias + i); };
-  VecF32 tops = at(0);
-  for (int64_t i = 0; i < padded_count; i += kLanesOf<VecF32>) tops = Max(tops, at(i));
-  float top = -INFINITY;
-  for (int k = 0; k < kLanesOf<VecF32>; ++k) top = std::max(top, +tops[k]);
-  for (int64_t i = 0; i < padded_count; i += kLanesOf<VecF32>) Store(scores + i, Exp(at(i) - top));
-  return top;
-}
+// Where a token's results for each of its chunks are.
+struct ChunkResults {
+  int64_t first, stride, count;
+};
 
-// Adds a run of positions' weighted values to some vectors of a few queries' sums.
-template <typename Vector, int Queries, int Vectors, typename Cached>
-inline void AddValues(const float* weights, int64_t padded, const Cached* values, int64_t stride,
-                      int64_t count, float* sums, int64_t dim) {
-  constexpr int kWidth = kLanesOf<Vector>;
-  Vector held[Queries][Vectors];
-#pragma GCC unroll 12
-  for (int k = 0; k < Queries * Vectors; ++k) {
-    held[k / Vectors][k % Vectors] = Load<Vector>(sums + k / Vectors * dim + k % Vectors * kWidth);
-  }
-  for (int64_t i = 0; i < count; ++i) {
-#pragma GCC unroll 4
-    for (int v = 0; v < Vectors; ++v) {
-      const Vector value = LoadFloats<Vector>(values + i * stride + v * kWidth);
-#pragma GCC unroll 3
-      for (int q = 0; q < Queries; ++q) held[q][v] += weights[q * padded + i] * value;
-    }
-  }
-#pragma GCC unroll 12
-  for (int k = 0; k < Queries * Vectors; ++k) {
-    Store(sums + k / Vectors * dim + k % Vectors * kWidth, held[k / Vectors][k % Vectors]);
-  }
-}
+// Cuts a pass into tiles.
+struct Tiling {
+  std::vector<Tile> tiles;
+  std::vector<ChunkResults> of_token;
+  int64_t results = 0, keys_attended = 0;
 
-template <typename Vector, int Queries, typename Cached>
-void AddRun(const float* weights, int64_t padded, const Cached* values, int64_t stride,
-            int64_t count, float* sums, float* totals, int64_t dim) {
-  for (int q = 0; q < Queries; ++q) {
-    float total = totals[q];
-    for (int64_t i = 0; i < count; ++i) total += weights[q * padded + i];
-    totals[q] = total;
-  }
-  int64_t d = 0;
-  for (; d + 4 * kLanesOf<Vector> <= dim; d += 4 * kLanesOf<Vector>) {
-    AddValues<Vector, Queries, 4>(weights, padded, values + d, stride, count, sums + d, dim);
-  }
-  for (; d < dim; d += kLanesOf<Vector>) {
-    AddValues<Vector, Queries, 1>(weights, padded, values + d, stride, count, sums + d, dim);
-  }
-}
-
-// Walks the prefix a page at a time, and reads each key and value once for all the queries of its
-// head.
-template <typename Vector, typename Cached>
-void AttendTile(const Attention<Cached>& a, const Tile& tile) {
-  const Segment& segment = *tile.segment;
-  auto earliest = [&](int64_t token) {  // the first position that a token attends to
-    return a.window ? std::max<int64_t>(segment.position[a.index[token]] - a.window + 1, 0) : 0;
-  };
-  int64_t skipped = segment.length;  // the pages that lie before every token's window
-  for (int64_t t = 0; t < tile.tokens; ++t) skipped = std::min(skipped, earliest(tile.first_token + t));
-  skipped -= skipped % kPageSize;
-  const int32_t* pages = segment.pages + skipped / kPageSize;
-  const int64_t length = segment.length - skipped, count = length + segment.tokens;
-  const int64_t padded = ((count + 15) / 16 | 1) * 16, dim = a.dim, stride = a.kv_heads * dim;
-  const int64_t per_head = tile.tokens * a.group, queries = tile.heads * per_head;
-  auto place = [&](int64_t q) {  // queries go by KV head, then by token
-    const int64_t token = tile.first_token + q % per_head / a.group;
-    return ((token * a.kv_heads + tile.first_head + q / per_head) * a.group + q % a.group) * dim;
-  };
-  auto at = [&](const Keys<Cached>& from, int64_t i) {
-    const int64_t head = tile.first_head * dim;
-    if (i >= length) {
-      return from.in_pass + (segment.first + std::min(i, count - 1) - length) * stride + head;
-    }
-    return from.pool + (int64_t{pages[i / kPageSize]} * kPageSize + i % kPageSize) * stride + head;
-  };
-  // While one head works on a run of positions, it fetches its share of those a page later.
-  auto fetch_next = [&](const Keys<Cached>& from, int64_t run, int64_t head, int64_t size) {
-    for (int64_t i = size * head / tile.heads; i < size * (head + 1) / tile.heads; ++i) {
-      const Cached* next = at(from, run + kPageSize + i);
-      for (int64_t d = 0; d < tile.heads * dim; d += 64 / sizeof(Cached)) {
-        __builtin_prefetch(next + d, 0, 2);
+  // Adds the segments from `first` to `last`, each of which continues the one before.
+  template <typename Cached>
+  void Add(const Attention<Cached>& a, const Segment* first, const Segment* last, int64_t threads) {
+    int64_t start = INT64_MAX, end = last->length;
+    for (const Segment* s = first; s <= last; ++s) {
+      for (int64_t token = s->first; token < s->first + s->tokens; ++token) {
+        start = std::min(start, a.Earliest(*s, token)), end = std::max(end, a.Position(*s, token) + 1);
       }
     }
-  };
-
-  thread_local std::vector<float> buffer;
-  buffer.resize(std::max<size_t>(buffer.size(), (queries + 1) * (padded + dim + 2) + 8 * dim + 16));
-  float* scores = buffer.data() + -reinterpret_cast<uintptr_t>(buffer.data()) % 64 / sizeof(float);
-  float *bias = scores + queries * padded, *widened = bias + padded;
-  float *vectors = widened + kLanes * dim, *totals = vectors + queries * dim, *tops = totals + queries;
-
-  for (int64_t q = 0; q < queries; ++q) std::copy_n(a.queries + place(q), dim, vectors + q * dim);
-  const float scale = 1 / std::sqrt(static_cast<float>(dim));
-  for (int64_t i = 0; i < padded; i += kLanes) {
-    const Cached* first_heads[kLanes];
-    for (int k = 0; k < kLanes; ++k) first_heads[k] = at(a.keys, i + k);
-    for (int64_t head = 0; head < tile.heads; ++head) {
-      fetch_next(a.keys, i, head, kLanes);
-      const float* keys[kLanes];
-      for (int k = 0; k < kLanes; ++k) {
-        const Cached* key = first_heads[k] + head * dim;
-        if constexpr (std::is_same_v<Cached, float>) {
-          keys[k] = key;
-        } else {
-          keys[k] = widened + k * dim;
-          for (int64_t d = 0; d < dim; d += kLanesOf<Vector>) {
-            Store(widened + k * dim + d, LoadFloats<Vector>(key + d));
-          }
+    auto parts_of = [](int64_t size, int64_t most) { return (size + most - 1) / most; };
+    const int64_t tokens = last->first + last->tokens - first->first;
+    const int64_t first_chunk = start / kChunkSize, chunks = parts_of(end, kChunkSize) - first_chunk;
+    const int64_t token_parts = parts_of(tokens, std::max<int64_t>(kTileQueries / a.group, 1));
+    const int64_t most_heads = std::max<int64_t>(kTileQueries / (parts_of(tokens, token_parts) * a.group), 1);
+    // Each thread takes as many full chunks as the others. They share the rest by heads, and by tokens
+    // too where the heads do not divide evenly.
+    const int64_t unshared = (end / kChunkSize - first_chunk) / threads * threads;
+    for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+      int64_t by_heads = parts_of(a.kv_heads, most_heads), by_tokens = token_parts;
+      if (chunk >= unshared) {
+        by_heads = std::min(parts_of(by_heads, threads) * threads, a.kv_heads);
+        const bool uneven = a.kv_heads % threads && a.kv_heads < 4 * threads;
+        if (uneven) by_tokens = std::max(by_tokens, std::min(threads, parts_of(tokens, 4)));
+      }
+      for (int64_t h = 0; h < by_heads; ++h) {
+        const int64_t head = a.kv_heads * h / by_heads, end_head = a.kv_heads * (h + 1) / by_heads;
+        for (int64_t t = 0; t < by_tokens; ++t) {
+          const int64_t token = tokens * t / by_tokens, end_token = tokens * (t + 1) / by_tokens;
+          tiles.push_back({first, head, end_head - head, first->first + token, end_token - token,
+                           first_chunk + chunk, results + chunk * tokens + token});
         }
       }
-      for (int64_t q = head * per_head; q < (head + 1) * per_head; ++q) {
-        Store(scores + q * padded + i, Scores<Vector>(vectors + q * dim, keys, dim) * scale);
-      }
     }
+    for (int64_t token = 0; token < tokens; ++token) of_token.push_back({results + token, tokens, chunks});
+    results += chunks * tokens, keys_attended += (end - start) * tokens;
   }
+};
 
-  std::fill_n(bias, length, 0.0f);
-  std::fill(bias + count, bias + padded, -INFINITY);
-  for (int64_t t = 0; t < tile.tokens; ++t) {
-    const bool* attention_mask = segment.attention_mask + a.index[tile.first_token + t] * a.width;
-    const int64_t start = earliest(tile.first_token + t);
-    for (int64_t i = 0; a.window && i < length; ++i) bias[i] = skipped + i < start ? -INFINITY : 0;
-    for (int64_t i = 0; i < segment.tokens; ++i) {
-      const int32_t other = a.index[segment.first + i];
-      bias[length + i] = attention_mask[other] && segment.position[other] >= start ? 0 : -INFINITY;
-    }
-    for (int64_t first = t * a.group; first < queries; first += per_head) {
-      for (int64_t q = first; q < first + a.group; ++q) {
-        tops[q] = Exponentiate(scores + q * padded, bias, padded);
+// Merges one token's chunks, and normalises the result.
+template <typename Cached>
+void MergeChunks(const Attention<Cached>& a, int64_t token, ChunkResults chunks, const Softmax* softmaxes,
+                 const float* sums) {
+  const int64_t heads = a.kv_heads * a.group, dim = a.dim;
+  for (int64_t first = 0; first < heads; first += kLanesOf<VecF32>) {  // a head in each lane
+    const int count = std::min<int64_t>(kLanesOf<VecF32>, heads - first);
+    auto place = [&](int64_t chunk) { return (chunks.first + chunk * chunks.stride) * heads + first; };
+    auto field = [&](int64_t chunk, float Softmax::*which) {
+      VecF32 lanes = {};
+      for (int k = 0; k < count; ++k) lanes[k] = softmaxes[place(chunk) + k].*which;
+      return lanes;
+    };
+    VecF32 top = VecF32{} - FLT_MAX, total = {};
+    for (int64_t chunk = 0; chunk < chunks.count; ++chunk) top = Max(top, field(chunk, &Softmax::top));
+    float* result = a.result + (token * heads + first) * dim;
+    std::fill_n(result, count * dim, 0.0f);
+    for (int64_t chunk = 0; chunk < chunks.count; ++chunk) {
+      const VecF32 weight = Exp(field(chunk, &Softmax::top) - top);
+      const float* chunk_sums = sums + place(chunk) * dim;
+      total = MultiplyAdd(weight, field(chunk, &Softmax::total), total);
+      for (int k = 0; k < count; ++k) {
+        for (int64_t i = k * dim; i < (k + 1) * dim; i += kLanes) {
+          Store(result + i, MultiplyAdd(weight[k] - F32x8{}, Load(chunk_sums + i), Load(result + i)));
+        }
       }
     }
-  }
-
-  static constexpr std::array kByQueries = {AddRun<Vector, 1, Cached>, AddRun<Vector, 2, Cached>,
-                                            AddRun<Vector, 3, Cached>};
-  std::fill_n(vectors, queries * (dim + 1), 0.0f);  // now the sums, and then the totals
-  for (int64_t i = 0, run; i < count; i += run) {
-    run = std::min<int64_t>(kPageSize, (i < length ? length : count) - i);
-    const Cached* values = at(a.values, i);
-    for (int64_t head = 0; head < tile.heads; ++head) {
-      fetch_next(a.values, i, head, kPageSize);
-      for (int64_t q = head * per_head; q < (head + 1) * per_head; q += kTileQueries) {
-        kByQueries[std::min<int64_t>(kTileQueries, (head + 1) * per_head - q) - 1](
-            scores + q * padded + i, padded, values + head * dim, stride, run, vectors + q * dim,
-            totals + q, dim);
-      }
+    for (int k = 0; k < count; ++k) {
+      const float inverse = 1 / (total[k] + (a.sinks ? std::exp(a.sinks[first + k] - top[k]) : 0));
+      for (int64_t i = k * dim; i < (k + 1) * dim; i += kLanes) Store(result + i, Load(result + i) * inverse);
     }
-  }
-  for (int64_t q = 0; q < queries; ++q) {
-    float* result = a.result + place(q);
-    if (a.sinks) totals[q] += std::exp(a.sinks[place(q) / dim % (a.kv_heads * a.group)] - tops[q]);
-    for (int64_t d = 0; d < dim; ++d) result[d] = vectors[q * dim + d] / totals[q];
   }
 }
 
 template <typename Cached>
 void Attend(ThreadPool& pool, const Attention<Cached>& a, const std::vector<Segment>& segments) {
-  // Threads share the work by heads where there are enough, and else by tokens too.
-  const int64_t heads = std::clamp<int64_t>(a.kv_heads / (2 * pool.threads()), 1, 8);
-  const int64_t tokens = heads > 1 ? 24 : 4;
-  std::vector<Tile> tiles;
-  int64_t multiply_adds = 0;  // counted fourfold: they are slower than a product's
-  for (const Segment& s : segments) {
-    multiply_adds += 8 * (s.length + s.tokens) * s.tokens * a.kv_heads * a.group * a.dim;
-    const int64_t parts = (s.tokens + tokens - 1) / tokens;
-    for (int64_t head = 0; head < a.kv_heads; head += heads) {
-      for (int64_t part = 0; part < parts; ++part) {
-        const int64_t first = s.tokens * part / parts, end = s.tokens * (part + 1) / parts;
-        tiles.push_back({&s, head, std::min(heads, a.kv_heads - head), s.first + first, end - first});
-      }
-    }
+  Tiling tiling;
+  for (size_t first = 0, end; first < segments.size(); first = end) {
+    for (end = first + 1; end < segments.size() && Continues(segments[end], segments[end - 1]);) ++end;
+    tiling.Add(a, &segments[first], &segments[end - 1], pool.threads());
   }
-  const auto attend = a.dim % kLanesOf<VecF32> ? AttendTile<F32x8, Cached> : AttendTile<VecF32, Cached>;
-  pool.ForEach(tiles.size(), multiply_adds, [&](int64_t task) { attend(a, tiles[task]); });
+  const int64_t heads = a.kv_heads * a.group, results = tiling.results * heads;
+  const auto arrays = Scratch<Tiling>({2 * results, results * a.dim});
+  auto* softmaxes = reinterpret_cast<Softmax*>(arrays[0]);
+  const std::vector<Tile>& tiles = tiling.tiles;
+  // Its multiply-adds count fourfold, since they are slower than those of a product with weights.
+  pool.ForEach(tiles.size(), 8 * tiling.keys_attended * heads * a.dim, [&](size_t task) {
+    thread_local TileAttention<Cached> attention;
+    attention.Run(a, tiles[task], task + 1 < tiles.size() ? &tiles[task + 1] : nullptr, softmaxes, arrays[1]);
+  });
+  pool.ForEach(tiling.of_token.size(), 4 * results * a.dim, [&](int64_t token) {
+    MergeChunks(a, token, tiling.of_token[token], softmaxes, arrays[1]);
+  });
 }
 
 }  // namespace tidar

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <initializer_list>
 #ifdef __AVX2__
 #include <immintrin.h>
 #endif
@@ -41,6 +42,18 @@ inline Vector Max(Vector a, Vector b) {
   return a > b ? a : b;
 }
 
+// a * b + c. On x86 a compiler may fuse these in one loop and not in another, so it gets no choice.
+template <typename Vector>
+inline Vector MultiplyAdd(Vector a, Vector b, Vector c) {
+#ifdef __AVX512F__
+  if constexpr (kLanesOf<Vector> == 16) return _mm512_fmadd_ps(a, b, c);
+#endif
+#ifdef __AVX2__
+  if constexpr (kLanesOf<Vector> == 8) return _mm256_fmadd_ps(a, b, c);
+#endif
+  return a * b + c;
+}
+
 // A byte in each lane.
 inline VecU32 LoadBytes(const void* from) {
 #if defined(__AVX512F__)
@@ -55,7 +68,7 @@ inline VecU32 LoadBytes(const void* from) {
 
 using Half = uint16_t;  // the bits of a float16
 
-// A vector of floats from an array of float32 or float16.
+// A vector of floats from an array of float32, float16 or int8.
 template <typename Vector>
 inline Vector LoadFloats(const float* from) {
   return Load<Vector>(from);
@@ -81,6 +94,24 @@ inline Vector LoadFloats(const Half* from) {
   }
 }
 
+template <typename Vector>
+inline Vector LoadFloats(const int8_t* from) {
+#ifdef __AVX512F__
+  if constexpr (kLanesOf<Vector> == 16) return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(Load<__m128i>(from)));
+#endif
+  if constexpr (kLanesOf<Vector> == 8) {
+#ifdef __AVX2__
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(Load<int64_t>(from))));
+#else
+    using Bytes = int8_t __attribute__((vector_size(kLanes)));
+    using Shorts = int16_t __attribute__((vector_size(2 * kLanes)));
+    // In one step, GCC would convert each lane separately.
+    const Shorts shorts = __builtin_convertvector(Load<Bytes>(from), Shorts);
+    return __builtin_convertvector(__builtin_convertvector(shorts, VecI32), F32x8);
+#endif
+  }
+}
+
 // Rounds to the nearest float16, ties to even. What is too large becomes the largest.
 inline void StoreFloats(Half* to, F32x8 v) {
   const F32x8 size = (F32x8)((U32x8)v & 0x7fffffff), largest = F32x8{} + 65504.0f;
@@ -93,31 +124,40 @@ inline void StoreFloats(Half* to, F32x8 v) {
 }
 inline void StoreFloats(float* to, F32x8 v) { Store(to, v); }
 
-// Reduces a vector to eight lanes, and preserves its total.
-inline F32x8 Folded(F32x8 v) { return v; }
-#ifdef __AVX512F__
-inline F32x8 Folded(VecF32 v) {
-  return F32x8{v[0], v[1], v[2], v[3], v[4], v[5], v[6], v[7]} +
-         F32x8{v[8], v[9], v[10], v[11], v[12], v[13], v[14], v[15]};
-}
-#endif
-
 #ifdef __clang__
 #define TIDAR_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
 #define TIDAR_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, U32x8{__VA_ARGS__})
 #endif
 
-// Lane i of the result is the sum of the lanes of v[i].
-inline F32x8 SumEach(const F32x8 (&v)[kLanes]) {
-  auto pairs = [](F32x8 a, F32x8 b) {
-    return TIDAR_SHUFFLE(a, b, 0, 2, 8, 10, 4, 6, 12, 14) +
-           TIDAR_SHUFFLE(a, b, 1, 3, 9, 11, 5, 7, 13, 15);
+// Each four lanes of the result are a0 + a1, a2 + a3, b0 + b1 and b2 + b3, of the same four lanes.
+inline F32x8 AddPairs(F32x8 a, F32x8 b) {
+  return TIDAR_SHUFFLE(a, b, 0, 2, 8, 10, 4, 6, 12, 14) + TIDAR_SHUFFLE(a, b, 1, 3, 9, 11, 5, 7, 13, 15);
+}
+
+// The i-th four lanes of the result are the sum of all the fours of v[i].
+inline F32x8 AddFours(const F32x8* v) {
+  return TIDAR_SHUFFLE(v[0], v[1], 0, 1, 2, 3, 8, 9, 10, 11) +
+         TIDAR_SHUFFLE(v[0], v[1], 4, 5, 6, 7, 12, 13, 14, 15);
+}
+
+#ifdef __AVX512F__
+inline VecF32 AddPairs(VecF32 a, VecF32 b) {
+  return _mm512_shuffle_ps(a, b, 0x88) + _mm512_shuffle_ps(a, b, 0xdd);
+}
+
+inline VecF32 AddFours(const VecF32* v) {
+  auto pairs = [](VecF32 a, VecF32 b) -> VecF32 {
+    return _mm512_shuffle_f32x4(a, b, 0x88) + _mm512_shuffle_f32x4(a, b, 0xdd);
   };
-  F32x8 low = pairs(pairs(v[0], v[1]), pairs(v[2], v[3]));
-  F32x8 high = pairs(pairs(v[4], v[5]), pairs(v[6], v[7]));
-  return TIDAR_SHUFFLE(low, high, 0, 1, 2, 3, 8, 9, 10, 11) +
-         TIDAR_SHUFFLE(low, high, 4, 5, 6, 7, 12, 13, 14, 15);
+  return pairs(pairs(v[0], v[1]), pairs(v[2], v[3]));
+}
+#endif
+
+// Stops the compiler from using a pointer early, which would push other values out of the registers.
+template <typename Scalar>
+inline void OptimizationBarrier(Scalar& value) {
+  asm volatile("" : "+r"(value));
 }
 
 constexpr float kRound = 12582912.0f;  // 1.5 * 2^23: adding it leaves an integer in the low bits
@@ -128,8 +168,8 @@ inline VecF32 Exp(VecF32 x) {
   const VecF32 floored = Max(VecF32{} - 60.0f, x);
   const VecF32 rounded = floored * 1.44269504f + kRound, n = rounded - kRound;
   const VecF32 r = floored - n * 0.693359375f + n * 2.12194440e-4f;  // ln(2) in two parts
-  VecF32 series = VecF32{} + 1.0f;
-  for (int term = 7; term > 0; --term) series = series * (r * (1.0f / term)) + 1.0f;
+  VecF32 series = VecF32{} + 1.0f / 5040;
+  for (const float factorial : {720.f, 120.f, 24.f, 6.f, 2.f, 1.f, 1.f}) series = series * r + 1 / factorial;
   return x < -60.0f ? VecF32{} : (VecF32)((VecU32)series + ((VecU32)rounded << 23));
 }
 

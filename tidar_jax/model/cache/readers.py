@@ -13,7 +13,7 @@ from flax import struct
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
-from tidar_jax.kernels import paged
+from tidar_jax.kernels import int8_cache, paged
 from tidar_jax.kernels.attention import Sinks, attend
 from tidar_jax.kernels.spans import attend_spans
 from tidar_jax.model.cache.pages import PAGE_AXES, PageTables
@@ -83,7 +83,7 @@ class OverPages(struct.PyTreeNode):
     tables: PageTables
     layout: Layout
     dtype: Any = struct.field(pytree_node=False)
-    """The type of the cached numbers."""
+    """The type of the cached numbers, unless the store is int8."""
     kernel: paged.PagedAttention | None = struct.field(pytree_node=False, default=None)
     store: str = struct.field(pytree_node=False, default=ATTENTION)
     kv_layer: int | None = struct.field(pytree_node=False, default=None)
@@ -112,7 +112,7 @@ class OverPages(struct.PyTreeNode):
     ) -> tuple[Heads, Pool]:
         """Writes the new keys and values, and then attends. A segment's prefix may therefore
         include tokens from another segment of the same pass."""
-        layout, (keys, values) = self.layout, (half.astype(self.dtype) for half in (keys, values))
+        layout, (keys, values) = self.layout, (self._as_stored(x, pool) for x in (keys, values))
         if layout.flat_real_len and self.kv_layer is None:
             new = (jax.lax.collapse(half, 2) for half in (keys, values))
             arrays = pool[self.store].write(self.tables, layer, layout, *new).arrays
@@ -133,6 +133,10 @@ class OverPages(struct.PyTreeNode):
             sinks,
         )
         return attended[None] if layout.token_list else listed.by_segment(attended[None]), pool
+
+    def _as_stored(self, heads: Array, pool: Pool) -> Array:
+        is_int8 = pool[self.store].arrays[0].dtype == jnp.int8
+        return int8_cache.quantize(heads) if is_int8 else heads.astype(self.dtype)
 
     def _attention(self) -> Any:
         if self.kernel is None or jax.sharding.get_abstract_mesh().empty:

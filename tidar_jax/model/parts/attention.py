@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from tidar_jax.kernels.int8_cache import SCALE_BYTES
 from tidar_jax.model.cache.groups import FullAttention, GroupKind, SlidingWindow
 from tidar_jax.model.cache.readers import OverPages
 from tidar_jax.model.cache.spec import ATTENTION
@@ -60,6 +61,11 @@ class Attention(Mixer):
     def kv_shape(self, config: BackboneConfig) -> tuple[int, int]:
         """The number of KV heads, and the width of a head."""
         return self.kv_heads or config.kv_heads, self.head_dim or config.head_dim
+
+    def cached_width(self, config: BackboneConfig, dtype: Any) -> int:
+        """The elements that a token's keys, or its values, take in a cache of this type."""
+        kv_heads, head_dim = self.kv_shape(config)
+        return kv_heads * (head_dim + SCALE_BYTES if dtype == jnp.int8 else head_dim)
 
     def store(self, config: BackboneConfig) -> str:
         """The name of the cache store that has its pages. All pages of a store have one width."""

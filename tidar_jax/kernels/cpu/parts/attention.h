@@ -16,23 +16,25 @@ inline void Rotate(float* head, const float* cos, const float* sin, int64_t half
 }
 
 // Writes the block's output, and the real tokens' keys and values into this layer's pages.
-// `rotation` is [2, entries, rotated pairs], and a page's rows have `kv_width` numbers.
+// `rotation` is [2, entries, rotated pairs], and a page's rows have `row_size` elements.
 //
 // If later layers read this one's keys and values, `shared` gets those of the pass, as two arrays of
-// [entries, kv_width]. Such a layer is given them, and writes no page.
+// [entries, KV heads * head_dim]. Such a layer is given them, and writes no page.
 template <typename Cached>
 void RunAttention(ResidualBlock& block, WeightReader& reader, const ffi::Dictionary& settings,
                   const Pass& pass, FloatBuffer rotation, Cached* keys, Cached* values,
-                  int64_t kv_width, std::array<float*, 2> shared) {
+                  int64_t row_size, std::array<float*, 2> shared) {
   const Weight query_norm = reader.Next(), key_norm = reader.Next(), sinks = reader.Next();
   const Weight query_scale = reader.Next(), given_keys = reader.Next(), given_values = reader.Next();
   const Linear in(reader, 3), out(reader, 1);
   const int64_t heads = Integer(settings, "heads"), head_dim = Integer(settings, "head_dim");
   const bool gated = Integer(settings, "gated"), value_norm = Integer(settings, "value_norm");
   const bool has_keys = in.projections[1].matrix.data, has_values = in.projections[2].matrix.data;
-  const int64_t kv_heads = kv_width / head_dim, query_width = heads * head_dim;
+  const int64_t head_size = HeadSize<Cached>(head_dim), kv_heads = row_size / head_size;
+  const int64_t kv_width = kv_heads * head_dim, query_width = heads * head_dim;
   const int64_t wide = block.rows * query_width, narrow = block.rows * kv_width;
-  const auto arrays = Scratch<Pass>({wide, narrow, narrow, narrow, narrow, wide, gated * 2 * wide});
+  const int64_t padded = narrow + 3 * kv_width;  // attention reads keys four at a time
+  const auto arrays = Scratch<Pass>({wide, narrow, narrow, padded, narrow, wide, gated * 2 * wide});
   float *q = arrays[0], *k = arrays[1], *v = arrays[2], *attended = arrays[5], *with_gates = arrays[6];
   Cached* new_keys = reinterpret_cast<Cached*>(arrays[3]);
   Cached* new_values = reinterpret_cast<Cached*>(arrays[4]);
@@ -73,13 +75,13 @@ void RunAttention(ResidualBlock& block, WeightReader& reader, const ffi::Diction
     if (has_keys) finish_keys(r);
     const float* key = has_keys ? k + r * kv_width : given_keys.floats() + pass.entry[r] * kv_width;
     const float* value = has_keys ? v + r * kv_width : given_values.floats() + pass.entry[r] * kv_width;
-    for (int64_t i = 0; i < kv_width; i += kLanes) {
-      StoreFloats(new_keys + r * kv_width + i, Load(key + i));
-      StoreFloats(new_values + r * kv_width + i, Load(value + i));
+    for (int64_t head = 0; head < kv_heads; ++head) {
+      StoreHead(new_keys + r * row_size + head * head_size, key + head * head_dim, head_dim);
+      StoreHead(new_values + r * row_size + head * head_size, value + head * head_dim, head_dim);
     }
     if (const int64_t slot = pass.SlotOf(r); has_keys && slot >= 0) {
-      std::copy_n(new_keys + r * kv_width, kv_width, keys + slot * kv_width);
-      std::copy_n(new_values + r * kv_width, kv_width, values + slot * kv_width);
+      std::copy_n(new_keys + r * row_size, row_size, keys + slot * row_size);
+      std::copy_n(new_values + r * row_size, row_size, values + slot * row_size);
     }
   });
   Attend<Cached>(block.pool,

@@ -8,6 +8,7 @@
 
 #include "../arguments.h"
 #include "../matmul.h"
+#include "../scratch.h"
 
 namespace tidar {
 
@@ -25,22 +26,6 @@ inline void RmsNorm(const float* x, const float* scale, int64_t size, float eps,
   } else {
     for (i = 0; i < size; ++i) y[i] = x[i] * factor;
   }
-}
-
-// Thread-local float arrays of these sizes, valid until the next call with the same tag type. Each
-// starts a cache line, so that no two threads write to one line.
-template <typename Tag, size_t Count>
-std::array<float*, Count> Scratch(const int64_t (&sizes)[Count]) {
-  struct alignas(64) Line {
-    float floats[16];
-  };
-  thread_local std::vector<Line> lines;
-  size_t starts[Count + 1] = {};
-  for (size_t i = 0; i < Count; ++i) starts[i + 1] = starts[i] + sizes[i] / 16 + 1;
-  lines.resize(std::max(lines.size(), starts[Count]));
-  std::array<float*, Count> arrays;
-  for (size_t i = 0; i < Count; ++i) arrays[i] = reinterpret_cast<float*>(&lines[starts[i]]);
-  return arrays;
 }
 
 // Projections that read the same input, in the order of `linear_weights` in kernel_call.py.
