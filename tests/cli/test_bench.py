@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support import REFERENCES, TINY
+from tidar_jax import decode
 from tidar_jax.bench import ceiling, refill, slots
 from tidar_jax.bench.peers import LLAMA_CPP
 from tidar_jax.checkpoints.export import export
@@ -45,6 +46,17 @@ def test_decode(bench, joint_run, capsys):
     mean = sum(row["tokens_in_a_step"] * row["share"] for row in histogram)
     assert mean == pytest.approx(tidar["tokens_per_step"])
     assert "| TiDAR K=3" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_decode_with_the_predictions_that_rows_have(bench, joint_run, joint_model, tmp_path):
+    [reply] = decode(joint_model, "Otto the bear", max_new_tokens=37, mode="ar")
+    rows = [{"prompt": ""}, {"prompt": "Otto the bear", "prediction": reply.text}, {"prompt": "A"}]
+    write_log(tmp_path / "in.jsonl", rows)
+    flags = "--layout linear --draft-len 12 --max-new-tokens 37 --limit 1"
+    _, predicted, plain = bench(f"decode --model {joint_run} PROMPTS {flags}")["results"]
+    assert plain["mode"].endswith("without predictions") and predicted["identical"] == "1/1"
+    assert predicted["tokens_per_step"] == 12 > plain["tokens_per_step"]
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""The chat page in a headless Chromium, which can reach only our server on the loopback interface."""
+"""The chat page in a headless Chromium, which can reach only our server on loopback."""
 
 import re
 import shutil

@@ -10,11 +10,11 @@ from tidar_jax.bench import cache, ceiling, decode, peers, quantization, refill,
 from tidar_jax.bench.results import Results
 from tidar_jax.cli import flags
 from tidar_jax.cli.printing import side_by_side
-from tidar_jax.data.sources import Source, read_prompts
+from tidar_jax.data.sources import Source, read_prompts, read_rows
 from tidar_jax.engine.loading import runtime
 from tidar_jax.engine.loading.model import Model, load
 from tidar_jax.engine.options import DecodeOptions
-from tidar_jax.engine.prepare import encode, make_requests
+from tidar_jax.engine.prepare import encode, make_request, make_requests
 from tidar_jax.engine.request import Request
 from tidar_jax.errors import UsageError, validated
 from tidar_jax.model.config import MAX_DRAFT_LEN
@@ -122,6 +122,18 @@ def _categories(args: argparse.Namespace) -> list[str]:
         return []
 
 
+def _predictions(args: argparse.Namespace) -> list[str | None]:
+    """Each prompt's `prediction`, if its row has one."""
+    source, by_place = validated(Source, {"source": args.prompts}), {}
+    places = [prompt.where for prompt in itertools.islice(read_prompts(source), args.limit)]
+    for where, row in read_rows(source):
+        if isinstance(text := row.get("prediction"), str):
+            by_place[where] = text
+        if where == places[-1]:
+            break
+    return [by_place.get(where) for where in places]
+
+
 def _requests(model: Model, args: argparse.Namespace, count: int = 0, **more: Any) -> list[Request]:
     """The prompts, repeated if there are fewer than `count`."""
     given = flags.decode_options(args, args.options) | more | {"reuse_cache": False}
@@ -130,7 +142,12 @@ def _requests(model: Model, args: argparse.Namespace, count: int = 0, **more: An
     if args.prompt_len:
         whole = (encode(p, model.tokenizer, model.params.config, MAX_PROMPT_LEN) for p in prompts)
         prompts = [tokens[: args.prompt_len] for tokens in whole]
-    return make_requests(model, prompts, validated(DecodeOptions, given))
+    requests = make_requests(model, prompts, validated(DecodeOptions, given))
+    for at, text in zip(range(len(prompts)), itertools.cycle(_predictions(args))):
+        if text:
+            options = validated(DecodeOptions, given | {"prediction": text})
+            requests[at] = make_request(model, prompts[at], options, requests[at].seed)
+    return requests
 
 
 def _prefixes(model: Model, args: argparse.Namespace, defaults: list[int]) -> list[int]:
@@ -143,6 +160,11 @@ def _decode(model: Model, args: argparse.Namespace) -> Results:
     for layout, size in itertools.product(args.layout, args.draft_len):
         name = " ".join(filter(None, ["TiDAR", layout, size and f"K={size}"]))
         runners[name] = (model, {"mode": "tidar", "layout": layout, "draft_len": size})
+        if any(_predictions(args)):
+            runners[f"{name} without predictions"] = (
+                model,
+                runners[name][1] | {"prediction": None},
+            )
     main_runners = list(runners)
     if args.against:
         other = load(args.against, **flags.given(args, ["dtype", "quantize", "kv_cache_dtype"]))

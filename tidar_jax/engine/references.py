@@ -72,7 +72,7 @@ class References:
             self._by_request[request] = _Reference()
         plan = request.policy.plan
         has_drafts = plan.draft_len > 1 and not plan.diffusion
-        if request.prediction and has_drafts and not request.options.drafts_decide_text:
+        if request.reply.follower and has_drafts and not request.options.drafts_decide_text:
             self._windows[request] = _NO_WINDOW
 
     def finish(self, request: Request) -> None:

@@ -96,7 +96,8 @@ class Reply:
         self.prompt_logprobs: list[TokenLogprob | None] | None = (
             None if options.prompt_logprobs is None else [None]
         )
-        self.follower = request.prediction and Follower(request.prediction)
+        predicted = request.prediction
+        self.follower = Follower(predicted) if options.prediction and predicted else None
         self._drafted, self._accepted = Counter[str](), Counter[str]()
         self._text_sources = TextSources()
 

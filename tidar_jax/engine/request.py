@@ -72,6 +72,7 @@ class Request:
     grammar: Constraint | None = None
     """The compiled grammar, at the start of the reply. Several requests may share it."""
     prediction: Prediction | None = None
+    """The tokens of the option of that name. Without the option, they are ignored."""
     client: str = ""
     """The server's identifier for the client that sent it."""
 

@@ -131,7 +131,7 @@ class Stepper:
     def _can_look_ahead(self, step: Step) -> bool:
         if self._has_grammars():
             return False
-        has_choice = any(r.policy.flexible or r.prediction for r in step.drafting)
+        has_choice = any(r.policy.flexible or r.reply.follower for r in step.drafting)
         return self.looks_ahead or not (has_choice or step.chunks or step.admitted)
 
     def _launch(

@@ -109,11 +109,13 @@ class Planner:
         """Adds the requests that should draft to `step.drafting`."""
         if not (flexible := [request for request in step.decoding if request.policy.flexible]):
             return Decision(self._draft_calls(step))
-        self._decisions[len(step.decoding)] += 1
-        number = self._decisions[len(step.decoding)]
-        tries_ar, tries_more = _is_probe(number), _is_probe(number - 1)
-
         foreseen = {request for request in flexible if self.acceptance[request].is_foreseen}
+        tries_ar = tries_more = False
+        if not foreseen:  # a probe waits for a step where it wastes less
+            self._decisions[len(step.decoding)] += 1
+            number = self._decisions[len(step.decoding)]
+            tries_ar, tries_more = _is_probe(number), _is_probe(number - 1)
+
         batch = (set(step.decoding), set(step.drafting), foreseen, step.spare, tries_more)
         if batch != self._chosen_for or self._steps_since_choice >= STEPS_PER_DECISION:
             self._choice = self._choose_requests(step, flexible, tries_more)
