@@ -53,10 +53,10 @@ def test_decode_with_the_predictions_that_rows_have(bench, joint_run, joint_mode
     [reply] = decode(joint_model, "Otto the bear", max_new_tokens=37, mode="ar")
     rows = [{"prompt": ""}, {"prompt": "Otto the bear", "prediction": reply.text}, {"prompt": "A"}]
     write_log(tmp_path / "in.jsonl", rows)
-    flags = "--layout linear --draft-len 12 --max-new-tokens 37 --limit 1"
+    flags = "--draft-len 4 --max-new-tokens 37 --limit 1"
     _, predicted, plain = bench(f"decode --model {joint_run} PROMPTS {flags}")["results"]
     assert plain["mode"].endswith("without predictions") and predicted["identical"] == "1/1"
-    assert predicted["tokens_per_step"] == 12 > plain["tokens_per_step"]
+    assert predicted["tokens_per_step"] == 4 > plain["tokens_per_step"]
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from tests.support import REFERENCES, story_prompts, traces
 from tidar_jax import Settings, decode, decode_tokens
 from tidar_jax.engine.planning import plans
 from tidar_jax.errors import UsageError
+from tidar_jax.text.tokenizer import Tokenizer
 
 
 @pytest.mark.thorough
@@ -141,3 +142,11 @@ def test_one_prompt_in_place_of_a_batch_is_named_as_the_mistake(joint_model):
     unchecked = inspect.unwrap(decode_tokens)  # as users have it, without the tests' type checks
     with pytest.raises(UsageError, match=r"shape \[batch, prompt_len\]"):
         unchecked(joint_model.params, np.array([5, 6]), np.array([2]), Settings.create(1))
+
+
+def test_a_far_too_long_prompt_is_refused_before_most_of_it_is_tokenized(joint_model, monkeypatch):
+    lengths, real = [], Tokenizer.encode
+    monkeypatch.setattr(Tokenizer, "encode", lambda t, s: lengths.append(len(s)) or real(t, s))
+    with pytest.raises(ValueError, match="8000000 characters"):
+        decode(joint_model.with_config(context_len=1 << 15), "a b " * 2_000_000)
+    assert 0 < sum(lengths) < 300_000

@@ -74,6 +74,15 @@ def test_the_suffix_index_is_told_from_prompt_lookup(drafter_model, layout):
     assert repeating.accepted["prompt_lookup"] and not repeating.drafted["suffix_index"]
 
 
+@pytest.mark.slow
+def test_a_joint_model_s_separate_drafting_pass_is_a_step_too(joint_model):
+    *_, last = stream(joint_model, "Otto the bear", layout="linear", draft_len=4, max_new_tokens=40)
+    done = last.completion
+    assert (
+        len(done.token_ids) == 1 + done.steps / 2 + sum(done.accepted.values()) > done.steps / 2 + 1
+    )
+
+
 @pytest.mark.thorough
 def test_a_grammar_s_drafts_are_its_own(drafter_model):
     done = check_counts(list(stream(drafter_model, "a", regex="One day the cat [a-z]{9} ran home")))

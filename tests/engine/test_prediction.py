@@ -102,9 +102,12 @@ HOT = {"temperature": 5.0, "seed": 1, "max_new_tokens": 120, "ignore_eos": True}
 
 def request_for(model, predicted=None, **options):
     """A hot reply's text has other tokens than the reply, so this predicts by token ids."""
-    options = DecodeOptions(**HOT | {"prediction": "a"} | options)
-    request = make_request(model, [5, 9, 3, 17, 4], options, options.seed)
-    return dataclasses.replace(request, prediction=predicted and Prediction(predicted))
+    options = DecodeOptions(**HOT | options)
+    return dataclasses.replace(
+        make_request(model, [5, 9, 3, 17, 4], options, options.seed),
+        options=options.model_copy(update={"prediction": "a"}),
+        prediction=predicted and Prediction(predicted),
+    )
 
 
 def ask(engine, predicted=None, **options):

@@ -1,5 +1,6 @@
 """Prepares requests: checks the options, tokenizes the prompts, and compiles any grammar."""
 
+import itertools
 import numbers
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
@@ -25,6 +26,7 @@ Prompt = str | Sequence[int] | Messages
 
 # No token is longer than this, so a text that is far too long is refused before it is tokenized.
 MAX_CHARACTERS_PER_TOKEN = 256
+LIKELY_CHARACTERS_PER_TOKEN, SLICE_LEN = 16, 1 << 18
 PROMPT_END = 32
 """How many of a prompt's last tokens are inspected to see how it ends."""
 
@@ -161,13 +163,24 @@ def _tokenize(
     rendered = None if isinstance(prompt, str) else _chat_prompt(tokenizer, prompt, options)
     text = rendered.text if rendered else prompt
     # Each spelled-out control token takes several tokens, and is slow to encode.
-    if len(text) > MAX_CHARACTERS_PER_TOKEN * most or (
-        rendered and len(rendered.literal_starts) > most
-    ):
+    spells_too_many = rendered and len(rendered.literal_starts) > most
+    if spells_too_many or _is_far_too_long(tokenizer, text, most):
         raise PromptTooLongError(
             f"the prompt has {len(text)} characters; the context holds {most} tokens"
         )
     return tokenizer.encode_rendered(rendered) if rendered else tokenizer.encode(text)
+
+
+def _is_far_too_long(tokenizer: Tokenizer, text: str, most: int) -> bool:
+    """Tokenizing takes about a second and 90 MB for each MiB. So a text that is unlikely to fit is
+    first counted in slices, until they have twice the tokens that are allowed."""
+    if len(text) > MAX_CHARACTERS_PER_TOKEN * most:
+        return True
+    if len(text) <= max(SLICE_LEN, LIKELY_CHARACTERS_PER_TOKEN * most):
+        return False
+    slices = (text[at : at + SLICE_LEN] for at in range(0, len(text), SLICE_LEN))
+    totals = itertools.accumulate(len(tokenizer.encode(part)) for part in slices)
+    return any(total > 2 * most for total in totals)
 
 
 def _is_list_of(kind: type, prompt: Any) -> bool:
