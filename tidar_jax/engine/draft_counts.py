@@ -41,6 +41,37 @@ class StepDrafts:
     start: int = 0
     """The length of the reply before the step."""
 
+    @classmethod
+    def of(
+        cls,
+        tokens: list[int],
+        sources: list[int],
+        accepted: list[int],
+        rejected: list[int],
+        start: int,
+    ) -> "StepDrafts":
+        """`accepted` and `rejected` are indices into the step's drafts, from `accepted_branch`."""
+        names = {
+            at: SOURCE_NAMES[sources[at]] for at, t in enumerate(tokens) if t != state.NO_TOKEN
+        }
+        branch = [tokens[at] for at in accepted + rejected if at in names]
+        return cls(branch, list(names.values()), [names[at] for at in accepted], start)
+
+
+def accepted_branch(parents: list[int], last: int) -> tuple[list[int], list[int]]:
+    """The indices of the accepted drafts, and of the likeliest drafts that continued them.
+
+    `parents` and `last` count the anchor as token 0, so draft i is token i + 1.
+    """
+    accepted, rejected, token = list[int](), list[int](), last
+    while token:
+        accepted.insert(0, token - 1)
+        token = parents[token - 1]
+    while last in parents:
+        rejected.append(parents.index(last))
+        last = rejected[-1] + 1
+    return accepted, rejected
+
 
 class Span(NamedTuple):
     """`text[start:end]` came from accepted drafts of this source."""

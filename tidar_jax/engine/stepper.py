@@ -13,8 +13,8 @@ from tidar_jax import device
 from tidar_jax.decoding.burst import MAX_BURST_STEPS, BurstPlan
 from tidar_jax.decoding.emitting import Emitted
 from tidar_jax.decoding.settings import AR, Plan
-from tidar_jax.decoding.state import NO_TOKEN, PREDICTION, Draft
-from tidar_jax.engine.draft_counts import SOURCE_NAMES, StepDrafts
+from tidar_jax.decoding.state import PREDICTION, Draft
+from tidar_jax.engine.draft_counts import StepDrafts, accepted_branch
 from tidar_jax.engine.grammars.grammar_drafts import Drafted, GrammarDrafts
 from tidar_jax.engine.grammars.grammar_threads import GrammarThreads
 from tidar_jax.engine.planning.costs import Load
@@ -287,7 +287,7 @@ class Stepper:
             step, request, tokens, emitted.length[batch_index : batch_index + len(request.rows)]
         )
         request.steps = emitted.steps[batch_index]
-        accepted, rejected = _accepted_branch(
+        accepted, rejected = accepted_branch(
             emitted.parents[batch_index][:verified], emitted.last[batch_index]
         )
         if drafted and request in step.drafting and request.policy.flexible:
@@ -295,14 +295,8 @@ class Stepper:
             record.learn(drafted.probability, drafted.source, verified, accepted)
         drafts, logprobs = StepDrafts(), None
         if drafted:
-            given, sources = emitted.drafts[batch_index][:verified], drafted.source.tolist()
-            names = {at: SOURCE_NAMES[sources[at]] for at, t in enumerate(given) if t != NO_TOKEN}
-            drafts = StepDrafts(
-                branch=[given[at] for at in accepted + rejected if at in names],
-                drafted=list(names.values()),
-                accepted=[names[at] for at in accepted],
-                start=request.reply_len - len(tokens),
-            )
+            given, start = emitted.drafts[batch_index][:verified], request.reply_len - len(tokens)
+            drafts = StepDrafts.of(given, drafted.source.tolist(), accepted, rejected, start)
         if request.options.logprobs is not None:
             logprobs = self.runner.fetch(emitted.logprobs, batch_index)
         return Outcome(request, tokens, not emitted.active[batch_index], drafts, logprobs)
@@ -336,18 +330,3 @@ class Stepper:
 
 def _call_sizes(calls: list[DraftCall]) -> list[Any]:
     return [(call.plan, call.size) for call in calls]
-
-
-def _accepted_branch(parents: list[int], last: int) -> tuple[list[int], list[int]]:
-    """The indices of the accepted drafts, and of the likeliest drafts that continued them.
-
-    `parents` and `last` count the anchor as token 0, so draft i is token i + 1.
-    """
-    accepted, rejected, token = list[int](), list[int](), last
-    while token:
-        accepted.insert(0, token - 1)
-        token = parents[token - 1]
-    while last in parents:
-        rejected.append(parents.index(last))
-        last = rejected[-1] + 1
-    return accepted, rejected
