@@ -43,7 +43,9 @@ def draft(
         state, source = drafter.propose(params, state, DraftRequest(chosen, rows, recent, plan))
         sources.append(source)
     if drafter.lookup_match:
-        sources.append(PromptLookup(recent, drafter.lookup_match, passages_len))
+        sources.append(
+            PromptLookup(recent, drafter.lookup_match, passages_len, drafter.copy_window)
+        )
 
     if plan.layout == "tree" and not all(source.is_deterministic for source in sources):
         drafted, tips = tree.grow(sources, recent, size, min_probability)

@@ -51,7 +51,11 @@ def logits_of(params: Params, output: PassOutput, masks: int) -> StepLogits:
 def _drafter_states(params: Params, output: PassOutput, masks: int) -> dict[str, Array]:
     """The inputs of the output matrix for the drafter's fields of `StepLogits`."""
     (row, index, _), layout, states = output.real_tokens(), output.layout, {}
-    if params.drafter.is_learned and output.draft.tokens.shape[1]:
+    if (
+        params.drafter.is_learned
+        and params.drafter.samples_from_draft_logits
+        and output.draft.tokens.shape[1]
+    ):
         sampled_from = output.state.draft_states.at[output.work.rows[row], index].get(mode="clip")
         states["of_drafts"] = sampled_from[:, None]
     if masks and params.drafter.trains_backbone:

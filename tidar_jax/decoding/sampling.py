@@ -74,7 +74,7 @@ def keep_top(scores: Scores, top_k: Int[Array, " batch"], top_p: Float[Array, " 
 def gumbel(
     seed: UInt32[Array, " batch"],
     output_index: Int[Array, "batch tokens"],
-    token_ids: Int[Array, " vocab"],
+    token_ids: Int[Array, "... vocab"],
 ) -> Scores:
     """Noise for each token id, which is the same in a shortlist as in the whole vocabulary."""
     # Large Gumbel values decide the winner. They come from near 0, where floats are densest.
@@ -84,7 +84,7 @@ def gumbel(
 def uniform(
     seed: UInt32[Array, " batch"],
     output_index: Int[Array, "batch tokens"],
-    token_ids: Int[Array, " vocab"],
+    token_ids: Int[Array, "... vocab"],
 ) -> Scores:
 
     def key_words(seed: Array, index: Array) -> Array:

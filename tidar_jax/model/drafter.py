@@ -88,6 +88,11 @@ class Drafter:
     """False only for a model that drafts by prompt lookup alone."""
     trains_backbone: ClassVar[bool] = False
     """Whether the backbone is trained together with the drafter, and is not frozen."""
+    samples_from_draft_logits: ClassVar[bool] = True
+    """False if a chain's drafts are not samples of `Params.draft_logits`. Rejection sampling then
+    treats each as certain, as it does prompt lookup's."""
+    copy_window: ClassVar[int] = 0
+    """It copies from this many of the latest tokens itself, in place of prompt lookup."""
     block_formats: ClassVar[tuple[str, ...]] = ()
     """The formats to which `decoding_weights` may quantise. Their kernels are checked first."""
 

@@ -40,20 +40,27 @@ def sample_drafts(
 def best_children(
     params: Params, states: Array, rows: Rows, depth: Array, logits: Array | None = None
 ) -> tuple[Array, Array]:
-    """Returns each tip's best tokens under the same Gumbel noise that AR will sample with."""
     scores = draft_scores(params, states, rows, logits)
-    settings, beam = rows.settings, states.shape[1]
+    return best_tokens(scores, params.draft_vocabulary, rows, depth)
+
+
+def best_tokens(scores: Array, token_ids: Array, rows: Rows, depth: Array) -> tuple[Array, Array]:
+    """Returns each tip's best tokens under the same Gumbel noise that AR will sample with, and
+    their probabilities. `token_ids` names the scores, for all the rows or for each."""
+    settings, beam = rows.settings, scores.shape[1]
+    token_ids = token_ids.reshape(-1, 1, scores.shape[-1])
 
     def perturbed() -> Array:
-        noise = gumbel(settings.seed, rows.next_indices(1) + depth, params.draft_vocabulary)
-        return scores + settings.temperature[:, None, None] * noise
+        noise = gumbel(settings.seed, rows.next_indices(1) + depth, token_ids)
+        # Rejection sampling does not use that noise, so the likeliest token is the best guess.
+        return scores + (settings.temperature * ~settings.rejection)[:, None, None] * noise
 
     if settings.features > Features.GREEDY:
         scores = only_if((settings.temperature > 0).any(), perturbed, lambda: scores)
     top, best = jax.lax.top_k(scores, min(beam, scores.shape[-1]))
     highest = top.max(-1, keepdims=True)  # after a slice of `top`, XLA would sort all scores
     total = jnp.exp(scores - highest).sum(-1, keepdims=True)
-    return params.draft_vocabulary[best], jnp.exp(top - highest) / total
+    return jnp.take_along_axis(token_ids, best, -1), jnp.exp(top - highest) / total
 
 
 @dataclass

@@ -32,6 +32,9 @@ class PromptLookup(Source):
     min_match: int
     passages_len: int = 0
     """The positions at the start of the text that hold passages from elsewhere."""
+    left_to_drafter: int = 0
+    """The drafter copies from this many of the latest tokens. Lookup then offers those only at the
+    depths that the drafter does not reach."""
     is_deterministic: bool = True
     depths: int = 0
 
@@ -41,23 +44,33 @@ class PromptLookup(Source):
 
     def draw(self, tips: Any, recent: Recent, depth: Array) -> Drawn:
         token, matched, start = (x[:, None] for x in continuation(*recent))
-        offered = matched >= self.min_match
+        offered = (matched >= self.min_match) & self._is_ours(start)
         return Drawn(token, probability(matched), offered, source=self._source_at(start))
 
     def tips(self, beam: int) -> Matched:
         return jnp.repeat(matches(*self.recent)[:, None], beam, axis=1)
 
     def children(self, tips: Array, previous: Array, depth: Array) -> tuple[Array, Array]:
-        return self.run_on(tips, 1)
+        tokens, likelihood = self.run_on(tips, 1)
+        return tokens, likelihood * self._is_ours(self._start(tips))[..., None]
 
     def source_after(self, tips: Array) -> Array:
-        return self._source_at(_best(tips, self.recent.length[:, None, None])[1])
+        return self._source_at(self._start(tips))
 
     def follow(self, tips: Array, kept: Array, tokens: Array) -> Matched:
         return extended(self.recent.text, tips[jnp.arange(len(tips))[:, None], kept], tokens)
 
     def run_on(self, tips: Array, size: int) -> tuple[Array, Array]:
         return tip_chains(*self.recent, tips, size)
+
+    def _start(self, tips: Array) -> Array:
+        return _best(tips, self.recent.length[:, None, None])[1]
+
+    def _is_ours(self, start: Array) -> Array:
+        if not self.left_to_drafter:
+            return jnp.ones(start.shape, bool)
+        first = jnp.maximum(self.recent.length - self.left_to_drafter, self.passages_len)
+        return start < first[:, None]
 
     def _source_at(self, start: Array) -> Array:
         return jnp.where(start < self.passages_len, SUFFIX_INDEX, LOOKUP)
