@@ -14,7 +14,7 @@ from tests.support import require, story_prompts, traces
 from tidar_jax import Engine, decode
 from tidar_jax.engine.options import MAX_PREDICTION_LEN, DecodeOptions
 from tidar_jax.engine.prediction import Follower, Prediction
-from tidar_jax.engine.prepare import make_request
+from tidar_jax.engine.prepare import make_request, make_requests
 
 pytestmark = pytest.mark.filterwarnings("ignore:this model is not")
 TEXT, NEW = list(range(100, 300)), list(range(500, 540))
@@ -94,6 +94,14 @@ def test_a_bad_prediction_is_refused(drafter_model, given, cause):
 def test_it_may_be_openai_s_object():
     for content in ("ab", [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]):
         assert DecodeOptions(prediction={"type": "content", "content": content}).prediction == "ab"
+
+
+def test_only_the_prompts_of_one_call_share_its_tokens(drafter_model):
+    (first, second), (other, _) = (
+        make_requests(drafter_model, ["a", "b"], DecodeOptions(prediction="".join(["a", " cat"])))
+        for _ in range(2)
+    )
+    assert first.prediction is second.prediction is not other.prediction
 
 
 # So hot a reply hardly repeats itself, and only the prediction can supply its drafts.

@@ -183,7 +183,8 @@ class DecodeOptions(Section):
         """What a program must support to decode with these options."""
         scored = self.logprobs is not None or self.prompt_logprobs is not None
         changes_scores = self.constrained or self.penalised or self.guidance_scale != 1
-        if scored or changes_scores or self.drafts_decide_text or self.prediction:
+        predicts = self.prediction and self.mode != "ar"
+        if scored or changes_scores or self.drafts_decide_text or predicts:
             return Features.ALL
         return Features.SAMPLING if self.temperature > 0 else Features.GREEDY
 

@@ -3,6 +3,7 @@
 import itertools
 import numbers
 import secrets
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -29,6 +30,8 @@ MAX_CHARACTERS_PER_TOKEN = 256
 LIKELY_CHARACTERS_PER_TOKEN, SLICE_LEN = 16, 1 << 18
 PROMPT_END = 32
 """How many of a prompt's last tokens are inspected to see how it ends."""
+_PREDICTIONS: weakref.WeakValueDictionary[tuple[int, ...], Prediction]
+_PREDICTIONS = weakref.WeakValueDictionary()
 
 
 class PromptTooLongError(UsageError):
@@ -82,14 +85,20 @@ def make_request(model: Model, prompt: Any, options: DecodeOptions, seed: int) -
 
 
 def _prediction(tokenizer: Tokenizer, text: str | None, vocab_size: int) -> Prediction | None:
+    """The prompts of one call share it. It is found by the identity of their one string, and never
+    by an equal string, since the time that this saved would show what another caller has sent."""
     if not text:
         return None
+    if shared := _PREDICTIONS.get(key := (id(text), id(tokenizer), vocab_size)):
+        return shared
     try:
         tokens = tokenizer.encode(text, add_special_tokens=False)
     except UsageError as error:
         raise UsageError(f"prediction: {error}") from None
     # A tokenizer may have added tokens that the model has no embedding for.
-    return Prediction([token for token in tokens if token < vocab_size])
+    tokens = [token for token in tokens if token < vocab_size]
+    _PREDICTIONS[key] = prediction = Prediction(tokens, made_from=(text, tokenizer))
+    return prediction
 
 
 def check_options(model: Model, options: DecodeOptions) -> np.ndarray | None:
