@@ -7,11 +7,12 @@ from tests.engine import writing
 from tests.engine.test_references import HOT, PROMPT
 from tests.support import story_prompts
 from tidar_jax import Engine, stream
-from tidar_jax.engine.draft_counts import StepDrafts
+from tidar_jax.engine.draft_counts import StepDrafts, by_source
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.prepare import make_request, one_request
-from tidar_jax.engine.reply import Reply
-from tidar_jax.serving.draft_usage import chunk_drafts, draft_usage
+from tidar_jax.engine.reply import Completion, Reply
+from tidar_jax.serving.draft_usage import chunk_drafts, draft_summary, draft_usage
+from tidar_jax.serving.metrics import Metrics
 
 
 def run(engine, requests):
@@ -100,6 +101,24 @@ def test_bursts_count_as_single_steps_do(drafter_model, monkeypatch):
     monkeypatch.setattr("tidar_jax.engine.stepper.SHORT_BURST_MS", 1e-3)
     one_by_one = check_counts(list(stream(drafter_model, prompt, **options)))
     assert draft_usage([in_bursts]) == draft_usage([one_by_one])
+
+
+def test_usage_the_log_and_the_metrics_add_up_the_replies():
+    replies = [
+        Completion("", [], "stop", 3, drafted=by_source(drafted), accepted=by_source(accepted))
+        for drafted, accepted in (
+            ({"drafter": 9, "prediction": 4}, {"drafter": 2}),
+            ({"drafter": 1}, {"drafter": 1}),
+        )
+    ]
+    assert draft_usage(replies)["drafting"]["accepted"] == by_source({"drafter": 3})
+    assert draft_summary(replies) == "6 steps, drafts accepted: drafter 3 of 10, prediction 0 of 4"
+    assert draft_summary([Completion("", [], "stop", 3)]) == "3 steps, no drafts"
+    metrics = Metrics(1)
+    for reply in replies:
+        metrics.count_reply(reply)
+    names = (f"tidar_{kind}_tokens_total" for kind in ("accepted", "drafted"))
+    assert [metrics.registry.get_sample_value(n, {"source": "drafter"}) for n in names] == [3, 10]
 
 
 def scripted(model, prompt, steps, **options):

@@ -34,7 +34,7 @@ def draft(
     recent = _recent(state, row, (rows.length + 1)[rows.guidance.conditional], size)
     passages_len, window = 0, None
     if state.reference is not None:
-        passages, window = jnp.hsplit(state.reference[row], [state.reference.shape[1] - WINDOW_LEN])
+        passages, window = state.reference[row, :-WINDOW_LEN], state.reference[row, -WINDOW_LEN:]
         # The row's own text comes last, so it wins among equally long matches.
         passages_len = passages.shape[1]
         recent = Recent(jnp.hstack([passages, recent.text]), passages_len + recent.length)
