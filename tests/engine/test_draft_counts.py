@@ -60,8 +60,9 @@ def test_a_reply_that_is_cut_counts_only_the_tokens_that_it_keeps(drafter_model)
     assert not sources(check_counts(list(stream(drafter_model, prompt, mode="ar"))).drafted)
 
 
+@pytest.mark.thorough
 @pytest.mark.suffix_index
-@pytest.mark.parametrize("layout", ["tree", pytest.param("linear", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("layout", ["tree", pytest.param("linear", marks=pytest.mark.slow)])
 def test_the_suffix_index_is_told_from_prompt_lookup(drafter_model, layout):
     engine = Engine(drafter_model)
 

@@ -141,6 +141,7 @@ def test_the_default_plan_verifies_whole_chains_of_a_right_prediction(drafter_mo
     assert wrong.accepted_prediction_tokens < 10 and wrong.steps < 1.1 * unaided.steps
 
 
+@pytest.mark.thorough
 def test_a_text_is_followed_from_its_first_token(drafter_model):
     prompt, options = story_prompts(drafter_model, 3)[2], {"max_new_tokens": 25, "draft_len": 12}
     [expected] = decode(drafter_model, [prompt], **options, mode="ar")
@@ -170,7 +171,7 @@ CASES = {
 @pytest.mark.parametrize(
     "case",
     [
-        pytest.param(case, marks=pytest.mark.thorough if at < 2 else pytest.mark.slow)
+        pytest.param(case, marks=pytest.mark.thorough if at < 1 else pytest.mark.slow)
         for at, case in enumerate(CASES)
     ],
 )
