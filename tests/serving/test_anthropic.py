@@ -90,6 +90,7 @@ def test_thinking_and_a_call_make_the_round_trip(client, script, display):
     script.assert_the_model_read_both_turns()
 
 
+@pytest.mark.thorough
 def test_each_of_several_calls_is_a_block(client, script):
     script.says("\n".join(call_text("get_weather", city=city) for city in ("Oslo", "Rome")))
     first, second = both_ways(client, tools=TOOLS).content
@@ -97,6 +98,7 @@ def test_each_of_several_calls_is_a_block(client, script):
     assert first.id != second.id
 
 
+@pytest.mark.thorough
 def test_a_truncated_call_is_not_reported_as_one_to_run(client, script):
     script.says(call_text("get_weather", city="Oslo " * 40))
     reply = both_ways(client, tools=TOOLS, max_tokens=60)
@@ -118,6 +120,7 @@ def test_why_a_reply_ended(client, script, fields, text, reason, sequence):
     assert (reply.stop_reason, reply.stop_sequence) == (reason, sequence)
 
 
+@pytest.mark.thorough
 def test_the_end_of_the_context_and_a_prompt_beyond_it(client, script, joint_model):
     context, empty = joint_model.params.config.context_len, [turn("user", "~")]
     room = context - client.messages.count_tokens(model="local", messages=empty).input_tokens
@@ -159,6 +162,7 @@ def test_errors_have_anthropics_shape(served, path, fields, key, status, kind):
     assert (got, anthropic.types.ErrorResponse(**json.loads(text)).error.type) == (status, kind)
 
 
+@pytest.mark.thorough
 def test_a_failure_in_mid_stream_is_an_event_that_the_sdk_raises(client, script, monkeypatch):
     break_steps_of([], monkeypatch, RuntimeError("secret"))
     with pytest.raises(anthropic.APIStatusError) as failed:
@@ -166,6 +170,7 @@ def test_a_failure_in_mid_stream_is_an_event_that_the_sdk_raises(client, script,
     assert failed.value.body["error"]["type"] == "api_error" and "secret" not in str(failed.value)
 
 
+@pytest.mark.thorough
 def test_the_sdk_sends_the_whole_chat_once_its_thread_is_refused(client, script):
     @anthropic.beta_tool
     def get_weather(city: str) -> str:

@@ -94,7 +94,9 @@ def test_anthropics_sdk(server):
     asked = {"model": SMOLLM2, "max_tokens": 60, "messages": chat}
     [same] = server.client.chat.completions.create(**asked).choices
     assert client.messages.create(**asked).content[0].text == same.message.content
-    assert client.messages.parse(**asked, output_format=Person).parsed_output.name == "Ada Lovelace"
+    shape = {"format": {"type": "json_schema", "schema": Person.model_json_schema()}}
+    [answer] = client.messages.create(**asked, output_config=shape).content
+    assert Person.model_validate_json(answer.text).name == "Ada Lovelace"
 
     prefilled = [*chat, turn("assistant", "Her name is Ada")]
     rest = client.messages.create(**asked | {"messages": prefilled})
