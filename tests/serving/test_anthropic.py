@@ -121,17 +121,17 @@ def test_why_a_reply_ended(client, script, fields, text, reason, sequence):
 
 
 @pytest.mark.thorough
-def test_the_end_of_the_context_and_a_prompt_beyond_it(client, script, joint_model):
+def test_the_end_of_the_context_and_a_prompt_that_fills_it(client, script, joint_model):
     context, empty = joint_model.params.config.context_len, [turn("user", "~")]
     room = context - client.messages.count_tokens(model="local", messages=empty).input_tokens
     reply = client.messages.create(**ASKED | {"messages": [turn("user", "~" * (room - 1))]})
     assert (reply.stop_reason, reply.usage.output_tokens) == ("model_context_window_exceeded", 2)
 
-    overlong = {"messages": [turn("user", "~" * (room + 6))]}
-    assert client.messages.count_tokens(model="local", **overlong).input_tokens == context + 5
+    overlong = {"messages": [turn("user", "~" * (room + 1))]}
+    assert client.messages.count_tokens(model="local", **overlong).input_tokens == context
     with pytest.raises(anthropic.BadRequestError) as refused:
         client.messages.create(**ASKED | overlong, stream=True)
-    message = f"prompt is too long: {context + 5} tokens > {context} maximum"
+    message = f"prompt is too long: {context} tokens > {context - 1} maximum"
     assert refused.value.body["error"] == {"type": "invalid_request_error", "message": message}
 
 

@@ -56,6 +56,10 @@ def translate(joint_model):
         ({"messages": [HELLO, turn("user", "you")]}, "user: Hello\nyou|assistant: "),
         ({"messages": [HELLO, turn("assistant", "Dear")]}, "user: Hello|assistant: Dear"),
         ({"messages": [HELLO, turn("assistant", [])]}, "user: Hello|assistant: "),
+        (
+            {"messages": [HELLO, turn("assistant", "One."), turn("assistant", "Two."), HELLO]},
+            "user: Hello|assistant: One.\nTwo.|user: Hello|assistant: ",
+        ),
         ({"thinking": typed("disabled")}, "user: Hello|assistant: <think></think>"),
         (
             {
@@ -129,6 +133,7 @@ def test_fields_become_options_and_come_before_the_servers_flags(translate):
     assert options.model_dump(exclude_unset=True) == fields | {
         "top_p": 0.5,
         "max_new_tokens": 9,
+        "separate_reasoning": True,
         "json_schema": CITY,
         "reasoning_effort": "low",
         "chat_template_kwargs": {"enable_thinking": True, "a": 1},
@@ -149,6 +154,10 @@ def test_fields_become_options_and_come_before_the_servers_flags(translate):
         (
             {"messages": [turn("assistant", [typed("thinking", signature="tidar1.?")]), HELLO]},
             "messages[0].content[0].signature: is damaged",
+        ),
+        (
+            {"messages": [turn("assistant", "", tool_calls=[{"id": "1"}]), HELLO]},
+            "messages[0].tool_calls: not supported",
         ),
         ({"max_tokens": None}, "max_tokens: is required"),
         ({"tools": [SEARCH]}, "tools[0].type: 'web_search_20250305' is not supported"),

@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BeforeValidator, FailFast, Field, StrictBool, model_validator
 
@@ -28,7 +28,7 @@ Blocks = Annotated[list[Annotated[Kind, BY_TYPE]], FailFast(), BeforeValidator(_
 
 
 class Block(Part):
-    HARMLESS = ("cache_control", "citations", "caller", "toolset_name")
+    HARMLESS: ClassVar[tuple[str, ...]] = ("cache_control", "citations", "caller", "toolset_name")
 
 
 class Tool(Part):
@@ -153,6 +153,9 @@ class UserMessage(Part):
 
 
 class AssistantMessage(Part):
+    # OpenAI's fields, which must not be lost in silence.
+    UNSUPPORTED: ClassVar = {"tool_calls": [[]], "reasoning_content": [""]}
+
     role: Literal["assistant"]
     content: Blocks[Text | Thinking | RedactedThinking | ToolUse]
 
@@ -207,7 +210,7 @@ def offered_tools(declared: Sequence[Tool], messages: Sequence[Message]) -> list
 def _turns(role: str, blocks: Sequence[Any]) -> Iterator[Json]:
     texts = [block.text for block in blocks if isinstance(block, Text)]
     if role == "assistant":
-        yield _assistant_turn("".join(texts), blocks)
+        yield _assistant_turn("\n".join(filter(None, texts)), blocks)
         return
     results = [block.as_turn() for block in blocks if isinstance(block, ToolResult)]
     yield from results

@@ -29,8 +29,9 @@ def anthropic_error(refusal: Refusal) -> Json:
 def _message(refusal: Refusal) -> str:
     """Clients recognise an overlong prompt by its wording, and read the two numbers from it."""
     if overflow := refusal.overflow:
-        if overflow.prompt and overflow.prompt > overflow.context:
-            return f"prompt is too long: {overflow.prompt} tokens > {overflow.context} maximum"
+        longest = overflow.context - 1  # a reply needs a token
+        if overflow.prompt and overflow.prompt > longest:
+            return f"prompt is too long: {overflow.prompt} tokens > {longest} maximum"
         return f"prompt is too long: {refusal.message}"
     if refusal.param in FIELDS:
         return refusal.message.replace(refusal.param, FIELDS[refusal.param], 1)

@@ -113,7 +113,8 @@ class CountBody(CallBody):
             **self._tool_options(),
         }
         given = {key: value for key, value in given.items() if value is not None}
-        options = over_defaults(context.defaults.options, (self.model_extra or {}) | given)
+        given = (self.model_extra or {}) | given | {"separate_reasoning": True}
+        options = over_defaults(context.defaults.options, given)
         if self.thinking:
             switch = {"enable_thinking": self.thinking.type != "disabled"}
             variables = (options.chat_template_kwargs or {}) | switch
