@@ -175,6 +175,11 @@ def cache_folder() -> Path:
     return platformdirs.user_cache_path("tidar-jax")
 
 
+def prepared_data_folder() -> Path:
+    chosen = os.environ.get("TIDAR_DATA_CACHE")
+    return Path(chosen) if chosen else cache_folder() / "data"
+
+
 def data_folder() -> Path:
     return platformdirs.user_data_path("tidar-jax")
 

@@ -12,8 +12,9 @@ from tidar_jax.decoding.settings import Plan
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.planning.policy import Policy
 from tidar_jax.engine.request import Request, Status
+from tidar_jax.engine.scheduling.filling import MAX_PROMPTS
 from tidar_jax.engine.scheduling.memory import CacheMemory
-from tidar_jax.engine.scheduling.scheduler import MAX_PROMPTS, PoolTooSmallError, Scheduler
+from tidar_jax.engine.scheduling.scheduler import PoolTooSmallError, Scheduler
 from tidar_jax.kernels.paged import PAGE_SIZE
 from tidar_jax.model.cache import NO_PAGE
 from tidar_jax.model.cache.groups import FullAttention, SlidingWindow

@@ -166,8 +166,23 @@ def configs():
     Path("configs.json").write_text(json.dumps(resolved))
 
 
+def prompt_cache():
+    """Two units, with a made-up identity: a real one depends on the processor and the code."""
+    from tidar_jax.engine.prompt_cache import cache
+    from tidar_jax.engine.prompt_cache.folder import PromptFolder
+    from tidar_jax.engine.scheduling.memory import RowMemory
+
+    cache.identity_of = lambda model: b"a model"
+    stored = cache.PromptCache(PromptFolder(Path(), 1 << 20), None)
+    (row := RowMemory(namespace=b"a namespace")).digest(range(32), 32)
+    for page, page_hash in enumerate(row.page_hashes):
+        name = stored.name_of(cache.Unit(("a client", "a salt"), 0, page_hash))
+        stored.folder.write(name, [b"keys %d" % page, b"values %d" % page], 1 + page)
+
+
 SAMPLES = {
-    f.__name__: f for f in (models, sweep, chat_run, chat_drafter_run, continued_run, configs)
+    f.__name__: f
+    for f in (models, sweep, chat_run, chat_drafter_run, continued_run, configs, prompt_cache)
 }
 
 if __name__ == "__main__":

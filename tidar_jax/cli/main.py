@@ -21,6 +21,7 @@ MODULES = {
     "chat": "chat",
     "bench": "bench",
     "check": "check",
+    "models": "models",
 }
 """The module in `cli` that defines each command."""
 

@@ -16,6 +16,8 @@ from tidar_jax.engine.engine import Engine
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import DecodeOptions, EngineOptions
 from tidar_jax.engine.prepare import check_options
+from tidar_jax.engine.prompt_cache.cache import PromptCache, PromptCacheOptions
+from tidar_jax.engine.shared import shared_engine
 from tidar_jax.errors import UsageError, validated
 from tidar_jax.serving import batch_output
 from tidar_jax.serving.apis.call import Defaults
@@ -55,6 +57,7 @@ def add_parser(commands: Any) -> None:
     )
     parser.add_argument("--trace", action="store_true", help="colour anchors and drafts")
     flags.add_flags(parser.add_argument_group("decoding"), DecodeOptions)
+    flags.add_flags(parser.add_argument_group("prompt cache"), PromptCacheOptions)
     batch = parser.add_argument_group("with --input")
     from_columns = batch.add_mutually_exclusive_group()
     from_columns.add_argument("--prompt-column", metavar="NAME", help="the column with the prompt")
@@ -96,6 +99,10 @@ def run(args: argparse.Namespace) -> int:
     args.sizes = validated(EngineOptions, flags.given(args, EngineOptions.model_fields))
     if args.trace and (args.http or args.input or AS_JSON & options.keys()):
         raise UsageError("--trace needs --prompt or --chat, and no --logprobs or --tools")
+    if args.prompt_cache_gb and args.prompt_cache is None:
+        raise UsageError("--prompt-cache-gb needs --prompt-cache")
+    on_disk = validated(PromptCacheOptions, flags.given(args, PromptCacheOptions.model_fields))
+    args.prompt_folder = on_disk.open_folder()
     return (_serve_http if args.http else _serve_file if args.input else _serve_prompt)(
         args, options
     )
@@ -113,11 +120,18 @@ def _load(args: argparse.Namespace, options: dict[str, Any]) -> tuple[Model, Def
     return model, Defaults(options, args.system)
 
 
+def _engines(args: argparse.Namespace, models: list[Model]) -> list[Engine]:
+    cache = PromptCache(args.prompt_folder, models[0]) if args.prompt_folder else None
+    return [Engine(model, **args.sizes.model_dump(), prompt_cache=cache) for model in models]
+
+
 def _serve_prompt(args: argparse.Namespace, options: dict[str, Any]) -> int:
     model, (options, system) = _load(args, options)
     prompt, as_json = args.prompt if args.chat is None else args.chat, AS_JSON & options.keys()
     if not (raw := args.chat is None and system is None and not args.as_chat):
         prompt = with_system([{"role": "user", "content": prompt}], system)
+    if args.prompt_folder:
+        [shared_engine(model).engine] = _engines(args, [model])
     chunks = stream(model, prompt, **options)
     trace = Trace(model.tokenizer, raw) if args.trace and model.tokenizer else None
     if trace:
@@ -129,6 +143,7 @@ def _serve_prompt(args: argparse.Namespace, options: dict[str, Any]) -> int:
     completion = chunk.completion
     assert completion
     print(json.dumps(result_row(completion)) if as_json else "", flush=True)
+    shared_engine(model).engine.flush()
     if raw and not completion.text and not as_json and model.has_chat_template:
         log.warning("This chat model got raw text; --chat sends it as a user's message")
     log.info(
@@ -163,9 +178,10 @@ def _serve_file(args: argparse.Namespace, options: dict[str, Any]) -> int:
     as_chat = args.as_chat or (args.template is not None and model.has_chat_template)
     parser = RowParser(model, args.model, defaults, as_chat=as_chat)
     with batch_output.opened(source, args.output, job, output_format) as output:
-        models = flags.replicas_of(model, args.replicas)
-        replicas = BatchReplicas([Engine(one, **args.sizes.model_dump()) for one in models])
-        done = decode_file(replicas, parser, source, output, contents.rows)
+        engines = _engines(args, flags.replicas_of(model, args.replicas))
+        done = decode_file(BatchReplicas(engines), parser, source, output, contents.rows)
+    for engine in engines:
+        engine.flush()
     log.info(
         "%s has %d rows, %d of them errors and %d from before. "
         "Decoded %d tokens in %.1f s, at %.2f tokens per step, on %s",
@@ -191,6 +207,13 @@ def _serve_http(args: argparse.Namespace, options: dict[str, Any]) -> int:
         models = flags.replicas_of(model, args.replicas)
         with caught_signals() as signals:
             server.serve(
-                models, name, defaults, settings, args.sizes, listener, lambda: bool(signals)
+                models,
+                name,
+                defaults,
+                settings,
+                args.sizes,
+                args.prompt_folder,
+                listener,
+                lambda: bool(signals),
             )
     return 0

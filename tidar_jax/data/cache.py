@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import json
 import logging
-import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,11 +19,6 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 READING = 4
 """The version of the readers. Raise it whenever the same file would give different rows."""
-
-
-def folder() -> Path:
-    chosen = os.environ.get("TIDAR_DATA_CACHE")
-    return Path(chosen) if chosen else files.cache_folder() / "data"
 
 
 @contextlib.contextmanager
@@ -78,4 +72,5 @@ def _identity(source: Source) -> list[Any]:
 
 
 def _path_for(key: Any) -> Path:
-    return folder() / hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:24]
+    digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
+    return files.prepared_data_folder() / digest[:24]

@@ -101,7 +101,7 @@ def read(folder: Path) -> Prepared:
 
 def last_prepared(digest: str) -> float | None:
     """The time at which the rows with this digest were last prepared, if they are still cached."""
-    manifests = cache.folder().glob(f"*/{MANIFEST}")
+    manifests = files.prepared_data_folder().glob(f"*/{MANIFEST}")
     matching = (path for path in manifests if cache.read_if_intact(path).get("digest") == digest)
     return max((path.stat().st_mtime for path in matching), default=None)
 

@@ -24,6 +24,8 @@ from tidar_jax.engine.planning.costs import Costs
 from tidar_jax.engine.planning.planner import Planner
 from tidar_jax.engine.planning.plans import Plans
 from tidar_jax.engine.prepare import PromptTooLongError, one_request
+from tidar_jax.engine.prompt_cache.cache import PromptCache
+from tidar_jax.engine.prompt_cache.prefixes import DiskPrefixes
 from tidar_jax.engine.reply import Chunk, Reply
 from tidar_jax.engine.request import Request
 from tidar_jax.engine.running.new_plans import NewPlans
@@ -58,6 +60,7 @@ class Engine:
         cache_tokens: The size of the KV cache's pool. By default it follows the device's memory.
         token_budget: The most tokens in a step, which bounds the pause that a new prompt causes.
         idle_tokens: About how much of the pool finished texts may fill. The server sets it.
+        prompt_cache: This model's cache on a disk, which `tidar serve --prompt-cache` sets.
     """
 
     def __init__(
@@ -68,6 +71,7 @@ class Engine:
         cache_tokens: int | None = None,
         token_budget: int | None = None,
         idle_tokens: int | None = None,
+        prompt_cache: PromptCache | None = None,
     ) -> None:
         given = {"max_rows": max_rows, "cache_tokens": cache_tokens, "token_budget": token_budget}
         self.model, self.options = model, validated(EngineOptions, given)
@@ -81,6 +85,7 @@ class Engine:
         )
         self.planner = Planner(Costs(params), self.sizes)
         self.runner = Runner(params, self.sizes, pages)
+        self._prompt_cache, self._disk = prompt_cache, self._link_to(prompt_cache)
         self._grammars, self._new_plans = GrammarThreads(), NewPlans(self.runner)
         self.stepper = Stepper(self.scheduler, self.planner, self.runner, self._grammars)
         self.interactive = True
@@ -98,7 +103,9 @@ class Engine:
 
     def with_model(self, model: Model) -> "Engine":
         """A new engine with the same settings, such as for this model with another drafter."""
-        return Engine(model, **self.options.model_dump(), idle_tokens=self._idle_tokens)
+        cache = PromptCache(self._prompt_cache.folder, model) if self._prompt_cache else None
+        sizes = self.options.model_dump()
+        return Engine(model, **sizes, idle_tokens=self._idle_tokens, prompt_cache=cache)
 
     def add(self, prompt: Any, **options: Any) -> Request:
         """Queues a prompt, with the options of `decode`. Returns the request, as its handle."""
@@ -145,8 +152,12 @@ class Engine:
         try:
             for request, error in failed.items():
                 chunks.append((request, self._fail(request, error)))
+            if self._disk:
+                self._disk.loader.advance(is_idle)
             for outcome in self._outcomes():
                 chunks.append((outcome.request, self._chunk_for(outcome)))
+            if self._disk:
+                self._disk.saver.advance()
         except Exception as error:
             if not self._requests:
                 raise
@@ -159,7 +170,14 @@ class Engine:
         """Finishes a request now, and frees its memory. It may have finished already."""
         self._finish(request)
 
+    def flush(self) -> None:
+        """Waits until the prompt cache, if there is one, has all that the pool has published."""
+        if self._disk:
+            self._disk.saver.flush()
+
     def _finish(self, request: Request) -> None:
+        if self._disk:
+            self._disk.forget(request)
         self._requests.pop(request, None)
         self._grammars.forget(request)
         self._new_plans.forget(request)
@@ -288,6 +306,15 @@ class Engine:
         self.stepper.in_flight.clear()
         self.runner.reset(pages)
         self.scheduler.memory = self._memory(pages)
+        self._disk = self._link_to(self._prompt_cache)
+
+    def _link_to(self, cache: PromptCache | None) -> DiskPrefixes | None:
+        """For a pool that is still empty."""
+        if not cache:
+            return None
+        self.runner.warm_up_units()
+        self.scheduler.stored = disk = DiskPrefixes(cache, self.scheduler.memory, self.runner)
+        return disk
 
     def _memory(self, pages: int) -> CacheMemory:
         idle_pages = pages_for(self._idle_tokens) if self._idle_tokens else None

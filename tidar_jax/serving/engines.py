@@ -9,6 +9,8 @@ from tidar_jax.engine.engine import Engine
 from tidar_jax.engine.loading import runtime
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import EngineOptions
+from tidar_jax.engine.prompt_cache.cache import PromptCache
+from tidar_jax.engine.prompt_cache.folder import PromptFolder
 from tidar_jax.engine.running.shapes import EngineSizes
 from tidar_jax.errors import UsageError
 from tidar_jax.kernels.paged import PAGE_SIZE
@@ -27,13 +29,18 @@ class Capacity(NamedTuple):
 
 
 def make_engines(
-    models: Sequence[Model], max_context: int | None, sizes: EngineOptions
+    models: Sequence[Model],
+    max_context: int | None,
+    sizes: EngineOptions,
+    folder: PromptFolder | None = None,
 ) -> list[Engine]:
     """Creates engines of one size. Their KV caches are fixed, since growing one would recompile."""
     sizes = sizes.model_copy(update={"max_rows": sizes.max_rows or device.current().served_rows})
     context, cache_tokens, idle_tokens = capacity(models, max_context, sizes)
     settings = sizes.model_dump() | {"cache_tokens": cache_tokens, "idle_tokens": idle_tokens}
-    return [Engine(model.with_config(context_len=context), **settings) for model in models]
+    models = [model.with_config(context_len=context) for model in models]
+    cache = PromptCache(folder, models[0]) if folder else None
+    return [Engine(model, **settings, prompt_cache=cache) for model in models]
 
 
 def capacity(models: Sequence[Model], max_context: int | None, sizes: EngineOptions) -> Capacity:

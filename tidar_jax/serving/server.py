@@ -10,6 +10,7 @@ import uvicorn
 from tidar_jax import collection
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import EngineOptions
+from tidar_jax.engine.prompt_cache.folder import PromptFolder
 from tidar_jax.errors import UsageError
 from tidar_jax.progress import progress
 from tidar_jax.serving import drafter_updates
@@ -40,6 +41,7 @@ def serve(
     defaults: Defaults,
     options: ServerOptions,
     sizes: EngineOptions,
+    prompt_folder: PromptFolder | None,
     listener: socket.socket,
     stopping: Callable[[], bool],
 ) -> None:
@@ -49,7 +51,7 @@ def serve(
     """
     if models[0].tokenizer is None:
         raise UsageError("--http needs a model with a tokenizer")
-    replicas = Replicas(make_engines(models, options.max_context, sizes))
+    replicas = Replicas(make_engines(models, options.max_context, sizes, prompt_folder))
     host, port = listener.getsockname()[:2]
     recorder = None
     if options.record_path:

@@ -73,6 +73,8 @@ class Worker:
     def run(self, stop: threading.Event) -> None:
         while not stop.is_set():
             self._turn()
+        for engine in self._engines():
+            engine.flush()
 
     def _turn(self) -> None:
         """One step of the engine or, with nothing to do, a short wait."""

@@ -98,6 +98,24 @@ def read_pages(pool: Pool, entries: Any, first_layer: int) -> TextStates:
     return TextStates(keys[first_layer:], values[first_layer:], *pool[STATES].read(entries))
 
 
+@functools.partial(jax.jit, static_argnames="layers")
+def read_unit(store: Any, unit: Any, layers: int) -> list[Any]:
+    """A copy of one page or slot. Every store's arrays are `[layers, units, ...]`."""
+    return [array[:layers, unit] for array in jax.tree.leaves(store)]
+
+
+@functools.partial(jax.jit, donate_argnames="store", static_argnames="sharding")
+def write_unit(store: Any, unit: Any, parts: list[Any], sharding: Any) -> Any:
+    """The inverse of `read_unit`."""
+    arrays, structure = jax.tree.flatten(store)
+    arrays = [
+        jax.lax.dynamic_update_slice(array, part[:, None], (0, unit, 0, 0))
+        for array, part in zip(arrays, parts, strict=True)
+    ]
+    arrays = jax.lax.with_sharding_constraint(arrays, sharding) if sharding else arrays
+    return jax.tree.unflatten(structure, arrays)
+
+
 def _keep_sharding(params: Params, state: DecodeState) -> DecodeState:
     """On a mesh, a state with another sharding would make the next program compile again."""
     if params.mesh is None:

@@ -3,6 +3,7 @@
 Launching does not wait for the device. The methods that do wait say so.
 """
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
@@ -24,6 +25,8 @@ from tidar_jax.engine.running.compiler import Call, Compiler
 from tidar_jax.engine.running.shapes import EngineSizes
 from tidar_jax.engine.scheduling.step import Step
 from tidar_jax.model.cache import TextStates
+from tidar_jax.model.cache.pages import PAGE_AXES
+from tidar_jax.model.cache.spec import PageSpec
 from tidar_jax.model.config import MAX_DRAFT_LEN
 from tidar_jax.model.params import Params
 
@@ -99,6 +102,51 @@ class Runner:
         keys, values, states = (np.concatenate(x, axis=1) for x in zip(*parts, strict=True))
         cache_dtype, dtype = self.params.module.cache_dtype, self.params.module.dtype
         return TextStates(keys.view(cache_dtype), values.view(cache_dtype), states.view(dtype))
+
+    # Units of the cache: one page of a group, or one slot of recurrent state.
+
+    def read_unit(self, group: int, unit: int) -> list[Any]:
+        """Copies it on the device, as it will be once the launched steps have run."""
+        store, shapes = self._units[group]
+        return programs.read_unit(self.state.pool[store], np.int32(unit), shapes[0].shape[0])
+
+    def write_unit(self, group: int, unit: int, contents: np.ndarray) -> None:
+        """`contents` holds the bytes of the arrays from `read_unit`, one after another."""
+        store, shapes = self._units[group]
+        ends = np.cumsum([shape.size * shape.dtype.itemsize for shape in shapes])
+        parts = [
+            part.view(shape.dtype).reshape(shape.shape)
+            for part, shape in zip(np.split(contents, ends[:-1]), shapes, strict=True)
+        ]
+        sharding = self.params.mesh and self.params.sharding_of(*PAGE_AXES)
+        written = programs.write_unit(self.state.pool[store], np.int32(unit), parts, sharding)
+        self.state = self.state.replace(pool=self.state.pool | {store: written})
+
+    def warm_up_units(self) -> None:
+        """Compiles the two programs above. No unit may be in use or published."""
+        for group, size in enumerate(self.unit_bytes):
+            self.write_unit(group, 0, np.zeros(size, np.uint8))
+            jax.block_until_ready(self.read_unit(group, 0))
+
+    @functools.cached_property
+    def unit_bytes(self) -> list[int]:
+        """For each group."""
+        return [sum(s.size * s.dtype.itemsize for s in shapes) for _, shapes in self._units]
+
+    @functools.cached_property
+    def _units(self) -> list[tuple[str, list[jax.ShapeDtypeStruct]]]:
+        """Each group's store, and the shapes of a unit. They leave out the layers of a page that
+        the group does not use, which could hold another caller's keys."""
+        units = []
+        for name, spec in self.params.cache_spec.stores.items():
+            arrays = jax.tree.leaves(spec.shapes(1, 0, None))
+            for group in range(len(spec.groups)):
+                layers = arrays[0].shape[0]
+                if isinstance(spec, PageSpec):
+                    layers = 1 + max(at for g, at in spec.grouping.places if g == group)
+                shapes = [jax.ShapeDtypeStruct((layers, *x.shape[2:]), x.dtype) for x in arrays]
+                units.append((name, shapes))
+        return units
 
     # Steps.
 

@@ -12,7 +12,7 @@ from tidar_jax.decoding.settings import AR, Features, Plan
 from tidar_jax.decoding.work import Shape
 from tidar_jax.engine.loading import runtime
 from tidar_jax.engine.options import EngineOptions
-from tidar_jax.engine.scheduling.scheduler import MAX_PROMPTS
+from tidar_jax.engine.scheduling.filling import MAX_PROMPTS
 from tidar_jax.engine.scheduling.step import Step
 from tidar_jax.kernels.paged import PAGE_SIZE
 from tidar_jax.model.cache import pages_for

@@ -25,11 +25,12 @@ class PageAllocator:
     def available(self) -> int:
         return self.count - len(self.holders)
 
-    def take(self) -> int:
-        """Returns a page to write to. The caller has checked that one is available."""
+    def take(self, keep_idle: int = 0) -> int:
+        """Returns a page to write to. The caller has checked that one is available. `keep_idle`
+        raises `max_idle`, for a text that is put into the store before any row holds it."""
         if self._free:
             page = self._free.pop()
-        elif self._touched < self.count and len(self._idle) <= self.max_idle:
+        elif self._touched < self.count and len(self._idle) <= max(self.max_idle, keep_idle):
             page, self._touched = self._touched, self._touched + 1
         else:
             page, _ = self._idle.popitem(last=False)
@@ -39,6 +40,9 @@ class PageAllocator:
 
     def is_published(self, key: Hashable) -> bool:
         return key in self._published
+
+    def find(self, key: Hashable) -> int | None:
+        return self._published.get(key)
 
     def publish(self, page: int, key: Hashable) -> None:
         """If another page already has this key, this page stays private."""

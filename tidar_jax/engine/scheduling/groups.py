@@ -43,6 +43,9 @@ class Group(Protocol):
     def longest_shared(self, page_hashes: PageHashes) -> int:
         """The number of pages of the longest of these prefixes that a row could continue from."""
 
+    def needed(self, count: int) -> range:
+        """The pages whose units a row needs, to continue from a prefix of `count` pages."""
+
     def share(self, page_hashes: PageHashes, forks: Sequence[int]) -> Table:
         """Returns the table of a row that continues from the last of these prefixes. `forks` are
         the lengths at which later texts are likely to part from the row's."""
@@ -53,11 +56,12 @@ class Group(Protocol):
     def reserve(self, table: Table, length: int) -> int:
         """Prepares for the row to grow to `length`. Returns how far it may be written now."""
 
-    def commit(self, table: Table, length: int, page_hashes: PageHashes) -> None:
-        """Records that the row's first `length` tokens are final, and publishes its prefixes."""
+    def commit(self, table: Table, length: int, page_hashes: PageHashes) -> Sequence[int]:
+        """Records that the row's first `length` tokens are final, and publishes its prefixes.
+        Returns the pages whose units have become worth keeping on a disk."""
 
-    def free(self, table: Table) -> None:
-        """Releases all that the row holds."""
+    def free(self, table: Table) -> Sequence[int]:
+        """Releases all that the row holds. It returns pages as `commit` does."""
 
 
 class PagedGroup:
@@ -77,6 +81,9 @@ class PagedGroup:
                 longest = end
         return longest
 
+    def needed(self, count: int) -> range:
+        return range(self.kind.first_page(count * PAGE_SIZE), count)
+
     def share(self, page_hashes: PageHashes, forks: Sequence[int]) -> Table:
         first = self.kind.first_page(len(page_hashes) * PAGE_SIZE)
         pages = [self.allocator.share((self, page_hash)) for page_hash in page_hashes[first:]]
@@ -90,8 +97,9 @@ class PagedGroup:
         table.entries += [self.allocator.take() for _ in range(self.missing(table, length))]
         return len(table.entries) * PAGE_SIZE
 
-    def commit(self, table: Table, length: int, page_hashes: PageHashes) -> None:
+    def commit(self, table: Table, length: int, page_hashes: PageHashes) -> Sequence[int]:
         """Only pages that are full of committed tokens are published, so none holds a draft."""
+        start = table.published
         while table.published < min(length // PAGE_SIZE, len(page_hashes)):
             key = (self, page_hashes[table.published])
             self.allocator.publish(table.entries[table.published], key)
@@ -99,6 +107,8 @@ class PagedGroup:
         if (first := self.kind.first_page(length)) > table.first:
             self.allocator.release(table.entries[table.first : first])
             table.first = first
+        return range(start, table.published)
 
-    def free(self, table: Table) -> None:
+    def free(self, table: Table) -> Sequence[int]:
         self.allocator.release(reversed(table.held))  # so that a text's end is evicted first
+        return ()

@@ -7,13 +7,13 @@ that the step accepted, and frees everything when it ends or is preempted. Lengt
 import hashlib
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from tidar_jax.engine.scheduling.allocator import PageAllocator
-from tidar_jax.engine.scheduling.groups import Group, PagedGroup, Table
+from tidar_jax.engine.scheduling.groups import Group, PagedGroup, PageHashes, Table
 from tidar_jax.engine.scheduling.states import StateGroup
 from tidar_jax.kernels.paged import PAGE_SIZE
 from tidar_jax.model.cache import NO_PAGE
@@ -84,6 +84,8 @@ class CacheMemory:
             else PagedGroup(kind, self.allocators[name], step_len)
             for name, kind in spec.groups
         ]
+        self.on_publish: Callable[[RowMemory, int, Sequence[int]], None] | None = None
+        """Is given a row, a group's number, and the pages whose units are worth saving."""
 
     @property
     def held(self) -> int:
@@ -113,6 +115,26 @@ class CacheMemory:
         forks = (seen_before, len(tokens) - GENERATION_PROMPT_LEN)
         row.tables = [group.share(page_hashes, forks) for group in self.groups]
         return count * PAGE_SIZE
+
+    def locate(self, group: int, page_hash: bytes) -> tuple[PageAllocator, Hashable]:
+        """The allocator and the key under which a group publishes its unit for this prefix."""
+        return self.groups[group].allocator, (self.groups[group], page_hash)
+
+    def needed(self, count: int) -> list[tuple[int, int]]:
+        """The page and group of each unit that a prefix of `count` pages needs, in that order."""
+        groups = enumerate(self.groups)
+        return sorted((page, number) for number, group in groups for page in group.needed(count))
+
+    def longest_kept(self, page_hashes: PageHashes, is_kept: Callable[[int, bytes], bool]) -> int:
+        """The pages of the longest of these prefixes for which every needed unit is kept."""
+        count, before = len(page_hashes), None
+        while count != before:
+            before = count
+            for number, group in enumerate(self.groups):
+                # Every prefix that ends between a missing page and `count` needs that page too.
+                missing = (p for p in group.needed(count) if not is_kept(number, page_hashes[p]))
+                count = next(missing, count)
+        return count
 
     def fits(
         self,
@@ -154,13 +176,16 @@ class CacheMemory:
         """Makes the first `length` tokens final: publishes full pages, and frees those behind a
         window. Every step that reads the row at a shorter length must have been launched."""
         row.digest(tokens, length)
-        for group, table in self._tables(row):
-            group.commit(table, length, row.page_hashes)
+        self._report(row, [g.commit(t, length, row.page_hashes) for g, t in self._tables(row)])
 
     def free(self, row: RowMemory) -> None:
-        for group, table in self._tables(row):
-            group.free(table)
+        self._report(row, [group.free(table) for group, table in self._tables(row)])
         row.tables, row.reserved = [], 0
+
+    def _report(self, row: RowMemory, pages_by_group: list[Sequence[int]]) -> None:
+        for group, pages in enumerate(pages_by_group):
+            if pages and self.on_publish:
+                self.on_publish(row, group, pages)
 
     def _tables(self, row: RowMemory) -> Iterable[tuple[Group, Table]]:
         row.tables = row.tables or [Table() for _ in self.groups]

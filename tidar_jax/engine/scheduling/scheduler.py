@@ -5,21 +5,22 @@
   request of a caller that holds more than its share. Each caller's requests start in order.
 - When memory runs out, the newest request of the caller with the most requests is preempted.
 - A preempted request waits at the front of its caller's queue, and is prefilled again later.
+- With a prompt cache, a request whose turn has come first waits while its prefix is loaded.
 """
 
 import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
 
-from tidar_jax.engine.request import Caller, Request, Row, Status
+from tidar_jax.engine.request import Caller, Request, Status
+from tidar_jax.engine.scheduling.filling import add_decoding, add_prompt_chunks, length_needed
 from tidar_jax.engine.scheduling.memory import CacheMemory
 from tidar_jax.engine.scheduling.queue import WaitingQueue
-from tidar_jax.engine.scheduling.step import PromptChunk, Step
+from tidar_jax.engine.scheduling.step import Step
 from tidar_jax.kernels.paged import PAGE_SIZE
 
-MAX_PROMPTS = 8
-"""The most prompts that one step prefills parts of."""
 PROMPT_BUDGET_DIVISOR = 4
 """While prompts are being prefilled, decoding leaves them 1/4 of the token budget."""
 
@@ -29,6 +30,19 @@ class PoolTooSmallError(Exception):
 
     def __init__(self, request: Request) -> None:
         self.request = request
+
+
+@runtime_checkable
+class StoredPrefixes(Protocol):
+    """What the scheduler needs of a prompt cache."""
+
+    def needs_search(self, request: Request) -> bool: ...
+
+    def start_loading(self, request: Request) -> None: ...
+
+    def is_loading(self, request: Request) -> bool: ...
+
+    def admitted(self, request: Request) -> None: ...
 
 
 class Scheduler:
@@ -49,6 +63,7 @@ class Scheduler:
         """The prompt tokens that were `prefilled` and `reused`, and the requests `preempted`."""
         self.prompts_first = False
         """If set, no row decodes while a prompt is prefilled, so each can be timed alone."""
+        self.stored: StoredPrefixes | None = None
         self._free_rows = list(reversed(range(max(max_rows, 2))))  # a guided request needs two
         self._step_numbers = itertools.count(1)
 
@@ -85,22 +100,24 @@ class Scheduler:
         for_prompts = self.budget // PROMPT_BUDGET_DIVISOR if prefilling else 0
         if not (prefilling and self.prompts_first):
             ready = [request for request in self.running if request.prefilled]
-            self._add_decoding(step, sorted(ready, key=lambda r: r.last_step), for_prompts)
+            ready.sort(key=lambda request: request.last_step)
+            add_decoding(step, ready, for_prompts, self.rows_in_use)
         if prefilling:
-            self._add_prompt_chunks(step, prefilling, max(step.spare, for_prompts))
+            add_prompt_chunks(step, prefilling, max(step.spare, for_prompts))
+            self.counts["prefilled"] += step.prompt_tokens
         # A step lists its decoding rows before its prompts, so an anchor would precede its prompt.
         ready_at_once = not (self.prompts_first or self.memory.spec.reads_in_order)
         if prefilling and ready_at_once:
             # A preempted request drafts from its cache, so it waits until all of that is written.
             done = [r for r in prefilling if r.prefilled and not r.has_draft_states]
-            self._add_decoding(step, done, 0)
+            add_decoding(step, done, 0, self.rows_in_use)
         return step
 
     def reserve_ahead(self, request: Request, tokens: int) -> None:
         """Reserves up to this many tokens more than the next step needs, if memory allows."""
         left = request.max_reply_len - request.reply_len
         for row in request.rows:
-            self.memory.reserve(row.memory, self._length_needed(request, row) + min(tokens, left))
+            self.memory.reserve(row.memory, length_needed(request, row) + min(tokens, left))
 
     def launched(self, step: Step) -> None:
         """Notes that the device has the step, with the drafts that the planner chose."""
@@ -125,11 +142,6 @@ class Scheduler:
 
     # Memory for the running requests.
 
-    def _length_needed(self, request: Request, row: Row) -> int:
-        """The greatest length to which the row's next step can write."""
-        in_flight = min(request.in_flight, request.max_reply_len - request.reply_len)
-        return len(row.tokens) + in_flight + request.policy.plan.draft_len
-
     def _grow(self, step: Step, may_preempt: bool) -> bool:
         """Reserves memory for the next step. Returns False if it must but may not preempt."""
         for request in list(self.running):
@@ -148,8 +160,7 @@ class Scheduler:
 
     def _reserve(self, request: Request) -> bool:
         return all(
-            self.memory.reserve(row.memory, self._length_needed(request, row))
-            for row in request.rows
+            self.memory.reserve(row.memory, length_needed(request, row)) for row in request.rows
         )
 
     def _has_become_long(self, request: Request) -> bool:
@@ -188,7 +199,9 @@ class Scheduler:
             rows_held = self._rows_by_caller()
             if not (request := self._next_in_line(rows_held)):
                 break
-            if self._admit(request):
+            if self.stored and self.stored.needs_search(request) and self._may_start(request, step):
+                self.stored.start_loading(request)
+            elif self._admit(request):
                 step.admitted.append(request)
             elif not (victims := self._victims_for(request, step)):
                 break
@@ -197,6 +210,12 @@ class Scheduler:
             else:  # the admitted requests must start now, so the next call preempts
                 return bool(step.admitted)
         return True
+
+    def _may_start(self, request: Request, step: Step) -> bool:
+        """A prefix that was loaded any earlier could be evicted while its request waits."""
+        has_room = self._has_room(request)
+        self._free_memory(request)
+        return has_room or bool(self.running and self._victims_for(request, step))
 
     def _rows_by_caller(self) -> Counter[Caller]:
         return Counter(request.caller for request in self.running for _ in request.rows)
@@ -235,7 +254,9 @@ class Scheduler:
         return victims if would_fit else []
 
     def _awaits_prefix(self, request: Request) -> bool:
-        """Whether a prompt that is being prefilled is about to cache more of this one's prefix."""
+        """Whether more of its prefix is being loaded, or prefilled for another prompt."""
+        if self.stored and self.stored.is_loading(request):
+            return True
         others = [
             row
             for other in self.running
@@ -262,7 +283,7 @@ class Scheduler:
                 namespace = (request.caller, row.is_long)  # LongRoPE gives a long text other keys
                 row.cached = self.memory.share(row.memory, row.tokens[:-1], namespace)
         # The running rows keep some memory to grow into, or the newcomer would soon be preempted.
-        lengths = [(row.memory, self._length_needed(request, row)) for row in request.rows]
+        lengths = [(row.memory, length_needed(request, row)) for row in request.rows]
         return self.memory.fits(lengths, growing_rows=other_rows, freed=freed)
 
     def _admit(self, request: Request) -> bool:
@@ -278,60 +299,9 @@ class Scheduler:
         if request.cached_tokens is None:
             request.cached_tokens = request.rows[0].cached
             self.counts["reused"] += sum(row.cached for row in request.rows)
+        if self.stored:
+            self.stored.admitted(request)
         self.waiting.discard(request)
         self.running[request], request.status = None, Status.RUNNING
         request.prefilled = not any(row.tokens_to_prefill for row in request.rows)
         return True
-
-    # The step's tokens.
-
-    def _add_decoding(self, step: Step, requests: list[Request], for_prompts: int) -> None:
-        """Schedules each request's anchor and mandatory drafts. The first request is scheduled
-        even if it exceeds the budget."""
-        left, rows_in_use = step.spare - for_prompts, self.rows_in_use
-        masks_by_plan = {request.policy.plan: request.policy.masks for request in step.decoding}
-        for request in requests:
-            plan, masks, must_draft_up_to, fixed, min_drafts = request.policy
-            # A pass has masks of one plan only, and diffusion shares a pass with no other plan.
-            clashes = plan not in masks_by_plan and any(
-                plan.diffusion or other.diffusion or (masks and other_masks)
-                for other, other_masks in masks_by_plan.items()
-            )
-            if clashes or request.awaits_mask or not self._has_reserved_step(request):
-                continue
-            drafts, count = rows_in_use <= must_draft_up_to, 1
-            if plan.diffusion or (drafts and request.has_draft_states):
-                count = plan.draft_len if fixed else 1 + min_drafts
-            tokens = len(request.rows) * count * (1 + masks * drafts)
-            if tokens <= left or not step.has_work:
-                step.decoding[request] = count
-                if drafts:
-                    step.drafting.add(request)
-                left, masks_by_plan[plan] = left - tokens, masks
-
-    def _has_reserved_step(self, request: Request) -> bool:
-        """A sliding window reserves only about one step past the tokens that are committed."""
-        return all(row.memory.reserved >= self._length_needed(request, row) for row in request.rows)
-
-    def _add_prompt_chunks(self, step: Step, requests: list[Request], budget: int) -> None:
-        """The oldest prompt gets half of the budget. The rest goes to the shortest prompts first,
-        so that they need not wait for a long one."""
-        tokens_to_prefill = {
-            row: min(row.tokens_to_prefill, row.memory.reserved - row.cached)
-            for request in requests
-            for row in request.rows
-            if row.tokens_to_prefill
-        }
-        oldest = next(iter(tokens_to_prefill))
-        sizes = {oldest: min(tokens_to_prefill[oldest], math.ceil(budget / 2))}
-        for row in sorted(tokens_to_prefill, key=lambda row: row.tokens_to_prefill):
-            left = budget - sum(sizes.values())
-            if left and (row in sizes or len(sizes) < MAX_PROMPTS):
-                sizes[row] = min(tokens_to_prefill[row], sizes.get(row, 0) + left)
-        for request in requests:
-            for row in request.rows:
-                if size := sizes.get(row):
-                    step.chunks.append(PromptChunk(request, row, row.cached, size))
-                    self.counts["prefilled"] += size
-                    row.cached += size
-            request.prefilled = not any(row.tokens_to_prefill for row in request.rows)

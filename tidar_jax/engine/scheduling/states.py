@@ -7,6 +7,7 @@ is optional: with no slot to spare the row stays where it is, and so it is never
 A long text would fill the store with its states, so each is marked for eviction once the next one
 is saved. The exceptions are where other texts are likely to part from it: the end of its prompt,
 the end of what it has in common with an earlier text, and lengths that are powers of two.
+The prompt cache gets those, every DISK_INTERVAL tokens' state, and the text's last.
 """
 
 from collections.abc import Hashable, Sequence
@@ -19,7 +20,7 @@ from tidar_jax.model.cache.groups import MIN_STEP_PAGES, pages_for
 
 SAVE_INTERVAL = 64
 SAVE_PAGES = SAVE_INTERVAL // PAGE_SIZE
-FIRST_KEPT_POWER = 512
+FIRST_KEPT_POWER = DISK_INTERVAL = 512
 SPARE_SLOTS = 2
 """Saving leaves this many slots free, so that both rows of a guided request get theirs."""
 
@@ -31,6 +32,8 @@ class SavingTable(Table):
     forks: Sequence[int] = ()
     replaceable: Hashable = None
     """The key of the last state that it saved, unless that one is worth keeping."""
+    replaceable_page: int = 0
+    """The page at whose end it saved that state."""
     is_borrowed: bool = False
     """Whether its last entry is a saved state, which it must not write."""
 
@@ -46,6 +49,9 @@ class StateGroup:
         ends = range(len(page_hashes), 0, -1)
         saved = (end for end in ends if self.allocator.is_published((self, page_hashes[end - 1])))
         return next(saved, 0)
+
+    def needed(self, count: int) -> range:
+        return range(max(count - 1, 0), count)
 
     def share(self, page_hashes: PageHashes, forks: Sequence[int]) -> Table:
         if not (count := len(page_hashes)):
@@ -69,16 +75,22 @@ class StateGroup:
                 table.is_borrowed = False
         return len(table.entries) * PAGE_SIZE
 
-    def commit(self, table: Table, length: int, page_hashes: PageHashes) -> None:
-        entries = table.entries
+    def commit(self, table: Table, length: int, page_hashes: PageHashes) -> Sequence[int]:
+        entries, for_disk = table.entries, []
         while table.first < min(pages_for(length), len(entries)) - 1:
             slot, table.first = entries[table.first], table.first + 1
             if slot != entries[table.first]:
                 assert isinstance(table, SavingTable)
                 self._leave(table, slot, (self, page_hashes[table.first - 1]))
+                is_lasting = not (table.replaceable and table.first * PAGE_SIZE % DISK_INTERVAL)
+                for_disk += [table.first - 1] * (is_lasting and table.first > table.published)
+        return for_disk
 
-    def free(self, table: Table) -> None:
+    def free(self, table: Table) -> Sequence[int]:
         self.allocator.release(table.held)
+        if isinstance(table, SavingTable) and table.replaceable:
+            return [table.replaceable_page]
+        return []
 
     def _leave(self, table: SavingTable, slot: int, key: Hashable) -> None:
         """Publishes the slot that holds the state after the table's `first` pages."""
@@ -89,3 +101,4 @@ class StateGroup:
         is_fork = any(length <= fork < length + SAVE_INTERVAL for fork in table.forks)
         is_power = length >= FIRST_KEPT_POWER and length.bit_count() == 1
         table.replaceable = key if is_new and not (is_fork or is_power) else None
+        table.replaceable_page = table.first - 1
