@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import filelock
-import huggingface_hub
+import huggingface_hub.constants
 import pytest
 
 from tests.support import REFERENCES, ROOT

@@ -90,7 +90,7 @@ def test_a_reservation_that_does_not_fit_takes_nothing():
 def test_the_longest_text_of_a_pool_fits_in_it_and_a_longer_one_does_not(step_len):
     layers = ([SlidingWindow(512)] * 5 + [FULL]) * 4 + [SlidingWindow(512)] * 2  # Gemma 3 1B's
     memory = memory_of(256, *layers, step_len=step_len)
-    longest = memory.longest_text(256, rows=1)
+    longest = memory.spec.longest_text(256, 1, step_len)
     assert longest > 5 * 256 * PAGE_SIZE
     row = RowMemory()
     assert memory.fits([(row, longest)]) and not memory.fits([(row, longest + 1)])

@@ -33,10 +33,10 @@ def model():
     return models(40, 512)[1]
 
 
-def started(model, folder, limit=1 << 30, cache_tokens=512):
+def started(model, folder, limit=1 << 30, **sizes):
     """Its pool is full of NaN, so a unit that is used without being loaded spoils the text."""
     cache = folder and PromptCache(PromptFolder(folder, limit), model)
-    sizes = {"max_rows": 2, "token_budget": 32, "cache_tokens": cache_tokens}
+    sizes = {"max_rows": 2, "token_budget": 32, "cache_tokens": 512} | sizes
     engine = tidar_jax.Engine(model, **sizes, prompt_cache=cache)
     engine.sizes.buckets, engine.sizes.draft_rows = [32], [2]  # so that few programs compile
     state = engine.runner.state
@@ -140,6 +140,23 @@ def test_a_small_folder_keeps_the_start_of_the_latest_text(model, tmp_path):
     assert sum(path.stat().st_size for path in tmp_path.rglob("*")) <= 100_000
     assert 0 < ask(started(model, tmp_path), other).cached_tokens < 192
     assert ask(started(model, tmp_path)).cached_tokens == 0
+
+
+def test_a_limit_on_finished_texts_yields_to_long_ones(model, tmp_path):
+    engine = started(model, None, idle_tokens=64)
+    for seed in range(10):
+        ask(engine, random_text(30, seed))
+    assert engine.scheduler.memory.allocators["attention"]._touched < 3 * 10
+    assert [ask(engine, random_text(150, seed)).cached_tokens for seed in (20, 21, 20)] == [
+        0,
+        0,
+        144,
+    ]
+
+    ask(started(model, tmp_path))
+    engine = started(model, tmp_path)
+    engine.scheduler.memory.limit_idle(2)
+    assert ask(engine).cached_tokens == 192
 
 
 def test_a_full_disk_is_reported_once_and_loses_no_reply(model, tmp_path, monkeypatch):

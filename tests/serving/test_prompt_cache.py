@@ -59,6 +59,7 @@ def test_a_new_drafter_without_a_store_keeps_the_prefix(source, drafter_run, tmp
     prompt = story_prompts(model := tidar_jax.load(source), 2)[1] * 5
     with in_a_thread(model, f"--max-new-tokens 20 --prompt-cache {tmp_path}") as server:
         text, _ = ask(server, prompt)
+        monkeypatch.setattr(Engine, "warm_up", lambda *_, **__: iter(()))
         taught.store(read_model(source), drafter_file.read(drafter_run))
         server.wait_until(lambda: server.metrics().get("tidar_drafter_updates_total used"))
         assert ask(server, prompt) == (text, 192)

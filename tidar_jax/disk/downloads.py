@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-import huggingface_hub
+import huggingface_hub.constants
 
 from tidar_jax import files
 from tidar_jax.disk.items import Item, children, files_under

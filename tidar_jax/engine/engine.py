@@ -14,7 +14,6 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from tidar_jax import device
 from tidar_jax.decoding.settings import AR, Features
 from tidar_jax.engine.grammars.grammar_threads import GrammarThreads
 from tidar_jax.engine.grammars.vocabulary import vocabulary_of
@@ -23,7 +22,7 @@ from tidar_jax.engine.options import DecodeOptions, EngineOptions
 from tidar_jax.engine.planning.costs import Costs
 from tidar_jax.engine.planning.planner import Planner
 from tidar_jax.engine.planning.plans import Plans
-from tidar_jax.engine.prepare import PromptTooLongError, one_request
+from tidar_jax.engine.prepare import one_request
 from tidar_jax.engine.prompt_cache.cache import PromptCache
 from tidar_jax.engine.prompt_cache.prefixes import DiskPrefixes
 from tidar_jax.engine.reply import Chunk, Reply
@@ -31,20 +30,12 @@ from tidar_jax.engine.request import Request
 from tidar_jax.engine.running.new_plans import NewPlans
 from tidar_jax.engine.running.runner import Runner
 from tidar_jax.engine.running.shapes import EngineSizes
-from tidar_jax.engine.scheduling.memory import CacheMemory
+from tidar_jax.engine.scheduling.pool_limits import PoolLimits
 from tidar_jax.engine.scheduling.scheduler import PoolTooSmallError, Scheduler
 from tidar_jax.engine.stepper import Outcome, Stepper
 from tidar_jax.errors import UsageError, first_line, validated
-from tidar_jax.kernels.paged import PAGE_SIZE
-from tidar_jax.model.cache import pages_for
-from tidar_jax.model.config import MAX_DRAFT_LEN
 
 log = logging.getLogger(__name__)
-IDLE_DIVISOR_ON_HOST = 4
-"""On a CPU a page takes memory once it is written, so finished texts keep only 1/4 of the pool."""
-DRAFT_PAGES = 2 * pages_for(MAX_DRAFT_LEN)
-"""Pages beyond `cache_tokens`, for drafts. With them, a reply that fills the pool ends at the same
-token under every plan."""
 TRIAL_TOKENS = 2
 """After a failed step, each suspect must generate this many tokens before another request is
 admitted. It is two because a reply's first token uses no drafts."""
@@ -75,13 +66,13 @@ class Engine:
     ) -> None:
         given = {"max_rows": max_rows, "cache_tokens": cache_tokens, "token_budget": token_budget}
         self.model, self.options = model, validated(EngineOptions, given)
-        params, self._idle_tokens = model.params, idle_tokens
+        params = model.params
         self.sizes, self.plans = EngineSizes(params, self.options), Plans(model)
-        pages = pages_for(self.options.cache_tokens or 0)
-        pages = pages + DRAFT_PAGES if pages else self.sizes.default_pages(params)
         rows, budget = self.sizes.max_rows, self.sizes.budget
+        self._limits = PoolLimits(params, budget, self.options.cache_tokens, idle_tokens)
+        pages = self._limits.fixed_pages or self.sizes.default_pages(params)
         self.scheduler = Scheduler(
-            self._memory(pages), rows, budget, params.config.longrope_switch_len
+            self._limits.new_memory(pages), rows, budget, params.config.longrope_switch_len
         )
         self.planner = Planner(Costs(params), self.sizes)
         self.runner = Runner(params, self.sizes, pages)
@@ -105,7 +96,7 @@ class Engine:
         """A new engine with the same settings, such as for this model with another drafter."""
         cache = PromptCache(self._prompt_cache.folder, model) if self._prompt_cache else None
         sizes = self.options.model_dump()
-        return Engine(model, **sizes, idle_tokens=self._idle_tokens, prompt_cache=cache)
+        return Engine(model, **sizes, idle_tokens=self._limits.idle_tokens, prompt_cache=cache)
 
     def add(self, prompt: Any, **options: Any) -> Request:
         """Queues a prompt, with the options of `decode`. Returns the request, as its handle."""
@@ -120,6 +111,7 @@ class Engine:
         request.reply = Reply(self.model, request)
         request.slow_grammar = bool(request.grammar and request.grammar.slow)
         self.sizes.expect(request.options.features)
+        self._limits.expect(request, self.scheduler.memory)
         self._new_plans.check(request, in_background=self._is_warm or bool(self.scheduler.running))
         self._requests[request] = None
         self._enqueue(request)
@@ -127,19 +119,7 @@ class Engine:
 
     def max_reply_len(self, request: Request) -> int:
         """The longest reply that its options, the context and `cache_tokens` allow."""
-        lengths = [len(prompt) for prompt in request.prompts]
-        in_context = self.model.params.config.context_len - max(lengths)
-        limit = min(request.options.longest_reply, in_context)
-        if not self.options.cache_tokens:
-            return limit
-        rows = len(lengths)
-        size = self.scheduler.memory.longest_text(pages_for(self.options.cache_tokens), rows)
-        if (in_pool := (size - sum(lengths)) // rows - 1 - PAGE_SIZE * (rows - 1)) < 1:
-            raise PromptTooLongError(
-                f"the prompt has {sum(lengths)} tokens, and leaves no room for a reply in a "
-                f"pool of {size}; raise cache_tokens"
-            )
-        return min(limit, in_pool)
+        return self._limits.max_reply_len(request)
 
     def step(self) -> list[tuple[Request, Chunk]]:
         """Takes one step, and returns what each reply gained. A last chunk has the completion.
@@ -305,7 +285,7 @@ class Engine:
         """Replaces the pool by an empty one of this size. No request may be running."""
         self.stepper.in_flight.clear()
         self.runner.reset(pages)
-        self.scheduler.memory = self._memory(pages)
+        self.scheduler.memory = self._limits.new_memory(pages)
         self._disk = self._link_to(self._prompt_cache)
 
     def _link_to(self, cache: PromptCache | None) -> DiskPrefixes | None:
@@ -315,9 +295,3 @@ class Engine:
         self.runner.warm_up_units()
         self.scheduler.stored = disk = DiskPrefixes(cache, self.scheduler.memory, self.runner)
         return disk
-
-    def _memory(self, pages: int) -> CacheMemory:
-        idle_pages = pages_for(self._idle_tokens) if self._idle_tokens else None
-        if device.current().is_host and not self.options.cache_tokens:
-            idle_pages = idle_pages or pages // IDLE_DIVISOR_ON_HOST
-        return CacheMemory(self.model.params.cache_spec, pages, self.sizes.budget, idle_pages)

@@ -7,7 +7,7 @@ repository of the same name.
 import re
 from pathlib import Path
 
-import huggingface_hub
+import huggingface_hub.constants
 
 from tidar_jax.errors import UsageError, suggestion
 

@@ -68,16 +68,10 @@ class CacheMemory:
     def __init__(
         self, spec: CacheSpec, pages: int, step_len: int, idle_pages: int | None = None
     ) -> None:
-        """`pages` is the pool's size for each group, and `step_len` the token budget of a step.
-
-        Pages that no row holds fill about as much as a pool of `idle_pages`, at most.
-        """
+        """`pages` is the pool's size for each group, and `step_len` the token budget of a step."""
         self.spec, self.pages, self.step_len = spec, pages, step_len
-        max_idle = spec.store_pages(pages if idle_pages is None else idle_pages)
-        self.allocators = {
-            name: PageAllocator(count, max_idle[name])
-            for name, count in spec.store_pages(pages).items()
-        }
+        self.allocators = {name: PageAllocator(n) for name, n in spec.store_pages(pages).items()}
+        self.limit_idle(pages if idle_pages is None else idle_pages)
         self.groups: list[Group] = [
             StateGroup(self.allocators[name], step_len)
             if isinstance(kind, RecurrentState)
@@ -97,9 +91,10 @@ class CacheMemory:
         """The fraction of the fullest store that rows hold."""
         return max(len(store.holders) / store.count for store in self.allocators.values())
 
-    def longest_text(self, pages: int, rows: int) -> int:
-        """The total tokens of a request's `rows` rows that would fit in a pool of `pages`."""
-        return self.spec.longest_text(pages, rows, self.step_len)
+    def limit_idle(self, pages: int) -> None:
+        """Lets the units that no row holds fill about as much as a pool of `pages`, at most."""
+        for name, count in self.spec.store_pages(pages).items():
+            self.allocators[name].max_idle = count
 
     def share(self, row: RowMemory, tokens: Sequence[int], namespace: object) -> int:
         """Gives an empty row the longest prefix of `tokens` that every group still has, and returns
