@@ -122,6 +122,18 @@ def test_one_gguf_model_of_a_repository_can_go(home):
     assert remove("owner/m:Q4_K_M") == 0 and not list((home / "hub").iterdir())
 
 
+def test_a_blob_in_the_hubs_shared_store_goes_with_its_last_repository(home):
+    shared_blobs = pytest.importorskip("huggingface_hub.utils._shared_blobs")
+    for name in ("owner/first", "owner/second"):
+        blob = (download(home, name, LLAMA) / "model.safetensors").resolve()
+        where = {"blob_path": str(blob), "xet_hash": "b" * 64, "cache_dir": home / "hub"}
+        assert shared_blobs.publish_blob_to_shared_store(**where, expected_size=5000)
+    [stored] = [path for path in (home / "hub/blobs").glob("*/*") if path.stat().st_size == 5000]
+    assert all(item.size > 5000 for item in inventory.listed())
+    assert remove("owner/first") == 0 and stored.exists()
+    assert remove("owner/second") == 0 and not stored.exists()
+
+
 def test_a_teaching_run_in_progress_is_respected(home, taught_folder, capsys):
     download(home, "owner/llama", LLAMA)
     before = names()

@@ -46,7 +46,7 @@ def downloads() -> Iterator[tuple[Download, list[Download]]]:
     """Yields each repository, with an item for each of its GGUF models."""
     cache = Path(huggingface_hub.constants.HF_HUB_CACHE).resolve()
     for folder in (path for path in children(cache) if path.name.startswith("models--")):
-        if not any(map(_is_part_of_a_model, entries := _entries(folder))):
+        if folder.is_symlink() or not any(map(_is_part_of_a_model, entries := _entries(folder))):
             continue
         name = folder.name.removeprefix("models--").replace("--", "/")
         paths = [*entries, *(folder / part for part in BOOKKEEPING)]
@@ -94,5 +94,6 @@ def _gguf_models(whole: Download, entries: list[Path]) -> Iterator[Download]:
         if len(by_stem) == 1 and not any(entry.suffix == ".safetensors" for entry in others):
             yield dataclasses.replace(whole, name=name)
         else:
-            blobs = set(map(_blob_of, parts)) - set(map(_blob_of, others))
-            yield dataclasses.replace(whole, name=name, paths=[*parts, *filter(None, blobs)])
+            unshared = set(map(_blob_of, parts)) - set(map(_blob_of, others))
+            blobs = [blob for blob in children(whole.folder / "blobs") if blob in unshared]
+            yield dataclasses.replace(whole, name=name, paths=[*parts, *blobs])
