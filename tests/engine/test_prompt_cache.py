@@ -40,7 +40,9 @@ def started(model, folder, limit=1 << 30, **sizes):
     engine = tidar_jax.Engine(model, **sizes, prompt_cache=cache)
     engine.sizes.buckets, engine.sizes.draft_rows = [32], [2]  # so that few programs compile
     state = engine.runner.state
-    spoiled = jax.tree.map(lambda x: jnp.array(np.full(x.shape, np.nan, x.dtype)), state.pool)
+    spoiled = jax.tree.map(
+        lambda x: jnp.array(np.full(x.nbytes, 255, "u1").view(x.dtype).reshape(x.shape)), state.pool
+    )
     engine.runner.state = state.replace(pool=spoiled)
     return engine
 
@@ -112,7 +114,12 @@ def test_any_weight_and_any_setting_of_the_arithmetic_changes_the_identity():
 
     others = [with_one_bit_changed(at) for at in range(len(arrays))]
     others += [model.with_config(norm_eps=1e-3), dataclasses.replace(model, compute_path="other")]
-    for change in ({"dtype": jnp.bfloat16}, {"half_cache": True}, {"cpu_kernels": True}):
+    for change in (
+        {"dtype": jnp.bfloat16},
+        {"half_cache": True},
+        {"int8_cache": True},
+        {"cpu_kernels": True},
+    ):
         others.append(with_params(module=params.module.clone(**change)))
     assert len({identity_of(other) for other in [model, *others]}) == 1 + len(others)
     assert identity_of(model.with_config(context_len=48)) == identity_of(model)
@@ -217,6 +224,14 @@ def test_a_hybrid_continues_from_a_stored_state_and_never_from_pages_alone(tmp_p
     for path in states:
         path.unlink()
     assert ask(start(tmp_path), prompt).cached_tokens == 0
+
+
+@pytest.mark.slow
+def test_an_int8_cache_is_stored_beside_a_full_one(drafter_run, drafter_model, tmp_path):
+    narrow = tidar_jax.load(drafter_run, dtype="float32", kv_cache_dtype="int8")
+    ask(started(drafter_model, tmp_path))
+    cold, warm = (ask(started(narrow, tmp_path), logprobs=1) for _ in range(2))
+    assert (cold.cached_tokens, warm.cached_tokens) == (0, 192) and cold.logprobs == warm.logprobs
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ from tidar_jax import Engine, decode
 from tidar_jax.checkpoints.drafters import drafter_file, taught
 from tidar_jax.checkpoints.export import export
 from tidar_jax.checkpoints.sources import read_model
-from tidar_jax.engine.loading.model import with_drafter
+from tidar_jax.engine.loading.new_drafter import with_drafter
 from tidar_jax.errors import UsageError
 from tidar_jax.serving import drafter_updates
 from tidar_jax.serving.worker import Worker

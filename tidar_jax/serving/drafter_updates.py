@@ -12,7 +12,8 @@ from typing import Any
 from tidar_jax.checkpoints.drafters import taught
 from tidar_jax.checkpoints.stored import StoredModel
 from tidar_jax.engine.engine import Engine
-from tidar_jax.engine.loading.model import Model, Origin, with_drafter
+from tidar_jax.engine.loading.model import Model, Origin
+from tidar_jax.engine.loading.new_drafter import with_drafter
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.prepare import check_options
 from tidar_jax.errors import first_line

@@ -18,7 +18,6 @@ from tidar_jax.engine.loading import runtime
 from tidar_jax.engine.loading.devices import placement
 from tidar_jax.engine.loading.paths import choose_path
 from tidar_jax.errors import UsageError
-from tidar_jax.model import stacking
 from tidar_jax.model.host_weights import Deferred, shortlist_weights
 from tidar_jax.model.params import Params
 from tidar_jax.model.placing import for_decoding
@@ -140,40 +139,14 @@ def place(
 ) -> Model:
     """Moves a stored model to the device, with the fastest compute path that supports it."""
     runtime.keep_compilations()
-    module, weights, path = _prepared(stored, dtype, mesh, quantize, device, int8_cache)
+    module, weights, path = prepared(stored, dtype, mesh, quantize, device, int8_cache)
     fingerprint = _fingerprint(stored, quantize)
     params = for_decoding(module, weights, mesh, device)
     can_draft = stored.drafter is not None
     return Model(params, stored.tokenizer, can_draft, path, fingerprint, stored.sampling_defaults)
 
 
-def with_drafter(model: Model, stored: StoredModel) -> Model:
-    """Returns a loaded model with the drafter of `stored`, which is its origin read again. The two
-    share the backbone's arrays. On a mesh, each device holds the whole of the new drafter."""
-    assert model.origin
-    old, quantize = model.params, model.origin.quantize
-    module, weights, _ = _prepared(
-        stored, old.module.dtype, old.mesh, quantize, old.device, old.module.int8_cache
-    )
-    converted = module.drafter.decoding_weights(weights, module.config, module.cpu_kernels)
-    if (
-        stacking.wanted(decoding=True)  # the stacks end at the drafter's entry layer
-        or converted["backbone"] is not weights["backbone"]
-        or module.cpu_kernels != old.module.cpu_kernels
-        or module.gpu_products != old.module.gpu_products
-    ):
-        raise UsageError("it needs the backbone in another form; start the server again to use it")
-    # The weights are converted already, and prompt lookup leaves them as they are.
-    placing = module.clone(drafter=PROMPT_LOOKUP_ONLY)
-    added = for_decoding(placing, converted | {"backbone": {}}, old.mesh, old.device).weights
-    params = old.replace(
-        module=old.module.clone(drafter=module.drafter),
-        weights=added | {"backbone": old.weights["backbone"]},
-    )
-    return replace(model, params=params, can_draft=True)
-
-
-def _prepared(
+def prepared(
     stored: StoredModel,
     dtype: Any,
     mesh: Mesh | None,
