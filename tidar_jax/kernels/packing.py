@@ -71,14 +71,14 @@ def _in_panels(array: np.ndarray, outputs_axis: int, order: Any = slice(None)) -
         array = np.pad(array, [(0, missing * (axis == outputs_axis)) for axis in range(array.ndim)])
     rows = array.reshape(-1, *array.shape[outputs_axis + 1 :])
     source = rows.reshape(-1, PANEL_WIDTH, *rows.shape[1:])
-    panels = _aligned((len(source), *rows.shape[1:], PANEL_WIDTH), rows.dtype)
+    panels = aligned_empty((len(source), *rows.shape[1:], PANEL_WIDTH), rows.dtype)
     step = max((1 << 18) // source[0].nbytes, 1)  # a chunk that fits in the CPU's cache
     for at in range(0, len(source), step):
         panels[at : at + step] = np.moveaxis(source[at : at + step, order], 1, -1)
     return jax.device_put(panels)
 
 
-def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
     memory = np.empty(size + ALIGNMENT, np.uint8)
     return memory[-memory.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(shape)

@@ -17,6 +17,7 @@ from tidar_jax.engine.prompt_cache.cache import READERS, PromptCache, Unit
 from tidar_jax.engine.request import Caller, Request
 from tidar_jax.engine.running.runner import Runner
 from tidar_jax.engine.scheduling.memory import CacheMemory
+from tidar_jax.kernels.packing import aligned_empty
 from tidar_jax.kernels.paged import PAGE_SIZE
 
 BYTES_PER_READ, READS_AHEAD = 16 << 20, 4
@@ -134,7 +135,7 @@ class Loader:
 
     def _read(self, units: list[Unit]) -> list[tuple[Unit, np.ndarray | None]]:
         def read(unit: Unit) -> np.ndarray | None:
-            contents = np.empty(self._runner.unit_bytes[unit.group], np.uint8)
+            contents = aligned_empty((self._runner.unit_bytes[unit.group],), np.dtype(np.uint8))
             is_whole = self._cache.folder.read_into(self._cache.name_of(unit), contents.data)
             return contents if is_whole else None
 
