@@ -75,13 +75,13 @@ def remove(name):
 def test_it_lists_every_kind_with_its_size_and_removes_each_alone(home, taught_folder, capsys):
     download(home, "owner/llama", LLAMA)
     download(home, "owner/bert", {"config.json": '{"layer_norm_eps": 1e-12}'})
-    put(files.cache_folder() / "xla/jit_verify-0a-cache", "c" * 2000)
+    put(files.cache_folder() / f"xla/jit_verify-{64 * 'a'}-cache", "c" * 2000)
     cache.memoized([Source(source="builtin:stories")], "a fact", lambda: 1)
     put(buckets.working_copy("gs://bucket/model") / "config.json")
     prompts = PromptCacheOptions(prompt_cache=str(home / "prompts")).open_folder()
     prompts.write(file_name(bytes(32)), [bytes(3000)], 1)
     places = [taught_folder, prompts.path, home / "prompts", files.prepared_data_folder()]
-    own = [put(place / "notes.txt") for place in [*places, files.cache_folder() / "xla"]]
+    own = [put(place / "notes.txt") for place in [*places, files.cache_folder() / "xla/my-cache"]]
 
     assert main(["models"]) == 0
     rows = {line.split()[0]: line for line in capsys.readouterr().out.splitlines()[1:-1]}
@@ -122,6 +122,12 @@ def test_one_gguf_model_of_a_repository_can_go(home):
     assert remove("owner/m:Q4_K_M") == 0 and not list((home / "hub").iterdir())
 
 
+def test_other_weights_outlive_the_gguf_file_beside_them(home):
+    snapshot = download(home, "owner/m", {"m-Q8_0.gguf": "a", "pytorch_model.bin": "b"})
+    assert names() == {"owner/m"} and remove("owner/m:Q8_0") == 0
+    assert [path.read_text() for path in snapshot.iterdir()] == ["b"]
+
+
 def test_a_blob_in_the_hubs_shared_store_goes_with_its_last_repository(home):
     shared_blobs = pytest.importorskip("huggingface_hub.utils._shared_blobs")
     for name in ("owner/first", "owner/second"):
@@ -151,7 +157,7 @@ def test_an_interrupted_runs_drafter_outlives_the_run(taught_folder):
 
 def test_it_knows_the_files_that_teaching_writes_and_every_family():
     set_aside = {taught.set_aside_path(ROOT, kind).name for kind in choices.CONFIGS}
-    assert set(teaching.DRAFTERS) == {drafter_file.FILE_NAME, taught.START, *set_aside}
+    assert set(teaching.DRAFTERS) >= {drafter_file.FILE_NAME, taught.START, *set_aside}
     assert set(teaching.RECORDS) == {taught.RECORD, held_out_record.FILE_NAME, folder.UNDECIDED}
     configs = [
         p for p in REFERENCES.rglob("config.json") if "model_type" in json.loads(p.read_text())

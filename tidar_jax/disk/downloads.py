@@ -19,6 +19,7 @@ from tidar_jax.errors import UsageError
 
 BOOKKEEPING = ("blobs", "refs", "trees", ".no_exist")
 GGUF = re.compile(r"(.*?)(-\d{5}-of-\d{5})?\.gguf", re.IGNORECASE)
+OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".onnx", ".h5", ".msgpack")
 OTHER_MODEL_FILES = ("drafter.safetensors", "adapter_config.json")
 
 
@@ -91,7 +92,7 @@ def _gguf_models(whole: Download, entries: list[Path]) -> Iterator[Download]:
     for ending, (stem, parts) in zip(endings, by_stem.items(), strict=True):
         name = f"{whole.name}:{ending if endings.count(ending) == 1 else stem}"
         others = [entry for entry in entries if entry not in parts]
-        if len(by_stem) == 1 and not any(entry.suffix == ".safetensors" for entry in others):
+        if len(by_stem) == 1 and not any(entry.suffix in OTHER_WEIGHTS for entry in others):
             yield dataclasses.replace(whole, name=name)
         else:
             unshared = set(map(_blob_of, parts)) - set(map(_blob_of, others))

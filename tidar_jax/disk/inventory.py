@@ -6,13 +6,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tidar_jax import files
-from tidar_jax.disk.downloads import downloads
+from tidar_jax.disk.downloads import OTHER_WEIGHTS, downloads
 from tidar_jax.disk.items import Item, children, files_under, holding
 from tidar_jax.disk.teaching import taught_items, teaching_locks
 from tidar_jax.engine.prompt_cache import folder as prompt_folder
 from tidar_jax.errors import UsageError, suggestion
 
-COMPILED = re.compile(r".*-(cache|atime)|xla_gpu_\w+")
+COMPILED = re.compile(
+    r".+-[0-9a-f]{64}-(cache|atime)|xla_gpu_(per_fusion_autotune_cache_dir|kernel_cache_file)"
+)
 PREPARED = re.compile(r"[0-9a-f]{24}(\.(revisions|tidar-partial))?")
 
 
@@ -20,14 +22,16 @@ def listed() -> list[Item]:
     """No two share a file. A repository of GGUF files is listed by its models."""
     items: list[Item] = []
     for whole, gguf_models in downloads():
-        has_more = any(path.suffix == ".safetensors" for path in whole.paths)
+        has_more = any(path.suffix in OTHER_WEIGHTS for path in whole.paths)
         items += gguf_models if gguf_models and not has_more else [whole]
     return [item for item in (*items, *taught_items(), *_caches()) if item.paths]
 
 
 def remove(name: str) -> tuple[Item, int]:
     """Returns the item that was deleted, and the bytes that it had."""
-    items = {item.name: item for whole, parts in downloads() for item in (whole, *parts)}
+    items: dict[str, Item] = {
+        one.name: one for whole, parts in downloads() for one in (whole, *parts)
+    }
     items |= {item.name: item for item in listed()}
     same_letters = [item for known, item in items.items() if known.lower() == name.lower()]
     if not (item := items.get(name) or (same_letters[0] if len(same_letters) == 1 else None)):

@@ -11,7 +11,10 @@ from tidar_jax import files
 from tidar_jax.disk.items import Item, children
 
 DRAFTER, LOCK, UNDECIDED = "drafter.safetensors", "lesson.lock", "unjudged"
-DRAFTERS = (DRAFTER, "start.safetensors", "adapters.safetensors", "dspark.safetensors")
+DRAFTERS = (
+    DRAFTER,
+    *(f"{name}.safetensors" for name in ("start", "adapters", "dspark", "pointer")),
+)
 RECORDS = ("backbone.json", "held_out.json", UNDECIDED)
 
 

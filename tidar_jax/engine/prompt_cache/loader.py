@@ -52,6 +52,8 @@ class Loader:
         texts = [r.memory.page_hashes[: (len(r.tokens) - 1) // PAGE_SIZE] for r in request.rows]
         groups = self._memory.groups
         if any(group.longest_shared(text) < len(text) for text in texts for group in groups):
+            for text in texts:
+                self._memory.refresh(text)  # or the loaded units could evict the rest of the prefix
             self._loads[request] = load = _Load(request.caller, texts)
             load.search = READERS.submit(self._search, load)
 

@@ -7,8 +7,9 @@ that the step accepted, and frees everything when it ends or is preempted. Lengt
 import hashlib
 from array import array
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -111,9 +112,16 @@ class CacheMemory:
         row.tables = [group.share(page_hashes, forks) for group in self.groups]
         return count * PAGE_SIZE
 
-    def locate(self, group: int, page_hash: bytes) -> tuple[PageAllocator, Hashable]:
+    def locate(self, group: int, page_hash: bytes) -> tuple[PageAllocator, Any]:
         """The allocator and the key under which a group publishes its unit for this prefix."""
         return self.groups[group].allocator, (self.groups[group], page_hash)
+
+    def refresh(self, page_hashes: PageHashes) -> None:
+        """Makes this text's published units the most recently used."""
+        for page_hash in reversed(page_hashes):
+            for group in self.groups:
+                if group.allocator.is_published(key := (group, page_hash)):
+                    group.allocator.release([group.allocator.share(key)])
 
     def needed(self, count: int) -> list[tuple[int, int]]:
         """The page and group of each unit that a prefix of `count` pages needs, in that order."""
