@@ -62,6 +62,7 @@ def test_a_field_that_cannot_change_the_reply_is_accepted(context, schema):
     neutral |= {"seed": -1, "grammar": "", "repeat_last_n": 64, "use_beam_search": False}
     neutral |= {"stop_token_ids": [], "skip_special_tokens": True, "audio": None}
     neutral["samplers"] = ["penalties", "dry", "top_k", "typ_p", "top_p", "min_p", "temperature"]
+    neutral |= {"penalize_nl": False, "keep_alive": -1}
     plain, unknown = translated(context, schema, {}), set()
     call = translated(context, schema, harmless | neutral, unknown)
     assert (call.prompts, call.options, unknown) == (plain.prompts, plain.options, set())
@@ -69,7 +70,10 @@ def test_a_field_that_cannot_change_the_reply_is_accepted(context, schema):
 
 @pytest.mark.parametrize("schema", BODIES)
 def test_new_metadata_is_ignored_and_a_likely_option_is_refused(context, schema):
-    new, unknown = {"turn_id": 7, "trace_tags": ["a"], "origin": "ide", "hints": {"a": 1}}, set()
+    new, unknown = (
+        {"prediction_id": 7, "trace_tags": ["a"], "origin": "ide", "hints": {"a": 1}},
+        set(),
+    )
     assert (
         translated(context, schema, new, unknown).options == translated(context, schema, {}).options
     )
@@ -108,6 +112,12 @@ def test_other_names_for_our_options(context, given, expected):
     ("schema", "given", "param"),
     [
         (CompletionBody, {"mirostat": 2}, "mirostat"),
+        (ChatBody, {"system_prompt": "Be terse"}, "system_prompt"),
+        (ChatBody, {"format": {"type": "object"}}, "format"),
+        (ResponseBody, {"metadata": {"a": float("nan")}}, "metadata"),
+        (ResponseBody, {"metadata": {"a": [[]] * 300_000}}, "metadata"),
+        (ResponseBody, {"tools": [PING] * 600}, "tools"),
+        (ResponseBody, {"input": [turn("assistant", "a", tool_calls=[{}])]}, "input[0].tool_calls"),
         (CompletionBody, {"samplers": ["min_p", "top_k"]}, "samplers"),
         (CompletionBody, {"eos_token_id": 2}, "eos_token_id"),
         (ChatBody, {"messages": [turn("user", ["a"] * 40_000)]}, "messages[0].content"),
@@ -140,6 +150,13 @@ def test_other_names_for_our_options(context, given, expected):
 def test_what_we_do_not_do_is_refused_by_name(context, schema, given, param):
     refused = refusal(context, schema, given)
     assert (refused.status, refused.param) == (400, param)
+
+
+def test_a_message_s_empty_values_are_left_out_whatever_their_types(context):
+    message = turn("assistant", "", tool_calls="", function_call="", reasoning={})
+    assert translated(context, ChatBody, {"messages": [message]}).prompts == [
+        [turn("assistant", "")]
+    ]
 
 
 def test_allowed_tools_leave_the_others_out(context):

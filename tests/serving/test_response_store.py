@@ -1,16 +1,20 @@
+import json
 import tracemalloc
 
+from tidar_jax.serving.apis import response_store
 from tidar_jax.serving.apis.response_store import ResponseStore
 
 ADA, BOB = ("ada", ""), ("bob", "")
 
 
 def put(store, caller, name, *texts):
-    return store.put(caller, {"id": name, "output": [{"id": name}]}, [{"text": t} for t in texts])
+    return store.put(
+        caller, {"id": name, "output": [{"id": name}]}, [json.dumps({"text": t}) for t in texts]
+    )
 
 
 def test_a_conversation_s_turns_are_kept_once():
-    store, turns = ResponseStore(200_000), [str(turn) * 1000 for turn in range(10, 60)]
+    store, turns = ResponseStore(500_000), [str(turn) * 1000 for turn in range(10, 60)]
     for count in range(1, 51):  # apart, these would take 2.5 MB
         put(store, ADA, f"r{count}", *turns[:count])
     assert store.conversation(ADA, "r2") == [{"text": turns[0]}, {"text": turns[1]}, {"id": "r2"}]
@@ -20,12 +24,12 @@ def test_a_conversation_s_turns_are_kept_once():
 
 
 def test_the_least_recently_used_goes_first():
-    store = ResponseStore(30_000)
-    for name in "abc":
-        put(store, ADA, name, name * 10_000)
+    store = ResponseStore(50_000)
+    for name in "abcde":
+        put(store, ADA, name, name * 9500)
         assert store.response(ADA, "a")
-    assert [name for name in "abc" if store.response(ADA, name)] == ["a", "c"]
-    assert not put(store, ADA, "large", "d" * 30_000) and store.response(ADA, "c")
+    assert [name for name in "abcde" if store.response(ADA, name)] == ["a", "c", "d", "e"]
+    assert not put(store, ADA, "large", "f" * 13_000) and store.response(ADA, "c")
 
 
 def test_a_flood_evicts_only_its_own_sender_whatever_its_salts():
@@ -37,6 +41,16 @@ def test_a_flood_evicts_only_its_own_sender_whatever_its_salts():
     assert all(store.response(ADA, f"a{at}") for at in range(10))
     assert not store.response(BOB, "a0") and not store.delete(BOB, "a0")
     assert 90_000 < store.size <= 100_000
+
+
+def test_a_store_full_of_small_callers_takes_a_new_conversation(monkeypatch):
+    store = ResponseStore(100_000)
+    for at in range(60):
+        put(store, ("ada", str(at)), f"a{at}", "a")
+    assert put(store, ADA, "first", "b" * 9000) and store.response(ADA, "first")
+    monkeypatch.setattr(response_store, "STALE_SECONDS", 0)
+    put(store, ADA, "second", "c" * 9000)
+    assert store.response(ADA, "first") and store.response(ADA, "second") and store.size <= 100_000
 
 
 def test_the_limit_is_on_real_memory():

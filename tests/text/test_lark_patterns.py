@@ -47,8 +47,9 @@ def test_priorities_and_comments_between_alternatives_change_nothing():
         ('%declare A\nstart: "a"', "not supported"),
         ("start: " + "(" * 5000, "nested too deeply"),
         ('start: r40\nr0: "a"\n' + "".join(f"r{n + 1}: r{n} r{n}\n" for n in range(40)), "expands"),
+        (f'A: "{"a" * 300}"\nB: ' + "A " * 100 + "\n%ignore B" * 300 + "\nstart:", "expands"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_grammar_with_no_pattern_is_refused_with_the_cause(grammar, cause):
     with pytest.raises(ValueError, match=cause):

@@ -1,5 +1,7 @@
 """The HTTP routes."""
 
+import asyncio
+import contextlib
 import datetime
 import functools
 import re
@@ -35,6 +37,7 @@ from tidar_jax.serving.server_options import ServerOptions
 from tidar_jax.serving.transport import ReplyFailedError, event_stream, json_response, read_body
 
 IGNORED_HEADER, MAX_IGNORED_SHOWN = "X-Ignored-Fields", 16
+LARGE_BODY_BYTES = 1 << 20
 
 
 def make_app(
@@ -97,6 +100,7 @@ class Routes:
         self._replicas, self._name, self._defaults = replicas, name, defaults
         self._max_request_bytes, self._recorder = server.max_request_bytes, recorder
         self._queue, self._store = Queue(server.max_queue), ResponseStore(server.max_stored_bytes)
+        self._parsing = asyncio.Lock()
         self._started = datetime.datetime.now(datetime.UTC)
 
     async def complete(self, endpoint: Endpoint, request: fastapi.Request) -> Response:
@@ -185,7 +189,9 @@ class Routes:
             given = files.parse_object(text, "the body")
             return parsed(schema_for(given), given, unknown)
 
-        body = await run_in_threadpool(validate)
+        # Parsed, a body takes many times its size, so large ones take turns.
+        async with self._parsing if len(text) > LARGE_BODY_BYTES else contextlib.nullcontext():
+            body = await run_in_threadpool(validate)
         self._check_name(body.given.get("model"))
         names = [re.sub(r"[^A-Za-z0-9_.-]|^$", "?", key) for key in sorted(unknown)]
         return body, {IGNORED_HEADER: ", ".join(names[:MAX_IGNORED_SHOWN])} if names else {}
@@ -216,8 +222,7 @@ class Routes:
 
     def _caller(self, request: fastapi.Request) -> Caller:
         """A request without a body gives its `cache_salt` in the query."""
-        salt = request.query_params.get("cache_salt", self._defaults.options.get("cache_salt"))
-        return caller_of(request), salt or ""
+        return self._context(request).caller(request.query_params.get("cache_salt"))
 
     def _card(self) -> Json:
         """With the keys that the clients of OpenAI, vLLM and Anthropic each read."""

@@ -71,20 +71,20 @@ class _Converter:
         """None while a definition is being converted."""
         self._gap = ""
         """What may come before each terminal of a rule."""
-        ignored = []
+        ignored: list[Token] = []
         for line in _lines(grammar):
             match line[1:] if line[0][1] in ("?", "!") else line:  # these only shape a parse tree
                 case [("name", "%import"), ("name", path), *rest] if path.startswith("common"):
                     for name in [text for kind, text in rest if kind == "name"] or [path[7:]]:
                         self._patterns |= {name: f"(?:{COMMON[name]})"} if name in COMMON else {}
                 case [("name", "%ignore"), *body]:
-                    ignored.append(body)
+                    ignored += [("sign", "|"), *body]
                 case [("name", name), ("sign", ":"), *body]:
                     self._definitions[name] = body
                 case _:
                     start = " ".join(text for _, text in line[:3])[:80]
                     raise ValueError(f"the line that begins {start!r} is not supported")
-        skipped = "|".join(self._all_of(body, "") for body in ignored)
+        skipped = self._all_of(ignored[1:], "")
         self._gap = f"(?:{skipped})*" if skipped else ""
 
     def whole(self) -> str:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.prepare import PromptTooLongError, chat_tokens, encode, make_request
-from tidar_jax.engine.request import Request
+from tidar_jax.engine.request import Caller, Request
 from tidar_jax.serving.apis.fields import Body, Json
 from tidar_jax.serving.apis.response_store import ResponseStore
 from tidar_jax.text.truncation import shortened
@@ -31,6 +31,10 @@ class Context(NamedTuple):
     client: str = ""
     """Identifies the sender. With a request's `cache_salt`, it is the caller."""
     store: ResponseStore | None = None
+
+    def caller(self, cache_salt: str | None) -> Caller:
+        salt = self.defaults.options.get("cache_salt") if cache_salt is None else cache_salt
+        return self.client, salt or ""
 
 
 class CallBody(Body):

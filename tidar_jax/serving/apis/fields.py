@@ -30,6 +30,12 @@ METADATA = re.compile(
     re.IGNORECASE,
 )
 """The names of keys that describe a request's sender, whatever their values are."""
+OPTION_WORDS = re.compile(
+    r"token|(prompt|system|stop|grammar|schema|format|template|prefix|suffix|think|reasoning|tool)"
+    r"(?!.*_id$)",
+    re.IGNORECASE,
+)
+"""A key with such a word in its name is taken for an option, whatever its value is."""
 
 
 @dataclasses.dataclass
@@ -119,7 +125,9 @@ class Body(Part):
     @classmethod
     def looks_like_option(cls, key: str, value: Any) -> bool:
         """Samplers take numbers, switches and lists, and some clients nest them in an object."""
-        if METADATA.search(key) and "token" not in key:
+        if OPTION_WORDS.search(key) and "metadata" not in key:
+            return value not in ("", [], {})
+        if METADATA.search(key):
             return False
         if isinstance(value, dict):
             return not value.keys().isdisjoint([*DecodeOptions.model_fields, "max_tokens"])
@@ -183,4 +191,7 @@ def _check_turned_off(key: str, value: Any, off: Sequence[Any]) -> None:
 
 @functools.lru_cache(maxsize=4096)
 def _nearest(key: str, known: frozenset[str]) -> str | None:
+    """The known key that this one may be a typo of. `prediction_id` is none of `prediction`."""
+    if METADATA.search(key):
+        known = frozenset(filter(METADATA.search, known))
     return next(iter(difflib.get_close_matches(key.lower(), known, 1, TYPO_SIMILARITY)), None)

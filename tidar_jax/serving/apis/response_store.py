@@ -1,20 +1,27 @@
 """Keeps finished responses in bounded memory, for their callers to read again or to continue.
 
 Each turn of a conversation repeats the turns before it, so a caller's equal texts are kept once.
-When the store is full, the caller that holds the most loses its least recently used response.
+When the store is full, stale responses go first. After those, the caller that holds the most loses
+its least recently used response.
 """
 
+import heapq
 import json
 import sys
 import threading
+import time
 from collections import Counter, OrderedDict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from tidar_jax.engine.request import Caller
 from tidar_jax.serving.apis.fields import Json
 
-TEXT_OVERHEAD, RESPONSE_OVERHEAD, CALLER_OVERHEAD = 150, 500, 1000
+TEXT_OVERHEAD, RESPONSE_OVERHEAD, CALLER_OVERHEAD = 150, 800, 1000
 """Bytes for the dictionaries and tuples that hold the texts."""
+STALE_SECONDS = 3600
+LARGEST_SHARE = 0.25
+"""The part of the store that one response may take, so that it cannot evict all the others."""
 
 
 class _Entry(NamedTuple):
@@ -69,23 +76,26 @@ class ResponseStore:
         self._clients: dict[str, dict[str, _CallerResponses]] = {}
         """By client and then by salt, so that a client gains no room by varying its salt."""
         self._client_sizes = Counter[str]()
+        self._last_uses: OrderedDict[tuple[Caller, str], float] = OrderedDict()
         self._lock = threading.Lock()
 
-    def put(self, caller: Caller, response: Json, items: list[Json]) -> bool:
-        """Returns whether it was kept. It is not if it would take more than its caller's share."""
-        entry = _Entry(tuple(map(json.dumps, items)), tuple(map(json.dumps, response.items())))
-        if entry.overhead + sum(map(_size, set(entry.texts))) > self.max_bytes:
-            return False
+    def put(self, caller: Caller, response: Json, items: list[str]) -> bool:
+        """`items` is its input, as JSON texts. Returns False if it is too large to keep."""
+        entry = _Entry(tuple(items), tuple(map(json.dumps, response.items())))
         client, salt = caller
+        alone = _CallerResponses(salt).size + entry.overhead + sum(map(_size, set(entry.texts)))
+        if alone > LARGEST_SHARE * self.max_bytes:
+            return False
         with self._lock:
             by_salt = self._clients.setdefault(client, {})
             before = by_salt[salt].size if salt in by_salt else 0
             responses = by_salt.setdefault(salt, _CallerResponses(salt))
             responses.add(response["id"], entry)
             self._count(client, responses.size - before)
+            self._last_uses[caller, response["id"]] = time.monotonic()
             while self.size > self.max_bytes:
                 self._evict()
-            return response["id"] in responses.entries
+        return True
 
     def response(self, caller: Caller, response_id: str) -> Json | None:
         entry = self._use(caller, response_id)
@@ -111,18 +121,31 @@ class ResponseStore:
         with self._lock:
             if response_id in (entries := self._entries(caller)):
                 entries.move_to_end(response_id)
+                self._last_uses[caller, response_id] = time.monotonic()
+                self._last_uses.move_to_end((caller, response_id))
             return entries.get(response_id)
 
     def _evict(self) -> None:
-        [(client, _)] = self._client_sizes.most_common(1)
-        salt, responses = max(self._clients[client].items(), key=lambda pair: pair[1].size)
-        self._remove((client, salt), next(iter(responses.entries)))
+        """Never removes the newest response, which is the one that needs the room."""
+        (caller, response_id), last_use = next(iter(self._last_uses.items()))
+        if time.monotonic() - last_use < STALE_SECONDS:
+            newest = next(reversed(self._last_uses))
+            caller, response_id = next(key for key in self._largest_first() if key != newest)
+        self._remove(caller, response_id)
+
+    def _largest_first(self) -> Iterator[tuple[Caller, str]]:
+        """The least recently used responses of the callers that hold the most."""
+        for client, _ in self._client_sizes.most_common(2):
+            by_salt = self._clients[client]
+            for salt in heapq.nlargest(2, by_salt, key=lambda salt: by_salt[salt].size):
+                yield (client, salt), next(iter(by_salt[salt].entries))
 
     def _remove(self, caller: Caller, response_id: str) -> None:
         client, salt = caller
         responses = self._clients[client][salt]
         before = responses.size
         responses.remove(response_id)
+        del self._last_uses[caller, response_id]
         self._count(client, (responses.size if responses.entries else 0) - before)
         if not responses.entries:
             del self._clients[client][salt]

@@ -2,9 +2,9 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, StrictBool, StrictInt
+from pydantic import BeforeValidator, Field, StrictBool, StrictInt, model_validator
 
 from tidar_jax.errors import UsageError
 from tidar_jax.serving.apis.call import Call, Context
@@ -48,9 +48,9 @@ class Message(Part):
         *("reasoning_details", "thinking_blocks"),  # copies of the reasoning
     )
     UNSUPPORTED: ClassVar = {
-        "audio": [{}],
-        "images": [[]],
-        "function_call": [{}],
+        "audio": [],
+        "images": [],
+        "function_call": [],
         # Other servers' ways to say `continue_final_message`.
         "prefix": [False],
         "partial": [False],
@@ -67,6 +67,14 @@ class Message(Part):
     reasoning_content: str = ""
     reasoning: str = ""
     thinking: str = ""
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _without_empty_values(cls, given: Any, validate: Any) -> Any:
+        """A reply that a client sends back has its other keys, with empty values of any type."""
+        if isinstance(given, dict):
+            given = {key: value for key, value in given.items() if value or key == "content"}
+        return validate(given)
 
     def turn(self, where: str) -> Json:
         if (content := self.content) is None and self.role not in ("assistant", "tool"):

@@ -116,6 +116,7 @@ class DecodingBody(CallBody):
     guided_choice: list[str] | None = None
     cache_prompt: StrictBool = True
     repeat_last_n: StrictInt = -1
+    penalize_nl: StrictBool = True
     samplers: list[str] | None = None
 
     @field_validator("samplers")
@@ -150,6 +151,8 @@ class DecodingBody(CallBody):
             given["repetition_penalty"] = 1
         if self.repeat_last_n > 0 and given.get("repetition_penalty", 1) != 1:
             raise UsageError("repeat_last_n: the penalty covers the whole text, so give -1")
+        if not self.penalize_nl and given.get("repetition_penalty", 1) != 1:
+            raise UsageError("penalize_nl: the penalty covers newlines too, so give true")
         if given.get("top_p") == 0:  # OpenAI treats 0 as "only the most likely token"
             given["top_p"] = sys.float_info.epsilon
         if isinstance(given.get("logit_bias"), list):

@@ -16,6 +16,8 @@ HARMLESS: tuple[str, ...] = (
     *("mirostat_tau", "mirostat_eta", "dynatemp_exponent", "xtc_threshold", "adaptive_decay"),
     *("dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"),
     *("grammar_triggers", "preserved_tokens", "reasoning_budget_message"),
+    # Ollama and LiteLLM
+    *("keep_alive", "no-log"),
     # vLLM
     *("request_id", "session_id", "priority", "guided_decoding_backend", "truncation_side"),
     *("length_penalty", "early_stopping"),  # for beam search
@@ -35,7 +37,6 @@ UNSUPPORTED: dict[str, list[Any]] = {
     "mirostat": [0],
     "mirostat_mode": [0],
     "min_keep": [0, 1],
-    "penalize_nl": [True],
     "n_probs": [0],
     "post_sampling_probs": [False],
     "return_tokens": [False],

@@ -25,6 +25,8 @@ class Item(Part):
 
 
 class Message(Item):
+    UNSUPPORTED: ClassVar = {"tool_calls": [[]], "reasoning_content": [""]}  # each is an item here
+
     type: Literal["message"]
     role: Role
     content: Content

@@ -1,6 +1,7 @@
 """A reply in the shape of OpenAI's Responses API: a list of items, and the events that build it."""
 
 import copy
+import functools
 import itertools
 from collections.abc import Iterable
 from typing import Any
@@ -98,16 +99,17 @@ class ResponseAnswer(Answer):
             "status": "in_progress" if not done else "incomplete" if truncated else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if truncated else None,
             "error": None,
-            "output": self._items,
+            "output": copy.deepcopy(self._items),
             **{key: self.call.body.given.get(key) or default for key, default in ECHOED.items()},
             "parallel_tool_calls": options.parallel_tool_calls,
             "temperature": options.temperature,
             "top_p": options.top_p or 1,
             "store": self._is_stored,
-            "usage": done and self._usage(),
+            "usage": done and self._final_usage,
         }
 
-    def _usage(self) -> Json:
+    @functools.cached_property
+    def _final_usage(self) -> Json:
         prompts, cached, written = self.usage
         drafts = draft_usage(self.completions.values())
         thought = self.tokenizer.encode(
@@ -180,7 +182,8 @@ class ResponseAnswer(Answer):
     def _send(self, kind: str, **contents: Any) -> None:
         if self.call.stream:
             event = {"type": f"response.{kind}", "sequence_number": next(self._numbers)}
-            self._events.append(event | copy.deepcopy(contents))
+            growing = {key: contents[key] for key in ("item", "part") if key in contents}
+            self._events.append(event | contents | copy.deepcopy(growing))
 
     def _take_events(self) -> list[Event]:
         events, self._events = self._events, []

@@ -1,6 +1,7 @@
 """The body of `/v1/responses`."""
 
 import dataclasses
+import json
 import re
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -24,17 +25,19 @@ from tidar_jax.serving.apis.openai.response_items import (
 from tidar_jax.serving.apis.openai.tools import AnyTool, AnyToolChoice, Toolbox
 from tidar_jax.serving.apis.refusals import NotFoundError
 from tidar_jax.serving.apis.response_store import ResponseStore
+from tidar_jax.text import schemas
 from tidar_jax.text.conversation import with_system
 
 ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})\d+")
 """An output item's id holds its response's."""
+MAX_ECHOED_CHARACTERS = 1 << 19
 NOT_STORED = "is not among the responses that this server keeps for you; send the whole input"
 
 
 @dataclasses.dataclass(frozen=True)
 class ResponseCall(ChatCall):
-    items: list[Json] = dataclasses.field(default_factory=list)
-    """The whole input, with what it referred to."""
+    items: list[str] = dataclasses.field(default_factory=list)
+    """The whole input, with what it referred to, as JSON texts for the store."""
 
 
 class TextSettings(Body):
@@ -88,10 +91,8 @@ class ResponseBody(DecodingBody):
         if "message.output_text.logprobs" in self.include:
             raise UsageError("include: message.output_text.logprobs is not supported")
         defaults = context.defaults
-        salt = (
-            self.cache_salt if self.cache_salt is not None else defaults.options.get("cache_salt")
-        )
-        items = self._items(context.store or ResponseStore(0), (context.client, salt or ""))
+        self._check_echoed()
+        items = self._items(context.store or ResponseStore(0), context.caller(self.cache_salt))
         if not (turns := chat_of(items)):
             raise UsageError("input: give text, or a list with at least one message")
         if self.instructions is not None:
@@ -104,7 +105,7 @@ class ResponseBody(DecodingBody):
             "tools": tools.options,
             "text.format": form.options("text.format") if form else {},
             "reasoning.effort": {"reasoning_effort": effort} if effort else {},
-            "cache_salt": {"cache_salt": salt},
+            "cache_salt": {} if self.cache_salt is None else {"cache_salt": self.cache_salt},
         }
         route_defaults = {"max_new_tokens": NO_LIMIT, "separate_reasoning": True}
         return ResponseCall(
@@ -114,8 +115,16 @@ class ResponseBody(DecodingBody):
             stream=self.stream,
             truncates=self.truncation == "auto",
             offers=tools.offers,
-            items=[item.given for item in items],
+            items=_as_texts(items),
         )
+
+    def _check_echoed(self) -> None:
+        """Several events repeat these as the client sent them, so each must be small and valid."""
+        for key in ("metadata", "reasoning", "text", "tool_choice", "tools"):
+            try:
+                schemas.check_size(self.given.get(key), MAX_ECHOED_CHARACTERS)
+            except ValueError as error:
+                raise UsageError(f"{key}: {error}") from None
 
     def _items(self, store: ResponseStore, caller: Caller) -> list[Item]:
         """The input, after that of any previous response, and with its references looked up."""
@@ -134,6 +143,13 @@ class ResponseBody(DecodingBody):
                 referenced.add(item.id)
                 items.append(_stored_item(store, caller, item.id, f"input[{at}].id"))
         return items
+
+
+def _as_texts(items: list[Item]) -> list[str]:
+    try:
+        return [json.dumps(item.given) for item in items]
+    except RecursionError:
+        raise UsageError("input: is nested too deeply") from None
 
 
 def _stored_item(store: ResponseStore, caller: Caller, item_id: str, where: str) -> Item:

@@ -4,6 +4,7 @@ A custom tool becomes a function whose one argument is its input. A tool in a na
 `namespace.name`. A built-in tool runs on OpenAI's servers, so the model is not told of it.
 """
 
+import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,6 +18,8 @@ from tidar_jax.serving.apis.openai.content import flattened
 from tidar_jax.text import lark_patterns
 from tidar_jax.text.tools import MAX_TOOLS
 
+MAX_OFFERED = 4 * MAX_TOOLS
+"""`allowed_tools` may pick from more tools than the model can be told of."""
 INPUT = "input"
 INPUT_START = re.compile(rf'\s*\{{\s*"{INPUT}"\s*:\s*"')
 WHOLE_CHARACTERS = re.compile(
@@ -155,7 +158,7 @@ class ToolChoice(ToolName):
     """One tool, or with the type `allowed_tools`, those among which the model may choose."""
 
     mode: Literal["auto", "required"] = "auto"
-    tools: list[Annotated[ToolName, BeforeValidator(_flat)]] = Field([], max_length=4 * MAX_TOOLS)
+    tools: list[Annotated[ToolName, BeforeValidator(_flat)]] = Field([], max_length=MAX_OFFERED)
 
 
 AnyToolChoice = str | Annotated[ToolChoice, BeforeValidator(_flat)]
@@ -165,14 +168,16 @@ class Toolbox:
     """The tools of one request."""
 
     def __init__(self, tools: Sequence[Any] | None, choice: str | ToolChoice | None) -> None:
-        offered = list(_functions(tools or []))
+        offered = list(itertools.islice(_functions(tools or []), MAX_OFFERED + 1))
+        if len(offered) > MAX_OFFERED:
+            raise UsageError(f"tools: exceed the limit of {MAX_OFFERED}")
         self.offers = {offer.function_name: offer for offer, _ in offered}
         self.options: Json = {} if choice is None else {"tool_choice": choice}
         """The decode options `tools` and `tool_choice`."""
         if tools and not offered and choice != "none":
             raise UsageError(f"tools: the built-in tool {tools[0].type[:64]} is not supported")
         if isinstance(choice, ToolChoice) and choice.type == "allowed_tools":
-            allowed = [o for at in choice.tools if not at.is_built_in for o in self._named(at)]
+            allowed = {o for at in choice.tools if not at.is_built_in for o in self._named(at)}
             if choice.tools and not allowed:
                 raise UsageError("tool_choice: built-in tools are not supported")
             offered = [(offer, function) for offer, function in offered if offer in allowed]
