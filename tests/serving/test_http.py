@@ -219,7 +219,7 @@ def test_each_request_has_a_log_line_with_none_of_its_text(server):
     server.wait_until(lambda: "GET /last\\n 404" in server.log.read_text())
     served, refused, _ = server.log.read_text().partition("GET /first 404")[2].splitlines()[1:]
     assert re.fullmatch(
-        r"POST /v1/completions 200 in .* prompt tokens .* 12 written, length", served
+        r"POST /v1/completions 200 in .* prompt tokens .* 12 written, length; .*", served
     )
     assert refused.startswith("POST /v1/completions 400") and "secret" not in server.log.read_text()
 
