@@ -38,8 +38,10 @@ def measure(
 ) -> Results:
     """A prefix is what the cache holds at the first step: the prompt without its last token."""
     model, rng = model.with_config(end_tokens=()), np.random.default_rng(0)
-    random_tokens = functools.partial(rng.integers, 0, model.params.config.vocab_size)
     texts: dict[tuple[str, int], np.ndarray] = {}
+
+    def random_tokens(count: int) -> np.ndarray:
+        return rng.integers(model.params.config.vocab_size, size=count)
 
     def lap(runner: peers.Runner, text: np.ndarray) -> Lap:
         """Another last token each time keeps a lap from drafting an earlier one's reply."""
@@ -84,7 +86,8 @@ def _peers(
 ) -> dict[str, peers.Runner]:
     if names and not device.current().is_host:
         raise UsageError("the peers run on the CPU, and so must we: set JAX_PLATFORMS=cpu")
-    runners, context_len = {}, longest_prefix + 1 + options.max_new_tokens
+    runners: dict[str, peers.Runner] = {}
+    context_len = longest_prefix + 1 + options.max_new_tokens
     try:
         for name in names:
             runners |= peers.llama_cpp_runners(name, model, sources, folder, context_len, 1)
