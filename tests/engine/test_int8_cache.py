@@ -1,15 +1,18 @@
 """With an int8 cache a model is another model, and drafting is exact for that model."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
 
 import tidar_jax
 from tests.families import FOLDER
-from tests.support import REFERENCES, story_prompts
+from tests.support import REFERENCES, TINY, story_prompts
 from tidar_jax import decode
 from tidar_jax.cli.main import main
 from tidar_jax.kernels import int8_cache
+from tidar_jax.model.layer import Attention, LayerSpec, attention_stores
 
 OPTIONS = {"max_new_tokens": 24, "temperature": 0.8, "seed": 0, "reuse_cache": False}
 
@@ -25,6 +28,15 @@ def test_a_head_is_stored_to_half_a_step_of_its_own_scale():
     steps = abs(heads).max(-1, keepdims=True) / 127
     np.testing.assert_allclose(stored[:3, 8:].copy().view("f4"), steps[:3], rtol=1e-6)
     assert (abs(jax.jit(int8_cache.dequantize)(stored) - heads) <= 0.501 * steps).all()
+
+
+def test_layers_of_one_width_in_different_heads_each_get_pages():
+    specs = (LayerSpec(), LayerSpec(Attention(kv_heads=1, head_dim=32)))
+    config = dataclasses.replace(TINY, layers=2, kv_heads=2, head_dim=16, layer_specs=specs)
+    stores = attention_stores(config, np.int8)
+    for index, width in enumerate([2 * (16 + 4), 32 + 4]):
+        store = stores[specs[index].mixer.store(config)]
+        assert store.layers[index] and store.width == width
 
 
 def test_another_type_is_refused_before_the_model_is_read(capsys):

@@ -124,7 +124,7 @@ def attention_pages(config: BackboneConfig, dtype: Any) -> PageSpec:
 
 
 def attention_stores(config: BackboneConfig, dtype: Any) -> dict[str, PageSpec]:
-    """The cache stores for a network's keys and values: one for each width."""
+    """The cache stores for a network's keys and values: one for each shape of heads."""
     attention, stores = attention_layers(config), dict[tuple[str, int], list[Any]]()
     for index, spec in enumerate(specs_of(config)):
         kind, layer = spec.mixer.cache_group(config), attention.get(index, Attention())

@@ -68,9 +68,11 @@ class Attention(Mixer):
         return kv_heads * (head_dim + SCALE_BYTES if dtype == jnp.int8 else head_dim)
 
     def store(self, config: BackboneConfig) -> str:
-        """The name of the cache store that has its pages. All pages of a store have one width."""
-        width = math.prod(self.kv_shape(config))
-        return ATTENTION if width == config.kv_heads * config.head_dim else f"{ATTENTION}_{width}"
+        """The name of the cache store that has its pages. All heads in a store have one shape."""
+        kv_heads, head_dim = self.kv_shape(config)
+        if (kv_heads, head_dim) == (config.kv_heads, config.head_dim):
+            return ATTENTION
+        return f"{ATTENTION}_{kv_heads}x{head_dim}"
 
     def cache_group(self, config: BackboneConfig) -> GroupKind:
         if self.window and self.window < config.context_len:
