@@ -6,6 +6,7 @@ changes. The samples are the functions in SAMPLES, and later ones use the output
 
 import contextlib
 import json
+import math
 import os
 import shutil
 import sys
@@ -180,10 +181,30 @@ def prompt_cache():
         stored.folder.write(name, [b"keys %d" % page, b"values %d" % page], 1 + page)
 
 
-SAMPLES = {
-    f.__name__: f
-    for f in (models, sweep, chat_run, chat_drafter_run, continued_run, configs, prompt_cache)
-}
+def recording():
+    """Served chats, and how teaching split them. First copy an earlier `export` into the folder."""
+    from tests.serving.live import in_a_thread
+
+    with in_a_thread(tidar_jax.load("export"), "--record recording.jsonl") as server:
+        for name in ("Tom", "Mia", "The dog", "A bird", "Mum", "The sun"):
+            server.client.completions.create(model="tiny", prompt=f"{name} was", max_tokens=8)
+    answers, record = split_recording("export", Path())
+    record.write(Path())
+    files.write_json(Path("held_out_prompts.json"), {"prompts": answers.held_out})
+
+
+def split_recording(model, folder):
+    from tidar_jax.checkpoints.sources import read_model
+    from tidar_jax.training.teach import answers, choices, held_out_record
+
+    stored, record = read_model(model), held_out_record.HeldOutRecord.read(folder)
+    config = choices.teaching_config(model, stored, "adapters")
+    path = str(folder / "recording.jsonl")
+    return answers.read_answers(path, stored, config, set(), record, math.inf), record
+
+
+RUNS = (models, sweep, chat_run, chat_drafter_run, continued_run, configs)
+SAMPLES = {f.__name__: f for f in (*RUNS, prompt_cache, recording)}
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1]).resolve()
