@@ -5,6 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 import numpy as np
 from safetensors.numpy import load_file
+from scipy.special import softmax
 
 import tidar_jax
 from tests.families import FOLDER
@@ -50,3 +51,18 @@ def assert_drafts_chains(params, logits, confidence):
         assert state.draft.tokens[0].tolist() == logits[anchor].argmax(-1).tolist()
         expected = np.cumprod(confidence[anchor])
         np.testing.assert_allclose(state.draft.probability[0], expected, atol=1e-4)
+
+
+def assert_rejection_keeps_the_distribution(model, most_steps):
+    prompt, count = TEXT[:PROMPT_LEN].tolist(), 3000
+    options = {"temperature": 1.0, "max_new_tokens": 3, "seed": 0, "verify": "rejection"}
+    replies = tidar_jax.decode(model, [prompt] * count, layout="linear", draft_len=3, **options)
+
+    def after(tokens):
+        return softmax(tidar_jax.forward(model, tokens).logits[-1])
+
+    expected = sum(p * after([*prompt, token]) for token, p in enumerate(after(prompt)))
+    second = [reply.token_ids[1] for reply in replies if len(reply.token_ids) > 1]
+    errors = np.bincount(second, minlength=64) / len(second) - expected
+    assert (errors**2 * len(second) / expected).sum() < 110  # chi-squared, 63 degrees of freedom
+    assert sum(reply.steps for reply in replies) < most_steps * count

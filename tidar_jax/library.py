@@ -77,7 +77,8 @@ def teach(
         prompts: A file of prompts like the ones that you will use.
         answers: Replies to learn from, such as a file of `tidar serve --record`, in place of
             generating any.
-        kind: "adapters" or "dspark". By default it is that of the model's drafter, if it has one.
+        kind: "pointer", "adapters" or "dspark". By default it is that of the model's drafter, if it
+            has one.
     """
     if not 0 < minutes <= MAX_MINUTES:
         raise UsageError(f"minutes must be above 0, and at most {MAX_MINUTES:,}")

@@ -13,7 +13,7 @@ from scipy.special import softmax
 
 import tidar_jax
 from tests import dspark
-from tests.dspark import DSPARK, PROMPT_LEN, RECORDED, TARGET, TEXT
+from tests.dspark import DSPARK, PROMPT_LEN, RECORDED, SHORTLIST, TARGET, TEXT
 from tests.families import FOLDER, edited, recorded
 from tests.support import losses, state_rows, story_prompts
 from tests.training.test_families import as_text, with_tokenizer
@@ -108,19 +108,7 @@ def test_the_engine_gives_the_text_of_ar(how):
 
 @slow
 def test_rejection_sampling_keeps_the_models_distribution():
-    model, count = dspark.placed(dspark.stored(dspark.SHORTLIST)), 3000
-    prompt = TEXT[:PROMPT_LEN].tolist()
-    options = {"temperature": 1.0, "max_new_tokens": 3, "seed": 0, "verify": "rejection"}
-    replies = tidar_jax.decode(model, [prompt] * count, layout="linear", draft_len=3, **options)
-
-    def after(tokens):
-        return softmax(tidar_jax.forward(model, tokens).logits[-1])
-
-    expected = sum(p * after([*prompt, token]) for token, p in enumerate(after(prompt)))
-    second = [reply.token_ids[1] for reply in replies if len(reply.token_ids) > 1]
-    errors = np.bincount(second, minlength=64) / len(second) - expected
-    assert (errors**2 * len(second) / expected).sum() < 110  # chi-squared, 63 degrees of freedom
-    assert sum(reply.steps for reply in replies) < 1.9 * count
+    dspark.assert_rejection_keeps_the_distribution(dspark.placed(dspark.stored(SHORTLIST)), 1.9)
 
 
 @pytest.mark.parametrize(
@@ -182,7 +170,7 @@ def assert_beats_prompt_lookup(run, prompts, tokens):
     ours, by_lookup = (tidar_jax.decode(each, prompts, **options) for each in (model, alone))
     assert [reply.token_ids for reply in ours] == [reply.token_ids for reply in expected]
     steps = [sum(reply.steps for reply in replies) for replies in (ours, by_lookup)]
-    print("steps with DSpark and with prompt lookup alone:", steps)
+    print("steps with the drafter and with prompt lookup alone:", steps)
     assert steps[0] < 0.8 * steps[1]
 
 

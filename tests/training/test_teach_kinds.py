@@ -39,13 +39,14 @@ def data_folder(tmp_path, monkeypatch):
 def test_the_default_kind_can_be_trained(name, kind, where, monkeypatch):
     monkeypatch.setattr(device, "current", lambda: where)
     backbone = read_model(FOLDER / name).config
+    kind = "pointer" if where is device.CPU else kind
     assert choices.default_kind(backbone) == kind
     config = choices.teaching_config("any", StoredModel(backbone, {}, None), kind)
     assert build_module(config, backbone).drafter.kind == kind
 
 
 def test_adapters_are_refused_before_any_work_if_the_model_cannot_take_them(tmp_path):
-    with pytest.raises(UsageError, match="--kind dspark"):
+    with pytest.raises(UsageError, match="--kind pointer or dspark"):
         tidar_jax.teach(FOLDER / "gemma4", kind="adapters")
     assert not (tmp_path / "data").exists()
 
@@ -73,11 +74,11 @@ def test_each_kind_continues_from_its_own_last_drafter(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "kind"), [("qwen3_5", "dspark"), ("gemma4", None)])
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma4"])
 @pytest.mark.usefixtures("few_examples")
-def test_a_dspark_drafter_is_taught_and_exported(name, kind, tmp_path):
+def test_a_dspark_drafter_is_taught_and_exported(name, tmp_path):
     source = with_tokenizer(FOLDER / name, tmp_path / "model")
-    outcome = tidar_jax.teach(source, kind=kind)
+    outcome = tidar_jax.teach(source, kind="dspark")
     assert outcome.speed_test.identical == outcome.speed_test.prompts
     assert drafter_file.read(outcome.run).drafter.config.kind == "dspark"
     shutil.rmtree(outcome.run)

@@ -36,7 +36,8 @@ def add_parser(commands: Any) -> None:
     )
     parser.add_argument(
         "--kind",
-        help="adapters, or dspark, which other engines run too; by default it is chosen for you",
+        help="pointer, adapters, or dspark, which other engines run too; "
+        "by default it is chosen for you",
     )
     parser.set_defaults(run=run)
 

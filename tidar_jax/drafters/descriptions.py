@@ -12,11 +12,12 @@ from tidar_jax.drafters.dspark import DSpark
 from tidar_jax.drafters.joint import JointMasks
 from tidar_jax.drafters.lookup import LookupOnly
 from tidar_jax.drafters.mtp import PredictionHead
+from tidar_jax.drafters.pointer import Pointer
 from tidar_jax.errors import UsageError
 from tidar_jax.model.drafter import KINDS, Drafter
 
 UNNAMED_KINDS = (JointMasks, Adapters, DFlash, LookupOnly)
-NAMED_KINDS = (DSpark, PredictionHead)
+NAMED_KINDS = (DSpark, Pointer, PredictionHead)
 """The other built-in kinds. Importing one adds it to `KINDS`."""
 ALWAYS_STORED = {"adapter_rank": 0, "head_width": 0, "revealed_blocks": False}
 """The flat list has these for every kind. A kind without such a setting stores this value."""

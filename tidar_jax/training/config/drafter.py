@@ -24,13 +24,13 @@ class DrafterSection(Section):
 
     kind: str | None = None
     """The kind of drafter to train. By default it is `joint` in the joint recipe, and `adapters` in
-    the drafter recipe, which also trains `dspark`."""
+    the drafter recipe, which also trains `pointer` and `dspark`."""
     draft_len: int = Field(default=4, ge=2, le=MAX_DRAFT_LEN)
     """The K to train for, the anchor included."""
     layers: Size | Literal["auto"] | None = None
     """Masks run through this many of the last layers; `null` is all. `auto` is those with about 10M
     active weights: at least one, and at most a quarter. For `dspark`, the number of its own
-    layers."""
+    layers. `pointer` runs no layer."""
     adapter_rank: int = Field(default=0, ge=0, le=4096)
     """The rank of the adapters, which act only on mask tokens; 0 means no adapters."""
     head_width: Annotated[int, Field(ge=0, le=1 << 16)] | Literal["auto"] = 0

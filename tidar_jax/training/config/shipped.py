@@ -1,4 +1,4 @@
-"""The shipped configs. `drafter` and `dspark` also hold the defaults of the drafter recipe."""
+"""The shipped configs. That of each kind of drafter also holds the kind's defaults."""
 
 from pathlib import Path
 from typing import Any
@@ -8,12 +8,18 @@ from tidar_jax import files
 PACKAGE = Path(__file__).parents[2]
 # A checkout keeps the configs beside the package, and a wheel inside it.
 SHIPPED = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.parent / "configs"
-DRAFTER = files.read_yaml(SHIPPED / "drafter.yaml")
-DSPARK = files.read_yaml(SHIPPED / "dspark.yaml")
+KIND_CONFIGS = {"pointer": "pointer", "adapters": "drafter", "dspark": "dspark"}
+"""The shipped config of each kind of drafter. An accelerator's has the suffix `_full`."""
+_DEFAULTS = {name: files.read_yaml(SHIPPED / f"{name}.yaml") for name in KIND_CONFIGS.values()}
+
+
+def config_name(kind: Any) -> str:
+    """A user's own kind trains with the settings of adapters."""
+    return KIND_CONFIGS.get(str(kind), KIND_CONFIGS["adapters"])
 
 
 def drafter_defaults(kind: Any) -> dict[str, Any]:
-    return DSPARK if kind == DSPARK["drafter"]["kind"] else DRAFTER
+    return _DEFAULTS[config_name(kind)]
 
 
 def stage_defaults(kind: Any) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The terms of a batch's loss. A kind of drafter runs its training pass, and adds up the terms that
 apply to it. Each term goes through the vocabulary in chunks, to bound the memory of the logits."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,7 @@ from tidar_jax.model.parts.part import Routing
 from tidar_jax.model.transformer import soft_cap, to_logits
 from tidar_jax.training.config.stages import Loss
 from tidar_jax.training.objectives.balancing import balancing_metrics
-from tidar_jax.training.objectives.chunks import Scored, in_chunks, trained_logits
+from tidar_jax.training.objectives.chunks import Score, Scored, in_chunks, trained_logits
 from tidar_jax.training.objectives.losses import (
     Metrics,
     confidence_loss,
@@ -26,6 +27,7 @@ from tidar_jax.training.objectives.losses import (
 from tidar_jax.training.objectives.targets import Batch, Blocks, Targets, at
 
 FinalStates = Float[Array, "batch tokens width"]
+Extend = Callable[[Array, Array, Array, Any], tuple[Array, Array]]
 
 
 def batch_loss(params: Params, batch: Batch, targets: Targets, loss: Loss, chunk: int) -> Scored:
@@ -74,8 +76,8 @@ class LossTerms:
         if "tapped" not in batch:
             output = self.params.forward(batch["tokens"], self._text()[1])
             return jax.lax.stop_gradient((output.tapped, output.hidden))
-        tapped = jnp.split(batch["tapped"], len(self.params.drafter.tapped_layers), axis=-1)
-        return jnp.stack(tapped).astype(dtype), batch["final"].astype(dtype)
+        tapped = batch["tapped"].reshape(*batch["tokens"].shape, -1, self.params.config.width)
+        return jnp.moveaxis(tapped, 2, 0).astype(dtype), batch["final"].astype(dtype)
 
     def _text(self) -> tuple[Array, layouts.Layout]:
         document = self.batch["document"]
@@ -105,27 +107,56 @@ class LossTerms:
 
         def score(readouts: Any, students: Array, facts: Any) -> Scored:
             teachers, target, weight, agreement_weight = facts
-            p = soft_cap(to_logits(teachers, readouts[0]), params.config.logit_cap)
-            q = soft_cap(trained_logits(students[..., :width], readouts[0]), params.draft_logit_cap)
+            p, q = self._logits(teachers, students, readouts[0])
             if rank:
                 q += trained_logits(students[..., width : width + rank], readouts[1])
             metrics = mask_losses(p, q, target, weight, agreement_weight, self.loss)
             if "confidence" in shares:
                 logits = students[..., -1].astype(jnp.float32)
                 metrics["confidence"] = (confidence_loss(logits, p, q, target) * weight).sum()
-            terms = [share * metrics[name] for name, share in shares.items()]
-            return jnp.stack(terms).sum(), metrics
+            return _weighted(metrics, shares)
 
-        rows, _, block_len = blocks.target.shape
         bias = (params.drafter.bias_readout(params.weights),) if rank else ()
         vocabulary = params.draft_vocabulary
         column = jnp.full(params.config.vocab_size, -1)
         column = column.at[vocabulary].set(jnp.arange(len(vocabulary)))
-        teachers, target = at(final, blocks.target - 1), column[self.target_tokens()]
-        facts = (teachers, target, blocks.weight, blocks.agreement_weight)
+        facts = self._facts(final, column[self.target_tokens()])
+        return self._in_chunks(score, (params.draft_readout, *bias), students, facts)
+
+    def compare_extended(
+        self, final: FinalStates, students: Array, extend: Extend, labels: Any, target: Array
+    ) -> Scored:
+        """The same as `compare`, for a drafter whose logits cover more than its vocabulary.
+
+        `extend(p, q, rest, labels)` returns the teacher's and the student's longer logits for some
+        blocks. `rest` is what follows the state in `students`. `target` is a place in those logits.
+        """
+
+        def score(readout: Any, students: Array, facts: Any) -> Scored:
+            teachers, target, weight, agreement_weight, labels = facts
+            rest = students[..., self.params.config.width :]
+            p, q = extend(*self._logits(teachers, students, readout), rest, labels)
+            metrics = mask_losses(p, q, target, weight, agreement_weight, self.loss)
+            return _weighted(metrics, self.loss.mask_terms)
+
+        facts = (*self._facts(final, target), labels)
+        return self._in_chunks(score, self.params.draft_readout, students, facts)
+
+    def _logits(self, teachers: Array, students: Array, readout: Any) -> tuple[Array, Array]:
+        config = self.params.config
+        p, q = to_logits(teachers, readout), trained_logits(students[..., : config.width], readout)
+        return soft_cap(p, config.logit_cap), soft_cap(q, self.params.draft_logit_cap)
+
+    def _facts(self, final: FinalStates, target: Array) -> tuple[Array, ...]:
+        assert self.blocks is not None
+        teachers = at(final, self.blocks.target - 1)
+        return teachers, target, self.blocks.weight, self.blocks.agreement_weight
+
+    def _in_chunks(self, score: Score, readout: Any, students: Array, facts: Any) -> Scored:
+        rows, _, block_len, _ = students.shape
+        is_sharded = not self.params.drafter.shortlist_size  # every device has the whole shortlist
         size = self._chunk_len(rows * block_len)
-        is_sharded = not params.drafter.shortlist_size  # every device has the whole shortlist
-        return in_chunks(score, (params.draft_readout, *bias), students, facts, size, is_sharded)
+        return in_chunks(score, readout, students, facts, size, is_sharded)
 
     def next_tokens(self, final: FinalStates) -> Scored:
         """The ordinary language-model loss of the real tokens."""
@@ -156,3 +187,7 @@ class LossTerms:
 
     def _chunk_len(self, tokens_per_position: int) -> int:
         return max(self.chunk * sharding.batch_shards() // tokens_per_position, 1)
+
+
+def _weighted(metrics: Metrics, shares: dict[str, float]) -> Scored:
+    return jnp.stack([share * metrics[name] for name, share in shares.items()]).sum(), metrics

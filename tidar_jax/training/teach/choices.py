@@ -10,6 +10,7 @@ from tidar_jax import device
 from tidar_jax.checkpoints.stored import StoredModel
 from tidar_jax.drafters.adapters import Adapters
 from tidar_jax.drafters.dspark import DSpark
+from tidar_jax.drafters.pointer import Pointer
 from tidar_jax.engine.planning.costs import weights_read
 from tidar_jax.errors import UsageError
 from tidar_jax.model.config import BackboneConfig
@@ -19,7 +20,7 @@ from tidar_jax.model.quantization import block_formats
 from tidar_jax.model.transformer import has_uniform_keys_values
 from tidar_jax.training.config.loading import read_config
 from tidar_jax.training.config.schema import TrainConfig
-from tidar_jax.training.config.shipped import DRAFTER_STAGE, SHIPPED
+from tidar_jax.training.config.shipped import DRAFTER_STAGE, SHIPPED, config_name
 from tidar_jax.training.config.stages import MAX_DIMENSION
 
 MAX_EPOCHS = 8
@@ -28,13 +29,13 @@ WORTH_QUANTIZING = 1e8
 """On a CPU, a model with more weights generates its distillation data with 4-bit weights."""
 LATER_RATE_SHARE = 0.35
 """An already trained drafter continues at this fraction of a new drafter's learning rate."""
-CONFIGS = {Adapters.kind: "drafter", DSpark.kind: "dspark"}
-"""The shipped config of each kind of drafter. An accelerator's has the suffix `_full`."""
 
 
 def default_kind(backbone: BackboneConfig) -> str:
-    """Adapters start from the model's own layers, so they learn more in the same minutes.
-    docs/benchmarks.md has the comparison, which was made on a CPU."""
+    """With the little data that a CPU generates, a pointer drafter learns most in the same minutes;
+    see docs/benchmarks.md. The kinds have not been compared on an accelerator."""
+    if device.current().is_host:
+        return Pointer.kind
     return Adapters.kind if _takes_adapters(backbone) else DSpark.kind
 
 
@@ -42,7 +43,7 @@ def check_kind(kind: str, backbone: BackboneConfig) -> None:
     if kind == Adapters.kind and not _takes_adapters(backbone):
         raise UsageError(
             "adapters need a model that ends in attention layers, and whose layers each have keys "
-            "and values of their own, of one size; teach this one with --kind dspark"
+            "and values of their own, of one size; teach this one with --kind pointer or dspark"
         )
 
 
@@ -89,7 +90,7 @@ def drafter_settings(backbone: BackboneConfig, kind: str = Adapters.kind) -> Dra
     """The shape of a new drafter on this device."""
     shipped = read_config(_shipped_path(kind)).drafter.fitted_to(backbone)
     most = backbone.layers // 4
-    if kind != DSpark.kind:  # whose layers are its own
+    if kind not in (DSpark.kind, Pointer.kind):  # which run none of the backbone's layers
         most = min(most, layers_after_recurrent(backbone))
     return shipped._replace(layers=min(shipped.layers, max(most, 1)))
 
@@ -99,6 +100,4 @@ def _takes_adapters(backbone: BackboneConfig) -> bool:
 
 
 def _shipped_path(kind: str) -> Path:
-    """A user's own kind trains with the settings of adapters."""
-    name = CONFIGS.get(kind, CONFIGS[Adapters.kind])
-    return SHIPPED / f"{name}{'' if device.current().is_host else '_full'}.yaml"
+    return SHIPPED / f"{config_name(kind)}{'' if device.current().is_host else '_full'}.yaml"

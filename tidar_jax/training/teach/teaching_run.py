@@ -20,6 +20,7 @@ from tidar_jax.engine.loading.model import Model, place
 from tidar_jax.errors import UsageError, validated
 from tidar_jax.training.config.loading import override
 from tidar_jax.training.config.schema import TrainConfig
+from tidar_jax.training.config.shipped import KIND_CONFIGS
 from tidar_jax.training.distillation.generation import Example, check_for_empty
 from tidar_jax.training.distillation.states import StateStore
 from tidar_jax.training.recipes import drafter as recipe
@@ -71,8 +72,8 @@ class GivenFiles(NamedTuple):
 
 def teach(source: str, minutes: float, data: GivenFiles, kind: str | None, began: float) -> Outcome:
     """`began` is the start of the time limit, by `time.monotonic`."""
-    if kind and kind not in choices.CONFIGS:
-        raise UsageError(f"kind must be {' or '.join(choices.CONFIGS)}, and not {kind!r}")
+    if kind and kind not in KIND_CONFIGS:
+        raise UsageError(f"kind must be one of {', '.join(KIND_CONFIGS)}, and not {kind!r}")
     model = read_model(source)
     if kind:
         choices.check_kind(kind, model.config)
