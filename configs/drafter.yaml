@@ -1,5 +1,5 @@
 # Teaches a frozen model to draft. Give prompts with --data.train FILE, or the model generates them.
-# Its `drafter`, `answers` and stage are also the defaults of any config of this recipe, and of `tidar teach`.
+# Its `drafter`, `answers` and stage are also the defaults of any config of this recipe, and of `tidar teach --kind adapters`.
 recipe: drafter
 model: {pretrained: HuggingFaceTB/SmolLM2-135M-Instruct}
 drafter:
