@@ -189,6 +189,14 @@ def test_the_engine_gives_the_text_of_ar(how, guidance):
         assert sum(reply.steps for reply in replies) < sum(map(len, expected)) - len(prompts)
 
 
+@pytest.mark.parametrize("kv_heads", [3, 5, 7, 64])
+def test_any_mesh_that_splits_the_heads_can_split_its_pages(kv_heads):
+    shape = {"width": 64 * kv_heads, "heads": kv_heads, "kv_heads": kv_heads, "head_dim": 64}
+    backbone = dataclasses.replace(stored().config, **shape)
+    drafter = Pointer.for_training(backbone, DrafterSettings(4, 1, 0, 32, 0, 2))
+    assert all(store.width % kv_heads == 0 for store in drafter.cache_stores(None).values())
+
+
 @slow
 def test_rejection_sampling_keeps_the_models_distribution():
     dspark.assert_rejection_keeps_the_distribution(dspark.placed(stored()), 2)

@@ -9,6 +9,7 @@ layers, so it suits any backbone. `copying.py` has its other half, which points 
 """
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -167,6 +168,9 @@ class Pointer(Drafter):
                 "the shipped config pointer has both"
             )
         layers = {max(round(depth * backbone.layers) - 1, 0) for depth in DEPTHS}
+        key_width = min(KEY_WIDTH, backbone.width)
+        stored = min(JOIN_WIDTH, 2 * backbone.width) + key_width
+        stored += -stored % math.lcm(32, backbone.kv_heads)  # a mesh splits pages as it does heads
         return cls(
             draft_len=1,
             entry_layer=backbone.layers,
@@ -175,8 +179,8 @@ class Pointer(Drafter):
             target_layers=tuple(sorted(layers)),
             slots=settings.draft_len - 1,
             head_width=settings.head_width,
-            join_width=min(JOIN_WIDTH, 2 * backbone.width),
-            key_width=min(KEY_WIDTH, backbone.width),
+            join_width=stored - key_width,
+            key_width=key_width,
         )
 
     def training_settings(self, backbone: BackboneConfig) -> DrafterSettings:

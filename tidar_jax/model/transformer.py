@@ -263,7 +263,7 @@ def check_states_can_be_stored(config: BackboneConfig, entry_layer: int) -> None
     if entry_layer < config.layers and not has_uniform_keys_values(config):
         raise UsageError(
             "adapters cannot be taught to a model whose layers share their keys and values, "
-            "or have heads of different sizes; a drafter of the kind dspark can"
+            "or have heads of different sizes; a drafter of the kind pointer or dspark can"
         )
 
 

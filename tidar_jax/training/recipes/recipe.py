@@ -72,7 +72,7 @@ def _check_recurrent_layers(backbone: BackboneConfig, drafter: Drafter) -> None:
     if drafter.masks_share_pass and drafter.entry_layer <= max(recurrent):
         left = layers_after_recurrent(backbone)
         advice = f"set drafter.layers to {left}" if left else "this model's last layer is one"
-        raise UsageError(f"{NO_MASKS}; {advice}. A drafter of the kind dspark needs no such layer")
+        raise UsageError(f"{NO_MASKS}; {advice}. The kinds pointer and dspark need no such layer")
 
 
 def module_at(config: TrainConfig, module: Transformer, step: int) -> Transformer:
