@@ -191,6 +191,19 @@ def drafter_run(shared, drafter_config):
 
 
 @pytest.fixture(scope="session")
+def pointer_run(shared, joint_run, drafter_run):
+    changes = {
+        "dtype": "float32",
+        "model.pretrained": str(joint_run),
+        "drafter.shortlist_size": 240,
+        "data.seq_len": 80,
+        "answers": {"given": str(drafter_run / "answers.jsonl"), "max_new_tokens": 40},
+        "stages.draft": {"steps": 200, "blocks": 8, "learning_rate": 1e-2},
+    }
+    return trained_once(read_config("pointer", changes), shared / "pointer")
+
+
+@pytest.fixture(scope="session")
 def joint_model(joint_run):
     return tidar_jax.load(joint_run, dtype="float32")
 

@@ -203,17 +203,9 @@ def test_rejection_sampling_keeps_the_models_distribution():
 
 
 @slow
-def test_it_trains_and_beats_prompt_lookup(drafter_run, joint_run, joint_model, tmp_path):
-    changes = {
-        "model.pretrained": str(joint_run),
-        "drafter.shortlist_size": 240,
-        "data.seq_len": 80,
-        "answers": {"given": str(drafter_run / "answers.jsonl"), "max_new_tokens": 40},
-        "stages.draft": {"steps": 200, "blocks": 8, "learning_rate": 1e-2},
-    }
-    train(read_config("pointer", changes), run := tmp_path / "run")
-    assert losses(run)[-1] < 0.9 * losses(run)[0]
-    assert_beats_prompt_lookup(run, story_prompts(joint_model, 4), 24)
+def test_it_trains_and_beats_prompt_lookup(pointer_run, joint_model):
+    assert losses(pointer_run)[-1] < 0.9 * losses(pointer_run)[0]
+    assert_beats_prompt_lookup(pointer_run, story_prompts(joint_model, 4), 24)
 
 
 @slow

@@ -28,18 +28,31 @@ def replies(model):
     return [[reply.token_ids, reply.steps] for reply in batch]
 
 
+def report_from_four_devices(run):
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
+    command = [sys.executable, "-m", "tests.engine.test_mesh", run]
+    return json.loads(subprocess.check_output(command, env=environment, cwd=ROOT))
+
+
 @pytest.mark.parametrize("recipe", [pytest.param("joint", marks=pytest.mark.slow), "drafter"])
 @pytest.mark.thorough
 def test_four_devices_give_the_tokens_of_one(recipe, request):
     run, model = (request.getfixturevalue(f"{recipe}_{name}") for name in ("run", "model"))
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
-    command = [sys.executable, "-m", "tests.engine.test_mesh", run]
-    report = json.loads(subprocess.check_output(command, env=environment, cwd=ROOT))
+    report = report_from_four_devices(run)
     assert report["replies"] == replies(model)
     assert report["gate shard"] == [64, 32] and report["kv heads a device"] == 1
     assert report["compiled again"] == 0
     assert report["quantised gate shard"] == [64, 1, 8]
     assert report["quantised error"] < 0.02
+
+
+@pytest.mark.slow
+def test_a_pointer_drafter_on_four_devices_gives_the_tokens_of_one(pointer_run):
+    report = report_from_four_devices(pointer_run)
+    alone = replies(tidar_jax.load(pointer_run, dtype="float32"))
+    assert [tokens for tokens, _ in report["replies"]] == [tokens for tokens, _ in alone]
+    # Alone it drafts with 8-bit weights, so its steps may differ.
+    assert sum(steps for _, steps in report["replies"]) < 45 and report["compiled again"] == 0
 
 
 if __name__ == "__main__":
