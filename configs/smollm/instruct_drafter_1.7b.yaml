@@ -1,4 +1,4 @@
-# The drafter that ships for SmolLM2-1.7B-Instruct. Give it prompts with --data.train FILE.
+# Adapters for SmolLM2-1.7B-Instruct. Give it prompts with --data.train FILE.
 base: ../drafter.yaml
 model: {pretrained: HuggingFaceTB/SmolLM2-1.7B-Instruct}
 drafter: {layers: 2, adapter_rank: 32, head_width: 768, shortlist_size: 8192, copy_match: 3}
