@@ -5,9 +5,9 @@ import pytest
 from tidar_jax import Completion
 from tidar_jax.bench import decode
 from tidar_jax.bench.laps import Lap, run_lap, summarise
-from tidar_jax.bench.timing import take_turns
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.prepare import make_requests
+from tidar_jax.engine.timing import take_turns
 from tidar_jax.text.repetition import repetition
 
 

@@ -12,6 +12,7 @@ import sys
 import time
 from unittest.mock import Mock
 
+import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -25,6 +26,7 @@ from tidar_jax.checkpoints.sources import read_model
 from tidar_jax.checkpoints.stored import StoredModel
 from tidar_jax.cli.main import main
 from tidar_jax.engine.loading.model import Model
+from tidar_jax.engine.reply import Completion
 from tidar_jax.errors import UsageError
 from tidar_jax.files import read_log, write_log
 from tidar_jax.training import loop
@@ -219,12 +221,15 @@ def test_a_speed_test_that_is_out_of_time_has_eight_prompts_with_short_replies(m
 
     def stream(model, prompt, mode, max_new_tokens, **_):
         asked.append(max_new_tokens)
-        reply = Mock(token_ids=[0] * max_new_tokens, steps=5)
+        if len(asked) == 6:  # as when the planner first finds that a burst would pay
+            jax.jit(lambda x: x)(1)
+        reply = Mock(Completion, token_ids=[0] * max_new_tokens, steps=5)
         return iter([Mock(token_ids=[0]), Mock(completion=reply)])
 
     monkeypatch.setattr(evaluation, "stream", stream)
     assert evaluation.speed_test(Mock(Model), [[n] for n in range(20)], deadline=0.0).prompts == 8
     assert asked[-1] == evaluation.SHORTEST_REPLY
+    assert len(asked) == 2 + 2 * 8 + 1  # the reply that compiled is timed again
 
 
 def with_steps(steps):

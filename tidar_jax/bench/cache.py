@@ -12,11 +12,11 @@ from tidar_jax import device
 from tidar_jax.bench import peers
 from tidar_jax.bench.laps import Lap, run_lap
 from tidar_jax.bench.results import Chart, Results, Table
-from tidar_jax.bench.timing import compiling, quartiles, take_turns
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import DecodeOptions
 from tidar_jax.engine.prepare import make_request
 from tidar_jax.engine.shared import shared_engine
+from tidar_jax.engine.timing import compiling, quartiles, take_turns
 from tidar_jax.errors import UsageError
 
 ROUNDS = 3

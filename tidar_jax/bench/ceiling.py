@@ -11,7 +11,6 @@ import numpy as np
 
 from tidar_jax.bench.results import Chart, Results, Table
 from tidar_jax.bench.slots import read_ms, written
-from tidar_jax.bench.timing import quartiles, take_turns
 from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
 from tidar_jax.decoding.guidance import Guidance
 from tidar_jax.decoding.settings import Features, Plan, Settings
@@ -20,6 +19,7 @@ from tidar_jax.decoding.tokens import draft_all, verify_all
 from tidar_jax.drafters.adapters import Adapters
 from tidar_jax.drafters.joint import JointMasks
 from tidar_jax.engine.loading.model import Model, place
+from tidar_jax.engine.timing import quartiles, take_turns
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.model.drafter import Drafter
 from tidar_jax.model.params import Params, weight_shapes

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 
 from tidar_jax.bench.laps import Lap, replies, run_lap, summarise, with_options
 from tidar_jax.bench.results import Chart, Results, Table
-from tidar_jax.bench.timing import take_turns
 from tidar_jax.decoding.logprobs import MAX_TOP
 from tidar_jax.decoding.sampling import gumbel
 from tidar_jax.decoding.settings import Settings
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.request import Request
+from tidar_jax.engine.timing import take_turns
 
 Runners = dict[str, tuple[Model, dict[str, Any]]]
 """Maps a name to a model and its option overrides. The first entry is the baseline."""

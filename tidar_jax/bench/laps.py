@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tidar_jax.bench.results import Table
-from tidar_jax.bench.timing import quartiles
 from tidar_jax.engine.decode import chunks_of
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.options import over_defaults
 from tidar_jax.engine.reply import Completion
 from tidar_jax.engine.request import Request
 from tidar_jax.engine.shared import shared_engine
+from tidar_jax.engine.timing import quartiles
 from tidar_jax.text.repetition import repetition
 
 

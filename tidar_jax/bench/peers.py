@@ -19,7 +19,6 @@ from tidar_jax import device
 from tidar_jax.bench import decode
 from tidar_jax.bench.laps import Lap, replies, run_lap, speed
 from tidar_jax.bench.results import Results, Table
-from tidar_jax.bench.timing import take_turns
 from tidar_jax.checkpoints.gguf import gguf_export
 from tidar_jax.checkpoints.sources import gguf_path, kind_of, read_model
 from tidar_jax.checkpoints.stored import RUN_CONFIG
@@ -27,6 +26,7 @@ from tidar_jax.engine.forward import next_token_logprobs
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.reply import Completion
 from tidar_jax.engine.request import Request
+from tidar_jax.engine.timing import take_turns
 from tidar_jax.errors import UsageError
 from tidar_jax.model.host_weights import Deferred, is_weight
 from tidar_jax.model.quantization import quantized

@@ -8,10 +8,10 @@ import numpy as np
 
 from tidar_jax.bench.laps import with_options
 from tidar_jax.bench.results import Chart, Results
-from tidar_jax.bench.timing import quartiles, take_turns
 from tidar_jax.engine.engine import Engine
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.request import Request
+from tidar_jax.engine.timing import quartiles, take_turns
 
 SHORTEST = 8
 NOTE = "The prefill is included. A fixed batch takes no new request until its longest reply ends."

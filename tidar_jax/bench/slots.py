@@ -12,10 +12,10 @@ import numpy as np
 from jaxtyping import Array
 
 from tidar_jax.bench.results import Chart, Results
-from tidar_jax.bench.timing import quartiles, take_turns
 from tidar_jax.decoding.sampling import argmax, sample
 from tidar_jax.decoding.settings import Settings
 from tidar_jax.engine.loading.model import Model
+from tidar_jax.engine.timing import quartiles, take_turns
 from tidar_jax.errors import UsageError
 from tidar_jax.kernels.matmul import project
 from tidar_jax.model import layout as layouts

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from tidar_jax.bench.results import Chart, Results
-from tidar_jax.bench.timing import quartiles, take_turns
 from tidar_jax.checkpoints.sources import read_architecture
+from tidar_jax.engine.timing import quartiles, take_turns
 from tidar_jax.model import sharding
 from tidar_jax.model.config import BackboneConfig
 from tidar_jax.training import placement

@@ -12,11 +12,11 @@ import jax
 from tidar_jax import files
 from tidar_jax.bench import serve
 from tidar_jax.bench.results import Results, draw
-from tidar_jax.bench.timing import compiling
 from tidar_jax.cli import flags
 from tidar_jax.cli.bench_suites import add_suites, prompt_column
 from tidar_jax.cli.printing import table
 from tidar_jax.engine.loading import runtime
+from tidar_jax.engine.timing import compiling
 from tidar_jax.errors import UsageError, first_line
 
 log = logging.getLogger(__name__)

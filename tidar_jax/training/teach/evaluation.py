@@ -14,6 +14,8 @@ import scipy.stats
 from tidar_jax.engine.decode import decode, stream
 from tidar_jax.engine.loading.model import Model
 from tidar_jax.engine.planning.plans import UNTRAINED
+from tidar_jax.engine.reply import Completion
+from tidar_jax.engine.timing import once_compiled
 from tidar_jax.errors import UsageError
 
 MIN_PROMPTS = 8
@@ -149,12 +151,9 @@ def speed_test(model: Model, prompts: list[list[int]], deadline: float) -> Speed
         for prompt in prompts:
             began, replies = time.monotonic(), []
             for mode in seconds:
-                chunks = stream(model, prompt, mode=mode, max_new_tokens=reply_len, **UNAIDED)
-                first, start = next(chunks), time.perf_counter()
-                reply = [first, *chunks][-1].completion
-                assert reply
-                seconds[mode] += time.perf_counter() - start
-                tokens[mode] += len(reply.token_ids) - len(first.token_ids)
+                reply, decoded, took = once_compiled(_timed, model, prompt, mode, reply_len)
+                seconds[mode] += took
+                tokens[mode] += decoded
                 replies.append(reply)
             count, steps = count + 1, steps + replies[1].steps
             identical += replies[0].token_ids == replies[1].token_ids
@@ -166,6 +165,17 @@ def speed_test(model: Model, prompts: list[list[int]], deadline: float) -> Speed
                 break
     speeds = (tokens[mode] / seconds[mode] for mode in seconds)
     return SpeedTest(count, identical, tokens["tidar"] / steps if steps else 1.0, *speeds)
+
+
+def _timed(
+    model: Model, prompt: list[int], mode: str, reply_len: int
+) -> tuple[Completion, int, float]:
+    """Returns the reply, and the tokens and the seconds that followed its first chunk."""
+    chunks = stream(model, prompt, mode=mode, max_new_tokens=reply_len, **UNAIDED)
+    first, start = next(chunks), time.perf_counter()
+    reply = [first, *chunks][-1].completion
+    assert reply
+    return reply, len(reply.token_ids) - len(first.token_ids), time.perf_counter() - start
 
 
 @contextlib.contextmanager

@@ -42,18 +42,22 @@ def compiling() -> Iterator[Compiling]:
 def take_turns(
     runners: Mapping[Any, Callable[[Item], Result]], items: Sequence[Item]
 ) -> dict[Any, list[Result]]:
-    """Runs each item on each runner in turn. A run during which JAX compiled is repeated."""
+    """Runs each item on each runner in turn."""
     results: dict[Any, list[Result]] = {name: [] for name in runners}
     for item in progress(items, "Timing", None):
         for name, runner in runners.items():
-            # The planner may pick another program on the next attempt.
-            for _ in range(MAX_ATTEMPTS):
-                with compiling() as spent:
-                    result = runner(item)
-                if not spent.programs:
-                    break
-            results[name].append(result)
+            results[name].append(once_compiled(runner, item))
     return results
+
+
+def once_compiled(runner: Callable[..., Result], *arguments: Any) -> Result:
+    """Repeats a run during which JAX compiled. The planner may pick another program each time."""
+    for _ in range(MAX_ATTEMPTS):
+        with compiling() as spent:
+            result = runner(*arguments)
+        if not spent.programs:
+            break
+    return result
 
 
 def quartiles(values: Iterable[float]) -> list[float]:
