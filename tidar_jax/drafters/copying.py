@@ -97,7 +97,11 @@ def loss(
     blocks, text = terms.blocks, terms.batch["tokens"]
     assert blocks is not None
     (batch, size), shape = text.shape, (*blocks.target.shape, text.shape[1])
-    row, position, listed = jnp.arange(batch)[:, None], jnp.arange(size), len(params.draft_readout)
+    row, position, listed = (
+        jnp.arange(batch)[:, None],
+        jnp.arange(size),
+        len(params.draft_vocabulary),
+    )
     target, offered = blocks.target.reshape(batch, -1), jnp.roll(text, -1, axis=1)
     known = jnp.broadcast_to(position <= blocks.origin[..., None, None], shape)
     matched = jnp.roll(jax.vmap(prompt_lookup.matches, (None, 1), 1)(text, target), -1, axis=-1)
