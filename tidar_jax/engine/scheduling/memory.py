@@ -119,9 +119,10 @@ class CacheMemory:
     def refresh(self, page_hashes: PageHashes) -> None:
         """Makes this text's published units the most recently used."""
         for page_hash in reversed(page_hashes):
-            for group in self.groups:
-                if group.allocator.is_published(key := (group, page_hash)):
-                    group.allocator.release([group.allocator.share(key)])
+            for group in range(len(self.groups)):
+                allocator, key = self.locate(group, page_hash)
+                if allocator.is_published(key):
+                    allocator.release([allocator.share(key)])
 
     def needed(self, count: int) -> list[tuple[int, int]]:
         """The page and group of each unit that a prefix of `count` pages needs, in that order."""
