@@ -21,7 +21,8 @@ from tidar_jax.data.sources import Source
 from tidar_jax.disk import downloads, inventory, teaching
 from tidar_jax.engine.prompt_cache.cache import PromptCacheOptions
 from tidar_jax.engine.prompt_cache.folder import file_name
-from tidar_jax.training.teach import choices, folder, held_out_record
+from tidar_jax.training.config.shipped import KIND_CONFIGS
+from tidar_jax.training.teach import folder, held_out_record
 
 STORED = ROOT / "tests/formats/278f0c2"
 LLAMA = {"config.json": '{"architectures": ["LlamaForCausalLM"]}', "model.safetensors": "w" * 5000}
@@ -156,7 +157,7 @@ def test_an_interrupted_runs_drafter_outlives_the_run(taught_folder):
 
 
 def test_it_knows_the_files_that_teaching_writes_and_every_family():
-    set_aside = {taught.set_aside_path(ROOT, kind).name for kind in choices.CONFIGS}
+    set_aside = {taught.set_aside_path(ROOT, kind).name for kind in KIND_CONFIGS}
     assert set(teaching.DRAFTERS) >= {drafter_file.FILE_NAME, taught.START, *set_aside}
     assert set(teaching.RECORDS) == {taught.RECORD, held_out_record.FILE_NAME, folder.UNDECIDED}
     configs = [
