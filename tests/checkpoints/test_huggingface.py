@@ -34,7 +34,7 @@ def edited(tmp_path, name, tensors=None, **settings):
     return folder
 
 
-@pytest.mark.parametrize("kernels", ["auto", pytest.param("off", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("kernels", ["auto", pytest.param("off", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3"])
 def test_tiny_models_equal_transformers(monkeypatch, name, kernels):
     monkeypatch.setenv("TIDAR_KERNELS", kernels)

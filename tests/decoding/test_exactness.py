@@ -98,7 +98,7 @@ def test_any_tree_that_holds_ars_tokens_on_one_branch_gains_just_those(drafter_m
     assert replies_of(state) == replies and {(0, 6), (0, 2, 4, 5)} < seen
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_the_linear_layout_makes_the_quadratic_ones_drafts(model):
     full_precision = {
         name: part for name, part in model.params.weights.items() if name != MASK_LAYERS

@@ -43,6 +43,7 @@ def test_guided_tidar_is_exact_and_still_drafts_well(request, fixture, temperatu
     assert guided_rate - 1 > 0.6 * (plain_rate - 1) > 0.2
 
 
+@pytest.mark.thorough
 def test_decode_tokens_takes_a_scale_and_a_negative_prompt_for_each_row(joint_model):
     prompts, negatives, scales = story_prompts(joint_model, 3), [[], [7, 8, 9], [5]], [3, 2, 1]
     decoded = decode_tokens(

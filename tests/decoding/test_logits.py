@@ -21,6 +21,7 @@ def first_mask_logits(params, tokens):
     return params.draft_logits(params.draft_states(hidden[0, WIDTH::K], tokens))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "options", [{"mode": "ar"}, {"draft_len": K}, {"draft_len": K, "verify": "rejection"}]
 )

@@ -75,7 +75,7 @@ def test_an_untrained_model_uses_prompt_lookup_and_says_once_how_to_teach_it(mon
         decode(model, "text")
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_bfloat16_stays_close_to_float32(drafter_run, drafter_model):
     narrow = tidar_jax.load(drafter_run, dtype="bfloat16")
     assert narrow.params.weights["backbone"]["embedding"].dtype == "bfloat16"

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import tidar_jax
+from tests.drafters import test_pointer
 from tests.families import FOLDER
 from tests.support import REFERENCES, random_params
 from tidar_jax import decode, stream
@@ -35,6 +36,7 @@ KINDS = {
     "joint": lambda fixture: load(fixture("smoke_run")),
     "adapters": lambda _: with_adapters(),
     "adapters, head and lookup": lambda fixture: load(fixture("drafter_run")),
+    "pointer": lambda _: place(test_pointer.stored(lookup_match=2), jnp.float32),
     "DFlash": lambda _: load(FOLDER / "smollm3", drafter=REFERENCES / "dflash"),
     "Nemotron": lambda _: load(REFERENCES / "nemotron"),
 }

@@ -52,7 +52,7 @@ def test_the_fullest_device_sets_the_cache_budget():
     assert runtime.cache_budget([card(20), card(60)]) == 10
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_model_lives_on_exactly_the_chosen_devices(joint_run, joint_model):
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
     command = [sys.executable, "-m", "tests.engine.test_devices", joint_run]

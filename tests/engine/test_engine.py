@@ -130,7 +130,10 @@ def test_pages_are_shared_only_under_one_salt(endless):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("ending", ["limit", "stop string", "aborted"])
+@pytest.mark.parametrize(
+    "ending",
+    ["aborted", *(pytest.param(e, marks=pytest.mark.slow) for e in ("limit", "stop string"))],
+)
 @pytest.mark.thorough
 def test_continuing_from_the_middle_of_a_block_equals_a_fresh_prefill(endless, mode, ending):
     """The first turn ends about where a page does, so that page has held drafts."""

@@ -66,7 +66,7 @@ def test_reasoning_comes_before_a_call_or_an_answer(joint_model, family, special
     assert written(model, answer.replace(ANSWER, "No"), json_schema=NAME) is None
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma", "lfm", "qwen"])
 def test_two_calls_after_text_are_the_same_at_every_split(joint_model, family):
     model, one = speaking(joint_model, FAMILIES[family]), CALLS[family]

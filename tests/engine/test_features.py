@@ -43,7 +43,7 @@ def replies(engine, prompts, options):
     return [done[request] for request in added]
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_each_option_gives_what_it_gives_with_branches(joint_model, monkeypatch):
     prompts = story_prompts(joint_model, 8)[2:]
     expected = replies(small_engine(joint_model), prompts, OPTIONS)

@@ -166,6 +166,7 @@ def test_what_cannot_be_enforced_is_refused_before_it_takes_a_row(drafter_model,
     assert not engine.busy
 
 
+@pytest.mark.thorough
 def test_an_object_may_have_as_many_properties_as_the_limit_holds(drafter_model, monkeypatch):
     monkeypatch.setattr(schemas, "COMPILE_SECONDS", 40.0)  # the type checks slow it twentyfold
     schema = {"type": "object", "properties": {f"k{at}": {"const": 1} for at in range(2500)}}

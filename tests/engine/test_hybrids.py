@@ -121,7 +121,7 @@ def test_prompt_log_probabilities():
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["quadratic", "tree"])
 def test_decode_tokens(layout):
     plain, _ = hybrid("mamba", False, drafter=DRAFTER)

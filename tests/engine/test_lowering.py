@@ -224,7 +224,7 @@ def test_the_steps_lower_with_their_state_donated_and_do_not_grow_with_depth(pla
     )
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_the_pool_is_split_by_heads_and_never_copied_or_gathered():
     expected = {"shapes": [f"[16,{PAGES},16,128]"], "moved": [], "aliased pools": 2}
     assert in_a_process("cpu") == [expected] * 3

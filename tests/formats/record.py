@@ -181,6 +181,22 @@ def prompt_cache():
         stored.folder.write(name, [b"keys %d" % page, b"values %d" % page], 1 + page)
 
 
+def pointer():
+    """A pointer drafter's file. First copy an earlier `export` into the folder."""
+    shape = {"head_width": 16, "shortlist_size": 48, "copy_match": 0}
+    train("pointer_run", DRAFTER | {"base": "pointer", "drafter": shape})
+    name_backbone("pointer_run")
+    Path("pointer_run/drafter.safetensors").rename("pointer.safetensors")
+    shutil.rmtree("pointer_run")
+    files.write_json(Path("pointer_reply.json"), pointer_reply("export", "pointer.safetensors"))
+
+
+def pointer_reply(model, drafter):
+    model = tidar_jax.load(model, drafter=drafter, dtype="float32")
+    [reply] = tidar_jax.decode(model, "One day", max_new_tokens=24, draft_len=3, layout="linear")
+    return {"text": reply.text, "steps": reply.steps}
+
+
 def recording():
     """Served chats, and how teaching split them. First copy an earlier `export` into the folder."""
     from tests.serving.live import in_a_thread
@@ -204,7 +220,7 @@ def split_recording(model, folder):
 
 
 RUNS = (models, sweep, chat_run, chat_drafter_run, continued_run, configs)
-SAMPLES = {f.__name__: f for f in (*RUNS, prompt_cache, recording)}
+SAMPLES = {f.__name__: f for f in (*RUNS, prompt_cache, pointer, recording)}
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1]).resolve()

@@ -63,6 +63,7 @@ def test_a_taught_drafter_is_found_for_its_model_and_for_a_copy(monkeypatch):
         jax.tree.map(np.testing.assert_array_equal, found.weights, stored.weights)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("name", "term"), [("run", "diffusion"), ("drafter_run", "greedy")])
 def test_a_run_trains_on_from_its_own_config(name, term, capsys):
     before = files.read_log(Path(name, "metrics.jsonl"))

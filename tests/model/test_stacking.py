@@ -63,7 +63,7 @@ def test_a_run_resumes_scanned_and_saves_its_layers_separately(smoke_run, scanni
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), ours, theirs)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_drafter_trains_scanned(drafter_config, joint_run, tmp_path, monkeypatch):
     """Its data is generated on scanned layers too, with the states of a layer in their middle."""
     monkeypatch.setenv("TIDAR_KERNELS", "off")

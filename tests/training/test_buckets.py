@@ -47,7 +47,7 @@ def on_another_machine():
     shutil.rmtree(files.cache_folder() / "buckets")
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_run_is_killed_resumes_elsewhere_and_exports(store, smoke_run, monkeypatch, capsys):
     command, log = ["train", "--config", "smoke", "--run-dir", "gs://bucket/run"], Records.log
 

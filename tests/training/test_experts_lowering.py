@@ -68,7 +68,7 @@ def summary(program):
     }
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("platform", BACKENDS)
 def test_the_steps_lower_and_a_device_reads_only_its_quarter_of_the_experts(platform):
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"}

@@ -1,8 +1,10 @@
-"""Chats that a server recorded, and the record of which ones teaching held out. See record.py."""
+"""Recorded chats, the record of those that are held out, and a pointer drafter. See record.py."""
 
 from pathlib import Path
 
-from tests.formats.record import split_recording
+import pytest
+
+from tests.formats.record import pointer_reply, split_recording
 from tidar_jax import files
 
 SAMPLE = Path(__file__).with_name("352e3a0")
@@ -20,3 +22,12 @@ def test_teaching_reads_every_recorded_reply_and_holds_out_the_same_ones():
         row["prompt_token_ids"] + row["token_ids"] for row in rest
     )
     assert len(rest) == 4
+
+
+@pytest.mark.thorough
+def test_a_pointer_drafter_drafts_as_it_did():
+    sample = Path(__file__).with_name("pointer_v1")
+    then = files.read_json(sample / "pointer_reply.json")
+    now = pointer_reply(MODEL, sample / "pointer.safetensors")
+    # Its 8-bit products round differently on other processors.
+    assert now["text"] == then["text"] and now["steps"] <= then["steps"] + 1 < 20
