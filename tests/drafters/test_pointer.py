@@ -105,7 +105,7 @@ def reference(origin, drafts, first=0):
 )
 def test_its_drafts_have_the_references_probabilities(plan, window, monkeypatch):
     monkeypatch.setattr(copying, "WINDOW", window)
-    monkeypatch.setattr("tidar_jax.drafters.pointer.quantize_weight", lambda weight, _: weight)
+    monkeypatch.setattr("tidar_jax.drafters.pointer.quantize_named", lambda weights, *_: weights)
     seen = set()
     for state, anchor in dspark.steps(dspark.placed(stored()).params, plan, 14):
         origin, paths = PROMPT_LEN + anchor - 1, [([], 1.0)]

@@ -19,7 +19,7 @@ from tidar_jax.model.drafter import DraftCost, DrafterSettings, LayerAdapters
 from tidar_jax.model.host_weights import Deferred, floats
 from tidar_jax.model.layer import active_weights, adapted_weights, routed_weights
 from tidar_jax.model.params import Params
-from tidar_jax.model.quantization import block_formats, quantize_weight
+from tidar_jax.model.quantization import block_formats, quantize_named, quantize_weight
 from tidar_jax.model.weights import Weights
 
 if TYPE_CHECKING:
@@ -51,9 +51,9 @@ class Adapters(MaskDrafter):
         if not (cpu_kernels and self.entry_layer):
             return weights
         layers, drafter = weights["backbone"], weights["drafter"]
-        changed = {"drafter": _quantize_named(drafter, "head_in", "head_out")}
+        changed = {"drafter": quantize_named(drafter, FORMAT, "head_in", "head_out")}
         if "shortlist" in weights:
-            changed["shortlist"] = _quantize_named(weights["shortlist"], "readout")
+            changed["shortlist"] = quantize_named(weights["shortlist"], FORMAT, "readout")
         adapted = {
             i: adapted_weights(backbone, i) for i in range(self.entry_layer, backbone.layers)
         }
@@ -130,10 +130,4 @@ def _merged(layer: Weights, adapters: Weights | None, groups: dict[str, Any]) ->
         )
         for group, names in groups.items()
         for name in names
-    }
-
-
-def _quantize_named(weights: Weights, *names: str) -> Weights:
-    return weights | {
-        name: quantize_weight(weights[name], FORMAT) for name in names if name in weights
     }

@@ -32,7 +32,7 @@ from tidar_jax.model.drafter import DraftCost, Drafter, DrafterSettings, States,
 from tidar_jax.model.layout import Layout
 from tidar_jax.model.params import Params
 from tidar_jax.model.parts.part import WeightSpec
-from tidar_jax.model.quantization import quantize_weight
+from tidar_jax.model.quantization import quantize_named
 from tidar_jax.model.weights import Weights, fan_in_normal, look_up, rms_norm
 
 if TYPE_CHECKING:
@@ -83,13 +83,11 @@ class Pointer(Drafter):
         """On the CPU kernels, drafting costs the time to read its weights, so they get 8 bits."""
         if not cpu_kernels:
             return weights
-
-        def quantized(named: Weights) -> Weights:
-            matrices = named.keys() - {"masks", "token_ids"}
-            return named | {name: quantize_weight(named[name], FORMAT) for name in matrices}
-
-        own = weights.keys() - {"backbone"}
-        return weights | {name: quantized(weights[name]) for name in own}
+        drafter = weights["drafter"]
+        changed = {"drafter": quantize_named(drafter, FORMAT, *drafter.keys() - {"masks"})}
+        if "shortlist" in weights:
+            changed["shortlist"] = quantize_named(weights["shortlist"], FORMAT, "readout")
+        return weights | changed
 
     # The network
 
@@ -113,12 +111,8 @@ class Pointer(Drafter):
     def head(self, params: Params, state: States, previous: Array) -> tuple[States, Array]:
         """Returns the input of the output matrix, and the query for copying."""
         weights, eps = params.weights["drafter"], params.config.norm_eps
-        both = [
-            rms_norm(state, eps),
-            rms_norm(
-                look_up(params.weights["backbone"]["embedding"], previous).astype(state.dtype), eps
-            ),
-        ]
+        embedded = look_up(params.weights["backbone"]["embedding"], previous).astype(state.dtype)
+        both = [rms_norm(state, eps), rms_norm(embedded, eps)]
         [inner] = project(jnp.concatenate(both, axis=-1), [weights["head_in"]])
         correction, query = project(jax.nn.silu(inner), [weights["head_out"], weights["query"]])
         return state + correction, query

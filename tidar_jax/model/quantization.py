@@ -72,6 +72,13 @@ def _format_for(path: tuple[str, ...], config: BackboneConfig, to: str) -> str |
     return "Q8_0" if to == "int8" else "Q6_K" if more_bits else "Q4_K"
 
 
+def quantize_named(weights: Weights, format: str, *names: str) -> Weights:
+    """Quantises those of `names` that are among the weights, and keeps the others."""
+    return weights | {
+        name: quantize_weight(weights[name], format) for name in names if name in weights
+    }
+
+
 def quantize_weight(weight: Any, format: str) -> Any:
     """Quantises one weight lazily.
 

@@ -1,8 +1,8 @@
 """The typed models of request bodies, and the one rule for the keys that they do not list.
 
-A field that cannot change the reply is accepted. One that asks for something that we do not do is
-refused by name. A key that no table lists is refused if it looks like an option, since the reply
-would be wrong without it, and is otherwise ignored, since clients keep adding metadata.
+A field that cannot change the reply is accepted. One that asks for something that we do not do gets
+an error that names it. A key that no table lists is refused if it looks like an option, since the
+reply would be wrong without it, and is otherwise ignored, since clients keep adding metadata.
 """
 
 import dataclasses
