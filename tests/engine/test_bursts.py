@@ -1,5 +1,6 @@
 """A burst repeats the planner's decision on the device, and is short while a reply is streamed."""
 
+import threading
 from itertools import chain
 
 import numpy as np
@@ -11,6 +12,7 @@ from tidar_jax.decoding.burst import best_draft_count
 from tidar_jax.engine import stepper
 from tidar_jax.engine.planning import planner
 from tidar_jax.engine.planning.acceptance import Acceptance
+from tidar_jax.engine.running import compiler, programs
 from tidar_jax.engine.running.shapes import EngineSizes
 
 pytestmark = pytest.mark.bursts
@@ -68,3 +70,24 @@ def test_a_new_request_ends_the_bursts_and_starts_in_the_next_step(model):
         assert engine.busy
     second = engine.add([3, 4], **OPTIONS, max_new_tokens=200)
     assert [request for request, _ in engine.step()] == [first, second]
+
+
+@pytest.mark.slow
+def test_no_request_waits_for_deferred_bursts_and_later_ones_use_them(model):
+    engine, release = Engine(model), threading.Event()
+
+    def reply():
+        engine.add(story_prompts(model, 3)[2], **OPTIONS, max_new_tokens=24)
+        chunks = [chunk for _ in range(24) for _, chunk in engine.step()]
+        ran = {program.function for program in engine.runner.compiler.launched}
+        return chunks[-1].completion.token_ids, programs.burst in ran
+
+    compiler._THREAD.submit(release.wait)
+    try:
+        list(engine.warm_up(defer_bursts=True))
+        tokens, ran_bursts = reply()
+    finally:
+        release.set()
+    assert len(tokens) == 24 and not ran_bursts
+    compiler._THREAD.submit(int).result()
+    assert reply() == (tokens, True)

@@ -11,6 +11,7 @@ import pytest
 
 import tidar_jax
 from tests import dspark
+from tests.drafters import test_pointer
 from tests.drafters.test_mtp import checkpoint, without_lookup
 from tests.engine.test_windows import models, random_text
 from tests.hybrids import hybrid
@@ -21,6 +22,7 @@ from tidar_jax.engine.prompt_cache import loader, saver
 from tidar_jax.engine.prompt_cache.cache import PromptCache
 from tidar_jax.engine.prompt_cache.folder import PromptFolder, units_in
 from tidar_jax.engine.prompt_cache.identity import identity_of
+from tidar_jax.engine.running.shapes import EngineSizes
 
 PROMPT = random_text(200)
 AR = {"mode": "ar", "max_new_tokens": 12, "ignore_eos": True}
@@ -235,10 +237,13 @@ def test_an_int8_cache_is_stored_beside_a_full_one(drafter_run, drafter_model, t
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["dspark", "prediction head"])
-def test_a_drafter_finds_its_own_stores_and_not_another_drafters(kind, tmp_path):
+@pytest.mark.parametrize("kind", ["dspark", "pointer", "prediction head"])
+def test_a_drafter_finds_its_own_stores_and_not_another_drafters(kind, tmp_path, monkeypatch):
     if kind == "dspark":
         model = dspark.placed(dspark.stored())
+    elif kind == "pointer":
+        model = dspark.placed(test_pointer.stored())
+        monkeypatch.setattr(EngineSizes, "runs_bursts", False)  # which would hide the drafts
     else:  # a hybrid
         model = without_lookup(checkpoint("qwen3_5", tmp_path))
     model, prompt, drafts = model.with_config(context_len=128), PROMPT[:75], []
@@ -247,6 +252,13 @@ def test_a_drafter_finds_its_own_stores_and_not_another_drafters(kind, tmp_path)
         engine = started(model, tmp_path)
         submit(engine, prompt, **DRAFTING)
         drafts.append([])
+        draft = engine.runner.draft
+
+        def recording(*arguments):  # a pointer's store affects the drafts, and not their states
+            drafts[-1].append(np.asarray((made := draft(*arguments)).probability[0]).tobytes())
+            return made
+
+        engine.runner.draft = recording if kind == "pointer" else draft
         while engine.busy:
             chunks = engine.step()
             drafts[-1].append(np.asarray(engine.runner.state.draft_states[0, :3]).tobytes())
@@ -258,7 +270,9 @@ def test_a_drafter_finds_its_own_stores_and_not_another_drafters(kind, tmp_path)
     assert len(set(drafts[0])) > 2 and set(drafts[0]) == set(drafts[1])
 
     weights = model.params.weights
-    taught = jax.tree.map(lambda x: x * 1.5 if x.ndim == 1 else x, weights["drafter"])
+    taught = jax.tree.map(
+        lambda x: x * 1.5 if x.ndim == 1 or x.dtype == "float16" else x, weights["drafter"]
+    )
     params = model.params.replace(weights=weights | {"drafter": taught})
     other = ask_for_drafts(dataclasses.replace(model, params=params))
     assert (other.cached_tokens, other.token_ids) == (0, cold.token_ids)

@@ -166,11 +166,12 @@ class Engine:
         self.scheduler.finish(request)
         request.constraint = request.saved_state = None
 
-    def warm_up(self, **options: Any) -> Iterator[None]:
+    def warm_up(self, *, defer_bursts: bool = False, **options: Any) -> Iterator[None]:
         """Compiles every program that AR, and requests with these options' plan, can need.
 
         It yields as it goes, so that the caller can give up. From then on, a request with
-        another plan waits while another thread compiles its programs.
+        another plan waits while another thread compiles its programs. With `defer_bursts`
+        it ends sooner: that thread compiles the bursts afterwards, and no request waits for them.
         """
         asked, calls = validated(DecodeOptions, options), self.runner.calls
         self.sizes.expect(Features.ALL)
@@ -180,7 +181,7 @@ class Engine:
         if self.model.tokenizer:
             with contextlib.suppress(UsageError):  # a request with a grammar will get this error
                 vocabulary_of(self.model)
-        return self.runner.warm_up(itertools.chain(*idle_calls))
+        return self.runner.warm_up(list(itertools.chain(*idle_calls)), defer_bursts)
 
     def reset(self) -> None:
         """Aborts every request, and empties the pool and the suffix index, as is needed after

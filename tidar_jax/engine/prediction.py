@@ -35,8 +35,7 @@ BACKWARD_FACTOR = 8
 class Prediction:
     """A prediction's tokens, with an index. Several requests may share it."""
 
-    def __init__(self, tokens: list[int], made_from: object = None) -> None:
-        self._made_from = made_from  # kept alive, so that no other object can take its identity
+    def __init__(self, tokens: list[int]) -> None:
         self._padded = np.array([NO_TOKEN] * MAX_MATCH + tokens, np.int32)
         self.tokens = self._padded[MAX_MATCH:]
         self._positions = np.argsort(self.tokens, kind="stable")

@@ -3,7 +3,6 @@
 import itertools
 import numbers
 import secrets
-import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -30,12 +29,13 @@ MAX_CHARACTERS_PER_TOKEN = 256
 LIKELY_CHARACTERS_PER_TOKEN, SLICE_LEN = 16, 1 << 18
 PROMPT_END = 32
 """How many of a prompt's last tokens are inspected to see how it ends."""
-_PREDICTIONS: weakref.WeakValueDictionary[tuple[int, ...], Prediction]
-_PREDICTIONS = weakref.WeakValueDictionary()
 
 
 class PromptTooLongError(UsageError):
-    pass
+    def __init__(self, message: str, tokens: int | None = None) -> None:
+        super().__init__(message)
+        self.tokens = tokens
+        """The prompt's length. None if it was too long to be worth tokenizing."""
 
 
 def one_request(model: Model, prompt: Any, options: DecodeOptions) -> Request:
@@ -57,16 +57,24 @@ def make_requests(model: Model, prompts: Any, options: DecodeOptions) -> list[Re
         raise UsageError(f"seed has {len(seeds)} values for {len(prompts)} prompts")
 
     check_options(model, options)
-    requests = []
+    requests: list[Request] = []
     for index, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True)):
+        shared = requests[0].prediction if requests else None
         try:
-            requests.append(make_request(model, prompt, options, seed))
+            requests.append(make_request(model, prompt, options, seed, shared))
         except UsageError as error:
             raise UsageError(f"prompts[{index}]: {error}") from None
     return requests
 
 
-def make_request(model: Model, prompt: Any, options: DecodeOptions, seed: int) -> Request:
+def make_request(
+    model: Model,
+    prompt: Any,
+    options: DecodeOptions,
+    seed: int,
+    prediction: Prediction | None = None,
+) -> Request:
+    """The prompts of one call can share the first one's `prediction`, so it is tokenized once."""
     negative = check_options(model, options)
     tokens = encode(prompt, model.tokenizer, model.params.config, options=options)
     unconditional = tokens[-1:] if negative is None else negative
@@ -80,25 +88,19 @@ def make_request(model: Model, prompt: Any, options: DecodeOptions, seed: int) -
     continues = bool(options.answer_option or (in_text and tokenizer.decode_continuation(end)))
     form = reply_form(tokenizer, end, prompt if is_chat else None, options)
     compiled = grammar.compiled(model, options, form) if form and options.constrained else None
-    prediction = _prediction(tokenizer, options.prediction, model.params.config.vocab_size)
+    if options.prediction and not prediction:
+        prediction = _prediction(tokenizer, options.prediction, model.params.config.vocab_size)
     return replace(request, continues=continues, form=form, grammar=compiled, prediction=prediction)
 
 
-def _prediction(tokenizer: Tokenizer, text: str | None, vocab_size: int) -> Prediction | None:
-    """The prompts of one call share it. It is found by the identity of their one string, and never
-    by an equal string, since the time that this saved would show what another caller has sent."""
-    if not text:
-        return None
-    if shared := _PREDICTIONS.get(key := (id(text), id(tokenizer), vocab_size)):
-        return shared
+def _prediction(tokenizer: Tokenizer, text: str, vocab_size: int) -> Prediction:
+    """It is never cached, since the time that this saved would show what another caller sent."""
     try:
         tokens = tokenizer.encode(text, add_special_tokens=False)
     except UsageError as error:
         raise UsageError(f"prediction: {error}") from None
     # A tokenizer may have added tokens that the model has no embedding for.
-    tokens = [token for token in tokens if token < vocab_size]
-    _PREDICTIONS[key] = prediction = Prediction(tokens, made_from=(text, tokenizer))
-    return prediction
+    return Prediction([token for token in tokens if token < vocab_size])
 
 
 def check_options(model: Model, options: DecodeOptions) -> np.ndarray | None:
@@ -140,7 +142,8 @@ def encode(
     if not prompt:
         raise UsageError("the prompt is empty")
     if len(prompt) > most:
-        raise PromptTooLongError(f"the prompt has {len(prompt)} tokens; the context holds {most}")
+        message = f"the prompt has {len(prompt)} tokens; the context holds {most}"
+        raise PromptTooLongError(message, len(prompt))
     if not 0 <= min(prompt) <= max(prompt) < config.vocab_size:
         raise UsageError(f"token ids must be from 0 to {config.vocab_size - 1}")
     return np.array(prompt, np.int32)

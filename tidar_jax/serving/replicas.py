@@ -51,7 +51,8 @@ class Replicas:
 
     def warm_up(self, **options: Any) -> Iterator[None]:
         """One engine after another, so that the later ones can use the compilation cache."""
-        return itertools.chain(*(worker.engine.warm_up(**options) for worker in self.workers))
+        each = (worker.engine.warm_up(defer_bursts=True, **options) for worker in self.workers)
+        return itertools.chain(*each)
 
     def run(self, keep_running: Callable[[], bool]) -> None:
         """Steps each engine on its own thread. An error that one cannot recover from stops all."""

@@ -4,7 +4,7 @@ Launching does not wait for the device. The methods that do wait say so.
 """
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -188,19 +188,22 @@ class Runner:
 
     # Compiling.
 
-    def warm_up(self, calls: Iterable[Call]) -> Iterator[None]:
+    def warm_up(self, calls: list[Call], defer_bursts: bool) -> Iterator[None]:
         """Compiles and runs the programs of these idle calls. Yields as it goes."""
         self._start_row(NO_ROW, self._idle_row)
-        calls = list(calls)
-        yield from self.compiler.compile_all(calls, self.state)
-        for call in calls:
+        first = _without_bursts(calls) if defer_bursts else calls
+        yield from self.compiler.compile_all(first, self.state)
+        for call in first:
             if call.program not in self.compiler.launched:
                 jax.block_until_ready(self._launch(call))
+        if defer_bursts:
+            rest = self.compiler.compile_in_background(calls, self.state)
+            rest.add_done_callback(Future.result)  # so that an error is logged
 
     def compile_in_background(self, plan: Plan) -> Future | None:
-        """Returns None if all the programs of this plan are compiled already."""
+        """Returns None if a request with this plan can run already."""
         calls = self.calls.idle_calls(plan)
-        if all(self.compiler.is_compiled(call.program) for call in calls):
+        if all(self.compiler.is_compiled(call.program) for call in _without_bursts(calls)):
             return None
         return self.compiler.compile_in_background(calls, self.state)
 
@@ -216,6 +219,11 @@ class Runner:
         table_len = self.sizes.table_len
         state = DecodeState.idle(self.params, {}, rows, table_len, MAX_DRAFT_LEN)
         return state.replace(penalties=Penalties.create(rows), reference=no_references(rows))
+
+
+def _without_bursts(calls: list[Call]) -> list[Call]:
+    """Single steps do a burst's work for as long as its program is missing."""
+    return [call for call in calls if call.program.function is not programs.burst]
 
 
 def _one_int(value: int) -> Any:

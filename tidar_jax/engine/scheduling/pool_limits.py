@@ -59,6 +59,7 @@ class PoolLimits:
         if (in_pool := (size - sum(lengths)) // rows - 1 - PAGE_SIZE * (rows - 1)) < 1:
             raise PromptTooLongError(
                 f"the prompt has {sum(lengths)} tokens, and leaves no room for a reply in a "
-                f"pool of {size}; raise cache_tokens"
+                f"pool of {size}; raise cache_tokens",
+                sum(lengths),
             )
         return min(limit, in_pool)

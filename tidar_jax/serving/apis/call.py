@@ -1,6 +1,7 @@
 """The inner request, into which every API's body is translated."""
 
 import dataclasses
+import functools
 import secrets
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -69,7 +70,7 @@ class Call:
         """Lazily builds one request per choice. Choice i uses the seed plus i."""
         seed = self.options.seed
         first = seed if isinstance(seed, int) else secrets.randbits(32)
-        made = (self._request(context.model, prompt, first) for prompt in self.prompts)
+        made = self._request_per_prompt(context.model, first)
         each = (request for request in made for _ in range(self.n))
         for index, request in enumerate(each):
             yield dataclasses.replace(request, seed=first + index, client=context.client)
@@ -84,15 +85,18 @@ class Call:
         options = self.options.model_copy(update={"separate_reasoning": True})
         return dataclasses.replace(self, options=options) if self.chat else self
 
-    def _request(self, model: Model, prompt: Any, seed: int) -> Request:
-        context = model.params.config.context_len
-        if self.truncates and not self._fits(model, prompt, context - 1):
-            room = context - min(self.options.longest_reply, context // 4)
-            prompt = shortened(prompt, lambda chat: self._fits(model, chat, room))
-        request = make_request(model, prompt, self.options, seed)
-        if len(request.prompt) == context and self.options.prompt_logprobs is None:
-            raise PromptTooLongError(f"the prompt has {context} tokens, which fill the context")
-        return request
+    def _request_per_prompt(self, model: Model, seed: int) -> Iterator[Request]:
+        context, prediction = model.params.config.context_len, None
+        for prompt in self.prompts:
+            if self.truncates and not self._fits(model, prompt, context - 1):
+                room = context - min(self.options.longest_reply, context // 4)
+                prompt = shortened(prompt, functools.partial(self._fits, model, tokens=room))
+            request = make_request(model, prompt, self.options, seed, prediction)
+            if len(request.prompt) == context and self.options.prompt_logprobs is None:
+                message = f"the prompt has {context} tokens, which fill the context"
+                raise PromptTooLongError(message, context)
+            prediction = request.prediction
+            yield request
 
     def _fits(self, model: Model, chat: list[Json], tokens: int) -> bool:
         try:

@@ -10,7 +10,6 @@ from tidar_jax.errors import UsageError
 FAILED = "the server failed; its log has the cause"
 FIELD = re.compile(r"(\w+(?:\[\d+\]|\.\w+)*)(?::| cannot be enforced:) ")
 """An error about one field begins with its path, as in `messages[0].role: …`."""
-PROMPT_LENGTH = re.compile(r"the prompt has (\d+) tokens")
 
 
 class NotFoundError(UsageError):
@@ -39,8 +38,8 @@ def refusal_for(error: Exception, model: Model) -> Refusal:
         return Refusal(500, FAILED)
     message = str(error)
     if isinstance(error, PromptTooLongError):
-        length, context = PROMPT_LENGTH.search(message), model.params.config.context_len
-        return Refusal(400, message, overflow=Overflow(context, int(length[1]) if length else None))
+        overflow = Overflow(model.params.config.context_len, error.tokens)
+        return Refusal(400, message, overflow=overflow)
     field = FIELD.match(message)
     status = 404 if isinstance(error, NotFoundError) else 400
     return Refusal(status, message, field[1] if field else None)
