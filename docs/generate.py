@@ -85,14 +85,14 @@ def _commands(name: str, parser: Any, purpose: str = "") -> Iterator[tuple[str, 
 
 
 def _flag(action: argparse.Action) -> tuple[str, ...]:
-    name = action.option_strings[0] if action.option_strings else action.metavar
+    name = action.option_strings[0] if action.option_strings else action.metavar or action.dest
     assert action.help, f"{name} has no help"
     values = action.default if isinstance(action.default, list | tuple) else [action.default]
     shown = " ".join(str(value) for value in values if value is not None and value is not False)
     several = " …" if action.nargs == "+" else ""
     default = " (required)" if action.required else shown and f" (default {shown})"
     choices = f"; from {', '.join(action.choices)}" if action.choices else ""
-    return f"`{name}{several}`", f"{action.help[0].upper()}{action.help[1:]}{choices}{default}"
+    return f"`{name}{several}`", f"{action.help}{choices}{default}"
 
 
 def mask(layout: layouts.Layout, names: str) -> str:

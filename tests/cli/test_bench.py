@@ -96,6 +96,11 @@ def test_cache(bench, joint_run, monkeypatch):
     assert 2 <= report["compilations"][0]["steps_compiled"] <= 5
 
 
+def test_cache_refuses_a_reply_with_no_step_to_time(joint_run, capsys):
+    assert main(f"bench cache --model {joint_run} --prefix 8 --max-new-tokens 1".split()) == 2
+    assert "a reply of two tokens" in capsys.readouterr().err
+
+
 @pytest.mark.thorough
 def test_ceiling_says_that_it_is_synthetic(bench, monkeypatch, capsys):
     monkeypatch.setitem(ceiling.SHAPES, "135M", dataclasses.replace(TINY, context_len=256))

@@ -1,6 +1,7 @@
 """A burst repeats the planner's decision on the device, and is short while a reply is streamed."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 
 import numpy as np
@@ -12,7 +13,7 @@ from tidar_jax.decoding.burst import best_draft_count
 from tidar_jax.engine import stepper
 from tidar_jax.engine.planning import planner
 from tidar_jax.engine.planning.acceptance import Acceptance
-from tidar_jax.engine.running import compiler, programs
+from tidar_jax.engine.running import programs
 from tidar_jax.engine.running.shapes import EngineSizes
 
 pytestmark = pytest.mark.bursts
@@ -82,12 +83,12 @@ def test_no_request_waits_for_deferred_bursts_and_later_ones_use_them(model):
         ran = {program.function for program in engine.runner.compiler.launched}
         return chunks[-1].completion.token_ids, programs.burst in ran
 
-    compiler._THREAD.submit(release.wait)
-    try:
-        list(engine.warm_up(defer_bursts=True))
-        tokens, ran_bursts = reply()
-    finally:
-        release.set()
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(release.wait)
+        try:
+            list(engine.warm_up(burst_thread=thread))
+            tokens, ran_bursts = reply()
+        finally:
+            release.set()
     assert len(tokens) == 24 and not ran_bursts
-    compiler._THREAD.submit(int).result()
     assert reply() == (tokens, True)

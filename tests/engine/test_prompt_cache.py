@@ -198,6 +198,9 @@ def test_a_disk_that_hangs_delays_no_other_caller_and_fills_no_memory(model, tmp
         assert sum(size for _, size in engine._disk.saver._jobs) < 10_000
         monkeypatch.setattr(loader, "PATIENCE_SECONDS", 0.0)
         assert drain(engine)[loading].token_ids == expected
+        monkeypatch.setattr(saver, "MAX_JOBS", jobs := len(engine._disk.saver._jobs))
+        again = submit(engine, PROMPT)
+        assert drain(engine)[again].cached_tokens and len(engine._disk.saver._jobs) == jobs
     finally:
         may_go.set()
 

@@ -37,6 +37,10 @@ def measure(
     sources: peers.Sources,
 ) -> Results:
     """A prefix is what the cache holds at the first step: the prompt without its last token."""
+    if options.longest_reply < 2 or max(prefixes) + 3 > model.params.config.context_len:
+        raise UsageError(
+            "timing a step takes a reply of two tokens; raise --max-new-tokens, or shorten --prefix"
+        )
     model, rng = model.with_config(end_tokens=()), np.random.default_rng(0)
     texts: dict[tuple[str, int], np.ndarray] = {}
 

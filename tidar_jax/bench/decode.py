@@ -48,7 +48,8 @@ def report(
         laps = {f"{name}{label}": runner_laps for name, runner_laps in laps.items()}
         tables["results"] += summarise(laps)
         tables["acceptance"] += _histograms(laps)
-        if len(categories) == len(next(iter(laps.values()))):  # a lap is one prompt
+        prompts_by_lap = [len(lap.completions) for lap in next(iter(laps.values()))]
+        if prompts_by_lap == [1] * len(categories):
             tables["categories"] += _by_category(laps, categories)
     charts = [
         Chart("mode", "tokens/s"),

@@ -151,7 +151,7 @@ def _requests(model: Model, args: argparse.Namespace, count: int = 0, **more: An
 
 
 def _prefixes(model: Model, args: argparse.Namespace, defaults: list[int]) -> list[int]:
-    max_prefix = model.params.config.context_len - 1
+    max_prefix = model.params.config.context_len - 2
     return args.prefix or [size for size in defaults if size < max_prefix] or [0]
 
 

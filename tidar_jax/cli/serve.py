@@ -46,7 +46,7 @@ def add_parser(commands: Any) -> None:
     prompt.add_argument(
         "--input", type=Path, help="JSONL, JSON, CSV, TSV, or text with one prompt per line"
     )
-    prompt.add_argument("--http", action="store_true", help="serve OpenAI's API")
+    prompt.add_argument("--http", action="store_true", help="serve OpenAI's and Anthropic's APIs")
     parser.add_argument("--output", type=Path, help="JSONL, .csv or .tsv; a rerun resumes it")
     parser.add_argument("--as-chat", action="store_true", help="send each prompt as a user message")
     parser.add_argument("--system", help="the system message for chats that have none")

@@ -21,9 +21,7 @@ def add_parser(commands: Any) -> None:
         epilog="Running it again improves the drafter.",
     )
     parser.add_argument("model", metavar="MODEL", help="a name, a folder, a GGUF file or a LoRA")
-    parser.add_argument(
-        "--minutes", type=float, default=10.0, help="the time budget; by default 10"
-    )
+    parser.add_argument("--minutes", type=float, default=10.0, help="the time budget")
     parser.add_argument(
         "--prompts",
         metavar="FILE",

@@ -12,6 +12,7 @@ import itertools
 import logging
 import traceback
 from collections.abc import Iterator
+from concurrent.futures import Executor
 from typing import Any
 
 from tidar_jax.decoding.settings import AR, Features
@@ -166,12 +167,12 @@ class Engine:
         self.scheduler.finish(request)
         request.constraint = request.saved_state = None
 
-    def warm_up(self, *, defer_bursts: bool = False, **options: Any) -> Iterator[None]:
+    def warm_up(self, *, burst_thread: Executor | None = None, **options: Any) -> Iterator[None]:
         """Compiles every program that AR, and requests with these options' plan, can need.
 
         It yields as it goes, so that the caller can give up. From then on, a request with
-        another plan waits while another thread compiles its programs. With `defer_bursts`
-        it ends sooner: that thread compiles the bursts afterwards, and no request waits for them.
+        another plan waits while another thread compiles its programs. With a
+        `burst_thread` it ends sooner: the bursts compile there afterwards, and no request waits.
         """
         asked, calls = validated(DecodeOptions, options), self.runner.calls
         self.sizes.expect(Features.ALL)
@@ -181,7 +182,7 @@ class Engine:
         if self.model.tokenizer:
             with contextlib.suppress(UsageError):  # a request with a grammar will get this error
                 vocabulary_of(self.model)
-        return self.runner.warm_up(list(itertools.chain(*idle_calls)), defer_bursts)
+        return self.runner.warm_up(list(itertools.chain(*idle_calls)), burst_thread)
 
     def reset(self) -> None:
         """Aborts every request, and empties the pool and the suffix index, as is needed after

@@ -51,8 +51,7 @@ class Replicas:
 
     def warm_up(self, **options: Any) -> Iterator[None]:
         """One engine after another, so that the later ones can use the compilation cache."""
-        each = (worker.engine.warm_up(defer_bursts=True, **options) for worker in self.workers)
-        return itertools.chain(*each)
+        return itertools.chain(*(worker.engine.warm_up(**options) for worker in self.workers))
 
     def run(self, keep_running: Callable[[], bool]) -> None:
         """Steps each engine on its own thread. An error that one cannot recover from stops all."""

@@ -4,6 +4,7 @@ import logging
 import socket
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
 
@@ -73,10 +74,11 @@ def serve(
         http.should_exit = stopping()
         return thread.is_alive()
 
+    burst_thread = ThreadPoolExecutor(1, "tidar-compile-bursts")
     try:
         with collection.paused():
-            programs = progress(replicas.warm_up(**defaults.options), "Warming up", None)
-            is_warm = not any(stopping() for _ in programs)
+            programs = replicas.warm_up(burst_thread=burst_thread, **defaults.options)
+            is_warm = not any(stopping() for _ in progress(programs, "Warming up", None))
         if is_warm:
             replicas.ready = True
             served = f"{len(models)} replicas of {name}" if len(models) > 1 else name
@@ -86,5 +88,6 @@ def serve(
             replicas.run(keep_running)
     finally:
         http.should_exit = True
+        burst_thread.shutdown(wait=False, cancel_futures=True)
         if recorder:
             recorder.close()

@@ -97,8 +97,9 @@ def load(
             backbone together with that drafter.
         dtype: "float32" is the default on a CPU, and "bfloat16" on an accelerator.
         drafter: A `drafter.safetensors` trained for this backbone or for one of the same shapes
-            and tokenizer, a folder or Hugging Face name that holds one, or a DFlash checkpoint. By
-            default it is the one that `tidar teach` stored for this model, or else a shipped one.
+            and tokenizer, a folder or Hugging Face name that holds one, or a DFlash or DSpark
+            checkpoint. By default it is the one that `tidar teach` stored for this model, or else a
+            shipped one.
         devices: The devices for the model and its cache: one `jax.Device` or index into
             `jax.local_devices()`, or a list of them. Several form a mesh, by default along its
             `tensor` axis.

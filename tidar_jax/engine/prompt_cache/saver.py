@@ -21,6 +21,8 @@ from tidar_jax.kernels.paged import PAGE_SIZE
 
 _WRITER = ThreadPoolExecutor(1, "tidar-cache-write")
 BYTES_PER_STEP, MAX_COPIED_BYTES = 64 << 20, 192 << 20
+MAX_JOBS = 256
+"""With this many jobs unfinished, the disk is stuck, and uses of a prefix go unrecorded."""
 FLUSH_SECONDS = 20.0
 NS_PER_PAGE = 1000
 """Each page counts as used this much earlier than the one before, so a text's end goes first."""
@@ -42,7 +44,8 @@ class Saver:
         """Its cached prefix becomes the most recently used, and is saved if the folder lacks it."""
         for row in request.rows if request.shares_cache else ():
             self._admissions[row.memory] = request.caller, time.time_ns()
-            if uses := self._uses(row.memory, self._memory.needed(row.cached // PAGE_SIZE)):
+            uses = self._uses(row.memory, self._memory.needed(row.cached // PAGE_SIZE))
+            if uses and len(self._jobs) < MAX_JOBS:
                 self._jobs.append((_WRITER.submit(self._touch, uses), 0))
 
     def published(self, row: RowMemory, group: int, pages: Sequence[int]) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -55,9 +55,11 @@ class Compiler:
         self.launched.add(program)
         return results
 
-    def compile_in_background(self, calls: Iterable[Call], state: DecodeState) -> Future:
+    def compile_in_background(
+        self, calls: Iterable[Call], state: DecodeState, thread: Executor = _THREAD
+    ) -> Future:
         """The other thread gets only the state's shapes, because the next step consumes it."""
-        return _THREAD.submit(self._compile, list(calls), *_shapes_of(state))
+        return thread.submit(self._compile, list(calls), *_shapes_of(state))
 
     def compile_all(self, calls: Iterable[Call], state: DecodeState) -> Iterator[None]:
         """Yields twice for each program. Tracing holds Python's lock, but XLA does not as it

@@ -4,8 +4,9 @@ Launching does not wait for the device. The methods that do wait say so.
 """
 
 import functools
+import logging
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Executor, Future
 from typing import Any
 
 import jax
@@ -30,6 +31,7 @@ from tidar_jax.model.cache.spec import PageSpec
 from tidar_jax.model.config import MAX_DRAFT_LEN
 from tidar_jax.model.params import Params
 
+log = logging.getLogger(__name__)
 PAGES_PER_READ = 4
 
 
@@ -188,17 +190,18 @@ class Runner:
 
     # Compiling.
 
-    def warm_up(self, calls: list[Call], defer_bursts: bool) -> Iterator[None]:
+    def warm_up(self, calls: list[Call], burst_thread: Executor | None) -> Iterator[None]:
         """Compiles and runs the programs of these idle calls. Yields as it goes."""
         self._start_row(NO_ROW, self._idle_row)
-        first = _without_bursts(calls) if defer_bursts else calls
+        first = _without_bursts(calls) if burst_thread else calls
         yield from self.compiler.compile_all(first, self.state)
         for call in first:
             if call.program not in self.compiler.launched:
                 jax.block_until_ready(self._launch(call))
-        if defer_bursts:
-            rest = self.compiler.compile_in_background(calls, self.state)
-            rest.add_done_callback(Future.result)  # so that an error is logged
+        for call in calls:
+            if burst_thread and not self.compiler.is_compiled(call.program):
+                compilation = self.compiler.compile_in_background([call], self.state, burst_thread)
+                compilation.add_done_callback(_log_any_error)
 
     def compile_in_background(self, plan: Plan) -> Future | None:
         """Returns None if a request with this plan can run already."""
@@ -224,6 +227,11 @@ class Runner:
 def _without_bursts(calls: list[Call]) -> list[Call]:
     """Single steps do a burst's work for as long as its program is missing."""
     return [call for call in calls if call.program.function is not programs.burst]
+
+
+def _log_any_error(compilation: Future) -> None:
+    if not compilation.cancelled() and (error := compilation.exception()):
+        log.error("A burst did not compile, so replies take single steps", exc_info=error)
 
 
 def _one_int(value: int) -> Any:

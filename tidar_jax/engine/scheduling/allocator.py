@@ -10,9 +10,9 @@ from collections.abc import Hashable, Iterable
 
 
 class PageAllocator:
-    def __init__(self, count: int, max_idle: int | None = None) -> None:
+    def __init__(self, count: int) -> None:
+        self.count = self.max_idle = count
         """Once more than `max_idle` pages are idle, they are reused before untouched ones."""
-        self.count, self.max_idle = count, count if max_idle is None else max_idle
         self.holders: Counter[int] = Counter()
         """For each page in use, the number of rows that hold it."""
         self._free: list[int] = []

@@ -70,7 +70,7 @@ class CacheMemory:
         self, spec: CacheSpec, pages: int, step_len: int, idle_pages: int | None = None
     ) -> None:
         """`pages` is the pool's size for each group, and `step_len` the token budget of a step."""
-        self.spec, self.pages, self.step_len = spec, pages, step_len
+        self.spec, self.pages = spec, pages
         self.allocators = {name: PageAllocator(n) for name, n in spec.store_pages(pages).items()}
         self.limit_idle(pages if idle_pages is None else idle_pages)
         self.groups: list[Group] = [

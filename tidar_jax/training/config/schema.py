@@ -194,7 +194,7 @@ class TrainConfig(Section):
     format_version: Literal[1] = RUN_VERSION
     """The version of this file's format."""
     recipe: Literal["joint", "drafter"] = "joint"
-    """`joint` trains every weight; `drafter` freezes the model, and trains only its masks."""
+    """`joint` trains every weight; `drafter` freezes the model, and trains only a drafter."""
     seed: int = Field(default=0, ge=0, lt=2**31)
     """Seeds the initial weights, the order of the data and the positions of the blocks."""
     dtype: Literal["float32", "bfloat16"] | None = None
