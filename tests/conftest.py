@@ -158,9 +158,10 @@ def joint_run(shared):
 
 
 @pytest.fixture(scope="session")
-def drafter_config(tmp_path_factory, joint_run, joint_model):
-    prompts = tmp_path_factory.mktemp("prompts") / "prompts.jsonl"
-    write_log(prompts, [{"prompt": prompt} for prompt in story_prompts(joint_model, 32)])
+def drafter_config(shared, joint_run, joint_model):
+    prompts = shared / "prompts.jsonl"  # it must last as long as the run that names it
+    with filelock.FileLock(prompts.with_suffix(".lock")):
+        write_log(prompts, [{"prompt": prompt} for prompt in story_prompts(joint_model, 32)])
     overrides = {
         "dtype": "float32",
         "model.pretrained": str(joint_run),
