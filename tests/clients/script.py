@@ -62,9 +62,9 @@ class Script:
         before, reply, after = self.prompts[-1].partition(f"assistant: {first}{self._call}|tool: ")
         assert reply and QUESTION in before and RESULT in after, self.prompts[-1][-2000:]
 
-    def __call__(self, model, prompt, options, seed):
+    def __call__(self, model, prompt, options, *rest):
         options = options.model_copy(update={"min_tokens": 1})  # so that the step takes a mask
-        request, vocabulary = make_request(model, prompt, options, seed), vocabulary_of(model)
+        request, vocabulary = make_request(model, prompt, options, *rest), vocabulary_of(model)
         self.requests.append(request)
         self.prompts.append(
             text := model.tokenizer.decode(request.prompt.tolist(), special_tokens=True)

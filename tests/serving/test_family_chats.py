@@ -27,9 +27,9 @@ from tidar_jax.text.grammars import from_lark
 def scripted(script):
     """Replaces a request's grammar with one that allows only the tokens of `script[0]`."""
 
-    def make(model, prompt, options, seed):
+    def make(model, prompt, options, *rest):
         options = options.model_copy(update={"min_tokens": 1})  # so that the step takes a mask
-        request, vocabulary = make_request(model, prompt, options, seed), vocabulary_of(model)
+        request, vocabulary = make_request(model, prompt, options, *rest), vocabulary_of(model)
         tokens = " ".join(f"<[{token}]>" for token in model.tokenizer.encode(script[0]))
         matcher = new_matcher(vocabulary, [from_lark(f"start: {tokens}")])
         return dataclasses.replace(request, grammar=Constraint(matcher, vocabulary))
