@@ -1,6 +1,8 @@
 import json
 import tracemalloc
 
+import pytest
+
 from tidar_jax.serving.apis import response_store
 from tidar_jax.serving.apis.response_store import ResponseStore
 
@@ -51,6 +53,16 @@ def test_a_store_full_of_small_callers_takes_a_new_conversation(monkeypatch):
     monkeypatch.setattr(response_store, "STALE_SECONDS", 0)
     put(store, ADA, "second", "c" * 9000)
     assert store.response(ADA, "first") and store.response(ADA, "second") and store.size <= 100_000
+
+
+@pytest.mark.parametrize("idle", [lambda at: (str(at), ""), lambda at: (ADA[0], str(at))])
+def test_callers_that_came_once_go_before_a_conversation_in_use(idle):
+    store = ResponseStore(100_000)
+    for at in range(200):
+        put(store, idle(at), f"once{at}", "a")
+        if at > 100:
+            assert at == 101 or store.response(ADA, f"turn{at - 1}")
+            put(store, ADA, f"turn{at}", "b" * 3000)
 
 
 def test_the_limit_is_on_real_memory():

@@ -1,17 +1,15 @@
 """Keeps finished responses in bounded memory, for their callers to read again or to continue.
 
 Each turn of a conversation repeats the turns before it, so a caller's equal texts are kept once.
-When the store is full, stale responses go first. After those, the caller that holds the most loses
-its least recently used response.
+When the store is full, the least recently used response goes. But unless that one is stale, a
+client that holds more than a fair share loses its own first.
 """
 
-import heapq
 import json
 import sys
 import threading
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from tidar_jax.engine.request import Caller
@@ -22,6 +20,8 @@ TEXT_OVERHEAD, RESPONSE_OVERHEAD, CALLER_OVERHEAD = 150, 800, 1000
 STALE_SECONDS = 3600
 LARGEST_SHARE = 0.25
 """The part of the store that one response may take, so that it cannot evict all the others."""
+FAIR_SHARE = 0.125
+"""A client's responses can push out those of others only until they fill this part of the store."""
 
 
 class _Entry(NamedTuple):
@@ -127,18 +127,22 @@ class ResponseStore:
 
     def _evict(self) -> None:
         """Never removes the newest response, which is the one that needs the room."""
-        (caller, response_id), last_use = next(iter(self._last_uses.items()))
-        if time.monotonic() - last_use < STALE_SECONDS:
+        oldest, last_use = next(iter(self._last_uses.items()))
+        if time.monotonic() - last_use < STALE_SECONDS and (callers := self._over_their_share()):
             newest = next(reversed(self._last_uses))
-            caller, response_id = next(key for key in self._largest_first() if key != newest)
-        self._remove(caller, response_id)
+            theirs = (key for key in self._last_uses if key[0] in callers and key != newest)
+            oldest = next(theirs, oldest)
+        self._remove(*oldest)
 
-    def _largest_first(self) -> Iterator[tuple[Caller, str]]:
-        """The least recently used responses of the callers that hold the most."""
-        for client, _ in self._client_sizes.most_common(2):
-            by_salt = self._clients[client]
-            for salt in heapq.nlargest(2, by_salt, key=lambda salt: by_salt[salt].size):
-                yield (client, salt), next(iter(by_salt[salt].entries))
+    def _over_their_share(self) -> set[Caller]:
+        """The largest client's callers, or only its largest if that alone exceeds a fair share."""
+        [(client, size)], share = self._client_sizes.most_common(1), FAIR_SHARE * self.max_bytes
+        if size <= share:
+            return set()
+        by_salt = self._clients[client]
+        largest = max(by_salt, key=lambda salt: by_salt[salt].size)
+        salts = [largest] if by_salt[largest].size > share else list(by_salt)
+        return {(client, salt) for salt in salts}
 
     def _remove(self, caller: Caller, response_id: str) -> None:
         client, salt = caller
