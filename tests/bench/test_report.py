@@ -131,6 +131,7 @@ def test_seeds_of_a_joint_run_that_used_different_data_get_a_warning(
     ("seeds", "by_prompt", "lone"),
     [(2, 0, False), (3, 0, False), (5, 0, False), (5, 0.3, False), (5, 0, True)],
 )
+@pytest.mark.thorough
 def test_where_only_seeds_differ_one_interval_in_twenty_excludes_zero(seeds, by_prompt, lone):
     """With `by_prompt`, each setting is better on some prompts but not on average. A `lone` run has
     an unknown seed."""

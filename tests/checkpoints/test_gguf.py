@@ -33,6 +33,7 @@ def assert_close_to_llama_cpp(logits, theirs):
 
 
 @pytest.mark.parametrize("name", FLOAT32)
+@pytest.mark.thorough
 def test_a_float32_file_whole_or_split_equals_transformers(name):
     assert_equals_transformers(tidar_jax.load(GGUF / FLOAT32[name], dtype="float32"), name)
     assert (

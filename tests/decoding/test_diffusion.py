@@ -61,6 +61,7 @@ def slow_reply(params, prompt, bound, max_passes, blocks):
     ("bound", "max_passes", "passes"),
     [(0, 9, [16]), (7, 9, range(5, 16)), (0, 2, [8]), (1e9, 9, [4])],
 )
+@pytest.mark.thorough
 def test_a_reply_equals_slow_passes_with_no_cache(smoke_run, bound, max_passes, passes):
     model = tidar_jax.load(smoke_run, dtype="float32").with_config(end_tokens=())
     options = {"entropy_bound": bound, "max_passes": max_passes, "block_len": BLOCK}

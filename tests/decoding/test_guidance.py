@@ -12,6 +12,7 @@ from tidar_jax import Settings, decode, decode_tokens
     ("name", "mode"),
     [("llama", "ar"), ("llama", "tidar"), pytest.param("qwen3", "ar", marks=pytest.mark.slow)],
 )
+@pytest.mark.thorough
 def test_guided_tokens_equal_those_of_transformers(name, mode):
     model = tidar_jax.load(REFERENCES / name, dtype="float32")
     recorded = {k: v.tolist() for k, v in load_file(REFERENCES / f"{name}.safetensors").items()}

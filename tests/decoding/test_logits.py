@@ -37,6 +37,7 @@ def test_logprobs_do_not_depend_on_the_temperature(joint_model, options):
         assert [value for _, value in top] == pytest.approx(np.sort(row)[:-4:-1], abs=1e-4)
 
 
+@pytest.mark.thorough
 def test_mixing_follows_the_weighted_logits_of_both_sides(joint_model):
     changed = 0
     for prompt in story_prompts(joint_model, 8):

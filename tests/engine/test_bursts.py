@@ -46,6 +46,7 @@ def test_the_best_draft_count_has_the_greatest_profit():
         assert min(best + 2, fit) <= best_draft_count(gains, prices, True) <= fit
 
 
+@pytest.mark.thorough
 def test_a_streamed_burst_verifies_the_drafts_that_single_steps_would(model, monkeypatch):
     """The planner learns only between bursts, so here it learns nothing and makes no probes."""
     monkeypatch.setattr(Acceptance, "learn", lambda *_: None)

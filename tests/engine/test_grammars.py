@@ -86,6 +86,7 @@ def test_sampled_replies_are_valid_and_equal_ar_s(drafter_model):
         {"grammar": 'root ::= ("yes" | "no") ", " [0-9] [0-9]\r\n'},
     ],
 )
+@pytest.mark.thorough
 def test_a_regex_and_both_kinds_of_grammar(drafter_model, option):
     for model in (drafter_model, drafter_model.with_config(end_tokens=()))[
         : 1 + ("regex" in option)

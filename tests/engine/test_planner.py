@@ -86,6 +86,7 @@ def simulate(
 @pytest.mark.parametrize("free", [1, 3, 8])
 @pytest.mark.parametrize("rows", [1, 2, 4, 8, 32])
 @pytest.mark.parametrize("probabilities", [GOOD, POOR], ids=["good", "poor"])
+@pytest.mark.thorough
 def test_it_is_never_much_slower_than_ar(planner, probabilities, rows, free):
     assert simulate(planner, [probabilities] * rows, free, steps=200)[1] > 0.97
 

@@ -79,6 +79,7 @@ def keys_of(cache, layer):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.thorough
 def test_a_step_equals_its_reference_implementation(variant):
     plain, fast = plain_and_fast(**VARIANTS[variant])
     cache = filled(plain, [0, 37, 61])

@@ -72,6 +72,7 @@ def check_the_same_bits(shape, cache_type):
 
 
 @pytest.mark.parametrize("check", [check_against_the_reference, check_the_same_bits])
+@pytest.mark.thorough
 def test_the_default_build(check):
     require(native.instruction_set(), "the CPU kernels are not built")
     check(*QUICK)

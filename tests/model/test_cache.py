@@ -47,6 +47,7 @@ def test_an_accepted_path_moves_across_pages_in_every_group_and_leaves_the_rest_
 
 
 @pytest.mark.parametrize("scanned", [False, True])
+@pytest.mark.thorough
 def test_windows_that_reuse_a_ring_of_pages_give_the_logits_of_an_uncached_pass(scanned):
     specs = tuple(LayerSpec(Attention(window)) for window in (40, 40, None, 40, 40, None))
     config = dataclasses.replace(TINY, layers=6, layer_specs=specs, context_len=512)

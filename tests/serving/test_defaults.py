@@ -28,6 +28,7 @@ def server(model):
         yield server
 
 
+@pytest.mark.thorough
 def test_the_model_s_sampling_settings_apply_with_no_token_cap(server, model):
     reply = server.client.completions.create(model="tiny", prompt=PROMPT, seed=3)
     [expected] = decode(model, [PROMPT], mode="ar", seed=3, max_new_tokens=CONTEXT, **ADVISED)
@@ -49,6 +50,7 @@ def test_two_flags_give_the_defaults_of_decode(model):
 
 
 @pytest.mark.parametrize("more", [{}, {"separate_reasoning": False}])
+@pytest.mark.thorough
 def test_reasoning_is_never_content(server, model, more):
     thinking = {"chat_template_kwargs": {"opener": "<think>"}, "seed": 1}
     [expected] = decode(model, [CHAT], mode="ar", max_new_tokens=6, **thinking, **ADVISED)
