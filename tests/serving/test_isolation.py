@@ -18,6 +18,7 @@ from tidar_jax import Engine, decode
 from tidar_jax.engine.grammars import grammar
 from tidar_jax.errors import UsageError
 from tidar_jax.serving import backlog
+from tidar_jax.serving.exchange import Queue
 
 QUEUE, PLAIN = 64, {"prompt": "One day", "max_tokens": 2}
 FLOOD = {"prompt": "One", "n": QUEUE, "max_tokens": 8, "logprobs": 20}
@@ -105,13 +106,16 @@ def test_grammars_that_compile_count_in_the_queue_and_delay_no_plain_request(ser
     def is_full_for(count):
         return server.ask("/v1/completions", PLAIN | {"n": count, "prompt": [10**6]})[0] == 429
 
+    taken, take = [], Queue.take
+    monkeypatch.setattr(Queue, "take", lambda queue, size: taken.append(take(queue, size)))
     monkeypatch.setattr(grammar, "compiled", compile_slowly)
     with contextlib.ExitStack() as stack:
         stack.callback(go_on.set)
         waiting = [stack.enter_context(server.connect()) for _ in range(QUEUE - 1)]
         for connection in waiting:
             server.send(connection, "/v1/completions", PLAIN | {"regex": "a+"})
-        server.wait_until(lambda: is_full_for(2), 20)
+        server.wait_until(lambda: len(taken) == QUEUE - 1, 20)  # a probe could take their places
+        assert is_full_for(2)
         assert server.ask("/v1/completions", PLAIN)[0] == 200
         for connection in waiting[1:]:
             connection.close()
