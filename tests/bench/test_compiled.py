@@ -104,6 +104,7 @@ def test_qwen35_9b_is_the_published_4b_with_wider_layers(tmp_path):
     assert dataclasses.replace(published, **wider) == SHAPES["qwen3.5-9b"]
 
 
+@pytest.mark.thorough
 def test_a_hybrid_needs_its_states_twice_and_has_no_masks_in_its_recurrent_layers():
     """granite-4.0-h-micro has 3.19B weights, 36 layers of Mamba-2 and 4 of attention."""
     config = SHAPES["granite-4.0-h-micro"]
@@ -141,6 +142,7 @@ def test_a_few_layers_keep_the_output_matrixs_share_of_a_step():
     assert few == pytest.approx(weights_needed(whole, "ar") / 6, rel=1e-3)
 
 
+@pytest.mark.thorough
 def test_a_token_needs_the_active_weights_that_the_models_are_named_for():
     """Qwen3-8B has 6.95B weights in its layers, and Qwen3-30B-A3B uses 3.3B of its 30.5B."""
     dense, experts = (weights_needed(config, "ar") for config in QWEN3)

@@ -11,7 +11,7 @@ from tidar_jax.cli.main import main
 from tidar_jax.engine.loading import runtime
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_it_passes_here_with_no_download(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(ceiling.SHAPES, "135M", dataclasses.replace(TINY, context_len=256))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")

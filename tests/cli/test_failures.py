@@ -95,7 +95,7 @@ def ask_hub(hub, home):
     return tidar("serve", "--model", "no/model", "--prompt", "a", HF_HUB_OFFLINE="0", **where)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_full_disk_during_a_checkpoint(smoke_run, tmp_path):
     run = cut_back(smoke_run, tmp_path / "run", 50)
     kept = contents(run / "checkpoints")

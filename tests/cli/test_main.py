@@ -10,7 +10,7 @@ from tidar_jax.cli.main import main
 from tidar_jax.cli.train import parse_overrides
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_serve_prints_text_and_path_and_keeps_compilations(joint_run, joint_model, tmp_path):
     ours = ("JAX_COMPILATION_CACHE_DIR", "XLA_FLAGS")
     environment = {k: v for k, v in os.environ.items() if k not in ours}

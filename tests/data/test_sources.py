@@ -138,6 +138,7 @@ def test_held_out_documents_are_exactly_those_not_trained_on():
     assert list(not_held_out(iter(range(50)), 3)) == [n for n in range(50) if n not in kept]
 
 
+@pytest.mark.thorough
 def test_a_data_set_in_the_hubs_layout_is_read_by_subset_and_split(tmp_path, monkeypatch):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     hub = tmp_path / "web"

@@ -14,8 +14,7 @@ from tidar_jax.decoding.settings import Plan
 from tidar_jax.drafters.adapters import MASK_LAYERS
 
 ROWS, NEW_TOKENS = 32, 60
-DRAFT_LENS = [3, pytest.param(8, marks=pytest.mark.thorough)]
-DRAFT_LENS += [pytest.param(size, marks=pytest.mark.slow) for size in (2, 4, 5, 6, 7)]
+DRAFT_LENS = [3, *(pytest.param(size, marks=pytest.mark.slow) for size in (2, 4, 5, 6, 7, 8))]
 SAMPLING = {"greedy": {}, "sampled": {"temperature": 0.8, "top_k": 40, "top_p": 0.98}}
 
 
@@ -154,6 +153,7 @@ def test_nan_at_every_invalid_position_changes_nothing(
     np.testing.assert_array_equal(state.rows.steps, unspoiled.rows.steps)  # so the drafts too
 
 
+@pytest.mark.thorough
 def test_decode_tokens_runs_inside_a_callers_jit_with_settings_for_each_row(joint_model):
     tokens, lengths = padded(story_prompts(joint_model, ROWS)[:4], 40)
     lengths[1] = 0

@@ -91,7 +91,7 @@ def test_a_grammar_s_drafts_are_its_own(drafter_model):
     assert done.accepted["grammar"] >= 6
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.bursts
 def test_bursts_count_as_single_steps_do(drafter_model, monkeypatch):
     prompt = story_prompts(drafter_model, 3)[2]

@@ -233,13 +233,13 @@ def test_streams_whose_limits_are_near_the_context_advance_together_beside_a_lon
 
 
 @pytest.mark.bursts
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
         {"mode": "tidar", "guidance_scale": 1.5, "logprobs": 1, "top_k": 9},
-        pytest.param({"verify": "rejection", "draft_len": 3}, marks=pytest.mark.slow),
-        pytest.param({"mode": "ar"}, marks=pytest.mark.slow),
+        {"verify": "rejection", "draft_len": 3},
+        {"mode": "ar"},
     ],
 )
 def test_bursts_give_the_text_of_single_steps_and_leave_pages_to_share(

@@ -26,7 +26,6 @@ from tidar_jax.model.cache import StoredStates
 PATHS = ["auto", "off"]
 IN_CI = [
     *((name, "auto") for name in MAIN),
-    ("gemma3", "off"),
     ("phi3", "off"),
     ("qwen3_5", "auto"),
 ]
@@ -105,6 +104,7 @@ def test_a_hybrid_gives_the_greedy_tokens_of_transformers(name, kernels, monkeyp
         *(pytest.param(name, marks=pytest.mark.slow) for name in HYBRIDS + OTHER_ATTENTION),
     ],
 )
+@pytest.mark.thorough
 def test_a_branch_of_a_tree_has_the_logits_of_its_text(name, kernels, monkeypatch):
     """The right tokens have wrong siblings, so their indices differ from their positions."""
     monkeypatch.setenv("TIDAR_KERNELS", kernels)
@@ -170,6 +170,7 @@ def test_longrope_gives_the_same_text_when_steps_are_launched_ahead():
 
 
 @pytest.mark.parametrize("name", ["phi3", "gemma3_text"])
+@pytest.mark.thorough
 def test_training_gives_the_logits_of_decoding(name, monkeypatch):
     """A packed row of a long document and a short one, and a drafter's stored states."""
     monkeypatch.setenv("TIDAR_KERNELS", "off")

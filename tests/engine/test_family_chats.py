@@ -103,7 +103,7 @@ def test_a_truncated_call_keeps_its_text_and_never_looks_whole(joint_model, fami
     assert (done.reasoning.strip(), done.text) == ("Ask {them}.", "")
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt-oss", "gemma", "lfm"])
 def test_a_required_call_fits_its_schema_and_equals_ar_s(joint_model, family):
     model = speaking(joint_model, FAMILIES[family])

@@ -109,7 +109,7 @@ def test_a_pydantic_class_gives_json_with_no_other_keys_or_blanks(drafter_model)
     assert text.startswith('{"pets": [')
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_grammar_holds_through_preemption_and_with_steps_launched_ahead(drafter_model):
     engine, prompts = Engine(drafter_model, cache_tokens=256), story_prompts(drafter_model, 8)
     engine.stepper.looks_ahead = True

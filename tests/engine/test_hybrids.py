@@ -98,6 +98,7 @@ def test_the_same_in_bfloat16_without_the_cpu_kernels():
 
 
 @pytest.mark.default_path
+@pytest.mark.thorough
 def test_a_second_turn_and_a_shared_system_prompt_start_from_a_saved_state():
     plain, model = hybrid("delta")
     engine = tidar_jax.Engine(model)

@@ -210,7 +210,7 @@ def in_a_process(argument):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("platform", BACKENDS)
+@pytest.mark.parametrize("platform", [pytest.param("cuda", marks=pytest.mark.slow), "tpu"])
 def test_the_steps_lower_with_their_state_donated_and_do_not_grow_with_depth(platform):
     report = in_a_process(platform)
     shallow, deep = report["operations"]

@@ -48,6 +48,7 @@ def greedy(model, change):
         {"logit_bias": {"14": -100, 300: 7.5}},
     ],
 )
+@pytest.mark.thorough
 def test_each_follows_its_definition(joint_model, options):
     [reply] = decode(joint_model, PROMPT, max_new_tokens=40, draft_len=5, **options)
     assert reply.token_ids == greedy(joint_model, lambda *given: by_definition(*given, **options))
@@ -70,6 +71,7 @@ def test_the_repetition_penalty_and_min_p_are_transformers(joint_model):
     assert {reply.token_ids[0] for reply in drawn} == set(kept.flatten().tolist())
 
 
+@pytest.mark.thorough
 def test_min_p_keeps_the_tokens_near_the_likeliest(joint_model):
     probabilities = special.softmax(
         logits_after(joint_model, joint_model.tokenizer.encode("One"))[-1] / 3
@@ -94,6 +96,7 @@ def test_min_tokens_and_ignore_eos(joint_model):
     assert " " in before and late.text == plain.text[: plain.text.index(" ", len(before))]
 
 
+@pytest.mark.thorough
 def test_a_neighbour_s_penalties_do_not_touch_a_reply(joint_model):
     [plain] = decode(joint_model, "One day", mode="ar", max_new_tokens=400)
     story = joint_model.tokenizer.encode("One day") + plain.token_ids

@@ -29,6 +29,7 @@ from tidar_jax.model.host_weights import Deferred
 from tidar_jax.model.quantization import quantized
 
 
+@pytest.mark.thorough
 def test_drafting_gives_exactly_the_log_probabilities_of_ar(drafter_run):
     model = tidar_jax.load(drafter_run, dtype="float32", quantize="int4")
     options = {"max_new_tokens": 20, "temperature": 0.8, "seed": 0, "logprobs": 0}

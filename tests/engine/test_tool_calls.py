@@ -62,6 +62,7 @@ def xml(name, **arguments):
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("special", SPECIAL_OR_PLAIN)
+@pytest.mark.thorough
 def test_each_form_is_parsed_whole_and_streamed(joint_model, form, special):
     model, text = with_template(joint_model, FORMS[form], special), TWO_CALLS[form]
     for options in ({}, {"tool_choice": "required"}, {"json_schema": NAME}):

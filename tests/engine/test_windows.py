@@ -90,12 +90,9 @@ def test_no_page_is_freed_while_a_draft_a_shared_prefix_or_a_preempted_request_n
     assert engine.scheduler.counts["preempted"] and not engine.scheduler.memory.held
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.bursts
-@pytest.mark.parametrize(
-    ("prompt_len", "options"),
-    [(8160, {"mode": "ar"}), pytest.param(32, TREE, marks=pytest.mark.slow)],
-)
+@pytest.mark.parametrize(("prompt_len", "options"), [(8160, {"mode": "ar"}), (32, TREE)])
 def test_at_8192_tokens_a_window_of_512_holds_at_most_1024_positions(prompt_len, options):
     plain, model = models(512, 8192)
     engine, prompt = tidar_jax.Engine(model, cache_tokens=3200), random_text(prompt_len)

@@ -111,6 +111,7 @@ def test_the_argmax_is_numpys_with_ties_and_past_the_last_whole_vector(vocab_siz
     assert cpu_argmax(jnp.asarray(scores), jnp.int32(4)).tolist() == scores.argmax(-1).tolist()
 
 
+@pytest.mark.thorough
 def test_a_list_of_tokens_equals_its_padded_layout_on_both_paths():
     plain, fast = plain_and_fast(**VARIANTS["llama"])
     cache, tokens = filled(plain, [0, 37, 61]), jnp.arange(27).reshape(3, 9)
@@ -130,6 +131,7 @@ def test_a_list_of_tokens_equals_its_padded_layout_on_both_paths():
         assert [np.flatnonzero(row).tolist() for row in changed] == [[0, 1], [], [61, 62, 63]]
 
 
+@pytest.mark.thorough
 def test_packed_documents_with_no_cache_equal_their_plain_twin():
     plain, fast = plain_and_fast()
     tokens, layout = jnp.arange(40)[None], layouts.packed(jnp.arange(40)[None] // 17)
@@ -156,6 +158,7 @@ def test_a_token_gets_the_same_bits_in_ar_and_among_drafts_and_masks(variant):
     np.testing.assert_array_equal(keys_of(together, 1)[:, :33], keys_of(cache, 1)[:, :33])
 
 
+@pytest.mark.thorough
 def test_masks_alone_on_rounded_layers_are_close_to_their_plain_twin():
     plain, fast = plain_and_fast(mlp_width=64, biases=("query", "down"))
     origin = jnp.asarray(np.random.default_rng(0).normal(size=(2, 32)), "f4")
@@ -186,6 +189,7 @@ def quantised_plain_and_fast():
         return fast, step, jax.jit(lambda params: params.forward(*step))(plain)
 
 
+@pytest.mark.thorough
 def test_a_quantised_step_with_a_float16_cache_equals_its_plain_twin(quantised_plain_and_fast):
     fast, step, expected = quantised_plain_and_fast
     ours = jax.jit(lambda params: params.forward(*step))(fast)

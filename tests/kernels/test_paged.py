@@ -19,6 +19,7 @@ BUSHY_TREE = tuple(index // 2 for index in range(31))
     ("kernel", "window", "listed"),
     [(None, None, True), (None, 40, False), (None, 3, True), (TPU, 150, True)],
 )
+@pytest.mark.thorough
 def test_scattered_pages_among_nan_equal_dense_attention(kernel, window, listed):
     segments = [chain(0, 5), Segment(1, (0, 0, 1, 2)), chain(16, 2), chain(131, 1), chain(300, 19)]
     Text(kernel, "float32", window=window).run(segments, spare=2, block_len=3, listed=listed)
@@ -55,6 +56,7 @@ def test_no_draft_is_deeper_than_the_recent_keys():
     assert MAX_DRAFT_LEN <= paged_tokens.RECENT
 
 
+@pytest.mark.thorough
 def test_the_check_at_start_up_passes_a_right_kernel_and_fails_a_wrong_one(monkeypatch):
     def wrong_layer(queries, keys, values, prefixes, *rest):
         return paged.attention(queries, keys, values, prefixes._replace(layer=jnp.int32(0)), *rest)

@@ -105,6 +105,7 @@ def in_chunks(params, tokens, size):
 
 @needs_kernels
 @pytest.mark.parametrize("variant", ["gates and sinks", slow("shared keys"), slow("other routers")])
+@pytest.mark.thorough
 def test_a_step_with_masks_equals_its_reference_implementation(variant):
     cache = filled(plain(variant), [0, 37])
     step = (jnp.arange(18).reshape(2, 9), layouts.quadratic(cache.length, 3, 2), cache)

@@ -20,7 +20,7 @@ def scanning(monkeypatch):
     monkeypatch.setenv("TIDAR_KERNELS", "off")
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_scanned_model_with_adapters_decodes_the_same(drafter_run, drafter_model, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(stacking, "wanted", lambda _: True)

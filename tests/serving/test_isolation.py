@@ -94,7 +94,7 @@ def test_a_request_that_the_engine_rejects_gets_a_response(server, monkeypatch):
     assert server.ask("/v1/completions", PLAIN)[0] == 500
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_grammars_that_compile_count_in_the_queue_and_delay_no_plain_request(server, monkeypatch):
     begun, go_on = [], threading.Event()
 

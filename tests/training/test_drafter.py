@@ -149,6 +149,7 @@ def test_states_that_a_release_stored_are_found():
     ) in states._identity(mixture)
 
 
+@pytest.mark.thorough
 def test_states_stay_within_the_budget_and_are_reused(tmp_path, monkeypatch):
     params = random_params(Adapters(3, entry_layer=1))
     answers = [Example(np.arange(start, start + 10, dtype=np.int32), 3) for start in range(3)]

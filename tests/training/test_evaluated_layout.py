@@ -31,7 +31,7 @@ def assert_as_decoded(result, model, prompts, **options):
     assert result["tokens_per_step"] == pytest.approx(tokens / sum(r.steps for r in replies))
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_nemotrons_pass_of_masks_is_a_step(tmp_path):
     prompts, model = [[7, 8, 9], [3, 4, 5, 6]], tidar_jax.load(NEMOTRON, dtype="float32")
     result = evaluated(NEMOTRON, prompts, tmp_path)

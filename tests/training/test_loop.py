@@ -81,7 +81,7 @@ def test_a_second_stage_on_the_same_data_continues_with_the_next_rows(tmp_path, 
     assert starts == [0, 8, 16, 24]
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_tensorboard_a_profile_a_borrowed_tokenizer_and_checkpoints_kept_elsewhere(
     smoke_run, tmp_path
 ):

@@ -182,6 +182,7 @@ def test_a_longer_first_stage_is_the_only_difference_reported(smoke_run, tmp_pat
         train(read_config("smoke", {"stages.ar.steps": 900}), run)
 
 
+@pytest.mark.thorough
 def test_the_stage_under_way_may_change_its_schedule(smoke_run, tmp_path, capsys):
     run = cut_back(smoke_run, tmp_path / "run", 50)
     assert smoke(run, "--stages.ar.learning_rate", "1e-4") == 2
@@ -203,6 +204,7 @@ def test_other_text_in_the_same_file_is_refused(smoke_run, tmp_path, monkeypatch
     assert (run / "origin.json").read_text() == (smoke_run / "origin.json").read_text()
 
 
+@pytest.mark.thorough
 def test_checkpoints_kept_elsewhere_outlive_the_run_folder(smoke_run, tmp_path):
     far = cut_back(smoke_run, tmp_path / "old", 50) / "checkpoints"
     with pytest.raises(UsageError, match="seed was 0"):
