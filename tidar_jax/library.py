@@ -103,17 +103,17 @@ def evaluate(model: Model, data: str | Path, **options: Any) -> dict[str, Any]:
 
 def export(
     source: str | Path, out: str | Path, *, quantize: str | None = None, draft_model: bool = False
-) -> Path:
+) -> Path | str:
     """Writes a Hugging Face folder or, with `quantize` or for a `.gguf` name, a GGUF file.
 
     With `draft_model`, it writes only the model's DSpark drafter: as a folder for vLLM and SGLang,
     or as a GGUF file for llama.cpp.
 
-    Returns what it wrote.
+    Returns the path that it wrote or, in a bucket, the URL.
     """
     from tidar_jax.checkpoints import export as exporting
 
     written = exporting.export(source, out := Path(out).expanduser(), quantize, draft_model)
     if buckets.is_url(out):
-        return written
+        return buckets.display_path(written)
     return out / written.relative_to(out.resolve())

@@ -21,9 +21,6 @@ from tidar_jax.extend import (
     take,
 )
 from tidar_jax.model.drafter import KINDS
-from tidar_jax.training.config.loading import override
-from tidar_jax.training.config.schema import TrainConfig
-from tidar_jax.training.train import train
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,22 +67,24 @@ class Heads(Drafter):
         return terms.drafts(final, self.block(params, origins))
 
 
-def with_changes(config, changes):
-    return TrainConfig.model_validate(override(config.model_dump(mode="json"), changes))
+def train(kind, backbone, answers, folder):
+    overrides = {
+        "model.pretrained": backbone,
+        "dtype": "float32",
+        "drafter": {"kind": kind, "draft_len": 3, "layers": 1, "head_width": 64, "copy_match": 0},
+        "data.seq_len": 80,
+        "answers": {"given": str(answers), "max_new_tokens": 40},
+        "stages.draft": {"steps": 200, "blocks": 8, "learning_rate": 1e-2, "warmup_steps": 20},
+        "stages.draft.loss": {"slot_decay": 1, "greedy_temperature": 0.5},
+    }
+    return tidar_jax.train("drafter", run_dir=folder, overrides=overrides).folder
 
 
 @pytest.mark.thorough
 def test_a_new_kind_trains_is_saved_and_drafts_exactly(
-    drafter_config, drafter_run, joint_model, tmp_path, monkeypatch
+    joint_run, drafter_run, joint_model, tmp_path, monkeypatch
 ):
-    changes = {
-        "drafter.kind": "heads",
-        "drafter.draft_len": 3,
-        "data.train": None,
-        "answers.given": str(drafter_run / "answers.jsonl"),
-        "stages.draft.steps": 200,
-    }
-    train(with_changes(drafter_config, changes), run := tmp_path / "run")
+    run = train("heads", joint_run, drafter_run / "answers.jsonl", tmp_path / "run")
     assert losses(run)[-1] < 0.5 * losses(run)[0]
 
     model, prompts = tidar_jax.load(run, dtype="float32"), story_prompts(joint_model, 4)
@@ -106,6 +105,8 @@ def test_a_new_kind_trains_is_saved_and_drafts_exactly(
     ("kind", "cause"),
     [("dflash", "cannot be trained"), ("joint", "needs recipe: joint"), ("none", "not one of")],
 )
-def test_a_kind_that_the_recipe_cannot_train_is_refused(kind, cause, drafter_config, tmp_path):
+def test_a_kind_that_the_recipe_cannot_train_is_refused(
+    kind, cause, joint_run, drafter_run, tmp_path
+):
     with pytest.raises(UsageError, match=cause):
-        train(with_changes(drafter_config, {"drafter.kind": kind}), tmp_path / "run")
+        train(kind, joint_run, drafter_run / "answers.jsonl", tmp_path / "run")

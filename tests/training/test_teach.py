@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import signal
+import stat
 import subprocess
 import sys
 import time
@@ -373,6 +374,7 @@ def test_a_gguf_file_and_a_lora_continue_from_the_shipped_drafter(
     assert np.array_equal(start, shipped) and not np.array_equal(learned, shipped)
     assert np.array_equal(found(source).weights["masks"], learned)
     assert np.array_equal(found(model).weights["masks"], shipped)
+    assert stat.S_IMODE(folder.stat().st_mode) == 0o700  # the start may have been a private drafter
 
 
 @pytest.mark.slow

@@ -76,4 +76,4 @@ def run_export(args: argparse.Namespace) -> None:
     written = library.export(
         args.source, args.out_dir, quantize=args.quantize, draft_model=args.draft_model
     )
-    print(buckets.display_path(written) if buckets.is_url(args.out_dir) else written)
+    print(written)

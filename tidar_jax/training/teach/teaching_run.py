@@ -81,8 +81,8 @@ def teach(source: str, minutes: float, data: GivenFiles, kind: str | None, began
         raise UsageError(f"{source} is a drafter's run; give the model that it was trained for")
     folder = taught.folder_for(model)
     (folder / RUN).mkdir(parents=True, exist_ok=True)
-    if data.prompts or data.answers:
-        folder.chmod(0o700)  # it gets a copy of the user's text, which a drafter may memorise
+    # It may get the user's text, or continue from another model's drafter that memorised some.
+    folder.chmod(0o700)
     try:
         with filelock.FileLock(folder / "lesson.lock", blocking=False):
             return _run(source, model, folder, data, kind, Timetable(began, 60 * minutes))
