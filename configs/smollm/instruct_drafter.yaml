@@ -1,4 +1,4 @@
-# The drafter that ships in the package. Give it prompts with --data.train FILE.
+# Adapters for SmolLM2-135M-Instruct. Give it prompts with --data.train FILE.
 base: ../drafter.yaml
 drafter: {layers: 8, adapter_rank: 24, head_width: 1024, copy_match: 3}
 data: {seq_len: 512}
