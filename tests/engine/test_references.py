@@ -204,6 +204,9 @@ def test_a_coding_agent_s_replay(smollm2, has_drafter, edit_format):
     tokens = sum(len(reply.token_ids) - 1 for reply in without)
     before, after = (tokens / sum(r.steps for r in replies) for replies in (without, indexed))
     print(f"\n{edit_format}, {has_drafter=}: {before:.2f} to {after:.2f}, {after / before:.2f}x")
+    steps = np.array([[reply.steps for reply in replies] for replies in (without, indexed)])
+    resampled = steps[:, np.random.default_rng(0).integers(10, size=(4000, 10))].sum(-1)
+    print("95% interval:", np.percentile(resampled[0] / resampled[1], [2.5, 97.5]).round(2))
     assert len(indexed) == 10 and indexed == without
     # A drafter already predicts the few changed functions, so there the index must only do no harm.
     gains_little = has_drafter and edit_format == "changed functions"
