@@ -1,5 +1,10 @@
-"""The build hook that compiles the CPU kernels at install, once for each instruction set."""
+"""The build hook that compiles the CPU kernels at install, once for each instruction set.
 
+Compiling takes minutes, so a library is kept if nothing that it was built from has changed.
+"""
+
+import hashlib
+import importlib.metadata
 import importlib.util
 import os
 import platform
@@ -12,6 +17,7 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 from packaging.tags import platform_tags
 
+SOURCES = "tidar_jax/kernels/cpu"
 FLAGS = ["-std=c++17", "-O3", "-ffp-contract=fast", "-fvisibility=hidden", "-DNDEBUG"]
 FLAGS += ["-w", "-Wno-psabi"]
 INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}
@@ -41,13 +47,27 @@ class KernelBuildHook(BuildHookInterface):
         assert jaxlib and jaxlib.origin, "jaxlib is a build requirement"
         headers = Path(jaxlib.origin).parent / "include"
         library = f"tidar_jax/kernels/libtidar_{name}.so"
-        Path(self.root, library).unlink(missing_ok=True)  # built from an earlier source
-        command = [*shlex.split(os.environ.get("CXX", "c++")), *FLAGS, *INSTRUCTION_SETS[name]]
-        command += ["-shared", "-fPIC", "-pthread", f"-I{headers}"]
-        command += ["tidar_jax/kernels/cpu/handlers.cc", "-o", library]
+        built, stamp = Path(self.root, library), Path(self.root, f"{library}.inputs")
+        compiler = shlex.split(os.environ.get("CXX", "c++"))
+        command = [*compiler, *FLAGS, *INSTRUCTION_SETS[name], "-shared", "-fPIC", "-pthread"]
+        command += [f"{SOURCES}/handlers.cc", "-o", library]
         try:
-            subprocess.run(command, cwd=self.root, check=True)
+            digest = self._digest_of_inputs(compiler, command)
+            if not (built.exists() and stamp.exists() and stamp.read_text() == digest):
+                for file in (stamp, built):  # an interrupted build must leave neither
+                    file.unlink(missing_ok=True)
+                subprocess.run([*command, f"-I{headers}"], cwd=self.root, check=True)
+                stamp.write_text(digest)
         except (OSError, subprocess.CalledProcessError) as error:
+            built.unlink(missing_ok=True)  # it may be from an earlier source
             self.app.display_warning(f"The {name} kernels were not built: {error}")
             return None
         return library
+
+    def _digest_of_inputs(self, compiler: list[str], command: list[str]) -> str:
+        """jaxlib's version stands for its headers, whose folder is new in each build."""
+        compiler_version = subprocess.run([*compiler, "--version"], capture_output=True).stdout
+        tools = (compiler_version, importlib.metadata.version("jaxlib"), next(platform_tags()))
+        files = sorted(Path(self.root, SOURCES).rglob("*"))
+        sources = [file.read_bytes() for file in files if file.suffix in (".cc", ".h")]
+        return hashlib.sha256(repr((command, tools, sources)).encode()).hexdigest()
