@@ -131,18 +131,22 @@ def loss(
 
 
 def latest(
-    state: DecodeState, store: str, chosen: Indices, length: Indices, dtype: Any
-) -> tuple[Recent, Array]:
-    """Returns each row's last pages of text, up to its anchor, and what `store` holds for them."""
+    state: DecodeState, store: str, chosen: Indices, length: Indices, key_width: int
+) -> tuple[Recent, Array, Array]:
+    """Returns each row's last pages of text up to its anchor, and their keys, which end `store`'s
+    entries. Of the rest of the entries it returns only the newest: copying them all is slow."""
     cache, row = state.cache_of(chosen, length), jnp.arange(len(chosen))[:, None]
     pages = min(WINDOW // PAGE_SIZE, cache.tables.shape[2])
     first = jnp.maximum(-(-cache.length // PAGE_SIZE) - pages, 0)[:, None]
     [(group, _)], [array] = cache.pool[store].places, cache.pool[store].arrays
-    stored = array.at[0, cache.tables[row, group, first + jnp.arange(pages)]].get(mode="clip")
+    page_ids = cache.tables[row, group, first + jnp.arange(pages)]
+    keys = array.at[0, page_ids, :, -key_width:].get(mode="clip")
     positions = first * PAGE_SIZE + jnp.arange(pages * PAGE_SIZE + 1)
     text = state.text.at[chosen[:, None], positions].get(mode="clip")
     window = Recent(text, cache.length + 1 - first[:, 0] * PAGE_SIZE)
-    return window, jax.lax.collapse(stored, 1, 3).view(dtype)
+    page, offset = jnp.divmod(jnp.maximum(window.length - 2, 0), PAGE_SIZE)
+    newest = array.at[0, page_ids[row[:, 0], page], offset, :-key_width].get(mode="clip")
+    return window, jax.lax.collapse(keys, 1, 3), newest
 
 
 @dataclass

@@ -141,12 +141,12 @@ class Pointer(Drafter):
         # A guided request's two rows must agree, so both draft from the conditional row.
         conditional, module = request.rows.guidance.conditional, params.module
         chosen, length = request.chosen[conditional], request.rows.length[conditional]
-        window, stored = copying.latest(state, STORE, chosen, length, module.cache_dtype)
-        last = stored[jnp.arange(len(chosen)), window.length - 2, : self.join_width]
+        window, *stored = copying.latest(state, STORE, chosen, length, self.key_width)
+        keys, last = (array.view(module.cache_dtype) for array in stored)
         last = jnp.where(window.length[:, None] > 1, last, 0)  # an idle row's may be anything
         final = _final_norm(params, take(state.draft_states, chosen, 1)[:, 0])
         block = self.block(params, final, last.astype(module.dtype), request.plan.masks(self))
-        keys, head = stored[..., self.join_width :], functools.partial(self.head, params)
+        head = functools.partial(self.head, params)
         return state, copying.CopySource(params, request.rows, head, block, window, keys)
 
     def cost(self, backbone: BackboneConfig, weights: Weights) -> DraftCost:
