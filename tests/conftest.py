@@ -72,18 +72,22 @@ def shared(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def real_costs():
     """Fixes the planner's costs, so that no plan depends on a timing. Yields the real costs."""
-    real = [(costs, "CPU"), (costs, "FREE_TOKENS"), (costs.Costs, "learn")]
+    real = [(costs, "CPU"), (costs, "FREE_TOKENS")]
+    real += [(costs.Costs, "learn"), (costs.Costs, "learn_host")]
     real = [(owner, name, getattr(owner, name)) for owner, name in real]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(costs, "CPU", costs.CPU._replace(weight_bytes=4e4, free_tokens=6))
         patch.setattr(costs, "FREE_TOKENS", {})
+        patch.setattr(costs.Costs, "learn_host", lambda *_: None)
         patch.setattr(costs.Costs, "learn", lambda *_: None)
         yield real
 
 
-@pytest.fixture(scope="session")
-def real_learning(real_costs):
-    return real_costs[-1][-1]
+@pytest.fixture
+def real_learning(real_costs, monkeypatch):
+    for owner, name, real in real_costs:
+        if owner is costs.Costs:
+            monkeypatch.setattr(owner, name, real)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,9 @@ from tests.support import REFERENCES, random_params
 from tidar_jax import decode, stream
 from tidar_jax.checkpoints.stored import StoredDrafter, StoredModel
 from tidar_jax.drafters.adapters import Adapters
+from tidar_jax.engine import stepper
 from tidar_jax.engine.loading.model import place
+from tidar_jax.engine.reply import Reply
 from tidar_jax.model.config import MAX_DRAFT_LEN
 
 pytestmark = pytest.mark.default_path
@@ -53,6 +56,25 @@ def cases():
                 yield pytest.param(
                     *case, marks=pytest.mark.slow if layout else pytest.mark.thorough
                 )
+
+
+def test_the_time_to_record_a_step_counts_against_drafting(monkeypatch):
+    """The test moves the clock itself, by a second for each reply that a step extends."""
+    engine, now = tidar_jax.Engine(with_adapters()), [0.0]
+    ticks, extend = itertools.count(), Reply.extend
+
+    def slow_extend(*arguments, **options):
+        now[0] += 1
+        return extend(*arguments, **options)
+
+    clock = SimpleNamespace(perf_counter=lambda: now[0] + 1e-6 * next(ticks))
+    monkeypatch.setattr(stepper, "time", clock)
+    monkeypatch.setattr(Reply, "extend", slow_extend)
+    for prompt in ([3, 4], [5, 6]):
+        engine.add(prompt, mode="tidar", max_new_tokens=200, ignore_eos=True)
+    for _ in range(12):
+        engine.step()
+    assert engine.planner.costs.host_ms(2) == pytest.approx(2000, rel=0.01)
 
 
 @pytest.fixture(scope="module")

@@ -31,8 +31,7 @@ def like_a_real_one(model, acceptance=0.6 / UNSEEN, entry_layer=22, lookup_match
 
 
 @pytest.fixture
-def planner(drafter_model, real_learning, monkeypatch):
-    monkeypatch.setattr(Costs, "learn", real_learning)
+def planner(drafter_model, real_learning):
     params = like_a_real_one(drafter_model).params
     return Planner(Costs(params), EngineSizes(params, EngineOptions()))
 
@@ -128,6 +127,17 @@ def test_spare_tokens_go_to_the_row_whose_drafts_are_accepted(planner):
 @pytest.mark.parametrize("burden", [{"length": 4000, "attention": 2e-3}, {"sampling": 8}])
 def test_a_long_text_or_a_temperature_that_makes_tokens_costly_gets_fewer_drafts(planner, burden):
     assert simulate(planner, [GOOD], free=8, **burden)[0] < 5
+
+
+@pytest.mark.parametrize(
+    ("host_ms", "waits", "drafts"), [(1, True, True), (20, True, False), (20, False, True)]
+)
+def test_drafts_must_repay_the_host_s_time_where_ar_hides_it(planner, host_ms, waits, drafts):
+    simulate(planner, [GOOD] * 2, free=8)
+    for ms in (host_ms, host_ms, 500, host_ms):  # one timing falls in a pause
+        planner.costs.learn_host(ms, 2)
+    step = Step(48, {running_request(planner, row, 100, 0): 1 for row in range(2)})
+    assert bool(planner.decide(step, waits).calls) == drafts
 
 
 def test_costs_from_a_busy_spell_are_forgotten(planner):

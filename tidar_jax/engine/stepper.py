@@ -79,6 +79,8 @@ class Stepper:
         """Whether the last step found no work, though some requests may be waiting."""
         self.in_flight: deque[Launched] = deque()
         self._last_end_time: float | None = 0.0
+        self._recording_seconds = 0.0
+        """How long the device waited while the host recorded the last step's results."""
 
     def step(self, interactive: bool) -> Iterator[Outcome]:
         """The outcomes are recorded as they are iterated over, so that a request which the caller
@@ -92,7 +94,9 @@ class Stepper:
         self.is_idle = not (step and step.has_work)
         if step and step.has_work:
             self._foresee_predictions(step)
-            burst_steps, decision = self._burst_steps(step, interactive), self.planner.decide(step)
+            burst_steps = self._burst_steps(step, interactive)
+            drafts_wait_for_host = burst_steps <= 1 and self._only_ar_looks_ahead(step)
+            decision = self.planner.decide(step, drafts_wait_for_host)
             with_drafts = list(filter(step.has_drafts, step.decoding))
             if references := dict(self.references.renew(with_drafts)):
                 self.runner.set_references(references)
@@ -128,27 +132,28 @@ class Stepper:
 
     # Single steps.
 
+    def _only_ar_looks_ahead(self, step: Step) -> bool:
+        """Whether AR would hide the host's work behind the last pass, and drafting would not."""
+        return not (self.looks_ahead or self._has_grammars() or step.chunks or step.admitted)
+
     def _can_look_ahead(self, step: Step) -> bool:
-        if self._has_grammars():
-            return False
+        if self.looks_ahead:
+            return not self._has_grammars()
         has_choice = any(r.policy.flexible or r.reply.follower for r in step.drafting)
-        return self.looks_ahead or not (has_choice or step.chunks or step.admitted)
+        return self._only_ar_looks_ahead(step) and not has_choice
 
     def _launch(
         self, step: Step, decision: Decision, start_time: float, read_after_next: bool
     ) -> None:
         runner, planner, programs = self.runner, self.planner, self._programs_launched()
-        drafting_start, timed_drafting, drafts = time.perf_counter(), decision.calls, {}
-        features = runner.sizes.features_of(step)
+        drafting_start, features = time.perf_counter(), runner.sizes.features_of(step)
         results = [(call, runner.draft(*call, features)) for call in decision.calls]
-        if results and not read_after_next:  # the planner then chooses from the actual drafts
-            drafts, seconds = (
-                self._fetch_drafts(step, results),
-                time.perf_counter() - drafting_start,
-            )
-            if self._programs_launched() == programs and not self.in_flight:
-                planner.costs.learn(1e3 * seconds, [], _call_sizes(decision.calls))
-            timed_drafting, start_time = [], start_time + seconds
+        waits_for_drafts = bool(results) and not read_after_next  # the planner chooses among them
+        drafts = self._fetch_drafts(step, results) if waits_for_drafts else {}
+        drafting_seconds = (time.perf_counter() - drafting_start) * waits_for_drafts
+        if waits_for_drafts and self._programs_launched() == programs and not self.in_flight:
+            planner.costs.learn(1e3 * drafting_seconds, [], _call_sizes(decision.calls))
+        start_time += drafting_seconds
 
         self.grammars.others_wait = not self._has_one_request()
         grammar_drafts = {
@@ -165,9 +170,16 @@ class Stepper:
         for request, allowed in grammar_drafts.items():
             self.grammars.add_masks(request, allowed, step.decoding[request] - 1)
 
-        emitted, load = runner.verify(step, grammar_drafts), planner.launched(step)
-        self.scheduler.launched(step)
+        emitted = runner.verify(step, grammar_drafts)
         is_typical = self._programs_launched() == programs and not (step.admitted or step.preempted)
+        if waits_for_drafts and self._only_ar_looks_ahead(step):
+            host_seconds = time.perf_counter() - start_time
+            if is_typical and not self.in_flight:
+                ms = 1e3 * (host_seconds + self._recording_seconds)
+                planner.costs.learn_host(ms, len(step.decoding))
+            start_time += host_seconds
+        load = planner.launched(step)
+        self.scheduler.launched(step)
         self.in_flight.append(
             Launched(
                 step,
@@ -175,7 +187,7 @@ class Stepper:
                 grammar_drafts,
                 emitted,
                 load,
-                timed_drafting,
+                timed_drafting=[] if waits_for_drafts else decision.calls,
                 start_time=start_time if is_typical else None,
                 read_after_next=read_after_next,
                 overlaps=read_after_next or bool(self.in_flight),
@@ -184,7 +196,7 @@ class Stepper:
 
     def _read(self) -> Iterator[Outcome]:
         """Waits for the oldest step in flight, and records its results."""
-        self._wait_and_time(launched := self.in_flight.popleft())
+        end_time = self._wait_and_time(launched := self.in_flight.popleft())
         self._record_prompt_logprobs(launched)
         step, emitted, batch_index = launched.step, self.runner.fetch_as_lists(launched.emitted), 0
         drafts = self._fetch_drafts(step, launched.drafts)
@@ -193,9 +205,11 @@ class Stepper:
             if request.status is Status.RUNNING:  # it may have ended or been aborted meanwhile
                 yield self._record(step, request, emitted, batch_index, drafts.get(request))
             batch_index += len(request.rows)
+        self._recording_seconds = 0 if self.in_flight else time.perf_counter() - end_time
 
-    def _wait_and_time(self, launched: Launched) -> None:
-        """A step's time is known only if the host saw both its end and the previous step's."""
+    def _wait_and_time(self, launched: Launched) -> float:
+        """Returns the time at which the wait ended. A step's own time is known only if the host saw
+        both its end and the previous step's."""
         missed_end = launched.overlaps and self.runner.has_finished(launched.emitted)
         self.runner.wait_for(launched.emitted)
         end_time, last_end_time = time.perf_counter(), self._last_end_time
@@ -203,6 +217,7 @@ class Stepper:
         if not missed_end and launched.start_time is not None and last_end_time is not None:
             ms = 1e3 * (end_time - max(launched.start_time, last_end_time))
             self.planner.costs.learn(ms, [launched.load], _call_sizes(launched.timed_drafting))
+        return end_time
 
     # Bursts.
 

@@ -7,7 +7,8 @@ decay back to the estimate.
 """
 
 import math
-from collections import Counter
+import statistics
+from collections import Counter, deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -42,6 +43,9 @@ FREE_TOKEN_SHARES = {"Q2_K": 0.55, "Q3_K": 0.7, "IQ4_NL": 0.9, "IQ4_XS": 0.9}
 """Those are for Q4_K. These formats have fewer bytes to read, and no less arithmetic."""
 CALL_MS, DEPTH_MS = 0.4, 0.1
 """Fixed overheads: for calling a program, and for each depth of drafts."""
+HOST_BASE_ROWS, HOST_TIMINGS = 5, 9
+"""The host's work on a step is a fixed part, worth this many rows, and a part for each row. Its
+speed is the median of this many timings."""
 SHARED_ROUTING = 0.7
 """Neighbouring tokens often choose the same experts: n of them read as many experts as
 `n ** SHARED_ROUTING` tokens would that chose at random. This fits Granite 3.1's replies."""
@@ -113,12 +117,20 @@ class Costs:
         self._prior[PRODUCTS, PRODUCTS] = self._prior[DRAFTING, DRAFTING] = covariance
         self._prior[OVERALL, OVERALL] = 1
         self._mean, self._covariance = np.zeros(DRAFTING.stop), self._prior.copy()
+        self._host_ms_per_row = deque([0.0], HOST_TIMINGS)
 
     def verify_ms(self, load: Load) -> Any:
         return sum(self._verify_parts(load)) * math.exp(self._mean[OVERALL])
 
     def draft_ms(self, plan: Plan, rows: int) -> float:
         return self._draft_part(plan, rows) * math.exp(self._mean[OVERALL])
+
+    def host_ms(self, rows: int) -> float:
+        """The host's time to record one step and prepare the next."""
+        return statistics.median(self._host_ms_per_row) * (HOST_BASE_ROWS + rows)
+
+    def learn_host(self, ms: float, rows: int) -> None:
+        self._host_ms_per_row.append(ms / (HOST_BASE_ROWS + rows))
 
     def learn(self, ms: Any, loads: Sequence[Load], drafts: Sequence[tuple[Plan, int]]) -> None:
         """Updates the factors from the total time of some passes and drafting calls."""

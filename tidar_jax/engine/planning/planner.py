@@ -105,8 +105,12 @@ class Planner:
     def forget(self, request: Request) -> None:
         self.acceptance.pop(request, None)
 
-    def decide(self, step: Step) -> Decision:
-        """Adds the requests that should draft to `step.drafting`."""
+    def decide(self, step: Step, drafts_wait_for_host: bool = False) -> Decision:
+        """Adds the requests that should draft to `step.drafting`.
+
+        With `drafts_wait_for_host`, a step with drafts also takes the host's time, which an AR step
+        would hide behind the previous pass.
+        """
         if not (flexible := [request for request in step.decoding if request.policy.flexible]):
             return Decision(self._draft_calls(step))
         foreseen = {request for request in flexible if self.acceptance[request].is_foreseen}
@@ -118,7 +122,8 @@ class Planner:
 
         batch = (set(step.decoding), set(step.drafting), foreseen, step.spare, tries_more)
         if batch != self._chosen_for or self._steps_since_choice >= STEPS_PER_DECISION:
-            self._choice = self._choose_requests(step, flexible, tries_more)
+            host_ms = self.costs.host_ms(len(step.decoding)) * drafts_wait_for_host
+            self._choice = self._choose_requests(step, flexible, tries_more, host_ms)
             self._chosen_for, self._steps_since_choice = batch, 0
         chosen, tokens_per_ms = self._choice
         if not tries_ar:
@@ -165,7 +170,9 @@ class Planner:
     def load_of(self, step: Step) -> Load:
         return self._load(step, self._totals(step))
 
-    def _choose_requests(self, step: Step, flexible: list[Request], at_least_one: bool) -> Choice:
+    def _choose_requests(
+        self, step: Step, flexible: list[Request], at_least_one: bool, host_ms: float
+    ) -> Choice:
         """Tries the requests that must draft plus the n others with the best acceptance, for
         several n, and returns the fastest set."""
         optional = [request for request in flexible if request not in step.drafting]
@@ -187,6 +194,7 @@ class Planner:
             offers = self._offers(trial, requests, {})
             calls = self._calls([request for request in step.decoding if request in trial.drafting])
             ms = offers.ms + sum(self.costs.draft_ms(call.plan, call.size) for call in calls)
+            ms += host_ms * bool(requests)
             speed = float(np.max((expected + np.append(0, offers.gains.cumsum())) / ms))
             if requests and len(step.decoding) == 1 and self._sees_drafts:
                 first = step.decoding[requests[0]] - 1
