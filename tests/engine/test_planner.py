@@ -133,9 +133,9 @@ def test_a_long_text_or_a_temperature_that_makes_tokens_costly_gets_fewer_drafts
     ("host_ms", "waits", "drafts"), [(1, True, True), (20, True, False), (20, False, True)]
 )
 def test_drafts_must_repay_the_host_s_time_where_ar_hides_it(planner, host_ms, waits, drafts):
-    simulate(planner, [GOOD] * 2, free=8)
+    simulate(planner, [GOOD] * 2, free=8, steps=250)  # the next step is not a probe
     for ms in (host_ms, host_ms, 500, host_ms):  # one timing falls in a pause
-        planner.costs.learn_host(ms, 2)
+        planner.costs.learn_host(float(ms), 2)
     step = Step(48, {running_request(planner, row, 100, 0): 1 for row in range(2)})
     assert bool(planner.decide(step, waits).calls) == drafts
 
