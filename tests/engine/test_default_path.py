@@ -58,7 +58,8 @@ def cases():
                 )
 
 
-def test_the_time_to_record_a_step_counts_against_drafting(monkeypatch):
+@pytest.mark.parametrize(("launch_waits", "host_ms"), [(False, 2000), (True, 0)])
+def test_recording_counts_against_drafting_where_ar_hides_it(monkeypatch, launch_waits, host_ms):
     """The test moves the clock itself, by a second for each reply that a step extends."""
     engine, now = tidar_jax.Engine(with_adapters()), [0.0]
     ticks, extend = itertools.count(), Reply.extend
@@ -70,11 +71,12 @@ def test_the_time_to_record_a_step_counts_against_drafting(monkeypatch):
     clock = SimpleNamespace(perf_counter=lambda: now[0] + 1e-6 * next(ticks))
     monkeypatch.setattr(stepper, "time", clock)
     monkeypatch.setattr(Reply, "extend", slow_extend)
+    monkeypatch.setattr(engine.runner, "has_finished", lambda _: launch_waits)
     for prompt in ([3, 4], [5, 6]):
         engine.add(prompt, mode="tidar", max_new_tokens=200, ignore_eos=True)
     for _ in range(12):
         engine.step()
-    assert engine.planner.costs.host_ms(2) == pytest.approx(2000, rel=0.01)
+    assert engine.planner.costs.host_ms(2) == pytest.approx(host_ms, rel=0.01)
 
 
 @pytest.fixture(scope="module")

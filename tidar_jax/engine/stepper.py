@@ -172,7 +172,9 @@ class Stepper:
 
         emitted = runner.verify(step, grammar_drafts)
         is_typical = self._programs_launched() == programs and not (step.admitted or step.preempted)
-        if waits_for_drafts and self._only_ar_looks_ahead(step):
+        # Where a launch waits for its pass, as in a process that trains, AR hides nothing either.
+        is_running = not runner.has_finished(emitted)
+        if waits_for_drafts and is_running and self._only_ar_looks_ahead(step):
             host_seconds = time.perf_counter() - start_time
             if is_typical and not self.in_flight:
                 ms = 1e3 * (host_seconds + self._recording_seconds)
