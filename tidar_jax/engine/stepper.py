@@ -149,11 +149,13 @@ class Stepper:
         drafting_start, features = time.perf_counter(), runner.sizes.features_of(step)
         results = [(call, runner.draft(*call, features)) for call in decision.calls]
         waits_for_drafts = bool(results) and not read_after_next  # the planner chooses among them
-        drafts = self._fetch_drafts(step, results) if waits_for_drafts else {}
-        drafting_seconds = (time.perf_counter() - drafting_start) * waits_for_drafts
-        if waits_for_drafts and self._programs_launched() == programs and not self.in_flight:
-            planner.costs.learn(1e3 * drafting_seconds, [], _call_sizes(decision.calls))
-        start_time += drafting_seconds
+        drafts: dict[Request, Drafted] = {}
+        if waits_for_drafts:
+            drafts = self._fetch_drafts(step, results)
+            drafting_seconds = time.perf_counter() - drafting_start
+            if self._programs_launched() == programs and not self.in_flight:
+                planner.costs.learn(1e3 * drafting_seconds, [], _call_sizes(decision.calls))
+            start_time += drafting_seconds
 
         self.grammars.others_wait = not self._has_one_request()
         grammar_drafts = {
@@ -173,8 +175,8 @@ class Stepper:
         emitted = runner.verify(step, grammar_drafts)
         is_typical = self._programs_launched() == programs and not (step.admitted or step.preempted)
         # Where a launch waits for its pass, as in a process that trains, AR hides nothing either.
-        is_running = not runner.has_finished(emitted)
-        if waits_for_drafts and is_running and self._only_ar_looks_ahead(step):
+        may_hide_host = waits_for_drafts and not runner.has_finished(emitted)
+        if may_hide_host and self._only_ar_looks_ahead(step):
             host_seconds = time.perf_counter() - start_time
             if is_typical and not self.in_flight:
                 ms = 1e3 * (host_seconds + self._recording_seconds)
